@@ -1,0 +1,67 @@
+// The collectives between ranks. Every rank makes the same calls in the same order, from one thread at a time.
+#pragma once
+
+#include <atomic>
+#include <cstdint>
+#include <functional>
+#include <memory>
+#include <string>
+#include <vector>
+
+#include "runtime/tensor.h"
+
+namespace shardwise {
+
+struct Traffic {
+  int64_t collectives = 0;
+  int64_t bytes_sent = 0;
+
+  bool operator==(const Traffic&) const = default;
+  Traffic operator-(const Traffic& other) const {
+    return {collectives - other.collectives, bytes_sent - other.bytes_sent};
+  }
+};
+
+class Communicator {
+ public:
+  virtual ~Communicator() = default;
+
+  virtual int rank() const = 0;
+  virtual int ranks() const = 0;
+  // The ranks that share this one's memory and cores, itself included.
+  virtual std::vector<int> neighbours() const = 0;
+
+  // For the comm stream. `whole` is every rank's `part` in rank order; a part may already lie in its place.
+  virtual void all_gather(const Tensor& whole, const Tensor& part) = 0;
+  // For the comm stream. Row r of `outgoing` goes to rank r, and row r of `incoming` comes from it.
+  // A rank's own row is neither read nor written.
+  virtual void all_to_all(const Tensor& incoming, const Tensor& outgoing) = 0;
+
+  // For the launching thread, while no plan runs: every rank's text, in rank order. Not counted as traffic.
+  virtual std::vector<std::string> share(const std::string& text) = 0;
+
+  // Ends every rank, after a failure that the others cannot know of.
+  [[noreturn]] virtual void abort(int status) = 0;
+
+  Traffic traffic() const { return {collectives_, bytes_sent_}; }
+
+ protected:
+  void count_collective(int64_t bytes_sent) {
+    ++collectives_;
+    bytes_sent_ += bytes_sent;
+  }
+
+ private:
+  std::atomic<int64_t> collectives_ = 0;
+  std::atomic<int64_t> bytes_sent_ = 0;
+};
+
+// One rank, with no library behind it.
+std::unique_ptr<Communicator> make_lone_communicator();
+
+// Runs `work`, which makes no collective call. If it fails on any rank, all throw the first rank's SharedError.
+void together(Communicator& communicator, const std::function<void()>& work);
+
+int64_t largest_over_ranks(Communicator& communicator, int64_t value);
+
+}  // namespace shardwise

@@ -1,0 +1,27 @@
+// Shares a host's cores among its ranks, following each rank's affinity mask.
+#pragma once
+
+#include <optional>
+#include <set>
+#include <vector>
+
+#include "runtime/communicator.h"
+
+namespace shardwise {
+
+// Physical cores, each named by its first hardware thread. Matrix products gain nothing from a second.
+using Cores = std::set<int>;
+
+struct CoreShare {
+  int threads = 1;     // for this rank
+  int idle_cores = 0;  // that the job may use, but that no rank on this host is bound to
+};
+
+// `masks` has every rank of the host. `quota` is a cgroup's limit on all of them, in cores.
+CoreShare share_cores(const Cores& own, const std::vector<Cores>& masks, const Cores& allowed,
+                      std::optional<double> quota);
+
+// The same, for the running job. Every rank calls it.
+CoreShare share_cores(Communicator& communicator);
+
+}  // namespace shardwise

@@ -1,0 +1,78 @@
+#include "runtime/cpu/cpu_device.h"
+
+#include <sys/mman.h>
+
+#include <cerrno>
+#include <system_error>
+#include <vector>
+
+#include "runtime/cpu/cpu_kernels.h"
+#include "runtime/cpu/gemm.h"
+#include "runtime/cpu/streams.h"
+#include "runtime/error.h"
+#include "runtime/text.h"
+
+namespace shardwise {
+namespace {
+
+class CpuDevice final : public Device {
+ public:
+  explicit CpuDevice(int threads) {
+    for (size_t stream = 0; stream < stream_count; ++stream) {
+      const bool computes = stream == index_of(Stream::compute) || stream == index_of(Stream::host);
+      kernels_[stream] = make_cpu_kernels(computes ? threads : 1, optimizer_launches_);
+    }
+  }
+
+  Arena allocate(Space space, int64_t bytes) override {
+    if (bytes == 0) return {.pinned = true};
+    void* memory = ::mmap(nullptr, bytes, PROT_READ | PROT_WRITE, MAP_PRIVATE | MAP_ANONYMOUS, -1, 0);
+    if (memory == MAP_FAILED) {
+      throw std::system_error(errno, std::generic_category(), "cannot allocate " + format_bytes(bytes));
+    }
+    ::madvise(memory, bytes, MADV_HUGEPAGE);
+    return {.memory = {static_cast<std::byte*>(memory), [bytes](std::byte* mapped) { ::munmap(mapped, bytes); }},
+            .bytes = bytes,
+            .pinned = space == Space::host && ::mlock(memory, bytes) == 0};
+  }
+
+  void launch(Stream stream, std::function<void(Kernels&)> work) override {
+    streams_.push(stream, [&kernels = *kernels_[index_of(stream)], work = std::move(work)] { work(kernels); });
+  }
+
+  void record(Stream stream, int event) override { mark_of(event) = streams_.mark(stream); }
+  void wait(Stream stream, int event) override { streams_.push_wait(stream, mark_of(event)); }
+  void synchronize(int event) override { streams_.synchronize(mark_of(event)); }
+  void synchronize() override { streams_.synchronize(); }
+
+  int64_t optimizer_launches() const override { return optimizer_launches_; }
+
+ private:
+  Streams::Mark& mark_of(int event) {
+    if (event >= std::ssize(events_)) events_.resize(event + 1);
+    return events_[event];
+  }
+
+  std::atomic<int64_t> optimizer_launches_ = 0;
+  std::array<std::unique_ptr<Kernels>, stream_count> kernels_;
+  std::vector<Streams::Mark> events_;
+  Streams streams_;  // last, so that its threads end before the kernels do
+};
+
+}  // namespace
+
+Processor inspect_processor() {
+  if (!__builtin_cpu_supports("avx2") || !__builtin_cpu_supports("fma") || !__builtin_cpu_supports("bmi2")) {
+    throw std::runtime_error("this processor lacks AVX2, which shardwise needs.");
+  }
+  const InstructionSet set = instruction_set();
+  if (set.bf16_products) return {"AVX-512 with bf16", true};
+  return {set.avx512 ? "AVX-512" : "AVX2", false};
+}
+
+std::unique_ptr<Device> make_cpu_device(int threads) {
+  inspect_processor();
+  return std::make_unique<CpuDevice>(threads);
+}
+
+}  // namespace shardwise

@@ -1,0 +1,22 @@
+// The CPU back end. Its streams are threads, and its two arenas are separate, so it runs the same plans as a GPU.
+#pragma once
+
+#include <memory>
+#include <string>
+
+#include "runtime/device.h"
+
+namespace shardwise {
+
+struct Processor {
+  std::string instructions{};  // for people: "AVX-512 with bf16"
+  bool bf16_products = false;
+};
+
+// Refuses a processor without AVX2.
+Processor inspect_processor();
+
+// `threads` serve the compute stream, and as many the host stream.
+std::unique_ptr<Device> make_cpu_device(int threads);
+
+}  // namespace shardwise

@@ -1,0 +1,140 @@
+#include "runtime/cpu/cpu_kernels.h"
+
+// Highway compiles this file twice, for AVX2 and AVX-512. Its newer targets have the lower bits.
+#define HWY_DISABLED_TARGETS (HWY_AVX3 - 1)
+#undef HWY_TARGET_INCLUDE
+#define HWY_TARGET_INCLUDE "runtime/cpu/cpu_kernels.cpp"
+#include <hwy/foreach_target.h>
+
+#include "runtime/cpu/kernels/activation-inl.h"
+#include "runtime/cpu/kernels/adamw-inl.h"
+#include "runtime/cpu/kernels/attention-inl.h"
+#include "runtime/cpu/kernels/cross_entropy-inl.h"
+#include "runtime/cpu/kernels/layer_norm-inl.h"
+#include "runtime/cpu/kernels/matmul-inl.h"
+#include "runtime/cpu/kernels/sums-inl.h"
+
+HWY_BEFORE_NAMESPACE();
+namespace shardwise::HWY_NAMESPACE {
+namespace {
+
+namespace kernel = HWY_NAMESPACE;
+
+class CpuKernels final : public Kernels {
+ public:
+  CpuKernels(int threads, std::atomic<int64_t>& optimizer_launches)
+      : workers_(threads), optimizer_launches_(optimizer_launches) {}
+
+  void use_workspace(const Tensor& workspace) override { workers_.use_workspace(workspace); }
+
+  void copy(const Tensor& to, const Tensor& from) override { kernel::copy(workers_, to, from); }
+  void zero(const Tensor& tensor) override { kernel::zero(workers_, tensor); }
+  void convert(const Tensor& to, const Tensor& from) override { kernel::convert(workers_, to, from); }
+
+  void matmul(const Tensor& out, const Tensor& a, const Tensor& b, const Product& product) override {
+    kernel::matmul(workers_, out, {a, product.transpose_a}, {b, product.transpose_b}, product);
+  }
+  void add_column_sums(const Tensor& sums, const Tensor& matrix) override {
+    kernel::add_column_sums(workers_, sums, matrix);
+  }
+
+  void embed(const Tensor& out, const Tensor& table, const Tensor& ids, bool accumulate) override {
+    kernel::embed(workers_, out, table, ids, accumulate);
+  }
+  void embed_backward(const Tensor& table_gradient, const Tensor& ids, const Tensor& out_gradient) override {
+    kernel::embed_backward(workers_, table_gradient, ids, out_gradient);
+  }
+
+  void layer_norm(const Tensor& out, const Tensor& statistics, const Tensor& in, const Norm& norm,
+                  float epsilon) override {
+    kernel::layer_norm(workers_, out, statistics, in, norm, epsilon);
+  }
+  void layer_norm_backward(const Tensor& in_gradient, const Norm& gradients, const Tensor& out_gradient,
+                           const Tensor& in, const Tensor& statistics, const Tensor& weight,
+                           const Tensor& residual_gradient) override {
+    layer_norm_weight_gradients(workers_, gradients, out_gradient, in, statistics);
+    layer_norm_input_gradient(workers_, in_gradient, out_gradient, in, statistics, weight, residual_gradient);
+  }
+
+  void activate(const Tensor& out, const Tensor& in, Activation activation) override {
+    kernel::activate(workers_, out, in, activation);
+  }
+  void activate_backward(const Tensor& gradient, const Tensor& in, Activation activation) override {
+    kernel::activate_backward(workers_, gradient, in, activation);
+  }
+
+  void dropout_add(const Tensor& out, const Tensor& in, const Tensor& residual, const Dropout& dropout) override {
+    kernel::dropout_add(workers_, out, in, residual, dropout);
+  }
+
+  void attend(const Tensor& out, const Tensor& log_sums, const Tensor& qkv, const Attention& attention) override {
+    for_attention_heads(workers_, attention, qkv, [&](AttentionHead& head) { head.forward(out, log_sums); });
+  }
+  void attend_backward(const Tensor& qkv_gradient, const Tensor& out_gradient, const Tensor& out,
+                       const Tensor& log_sums, const Tensor& qkv, const Attention& attention) override {
+    for_attention_heads(workers_, attention, qkv,
+                        [&](AttentionHead& head) { head.backward(qkv_gradient, out_gradient, out, log_sums); });
+  }
+
+  void cross_entropy(const Tensor& losses, const Tensor& gradient, const Tensor& logits, const Tensor& targets,
+                     float weight) override {
+    kernel::cross_entropy(workers_, losses, gradient, logits, targets, weight);
+  }
+
+  void add_sum(double* total, const Tensor& values) override { *total += sum_all<false>(workers_, values); }
+  void add_squares(double* total, const Tensor& values) override { *total += sum_all<true>(workers_, values); }
+  void sum_parts(const Tensor& sum, const Tensor& parts, const Tensor& own, int64_t own_row, bool accumulate) override {
+    kernel::sum_parts(workers_, sum, parts, own, own_row, accumulate);
+  }
+
+  void judge(Verdict* verdict, std::span<const Totals> ranks, const Judging& judging) override {
+    Totals all;
+    for (const Totals& totals : ranks) {
+      all.loss += totals.loss;
+      all.squares += totals.squares;
+    }
+    const double norm = std::sqrt(all.squares) / judging.loss_scale;
+    const double excess = judging.clip_norm > 0 ? std::max(1.0, (norm + 1e-6) / judging.clip_norm) : 1.0;
+    *verdict = {.loss = all.loss,
+                .norm = norm,
+                .gradient_factor = static_cast<float>(1 / (judging.loss_scale * excess)),
+                .skip = std::isfinite(norm) && judging.has_targets ? 0 : 1};
+  }
+
+  void adamw(const AdamSlice& slice, const AdamStep& step, const Verdict* verdict) override {
+    ++optimizer_launches_;
+    kernel::adamw(workers_, slice, step, *verdict);
+  }
+
+ private:
+  Workers workers_;
+  std::atomic<int64_t>& optimizer_launches_;
+};
+
+std::unique_ptr<Kernels> make_kernels(int threads, std::atomic<int64_t>& optimizer_launches) {
+  return std::make_unique<CpuKernels>(threads, optimizer_launches);
+}
+
+}  // namespace
+}  // namespace shardwise::HWY_NAMESPACE
+HWY_AFTER_NAMESPACE();
+
+#if HWY_ONCE
+namespace shardwise {
+
+std::unique_ptr<Kernels> make_cpu_kernels(int threads, std::atomic<int64_t>& optimizer_launches) {
+  // oneDNN's answer is taken, so that one variable lowers both libraries' instructions.
+  if (instruction_set().avx512) return N_AVX3::make_kernels(threads, optimizer_launches);
+  return N_AVX2::make_kernels(threads, optimizer_launches);
+}
+
+int64_t cpu_workspace_bytes(const KernelNeeds& needs, int threads) {
+  Carver products;
+  Carver attention;
+  const N_AVX2::MatmulScratch tiles(products);
+  const N_AVX2::AttentionScratch head(attention, DType::fp32, needs.longest_row, needs.head_size);
+  return threads * round_up(Gemm::scratch_bytes + std::max(products.used(), attention.used()), alignment_bytes);
+}
+
+}  // namespace shardwise
+#endif

@@ -1,0 +1,53 @@
+// One thread's matrix products through oneDNN, with a cache of primitives by shape.
+#pragma once
+
+#include <cstdint>
+#include <memory>
+
+#include "runtime/tensor.h"
+
+namespace shardwise {
+
+// What oneDNN will use. ONEDNN_MAX_CPU_ISA lowers it, for our own kernels too.
+struct InstructionSet {
+  bool avx512 = false;
+  bool bf16_products = false;
+};
+InstructionSet instruction_set();
+
+// A factor of a product: `stored`, or its transpose.
+struct Factor {
+  Tensor stored{};
+  bool transposed = false;
+
+  int64_t rows() const { return transposed ? stored.columns : stored.rows; }
+  int64_t columns() const { return transposed ? stored.rows : stored.columns; }
+  Factor row_range(int64_t first, int64_t count) const {
+    return {transposed ? stored.column_range(first, count) : stored.row_range(first, count), transposed};
+  }
+  Factor column_range(int64_t first, int64_t count) const {
+    return {transposed ? stored.row_range(first, count) : stored.column_range(first, count), transposed};
+  }
+};
+
+class Gemm {
+ public:
+  static constexpr int64_t scratch_bytes = 2 << 20;
+
+  // The type in which factors of `type` are multiplied: their own, or fp32 where they must be widened first.
+  static DType factor_type(DType type);
+
+  Gemm();
+  Gemm(const Gemm&) = delete;
+  Gemm& operator=(const Gemm&) = delete;
+  ~Gemm();
+
+  // out = a b, or += with `accumulate`. out is fp32, and `scratch` has scratch_bytes.
+  void multiply(const Tensor& out, const Factor& a, const Factor& b, bool accumulate, const Tensor& scratch);
+
+ private:
+  struct Cache;
+  std::unique_ptr<Cache> cache_;
+};
+
+}  // namespace shardwise

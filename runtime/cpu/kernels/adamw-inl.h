@@ -1,0 +1,66 @@
+// AdamW in one pass: unscale and clip the gradient, update both moments and the master weight, round the copy.
+#if defined(SHARDWISE_KERNELS_ADAMW_TOGGLE) == defined(HWY_TARGET_TOGGLE)
+#ifdef SHARDWISE_KERNELS_ADAMW_TOGGLE
+#undef SHARDWISE_KERNELS_ADAMW_TOGGLE
+#else
+#define SHARDWISE_KERNELS_ADAMW_TOGGLE
+#endif
+
+#include "runtime/cpu/kernels/copy-inl.h"
+
+HWY_BEFORE_NAMESPACE();
+namespace shardwise::HWY_NAMESPACE {
+
+template <class Element>
+void adamw_run(const AdamSlice& slice, const AdamStep& step, float gradient_factor, int64_t first, int64_t count,
+               double decay) {
+  const auto constant = [](double value) { return splat(static_cast<float>(value)); };
+  const Vector factor = splat(gradient_factor);
+  const Vector penalty = constant(step.decoupled ? 0 : decay);
+  const Vector shrink = constant(step.decoupled ? step.rate * decay : 0);
+  const Vector first_share = constant(1 - step.beta1);
+  const Vector second_share = constant(1 - step.beta2);
+  const Vector step_size = constant(step.rate / step.first_correction);
+  const Vector root_correction = constant(1 / std::sqrt(step.second_correction));
+  const Vector epsilon = constant(step.epsilon);
+  float* masters = slice.master.row<float>() + first;
+  float* means = slice.first_moment.row<float>() + first;
+  float* squares = slice.second_moment.row<float>() + first;
+  const float* gradients = slice.gradient.row<float>() + first;
+  Element* weights = slice.weights ? slice.weights.row<Element>() + first : nullptr;
+
+  for_vectors(count, [=](int64_t i, int64_t n) {
+    Vector master = load(masters + i, n);
+    Vector mean = load(means + i, n);
+    Vector square = load(squares + i, n);
+    const Vector gradient = hn::MulAdd(penalty, master, load(gradients + i, n) * factor);
+    mean = hn::MulAdd(first_share, gradient - mean, mean);
+    square = hn::MulAdd(second_share, hn::MulSub(gradient, gradient, square), square);
+    const Vector direction = mean / hn::MulAdd(hn::Sqrt(square), root_correction, epsilon);
+    // Decay joins the step, since 1 - rate * decay is often 1 in fp32.
+    master -= hn::MulAdd(step_size, direction, shrink * master);
+    store(mean, means + i, n);
+    store(square, squares + i, n);
+    store(master, masters + i, n);
+    if (weights != nullptr) store(master, weights + i, n);
+  });
+}
+
+inline void adamw(Workers& workers, const AdamSlice& slice, const AdamStep& step, const Verdict& verdict) {
+  if (verdict.skip != 0) {
+    if (slice.weights) convert(workers, slice.weights, slice.master);
+    return;
+  }
+  with_type(slice.weights.type, [&]<class Element>(Element) {
+    workers.for_runs(slice.master, [&](int64_t /*row*/, int64_t first, int64_t count) {
+      const int64_t decayed = std::clamp<int64_t>(slice.decayed - first, 0, count);
+      adamw_run<Element>(slice, step, verdict.gradient_factor, first, decayed, step.weight_decay);
+      adamw_run<Element>(slice, step, verdict.gradient_factor, first + decayed, count - decayed, 0);
+    });
+  });
+}
+
+}  // namespace shardwise::HWY_NAMESPACE
+HWY_AFTER_NAMESPACE();
+
+#endif

@@ -1,0 +1,84 @@
+// Copies between types, and the lookups of embeddings.
+#if defined(SHARDWISE_KERNELS_COPY_TOGGLE) == defined(HWY_TARGET_TOGGLE)
+#ifdef SHARDWISE_KERNELS_COPY_TOGGLE
+#undef SHARDWISE_KERNELS_COPY_TOGGLE
+#else
+#define SHARDWISE_KERNELS_COPY_TOGGLE
+#endif
+
+#include "runtime/cpu/kernels/vector-inl.h"
+
+HWY_BEFORE_NAMESPACE();
+namespace shardwise::HWY_NAMESPACE {
+
+// On the calling thread.
+inline void convert_block(const Tensor& to, const Tensor& from) {
+  with_type(to.type, [&]<class To>(To) {
+    with_type(from.type, [&]<class From>(From) {
+      for (int64_t row = 0; row < to.rows; ++row) {
+        To* out = to.row<To>(row);
+        const From* in = from.row<From>(row);
+        for_vectors(to.columns, [=](int64_t i, int64_t n) { store(load(in + i, n), out + i, n); });
+      }
+    });
+  });
+}
+
+inline void convert(Workers& workers, const Tensor& to, const Tensor& from) {
+  workers.for_runs(to, [&](int64_t row, int64_t first, int64_t count) {
+    convert_block(to.row_range(row, 1).column_range(first, count), from.row_range(row, 1).column_range(first, count));
+  });
+}
+
+inline void copy(Workers& workers, const Tensor& to, const Tensor& from) {
+  expect(to.bytes() == from.bytes(), "a copy's two sides differ in size");
+  workers.for_runs(to.reshaped(1, to.elements()), [&](int64_t /*row*/, int64_t first, int64_t count) {
+    const int64_t size = size_of(to.type);
+    std::memcpy(to.data + first * size, from.data + first * size, count * size);
+  });
+}
+
+inline void zero(Workers& workers, const Tensor& tensor) {
+  workers.for_runs(tensor, [&](int64_t row, int64_t first, int64_t count) {
+    std::memset(tensor.row(row) + first * size_of(tensor.type), 0, count * size_of(tensor.type));
+  });
+}
+
+template <class Sum, class Term>
+HWY_INLINE void add_row(Sum* sums, const Term* terms, int64_t length) {
+  for_vectors(length, [=](int64_t i, int64_t n) { store(load(sums + i, n) + load(terms + i, n), sums + i, n); });
+}
+
+inline int64_t table_row(const Tensor& table, const Tensor& ids, int64_t token) {
+  const int64_t id = *ids.row<int32_t>(token);
+  expect(id >= 0 && id < table.rows, "an id lies outside its embedding table");
+  return id;
+}
+
+inline void embed(Workers& workers, const Tensor& out, const Tensor& table, const Tensor& ids, bool accumulate) {
+  with_type(out.type, [&]<class Element>(Element) {
+    workers.for_rows(out, [&](int64_t token) {
+      const Element* entry = table.row<Element>(table_row(table, ids, token));
+      if (accumulate) return add_row(out.row<Element>(token), entry, out.columns);
+      std::copy_n(entry, out.columns, out.row<Element>(token));
+    });
+  });
+}
+
+// Threads share out the columns, so that a repeated id is summed in token order.
+inline void embed_backward(Workers& workers, const Tensor& table_gradient, const Tensor& ids,
+                           const Tensor& out_gradient) {
+  with_type(out_gradient.type, [&]<class Element>(Element) {
+    workers.for_column_bands(out_gradient, [&](int64_t first, int64_t count) {
+      for (int64_t token = 0; token < out_gradient.rows; ++token) {
+        float* entry = table_gradient.row<float>(table_row(table_gradient, ids, token));
+        add_row(entry + first, out_gradient.row<Element>(token) + first, count);
+      }
+    });
+  });
+}
+
+}  // namespace shardwise::HWY_NAMESPACE
+HWY_AFTER_NAMESPACE();
+
+#endif

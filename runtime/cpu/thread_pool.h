@@ -1,0 +1,55 @@
+// Spreads numbered tasks over a fixed set of threads. Idle threads sleep.
+#pragma once
+
+#include <atomic>
+#include <condition_variable>
+#include <cstdint>
+#include <exception>
+#include <functional>
+#include <mutex>
+#include <thread>
+#include <vector>
+
+namespace shardwise {
+
+// For every thread that runs kernels: denormal numbers become zero, since they cost some processors a hundred
+// cycles each, and oneDNN starts no threads of its own.
+void prepare_kernel_thread();
+
+class ThreadPool {
+ public:
+  // The thread that calls run() is one of the `threads`, as worker 0.
+  explicit ThreadPool(int threads);
+  ThreadPool(const ThreadPool&) = delete;
+  ThreadPool& operator=(const ThreadPool&) = delete;
+  ~ThreadPool();
+
+  int threads() const { return static_cast<int>(workers_.size()) + 1; }
+
+  // Calls task(index, worker) for each index below `count`, in no fixed order.
+  template <class Task>
+  void run(int64_t count, const Task& task) {
+    run_all(count, std::cref(task));
+  }
+
+ private:
+  using AnyTask = std::function<void(int64_t, int)>;
+
+  void run_all(int64_t count, const AnyTask& task);
+  void take_tasks(int worker);
+  void serve(int worker);
+
+  std::mutex mutex_;
+  std::condition_variable started_;
+  std::condition_variable finished_;
+  const AnyTask* task_ = nullptr;
+  int64_t count_ = 0;
+  std::atomic<int64_t> next_ = 0;
+  int vacancies_ = 0;  // workers that may still join the current run
+  int busy_ = 0;
+  bool stopping_ = false;
+  std::exception_ptr failure_;
+  std::vector<std::thread> workers_;
+};
+
+}  // namespace shardwise

@@ -1,0 +1,94 @@
+// The threads behind one stream's kernels, each with its primitives and its part of the workspace.
+#pragma once
+
+#include <algorithm>
+#include <cstdint>
+#include <vector>
+
+#include "runtime/cpu/gemm.h"
+#include "runtime/cpu/thread_pool.h"
+#include "runtime/error.h"
+#include "runtime/tensor.h"
+
+namespace shardwise {
+
+// What a task has to itself.
+class Worker {
+ public:
+  Worker(Gemm& gemm, const Tensor& workspace)
+      : memory(workspace), gemm_(gemm), gemm_scratch_(memory.take(DType::byte, 1, Gemm::scratch_bytes)) {}
+
+  void multiply(const Tensor& out, const Factor& a, const Factor& b, bool accumulate) {
+    gemm_.multiply(out, a, b, accumulate, gemm_scratch_);
+  }
+
+  Carver memory;
+
+ private:
+  Gemm& gemm_;
+  Tensor gemm_scratch_;
+};
+
+// Work is cut up by its shape alone, so results do not depend on the number of threads.
+class Workers {
+ public:
+  explicit Workers(int threads) : pool_(threads), gemms_(threads) {}
+
+  void use_workspace(const Tensor& workspace) {
+    workspace_ = workspace.reshaped(pool_.threads(), workspace.bytes() / pool_.threads());
+  }
+
+  // task(index)
+  template <class Task>
+  void for_each(int64_t count, const Task& task) {
+    pool_.run(count, [&](int64_t index, int /*worker*/) { task(index); });
+  }
+
+  // task(index, worker)
+  template <class Task>
+  void for_each_with_workspace(int64_t count, const Task& task) {
+    expect(static_cast<bool>(workspace_), "a kernel needs a workspace, and was given none");
+    pool_.run(count, [&](int64_t index, int thread) {
+      Worker worker(gemms_[thread], workspace_.row_range(thread, 1));
+      task(index, worker);
+    });
+  }
+
+  // task(row)
+  template <class Task>
+  void for_rows(const Tensor& shape, const Task& task) {
+    const int64_t rows_per_task = divide_up(grain, std::max<int64_t>(1, shape.columns));
+    for_each(divide_up(shape.rows, rows_per_task), [&](int64_t index) {
+      const int64_t end = std::min(shape.rows, (index + 1) * rows_per_task);
+      for (int64_t row = index * rows_per_task; row < end; ++row) task(row);
+    });
+  }
+
+  // task(row, first column, count), for work on single elements. Long rows are cut up too.
+  template <class Task>
+  void for_runs(const Tensor& shape, const Task& task) {
+    const int64_t runs = divide_up(shape.columns, grain);
+    if (runs == 1) return for_rows(shape, [&](int64_t row) { task(row, 0, shape.columns); });
+    for_each(shape.rows * runs, [&](int64_t index) {
+      const int64_t first = index % runs * grain;
+      task(index / runs, first, std::min(grain, shape.columns - first));
+    });
+  }
+
+  // task(first column, count), for sums down the rows.
+  template <class Task>
+  void for_column_bands(const Tensor& shape, const Task& task) {
+    for_each(divide_up(shape.columns, band),
+             [&](int64_t index) { task(index * band, std::min(band, shape.columns - index * band)); });
+  }
+
+  static constexpr int64_t grain = 1 << 15;  // elements in a task: enough to be worth waking a thread
+  static constexpr int64_t band = 256;
+
+ private:
+  ThreadPool pool_;
+  std::vector<Gemm> gemms_;
+  Tensor workspace_;
+};
+
+}  // namespace shardwise

@@ -1,0 +1,51 @@
+// All that shared code knows of a back end: memory, streams, events and kernels.
+#pragma once
+
+#include <cstddef>
+#include <cstdint>
+#include <functional>
+#include <memory>
+
+#include "runtime/kernels.h"
+
+namespace shardwise {
+
+enum class Space : uint8_t { device, host };
+constexpr size_t space_count = 2;
+
+enum class Stream : uint8_t { compute, comm, to_device, to_host, host };
+constexpr size_t stream_count = 5;
+
+template <class Enum>
+constexpr size_t index_of(Enum value) {
+  return static_cast<size_t>(value);
+}
+
+struct Arena {
+  std::shared_ptr<std::byte> memory{};
+  int64_t bytes = 0;
+  bool pinned = false;
+};
+
+// One thread launches. A failure in launched work is thrown by the next synchronize.
+class Device {
+ public:
+  virtual ~Device() = default;
+
+  virtual Arena allocate(Space space, int64_t bytes) = 0;
+
+  // Puts the kernels that `work` calls behind all earlier work of the stream. `work` itself may run later, on
+  // another thread.
+  virtual void launch(Stream stream, std::function<void(Kernels&)> work) = 0;
+
+  // Events are small numbers. A wait binds to the latest record at the time of the call; with none it is a no-op.
+  virtual void record(Stream stream, int event) = 0;
+  virtual void wait(Stream stream, int event) = 0;
+  virtual void synchronize(int event) = 0;
+  virtual void synchronize() = 0;
+
+  // Counted as they run.
+  virtual int64_t optimizer_launches() const = 0;
+};
+
+}  // namespace shardwise

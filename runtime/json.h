@@ -1,0 +1,27 @@
+// Strict JSON for every file that users bring: no duplicate keys, bounded nesting, and errors that say where.
+#pragma once
+
+#include <cstdint>
+#include <nlohmann/json.hpp>
+#include <optional>
+#include <string>
+#include <string_view>
+
+#include "runtime/file.h"
+
+namespace shardwise {
+
+using Json = nlohmann::json;
+
+// Comments pass. `source` opens any error message.
+Json parse_json(std::string_view text, const std::string& source);
+// A file of at most 64 MiB that holds one object.
+Json read_json_object(const Path& path);
+void write_json(const Path& path, const Json& value);
+
+// Also for a whole number written as 5e8 or 8.0.
+std::optional<int64_t> as_integer(const Json& value);
+// The value as a message shows it, cut short if long.
+std::string shown(const Json& value);
+
+}  // namespace shardwise

@@ -1,0 +1,150 @@
+// The operations that a back end provides, bound to one stream. Outputs come first.
+// Activations and weights have the model's type; statistics and the gradients of weights are fp32.
+// No result depends on the number of threads.
+#pragma once
+
+#include <cstdint>
+#include <span>
+
+#include "runtime/tensor.h"
+
+namespace shardwise {
+
+constexpr int32_t no_target = -100;
+
+struct Product {
+  bool transpose_a = false;
+  bool transpose_b = false;
+  bool accumulate = false;  // add to the output, which must then be fp32
+  Tensor bias{};            // optional, [1, columns]
+};
+
+struct Norm {
+  Tensor weight{};
+  Tensor bias{};
+};
+
+enum class Activation : uint8_t { gelu_tanh, gelu_erf, relu };
+
+// Element c of token t survives if dropout_keeps(child_key(keys[t], site), c, probability).
+// In attention the key is that one's child for the head, and c is the position attended to.
+struct Dropout {
+  float probability = 0;
+  uint32_t site = 0;
+  Tensor keys{};  // [tokens, 1] uint64
+};
+
+// Causal self-attention within each row of a micro-batch.
+struct Attention {
+  std::span<const int32_t> row_offsets{};  // on the host; row r is tokens [r] to [r + 1]
+  int64_t heads = 1;
+  float scale = 1;
+  Dropout dropout{};
+};
+
+// What one rank adds up during a step.
+struct Totals {
+  double loss = 0;
+  double squares = 0;  // of its share of the gradient, loss scale included
+};
+
+struct Judging {
+  double loss_scale = 1;
+  double clip_norm = 0;  // 0: no clipping
+  bool has_targets = true;
+};
+
+// What all ranks' totals say about the step. It stays in the plan's memory, so that no launch waits for it.
+struct Verdict {
+  double loss = 0;  // summed over targets
+  double norm = 0;
+  float gradient_factor = 0;  // undoes the loss scale, and clips
+  int32_t skip = 0;
+};
+
+struct AdamStep {
+  double rate = 0;
+  double beta1 = 0;
+  double beta2 = 0;
+  double epsilon = 0;
+  double weight_decay = 0;
+  double first_correction = 1;  // 1 - beta1^t
+  double second_correction = 1;
+  bool decoupled = true;
+};
+
+// Flat, and equally long.
+struct AdamSlice {
+  Tensor master{};
+  Tensor first_moment{};
+  Tensor second_moment{};
+  Tensor gradient{};
+  Tensor weights{};     // optional: gets the master weights in its own type, even on a skipped step
+  int64_t decayed = 0;  // weight decay applies to this many leading elements
+};
+
+// What a back end must know of a model to size its workspace.
+struct KernelNeeds {
+  int64_t longest_row = 0;
+  int64_t head_size = 0;
+};
+
+class Kernels {
+ public:
+  virtual ~Kernels() = default;
+
+  // Scratch memory for the products and the attention that follow.
+  virtual void use_workspace(const Tensor& workspace) = 0;
+
+  // Dense and of equal size; the two may lie in different spaces.
+  virtual void copy(const Tensor& to, const Tensor& from) = 0;
+  virtual void zero(const Tensor& tensor) = 0;
+  virtual void convert(const Tensor& to, const Tensor& from) = 0;
+
+  // out = a b + bias, summed in fp32.
+  virtual void matmul(const Tensor& out, const Tensor& a, const Tensor& b, const Product& product) = 0;
+  virtual void add_column_sums(const Tensor& sums, const Tensor& matrix) = 0;
+
+  // out[t] = table[ids[t]], or += with `accumulate`.
+  virtual void embed(const Tensor& out, const Tensor& table, const Tensor& ids, bool accumulate) = 0;
+  virtual void embed_backward(const Tensor& table_gradient, const Tensor& ids, const Tensor& out_gradient) = 0;
+
+  // statistics: [tokens, 2], the mean and the reciprocal deviation.
+  virtual void layer_norm(const Tensor& out, const Tensor& statistics, const Tensor& in, const Norm& norm,
+                          float epsilon) = 0;
+  // Adds to `gradients`. in_gradient also gets `residual_gradient`, which is optional and may be the same tensor.
+  virtual void layer_norm_backward(const Tensor& in_gradient, const Norm& gradients, const Tensor& out_gradient,
+                                   const Tensor& in, const Tensor& statistics, const Tensor& weight,
+                                   const Tensor& residual_gradient) = 0;
+
+  virtual void activate(const Tensor& out, const Tensor& in, Activation activation) = 0;
+  // In place: gradient *= f'(in).
+  virtual void activate_backward(const Tensor& gradient, const Tensor& in, Activation activation) = 0;
+
+  // out = dropout(in) + residual. The residual is optional, and out may be in. It is its own backward.
+  virtual void dropout_add(const Tensor& out, const Tensor& in, const Tensor& residual, const Dropout& dropout) = 0;
+
+  // qkv: [tokens, 3 * width], as q | k | v. log_sums: [tokens, heads].
+  virtual void attend(const Tensor& out, const Tensor& log_sums, const Tensor& qkv, const Attention& attention) = 0;
+  virtual void attend_backward(const Tensor& qkv_gradient, const Tensor& out_gradient, const Tensor& out,
+                               const Tensor& log_sums, const Tensor& qkv, const Attention& attention) = 0;
+
+  // Consumes fp32 logits. losses: [tokens, 1]. The optional gradient is that of weight x the summed loss, and may
+  // be the logits' own memory. Tokens with no_target get zeros.
+  virtual void cross_entropy(const Tensor& losses, const Tensor& gradient, const Tensor& logits, const Tensor& targets,
+                             float weight) = 0;
+
+  // Both take dense fp32 values and sum them in double precision.
+  virtual void add_sum(double* total, const Tensor& values) = 0;
+  virtual void add_squares(double* total, const Tensor& values) = 0;
+
+  // sum = parts[0] + parts[1] + ... in fp32 and in that order, with `own` standing in for row `own_row`.
+  // With `accumulate` that result is added to sum. `own` may be sum.
+  virtual void sum_parts(const Tensor& sum, const Tensor& parts, const Tensor& own, int64_t own_row,
+                         bool accumulate) = 0;
+
+  virtual void judge(Verdict* verdict, std::span<const Totals> ranks, const Judging& judging) = 0;
+  virtual void adamw(const AdamSlice& slice, const AdamStep& step, const Verdict* verdict) = 0;
+};
+
+}  // namespace shardwise

@@ -1,0 +1,56 @@
+#include "runtime/model.h"
+
+#include <algorithm>
+#include <array>
+#include <cmath>
+#include <numbers>
+#include <numeric>
+
+#include "runtime/random.h"
+
+namespace shardwise {
+namespace {
+
+// Box and Muller's transform.
+std::array<float, 2> normal_pair(uint64_t bits) {
+  const float uniform = (static_cast<float>(bits >> 32) + 1) * 0x1p-32F;
+  const float angle = static_cast<float>(bits & 0xffffff) * (2 * std::numbers::pi_v<float> * 0x1p-24F);
+  const float radius = std::sqrt(-2 * std::log(uniform));
+  return {radius * std::cos(angle), radius * std::sin(angle)};
+}
+
+}  // namespace
+
+int64_t Parameter::elements() const {
+  return std::accumulate(shape.begin(), shape.end(), int64_t{1}, std::multiplies{});
+}
+
+int Model::add_parameter(Parameter parameter) {
+  parameters.push_back(std::move(parameter));
+  return static_cast<int>(parameters.size()) - 1;
+}
+
+int64_t Model::parameter_count() const {
+  int64_t count = 0;
+  for (const Parameter& parameter : parameters) count += parameter.elements();
+  return count;
+}
+
+int Model::block_count() const {
+  return static_cast<int>(std::ranges::count_if(units, [](const auto& unit) { return unit->traits().is_block; }));
+}
+
+WeightSource fresh_weights(const Model& model, uint64_t seed) {
+  return [&model, root = root_key(seed, Draw::weights)](int index, int64_t first, std::span<float> values) {
+    const Parameter& parameter = model.parameters[index];
+    const uint64_t key = child_key(root, index);
+    std::array<float, 2> pair{};
+    for (int64_t i = 0; i < std::ssize(values); ++i) {
+      const int64_t element = first + i;
+      if (i == 0 || element % 2 == 0) pair = normal_pair(child_key(key, element / 2));
+      values[i] = parameter.mean + parameter.deviation * pair[element % 2];
+    }
+  };
+}
+
+}  // namespace shardwise

@@ -1,0 +1,125 @@
+// A model as the runtime sees it: parameters, inputs, and a chain of units with written-out backward passes.
+// It sees no rank, collective, event or back end.
+#pragma once
+
+#include <cstdint>
+#include <functional>
+#include <memory>
+#include <span>
+#include <string>
+#include <vector>
+
+#include "runtime/kernels.h"
+#include "runtime/samples.h"
+#include "runtime/tensor.h"
+
+namespace shardwise {
+
+struct Parameter {
+  std::string name{};
+  std::vector<int64_t> shape{};
+  float mean = 0;  // of the normal distribution that a fresh model draws from
+  float deviation = 0;
+
+  int64_t elements() const;
+  bool decays() const { return shape.size() >= 2; }
+};
+
+// One named tensor of a batch: [tokens, columns].
+struct Input {
+  std::string name{};
+  DType type = DType::int32;
+  int64_t columns = 1;
+};
+
+// What a block's backward pass rebuilds instead of keeping. Each level includes those before it.
+enum class Recompute : uint8_t { none, activation, norms, products, block };
+
+enum class Phase : uint8_t { evaluate, forward, backward };
+
+// The memory of one pass over one micro-batch. A unit carves the same `saved` tensors in forward and backward.
+struct Storage {
+  Phase phase = Phase::forward;
+  Recompute level = Recompute::none;
+  DType type = DType::fp32;
+  int64_t tokens = 0;
+  Carver saved{};    // lives from forward to backward
+  Carver scratch{};  // lives for this pass
+
+  bool rebuilds(Recompute from) const { return level >= from; }
+  // The home of a tensor that backward needs, and that is rebuilt from level `from` on.
+  Carver& home(Recompute from) { return phase == Phase::evaluate || rebuilds(from) ? scratch : saved; }
+};
+
+// The rows of a micro-batch lie end to end, unpadded.
+struct MicroBatch {
+  NamedTensors inputs{};
+  Tensor positions{};                      // [tokens, 1] int32, from 0 in each row
+  Tensor noise_keys{};                     // [tokens, 1] uint64, made of seed, sample and position
+  std::span<const int32_t> row_offsets{};  // on the host
+};
+
+struct Pass {
+  Kernels& kernels;
+  MicroBatch batch{};
+  Storage storage{};
+  std::vector<Tensor> weights{};    // in the order of Unit::Traits::parameters
+  std::vector<Tensor> gradients{};  // likewise, fp32; backward adds to them
+  Tensor input{};                   // the unit before's output
+  Tensor output{};                  // forward only
+  Tensor output_gradient{};         // backward only
+  Tensor input_gradient{};          // backward only
+  double* loss = nullptr;           // the last unit adds its targets' losses here
+  float loss_weight = 0;            // the last unit differentiates loss_weight x that sum
+
+  Dropout dropout(float probability, uint32_t site) const {
+    return {storage.phase == Phase::evaluate ? 0 : probability, site, batch.noise_keys};
+  }
+};
+
+// The grain at which weights are gathered and gradients reduced. A pass never gets an empty micro-batch.
+// In training the last unit gets only backward(), and runs both directions there.
+class Unit {
+ public:
+  struct Traits {
+    std::string name{};
+    std::vector<int> parameters{};  // indices into the model's; a tied weight stands in two units
+    int64_t output_width = 0;
+    bool is_block = false;  // blocks are what recompute levels are counted by
+    bool backward_reads_weights = true;
+  };
+
+  explicit Unit(Traits traits) : traits_(std::move(traits)) {}
+  virtual ~Unit() = default;
+
+  const Traits& traits() const { return traits_; }
+
+  // Carves what a pass would, so that the storage can be sized. Fewer tokens never need more.
+  virtual void lay_out(Storage& storage) const = 0;
+  virtual double flops_per_token(Phase phase, Recompute level, int64_t row_length) const = 0;
+  virtual void forward(Pass& pass) const = 0;
+  virtual void backward(Pass& pass) const = 0;
+
+ private:
+  Traits traits_;
+};
+
+struct Model {
+  std::vector<Parameter> parameters{};
+  std::vector<Input> inputs{};
+  std::vector<std::unique_ptr<const Unit>> units{};
+  int64_t head_size = 0;  // of its attention, if any
+
+  int add_parameter(Parameter parameter);
+  int64_t parameter_count() const;
+  int block_count() const;
+};
+
+// Weights move in and out as runs of one parameter's elements, so that no rank needs a whole tensor.
+using WeightSource = std::function<void(int parameter, int64_t first, std::span<float> values)>;
+using WeightSink = std::function<void(int parameter, int64_t first, std::span<const float> values)>;
+
+// Each element depends on the seed, its parameter and its index alone.
+WeightSource fresh_weights(const Model& model, uint64_t seed);
+
+}  // namespace shardwise

@@ -1,0 +1,109 @@
+// A step written down as data: buffers, and the ops that read and write them, in launch order.
+// A plan says nothing of addresses or events; placement.h and waits.h derive those.
+#pragma once
+
+#include <any>
+#include <cstdint>
+#include <functional>
+#include <string>
+#include <vector>
+
+#include "runtime/communicator.h"
+#include "runtime/device.h"
+#include "runtime/tensor.h"
+
+namespace shardwise {
+
+enum class Purpose : uint8_t { parameters, gradients, optimizer, activations, inputs, workspace };
+constexpr size_t purpose_count = 6;
+std::string_view name_of(Purpose purpose);
+
+struct Buffer {
+  Space space = Space::device;
+  Purpose purpose = Purpose::workspace;
+  int64_t bytes = 0;
+  bool lasting = false;  // keeps its contents between runs and between plans
+  int first_op = -1;     // the others live from first_op to last_op
+  int last_op = -1;
+};
+
+// A run of elements in a buffer.
+struct Region {
+  int buffer = -1;
+  Space space = Space::device;
+  DType type = DType::byte;
+  int64_t offset = 0;  // in bytes
+  int64_t count = 0;
+
+  explicit operator bool() const { return buffer >= 0; }
+  bool operator==(const Region&) const = default;
+  int64_t bytes() const { return count * size_of(type); }
+  Region slice(int64_t first, int64_t length) const {
+    return {buffer, space, type, offset + first * size_of(type), length};
+  }
+  bool contains(const Region& other) const {
+    return buffer == other.buffer && offset <= other.offset && other.offset + other.bytes() <= offset + bytes();
+  }
+};
+
+// What an op's call is given.
+class Launch {
+ public:
+  Launch(Kernels& stream_kernels, Communicator& all_ranks, const std::any& arguments)
+      : kernels(stream_kernels), communicator(all_ranks), arguments_(arguments) {}
+  virtual ~Launch() = default;
+
+  // The region as one row, or no tensor for no region. It must lie within what the op declared.
+  virtual Tensor operator[](const Region& region) const = 0;
+
+  // What changes from one run of the plan to the next.
+  template <class Arguments>
+  const Arguments& arguments() const {
+    return std::any_cast<const Arguments&>(arguments_);
+  }
+
+  Kernels& kernels;
+  Communicator& communicator;
+
+ private:
+  const std::any& arguments_;
+};
+
+struct Cost {
+  double flops = 0;
+  int64_t bytes = 0;       // copied, or streamed through memory
+  int64_t bytes_sent = 0;  // to other ranks; an op that sends is one collective
+};
+
+struct Op {
+  std::string name{};
+  Stream stream = Stream::compute;
+  std::vector<Region> reads{};  // what is updated in place stands in both lists
+  std::vector<Region> writes{};
+  Cost cost{};
+  std::function<void(const Launch&)> call{};
+};
+
+struct Plan {
+  std::vector<Buffer> buffers{};
+  std::vector<Op> ops{};
+  int result_op = -1;  // the launching thread may read what this op writes, without waiting for the later ones
+
+  Region buffer(Space space, Purpose purpose, DType type, int64_t count);
+  // Plans that share lasting buffers declare them first and in the same order, which gives them the same offsets.
+  Region lasting_buffer(Space space, Purpose purpose, DType type, int64_t count);
+  // The start of a buffer as `count` elements of `type`. The buffer grows to hold them.
+  Region reuse(const Region& region, DType type, int64_t count);
+
+  // Absent and empty regions are dropped from the op's lists.
+  void add(Op op);
+  // Keeps a buffer's memory from others up to the latest op. A buffer that was reused as soon as another stream's
+  // op on it had been launched would make its next user wait for that op.
+  void keep(const Region& region);
+
+  Traffic traffic() const;
+  // Equal on ranks that will make the same collectives in the same order.
+  uint64_t collective_hash() const;
+};
+
+}  // namespace shardwise

@@ -1,0 +1,42 @@
+// Where batches come from: numbered samples, each a few named tensors with one row per token.
+#pragma once
+
+#include <cstdint>
+#include <string_view>
+#include <utility>
+#include <vector>
+
+#include "runtime/error.h"
+#include "runtime/tensor.h"
+
+namespace shardwise {
+
+struct NamedTensors {
+  std::vector<std::pair<std::string_view, Tensor>> tensors{};
+
+  const Tensor& operator[](std::string_view name) const {
+    for (const auto& [key, tensor] : tensors) {
+      if (key == name) return tensor;
+    }
+    throw std::logic_error(fmt::format("the model has no input named \"{}\"", name));
+  }
+};
+
+struct SampleShape {
+  int64_t tokens = 0;
+  int64_t targets = 0;  // the terms that it adds to the loss
+};
+
+// Both calls may be made from several threads at once.
+class Samples {
+ public:
+  virtual ~Samples() = default;
+
+  virtual int64_t count() const = 0;
+  // Cheap: every rank asks this of a whole step, to know its count of targets.
+  virtual SampleShape shape(int64_t index) const = 0;
+  // Fills the model's inputs, which are on the host and have shape(index).tokens rows.
+  virtual void read(int64_t index, const NamedTensors& inputs) const = 0;
+};
+
+}  // namespace shardwise
