@@ -1,0 +1,45 @@
+// The ops that move memory between the host and the device.
+#pragma once
+
+#include <algorithm>
+#include <array>
+#include <cstdint>
+#include <string>
+
+#include "runtime/plan.h"
+
+namespace shardwise {
+
+// The stream whose kernels work in a space.
+constexpr Stream home_stream(Space space) { return space == Space::device ? Stream::compute : Stream::host; }
+
+// Within a space or between the two, on the stream that serves that direction.
+void copy(Plan& plan, std::string name, const Region& to, const Region& from);
+
+// A copy of `from` in a new buffer of the other space.
+Region copy_across(Plan& plan, std::string name, Purpose purpose, const Region& from);
+
+void clear(Plan& plan, std::string name, const Region& region);
+// A fresh buffer of zeros.
+Region zeroed_buffer(Plan& plan, std::string name, Space space, Purpose purpose, DType type, int64_t count);
+
+// Two buffers used in turn, so that one slice is on its way while the next is being made.
+class Staging {
+ public:
+  Staging(Plan& plan, Space space, Purpose purpose);
+
+  Region next(DType type, int64_t count);
+
+ private:
+  Plan& plan_;
+  std::array<Region, 2> buffers_;
+  size_t turn_ = 0;
+};
+
+// body(first, count), for consecutive slices of at most `longest` out of `total`.
+template <class Body>
+void for_slices(int64_t total, int64_t longest, const Body& body) {
+  for (int64_t first = 0; first < total; first += longest) body(first, std::min(longest, total - first));
+}
+
+}  // namespace shardwise

@@ -1,0 +1,147 @@
+#include "sharding/engine.h"
+
+#include <algorithm>
+#include <cstring>
+#include <limits>
+
+#include "runtime/error.h"
+#include "runtime/random.h"
+#include "sharding/gathers.h"
+#include "sharding/schedule.h"
+#include "sharding/weights_io.h"
+
+namespace shardwise {
+namespace {
+
+template <class Compile>
+Programs write_programs(const Job& job, const Compile& finish) {
+  Programs programs{
+      .load = finish(load_plan(job)), .refresh = finish(refresh_plan(job)), .evaluate = finish(evaluation_plan(job))};
+  if (job.task == Task::train) {
+    programs.train = finish(training_plan(job));
+    programs.save = finish(save_plan(job));
+  }
+  return programs;
+}
+
+// Ranks whose collectives differ would hang or mix up their data.
+void check_same_collectives(const Programs& programs, Communicator& communicator) {
+  std::string hashes;
+  for (const Program* program : {&programs.refresh, &programs.evaluate, &programs.train, &programs.save}) {
+    hashes += fmt::format("{:016x}", program->plan.collective_hash());
+  }
+  const std::vector<std::string> all = communicator.share(hashes);
+  const auto other = std::ranges::find_if(all, [&](const std::string& theirs) { return theirs != all.front(); });
+  if (other == all.end()) return;
+  throw SharedError(fmt::format("rank {} planned other collectives than rank 0. Give every rank the same configs, "
+                                "model and version of shardwise.",
+                                other - all.begin()),
+                    /*bad_input=*/true);
+}
+
+double mean_loss(double sum, int64_t targets) {
+  return targets > 0 ? sum / static_cast<double>(targets) : std::numeric_limits<double>::quiet_NaN();
+}
+
+}  // namespace
+
+Forecast Programs::forecast() const {
+  Forecast all{.traffic = (train.plan.ops.empty() ? evaluate : train).plan.traffic()};
+  for (const Program* program : {&load, &refresh, &evaluate, &train, &save})
+    all.memory.cover(program->placement.memory);
+  return all;
+}
+
+Forecast forecast(const Job& job) {
+  const auto without_waits = [](Plan plan) {
+    Placement placement = place(plan);
+    return Program{std::move(plan), std::move(placement)};
+  };
+  return write_programs(job, without_waits).forecast();
+}
+
+Programs compile(const Job& job) {
+  return write_programs(job, [](Plan plan) { return compile(std::move(plan)); });
+}
+
+Engine::Engine(const Job& job, Programs programs, Device& device, Communicator& communicator)
+    : job_(job),
+      communicator_(communicator),
+      programs_(std::move(programs)),
+      executor_(device, communicator, programs_.forecast().memory) {}
+
+void Engine::load(const WeightSource& source) {
+  check_same_collectives(programs_, communicator_);
+  together(communicator_, [&] {
+    executor_.run(programs_.load, source);
+    finish();
+  });
+}
+
+// Micro-batch j of the batch goes to rank j mod ranks. Those beyond its end are empty.
+StepArguments Engine::deal(const Batch& batch, int64_t micro_batches, Outcome& outcome) const {
+  const Strategy& strategy = job_.strategy;
+  expect(batch.count <= micro_batches * strategy.micro_batch * job_.ranks, "a batch is larger than its plan");
+  StepArguments arguments{.samples = &batch.samples, .micro_batches = std::vector<Rows>(micro_batches)};
+  for (int64_t index = 0; index < batch.count; ++index) {
+    const SampleShape shape = batch.samples.shape(batch.first + index);
+    expect(shape.tokens <= strategy.sequence_length, "a sample is longer than the sequence length");
+    outcome.tokens += shape.tokens;
+    outcome.targets += shape.targets;
+    const int64_t micro_batch = index / strategy.micro_batch;
+    if (micro_batch % job_.ranks != job_.rank) continue;
+    Rows& rows = arguments.micro_batches[micro_batch / job_.ranks];
+    rows.first_sample = batch.first + micro_batch * strategy.micro_batch;
+    rows.offsets.push_back(static_cast<int32_t>(rows.tokens() + shape.tokens));
+  }
+  return arguments;
+}
+
+Verdict Engine::run(const Program& program, StepArguments arguments, Outcome& outcome) {
+  const Traffic before = communicator_.traffic();
+  executor_.run(program, std::move(arguments));
+  Verdict verdict;
+  std::memcpy(&verdict, executor_.result(), sizeof(verdict));
+  outcome.traffic = communicator_.traffic() - before;  // the verdict depends on the last collective
+  return verdict;
+}
+
+Outcome Engine::train(const Batch& batch, const Update& update) {
+  expect(job_.task == Task::train, "this job only evaluates");
+  Outcome outcome;
+  StepArguments arguments = deal(batch, job_.strategy.accumulation, outcome);
+  arguments.noise_key = root_key(update.seed, Draw::dropout);
+  arguments.loss_weight =
+      static_cast<float>(update.loss_scale / static_cast<double>(std::max<int64_t>(1, outcome.targets)));
+  arguments.judging = {update.loss_scale, update.clip_norm, /*has_targets=*/outcome.targets > 0};
+  arguments.adam = update.adam;
+  const Verdict verdict = run(programs_.train, std::move(arguments), outcome);
+  outcome.loss = mean_loss(verdict.loss, outcome.targets);
+  outcome.gradient_norm = verdict.norm;
+  outcome.skipped = verdict.skip != 0;
+  return outcome;
+}
+
+Outcome Engine::evaluate(const Samples& samples) {
+  executor_.run(programs_.refresh, {});
+  finish();
+  const int64_t wave = std::min(job_.strategy.wave, job_.strategy.accumulation);
+  const int64_t samples_per_wave = wave * job_.strategy.micro_batch * job_.ranks;
+  Outcome outcome;
+  double sum = 0;
+  for (int64_t first = 0; first < samples.count(); first += samples_per_wave) {
+    const Batch batch{samples, first, std::min(samples_per_wave, samples.count() - first)};
+    sum += run(programs_.evaluate, deal(batch, wave, outcome), outcome).loss;
+  }
+  finish();
+  outcome.loss = mean_loss(sum, outcome.targets);
+  return outcome;
+}
+
+void Engine::save(const WeightSink& sink) {
+  expect(job_.task == Task::train, "this job only evaluates");
+  executor_.run(programs_.save, sink);
+  finish();
+}
+
+}  // namespace shardwise

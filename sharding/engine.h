@@ -1,0 +1,84 @@
+// A job made runnable: its plans, the arenas that they share, and the calls that launch them.
+#pragma once
+
+#include <cstdint>
+
+#include "runtime/executor.h"
+#include "runtime/step_arguments.h"
+#include "sharding/job.h"
+
+namespace shardwise {
+
+// What a job will take, known before anything is allocated.
+struct Forecast {
+  MemoryUse memory{};
+  Traffic traffic{};  // of a training step, or of one wave of an evaluation
+};
+
+Forecast forecast(const Job& job);
+
+// A job that only evaluates leaves `train` and `save` empty.
+struct Programs {
+  Program load{};
+  Program refresh{};
+  Program evaluate{};
+  Program train{};
+  Program save{};
+
+  Forecast forecast() const;
+};
+
+Programs compile(const Job& job);
+
+// Samples first to first + count - 1: a step's worth, or fewer.
+struct Batch {
+  const Samples& samples;
+  int64_t first = 0;
+  int64_t count = 0;
+};
+
+struct Update {
+  AdamStep adam{};
+  double clip_norm = 0;
+  double loss_scale = 1;
+  uint64_t seed = 0;  // of dropout
+};
+
+struct Outcome {
+  double loss = 0;  // the mean over targets; NaN without any
+  double gradient_norm = 0;
+  bool skipped = false;
+  int64_t tokens = 0;
+  int64_t targets = 0;
+  Traffic traffic{};  // as the communicator counted it; of an evaluation, for one wave
+};
+
+// Every rank makes the same calls in the same order.
+class Engine {
+ public:
+  // Allocates the arenas.
+  Engine(const Job& job, Programs programs, Device& device, Communicator& communicator);
+
+  void load(const WeightSource& source);
+  // Returns once the outcome is known. The update may still be under way, and later calls are ordered after it.
+  Outcome train(const Batch& batch, const Update& update);
+  // Counts every sample once, without dropout.
+  Outcome evaluate(const Samples& samples);
+  // Only rank 0's sink is called.
+  void save(const WeightSink& sink);
+  void finish() { executor_.finish(); }
+
+  const Job& job() const { return job_; }
+  const Arena& arena(Space space) const { return executor_.arena(space); }
+
+ private:
+  StepArguments deal(const Batch& batch, int64_t micro_batches, Outcome& outcome) const;
+  Verdict run(const Program& program, StepArguments arguments, Outcome& outcome);
+
+  const Job& job_;
+  Communicator& communicator_;
+  Programs programs_;
+  Executor executor_;
+};
+
+}  // namespace shardwise

@@ -1,0 +1,133 @@
+#include "sharding/gradients.h"
+
+#include <algorithm>
+#include <ranges>
+
+namespace shardwise {
+
+Gradients::Gradients(Draft& draft, const Region& squares)
+    : draft_(draft),
+      job_(draft.job),
+      optimizer_(draft.plan, draft.optimizer_space, job_.strategy.slice),
+      // One rank's shard is the whole, so backward can add straight to it.
+      keeps_whole_(job_.strategy.stage < 2 || (job_.ranks == 1 && !job_.strategy.offload_optimizer)),
+      squares_(squares),
+      whole_(draft.buckets.size()),
+      owned_(draft.buckets.size()) {}
+
+std::vector<Region> Gradients::open(int unit) {
+  std::vector<Region> regions;
+  for (const int index : job_.layout.units[unit].buckets) {
+    const Bucket& bucket = job_.layout.buckets[index];
+    if (!whole_[index]) {
+      whole_[index] = zeroed_buffer(draft_.plan, "clear gradient of " + bucket.name, Space::device, Purpose::gradients,
+                                    DType::fp32, bucket.elements);
+    }
+    regions.push_back(whole_[index]);
+  }
+  return regions;
+}
+
+void Gradients::close(int unit, bool last_wave) {
+  if (keeps_whole_ && !last_wave) return;
+  for (const int index : job_.layout.units[unit].buckets | std::views::reverse) {
+    if (job_.layout.buckets[index].first_unit != unit) continue;
+    reduce(index);
+    if (last_wave) add_squares(index);
+    in_flight_.push_back(std::exchange(whole_[index], {}));
+  }
+  if (unit == 0) in_flight_.insert(in_flight_.end(), {std::exchange(outgoing_, {}), std::exchange(incoming_, {})});
+}
+
+void Gradients::outlast_transfers() {
+  for (const Region& region : in_flight_) draft_.plan.keep(region);
+  in_flight_.clear();
+}
+
+void Gradients::reduce(int bucket) {
+  const Bucket& layout = job_.layout.buckets[bucket];
+  const Region whole = whole_[bucket];
+  Region& owned = owned_[bucket];
+  if (!keeps_whole_ && !job_.strategy.offload_optimizer) {
+    const bool accumulate = static_cast<bool>(owned);
+    if (!owned) owned = draft_.plan.buffer(Space::device, Purpose::gradients, DType::fp32, layout.shard);
+    return exchange(layout, owned, whole, accumulate);
+  }
+
+  // The sum takes the place of this rank's own term.
+  Region sum = draft_.own_part(whole);
+  if (job_.ranks > 1) exchange(layout, sum, whole, /*accumulate=*/false);
+  if (job_.strategy.stage == 0) {
+    draft_.all_gather("gather gradient of " + layout.name, whole, sum);
+    sum = whole;
+  }
+  if (job_.strategy.offload_optimizer) return optimizer_.accumulate_on_host(layout.name, owned, sum);
+  owned = sum;
+}
+
+// A reduce-scatter as an all-to-all and a local sum. Each term is rounded once, the owner's too, and all are
+// added in fp32 and in rank order: a ring would round at every hop, in an order of its own.
+void Gradients::exchange(const Bucket& bucket, const Region& sum, const Region& whole, bool accumulate) {
+  Plan& plan = draft_.plan;
+  const DType type = job_.strategy.communication_type;
+  const int64_t ranks = job_.ranks;
+  if (!incoming_) {
+    outgoing_ = plan.buffer(Space::device, Purpose::workspace, type, 0);
+    incoming_ = plan.buffer(Space::device, Purpose::workspace, type, 0);
+  }
+  // A very large bucket goes in pieces, to bound the scratch; but on many ranks each message stays long.
+  const int64_t piece = round_up(std::max(4 * job_.strategy.slice / ranks, job_.strategy.slice / 4), 64);
+  for_slices(bucket.shard, piece, [&](int64_t first, int64_t count) {
+    const Region outgoing = type == DType::fp32 ? Region{} : plan.reuse(outgoing_, type, ranks * count);
+    const Region incoming = plan.reuse(incoming_, type, ranks * count);
+    const Region target = sum.slice(first, count);
+    plan.add({.name = "reduce " + bucket.name,
+              .stream = Stream::comm,
+              .reads = {whole, accumulate ? target : Region{}},
+              .writes = {target, outgoing, incoming},
+              .cost = {.bytes = ranks * target.bytes(), .bytes_sent = (ranks - 1) * count * size_of(type)},
+              .call = [=](const Launch& launch) {
+                Tensor terms = launch[whole].reshaped(ranks, whole.count / ranks).column_range(first, count);
+                if (outgoing) {
+                  const Tensor rounded = launch[outgoing].reshaped(ranks, count);
+                  launch.kernels.convert(rounded, terms);
+                  terms = rounded;
+                }
+                const Tensor parts = launch[incoming].reshaped(ranks, count);
+                const int rank = launch.communicator.rank();
+                launch.communicator.all_to_all(parts, terms);
+                launch.kernels.sum_parts(launch[target], parts, terms.row_range(rank, 1), rank, accumulate);
+              }});
+  });
+}
+
+void Gradients::add_squares(int bucket) {
+  // At stage 0 every rank holds the whole gradient, and still counts only its shard.
+  const Region shard = job_.strategy.stage == 0 ? draft_.own_part(owned_[bucket]) : owned_[bucket];
+  if (shard.space == Space::host && !host_squares_) {
+    host_squares_ =
+        zeroed_buffer(draft_.plan, "clear norm", Space::host, Purpose::workspace, DType::byte, sizeof(double));
+  }
+  const Region total = shard.space == Space::host ? host_squares_ : squares_;
+  draft_.plan.add(
+      {.name = "norm of " + job_.layout.buckets[bucket].name,
+       // On the stream that finished the sum, so that backward does not wait for it.
+       .stream = shard.space == Space::device && job_.ranks > 1 ? Stream::comm : home_stream(shard.space),
+       .reads = {shard, total},
+       .writes = {total},
+       .cost = {.bytes = shard.bytes()},
+       .call = [=](const Launch& launch) { launch.kernels.add_squares(launch[total].row<double>(), launch[shard]); }});
+}
+
+void Gradients::complete_squares() {
+  if (host_squares_) copy(draft_.plan, "fetch norm", squares_, host_squares_);
+}
+
+void Gradients::update(const Region& device_verdict) {
+  const Region verdict = draft_.optimizer_space == Space::host ? draft_.host_verdict : device_verdict;
+  for (size_t bucket = 0; bucket < owned_.size(); ++bucket) {
+    optimizer_.update(job_.layout.buckets[bucket].name, draft_.buckets[bucket].owned, owned_[bucket], verdict);
+  }
+}
+
+}  // namespace shardwise

@@ -1,0 +1,47 @@
+// A step's gradients, from the buffers that backward adds to, through their owners, to the update.
+#pragma once
+
+#include <vector>
+
+#include "offload/optimizer.h"
+#include "sharding/draft.h"
+
+namespace shardwise {
+
+// Stages 0 and 1 add up whole gradients on each rank, and reduce them once, in the last wave.
+// Stages 2 and 3 reduce in every wave, and only the owner's sum outlives it.
+class Gradients {
+ public:
+  // `squares` is a double on the device. It gets this rank's part of the squared norm.
+  Gradients(Draft& draft, const Region& squares);
+
+  // The whole fp32 gradients of a unit's buckets, for its backward to add to.
+  std::vector<Region> open(int unit);
+  // After that backward: reduces the buckets that no other unit of the wave will write.
+  void close(int unit, bool last_wave);
+  // After each visit's passes. What the last close() sent off keeps its memory until here.
+  void outlast_transfers();
+
+  // After the last wave.
+  void complete_squares();
+  void update(const Region& device_verdict);
+
+ private:
+  void reduce(int bucket);
+  void exchange(const Bucket& bucket, const Region& sum, const Region& whole, bool accumulate);
+  void add_squares(int bucket);
+
+  Draft& draft_;
+  const Job& job_;
+  OptimizerOps optimizer_;
+  bool keeps_whole_;
+  Region squares_;
+  Region host_squares_;
+  Region outgoing_;  // the comm stream's scratch, for one wave
+  Region incoming_;
+  std::vector<Region> whole_;  // by bucket: what this rank's backward has added up
+  std::vector<Region> owned_;  // by bucket: the sum over all ranks, of this rank's share
+  std::vector<Region> in_flight_;
+};
+
+}  // namespace shardwise

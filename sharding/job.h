@@ -1,0 +1,39 @@
+// Everything that one rank's plans follow from. Their ops point into it, so it stays where it is.
+#pragma once
+
+#include <cstdint>
+#include <utility>
+
+#include "runtime/model.h"
+#include "sharding/layout.h"
+#include "sharding/strategy.h"
+
+namespace shardwise {
+
+// A job that only evaluates has no gradient or optimizer buffer in either space.
+enum class Task : uint8_t { train, evaluate };
+
+struct Setting {
+  Task task = Task::train;
+  int rank = 0;
+  int ranks = 1;
+  int64_t workspace_bytes = 0;  // what the back end's kernels ask for
+};
+
+struct Job : Setting {
+  Job(const Model& its_model, Strategy its_strategy, const Setting& setting)
+      : Setting(setting),
+        model(its_model),
+        strategy(std::move(its_strategy)),
+        layout(lay_out(model, ranks, strategy.tensor_fusion)) {}
+  Job(const Job&) = delete;
+  Job& operator=(const Job&) = delete;
+
+  int64_t batch_size() const { return strategy.micro_batch * strategy.accumulation * ranks; }
+
+  const Model& model;
+  const Strategy strategy;
+  const Layout layout;
+};
+
+}  // namespace shardwise

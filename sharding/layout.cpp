@@ -1,0 +1,101 @@
+#include "sharding/layout.h"
+
+#include "runtime/error.h"
+
+namespace shardwise {
+namespace {
+
+constexpr int64_t aligned_elements = 64;  // at least 128 bytes, for every tensor and shard
+
+// Below this size a collective's time is mostly latency.
+constexpr int64_t shared_bucket_elements = int64_t{1} << 20;
+
+struct Group {
+  std::string name;
+  int first_unit = 0;
+  std::vector<int> parameters;
+  int64_t elements = 0;
+};
+
+// A tied weight goes with the first unit that uses it.
+std::vector<Group> groups_by_first_use(const Model& model, bool fusion) {
+  std::vector<Group> groups;
+  std::vector<bool> seen(model.parameters.size());
+  for (int unit = 0; unit < std::ssize(model.units); ++unit) {
+    const Unit::Traits& traits = model.units[unit]->traits();
+    for (const int index : traits.parameters) {
+      if (seen.at(index)) continue;
+      seen[index] = true;
+      const Parameter& parameter = model.parameters[index];
+      if (!fusion || groups.empty() || groups.back().first_unit != unit) {
+        groups.push_back({.name = fusion ? traits.name : parameter.name, .first_unit = unit});
+      }
+      groups.back().parameters.push_back(index);
+      groups.back().elements += parameter.elements();
+    }
+  }
+  expect(std::ranges::count(seen, false) == 0, "a model has a parameter that no unit uses");
+  return groups;
+}
+
+std::vector<Group> with_small_groups_joined(const std::vector<Group>& groups, int64_t model_elements) {
+  // A small model still gets several buckets: with one, stage 3 would hold all of it.
+  const int64_t limit = std::min(shared_bucket_elements, model_elements / 8);
+  std::vector<Group> joined;
+  for (const Group& group : groups) {
+    const int64_t before = joined.empty() ? 0 : joined.back().elements;
+    const bool negligible = group.elements <= std::min(limit, before / 32);
+    if (joined.empty() || (before + group.elements > limit && !negligible)) {
+      joined.push_back(group);
+      continue;
+    }
+    joined.back().parameters.insert(joined.back().parameters.end(), group.parameters.begin(), group.parameters.end());
+    joined.back().elements += group.elements;
+  }
+  return joined;
+}
+
+Bucket bucket_of(Group group, const Model& model, int ranks) {
+  std::ranges::stable_partition(group.parameters, [&](int index) { return model.parameters[index].decays(); });
+  Bucket bucket{.name = group.name, .first_unit = group.first_unit};
+  int64_t end = 0;
+  for (const int index : group.parameters) {
+    const Parameter& parameter = model.parameters[index];
+    bucket.entries.push_back({index, end, parameter.elements()});
+    end += round_up(parameter.elements(), aligned_elements);
+    if (parameter.decays()) bucket.decayed = end;
+  }
+  bucket.shard = round_up(divide_up(end, ranks), aligned_elements);
+  bucket.elements = bucket.shard * ranks;
+  return bucket;
+}
+
+}  // namespace
+
+Layout lay_out(const Model& model, int ranks, bool fusion) {
+  std::vector<Group> groups = groups_by_first_use(model, fusion);
+  if (fusion) groups = with_small_groups_joined(groups, model.parameter_count());
+
+  Layout layout;
+  std::vector<std::pair<int, int64_t>> homes(model.parameters.size());  // bucket and offset
+  for (const Group& group : groups) {
+    layout.buckets.push_back(bucket_of(group, model, ranks));
+    for (const Bucket::Entry& entry : layout.buckets.back().entries) {
+      homes[entry.parameter] = {static_cast<int>(layout.buckets.size()) - 1, entry.offset};
+    }
+  }
+  for (const auto& unit : model.units) {
+    UnitLayout& view = layout.units.emplace_back();
+    for (const int index : unit->traits().parameters) {
+      const auto [bucket, offset] = homes[index];
+      const auto position = std::ranges::find(view.buckets, bucket) - view.buckets.begin();
+      if (position == std::ssize(view.buckets)) view.buckets.push_back(bucket);
+      const Parameter& parameter = model.parameters[index];
+      const int64_t columns = parameter.shape.empty() ? 1 : parameter.shape.back();
+      view.slots.push_back({static_cast<int>(position), offset, parameter.elements() / columns, columns});
+    }
+  }
+  return layout;
+}
+
+}  // namespace shardwise

@@ -1,0 +1,60 @@
+// Tensor fusion: parameters lie in a few flat buckets, each padded to equal, aligned shards.
+// Gradients and the optimizer's state mirror the buckets.
+#pragma once
+
+#include <algorithm>
+#include <cstdint>
+#include <string>
+#include <vector>
+
+#include "runtime/model.h"
+
+namespace shardwise {
+
+struct Bucket {
+  struct Entry {
+    int parameter = 0;
+    int64_t offset = 0;
+    int64_t count = 0;
+  };
+
+  std::string name{};
+  std::vector<Entry> entries{};
+  int64_t decayed = 0;   // tensors with weight decay come first, and end here
+  int64_t shard = 0;     // elements per rank
+  int64_t elements = 0;  // of all shards, padding included
+  int first_unit = 0;    // the last to write its gradient
+
+  // visit(parameter, first element in it, offset from `first`, count), for what lies in a range of the bucket.
+  template <class Visit>
+  void for_runs(int64_t first, int64_t count, const Visit& visit) const {
+    for (const Entry& entry : entries) {
+      const int64_t begin = std::max(first, entry.offset);
+      const int64_t end = std::min(first + count, entry.offset + entry.count);
+      if (begin < end) visit(entry.parameter, begin - entry.offset, begin - first, end - begin);
+    }
+  }
+};
+
+// Where a unit finds its parameters.
+struct UnitLayout {
+  struct Slot {
+    int bucket = 0;  // an index into `buckets` below
+    int64_t offset = 0;
+    int64_t rows = 0;
+    int64_t columns = 0;
+  };
+
+  std::vector<int> buckets{};
+  std::vector<Slot> slots{};
+};
+
+struct Layout {
+  std::vector<Bucket> buckets{};  // in order of first use
+  std::vector<UnitLayout> units{};
+};
+
+// With fusion, a bucket holds the parameters of one unit, or of several small ones. Without, it holds one tensor.
+Layout lay_out(const Model& model, int ranks, bool fusion);
+
+}  // namespace shardwise

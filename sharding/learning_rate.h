@@ -1,0 +1,24 @@
+// DeepSpeed's warm-up schedules, step for step.
+#pragma once
+
+#include <cstdint>
+
+namespace shardwise {
+
+struct RateSchedule {
+  // After the warm-up: stay at the peak, fall in a line to `start`, or fall along a cosine to `end`.
+  enum class Shape : uint8_t { constant, warmup, warmup_decay, warmup_cosine };
+
+  Shape shape = Shape::constant;
+  double peak = 1e-3;
+  double start = 0;
+  double end = 0;
+  int64_t warmup_steps = 0;
+  int64_t total_steps = 0;
+  bool linear_warmup = false;  // else logarithmic
+
+  // Updates count from 1. A skipped step is none.
+  double rate(int64_t update) const;
+};
+
+}  // namespace shardwise

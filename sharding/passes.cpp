@@ -1,0 +1,115 @@
+#include "sharding/passes.h"
+
+#include <fmt/core.h>
+
+#include "offload/batch.h"
+#include "runtime/step_arguments.h"
+
+namespace shardwise {
+namespace {
+
+Recompute level_of(const Job& job, int unit) {
+  if (!job.model.units[unit]->traits().is_block) return Recompute::none;
+  int block = 0;
+  for (int before = 0; before < unit; ++before) block += job.model.units[before]->traits().is_block ? 1 : 0;
+  return job.strategy.recompute.at(block);
+}
+
+std::vector<Tensor> parameters_in(const Launch& launch, const UnitLayout& layout, const std::vector<Region>& buckets) {
+  std::vector<Tensor> tensors;
+  if (buckets.empty()) return tensors;
+  tensors.reserve(layout.slots.size());
+  for (const auto& [bucket, offset, rows, columns] : layout.slots) {
+    tensors.push_back(launch[buckets[bucket].slice(offset, rows * columns)].reshaped(rows, columns));
+  }
+  return tensors;
+}
+
+// A pass as it is launched.
+struct PassCall {
+  void operator()(const Launch& launch) const {
+    const auto& step = launch.arguments<StepArguments>();
+    const Rows& rows = step.micro_batches[micro_batch];
+    if (rows.tokens() == 0) return;
+    const auto activation = [&](const Region& region) {
+      return launch[region].reshaped(rows.tokens(), region.count / job->strategy.micro_batch_tokens());
+    };
+    const UnitLayout& layout = job->layout.units[visit.unit];
+    Pass pass{.kernels = launch.kernels,
+              .batch = view_micro_batch(job->model, rows, launch[inputs]),
+              .storage = {visit.phase, visit.level, job->strategy.type, rows.tokens(), Carver(launch[saved]),
+                          Carver(launch[scratch])},
+              .weights = parameters_in(launch, layout, memory.weights),
+              .gradients = parameters_in(launch, layout, memory.gradients),
+              .input = activation(input),
+              .output = activation(output),
+              .output_gradient = activation(output_gradient),
+              .input_gradient = activation(input_gradient),
+              .loss = launch[loss].row<double>(),
+              .loss_weight = step.loss_weight};
+    launch.kernels.use_workspace(launch[workspace]);
+    const Unit& unit = *job->model.units[visit.unit];
+    visit.phase == Phase::backward ? unit.backward(pass) : unit.forward(pass);
+  }
+
+  const Job* job;
+  Visit visit;
+  int64_t micro_batch;
+  UnitMemory memory;
+  Region workspace, inputs, input, loss, saved, scratch, output, output_gradient, input_gradient;
+};
+
+}  // namespace
+
+Visit plan_visit(const Job& job, int unit, Phase phase) {
+  const Recompute level = level_of(job, unit);
+  Storage sizes{phase, level, job.strategy.type, job.strategy.micro_batch_tokens()};
+  job.model.units[unit]->lay_out(sizes);
+  return {unit, phase, level, sizes.saved.used(), sizes.scratch.used()};
+}
+
+void write_pass(Draft& draft, const Visit& visit, const UnitMemory& memory, const Region& loss, Trail& trail) {
+  const Job& job = draft.job;
+  const Unit& unit = *job.model.units[visit.unit];
+  const int64_t tokens = job.strategy.micro_batch_tokens();
+  const bool last = visit.unit + 1 == std::ssize(job.model.units);
+  const bool backward = visit.phase == Phase::backward;
+  const auto activations = [&](DType type, int64_t count) {
+    return count > 0 ? draft.plan.buffer(Space::device, Purpose::activations, type, count) : Region{};
+  };
+
+  PassCall call{&job,
+                visit,
+                trail.micro_batch,
+                memory,
+                draft.workspace,
+                trail.inputs,
+                trail.unit_inputs[visit.unit],
+                last ? loss : Region{}};
+  const bool saves = !backward || last;
+  if (saves) trail.saved[visit.unit] = activations(DType::byte, visit.saved_bytes);
+  call.saved = trail.saved[visit.unit];
+  call.scratch = activations(DType::byte, visit.scratch_bytes);
+  if (backward) {
+    call.output_gradient = trail.gradient;
+    call.input_gradient = trail.gradient = activations(job.strategy.type, call.input.count);
+  } else if (!last) {
+    call.output = trail.unit_inputs[visit.unit + 1] =
+        activations(job.strategy.type, tokens * unit.traits().output_width);
+  }
+
+  Op op{.name = fmt::format("{} {} #{}", backward ? "backward" : "forward", unit.traits().name, trail.micro_batch),
+        .stream = Stream::compute,
+        .reads = {call.inputs, call.input, call.output_gradient, call.loss},
+        .writes = {call.workspace, call.scratch, call.output, call.input_gradient, call.loss},
+        .cost = {.flops = static_cast<double>(tokens) *
+                          unit.flops_per_token(visit.phase, visit.level, job.strategy.sequence_length)}};
+  (saves ? op.writes : op.reads).push_back(call.saved);
+  op.reads.insert(op.reads.end(), memory.weights.begin(), memory.weights.end());
+  op.reads.insert(op.reads.end(), memory.gradients.begin(), memory.gradients.end());
+  op.writes.insert(op.writes.end(), memory.gradients.begin(), memory.gradients.end());
+  op.call = std::move(call);
+  draft.plan.add(std::move(op));
+}
+
+}  // namespace shardwise

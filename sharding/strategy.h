@@ -1,0 +1,35 @@
+// How a step is carried out. Precision and batch size aside, nothing here changes its result beyond rounding.
+#pragma once
+
+#include <cstdint>
+#include <vector>
+
+#include "runtime/model.h"
+#include "runtime/tensor.h"
+
+namespace shardwise {
+
+struct Strategy {
+  int stage = 0;  // sharded: 1 the optimizer's state, 2 the gradients too, 3 the parameters too
+  DType type = DType::fp32;
+  DType communication_type = DType::fp32;
+
+  int64_t sequence_length = 1;  // of the longest row
+  int64_t micro_batch = 1;      // rows
+  int64_t accumulation = 1;     // micro-batches per rank and step
+  int64_t wave = 1;             // micro-batches that pass through a unit before the next unit is gathered
+
+  bool tensor_fusion = true;
+  bool offload_optimizer = false;
+  bool offload_parameters = false;  // at stage 3
+  bool offload_activations = false;
+  std::vector<Recompute> recompute{};  // by block
+
+  // Elements in a staged copy. It bounds the staging memory.
+  int64_t slice = int64_t{1} << 22;
+
+  bool operator==(const Strategy&) const = default;
+  int64_t micro_batch_tokens() const { return micro_batch * sequence_length; }
+};
+
+}  // namespace shardwise

@@ -1,0 +1,59 @@
+// The training loop: steps, their learning rate and loss scale, and the evaluations between them.
+#pragma once
+
+#include <cstdint>
+#include <functional>
+
+#include "sharding/engine.h"
+#include "sharding/learning_rate.h"
+#include "sharding/loss_scale.h"
+
+namespace shardwise {
+
+struct AdamSettings {
+  double beta1 = 0.9;
+  double beta2 = 0.999;
+  double epsilon = 1e-8;
+  double weight_decay = 0;
+  bool decoupled = true;  // else the decay is added to the gradient
+  bool bias_correction = true;
+};
+
+struct TrainingSettings {
+  AdamSettings adam{};
+  RateSchedule schedule{};
+  LossScaling loss_scaling{};
+  double clip_norm = 1;  // 0: none
+  uint64_t seed = 42;
+  int64_t eval_steps = 0;  // 0: after the last step only
+  bool eval_on_start = false;
+  int64_t max_skipped_steps = 100;  // in a row, for gradients that are not finite
+};
+
+struct StepReport {
+  int64_t step = 0;  // from 1
+  Outcome outcome{};
+  double rate = 0;
+  double loss_scale = 1;
+  double seconds = 0;
+};
+
+// Called on every rank.
+struct Observer {
+  std::function<void(const StepReport&)> on_step = [](const StepReport&) {};
+  std::function<void(int64_t step, double loss)> on_evaluation = [](int64_t, double) {};
+};
+
+struct TrainingTotals {
+  int64_t steps = 0;
+  int64_t updates = 0;  // steps that were not skipped
+  Traffic traffic{};    // of one step, as the communicator counted it
+  double tokens_per_second = 0;
+};
+
+// Trains on `run` from its first sample to its last; the last step may be short. `held_out` may be null.
+// Throws SharedError when skipped steps show that the run cannot go on.
+TrainingTotals train(Engine& engine, const Samples& run, const Samples* held_out, const TrainingSettings& settings,
+                     const Observer& observer);
+
+}  // namespace shardwise
