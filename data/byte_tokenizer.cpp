@@ -1,0 +1,70 @@
+#include "data/byte_tokenizer.h"
+
+#include <algorithm>
+#include <string>
+#include <vector>
+
+#include "runtime/json.h"
+
+namespace shardwise {
+namespace {
+
+// Byte-level BPE spells each byte as a printable character: its own code point, or else the next from 256 on.
+std::vector<std::string> byte_symbols() {
+  std::vector<std::string> symbols;
+  int stand_in = 256;
+  for (int byte = 0; byte < 256; ++byte) {
+    const bool printable = (byte >= 33 && byte <= 126) || (byte >= 161 && byte != 173);
+    const int point = printable ? byte : stand_in++;
+    if (point < 128) {
+      symbols.push_back({static_cast<char>(point)});
+    } else {
+      symbols.push_back({static_cast<char>(0xc0 | point >> 6), static_cast<char>(0x80 | (point & 0x3f))});
+    }
+  }
+  return symbols;
+}
+
+}  // namespace
+
+void write_byte_tokenizer(const Path& folder, std::optional<int32_t> end_token, int64_t context) {
+  const std::vector<std::string> symbols = byte_symbols();
+  Json vocabulary = Json::object();
+  for (size_t byte = 0; byte < symbols.size(); ++byte) vocabulary[symbols[byte]] = byte;
+  Json added = Json::array();
+  Json settings = {{"tokenizer_class", "PreTrainedTokenizerFast"}, {"model_max_length", context}};
+  if (end_token && *end_token >= 256) {
+    const std::string end = "<|endoftext|>";
+    vocabulary[end] = *end_token;
+    settings["eos_token"] = end;
+    added.push_back({{"id", *end_token},
+                     {"content", end},
+                     {"special", true},
+                     {"normalized", false},
+                     {"lstrip", false},
+                     {"rstrip", false},
+                     {"single_word", false}});
+  }
+  const Json byte_level = {
+      {"type", "ByteLevel"}, {"add_prefix_space", false}, {"trim_offsets", false}, {"use_regex", false}};
+  write_json(folder / "tokenizer.json",
+             {{"version", "1.0"},
+              {"added_tokens", added},
+              {"pre_tokenizer", byte_level},
+              {"decoder", byte_level},
+              {"model", {{"type", "BPE"}, {"vocab", vocabulary}, {"merges", Json::array()}}}});
+  write_json(folder / "tokenizer_config.json", settings);
+}
+
+bool has_byte_tokenizer(const Path& folder) {
+  const Path path = folder / "tokenizer.json";
+  constexpr uintmax_t larger_than_ours = 1 << 16;
+  if (!exists(path) || file_size(path) > larger_than_ours) return false;
+  Json model = read_json_object(path)["model"];
+  if (!model.is_object() || !model["merges"].empty() || !model["vocab"].is_object()) return false;
+  int byte = 0;
+  return std::ranges::all_of(byte_symbols(),
+                             [&](const std::string& symbol) { return model["vocab"][symbol] == byte++; });
+}
+
+}  // namespace shardwise

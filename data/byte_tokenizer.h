@@ -1,0 +1,15 @@
+// The tokenizer "bytes", whose ids 0 to 255 are a text's bytes, in the files that transformers reads.
+#pragma once
+
+#include <cstdint>
+#include <optional>
+
+#include "runtime/file.h"
+
+namespace shardwise {
+
+void write_byte_tokenizer(const Path& folder, std::optional<int32_t> end_token, int64_t context);
+
+bool has_byte_tokenizer(const Path& folder);
+
+}  // namespace shardwise

@@ -1,0 +1,33 @@
+// Token files joined end to end. Sample i is tokens i * T to i * T + T: T inputs, and their successors as targets.
+#pragma once
+
+#include <span>
+#include <vector>
+
+#include "data/dataset.h"
+#include "data/token_file.h"
+
+namespace shardwise {
+
+class TokenStream final : public Dataset {
+ public:
+  TokenStream(const std::vector<Path>& paths, const DataOptions& options);
+
+  int64_t count() const override { return (starts_.back() - 1) / length_; }
+  SampleShape shape(int64_t /*index*/) const override { return {length_, length_}; }
+  void read(int64_t index, const NamedTensors& inputs) const override;
+
+  int64_t longest_sample() const override { return length_; }
+  bool has_text() const override;
+  std::string summary() const override;
+  void check(const Samples& run, int rank, int ranks) const override;
+
+ private:
+  void read_tokens(int64_t first, std::span<int32_t> ids) const;
+
+  int64_t length_;
+  std::vector<TokenFile> files_;
+  std::vector<int64_t> starts_{0};  // of each file in the stream, and the stream's end
+};
+
+}  // namespace shardwise

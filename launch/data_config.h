@@ -1,0 +1,28 @@
+// The keys under `data`, and the opening of the sets that they name.
+#pragma once
+
+#include <cstdint>
+#include <memory>
+
+#include "data/dataset.h"
+#include "launch/settings.h"
+#include "models/description.h"
+
+namespace shardwise {
+
+enum class Command : uint8_t { train, eval, plan };
+
+struct Data {
+  std::unique_ptr<Dataset> train{};
+  std::unique_ptr<Dataset> eval{};
+  bool has_eval = false;  // named in the config, opened or not
+  int64_t sequence_length = 0;
+  bool shuffle = true;
+  bool byte_tokenizer = false;
+};
+
+// `train` opens both sets and `eval` its own. `plan` opens only rows whose length decides the sequence length, and
+// only if they are there.
+Data open_data(Settings& settings, const ModelDescription& model, Command command);
+
+}  // namespace shardwise

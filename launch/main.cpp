@@ -1,0 +1,93 @@
+// The command line, and the exit status: 0 done, 2 bad input, 1 any other failure.
+#include <CLI/CLI.hpp>
+#include <csignal>
+#include <sstream>
+
+#include "launch/commands.h"
+#include "runtime/error.h"
+#include "runtime/mpi/mpi_communicator.h"
+
+namespace shardwise {
+namespace {
+
+constexpr int failure_status = 1;
+constexpr int bad_input_status = 2;
+
+// None after --help or --version.
+std::optional<Request> parse_arguments(int count, char** arguments, Console& console) {
+  Request request;
+  CLI::App program("Sharded data-parallel training. Start several ranks with mpirun.", "shardwise");
+  program.set_version_flag("--version", "shardwise " SHARDWISE_VERSION);
+  program.require_subcommand(0, 1);
+  const auto add_command = [&](Command command, const char* name, const char* description) {
+    CLI::App* parser = program.add_subcommand(name, description);
+    parser->add_option("configs", request.files, "JSON configs; later ones override earlier ones")
+        ->required()
+        ->type_name("FILE");
+    parser->add_option("--set", request.assignments, "Override a key; the value is JSON, or else a string")
+        ->type_name("KEY.PATH=VALUE")
+        ->allow_extra_args(false);
+    parser->callback([&request, command] { request.command = command; });
+    return parser;
+  };
+  add_command(Command::train, "train", "Train a model, and write it to final/ in output_dir");
+  add_command(Command::eval, "eval", "Write the model's loss on data.eval to eval.json in output_dir");
+  CLI::App* plan = add_command(Command::plan, "plan", "Show a run's memory and traffic, without data or weights");
+  plan->add_option("--ranks", request.planned_ranks, "The ranks to plan for (default 1)")
+      ->check(CLI::Range(1, 1 << 14));
+  plan->add_flag("--eval", request.plans_evaluation, "Plan an evaluation instead of training");
+  plan->add_flag("--json", request.json, "Print JSON");
+
+  try {
+    program.parse(count, arguments);
+  } catch (const CLI::Success& done) {
+    std::ostringstream text;
+    program.exit(done, text);
+    console.line(text.str().substr(0, text.str().find_last_not_of('\n') + 1));
+    return std::nullopt;
+  } catch (const CLI::ParseError& error) {
+    throw SharedError(fmt::format("{}\nRun `shardwise --help` for the commands and their arguments.", error.what()),
+                      true);
+  }
+  if (program.get_subcommands().empty()) throw SharedError("name a command: train, eval or plan. See --help.", true);
+  return request;
+}
+
+int status_of(const std::exception& error) {
+  return dynamic_cast<const InputError*>(&error) != nullptr ? bad_input_status : failure_status;
+}
+
+int run(int count, char** arguments, Communicator& communicator) {
+  Console console(communicator.rank() == 0);
+  try {
+    if (const auto request = parse_arguments(count, arguments, console)) run_command(*request, communicator, console);
+    return 0;
+  } catch (const SharedError& error) {
+    console.error(error.what());
+    communicator.share("");  // mpirun ends all ranks when one exits, so none may before the message is out
+    return error.bad_input() ? bad_input_status : failure_status;
+  } catch (const std::exception& error) {
+    console.status("");
+    Console(true).error(communicator.ranks() > 1 ? fmt::format("rank {}: {}", communicator.rank(), error.what())
+                                                 : error.what());
+    communicator.abort(status_of(error));
+  }
+  return failure_status;
+}
+
+}  // namespace
+}  // namespace shardwise
+
+int main(int count, char** arguments) {
+  using namespace shardwise;
+  // A closed pager, or a limit on file sizes, must not end a run without a word.
+  std::signal(SIGPIPE, SIG_IGN);
+  std::signal(SIGXFSZ, SIG_IGN);
+  try {
+    return run(count, arguments, *join_ranks());
+  } catch (const std::exception& error) {
+    const std::string task = environment("SLURM_PROCID");
+    Console(task.empty() || task == "0").error(error.what());
+    return status_of(error);
+  }
+}

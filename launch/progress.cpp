@@ -1,0 +1,59 @@
+#include "launch/progress.h"
+
+#include <fmt/core.h>
+
+#include <algorithm>
+#include <cmath>
+
+#include "runtime/text.h"
+
+namespace shardwise {
+
+void Progress::step(const StepReport& report) {
+  constexpr double memory = 0.95;
+  const Outcome& outcome = report.outcome;
+  recent_steps_ = memory * recent_steps_ + 1;
+  recent_seconds_ = memory * recent_seconds_ + report.seconds;
+  recent_tokens_ = memory * recent_tokens_ + static_cast<double>(outcome.tokens);
+
+  const std::string position = fmt::format("step {:>{}}/{}", report.step, std::to_string(steps_).size(), steps_);
+  if (outcome.targets == 0) {
+    console_.line(position + "  skipped: its samples have no targets");
+  } else if (outcome.skipped) {
+    const std::string scale = report.loss_scale == 1 ? "" : fmt::format(" at loss scale {}", report.loss_scale);
+    console_.line(fmt::format("{}  skipped: the gradient is not finite{}", position, scale));
+  } else if (report.step == 1 || report.step == steps_ || report.step % logging_steps_ == 0) {
+    console_.line(fmt::format("{}  loss {:.4f}  norm {:.3f}  lr {:.2e}  {}", position, outcome.loss,
+                              outcome.gradient_norm, report.rate, speed_and_time_left(report.step)));
+  }
+
+  const auto now = std::chrono::steady_clock::now();
+  if (const auto width = console_.width(); width && now - drawn_ > std::chrono::milliseconds(100)) {
+    console_.status(bar(report, *width));
+    drawn_ = now;
+  }
+}
+
+void Progress::evaluation(int64_t step, double loss) {
+  console_.line(fmt::format("step {:>{}}/{}  eval loss {:.4f}", step, std::to_string(steps_).size(), steps_, loss));
+}
+
+std::string Progress::bar(const StepReport& report, int width) const {
+  const std::string text = fmt::format(" {}/{}  loss {:.4f}  {}", report.step, steps_, report.outcome.loss,
+                                       speed_and_time_left(report.step));
+  // A line that reached the last column would wrap, and could no longer be redrawn.
+  const int64_t cells = std::clamp<int64_t>(width - 1 - std::ssize(text), 0, 40);
+  std::string cells_text;
+  for (int64_t cell = 0; cell < cells; ++cell) cells_text += cell < cells * report.step / steps_ ? "█" : "░";
+  return cells_text + text.substr(0, width - 1);
+}
+
+std::string Progress::speed_and_time_left(int64_t step) const {
+  const int64_t seconds = std::llround(recent_seconds_ / recent_steps_ * static_cast<double>(steps_ - step));
+  const std::string left = seconds < 3600
+                               ? fmt::format("{}:{:02}", seconds / 60, seconds % 60)
+                               : fmt::format("{}:{:02}:{:02}", seconds / 3600, seconds / 60 % 60, seconds % 60);
+  return fmt::format("{} tokens/s  {} left", format_count(std::llround(recent_tokens_ / recent_seconds_)), left);
+}
+
+}  // namespace shardwise

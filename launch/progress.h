@@ -1,0 +1,35 @@
+// Shows a run's steps: a line every logging_steps, and on a terminal a bar below the lines.
+#pragma once
+
+#include <chrono>
+#include <cstdint>
+#include <string>
+
+#include "launch/console.h"
+#include "sharding/training.h"
+
+namespace shardwise {
+
+class Progress {
+ public:
+  Progress(Console& console, int64_t steps, int64_t logging_steps)
+      : console_(console), steps_(steps), logging_steps_(logging_steps) {}
+
+  void step(const StepReport& report);
+  void evaluation(int64_t step, double loss);
+  void finish() { console_.status(""); }
+
+ private:
+  std::string bar(const StepReport& report, int width) const;
+  std::string speed_and_time_left(int64_t step) const;
+
+  Console& console_;
+  int64_t steps_;
+  int64_t logging_steps_;
+  double recent_steps_ = 0;  // these three are sums in which older steps count less and less
+  double recent_seconds_ = 0;
+  double recent_tokens_ = 0;
+  std::chrono::steady_clock::time_point drawn_;
+};
+
+}  // namespace shardwise

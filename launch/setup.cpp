@@ -1,0 +1,64 @@
+#include "launch/setup.h"
+
+#include "launch/strategy_config.h"
+#include "launch/training_config.h"
+#include "models/hub.h"
+#include "runtime/cpu/cpu_kernels.h"
+#include "runtime/error.h"
+
+namespace shardwise {
+namespace {
+
+ModelDescription read_model(Settings& settings) {
+  if (!settings.has_section("model")) {
+    settings.reject("model.from", "a config needs a model: a Hugging Face folder there, or the sizes of a fresh one.");
+  }
+  std::optional<Path> folder;
+  if (const auto from = settings.find<std::string>("model.from")) {
+    folder = find_model_folder(*from);
+    if (!folder) settings.reject("model.from", missing_model_advice(*from));
+  }
+  ModelDescription description = describe_model(folder, settings.model_overrides());
+  if (!folder) settings.resolve("model", description.config);
+  return description;
+}
+
+}  // namespace
+
+Setup::Setup(const Request& request, int rank, int ranks, int cores)
+    : settings(request.files, request.assignments), processor(inspect_processor()), description(read_model(settings)) {
+  const Model& model = description.model;
+  Strategy strategy = read_strategy(settings, ranks, model.block_count(), processor.bf16_products);
+  data = open_data(settings, description, request.command);
+  strategy.sequence_length = data.sequence_length;
+  if (strategy.micro_batch_tokens() > INT32_MAX) {
+    refuse(
+        "{}: a micro-batch of {} rows x {} tokens is above the limit of {} tokens. Lower "
+        "train_micro_batch_size_per_gpu.",
+        settings.origin("train_micro_batch_size_per_gpu"), strategy.micro_batch, data.sequence_length, INT32_MAX);
+  }
+
+  threads = settings.get("threads", cores);
+  const Task task = request.command == Command::eval || request.plans_evaluation ? Task::evaluate : Task::train;
+  const int64_t workspace = cpu_workspace_bytes({data.sequence_length, model.head_size}, threads);
+  job = std::make_unique<const Job>(model, strategy, Setting{task, rank, ranks, workspace});
+
+  const int64_t batch_size = job->batch_size();
+  run_samples = read_run_length(settings, batch_size, data.train ? std::optional(data.train->count()) : std::nullopt);
+  training =
+      read_training(settings, strategy.type,
+                    run_samples ? std::optional(divide_up(*run_samples, batch_size)) : std::nullopt, data.has_eval);
+  limits = {.device = settings.find<int64_t>("memory_limit"), .host = settings.find<int64_t>("host_memory_limit")};
+  logging_steps = settings.get<int64_t>("logging_steps", 10);
+  output_dir = settings.get("output_dir", ("runs" / Path(request.files.front()).stem()).string());
+  may_resume = settings.get("resume_from_checkpoint", true);
+  if (const auto name = settings.find<std::string>("save_dtype")) save_type = type_named(*name);
+  // Each of these takes one value, which the table of keys has checked.
+  settings.get<Json>("device", "cpu");
+  settings.get<Json>("strategy", "manual");
+  settings.get<Json>("reproducible", false);
+  settings.get<Json>("save_steps", 0);
+  keys_without_effect = settings.keys_without_effect();
+}
+
+}  // namespace shardwise

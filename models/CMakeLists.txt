@@ -1,0 +1,2 @@
+shardwise_folder(models config_file.cpp description.cpp folder.cpp gpt2.cpp gpt2_config.cpp hub.cpp layers.cpp)
+target_link_libraries(shardwise_models PUBLIC shardwise_runtime)

@@ -1,0 +1,31 @@
+// Turns a config.json, or its keys alone, into a model. No weights are read.
+#pragma once
+
+#include <cstdint>
+#include <optional>
+#include <string>
+#include <vector>
+
+#include "models/config_file.h"
+#include "runtime/model.h"
+
+namespace shardwise {
+
+struct ModelDescription {
+  Model model{};
+  Json config{};                 // complete, as it will be saved
+  std::optional<Path> folder{};  // none for a fresh model
+  std::string summary{};         // for people
+  int64_t vocabulary = 0;
+  int64_t context = 0;
+  std::optional<int32_t> end_token{};
+
+  // How folders name its tensors.
+  std::string optional_prefix{};
+  std::vector<std::string> ignored_suffixes{};  // of buffers that are no parameters
+  std::optional<int> tied_head{};               // the parameter that serves as lm_head.weight too
+};
+
+ModelDescription describe_model(const std::optional<Path>& folder, ModelOverrides overrides);
+
+}  // namespace shardwise

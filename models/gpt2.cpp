@@ -1,0 +1,237 @@
+#include "models/gpt2.h"
+
+#include <fmt/core.h>
+
+#include <algorithm>
+#include <cmath>
+
+#include "models/layers.h"
+
+namespace shardwise {
+namespace {
+
+// Parameters: the token table [vocabulary, width] and the position table [context, width].
+class Embedding final : public Unit {
+ public:
+  Embedding(Traits traits, const Gpt2Config& config) : Unit(std::move(traits)), config_(config) {}
+
+  void lay_out(Storage& storage) const override { spare(storage); }
+  double flops_per_token(Phase /*phase*/, Recompute /*level*/, int64_t /*row_length*/) const override { return 0; }
+
+  void forward(Pass& pass) const override {
+    pass.kernels.embed(pass.output, pass.weights[0], pass.batch.inputs["input_ids"], /*accumulate=*/false);
+    pass.kernels.embed(pass.output, pass.weights[1], pass.batch.positions, /*accumulate=*/true);
+    if (dropout(pass).probability > 0) pass.kernels.dropout_add(pass.output, pass.output, {}, dropout(pass));
+  }
+
+  void backward(Pass& pass) const override {
+    const Tensor gradient = through_dropout(pass, pass.output_gradient, spare(pass.storage), dropout(pass));
+    pass.kernels.embed_backward(pass.gradients[0], pass.batch.inputs["input_ids"], gradient);
+    pass.kernels.embed_backward(pass.gradients[1], pass.batch.positions, gradient);
+  }
+
+ private:
+  Dropout dropout(const Pass& pass) const { return pass.dropout(config_.embedding_dropout, /*site=*/0); }
+  Tensor spare(Storage& storage) const {
+    const bool needed = storage.phase == Phase::backward && config_.embedding_dropout > 0;
+    return needed ? storage.scratch.take(storage.type, storage.tokens, config_.width) : Tensor{};
+  }
+
+  Gpt2Config config_;
+};
+
+// A block's tensors, [tokens, ...], each kept or rebuilt as its recompute level says.
+struct BlockTensors {
+  BlockTensors(Storage& storage, const Gpt2Config& config) {
+    const auto take = [&](Carver& home, int64_t columns) { return home.take(storage.type, storage.tokens, columns); };
+    const auto take_fp32 = [&](Carver& home, int64_t columns) {
+      return home.take(DType::fp32, storage.tokens, columns);
+    };
+    statistics1 = take_fp32(storage.home(Recompute::norms), 2);
+    normed1 = take(storage.home(Recompute::norms), config.width);
+    qkv = take(storage.home(Recompute::products), 3 * config.width);
+    log_sums = take_fp32(storage.home(Recompute::block), config.heads);
+    mixed = take(storage.home(Recompute::block), config.width);
+    middle = take(storage.home(Recompute::block), config.width);
+    statistics2 = take_fp32(storage.home(Recompute::norms), 2);
+    normed2 = take(storage.home(Recompute::norms), config.width);
+    expanded = take(storage.home(Recompute::products), config.inner_width);
+    activated = take(storage.home(Recompute::activation), config.inner_width);
+    if (storage.phase != Phase::backward) return;
+
+    narrow_gradient = take(storage.scratch, config.width);
+    if (config.residual_dropout > 0) spare = take(storage.scratch, config.width);
+    const Tensor wide = take(storage.scratch, std::max(3 * config.width, config.inner_width));
+    qkv_gradient = wide.reshaped(storage.tokens, 3 * config.width);
+    expanded_gradient = wide.reshaped(storage.tokens, config.inner_width);
+  }
+
+  Tensor statistics1, normed1, qkv, log_sums, mixed, middle, statistics2, normed2, expanded, activated;
+  Tensor narrow_gradient, spare, qkv_gradient, expanded_gradient;
+};
+
+// middle = input + project(attend(norm(input))), and output = middle + contract(activate(expand(norm(middle)))).
+class Block final : public Unit {
+ public:
+  Block(Traits traits, const Gpt2Config& config, uint32_t index)
+      : Unit(std::move(traits)), config_(config), index_(index) {}
+
+  void lay_out(Storage& storage) const override { const BlockTensors tensors(storage, config_); }
+
+  double flops_per_token(Phase phase, Recompute level, int64_t row_length) const override {
+    const auto product = [&](int64_t columns) { return 2 * static_cast<double>(config_.width * columns); };
+    const double products = product(3 * config_.width + config_.inner_width);
+    const double attention = product(row_length + config_.width);  // causal: half of two products, and the projection
+    const double forward = products + attention + product(config_.inner_width);
+    if (phase != Phase::backward) return forward;
+    return 2 * forward + (level >= Recompute::products ? products : 0) + (level >= Recompute::block ? attention : 0);
+  }
+
+  void forward(Pass& pass) const override {
+    const BlockTensors t(pass.storage, config_);
+    build(pass, t, Recompute::block);
+    contract_.forward(pass, pass.output, t.activated);
+    pass.kernels.dropout_add(pass.output, pass.output, t.middle, mlp_dropout(pass));
+  }
+
+  void backward(Pass& pass) const override {
+    const BlockTensors t(pass.storage, config_);
+    build(pass, t, pass.storage.level);
+    const Tensor& middle_gradient = pass.input_gradient;  // until the last line adds the attention branch to it
+
+    Tensor branch = through_dropout(pass, pass.output_gradient, t.spare, mlp_dropout(pass));
+    contract_.backward(pass, t.expanded_gradient, branch, t.activated);
+    pass.kernels.activate_backward(t.expanded_gradient, t.expanded, config_.activation);
+    expand_.backward(pass, t.narrow_gradient, t.expanded_gradient, t.normed2);
+    norm2_.backward(pass, middle_gradient, t.narrow_gradient, t.middle, t.statistics2, pass.output_gradient);
+
+    branch = through_dropout(pass, middle_gradient, t.spare, projection_dropout(pass));
+    project_.backward(pass, t.narrow_gradient, branch, t.mixed);
+    pass.kernels.attend_backward(t.qkv_gradient, t.narrow_gradient, t.mixed, t.log_sums, t.qkv, attention(pass));
+    to_qkv_.backward(pass, t.narrow_gradient, t.qkv_gradient, t.normed1);
+    norm1_.backward(pass, pass.input_gradient, t.narrow_gradient, pass.input, t.statistics1, middle_gradient);
+  }
+
+ private:
+  // Computes the tensors that `level` does not keep. Forward and recompute share these lines, and so their bits.
+  void build(Pass& pass, const BlockTensors& t, Recompute level) const {
+    if (level >= Recompute::norms) norm1_.forward(pass, t.normed1, t.statistics1, pass.input);
+    if (level >= Recompute::products) to_qkv_.forward(pass, t.qkv, t.normed1);
+    if (level >= Recompute::block) {
+      pass.kernels.attend(t.mixed, t.log_sums, t.qkv, attention(pass));
+      project_.forward(pass, t.middle, t.mixed);
+      pass.kernels.dropout_add(t.middle, t.middle, pass.input, projection_dropout(pass));
+    }
+    if (level >= Recompute::norms) norm2_.forward(pass, t.normed2, t.statistics2, t.middle);
+    if (level >= Recompute::products) expand_.forward(pass, t.expanded, t.normed2);
+    if (level >= Recompute::activation) pass.kernels.activate(t.activated, t.expanded, config_.activation);
+  }
+
+  Attention attention(const Pass& pass) const {
+    const int64_t head_size = config_.width / config_.heads;
+    const double divisor =
+        (config_.scale_by_head_size ? std::sqrt(head_size) : 1) * (config_.scale_by_depth ? index_ + 1 : 1);
+    return {pass.batch.row_offsets, config_.heads, static_cast<float>(1 / divisor),
+            pass.dropout(config_.attention_dropout, 3 * index_ + 1)};
+  }
+  Dropout projection_dropout(const Pass& pass) const { return pass.dropout(config_.residual_dropout, 3 * index_ + 2); }
+  Dropout mlp_dropout(const Pass& pass) const { return pass.dropout(config_.residual_dropout, 3 * index_ + 3); }
+
+  Gpt2Config config_;
+  uint32_t index_;
+  LayerNorm norm1_{0, config_.norm_epsilon};
+  Linear to_qkv_{2};
+  Linear project_{4};
+  LayerNorm norm2_{6, config_.norm_epsilon};
+  Linear expand_{8};
+  Linear contract_{10};
+};
+
+struct HeadTensors {
+  HeadTensors(Storage& storage, const Gpt2Config& config)
+      : statistics(storage.scratch.take(DType::fp32, storage.tokens, 2)),
+        normed(storage.scratch.take(storage.type, storage.tokens, config.width)),
+        loss(storage, config.vocabulary) {}
+
+  Tensor statistics;
+  Tensor normed;
+  ChunkedLoss loss;
+};
+
+// Parameters: the last norm's two, and the output table [vocabulary, width].
+class Head final : public Unit {
+ public:
+  Head(Traits traits, const Gpt2Config& config) : Unit(std::move(traits)), config_(config) {}
+
+  void lay_out(Storage& storage) const override { const HeadTensors tensors(storage, config_); }
+  double flops_per_token(Phase phase, Recompute /*level*/, int64_t /*row_length*/) const override {
+    return (phase == Phase::backward ? 6 : 2) * static_cast<double>(config_.width * config_.vocabulary);
+  }
+
+  void forward(Pass& pass) const override { to_loss(pass); }
+  void backward(Pass& pass) const override {
+    const HeadTensors t = to_loss(pass);
+    norm_.backward(pass, pass.input_gradient, t.normed, pass.input, t.statistics, {});
+  }
+
+ private:
+  HeadTensors to_loss(Pass& pass) const {
+    const HeadTensors t(pass.storage, config_);
+    norm_.forward(pass, t.normed, t.statistics, pass.input);
+    t.loss.run(pass, t.normed, /*weight=*/2);
+    return t;
+  }
+
+  Gpt2Config config_;
+  LayerNorm norm_{0, config_.norm_epsilon};
+};
+
+void add_norm(Model& model, Unit::Traits& unit, const std::string& name, int64_t width) {
+  unit.parameters.push_back(model.add_parameter({.name = name + ".weight", .shape = {width}, .mean = 1}));
+  unit.parameters.push_back(model.add_parameter({.name = name + ".bias", .shape = {width}}));
+}
+
+void add_linear(Model& model, Unit::Traits& unit, const std::string& name, int64_t in, int64_t out, float deviation) {
+  unit.parameters.push_back(
+      model.add_parameter({.name = name + ".weight", .shape = {in, out}, .deviation = deviation}));
+  unit.parameters.push_back(model.add_parameter({.name = name + ".bias", .shape = {out}}));
+}
+
+}  // namespace
+
+Model make_gpt2(const Gpt2Config& config) {
+  const int64_t width = config.width;
+  const float deviation = config.initial_deviation;
+  Model model{.inputs = {{"input_ids"}, {"targets"}}, .head_size = width / config.heads};
+  const auto add_table = [&](const char* name, int64_t rows) {
+    return model.add_parameter({.name = name, .shape = {rows, width}, .deviation = deviation});
+  };
+
+  const int tokens = add_table("transformer.wte.weight", config.vocabulary);
+  const int positions = add_table("transformer.wpe.weight", config.context);
+  const Unit::Traits embedding{
+      .name = "embedding", .parameters = {tokens, positions}, .output_width = width, .backward_reads_weights = false};
+  model.units.push_back(std::make_unique<Embedding>(embedding, config));
+
+  // The layers that write to the residual stream start smaller, so that its variance does not grow with depth.
+  const float residual_deviation = deviation / std::sqrt(2 * static_cast<float>(config.blocks));
+  for (uint32_t index = 0; index < config.blocks; ++index) {
+    const std::string prefix = fmt::format("transformer.h.{}.", index);
+    Unit::Traits block{.name = fmt::format("block {}", index), .output_width = width, .is_block = true};
+    add_norm(model, block, prefix + "ln_1", width);
+    add_linear(model, block, prefix + "attn.c_attn", width, 3 * width, deviation);
+    add_linear(model, block, prefix + "attn.c_proj", width, width, residual_deviation);
+    add_norm(model, block, prefix + "ln_2", width);
+    add_linear(model, block, prefix + "mlp.c_fc", width, config.inner_width, deviation);
+    add_linear(model, block, prefix + "mlp.c_proj", config.inner_width, width, residual_deviation);
+    model.units.push_back(std::make_unique<Block>(block, config, index));
+  }
+
+  Unit::Traits head{.name = "head"};
+  add_norm(model, head, "transformer.ln_f", width);
+  head.parameters.push_back(config.tied_head ? tokens : add_table("lm_head.weight", config.vocabulary));
+  model.units.push_back(std::make_unique<Head>(head, config));
+  return model;
+}
+
+}  // namespace shardwise
