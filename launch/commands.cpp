@@ -1,6 +1,7 @@
 #include "launch/commands.h"
 
 #include <chrono>
+#include <functional>
 
 #include "data/byte_tokenizer.h"
 #include "data/order.h"
@@ -152,16 +153,16 @@ void train_command(const Request& request, Communicator& communicator, Console& 
   });
 
   Progress progress(console, divide_up(order->count(), setup.job->batch_size()), setup.logging_steps);
-  const Observer observer{.on_step =
-                              [&](const StepReport& report) {
-                                if (folder) folder->log_step(report, setup.job->strategy.type == DType::fp16);
-                                progress.step(report);
-                              },
-                          .on_evaluation =
-                              [&](int64_t step, double loss) {
-                                if (folder) folder->log_evaluation(step, loss);
-                                progress.evaluation(step, loss);
-                              }};
+  Observer observer;
+  observer.on_step = [&](const StepReport& report) {
+    if (folder) folder->log_step(report, setup.job->strategy.type == DType::fp16);
+    progress.step(report);
+  };
+  observer.on_evaluation = [&](int64_t step, double loss) {
+    if (folder) folder->log_evaluation(step, loss);
+    progress.evaluation(step, loss);
+  };
+  observer.while_evaluating = std::bind_front(&Progress::evaluating, &progress);
   const TrainingTotals totals = train(engine, *order, setup.data.eval.get(), setup.training, observer);
   progress.finish();
 
@@ -190,8 +191,10 @@ void eval_command(const Request& request, Communicator& communicator, Console& c
   });
   Engine& engine = session.start();
 
+  Progress progress(console, /*steps=*/0, setup.logging_steps);
   const auto start = std::chrono::steady_clock::now();
-  const Outcome outcome = engine.evaluate(*setup.data.eval);
+  const Outcome outcome = engine.evaluate(*setup.data.eval, std::bind_front(&Progress::evaluating, &progress));
+  progress.finish();
   const std::chrono::duration<double> took = std::chrono::steady_clock::now() - start;
   Json result = session.summary(outcome.traffic, 1, static_cast<double>(outcome.tokens) / took.count());
   result["eval_loss"] = outcome.loss;

@@ -27,25 +27,33 @@ void Progress::step(const StepReport& report) {
                               outcome.gradient_norm, report.rate, speed_and_time_left(report.step)));
   }
 
+  draw_bar(report.step, steps_, fmt::format("loss {:.4f}  {}", outcome.loss, speed_and_time_left(report.step)));
+  last_sign_of_life_ = std::chrono::steady_clock::now();
+}
+
+void Progress::evaluating(int64_t done, int64_t samples) {
+  draw_bar(done, samples, "samples evaluated");
   const auto now = std::chrono::steady_clock::now();
-  if (const auto width = console_.width(); width && now - drawn_ > std::chrono::milliseconds(100)) {
-    console_.status(bar(report, *width));
-    drawn_ = now;
-  }
+  if (console_.width() || now - last_sign_of_life_ < std::chrono::minutes(1)) return;
+  console_.line(fmt::format("evaluated {} of {}", format_count(done), counted(samples, "sample")));
+  last_sign_of_life_ = now;
 }
 
 void Progress::evaluation(int64_t step, double loss) {
   console_.line(fmt::format("step {:>{}}/{}  eval loss {:.4f}", step, std::to_string(steps_).size(), steps_, loss));
 }
 
-std::string Progress::bar(const StepReport& report, int width) const {
-  const std::string text = fmt::format(" {}/{}  loss {:.4f}  {}", report.step, steps_, report.outcome.loss,
-                                       speed_and_time_left(report.step));
+void Progress::draw_bar(int64_t done, int64_t total, const std::string& text) {
+  const auto now = std::chrono::steady_clock::now();
+  const std::optional<int> width = console_.width();
+  if (!width || now - drawn_ < std::chrono::milliseconds(100)) return;
+  drawn_ = now;
   // A line that reached the last column would wrap, and could no longer be redrawn.
-  const int64_t cells = std::clamp<int64_t>(width - 1 - std::ssize(text), 0, 40);
-  std::string cells_text;
-  for (int64_t cell = 0; cell < cells; ++cell) cells_text += cell < cells * report.step / steps_ ? "█" : "░";
-  return cells_text + text.substr(0, width - 1);
+  const std::string label = fmt::format(" {}/{}  {}", done, total, text).substr(0, *width - 1);
+  const int64_t cells = std::min<int64_t>(*width - 1 - std::ssize(label), 40);
+  std::string bar;
+  for (int64_t cell = 0; cell < cells; ++cell) bar += cell < cells * done / total ? "█" : "░";
+  console_.status(bar + label);
 }
 
 std::string Progress::speed_and_time_left(int64_t step) const {

@@ -16,11 +16,13 @@ class Progress {
       : console_(console), steps_(steps), logging_steps_(logging_steps) {}
 
   void step(const StepReport& report);
+  // A long evaluation shows how far it is.
+  void evaluating(int64_t done, int64_t samples);
   void evaluation(int64_t step, double loss);
   void finish() { console_.status(""); }
 
  private:
-  std::string bar(const StepReport& report, int width) const;
+  void draw_bar(int64_t done, int64_t total, const std::string& text);
   std::string speed_and_time_left(int64_t step) const;
 
   Console& console_;
@@ -30,6 +32,7 @@ class Progress {
   double recent_seconds_ = 0;
   double recent_tokens_ = 0;
   std::chrono::steady_clock::time_point drawn_;
+  std::chrono::steady_clock::time_point last_sign_of_life_ = std::chrono::steady_clock::now();
 };
 
 }  // namespace shardwise

@@ -36,7 +36,7 @@ constexpr const char* parameter_device_key = "zero_optimization.offload_param.de
 }
 
 // Two of the three sizes give the third.
-void read_batch(Settings& settings, int64_t ranks, Strategy& strategy) {
+void read_batch(Settings& settings, int64_t ranks, int blocks, Strategy& strategy) {
   const auto total = settings.find<int64_t>(total_key);
   const auto micro = settings.find<int64_t>(micro_key);
   const auto accumulation = settings.find<int64_t>(accumulation_key);
@@ -56,11 +56,11 @@ void read_batch(Settings& settings, int64_t ranks, Strategy& strategy) {
     }
     (micro ? strategy.accumulation : strategy.micro_batch) = *total / (ranks * known);
   }
-  constexpr int64_t most_accumulation = 1 << 16;  // each micro-batch is written into the plan
+  const int64_t most_accumulation = (1 << 19) / (blocks + 2);  // each pass of each micro-batch is in the plan
   if (strategy.accumulation > most_accumulation) {
-    settings.reject(
-        accumulation ? accumulation_key : total_key,
-        fmt::format("a rank takes at most {} micro-batches a step. Raise {}.", most_accumulation, micro_key));
+    settings.reject(accumulation ? accumulation_key : total_key,
+                    fmt::format("a step of this model takes at most {} micro-batches a rank. Raise {}.",
+                                most_accumulation, micro_key));
   }
   settings.resolve(total_key, strategy.micro_batch * strategy.accumulation * ranks);
   settings.resolve(micro_key, strategy.micro_batch);
@@ -127,7 +127,7 @@ std::vector<Recompute> read_recompute(Settings& settings, int blocks) {
 
 Strategy read_strategy(Settings& settings, int ranks, int blocks, bool has_bf16_products) {
   Strategy strategy;
-  read_batch(settings, ranks, strategy);
+  read_batch(settings, ranks, blocks, strategy);
   read_precision(settings, has_bf16_products, strategy);
   strategy.stage = settings.get("zero_optimization.stage", 0);
   strategy.tensor_fusion = settings.get("tensor_fusion", true);

@@ -36,10 +36,13 @@ class Staging {
   size_t turn_ = 0;
 };
 
-// body(first, count), for consecutive slices of at most `longest` out of `total`.
+// body(first, count), for consecutive slices of `total`. They are `length` long, or longer where there would be so
+// many that the plan would grow with the parameter count.
 template <class Body>
-void for_slices(int64_t total, int64_t longest, const Body& body) {
-  for (int64_t first = 0; first < total; first += longest) body(first, std::min(longest, total - first));
+void for_slices(int64_t total, int64_t length, const Body& body) {
+  constexpr int64_t most_slices = 32;
+  length = std::max(length, round_up(total / most_slices, 64));
+  for (int64_t first = 0; first < total; first += length) body(first, std::min(length, total - first));
 }
 
 }  // namespace shardwise

@@ -10,3 +10,7 @@ target_compile_definitions(shardwise_runtime PRIVATE OMPI_SKIP_MPICXX MPICH_SKIP
 # AVX2 is the kernels' floor. Highway adds an AVX-512 copy, and the choice is made at run time.
 set_source_files_properties(cpu/cpu_kernels.cpp PROPERTIES
   COMPILE_OPTIONS "-mavx2;-mfma;-mf16c;-mbmi;-mbmi2;-maes;-mpclmul")
+if(CMAKE_CXX_COMPILER_ID STREQUAL "GNU")
+  # A loop's body stands twice, for whole vectors and for the tail, and GCC would rather call it than inline it.
+  set_property(SOURCE cpu/cpu_kernels.cpp APPEND PROPERTY COMPILE_OPTIONS -finline-limit=1000)
+endif()

@@ -122,7 +122,7 @@ Outcome Engine::train(const Batch& batch, const Update& update) {
   return outcome;
 }
 
-Outcome Engine::evaluate(const Samples& samples) {
+Outcome Engine::evaluate(const Samples& samples, const EvaluationProgress& on_progress) {
   executor_.run(programs_.refresh, {});
   finish();
   const int64_t wave = std::min(job_.strategy.wave, job_.strategy.accumulation);
@@ -132,6 +132,7 @@ Outcome Engine::evaluate(const Samples& samples) {
   for (int64_t first = 0; first < samples.count(); first += samples_per_wave) {
     const Batch batch{samples, first, std::min(samples_per_wave, samples.count() - first)};
     sum += run(programs_.evaluate, deal(batch, wave, outcome), outcome).loss;
+    if (on_progress) on_progress(first + batch.count, samples.count());
   }
   finish();
   outcome.loss = mean_loss(sum, outcome.targets);

@@ -2,6 +2,7 @@
 #pragma once
 
 #include <cstdint>
+#include <functional>
 
 #include "runtime/executor.h"
 #include "runtime/step_arguments.h"
@@ -53,6 +54,8 @@ struct Outcome {
   Traffic traffic{};  // as the communicator counted it; of an evaluation, for one wave
 };
 
+using EvaluationProgress = std::function<void(int64_t samples_done, int64_t samples)>;
+
 // Every rank makes the same calls in the same order.
 class Engine {
  public:
@@ -62,8 +65,8 @@ class Engine {
   void load(const WeightSource& source);
   // Returns once the outcome is known. The update may still be under way, and later calls are ordered after it.
   Outcome train(const Batch& batch, const Update& update);
-  // Counts every sample once, without dropout.
-  Outcome evaluate(const Samples& samples);
+  // Counts every sample once, without dropout. `on_progress` is optional.
+  Outcome evaluate(const Samples& samples, const EvaluationProgress& on_progress = {});
   // Only rank 0's sink is called.
   void save(const WeightSink& sink);
   void finish() { executor_.finish(); }

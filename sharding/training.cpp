@@ -73,7 +73,10 @@ TrainingTotals train(Engine& engine, const Samples& run, const Samples* held_out
   OverflowWatch watch(settings);
   double all_seconds = 0;
   int64_t all_tokens = 0;
-  if (held_out != nullptr && settings.eval_on_start) observer.on_evaluation(0, engine.evaluate(*held_out).loss);
+  const auto evaluate = [&](int64_t step) {
+    observer.on_evaluation(step, engine.evaluate(*held_out, observer.while_evaluating).loss);
+  };
+  if (held_out != nullptr && settings.eval_on_start) evaluate(0);
 
   // A step's outcome comes before its update has finished, so each step is timed from the outcome before it.
   auto since = Clock::now();
@@ -96,7 +99,7 @@ TrainingTotals train(Engine& engine, const Samples& run, const Samples* held_out
     if (evaluates) {
       engine.finish();
       const auto paused = Clock::now();
-      observer.on_evaluation(step, engine.evaluate(*held_out).loss);
+      evaluate(step);
       since += Clock::now() - paused;
     }
   }

@@ -42,6 +42,7 @@ struct StepReport {
 struct Observer {
   std::function<void(const StepReport&)> on_step = [](const StepReport&) {};
   std::function<void(int64_t step, double loss)> on_evaluation = [](int64_t, double) {};
+  EvaluationProgress while_evaluating{};
 };
 
 struct TrainingTotals {

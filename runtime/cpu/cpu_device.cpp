@@ -31,6 +31,9 @@ class CpuDevice final : public Device {
       throw std::system_error(errno, std::generic_category(), "cannot allocate " + format_bytes(bytes));
     }
     ::madvise(memory, bytes, MADV_HUGEPAGE);
+    // Every page is taken now, so that a run which starts cannot run out of memory at its longest batch.
+    constexpr int64_t page_bytes = 4096;
+    for (int64_t offset = 0; offset < bytes; offset += page_bytes) static_cast<volatile char*>(memory)[offset] = 0;
     return {.memory = {static_cast<std::byte*>(memory), [bytes](std::byte* mapped) { ::munmap(mapped, bytes); }},
             .bytes = bytes,
             .pinned = space == Space::host && ::mlock(memory, bytes) == 0};

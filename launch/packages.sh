@@ -1,0 +1,42 @@
+# shellcheck shell=bash
+# Sourced by the scripts that install and build: the Debian and Ubuntu packages, and how to get the missing ones.
+
+# shellcheck disable=SC2034  # used by the scripts that source this
+build_packages=(
+  g++ cmake ninja-build libopenmpi-dev openmpi-bin libdnnl-dev libhwy-dev libxxhash-dev libfmt-dev
+  nlohmann-json3-dev libcli11-dev
+)
+
+install_packages() {
+  if ! command -v apt-get >/dev/null; then
+    echo "This is not Debian or Ubuntu, so nothing is installed. The equivalents of these must be there: $*"
+    return
+  fi
+  local package missing=() as_root=()
+  for package in "$@"; do
+    [[ $(dpkg-query --show --showformat '${db:Status-Status}' "$package" 2>/dev/null) == installed ]] ||
+      missing+=("$package")
+  done
+  ((${#missing[@]} > 0)) || return 0
+  if ((EUID != 0)); then
+    if ! command -v sudo >/dev/null; then
+      echo "error: these packages are missing, and there is no sudo. As root, run: apt-get install ${missing[*]}" >&2
+      return 1
+    fi
+    as_root=(sudo)
+  fi
+  echo "Installing with apt-get: ${missing[*]}"
+  "${as_root[@]}" apt-get update -qq
+  "${as_root[@]}" env DEBIAN_FRONTEND=noninteractive apt-get install -qq --yes --no-install-recommends "${missing[@]}" \
+    >/dev/null
+}
+
+# configure SOURCE BUILD [CMAKE OPTIONS]. A build folder that exists keeps its generator.
+configure() {
+  local generator=()
+  if [[ ! -e $2/CMakeCache.txt ]] && command -v ninja >/dev/null; then generator=(-G Ninja); fi
+  cmake -S "$1" -B "$2" "${generator[@]}" --log-level=WARNING "${@:3}"
+}
+
+# Open MPI refuses root, which is who a container's user is, unless both are set.
+export OMPI_ALLOW_RUN_AS_ROOT=1 OMPI_ALLOW_RUN_AS_ROOT_CONFIRM=1

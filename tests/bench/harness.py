@@ -1,0 +1,88 @@
+"""What the benchmarks share: running shardwise on GPT-2 shapes, and printing a table."""
+
+import json
+import os
+import platform
+import random
+import statistics
+import subprocess
+import tempfile
+from collections.abc import Sequence
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+PROGRAM = Path(__file__).resolve().parents[2] / "build/shardwise"
+RANKS = 2
+VOCABULARY = 50257
+MIB = 1 << 20
+
+Config = dict[str, Any]
+
+# GPT-2 124M without dropout, as a fresh model has none.
+GPT2: Config = {
+    "model": {"model_type": "gpt2"},
+    "data": {"sequence_length": 1024},
+    "train_micro_batch_size_per_gpu": 1,
+    "gradient_accumulation_steps": 2,
+    "optimizer": {"type": "AdamW", "params": {"lr": 1e-4, "weight_decay": 0.01}},
+    "zero_optimization": {"stage": 3},
+}
+
+
+@dataclass
+class Measurement:
+    tokens_per_s: float
+    peak_rss_bytes: int
+    plan: Config
+
+
+def output_of(command: Sequence[str | Path]) -> str:
+    environment = {**os.environ, "OMPI_ALLOW_RUN_AS_ROOT": "1", "OMPI_ALLOW_RUN_AS_ROOT_CONFIRM": "1"}
+    done = subprocess.run(command, env=environment, capture_output=True, text=True, check=False)
+    if done.returncode != 0:
+        raise SystemExit(f"{' '.join(map(str, command))} failed:\n{done.stdout}{done.stderr}")
+    return done.stdout
+
+
+def shardwise(command: str, config: Config, *arguments: str, ranks: int = RANKS) -> str:
+    with tempfile.NamedTemporaryFile("w", suffix=".json") as file:
+        json.dump(config, file)
+        file.flush()
+        launcher = ["mpirun", "-np", str(ranks), "--oversubscribe", "--bind-to", "none"]
+        return output_of([*launcher, PROGRAM, command, file.name, *arguments])
+
+
+def measure(command: str, settings: dict[str, Any], steps: int, ranks: int = RANKS) -> Measurement:
+    """Trains or evaluates on random tokens. A training speed is the median of `steps` steps after the first."""
+    with tempfile.TemporaryDirectory() as name:
+        folder = Path(name)
+        ids = random.Random(0).choices(range(VOCABULARY), k=4 * steps * 1024 + 1)
+        (folder / "ids.bin").write_bytes(b"".join(value.to_bytes(2, "little") for value in ids))
+        paths = {f"data.{command}": str(folder / "ids.bin"), "output_dir": name}
+        assignments = {**paths, "max_steps": steps + 1, "save_dtype": "bf16", **settings}
+        shardwise(command, GPT2, *(f"--set={key}={json.dumps(v)}" for key, v in assignments.items()), ranks=ranks)
+        summary = json.loads((folder / ("summary.json" if command == "train" else "eval.json")).read_text())
+        speed = summary["measured"]["tokens_per_s"]
+        if command == "train":
+            lines = [json.loads(line) for line in (folder / "metrics.jsonl").read_text().splitlines()]
+            if any(line.get("skipped") for line in lines):
+                raise SystemExit("a step was skipped, so the run did less work than it should")
+            speed = statistics.median(line["tokens_per_s"] for line in lines[1:])
+        return Measurement(speed, summary["measured"]["peak_rss_bytes"], summary["plan"])
+
+
+def has_bf16() -> bool:
+    plan = json.loads(shardwise("plan", GPT2, "--json", "--set=bf16.enabled=auto", ranks=1))
+    return bool(plan["config"]["bf16"]["enabled"])
+
+
+def describe_machine() -> str:
+    lines = Path("/proc/cpuinfo").read_text().splitlines()
+    name = next((line.split(":")[1].strip() for line in lines if line.startswith("model name")), platform.machine())
+    return f"{name}, {len(os.sched_getaffinity(0))} hardware threads, {'with' if has_bf16() else 'no'} bf16 products"
+
+
+def print_table(header: Sequence[str], rows: Sequence[Sequence[str]]) -> None:
+    for row in (header, ["---"] * len(header), *rows):
+        print(f"| {' | '.join(row)} |")

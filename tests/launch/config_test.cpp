@@ -1,0 +1,231 @@
+// Layering, defaults and refusals, in process; and that each key shows in a run.
+#include <set>
+
+#include "launch/keys.h"
+#include "launch/program.h"
+#include "launch/setup.h"
+#include "support/catch.h"
+
+namespace shardwise {
+namespace {
+
+// A small fresh model, with `layers` on top, planned for two ranks.
+std::unique_ptr<Setup> setup_of(const Words& layers, const Words& assignments = {}) {
+  const Scratch scratch;
+  Request request{.command = Command::plan, .assignments = assignments};
+  request.files.push_back(
+      scratch.write("base.json", R"({"model": {"n_layer": 4, "n_embd": 24, "n_positions": 2048}})"));
+  for (const std::string& layer : layers)
+    request.files.push_back(scratch.write(fmt::format("layer{}.json", request.files.size()), layer));
+  return std::make_unique<Setup>(request, 0, 2, 1);
+}
+
+Json resolved(const Words& layers, const Words& assignments = {}) {
+  return setup_of(layers, assignments)->settings.resolved();
+}
+std::string refusal(const std::string& layer, const Words& assignments = {}) {
+  return refusal_of([&] { setup_of({layer}, assignments); });
+}
+
+}  // namespace
+
+TEST_CASE("later layers override earlier ones key by key") {
+  const Json config =
+      resolved({R"({"optimizer": {"params": {"lr": 1, "eps": 2, "weight_decay": 3}}, "seed": 5, "_note": [1]})",
+                R"({"optimizer": {"params": {"lr": "auto", "eps": 4, "weight_decay": 6}}, "seed": null} // why)"},
+               {"optimizer.params.weight_decay=7e0", "output_dir=a=b c", R"(zero_optimization={"stage": 2})"});
+  CHECK(config["optimizer"]["params"]["lr"] == 1);
+  CHECK(config["optimizer"]["params"]["eps"] == 4);
+  CHECK(config["optimizer"]["params"]["weight_decay"] == 7);
+  CHECK(config["seed"] == 42);
+  CHECK(config["output_dir"] == "a=b c");
+  CHECK(config["zero_optimization"]["stage"] == 2);
+}
+
+TEST_CASE("defaults are DeepSpeed's and the Trainer's") {
+  const auto rate = [](const char* layer) { return setup_of({layer})->training.schedule; };
+  CHECK(rate("{}").peak == 5e-5);
+  CHECK(rate(R"({"optimizer": {"type": "adam"}})").peak == 1e-3);
+  CHECK(rate(R"({"optimizer": {"type": "Adam", "params": {"lr": "auto"}}})").peak == 5e-5);
+  const RateSchedule decay =
+      rate(R"({"max_steps": 70, "optimizer": {"params": {"lr": 0.5}}, "scheduler": {"type": "WarmupDecayLR",
+      "params": {"warmup_max_lr": "auto", "warmup_num_steps": "auto", "total_num_steps": "auto"}}})");
+  CHECK(std::tuple(decay.peak, decay.warmup_steps, decay.total_steps) == std::tuple(0.5, 0, 70));
+  CHECK(rate(R"({"scheduler": {"type": "WarmupLR"}})").warmup_steps == 1000);
+  CHECK(setup_of({}, {"optimizer.params.torch_adam=true"})->training.adam.weight_decay == 0.01);
+
+  const auto plain = setup_of({R"({"bf16": {"enabled": "auto"}, "fp16": {"enabled": "auto"}})"});
+  CHECK(plain->job->strategy.type == (plain->processor.bf16_products ? DType::bf16 : DType::fp32));
+  CHECK(plain->training.clip_norm == 1);
+  CHECK(plain->data.sequence_length == 1024);
+  CHECK(plain->output_dir == "runs/base");
+  CHECK(setup_of({}, {"bf16.enabled=auto", "fp16.enabled=true"})->job->strategy.type == DType::fp16);
+}
+
+TEST_CASE("two batch sizes give the third") {
+  const auto sizes = [](const Words& assignments) {
+    const auto setup = setup_of({}, assignments);
+    return std::array{setup->job->batch_size(), setup->job->strategy.micro_batch, setup->job->strategy.accumulation};
+  };
+  using Sizes = std::array<int64_t, 3>;
+  CHECK(sizes({}) == Sizes{16, 8, 1});
+  CHECK(sizes({"train_batch_size=24"}) == Sizes{24, 12, 1});
+  CHECK(sizes({"train_batch_size=24", "train_micro_batch_size_per_gpu=3"}) == Sizes{24, 3, 4});
+  CHECK(sizes({"train_batch_size=24", "gradient_accumulation_steps=3"}) == Sizes{24, 4, 3});
+  CHECK(sizes({"train_micro_batch_size_per_gpu=3", "gradient_accumulation_steps=5"}) == Sizes{30, 3, 5});
+  CHECK(sizes({"gradient_accumulation_steps=2"}) == Sizes{32, 8, 2});
+}
+
+TEST_CASE("recompute levels by block") {
+  const auto levels = [](const Words& assignments) { return Json(setup_of({}, assignments)->job->strategy.recompute); };
+  CHECK(levels({}) == Json{1, 1, 1, 1});
+  CHECK(levels({"recompute.level=block", "recompute.no_recompute_layers=[0,3]"}) == Json{0, 4, 4, 0});
+  CHECK(levels({R"(recompute.layers=[4,"norms",0,3])"}) == Json{4, 2, 0, 3});
+  CHECK(levels({R"(recompute.layers={"2":"products"})", "recompute.level=2"}) == Json{2, 2, 3, 2});
+  check_mentions(refusal("{}", {"recompute.no_recompute_layers=[4]"}), {"no_recompute_layers", "no block 4", "0 to 3"});
+  check_mentions(refusal("{}", {"recompute.no_recompute_layers=[-1]"}), {"no block -1"});
+  check_mentions(refusal("{}", {"recompute.layers=[1,2]"}), {"recompute.layers", "4 blocks"});
+  check_mentions(refusal("{}", {R"(recompute.layers={"9":1})"}), {"no block 9"});
+  check_mentions(refusal("{}", {R"(recompute.layers={"1x":1})"}), {"1x"});
+  check_mentions(refusal("{}", {"recompute.layers=[1,1,1,1]", "recompute.no_recompute_layers=[2]"}),
+                 {"block 2 another level"});
+  check_mentions(refusal("{}", {"recompute.level=5"}), {"0 to 4"});
+}
+
+TEST_CASE("memory limits take units") {
+  const auto limit = [](const std::string& text) { return setup_of({}, {"memory_limit=" + text})->limits.device; };
+  CHECK(limit("16GiB") == int64_t{16} << 30);
+  CHECK(limit("1.5 gb") == 1'500'000'000);
+  CHECK(limit("5e8") == 500'000'000);
+  for (const char* bad : {"16G", "GiB", "-1", "1,5GB", "1 GB 2"}) {
+    check_mentions(refusal("{}", {std::string("host_memory_limit=") + bad}), {"host_memory_limit", "16GiB"});
+  }
+}
+
+TEST_CASE("F25: a misspelt or repeated or mistyped key is refused with its path") {
+  check_mentions(refusal(R"({"max_step": 1})"), {"layer1.json: max_step is not", "Did you mean max_steps?"});
+  check_mentions(refusal(R"({"zero_optimisation": {"stage": 1}})"), {"Did you mean zero_optimization?"});
+  check_mentions(refusal(R"({"zero_optimization": {"stag": 1}})"),
+                 {"zero_optimization.stag ", "zero_optimization.stage?"});
+  check_mentions(refusal(R"({"optimizer": {"params": {"weight_decy": "auto"}}})"), {"optimizer.params.weight_decay?"});
+  check_mentions(refusal(R"({"lr": 1})"), {"optimizer.params.lr?"});
+  check_mentions(refusal(R"({"sede": null})"), {"seed?"});
+  check_mentions(refusal(R"({"data.shuffle": true})"), {"cannot be a key"});
+  check_mentions(refusal(R"({"fp16": {"enabled": true, "enabled": false}})"), {"fp16.enabled is given twice"});
+  check_mentions(refusal(R"({"fp16": true, "seed": "1", "max_steps": 0.5})"),
+                 {"fp16 is true, but it must be an object", R"(seed is "1")", "max_steps is 0.5"});
+  check_mentions(refusal("{}", {"optimizer.params.betas=[0.9,1]"}), {"--set: optimizer.params.betas"});
+  check_mentions(refusal("{}", {"seed"}), {"key.path=value"});
+  check_mentions(refusal("[]"), {"layer1.json", "object"});
+}
+
+TEST_CASE("F26: keys that clash or cannot be honoured are refused") {
+  check_mentions(
+      refusal(R"({"train_batch_size": 8, "train_micro_batch_size_per_gpu": 2, "gradient_accumulation_steps": 3})"),
+      {"train_batch_size is 8", "2 ranks x micro-batch 2 x accumulation 3 = 12"});
+  check_mentions(refusal(R"({"train_batch_size": 9, "train_micro_batch_size_per_gpu": 3})"),
+                 {"1 or 3 ranks", "6 or 12"});
+  check_mentions(refusal(R"({"fp16": {"enabled": true}, "bf16": {"enabled": true}})"), {"bf16.enabled", "fp16"});
+  check_mentions(refusal(R"({"zero_optimization": {"stage": 2, "offload_param": {"device": "cpu"}}})"),
+                 {"offload_param", "stage 3"});
+  check_mentions(refusal(R"({"zero_optimization": {"offload_optimizer": {"device": "nvme"}}})"),
+                 {"offload_optimizer.device"});
+  check_mentions(refusal(R"({"accumulation_wave": 2})"), {"accumulation_wave is 2", "1 micro-batch"});
+  check_mentions(refusal(R"({"data": {"sequence_length": 4096}})"), {"context is 2048"});
+  check_mentions(refusal(R"({"scheduler": {"params": {"warmup_num_steps": 1}}})"), {"scheduler.type"});
+  check_mentions(
+      refusal(R"({"optimizer": {"type": "Lamb"}, "amp": {"enabled": true}, "strategy": "auto", "save_steps": 5})"),
+      {"optimizer.type", "amp", "strategy", "save_steps"});
+}
+
+TEST_CASE("F26: a key that does nothing is listed") {
+  const auto setup =
+      setup_of({R"({"steps_per_print": 5, "amp": {"enabled": false}, "fp16": {"loss_scale": 8}, "max_steps": 1,
+      "num_train_epochs": 2, "zero_optimization": {"reduce_bucket_size": 5e8}, "seed": 1})"});
+  CHECK(setup->keys_without_effect ==
+        Words{"amp", "fp16.loss_scale", "num_train_epochs", "steps_per_print", "zero_optimization.reduce_bucket_size"});
+}
+
+TEST_CASE("F26: every key that says what is learnt changes the run") {
+  const auto outcome = [](const Words& assignments) {
+    const Run run(0, {"train", "tied/config.json"}, assignments);
+    std::vector<Json> lines = run.metrics();
+    for (Json& line : lines) line.erase("tokens_per_s");
+    return Json(lines).dump();
+  };
+  const std::string fp16 = "fp16.enabled=true";
+  const std::string overflows = "fp16.initial_scale_power=19";
+  const std::string warmup = "scheduler.type=WarmupLR";
+  std::set<std::string> outcomes;
+  for (const Words& change : std::vector<Words>{{},
+                                                {"train_batch_size=6"},
+                                                {"gradient_clipping=0.1"},
+                                                {"optimizer.params.lr=0.01"},
+                                                {"optimizer.params.eps=0.01"},
+                                                {"optimizer.params.betas=[0.5,0.97]"},
+                                                {"optimizer.params.betas=[0.85,0.5]"},
+                                                {"optimizer.params.weight_decay=0"},
+                                                {"optimizer.params.bias_correction=false"},
+                                                {"optimizer.type=Adam", "optimizer.params.adam_w_mode=false"},
+                                                {"scheduler=null"},
+                                                {warmup},
+                                                {warmup, "scheduler.params.warmup_min_lr=1e-3"},
+                                                {warmup, "scheduler.params.warmup_max_lr=1e-3"},
+                                                {"scheduler.type=WarmupDecayLR"},
+                                                {"scheduler.params.warmup_num_steps=5"},
+                                                {"scheduler.params.total_num_steps=20"},
+                                                {"scheduler.params.warmup_type=linear"},
+                                                {"scheduler.params.warmup_min_ratio=0.5"},
+                                                {"scheduler.params.cos_min_ratio=0.5"},
+                                                {"bf16.enabled=true"},
+                                                {fp16},
+                                                {fp16, "fp16.loss_scale=4"},
+                                                {fp16, "fp16.loss_scale_window=2"},
+                                                {fp16, overflows},
+                                                {fp16, "fp16.initial_scale_power=40"},
+                                                {fp16, "fp16.initial_scale_power=40", "fp16.hysteresis=4"},
+                                                {"data.shuffle=true"},
+                                                {"data.shuffle=true", "seed=1"},
+                                                {"data.sequence_length=7"},
+                                                {"data.train=tied/eval.bin"},
+                                                {"data.eval=tied/train.bin"},
+                                                {"max_steps=7"},
+                                                {"max_steps=null"},
+                                                {"max_steps=null", "num_train_epochs=1.5"},
+                                                {"eval_steps=3"},
+                                                {"eval_on_start=true"},
+                                                {"model.attn_pdrop=0.1"},
+                                                {"model.embd_pdrop=0.1"},
+                                                {"model.resid_pdrop=0.1"}}) {
+    CAPTURE(change);
+    CHECK(outcomes.insert(outcome(change)).second);
+  }
+}
+
+TEST_CASE("F26: every key of the strategy changes the plan") {
+  std::set<std::string> plans;
+  for (const char* change :
+       {"seed=1", "zero_optimization.stage=2", "train_micro_batch_size_per_gpu=1", "gradient_accumulation_steps=1",
+        "communication_data_type=bf16", "tensor_fusion=false", "accumulation_wave=2", "accumulation_wave=all",
+        "recompute.level=3", "recompute.no_recompute_layers=[0]", "recompute.layers=[4,4,4,4]",
+        "offload_activations=true", "zero_optimization.offload_optimizer.device=cpu",
+        "zero_optimization.offload_param.device=cpu", "threads=5"}) {
+    const Forecast plan = forecast(
+        *setup_of({R"({"zero_optimization": {"stage": 3}, "gradient_accumulation_steps": 4})"}, {change})->job);
+    CAPTURE(change);
+    CHECK(plans.insert(Json{plan.memory[Space::device].peaks, plan.traffic.collectives, plan.traffic.bytes_sent}.dump())
+              .second);
+  }
+}
+
+TEST_CASE("the manual names every key") {
+  const std::string manual = text_of(Path(CONFIGS) / "../docs/config.md");
+  for (const auto& [key, rule] : known_keys()) {
+    std::string name = key.substr(key.rfind('.') + 1);
+    if (name.starts_with("stage3_")) name.erase(0, 7);
+    INFO(key);
+    CHECK(manual.find(name + "`") != std::string::npos);
+  }
+}
+
+}  // namespace shardwise

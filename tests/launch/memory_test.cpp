@@ -1,0 +1,97 @@
+// The plan against the operating system's count, and the limits on it.
+#include <unistd.h>
+
+#include <iterator>
+#include <sstream>
+
+#include "launch/program.h"
+#include "support/catch.h"
+
+namespace shardwise {
+namespace {
+
+// 45M parameters, so that the arenas dwarf the program.
+struct LargerModel {
+  Json plan(int ranks, const Words& more) const {
+    const Exit exit =
+        run_process(launcher(0) + Words{"plan", config, "--json", "--ranks", std::to_string(ranks)} + more);
+    INFO(exit.output);
+    REQUIRE(exit.status == 0);
+    return Json::parse(exit.output);
+  }
+
+  Scratch scratch;
+  Path config = scratch.write("run.json", R"({
+    "model": {"vocab_size": 8000, "n_positions": 64, "n_embd": 640, "n_layer": 8, "n_head": 10},
+    "data": {"train": "tied/train.bin"}, "train_batch_size": 8, "train_micro_batch_size_per_gpu": 2, "max_steps": 2, "threads": 1})");
+};
+
+}  // namespace
+
+TEST_CASE_METHOD(LargerModel, "F40: peak RSS is the plan's arenas and plan foretells them") {
+  const Words strategy = GENERATE(
+      Words{"--set", "zero_optimization.stage=0"},
+      Words{"--set", "zero_optimization.stage=3", "--set", "recompute.level=4"},
+      Words{
+          "--set",
+          R"(zero_optimization={"stage": 3, "offload_optimizer": {"device": "cpu"}, "offload_param": {"device": "cpu"}})",
+          "--set", "bf16.enabled=true"});
+  const Run run(2, Words{"train", config} + strategy);
+  Json summary = run.json("summary.json");
+  const int64_t arenas =
+      summary["plan"].at("device_bytes").get<int64_t>() + summary["plan"].at("host_bytes").get<int64_t>();
+  const int64_t resident = summary["measured"].at("peak_rss_bytes");
+  CHECK(resident >= arenas);
+  CHECK(resident <= arenas + arenas / 20 + (150 << 20));
+
+  Json foretold = plan(2, strategy);
+  foretold.erase("config");
+  summary["plan"].erase("config");
+  CHECK(foretold == summary["plan"]);
+}
+
+TEST_CASE_METHOD(LargerModel, "plan needs no data and draws bars") {
+  const Exit exit = run_process(launcher(0) + Words{"plan", config, "--ranks", "4", "--set", "data.train=gone.bin"});
+  CHECK(exit.status == 0);
+  check_mentions(exit.output, {"device arena", "optimizer", "activations", "host arena", "████", "collectives"});
+  CHECK(plan(4, {"--eval"})["device"].at("optimizer") == 0);
+}
+
+TEST_CASE_METHOD(LargerModel, "a refusal shows the plan and settings that fit") {
+  const Words limit =
+      GENERATE(Words{"--set", "memory_limit=500MiB"}, Words{"--set", "memory_limit=130MiB"},
+               Words{"--set", "host_memory_limit=64MiB", "--set", "zero_optimization.offload_optimizer.device=cpu"});
+  const Run run(2, Words{"train", config} + limit);
+  CHECK(run.exit.status == 2);
+  check_mentions(run.exit.output, {"memory_limit is", "device arena", "parameters", "Each of these fits"});
+  int suggestions = 0;
+  std::istringstream lines(run.exit.output);
+  for (std::string line; std::getline(lines, line);) {
+    std::istringstream text(line);
+    const Words words{std::istream_iterator<std::string>(text), {}};
+    if (words.empty() || words.front() != "--set") continue;
+    CHECK(plan(2, limit + words)["config"].at("train_batch_size") == 8);
+    ++suggestions;
+  }
+  CHECK(suggestions > 0);
+}
+
+TEST_CASE_METHOD(LargerModel, "a run beyond the host's memory is refused before it allocates") {
+  const Run run(2, {"train", config}, {"model.n_embd=100000", "model.n_layer=10"});
+  CHECK(run.exit.status == 2);
+  check_mentions(run.exit.output, {"TiB", "is free", "for 2 ranks", "No other strategy"});
+}
+
+TEST_CASE_METHOD(LargerModel, "memory that cannot be locked is reported once") {
+  Words unprivileged{"prlimit", "--memlock=65536"};
+  if (::geteuid() == 0) unprivileged = unprivileged + Words{"setpriv", "--bounding-set", "-ipc_lock"};
+  const Exit exit =
+      run_process(unprivileged + launcher(2) +
+                  Words{"train", "tied/config.json", "--set", "zero_optimization.offload_optimizer.device=cpu", "--set",
+                        "output_dir=" + (scratch / "out").string()});
+  INFO(exit.output);
+  CHECK(exit.status == 0);
+  CHECK(occurrences(exit.output, "would not lock") == 1);
+}
+
+}  // namespace shardwise

@@ -1,0 +1,43 @@
+// Runs the built program as a user would, and reads what it wrote.
+#pragma once
+
+#include <string>
+#include <vector>
+
+#include "runtime/json.h"
+#include "support/folders.h"
+
+namespace shardwise {
+
+using Words = std::vector<std::string>;
+
+struct Exit {
+  int status = 0;
+  std::string output;  // both streams
+};
+
+// In the fixtures' folder, under a time limit.
+Exit run_process(const Words& command);
+// The command that starts `ranks` ranks. For 0 there is no launcher.
+Words launcher(int ranks, const Words& mpirun_flags = {"--bind-to", "none"});
+
+Words operator+(Words first, const Words& second);
+
+std::vector<Json> lines_of(const Path& path);
+int occurrences(const std::string& text, const std::string& part);
+
+// One command with a fresh output_dir.
+struct Run {
+  Run(int ranks, const Words& arguments, const Words& assignments = {});
+
+  // These three require that it ended well.
+  std::vector<Json> metrics() const;
+  Json json(const char* name) const;
+  SavedTensors weights() const;
+
+  Scratch scratch;
+  Path folder = scratch / "out";
+  Exit exit;
+};
+
+}  // namespace shardwise

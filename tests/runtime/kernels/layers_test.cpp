@@ -1,0 +1,248 @@
+#include <numbers>
+#include <numeric>
+
+#include "runtime/kernels/bench.h"
+#include "runtime/random.h"
+
+namespace shardwise {
+namespace {
+
+double activated(Activation activation, double x) {
+  if (activation == Activation::relu) return std::max(0.0, x);
+  if (activation == Activation::gelu_erf) return x * (1 + std::erf(x / std::numbers::sqrt2)) / 2;
+  return x * (1 + std::tanh(std::sqrt(2 / std::numbers::pi) * (x + 0.044715 * x * x * x))) / 2;
+}
+
+Values normalised(const Values& x, const Values& weight, const Values& bias, double epsilon) {
+  const size_t width = weight.size();
+  Values y(x.size());
+  for (size_t first = 0; first < x.size(); first += width) {
+    double mean = 0;
+    double variance = 0;
+    for (size_t c = 0; c < width; ++c) mean += x[first + c] / static_cast<double>(width);
+    for (size_t c = 0; c < width; ++c) variance += std::pow(x[first + c] - mean, 2) / static_cast<double>(width);
+    for (size_t c = 0; c < width; ++c)
+      y[first + c] = (x[first + c] - mean) / std::sqrt(variance + epsilon) * weight[c] + bias[c];
+  }
+  return y;
+}
+
+// start + the derivative of `function` by each of `variables`, from central differences.
+Values plus_derivative(Values start, Values& variables, const std::function<double()>& function) {
+  constexpr double step = 1e-5;
+  for (size_t i = 0; i < variables.size(); ++i) {
+    const double centre = variables[i];
+    variables[i] = centre + step;
+    const double above = function();
+    variables[i] = centre - step;
+    start[i] += (above - function()) / (2 * step);
+    variables[i] = centre;
+  }
+  return start;
+}
+
+}  // namespace
+
+TEST_CASE("matmul") {
+  const DType type = any_float_type();
+  using Shape = std::array<int64_t, 3>;
+  const Shape shape = GENERATE(Shape{1, 1, 1}, Shape{1, 37, 5}, Shape{37, 1, 5}, Shape{6, 37, 1}, Shape{1, 1, 9},
+                               Shape{13, 63, 21}, Shape{257, 385, 17}, Shape{1030, 2310, 3}, Shape{9, 20, 1100});
+  const int64_t rows = shape[0];
+  const int64_t columns = shape[1];
+  const int64_t depth = shape[2];
+  Bench bench;
+  for (int variant = 0; variant < 4; ++variant) {
+    const bool accumulate = variant == 1 || (variant == 3 && depth % 2 == 1);
+    const Product product{.transpose_a = variant % 2 == 1,
+                          .transpose_b = variant >= 2,
+                          .accumulate = accumulate,
+                          .bias = variant == 0 ? bench.random(type, 1, columns) : Tensor{}};
+    CAPTURE(name_of(type), rows, columns, depth, variant);
+    // `a` is a window into wider rows, as the logits' gradient is.
+    const Tensor wide = product.transpose_a ? bench.random(type, depth, rows + 3) : bench.random(type, rows, depth + 3);
+    const Tensor b = product.transpose_b ? bench.random(type, columns, depth) : bench.random(type, depth, columns);
+    const Tensor out = accumulate ? bench.random(DType::fp32, rows, columns) : bench.empty(type, rows, columns);
+    Values expected = accumulate ? bench.values(out) : Values(rows * columns);
+    const Values left = bench.values(wide);
+    const Values right = bench.values(b);
+    const Values bias = product.bias ? bench.values(product.bias) : Values(columns);
+    for (int64_t i = 0; i < rows * columns; ++i) {
+      const int64_t r = i / columns;
+      const int64_t c = i % columns;
+      expected[i] += bias[c];
+      for (int64_t k = 0; k < depth; ++k) {
+        expected[i] += left[product.transpose_a ? k * wide.columns + r : r * wide.columns + k] *
+                       right[product.transpose_b ? c * depth + k : k * columns + c];
+      }
+    }
+    bench.run([&](Kernels& kernels) { kernels.matmul(out, wide.column_range(0, wide.columns - 3), b, product); });
+    bench.check(out, expected);
+  }
+}
+
+TEST_CASE("conversion rounds to nearest even and keeps NaN and infinity") {
+  const DType type = any_float_type();
+  Bench bench;
+  std::vector<float> values{1 + 0x1p-8F, 1 + 0x3p-8F, 1 + 0x1p-11F, 1 + 0x3p-11F, 7e4F, -3.4e38F, 1e-6F, INFINITY};
+  for (int i = 0; i < 70'001; ++i) values.push_back(std::sin(static_cast<float>(i)));
+  const Tensor from = bench.filled(DType::fp32, 1, values);
+  const Tensor to = bench.empty(type, 1, from.columns);
+  const Tensor nan = bench.empty(DType::fp32, 1, 3);
+  const Tensor converted_nan = bench.random(type, 1, 3);
+  bench.run([&](Kernels& kernels) {
+    kernels.convert(to, from);
+    kernels.convert(converted_nan, nan);
+  });
+  CHECK((bench.values(to) == bench.values(bench.filled(type, 1, values))));
+  CHECK(std::isnan(bench.values(converted_nan)[2]));
+}
+
+TEST_CASE("embeddings and column sums") {
+  const DType type = any_float_type();
+  constexpr int64_t width = 301;
+  const std::vector<int32_t> ids{4, 0, 4, 6, 4};
+  Bench bench;
+  const Tensor table = bench.random(type, 7, width);
+  const Tensor out = bench.empty(type, 5, width);
+  const Tensor gradient = bench.random(type, 5, width);
+  const Tensor table_gradient = bench.random(DType::fp32, 7, width);
+  const Tensor sums = bench.random(DType::fp32, 1, width);
+  const Values entries = bench.values(table);
+  const Values gradients = bench.values(gradient);
+  Values twice(gradients.size());
+  Values scattered = bench.values(table_gradient);
+  Values summed = bench.values(sums);
+  for (size_t i = 0; i < gradients.size(); ++i) {
+    twice[i] = 2 * entries[ids[i / width] * width + i % width];
+    scattered[ids[i / width] * width + i % width] += gradients[i];
+    summed[i % width] += gradients[i];
+  }
+  const Tensor id_tensor = bench.raw(DType::int32, ids);
+  bench.run([&](Kernels& kernels) {
+    kernels.embed(out, table, id_tensor, false);
+    kernels.embed(out, table, id_tensor, true);
+    kernels.embed_backward(table_gradient, id_tensor, gradient);
+    kernels.add_column_sums(sums, gradient);
+  });
+  bench.check(out, twice);
+  bench.check(table_gradient, scattered);
+  bench.check(sums, summed);
+}
+
+TEST_CASE("layer norm against finite differences") {
+  const DType type = any_float_type();
+  const int64_t width = GENERATE(5, 32, 261);
+  constexpr int64_t tokens = 3;
+  constexpr float epsilon = 0.1F;
+  Bench bench;
+  const Tensor in = bench.random(type, tokens, width, 2, 3);
+  const Norm norm{bench.random(type, 1, width), bench.random(type, 1, width)};
+  const Norm gradients{bench.random(DType::fp32, 1, width), bench.random(DType::fp32, 1, width)};
+  const Tensor out = bench.empty(type, tokens, width);
+  const Tensor statistics = bench.empty(DType::fp32, tokens, 2);
+  const Tensor out_gradient = bench.random(type, tokens, width);
+  const Tensor residual = bench.random(type, tokens, width);
+
+  Values x = bench.values(in);
+  Values weight = bench.values(norm.weight);
+  Values bias = bench.values(norm.bias);
+  const Values dy = bench.values(out_gradient);
+  const auto objective = [&] {
+    return std::inner_product(dy.begin(), dy.end(), normalised(x, weight, bias, epsilon).begin(), 0.0);
+  };
+  const Values dx = plus_derivative(bench.values(residual), x, objective);
+  const Values dweight = plus_derivative(bench.values(gradients.weight), weight, objective);
+  const Values dbias = plus_derivative(bench.values(gradients.bias), bias, objective);
+  bench.run([&](Kernels& kernels) {
+    kernels.layer_norm(out, statistics, in, norm, epsilon);
+    kernels.layer_norm_backward(residual, gradients, out_gradient, in, statistics, norm.weight, residual);
+  });
+  bench.check(out, normalised(x, weight, bias, epsilon));
+  bench.check(residual, dx);
+  bench.check(gradients.weight, dweight);
+  bench.check(gradients.bias, dbias);
+}
+
+TEST_CASE("activations and their slopes") {
+  const DType type = any_float_type();
+  const Activation activation = GENERATE(Activation::gelu_tanh, Activation::gelu_erf, Activation::relu);
+  Bench bench;
+  const Tensor in = bench.random(type, 7, 333, GENERATE(1.0F, 30.0F));
+  const Tensor out = bench.empty(type, 7, 333);
+  const Tensor gradient = bench.random(type, 7, 333);
+  Values expected = bench.values(in);
+  Values expected_gradient = bench.values(gradient);
+  for (size_t i = 0; i < expected.size(); ++i) {
+    expected_gradient[i] *=
+        (activated(activation, expected[i] + 1e-6) - activated(activation, expected[i] - 1e-6)) / 2e-6;
+    expected[i] = activated(activation, expected[i]);
+  }
+  bench.run([&](Kernels& kernels) {
+    kernels.activate(out, in, activation);
+    kernels.activate_backward(gradient, in, activation);
+  });
+  bench.check(out, expected);
+  bench.check(gradient, expected_gradient);
+}
+
+TEST_CASE("dropout follows the shared mask and drops its share") {
+  const DType type = any_float_type();
+  constexpr int64_t tokens = 100;
+  constexpr int64_t width = 403;
+  Bench bench;
+  const std::vector<uint64_t> keys = noise_keys(tokens);
+  const Dropout dropout{0.3F, 5, bench.raw(DType::uint64, keys)};
+  const Tensor in = bench.random(type, tokens, width);
+  const Tensor residual = bench.random(type, tokens, width);
+  const Values x = bench.values(in);
+  Values expected = bench.values(residual);
+  double kept = 0;
+  double kept_pairs = 0;
+  bool previous = false;
+  for (size_t i = 0; i < x.size(); ++i) {
+    const bool keeps = dropout_keeps(child_key(keys[i / width], 5), i % width, 0.3F);
+    expected[i] += keeps ? x[i] / 0.7 : 0;
+    kept += keeps ? 1 : 0;
+    kept_pairs += std::exchange(previous, keeps) && keeps ? 1 : 0;
+  }
+  bench.run([&](Kernels& kernels) { kernels.dropout_add(in, in, residual, dropout); });
+  bench.check(in, expected);
+  CHECK(std::abs(kept / (tokens * width) - 0.7) < 0.01);
+  CHECK(std::abs(kept_pairs / (tokens * width) - 0.49) < 0.01);
+}
+
+TEST_CASE("cross-entropy") {
+  const DType type = any_float_type();
+  const int32_t classes = GENERATE(3, 101, 50257);
+  const std::vector<int32_t> targets{classes - 1, no_target, 0};
+  Bench bench;
+  const Tensor logits = bench.random(DType::fp32, 3, classes, 4, -100);
+  const Tensor gradient = type == DType::fp32 ? logits : bench.empty(type, 3, classes);
+  const Tensor losses = bench.empty(DType::fp32, 3, 1);
+  const Values x = bench.values(logits);
+  Values expected(x.size());
+  Values expected_losses(3);
+  for (const size_t row : {0, 2}) {
+    double sum = 0;
+    for (int32_t c = 0; c < classes; ++c) sum += std::exp(x[row * classes + c]);
+    for (int32_t c = 0; c < classes; ++c)
+      expected[row * classes + c] = 8 * (std::exp(x[row * classes + c]) / sum - (c == targets[row] ? 1 : 0));
+    expected_losses[row] = std::log(sum) - x[row * classes + targets[row]];
+  }
+  const Tensor target_tensor = bench.raw(DType::int32, targets);
+  bench.run([&](Kernels& kernels) { kernels.cross_entropy(losses, gradient, logits, target_tensor, 8); });
+  bench.check(losses, expected_losses, 3e-7);
+  bench.check(gradient, expected);
+}
+
+TEST_CASE("a logit that is not finite shows in the gradient") {
+  Bench bench;
+  const Tensor logits = bench.filled(DType::fp32, 1, {1, GENERATE(NAN, INFINITY), 2});
+  const Tensor losses = bench.empty(DType::fp32, 1, 1);
+  const Tensor targets = bench.raw(DType::int32, std::vector{0});
+  bench.run([&](Kernels& kernels) { kernels.cross_entropy(losses, logits, logits, targets, 1); });
+  CHECK(std::isnan(bench.values(logits)[0]));
+}
+
+}  // namespace shardwise

@@ -1,0 +1,96 @@
+#include <numeric>
+
+#include "runtime/kernels/bench.h"
+
+namespace shardwise {
+
+TEST_CASE("parts are summed in fp32 and in order") {
+  const DType type = any_float_type();
+  const bool accumulate = GENERATE(false, true);
+  constexpr int64_t length = 40'003;
+  Bench bench;
+  const Tensor parts = bench.random(type, 3, length);
+  const Tensor own = bench.random(type, 1, length);
+  const Tensor sum = bench.random(DType::fp32, 1, length);
+  const Values others = bench.values(parts);
+  const Values mine = bench.values(own);
+  Values expected = bench.values(sum);
+  for (int64_t i = 0; i < length; ++i) {
+    const float total =
+        static_cast<float>(others[i]) + static_cast<float>(mine[i]) + static_cast<float>(others[2 * length + i]);
+    expected[i] = accumulate ? static_cast<float>(expected[i]) + total : total;
+  }
+  bench.run([&](Kernels& kernels) { kernels.sum_parts(sum, parts, own, 1, accumulate); });
+  bench.check(sum, expected, 0);
+}
+
+TEST_CASE("sums and squares neither overflow nor lose small terms") {
+  Bench bench;
+  const Tensor values = bench.random(DType::fp32, 1, GENERATE(1, 37, 2'200'001), 1e25F, 1e25F);
+  const Tensor totals = bench.raw(DType::uint64, std::vector{1e25, 1e50});
+  bench.run([&](Kernels& kernels) {
+    kernels.add_sum(totals.row<double>(0), values);
+    kernels.add_squares(totals.row<double>(1), values);
+  });
+  const Values x = bench.values(values);
+  const Values result = bench.download<double>(totals);
+  CHECK(relative_error(result[0], std::accumulate(x.begin(), x.end(), 1e25)) < 1e-12);
+  CHECK(relative_error(result[1], std::inner_product(x.begin(), x.end(), x.begin(), 1e50)) < 1e-12);
+}
+
+TEST_CASE("the verdict unscales and clips and skips") {
+  Bench bench;
+  const auto judged = [&](const std::vector<Totals>& ranks, const Judging& judging) {
+    const Tensor totals = bench.raw(DType::byte, ranks);
+    const Tensor verdict = bench.empty(DType::byte, 1, sizeof(Verdict));
+    bench.run([&](Kernels& kernels) {
+      kernels.judge(verdict.row<Verdict>(), {totals.row<Totals>(), ranks.size()}, judging);
+    });
+    return bench.download<Verdict>(verdict).front();
+  };
+  const Verdict clipped = judged({{1, 900}, {2, 1600}}, {.loss_scale = 10, .clip_norm = 2});
+  CHECK(clipped.loss == 3);
+  CHECK(clipped.norm == 5);
+  CHECK(relative_error(clipped.gradient_factor, 0.04) < 1e-6);
+  CHECK(clipped.skip == 0);
+  CHECK(judged({{1, 25}}, {.clip_norm = 0}).gradient_factor == 1);
+  CHECK(judged({{1, 25}}, {.clip_norm = 6}).gradient_factor == 1);
+  CHECK(judged({{1, 25}, {1, NAN}}, {}).skip == 1);
+  CHECK(judged({{1, INFINITY}}, {}).skip == 1);
+  CHECK(judged({{0, 0}}, {.has_targets = false}).skip == 1);
+}
+
+TEST_CASE("AdamW") {
+  const DType type = any_float_type();
+  const bool decoupled = GENERATE(true, false);
+  const bool skip = GENERATE(false, true);
+  constexpr int64_t length = 70'001;
+  Bench bench;
+  const AdamSlice slice{bench.random(DType::fp32, 1, length),
+                        bench.random(DType::fp32, 1, length),
+                        bench.random(DType::fp32, 1, length, 0.1F, 1),
+                        bench.random(DType::fp32, 1, length),
+                        bench.empty(type, 1, length),
+                        33'333};
+  const AdamStep step{0.1, 0.8, 0.95, 0.01, 0.3, 0.4, 0.2, decoupled};
+  Values master = bench.values(slice.master);
+  Values mean = bench.values(slice.first_moment);
+  Values square = bench.values(slice.second_moment);
+  const Values gradients = bench.values(slice.gradient);
+  for (int64_t i = 0; i < length && !skip; ++i) {
+    const double decay = i < slice.decayed ? 0.3 : 0;
+    const double gradient = gradients[i] / 4 + (decoupled ? 0 : decay * master[i]);
+    mean[i] = 0.8 * mean[i] + 0.2 * gradient;
+    square[i] = 0.95 * square[i] + 0.05 * gradient * gradient;
+    master[i] =
+        master[i] * (decoupled ? 1 - 0.1 * decay : 1) - 0.1 * (mean[i] / 0.4) / (std::sqrt(square[i] / 0.2) + 0.01);
+  }
+  const Tensor verdict = bench.raw(DType::byte, std::vector{Verdict{.gradient_factor = 0.25, .skip = skip ? 1 : 0}});
+  bench.run([&](Kernels& kernels) { kernels.adamw(slice, step, verdict.row<Verdict>()); });
+  bench.check(slice.master, master, skip ? 0 : 2e-7);
+  bench.check(slice.first_moment, mean, skip ? 0 : 2e-7);
+  bench.check(slice.second_moment, square, skip ? 0 : 2e-7);
+  bench.check(slice.weights, master);
+}
+
+}  // namespace shardwise

@@ -1,0 +1,194 @@
+// The derived waits, checked by things that share none of their logic: delays, poison, and ops run out of order.
+#include <chrono>
+#include <cstring>
+#include <future>
+#include <map>
+#include <thread>
+
+#include "sharding/trial.h"
+#include "support/catch.h"
+
+namespace shardwise {
+namespace {
+
+using Call = std::function<void(const Launch&)>;
+
+// All ones: NaN in every floating-point type, and no valid id.
+void poison(const Launch& launch, const Region& region) { std::memset(launch[region].data, 0xff, region.bytes()); }
+
+// What an op writes without reading it is dead until the op has run.
+Call output_poisoner(const Op& op) {
+  std::vector<Region> outputs;
+  for (const Region& written : op.writes) {
+    const auto read = std::ranges::find_if(
+        op.reads, [&](const Region& other) { return other.contains(written) || written.contains(other); });
+    if (read == op.reads.end()) {
+      outputs.push_back(written);
+    } else if (!read->contains(written)) {  // a gather in place
+      const int64_t before = (read->offset - written.offset) / size_of(written.type);
+      outputs.push_back(written.slice(0, before));
+      outputs.push_back(written.slice(before + read->count, written.count - before - read->count));
+    }
+  }
+  std::erase_if(outputs, [](const Region& region) { return region.count == 0; });
+  return [outputs](const Launch& launch) {
+    for (const Region& region : outputs) poison(launch, region);
+  };
+}
+
+void prepend(Op& op, Call first) {
+  op.call = [first = std::move(first), call = op.call](const Launch& launch) {
+    first(launch);
+    call(launch);
+  };
+}
+
+// Adds an op that poisons each buffer where it dies.
+Program with_poisoned_deaths(const Plan& plan) {
+  Plan poisoned{.buffers = plan.buffers};
+  for (Buffer& buffer : poisoned.buffers) buffer.first_op = buffer.last_op = -1;
+  std::multimap<int, int> deaths;
+  for (int index = 0; index < std::ssize(plan.buffers); ++index) {
+    if (!plan.buffers[index].lasting) deaths.emplace(plan.buffers[index].last_op, index);
+  }
+  for (int op = 0; op < std::ssize(plan.ops); ++op) {
+    if (op == plan.result_op) poisoned.result_op = static_cast<int>(poisoned.ops.size());
+    poisoned.add(plan.ops[op]);
+    for (auto [death, end] = deaths.equal_range(op); death != end; ++death) {
+      const Buffer& buffer = plan.buffers[death->second];
+      const Region whole{death->second, buffer.space, DType::byte, 0, buffer.bytes};
+      poisoned.add({.stream = plan.ops[op].stream, .writes = {whole}, .call = [=](const Launch& launch) {
+                      poison(launch, whole);
+                    }});
+    }
+  }
+  return compile(std::move(poisoned));
+}
+
+void disturb(Programs& programs, const std::function<std::chrono::microseconds(const Op&)>& delay_of) {
+  for (Program* program : {&programs.load, &programs.refresh, &programs.evaluate, &programs.train, &programs.save}) {
+    for (Op& op : program->plan.ops) {
+      prepend(op, [delay = delay_of(op), poisoner = output_poisoner(op)](const Launch& launch) {
+        poisoner(launch);
+        std::this_thread::sleep_for(delay);
+      });
+    }
+  }
+}
+
+// Removes one wait and, once, holds its producer back until the consumer has run. With `amid`, the producer runs
+// when the consumer has only just begun to write.
+void swap_order(Program& program, int producer, int consumer, bool amid) {
+  struct Signals {
+    std::promise<void> consumed;
+    std::promise<void> produced;
+    int producer_runs = 0;
+    int consumer_runs = 0;
+  };
+  const auto signals = std::make_shared<Signals>();
+  const auto await = [](std::promise<void>& signal) { signal.get_future().wait_for(std::chrono::seconds(2)); };
+  std::erase(program.waits[consumer], producer);
+  Op& early = program.plan.ops[producer];
+  Op& late = program.plan.ops[consumer];
+  early.call = [=, call = early.call](const Launch& launch) {
+    if (signals->producer_runs++ > 0) return call(launch);
+    await(signals->consumed);
+    call(launch);
+    signals->produced.set_value();
+  };
+  const int run = producer < consumer ? 0 : 1;
+  late.call = [=, call = late.call, poisoner = output_poisoner(late)](const Launch& launch) {
+    if (signals->consumer_runs++ != run) return call(launch);
+    amid ? poisoner(launch) : call(launch);
+    signals->consumed.set_value();
+    await(signals->produced);
+    if (amid) call(launch);
+  };
+}
+
+}  // namespace
+
+TEST_CASE("random delays and poisoned memory change no bit") {
+  const uint32_t seed = GENERATE(range(0U, 16U));
+  std::mt19937 random(seed);
+  Trial trial(tiny_gpt2(0.1F));
+  trial.strategy.type = trial.strategy.communication_type = seed % 4 < 2 ? DType::fp32 : DType::bf16;
+  trial.settings.eval_steps = 2;
+  draw_strategy(trial, random);
+  INFO(trial.describe());
+  const Result calm = trial.run();
+  trial.tamper = [seed](Programs& programs, int rank) {
+    if (seed % 2 == 1) {
+      for (Program* program : {&programs.train, &programs.evaluate}) *program = with_poisoned_deaths(program->plan);
+    }
+    std::mt19937 delays(seed * 8 + rank);
+    disturb(programs, [&](const Op&) { return std::chrono::microseconds(delays() % 8 == 0 ? delays() % 1500 : 0); });
+  };
+  CHECK(trial.run().same_bits(calm));
+}
+
+TEST_CASE("F7 F8 F9: one slow stream changes no bit") {
+  const int stage = GENERATE(1, 3);
+  const bool offload = GENERATE(false, true);
+  Trial trial = Trial(tiny_gpt2(0, 3)).on(2, stage, 3);
+  trial.strategy.slice = 640;  // several pieces in each reduction and copy
+  trial.strategy.offload_optimizer = trial.strategy.offload_activations = offload;
+  trial.strategy.offload_parameters = offload && stage == 3;
+  trial.settings.eval_steps = 1;
+  // Without overlap: every op waits for the one before it.
+  trial.tamper = [](Programs& programs, int) {
+    for (Program* program : {&programs.evaluate, &programs.train, &programs.save}) {
+      const int count = static_cast<int>(program->waits.size());
+      for (int op = 0; op < count; ++op) program->waits[op] = {(op + count - 1) % count};
+    }
+  };
+  const Result serial = trial.run();
+  for (size_t slow = 0; slow < stream_count; ++slow) {
+    trial.tamper = [slow](Programs& programs, int) {
+      disturb(programs, [&](const Op& op) { return std::chrono::microseconds(index_of(op.stream) == slow ? 500 : 0); });
+    };
+    CAPTURE(trial.describe(), slow);
+    CHECK(trial.run().same_bits(serial));
+  }
+}
+
+TEST_CASE("removing any one wait is caught", "[races on purpose]") {
+  Trial trial = Trial(tiny_gpt2(0.1F, 2)).on(2, 3, 1, 4);
+  const auto full_rows = std::make_shared<TokenRows>(12, 1, 0);  // short ones would leave parts of buffers unused
+  for (int32_t row = 0; row < 12; ++row) {
+    full_rows->ids[row].resize(trial.strategy.sequence_length);
+    std::ranges::generate(full_rows->ids[row], [id = row]() mutable { return id++; });
+    full_rows->targets[row] = full_rows->ids[row];
+  }
+  trial.samples = full_rows;
+  trial.strategy.offload_optimizer = trial.strategy.offload_parameters = trial.strategy.offload_activations =
+      GENERATE(true, false);
+  const Result intact = trial.run();
+  const Job job = trial.job();
+  const Program program = compile(job).train;
+
+  int removed = 0;
+  for (int consumer = 0; consumer < std::ssize(program.waits); ++consumer) {
+    for (const int producer : program.waits[consumer]) {
+      // The launching thread reads a step's result before it launches the next, which makes some waits redundant.
+      if (producer > consumer && ordered_after(program, producer)[program.plan.result_op]) continue;
+      const auto caught = [&](bool amid) {
+        trial.tamper = [&](Programs& programs, int rank) {
+          disturb(programs, [](const Op&) { return std::chrono::microseconds(0); });
+          if (rank == 0) swap_order(programs.train, producer, consumer, amid);
+        };
+        try {
+          return !trial.run().same_bits(intact);
+        } catch (const std::exception&) {
+          return true;
+        }
+      };
+      INFO("\"" << program.plan.ops[consumer].name << "\" waits for \"" << program.plan.ops[producer].name << "\"");
+      CHECK((caught(false) || caught(true)));
+      ++removed;
+    }
+  }
+  CHECK(removed > 20);
+}
+
+}  // namespace shardwise

@@ -1,0 +1,178 @@
+#include "sharding/trial.h"
+
+#include <fmt/core.h>
+
+#include <cstring>
+
+#include "runtime/cpu/cpu_device.h"
+#include "runtime/cpu/cpu_kernels.h"
+#include "sharding/thread_ranks.h"
+#include "support/catch.h"
+
+namespace shardwise {
+namespace {
+
+constexpr int32_t vocabulary = 53;
+constexpr int64_t context = 35;
+
+template <class Value>
+bool equal_bytes(const std::vector<Value>& one, const std::vector<Value>& other) {
+  return std::ranges::equal(std::as_bytes(std::span(one)), std::as_bytes(std::span(other)));
+}
+
+}  // namespace
+
+TokenRows::TokenRows(int64_t rows, int64_t longest, uint32_t seed) : ids(rows), targets(rows) {
+  std::mt19937 random(seed);
+  for (int64_t row = 0; row < rows; ++row) {
+    for (int64_t left = 1 + static_cast<int64_t>(random() % longest); left > 0; --left) {
+      ids[row].push_back(static_cast<int32_t>(random() % vocabulary));
+      targets[row].push_back(left > 1 && random() % 5 == 0 ? no_target : (ids[row].back() * 7 + 1) % vocabulary);
+    }
+  }
+}
+
+SampleShape TokenRows::shape(int64_t index) const {
+  return {std::ssize(ids[index]), std::ssize(ids[index]) - std::ranges::count(targets[index], no_target)};
+}
+
+void TokenRows::read(int64_t index, const NamedTensors& inputs) const {
+  std::ranges::copy(ids[index], inputs["input_ids"].row<int32_t>());
+  std::ranges::copy(targets[index], inputs["targets"].row<int32_t>());
+}
+
+Gpt2Config tiny_gpt2(float dropout, int64_t blocks) {
+  return {.vocabulary = vocabulary,
+          .context = context,
+          .width = 18,
+          .inner_width = 41,
+          .blocks = blocks,
+          .heads = 2,
+          .embedding_dropout = dropout,
+          .attention_dropout = dropout,
+          .residual_dropout = dropout,
+          .initial_deviation = 0.25F};
+}
+
+bool Result::same_bits(const Result& other) const {
+  return equal_bytes(losses, other.losses) && equal_bytes(norms, other.norms) && equal_bytes(weights, other.weights);
+}
+
+Trial::Trial(const Gpt2Config& config) : Trial(make_gpt2(config)) {
+  strategy.sequence_length = config.context;
+  samples = std::make_shared<TokenRows>(36, config.context, 1);
+  held_out = std::make_shared<TokenRows>(5, config.context, 2);
+}
+
+Trial::Trial(Model its_model)
+    : model(std::make_shared<Model>(std::move(its_model))),
+      strategy{.micro_batch = 12, .recompute = std::vector(model->block_count(), Recompute::none)},
+      settings{.adam = {.epsilon = 1e-5, .weight_decay = 0.1}, .schedule = {.peak = 5e-3}},
+      source(fresh_weights(*model, 5)) {}
+
+Trial& Trial::on(int rank_count, int stage, int64_t micro_batch, int64_t batch) {
+  ranks = rank_count;
+  strategy.stage = stage;
+  strategy.micro_batch = micro_batch;
+  strategy.accumulation = batch / (ranks * micro_batch);
+  return *this;
+}
+
+Job Trial::job(int rank, Task task) const {
+  return {*model,
+          strategy,
+          {task, rank, ranks, cpu_workspace_bytes({strategy.sequence_length, model->head_size}, threads)}};
+}
+
+Result Trial::run() const {
+  Result result;
+  std::vector<double> evaluations;
+  std::vector<std::vector<float>> weights;
+  for (const Parameter& parameter : model->parameters) weights.emplace_back(parameter.elements(), NAN);
+  const Observer recorder{.on_step =
+                              [&](const StepReport& report) {
+                                result.losses.push_back(report.outcome.loss);
+                                result.norms.push_back(report.outcome.gradient_norm);
+                                result.skipped.push_back(report.outcome.skipped);
+                                result.loss_scales.push_back(report.loss_scale);
+                              },
+                          .on_evaluation = [&](int64_t, double loss) { evaluations.push_back(loss); }};
+  on_ranks(ranks, [&](Communicator& communicator) {
+    const bool first = communicator.rank() == 0;
+    const Job own = job(communicator.rank());
+    Programs programs = compile(own);
+    tamper(programs, communicator.rank());
+    const auto device = make_cpu_device(threads);
+    Engine engine(own, std::move(programs), *device, communicator);
+    engine.load(source);
+    const TrainingTotals totals = train(engine, *samples, held_out.get(), settings, first ? recorder : Observer{});
+    engine.save([&](int parameter, int64_t element, std::span<const float> values) {
+      std::ranges::copy(values, weights[parameter].begin() + element);
+    });
+    if (!first) return;
+    result.traffic = totals.traffic;
+    result.optimizer_launches = device->optimizer_launches() / totals.steps;
+  });
+  if (!evaluations.empty()) result.losses.push_back(evaluations.back());
+  for (const std::vector<float>& values : weights)
+    result.weights.insert(result.weights.end(), values.begin(), values.end());
+  return result;
+}
+
+std::string Trial::describe() const {
+  std::string levels;
+  for (const Recompute level : strategy.recompute) levels += std::to_string(static_cast<int>(level));
+  return fmt::format(
+      "{} ranks x {} threads, stage {}, {}, {} x {} in waves of {}, fusion {}, offload {}/{}/{}, levels {}, slice {}",
+      ranks, threads, strategy.stage, name_of(strategy.type), strategy.micro_batch, strategy.accumulation,
+      strategy.wave, strategy.tensor_fusion, strategy.offload_optimizer, strategy.offload_parameters,
+      strategy.offload_activations, levels, strategy.slice);
+}
+
+void draw_strategy(Trial& trial, std::mt19937& random) {
+  const auto below = [&](int64_t limit) { return static_cast<int>(random() % limit); };
+  const int ranks = 1 + below(4);
+  int micro_batch = 1 + below(3);
+  if (12 % (ranks * micro_batch) != 0) micro_batch = 1;
+  trial.on(ranks, std::min(3, below(5)), micro_batch);
+  trial.threads = 1 + below(2);
+  Strategy& strategy = trial.strategy;
+  strategy.wave = 1 + below(strategy.accumulation);
+  strategy.tensor_fusion = below(4) > 0;
+  strategy.offload_optimizer = below(2) == 0;
+  strategy.offload_parameters = below(2) == 0 && strategy.stage == 3;
+  strategy.offload_activations = below(2) == 0;
+  for (Recompute& level : strategy.recompute) level = static_cast<Recompute>(below(5));
+  strategy.slice = below(2) == 0 ? 320 : Strategy{}.slice;
+}
+
+std::vector<bool> ordered_after(const Program& program, int first) {
+  std::vector<bool> follows(program.plan.ops.size());
+  std::array<bool, stream_count> stream_follows{};
+  for (int op = first; op < std::ssize(follows); ++op) {
+    bool& after = stream_follows[index_of(program.plan.ops[op].stream)];
+    after = after || op == first || std::ranges::any_of(program.waits[op], [&](int other) { return follows[other]; });
+    follows[op] = after;
+  }
+  return follows;
+}
+
+void check_agreement(const Result& result, const Result& expected, DType type) {
+  REQUIRE(result.norms.size() == expected.norms.size());
+  CHECK(result.skipped == expected.skipped);
+  const bool exact = type == DType::fp32;
+  CHECK(largest_difference(result.losses, expected.losses) < (exact ? 2e-5 : 1e-2));
+  for (size_t step = 0; step < result.norms.size(); ++step) {
+    CHECK(relative_error(result.norms[step], expected.norms[step]) < (exact ? 1e-4 : 2e-2));
+  }
+  if (exact) {
+    CHECK(largest_difference(result.weights, expected.weights) < 1e-4);
+    return;
+  }
+  // Adam turns a tiny gradient's rounding into a whole step, so single weights may differ; few do.
+  double total = 0;
+  for (size_t i = 0; i < result.weights.size(); ++i) total += std::abs(result.weights[i] - expected.weights[i]);
+  CHECK(total / static_cast<double>(result.weights.size()) < 2e-4);
+}
+
+}  // namespace shardwise

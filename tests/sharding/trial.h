@@ -1,0 +1,70 @@
+// A short training run of a tiny model on thread ranks, and the comparisons between two of them.
+#pragma once
+
+#include <functional>
+#include <random>
+#include <string>
+#include <vector>
+
+#include "models/gpt2.h"
+#include "sharding/training.h"
+
+namespace shardwise {
+
+struct TokenRows final : Samples {
+  // `rows` of 1 to `longest` tokens, a fifth of them without a target.
+  TokenRows(int64_t rows, int64_t longest, uint32_t seed);
+
+  int64_t count() const override { return std::ssize(ids); }
+  SampleShape shape(int64_t index) const override;
+  void read(int64_t index, const NamedTensors& inputs) const override;
+
+  std::vector<std::vector<int32_t>> ids;
+  std::vector<std::vector<int32_t>> targets;
+};
+
+// Odd sizes, large weights, and deep enough that stage 3 gathers some blocks twice.
+Gpt2Config tiny_gpt2(float dropout = 0, int64_t blocks = 4);
+
+struct Result {
+  std::vector<double> losses;  // of the steps, then of the evaluation
+  std::vector<double> norms;
+  std::vector<bool> skipped;
+  std::vector<double> loss_scales;
+  std::vector<float> weights;  // all master weights, in the model's order
+  Traffic traffic;             // of a step, on rank 0
+  int64_t optimizer_launches = 0;
+
+  bool same_bits(const Result& other) const;
+};
+
+struct Trial {
+  explicit Trial(const Gpt2Config& config = tiny_gpt2());
+  explicit Trial(Model its_model);
+
+  // Keeps the global batch, and takes the accumulation from it.
+  Trial& on(int rank_count, int stage, int64_t micro_batch, int64_t batch = 12);
+  Job job(int rank = 0, Task task = Task::train) const;
+  Result run() const;
+  std::string describe() const;
+
+  std::shared_ptr<const Model> model;
+  Strategy strategy;
+  int ranks = 1;
+  int threads = 1;
+  TrainingSettings settings;
+  std::shared_ptr<const Samples> samples;  // the whole run
+  std::shared_ptr<const Samples> held_out;
+  WeightSource source;
+  std::function<void(Programs&, int rank)> tamper = [](Programs&, int) {};
+};
+
+// A seeded draw of stage, ranks, micro-batch, wave, fusion, offloads, recompute levels, slice and threads.
+void draw_strategy(Trial& trial, std::mt19937& random);
+
+// For each op, whether streams and waits put it after op `first` of the same run.
+std::vector<bool> ordered_after(const Program& program, int first);
+
+void check_agreement(const Result& result, const Result& expected, DType type = DType::fp32);
+
+}  // namespace shardwise
