@@ -21,7 +21,7 @@ constexpr int64_t largest_batch = int64_t{1} << 24;
 constexpr double unbounded = std::numeric_limits<double>::infinity();
 
 template <class Test>
-KeyRule rule(std::string demand, Test test) {
+KeyRule rule(std::string demand, const Test& test) {
   return {[test](const Json& value) { return test(value) ? Canonical(value) : std::nullopt; }, std::move(demand)};
 }
 

@@ -118,7 +118,8 @@ std::vector<Recompute> read_recompute(Settings& settings, int blocks) {
 
   std::vector<Recompute> levels(blocks);
   for (int block = 0; block < blocks; ++block) {
-    levels[block] = chosen[block] ? *chosen[block] : settings.get("recompute.level", Recompute::activation);
+    const std::optional<Recompute> level = chosen[block];
+    levels[block] = level ? *level : settings.get("recompute.level", Recompute::activation);
   }
   return levels;
 }

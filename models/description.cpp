@@ -8,17 +8,22 @@
 namespace shardwise {
 namespace {
 
-// transformers' default, 50256, is also found in the files of models with far smaller vocabularies. Those get
-// their last id where that is no byte's, and else none.
+// transformers' default, 50256, is also found in the files of models with far smaller vocabularies. For those, the
+// last id ends a text if it is no byte's, and else nothing does. A folder's own keys are saved as they came.
 std::optional<int32_t> read_end_token(ConfigFile& file, int64_t vocabulary) {
-  constexpr int64_t usual = 50256;
-  const bool chosen = file.overridden("eos_token_id") && file.given("eos_token_id");
-  const int64_t stated = file.integer("eos_token_id", usual, 0, chosen ? vocabulary - 1 : INT32_MAX);
+  constexpr const char* key = "eos_token_id";
+  Json stated = file.values().value(key, Json(50256));
+  if (stated.is_array() && !stated.empty()) stated = Json(stated.front());
+  if (stated.is_null()) return std::nullopt;
+  const int64_t id = as_integer(stated).value_or(-1);
+  if (id < 0 || (id >= vocabulary && file.overridden(key))) {
+    file.reject(key, fmt::format("it must be a whole number from 0 to {}.", vocabulary - 1));
+  }
   std::optional<int32_t> token;
-  if (stated < vocabulary || vocabulary > 256) token = static_cast<int32_t>(std::min(stated, vocabulary - 1));
-  const Json stored = token ? Json(*token) : Json();
-  file.set("eos_token_id", stored);
-  if (file.integer("bos_token_id", usual, 0, INT32_MAX) >= vocabulary) file.set("bos_token_id", stored);
+  if (id < vocabulary || vocabulary > 256) token = static_cast<int32_t>(std::min(id, vocabulary - 1));
+  for (const char* special : {"bos_token_id", key}) {
+    if (file.fresh() && !file.overridden(special)) file.set(special, token ? Json(*token) : Json());
+  }
   return token;
 }
 
@@ -29,7 +34,8 @@ ModelDescription describe_model(const std::optional<Path>& folder, ModelOverride
   file.choice("model_type", "gpt2", {"gpt2"});
   const Gpt2Config config = read_gpt2_config(file);
   const std::optional<int32_t> end_token = read_end_token(file, config.vocabulary);
-  file.allow({"architectures", "dtype", "pad_token_id", "torch_dtype", "transformers_version", "use_cache"});
+  file.allow({"architectures", "bos_token_id", "dtype", "eos_token_id", "pad_token_id", "torch_dtype",
+              "transformers_version", "use_cache"});
   file.check_overrides();
 
   Model model = make_gpt2(config);

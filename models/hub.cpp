@@ -38,7 +38,7 @@ std::optional<Path> find_model_folder(const std::string& path_or_name) {
   if (const size_t slash = entry.find('/'); slash != std::string::npos) entry.replace(slash, 1, "--");
   std::string commit;
   std::ifstream(cache_root() / entry / "refs/main") >> commit;
-  const Path snapshot = cache_root() / entry / "snapshots" / commit;
+  Path snapshot = cache_root() / entry / "snapshots" / commit;
   if (!is_hub_name(commit) || !is_directory(snapshot, ignored)) return std::nullopt;
   return snapshot;
 }

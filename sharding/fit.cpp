@@ -64,7 +64,7 @@ std::vector<Candidate> candidates(const Job& job) {
   }
   all.erase(all.begin());
   std::erase_if(all, [](const Candidate& c) { return c.strategy.offload_parameters && c.strategy.stage < 3; });
-  std::ranges::stable_sort(all, {}, &Candidate::price);
+  std::ranges::sort(all, {}, [](const Candidate& c) { return std::pair(c.price, c.turned.to_ulong()); });
   return all;
 }
 

@@ -9,13 +9,23 @@ Gradients::Gradients(Draft& draft, const Region& squares)
     : draft_(draft),
       job_(draft.job),
       optimizer_(draft.plan, draft.optimizer_space, job_.strategy.slice),
-      // One rank's shard is the whole, so backward can add straight to it.
-      keeps_whole_(job_.strategy.stage < 2 || (job_.ranks == 1 && !job_.strategy.offload_optimizer)),
+      // One rank sends nothing at any stage: backward adds straight to its sums, unless those are on the host.
+      keeps_whole_(job_.ranks == 1 ? !job_.strategy.offload_optimizer : job_.strategy.stage < 2),
       squares_(squares),
       whole_(draft.buckets.size()),
       owned_(draft.buckets.size()) {}
 
+void Gradients::fetch_parked(int unit) {
+  for (const int index : job_.layout.units[unit].buckets) {
+    Region& whole = whole_[index];
+    if (whole.space != Space::host) continue;
+    whole = copy_across(draft_.plan, "fetch gradient of " + job_.layout.buckets[index].name, Purpose::gradients, whole);
+  }
+}
+
 std::vector<Region> Gradients::open(int unit) {
+  fetch_parked(unit);
+  if (unit > 0) fetch_parked(unit - 1);  // during this unit's backward
   std::vector<Region> regions;
   for (const int index : job_.layout.units[unit].buckets) {
     const Bucket& bucket = job_.layout.buckets[index];
@@ -29,12 +39,18 @@ std::vector<Region> Gradients::open(int unit) {
 }
 
 void Gradients::close(int unit, bool last_wave) {
-  if (keeps_whole_ && !last_wave) return;
   for (const int index : job_.layout.units[unit].buckets | std::views::reverse) {
-    if (job_.layout.buckets[index].first_unit != unit) continue;
-    reduce(index);
-    if (last_wave) add_squares(index);
-    in_flight_.push_back(std::exchange(whole_[index], {}));
+    const Bucket& bucket = job_.layout.buckets[index];
+    if (bucket.first_unit != unit) continue;
+    Region& whole = whole_[index];
+    if (last_wave || !keeps_whole_) {
+      reduce(index);
+      if (last_wave) add_squares(index);
+      in_flight_.push_back(std::exchange(whole, {}));
+    } else if (job_.strategy.offload_optimizer) {
+      in_flight_.push_back(whole);
+      whole = copy_across(draft_.plan, "park gradient of " + bucket.name, Purpose::gradients, whole);
+    }
   }
   if (unit == 0) in_flight_.insert(in_flight_.end(), {std::exchange(outgoing_, {}), std::exchange(incoming_, {})});
 }

@@ -8,7 +8,8 @@
 
 namespace shardwise {
 
-// Stages 0 and 1 add up whole gradients on each rank, and reduce them once, in the last wave.
+// Stages 0 and 1 add up whole gradients on each rank, and reduce them once, in the last wave. With an offloaded
+// optimizer, they wait on the host between waves.
 // Stages 2 and 3 reduce in every wave, and only the owner's sum outlives it.
 class Gradients {
  public:
@@ -27,6 +28,7 @@ class Gradients {
   void update(const Region& device_verdict);
 
  private:
+  void fetch_parked(int unit);
   void reduce(int bucket);
   void exchange(const Bucket& bucket, const Region& sum, const Region& whole, bool accumulate);
   void add_squares(int bucket);

@@ -56,7 +56,8 @@ std::vector<Group> with_small_groups_joined(const std::vector<Group>& groups, in
 }
 
 Bucket bucket_of(Group group, const Model& model, int ranks) {
-  std::ranges::stable_partition(group.parameters, [&](int index) { return model.parameters[index].decays(); });
+  std::ranges::sort(group.parameters, {},
+                    [&](int index) { return std::pair(!model.parameters[index].decays(), index); });
   Bucket bucket{.name = group.name, .first_unit = group.first_unit};
   int64_t end = 0;
   for (const int index : group.parameters) {

@@ -8,7 +8,7 @@ import statistics
 import subprocess
 import tempfile
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
@@ -34,7 +34,8 @@ GPT2: Config = {
 class Measurement:
     tokens_per_s: float
     peak_rss_bytes: int
-    plan: Config
+    plan: Config = field(default_factory=dict)
+    best_tokens_per_s: float = 0  # of the fastest step
 
 
 def output_of(command: Sequence[str | Path]) -> str:
@@ -63,13 +64,15 @@ def measure(command: str, settings: dict[str, Any], steps: int, ranks: int = RAN
         assignments = {**paths, "max_steps": steps + 1, "save_dtype": "bf16", **settings}
         shardwise(command, GPT2, *(f"--set={key}={json.dumps(v)}" for key, v in assignments.items()), ranks=ranks)
         summary = json.loads((folder / ("summary.json" if command == "train" else "eval.json")).read_text())
-        speed = summary["measured"]["tokens_per_s"]
+        speeds = [summary["measured"]["tokens_per_s"]]
         if command == "train":
             lines = [json.loads(line) for line in (folder / "metrics.jsonl").read_text().splitlines()]
             if any(line.get("skipped") for line in lines):
                 raise SystemExit("a step was skipped, so the run did less work than it should")
-            speed = statistics.median(line["tokens_per_s"] for line in lines[1:])
-        return Measurement(speed, summary["measured"]["peak_rss_bytes"], summary["plan"])
+            speeds = [line["tokens_per_s"] for line in lines[1:]]
+        return Measurement(
+            statistics.median(speeds), summary["measured"]["peak_rss_bytes"], summary["plan"], max(speeds)
+        )
 
 
 def has_bf16() -> bool:

@@ -2,7 +2,6 @@
 """What each way of saving memory saves and costs, on GPT-2 124M; or, with --large, GPT-2 774M in 1 GiB."""
 
 import argparse
-import statistics
 import sys
 from typing import Any
 
@@ -28,10 +27,9 @@ LARGE = {"GPT-2 774M": {"model": {"n_embd": 1280, "n_layer": 36, "n_head": 20}, 
 def row(name: str, runs: list[Measurement], baseline: list[Measurement]) -> list[str]:
     plan = runs[0].plan
     sizes = [plan["device"]["activations"], plan["device_bytes"], plan["host_bytes"], runs[0].peak_rss_bytes]
-    speed = statistics.median(run.tokens_per_s for run in runs)
-    times = [base.tokens_per_s / run.tokens_per_s for run, base in zip(runs, baseline, strict=True)]
-    spread = f"{statistics.median(times):.2f}x ({min(times):.2f} to {max(times):.2f})"
-    return [name, *(f"{size / MIB:.0f}" for size in sizes), f"{speed:.0f}", spread]
+    # Other work on the machine only ever slows a step, so the fastest is the steadiest figure.
+    speed, baseline_speed = (max(run.best_tokens_per_s for run in group) for group in (runs, baseline))
+    return [name, *(f"{size / MIB:.0f}" for size in sizes), f"{speed:.0f}", f"{baseline_speed / speed:.3f}x"]
 
 
 def main() -> None:
@@ -46,7 +44,7 @@ def main() -> None:
     for name in list(variants) * (1 if arguments.large else arguments.rounds):
         command = "eval" if name == "evaluation" else "train"
         runs[name].append(measure(command, {"bf16.enabled": True, **variants[name]}, arguments.steps))
-        print(f"{name}: {runs[name][-1].tokens_per_s:.0f} tokens/s", file=sys.stderr)
+        print(f"{name}: {runs[name][-1].best_tokens_per_s:.0f} tokens/s", file=sys.stderr)
     print(f"{describe_machine()}; sizes in MiB per rank")
     header = ["bf16, stage 3", "activations", "device arena", "host arena", "peak RSS", "tokens/s", "time per token"]
     print_table(header, [row(name, runs[name], next(iter(runs.values()))) for name in runs])

@@ -18,7 +18,7 @@ def run(contender: str, precision: str, steps: int) -> Measurement:
         return measure("train", settings, steps)
     torchrun = [sys.executable, "-m", "torch.distributed.run", f"--nproc-per-node={RANKS}", "--master-addr=127.0.0.1"]
     output = output_of([*torchrun, Path(__file__).with_name("peer.py"), contender, precision, str(steps)])
-    return Measurement(**json.loads(output.splitlines()[-1]), plan={})
+    return Measurement(**json.loads(output.splitlines()[-1]))
 
 
 def main() -> None:

@@ -30,11 +30,13 @@ TEST_CASE("the default GPT-2 has the published size") {
 TEST_CASE("a fresh model has no dropout and a folder's has transformers' default") {
   CHECK(fresh(Json::object()).config["attn_pdrop"] == 0);
   const Scratch folder;
-  folder.write("config.json", R"({"model_type": "gpt2", "resid_pdrop": 0.2, "own_key": 3})");
+  folder.write("config.json",
+               R"({"model_type": "gpt2", "resid_pdrop": 0.2, "own_key": 3, "vocab_size": 300, "eos_token_id": 50256})");
   const Json config = describe_model(folder.path(), {}).config;
   CHECK(config["attn_pdrop"] == 0.1);
   CHECK(config["resid_pdrop"] == 0.2);
   CHECK(config["own_key"] == 3);
+  CHECK(config["eos_token_id"] == 50256);
 }
 
 TEST_CASE("fresh weights are drawn as transformers draws them") {
@@ -71,6 +73,9 @@ TEST_CASE("fresh weights are drawn as transformers draws them") {
 TEST_CASE("the end token lies in the vocabulary") {
   CHECK(fresh(Json::object()).end_token == 50256);
   CHECK(fresh({{"vocab_size", 257}}).end_token == 256);
+  CHECK(fresh({{"vocab_size", 257}}).config["eos_token_id"] == 256);
+  CHECK(fresh({{"eos_token_id", nullptr}}).end_token == std::nullopt);
+  CHECK(fresh({{"eos_token_id", {7, 8}}}).end_token == 7);
   CHECK(fresh({{"vocab_size", 256}}).end_token == std::nullopt);
   CHECK(fresh({{"vocab_size", 256}, {"eos_token_id", 10}}).end_token == 10);
 }

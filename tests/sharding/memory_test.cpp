@@ -180,6 +180,17 @@ TEST_CASE("offload moves the state to the host and evaluation has none of it") {
   }
 }
 
+TEST_CASE("with an offloaded optimizer the device's gradients do not grow with depth at any stage") {
+  const int ranks = GENERATE(1, 4);
+  const int stage = GENERATE(0, 1, 2, 3);
+  const auto gradients = [&](int64_t blocks) {
+    Trial trial = large({.blocks = blocks}).on(ranks, stage, 1, 12);
+    trial.strategy.offload_optimizer = true;
+    return on_device(trial)[Purpose::gradients];
+  };
+  CHECK(gradients(48) == gradients(12));
+}
+
 TEST_CASE("GPT-2 774M plans into a device arena of 1 GiB") {
   Trial trial = large({.width = 1280, .inner_width = 5120, .blocks = 36, .heads = 20}).on(GENERATE(1, 2), 3, 1, 4);
   trial.strategy.offload_optimizer = trial.strategy.offload_parameters = true;

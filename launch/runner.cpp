@@ -1,0 +1,95 @@
+#include "launch/runner.h"
+
+#include "data/byte_tokenizer.h"
+#include "launch/memory_check.h"
+#include "launch/report.h"
+#include "runtime/text.h"
+
+namespace shardwise {
+
+Runner::Runner(const Request& request, Communicator& communicator, Console& console)
+    : communicator_(communicator), console_(console), cores_(share_cores(communicator)) {
+  together(communicator_, [&] {
+    setup_ = std::make_unique<Setup>(request, communicator_.rank(), communicator_.ranks(), cores_.threads);
+    const ModelDescription& description = setup_->description;
+    if (description.folder) stored_ = std::make_unique<StoredWeights>(*description.folder, description);
+    save_type_ = setup_->save_type.value_or(stored_ ? stored_->type() : DType::fp32);
+    setup_->settings.resolve("save_dtype", name_of(save_type_));
+    programs_ = compile(*setup_->job);
+    forecast_ = programs_.forecast();
+  });
+}
+
+void Runner::check(const Samples* run) {
+  together(communicator_, [&] {
+    const std::optional<FreeMemory> free = free_memory();
+    const int64_t neighbours = std::ssize(communicator_.neighbours());
+    check_memory(*setup_, forecast_.memory, free ? std::optional(HostMemory{*free, neighbours}) : std::nullopt);
+  });
+  together(communicator_, [&] {
+    const Data& data = setup_->data;
+    if (run != nullptr) data.train->check(*run, communicator_.rank(), communicator_.ranks());
+    if (data.eval) data.eval->check(*data.eval, communicator_.rank(), communicator_.ranks());
+  });
+}
+
+Engine& Runner::start() {
+  console_.line(describe_setup(*setup_));
+  console_.line(fmt::format("{:<10} {} per rank", "memory", arena_sizes(forecast_.memory)));
+  together(communicator_, [&] {
+    device_ = make_cpu_device(setup_->threads);
+    engine_ = std::make_unique<Engine>(*setup_->job, std::move(programs_), *device_, communicator_);
+  });
+  warn();
+  engine_->load(stored_ ? stored_->source() : fresh_weights(setup_->description.model, setup_->training.seed));
+  return *engine_;
+}
+
+void Runner::warn() {
+  const int64_t idle = largest_over_ranks(communicator_, cores_.idle_cores);
+  if (idle > 0 && !environment("OMPI_COMM_WORLD_SIZE").empty()) {
+    console_.warning(fmt::format(
+        "the ranks are bound so that {} on a host will stay idle. To use them all, pass `--bind-to none` to mpirun.",
+        counted(idle, "core")));
+  }
+  const Strategy& strategy = setup_->job->strategy;
+  const bool offloads = strategy.offload_optimizer || strategy.offload_parameters || strategy.offload_activations;
+  const Arena& host = engine_->arena(Space::host);
+  if (largest_over_ranks(communicator_, offloads && !host.pinned ? 1 : 0) > 0) {
+    console_.warning(
+        fmt::format("the system would not lock the host arena's {} (see `ulimit -l`).\n"
+                    "The run goes on, but that memory may be swapped out.",
+                    format_bytes(host.bytes)));
+  }
+  if (stored_ && !stored_->unused().empty()) {
+    console_.warning(fmt::format("the model has no use for {} in its folder, such as {}.",
+                                 counted(std::ssize(stored_->unused()), "tensor"), stored_->unused().front()));
+  }
+}
+
+void Runner::save(const Path* folder) {
+  if (folder == nullptr) return engine_->save({});
+  const ModelDescription& description = setup_->description;
+  SafetensorsWriter writer(*folder / "model.safetensors",
+                           stored_ ? stored_->parameters() : description.model.parameters, save_type_);
+  engine_->save(std::bind_front(&SafetensorsWriter::write, &writer));
+  writer.finish();
+  write_model_config(*folder, description, save_type_);
+  if (setup_->data.byte_tokenizer) {
+    write_byte_tokenizer(*folder, description.end_token, description.context);
+  } else if (description.folder) {
+    copy_tokenizer(*description.folder, *folder);
+  }
+}
+
+Json Runner::summary(const Traffic& traffic, int64_t steps, double tokens_per_second) const {
+  const auto largest = [&](int64_t value) { return largest_over_ranks(communicator_, value); };
+  Json measured = {{"tokens_per_s", tokens_per_second}};
+  measured["peak_rss_bytes"] = largest(peak_resident_bytes());
+  measured["collectives_per_step"] = largest(traffic.collectives);
+  measured["bytes_sent_per_step"] = largest(traffic.bytes_sent);
+  measured["optimizer_launches_per_step"] = largest(device_->optimizer_launches() / steps);
+  return {{"plan", plan_json(*setup_, forecast_)}, {"measured", measured}};
+}
+
+}  // namespace shardwise

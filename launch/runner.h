@@ -1,0 +1,46 @@
+// What train and eval share: from the configs to an engine with its weights loaded, and what came of it.
+#pragma once
+
+#include <cstdint>
+#include <memory>
+
+#include "launch/console.h"
+#include "launch/setup.h"
+#include "models/folder.h"
+#include "runtime/cpu/cores.h"
+
+namespace shardwise {
+
+// Every rank makes every call, in the order in which they stand here.
+class Runner {
+ public:
+  // Reads the configs and the files' headers, and writes the plans.
+  Runner(const Request& request, Communicator& communicator, Console& console);
+
+  const Setup& setup() const { return *setup_; }
+
+  // Checks the memory and the data. `run` is what will be read of the training set, if that is opened.
+  void check(const Samples* run);
+  // Says what was decided, allocates, and loads the weights.
+  Engine& start();
+  // Rank 0 passes the folder to fill; the others only send their shards.
+  void save(const Path* folder);
+  // The plan beside what the system and the communicator counted, each for the largest rank.
+  Json summary(const Traffic& traffic, int64_t steps, double tokens_per_second) const;
+
+ private:
+  void warn();
+
+  Communicator& communicator_;
+  Console& console_;
+  CoreShare cores_;
+  std::unique_ptr<Setup> setup_;
+  std::unique_ptr<StoredWeights> stored_;
+  DType save_type_ = DType::fp32;
+  Programs programs_;
+  Forecast forecast_;
+  std::unique_ptr<Device> device_;
+  std::unique_ptr<Engine> engine_;
+};
+
+}  // namespace shardwise
