@@ -17,7 +17,7 @@ function(shardwise_tests name folder)
 endfunction()
 
 shardwise_tests(plan runtime plan_test.cpp executor_test.cpp)
-shardwise_tests(kernels runtime/kernels attention_test.cpp layers_test.cpp optimizer_test.cpp)
+shardwise_tests(kernels runtime/kernels attention_test.cpp layers_test.cpp matmul_test.cpp optimizer_test.cpp)
 shardwise_tests(system runtime cores_test.cpp files_test.cpp)
 shardwise_tests(sharding sharding
   gradients_test.cpp memory_test.cpp races_test.cpp schedules_test.cpp strategies_test.cpp thread_ranks.cpp trial.cpp)

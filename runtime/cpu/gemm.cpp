@@ -1,6 +1,7 @@
 #include "runtime/cpu/gemm.h"
 
 #include <array>
+#include <bit>
 #include <map>
 #include <oneapi/dnnl/dnnl.hpp>
 
@@ -56,10 +57,30 @@ Prepared prepare(const dnnl::engine& engine, const Tensor& out, const Factor& a,
   return prepared;
 }
 
-// A single row or column has no stride to speak of, and oneDNN would guess its layout from the one given.
+// A contiguous vector is described in one way, however it is stored: oneDNN guesses layouts from strides.
 Factor canonical(const Factor& factor) {
   if (factor.stored.rows > 1 && factor.stored.stride > 1) return factor;
   return {factor.stored.reshaped(factor.rows(), factor.columns()), false};
+}
+
+// One column of a wider matrix. oneDNN 3.7 ignores its stride, and returns a wrong product without a word.
+bool is_strided_vector(const Tensor& tensor) { return tensor.columns == 1 && tensor.rows > 1 && tensor.stride > 1; }
+
+float element(const Factor& factor, int64_t row, int64_t column) {
+  if (factor.transposed) std::swap(row, column);
+  if (factor.stored.type == DType::fp32) return factor.stored.row<float>(row)[column];
+  return std::bit_cast<float>(uint32_t{factor.stored.row<uint16_t>(row)[column]} << 16);
+}
+
+// Only for products with such a vector, which are a thin edge of a larger one.
+void multiply_plainly(const Tensor& out, const Factor& a, const Factor& b, bool accumulate) {
+  for (int64_t row = 0; row < out.rows; ++row) {
+    for (int64_t column = 0; column < out.columns; ++column) {
+      double sum = accumulate ? out.row<float>(row)[column] : 0;
+      for (int64_t k = 0; k < a.columns(); ++k) sum += element(a, row, k) * element(b, k, column);
+      out.row<float>(row)[column] = static_cast<float>(sum);
+    }
+  }
 }
 
 }  // namespace
@@ -89,6 +110,9 @@ Gemm::Gemm() : cache_(std::make_unique<Cache>()) { dnnl::set_primitive_cache_cap
 Gemm::~Gemm() = default;
 
 void Gemm::multiply(const Tensor& out, const Factor& a, const Factor& b, bool accumulate, const Tensor& scratch) {
+  if (is_strided_vector(out) || is_strided_vector(a.stored) || is_strided_vector(b.stored)) {
+    return multiply_plainly(out, a, b, accumulate);
+  }
   const Cache::Shape shape{out.rows,        out.columns,           a.columns(),       out.stride,
                            a.stored.stride, b.stored.stride,       int{a.transposed}, int{b.transposed},
                            int{accumulate}, size_of(a.stored.type)};

@@ -43,44 +43,6 @@ Values plus_derivative(Values start, Values& variables, const std::function<doub
 
 }  // namespace
 
-TEST_CASE("matmul") {
-  const DType type = any_float_type();
-  using Shape = std::array<int64_t, 3>;
-  const Shape shape = GENERATE(Shape{1, 1, 1}, Shape{1, 37, 5}, Shape{37, 1, 5}, Shape{6, 37, 1}, Shape{1, 1, 9},
-                               Shape{13, 63, 21}, Shape{257, 385, 17}, Shape{1030, 2310, 3}, Shape{9, 20, 1100});
-  const int64_t rows = shape[0];
-  const int64_t columns = shape[1];
-  const int64_t depth = shape[2];
-  Bench bench;
-  for (int variant = 0; variant < 4; ++variant) {
-    const bool accumulate = variant == 1 || (variant == 3 && depth % 2 == 1);
-    const Product product{.transpose_a = variant % 2 == 1,
-                          .transpose_b = variant >= 2,
-                          .accumulate = accumulate,
-                          .bias = variant == 0 ? bench.random(type, 1, columns) : Tensor{}};
-    CAPTURE(name_of(type), rows, columns, depth, variant);
-    // `a` is a window into wider rows, as the logits' gradient is.
-    const Tensor wide = product.transpose_a ? bench.random(type, depth, rows + 3) : bench.random(type, rows, depth + 3);
-    const Tensor b = product.transpose_b ? bench.random(type, columns, depth) : bench.random(type, depth, columns);
-    const Tensor out = accumulate ? bench.random(DType::fp32, rows, columns) : bench.empty(type, rows, columns);
-    Values expected = accumulate ? bench.values(out) : Values(rows * columns);
-    const Values left = bench.values(wide);
-    const Values right = bench.values(b);
-    const Values bias = product.bias ? bench.values(product.bias) : Values(columns);
-    for (int64_t i = 0; i < rows * columns; ++i) {
-      const int64_t r = i / columns;
-      const int64_t c = i % columns;
-      expected[i] += bias[c];
-      for (int64_t k = 0; k < depth; ++k) {
-        expected[i] += left[product.transpose_a ? k * wide.columns + r : r * wide.columns + k] *
-                       right[product.transpose_b ? c * depth + k : k * columns + c];
-      }
-    }
-    bench.run([&](Kernels& kernels) { kernels.matmul(out, wide.column_range(0, wide.columns - 3), b, product); });
-    bench.check(out, expected);
-  }
-}
-
 TEST_CASE("conversion rounds to nearest even and keeps NaN and infinity") {
   const DType type = any_float_type();
   Bench bench;
