@@ -63,8 +63,8 @@ TEST_CASE("tasks that MPI cannot see are refused") {
 TEST_CASE("ranks with different strategies are refused") {
   const Scratch scratch;
   const Words arguments{"train", "tied/config.json", "--set", "output_dir=" + scratch.path().string()};
-  const Words other{"--set", "zero_optimization.stage=3", ":", "-np", "1"};
-  check_refused(run_process(launcher(1) + arguments + other + launcher(0) + arguments), {"rank 1", "same configs"});
+  const Words odd_launcher = launcher_with_odd_rank(R"(set -- "$@" --set zero_optimization.stage=3)");
+  check_refused(run_process(odd_launcher + arguments), {"rank 1", "same configs"});
 }
 
 }  // namespace shardwise

@@ -164,12 +164,10 @@ TEST_CASE("fp16 finds its loss scale") {
 
 TEST_CASE("a write that fails ends every rank and leaves no final") {
   const Scratch scratch;
-  const Words limited{"-np", "1", "prlimit", "--fsize=20000"};  // on rank 0; its shared memory would count too
-  const Words arguments =
-      tied() + Words{"--set", "output_dir=" + scratch.path().string(), "--set", "zero_optimization.stage=3"};
-  Words command = launcher(1, Words{"--mca", "btl", "self,tcp", "--mca", "btl_tcp_if_include", "lo"} + limited +
-                                  launcher(0) + arguments + Words{":"});
-  const Exit exit = run_process(command + arguments);
+  // Rank 0 may write only small files. That would include the shared memory of MPI, so the ranks use loopback.
+  const Words settings{"--set", "output_dir=" + scratch.path().string(), "--set", "zero_optimization.stage=3"};
+  const Words loopback{"--mca", "btl", "self,tcp", "--mca", "btl_tcp_if_include", "lo"};
+  const Exit exit = run_process(launcher_with_odd_rank("ulimit -f 40", loopback) + tied() + settings);
   CHECK(exit.status == 1);
   check_mentions(exit.output, {"error: rank 0", "model.safetensors: cannot write"});
   CHECK_FALSE(exists(scratch / "final"));

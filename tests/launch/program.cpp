@@ -54,6 +54,13 @@ Words launcher(int ranks, const Words& mpirun_flags) {
          mpirun_flags + Words{"-np", std::to_string(ranks), PROGRAM};
 }
 
+Words launcher_with_odd_rank(const std::string& prelude, const Words& mpirun_flags) {
+  Words command = launcher(2, mpirun_flags);
+  command.pop_back();
+  return command + Words{"sh", "-c",
+                         R"(if [ "$OMPI_COMM_WORLD_RANK" = 0 ]; then )" + prelude + R"(; fi; exec "$0" "$@")", PROGRAM};
+}
+
 Words operator+(Words first, const Words& second) {
   first.insert(first.end(), second.begin(), second.end());
   return first;
