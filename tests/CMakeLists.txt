@@ -6,6 +6,9 @@ add_library(test_support STATIC support/folders.cpp support/main.cpp)
 target_include_directories(test_support PUBLIC ${CMAKE_CURRENT_SOURCE_DIR})
 target_link_libraries(test_support PUBLIC shardwise_runtime Catch2::Catch2)
 target_compile_definitions(test_support PRIVATE FIXTURES="${CMAKE_CURRENT_SOURCE_DIR}/fixtures")
+if(SHARDWISE_SANITIZE AND CMAKE_CXX_COMPILER_ID STREQUAL "GNU")
+  target_compile_options(test_support PRIVATE -Wno-maybe-uninitialized)  # raised inside std::regex
+endif()
 # Catch2's macros are slow to optimise, and the time of a test is spent in the product.
 add_compile_options(-O1)
 
@@ -13,7 +16,7 @@ function(shardwise_tests name folder)
   list(TRANSFORM ARGN PREPEND ${folder}/)
   add_executable(${name}_tests ${ARGN})
   target_link_libraries(${name}_tests PRIVATE test_support)
-  catch_discover_tests(${name}_tests TEST_PREFIX "${name}: " PROPERTIES TIMEOUT 900)
+  catch_discover_tests(${name}_tests TEST_PREFIX "${name}/" PROPERTIES TIMEOUT 900)
 endfunction()
 
 shardwise_tests(plan runtime plan_test.cpp executor_test.cpp)
@@ -35,7 +38,7 @@ target_compile_definitions(launch_tests PRIVATE
 add_dependencies(launch_tests shardwise)
 
 # The same again as a processor without AVX-512 runs it.
-add_test(NAME "kernels: all, with AVX2 only" COMMAND kernels_tests)
-add_test(NAME "launch: PyTorch's numbers, with AVX2 only" COMMAND launch_tests "[any processor]")
-set_tests_properties("kernels: all, with AVX2 only" "launch: PyTorch's numbers, with AVX2 only"
+add_test(NAME "kernels/all, with AVX2 only" COMMAND kernels_tests)
+add_test(NAME "launch/PyTorch's numbers, with AVX2 only" COMMAND launch_tests "[any processor]")
+set_tests_properties("kernels/all, with AVX2 only" "launch/PyTorch's numbers, with AVX2 only"
   PROPERTIES ENVIRONMENT ONEDNN_MAX_CPU_ISA=AVX2 TIMEOUT 900)

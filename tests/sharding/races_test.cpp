@@ -49,7 +49,8 @@ Program with_poisoned_deaths(const Plan& plan) {
   for (Buffer& buffer : poisoned.buffers) buffer.first_op = buffer.last_op = -1;
   std::multimap<int, int> deaths;
   for (int index = 0; index < std::ssize(plan.buffers); ++index) {
-    if (!plan.buffers[index].lasting) deaths.emplace(plan.buffers[index].last_op, index);
+    if (!plan.buffers[index].lasting && plan.buffers[index].bytes > 0)
+      deaths.emplace(plan.buffers[index].last_op, index);
   }
   for (int op = 0; op < std::ssize(plan.ops); ++op) {
     if (op == plan.result_op) poisoned.result_op = static_cast<int>(poisoned.ops.size());
