@@ -44,6 +44,14 @@ bool looks_wider_than_uint16(std::string_view bytes) {
   return real_values >= enough && real_values >= std::ssize(bytes) / 16;
 }
 
+// Real ids bring bytes of every value.
+bool looks_like_text(std::string_view bytes) {
+  const auto plain = [](unsigned char byte) {
+    return (byte >= ' ' && byte < 127) || byte == '\n' || byte == '\r' || byte == '\t';
+  };
+  return bytes.size() >= 256 && std::ranges::all_of(bytes, plain);
+}
+
 }  // namespace
 
 TokenFile::TokenFile(const Path& path, const DataOptions& options)
@@ -86,6 +94,10 @@ void TokenFile::open_bare() {
         "{}: has a Megatron .idx beside it, and shardwise does not read that format. If its ids are uint16, link "
         "it under another name.",
         path().string());
+  }
+  if (looks_like_text(data_.substr(0, inspected_bytes))) {
+    refuse("{}: holds text, but a .bin file is read as uint16 ids. Give it another ending, such as .txt.",
+           path().string());
   }
   if (data_.size() % 2 != 0)
     refuse("{}: has an odd number of bytes, but a .bin file holds uint16 ids.", path().string());

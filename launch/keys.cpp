@@ -123,6 +123,11 @@ KeyRule unsupported() {
   });
 }
 
+KeyRule old_spelling(const std::string& replacement) {
+  return rule(fmt::format("that is an old spelling. Write {} instead.", replacement),
+              [](const Json& /*value*/) { return false; });
+}
+
 void add(Keys& keys, const std::string& section, std::initializer_list<const char*> names, const KeyRule& shared) {
   for (const char* name : names) keys[section + name] = shared;
 }
@@ -251,6 +256,9 @@ void add_unsupported_keys(Keys& keys) {
   add(keys, "zero_optimization.",
       {"zenflow", "zero_quantized_gradients", "zero_quantized_nontrainable_weights", "zero_quantized_weights"},
       unsupported());
+  keys["bfloat16"] = old_spelling("bf16");
+  keys["zero_optimization.cpu_offload"] = old_spelling(R"("offload_optimizer": {"device": "cpu"})");
+  keys["zero_optimization.cpu_offload_param"] = old_spelling(R"("offload_param": {"device": "cpu"})");
   keys["sequence_parallel_size"] = only(1, "shardwise does not split sequences.");
   keys["gradient_allreduce_op"] = only("mean", "shardwise averages gradients.");
 }

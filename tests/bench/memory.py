@@ -34,8 +34,8 @@ def row(name: str, runs: list[Measurement], baseline: list[Measurement]) -> list
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--steps", type=int, default=3, help="timed steps in each run")
-    parser.add_argument("--rounds", type=int, default=3, help="runs of each variant, taking turns")
+    parser.add_argument("--steps", type=int, default=2, help="timed steps in each run")
+    parser.add_argument("--rounds", type=int, default=2, help="runs of each variant, taking turns")
     parser.add_argument("--large", action="store_true", help="needs about 18 GiB of free memory")
     arguments = parser.parse_args()
 

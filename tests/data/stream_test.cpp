@@ -72,6 +72,7 @@ TEST_CASE("F36 F37: a file that would be misread is refused by name") {
   check("header.bin", llmc_header(20240520, 1, 9).substr(0, 100), "header");
   check("version.bin", llmc_header(20240520, 2, 0), "version 2");
   check("odd.bin", "12345678901", "odd number");
+  check("prose.bin", std::string(300, 'a'), "holds text");
   check("short.bin", uint16s({1, 2, 3, 4}), "one sample takes 5");
   check("empty.txt", "", "0 tokens");
   check("letters.txt", "abcde", "needs 256");

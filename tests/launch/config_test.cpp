@@ -62,6 +62,14 @@ TEST_CASE("defaults are DeepSpeed's and the Trainer's") {
   CHECK(setup_of({}, {"bf16.enabled=auto", "fp16.enabled=true"})->job->strategy.type == DType::fp16);
 }
 
+TEST_CASE("the keys of the loss scale reach the scaler") {
+  const LossScaling scaling = setup_of({R"({"fp16": {"enabled": true, "initial_scale_power": 3, "loss_scale_window": 5,
+      "hysteresis": 7, "consecutive_hysteresis": true, "min_loss_scale": 0.5}})"})
+                                  ->training.loss_scaling;
+  CHECK(std::tuple(scaling.dynamic, scaling.initial, scaling.window, scaling.hysteresis, scaling.consecutive_hysteresis,
+                   scaling.minimum) == std::tuple(true, 8, 5, 7, true, 0.5));
+}
+
 TEST_CASE("two batch sizes give the third") {
   const auto sizes = [](const Words& assignments) {
     const auto setup = setup_of({}, assignments);
@@ -109,6 +117,7 @@ TEST_CASE("F25: a misspelt or repeated or mistyped key is refused with its path"
                  {"zero_optimization.stag ", "zero_optimization.stage?"});
   check_mentions(refusal(R"({"optimizer": {"params": {"weight_decy": "auto"}}})"), {"optimizer.params.weight_decay?"});
   check_mentions(refusal(R"({"lr": 1})"), {"optimizer.params.lr?"});
+  check_mentions(refusal(R"({"zero_optimization": {"cpu_offload": true}})"), {"old spelling", "offload_optimizer"});
   check_mentions(refusal(R"({"sede": null})"), {"seed?"});
   check_mentions(refusal(R"({"data.shuffle": true})"), {"cannot be a key"});
   check_mentions(refusal(R"({"fp16": {"enabled": true, "enabled": false}})"), {"fp16.enabled is given twice"});

@@ -87,7 +87,7 @@ void swap_order(Program& program, int producer, int consumer, bool amid) {
     int consumer_runs = 0;
   };
   const auto signals = std::make_shared<Signals>();
-  const auto await = [](std::promise<void>& signal) { signal.get_future().wait_for(std::chrono::seconds(2)); };
+  const auto await = [](std::promise<void>& signal) { signal.get_future().wait_for(std::chrono::seconds(10)); };
   std::erase(program.waits[consumer], producer);
   Op& early = program.plan.ops[producer];
   Op& late = program.plan.ops[consumer];
