@@ -35,7 +35,7 @@ class Measurement:
     tokens_per_s: float
     peak_rss_bytes: int
     plan: Config = field(default_factory=dict)
-    best_tokens_per_s: float = 0  # of the fastest step
+    step_speeds: list[float] = field(default_factory=list)
 
 
 def output_of(command: Sequence[str | Path]) -> str:
@@ -70,9 +70,7 @@ def measure(command: str, settings: dict[str, Any], steps: int, ranks: int = RAN
             if any(line.get("skipped") for line in lines):
                 raise SystemExit("a step was skipped, so the run did less work than it should")
             speeds = [line["tokens_per_s"] for line in lines[1:]]
-        return Measurement(
-            statistics.median(speeds), summary["measured"]["peak_rss_bytes"], summary["plan"], max(speeds)
-        )
+        return Measurement(statistics.median(speeds), summary["measured"]["peak_rss_bytes"], summary["plan"], speeds)
 
 
 def has_bf16() -> bool:

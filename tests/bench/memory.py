@@ -3,6 +3,7 @@
 
 import argparse
 import sys
+from concurrent.futures import ThreadPoolExecutor
 from typing import Any
 
 from harness import MIB, Measurement, describe_machine, measure, print_table
@@ -11,11 +12,13 @@ OPTIMIZER = {"zero_optimization.offload_optimizer.device": "cpu"}
 PARAMETERS = {"zero_optimization.offload_param.device": "cpu"}
 EVERYTHING = {"recompute.level": 4, **OPTIMIZER, **PARAMETERS, "offload_activations": True}
 
-# Speeds are given against the first.
-VARIANTS: dict[str, dict[str, Any]] = {
+RECOMPUTE: dict[str, dict[str, Any]] = {
     **{f"recompute level {level}": {"recompute.level": level} for level in range(5)},
     "level 4, 25% of blocks exempt": {"recompute.level": 4, "recompute.no_recompute_layers": [9, 10, 11]},
     "level 4, 50% of blocks exempt": {"recompute.level": 4, "recompute.no_recompute_layers": [6, 7, 8, 9, 10, 11]},
+}
+VARIANTS: dict[str, dict[str, Any]] = {
+    **RECOMPUTE,
     "level 1, one wave a step": {"accumulation_wave": "all"},
     "level 1, optimizer offloaded": OPTIMIZER,
     "level 4, everything offloaded": EVERYTHING,
@@ -24,30 +27,55 @@ VARIANTS: dict[str, dict[str, Any]] = {
 LARGE = {"GPT-2 774M": {"model": {"n_embd": 1280, "n_layer": 36, "n_head": 20}, "memory_limit": "1GiB", **EVERYTHING}}
 
 
-def row(name: str, runs: list[Measurement], baseline: list[Measurement]) -> list[str]:
-    plan = runs[0].plan
-    sizes = [plan["device"]["activations"], plan["device_bytes"], plan["host_bytes"], runs[0].peak_rss_bytes]
-    # Other work on the machine only ever slows a step, so the fastest is the steadiest figure.
-    speed, baseline_speed = (max(run.best_tokens_per_s for run in group) for group in (runs, baseline))
-    return [name, *(f"{size / MIB:.0f}" for size in sizes), f"{speed:.0f}", f"{baseline_speed / speed:.3f}x"]
+def run(name: str, settings: dict[str, Any], steps: int) -> Measurement:
+    result = measure("eval" if name == "evaluation" else "train", {"bf16.enabled": True, **settings}, steps)
+    print(f"{name}: {max(result.step_speeds):.0f} tokens/s", file=sys.stderr)
+    return result
+
+
+def one_at_a_time(variants: dict[str, dict[str, Any]], steps: int, rounds: int) -> None:
+    runs: dict[str, list[Measurement]] = {name: [] for name in variants}
+    for name in list(variants) * rounds:
+        runs[name].append(run(name, variants[name], steps))
+    rows = []
+    for name, group in runs.items():
+        plan = group[0].plan
+        sizes = [plan["device"]["activations"], plan["device_bytes"], plan["host_bytes"], group[0].peak_rss_bytes]
+        # Other work on the machine only ever slows a step, so the fastest is the steadiest figure.
+        speed = max(max(one.step_speeds) for one in group)
+        rows.append([name, *(f"{size / MIB:.0f}" for size in sizes), f"{speed:.0f}"])
+    print_table(["MiB per rank", "activations", "device arena", "host arena", "peak RSS", "tokens/s"], rows)
+
+
+def side_by_side(steps: int) -> None:
+    """Each variant shares the cores with level 0 at the same time, so a slow spell of the machine hits both."""
+    rows = []
+    for name, settings in RECOMPUTE.items():
+        with ThreadPoolExecutor() as pool:
+            pair = [pool.submit(run, name, one, steps + 1) for one in ({"recompute.level": 0}, settings)]
+        # The last step is left out: by then one of the two may have the cores to itself.
+        baseline, variant = (sum(1 / speed for speed in job.result().step_speeds[:-1]) for job in pair)
+        rows.append([name, f"{variant / baseline:.3f}x"])
+        print(*rows[-1], file=sys.stderr)
+    print_table(["side by side", "time against level 0"], rows)
 
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--steps", type=int, default=2, help="timed steps in each run")
     parser.add_argument("--rounds", type=int, default=2, help="runs of each variant, taking turns")
-    parser.add_argument("--large", action="store_true", help="needs about 18 GiB of free memory")
+    mode = parser.add_mutually_exclusive_group()
+    mode.add_argument("--paired", action="store_true", help="the cost of recompute, for a machine of unsteady speed")
+    mode.add_argument("--large", action="store_true", help="needs about 16 GiB of free memory")
     arguments = parser.parse_args()
 
-    variants = LARGE if arguments.large else VARIANTS
-    runs: dict[str, list[Measurement]] = {name: [] for name in variants}
-    for name in list(variants) * (1 if arguments.large else arguments.rounds):
-        command = "eval" if name == "evaluation" else "train"
-        runs[name].append(measure(command, {"bf16.enabled": True, **variants[name]}, arguments.steps))
-        print(f"{name}: {runs[name][-1].best_tokens_per_s:.0f} tokens/s", file=sys.stderr)
-    print(f"{describe_machine()}; sizes in MiB per rank")
-    header = ["bf16, stage 3", "activations", "device arena", "host arena", "peak RSS", "tokens/s", "time per token"]
-    print_table(header, [row(name, runs[name], next(iter(runs.values()))) for name in runs])
+    print(f"{describe_machine()}; bf16 at stage 3")
+    if arguments.paired:
+        side_by_side(arguments.steps)
+    elif arguments.large:
+        one_at_a_time(LARGE, arguments.steps, rounds=1)
+    else:
+        one_at_a_time(VARIANTS, arguments.steps, arguments.rounds)
 
 
 if __name__ == "__main__":
