@@ -1,7 +1,6 @@
 #include "runtime/cpu/gemm.h"
 
 #include <array>
-#include <bit>
 #include <map>
 #include <oneapi/dnnl/dnnl.hpp>
 
@@ -68,8 +67,9 @@ bool is_strided_vector(const Tensor& tensor) { return tensor.columns == 1 && ten
 
 float element(const Factor& factor, int64_t row, int64_t column) {
   if (factor.transposed) std::swap(row, column);
-  if (factor.stored.type == DType::fp32) return factor.stored.row<float>(row)[column];
-  return std::bit_cast<float>(uint32_t{factor.stored.row<uint16_t>(row)[column]} << 16);
+  float value = 0;
+  widen(std::span(&value, 1), factor.stored.column_range(column, 1).row(row), factor.stored.type);
+  return value;
 }
 
 // Only for products with such a vector, which are a thin edge of a larger one.
