@@ -1,9 +1,13 @@
 shardwise_folder(launch
-  commands.cpp console.cpp data_config.cpp keys.cpp memory_check.cpp progress.cpp report.cpp run_folder.cpp runner.cpp
-  settings.cpp setup.cpp strategy_config.cpp training_config.cpp)
+  back_end.cpp commands.cpp console.cpp data_config.cpp hardware.cpp keys.cpp memory_check.cpp progress.cpp report.cpp
+  run_folder.cpp runner.cpp selftest.cpp settings.cpp setup.cpp strategy_config.cpp training_config.cpp)
 target_link_libraries(shardwise_launch PUBLIC shardwise_sharding shardwise_models shardwise_data)
 
-add_executable(shardwise main.cpp)
-target_link_libraries(shardwise PRIVATE shardwise_launch CLI11::CLI11)
-target_compile_definitions(shardwise PRIVATE SHARDWISE_VERSION="${PROJECT_VERSION}")
+add_library(shardwise_main OBJECT main.cpp)  # the emulated program has it too
+target_link_libraries(shardwise_main PUBLIC shardwise_launch CLI11::CLI11)
+add_executable(shardwise)
+target_link_libraries(shardwise PRIVATE shardwise_main)
+if(SHARDWISE_HAS_CUDA)
+  add_dependencies(shardwise shardwise_cuda)
+endif()
 set_target_properties(shardwise PROPERTIES RUNTIME_OUTPUT_DIRECTORY ${PROJECT_BINARY_DIR})

@@ -9,6 +9,7 @@
 #include "launch/report.h"
 #include "launch/run_folder.h"
 #include "launch/runner.h"
+#include "launch/selftest.h"
 #include "runtime/cpu/cores.h"
 #include "runtime/error.h"
 #include "runtime/text.h"
@@ -102,7 +103,7 @@ void plan_command(const Request& request, Communicator& communicator, Console& c
     // Rank 0 is the largest: it alone stages what is saved.
     const Setup setup(request, 0, request.planned_ranks, std::max(1, cores / request.planned_ranks));
     const Forecast planned = forecast(*setup.job);
-    check_memory(setup, planned.memory, std::nullopt);
+    check_memory(setup, planned.memory, {});
     if (request.json)
       return console.line(plan_json(setup, planned).dump(2, ' ', false, Json::error_handler_t::replace));
     console.line(fmt::format("{}\n{:<10} {}\n\n{}", describe_setup(setup), "traffic",
@@ -117,6 +118,7 @@ void run_command(const Request& request, Communicator& communicator, Console& co
     case Command::train: return train_command(request, communicator, console);
     case Command::eval: return eval_command(request, communicator, console);
     case Command::plan: return plan_command(request, communicator, console);
+    case Command::selftest: return selftest_command(request, communicator, console);
   }
 }
 

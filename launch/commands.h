@@ -1,4 +1,4 @@
-// The commands train, eval and plan. Every rank runs them; a failure that all know of is a SharedError.
+// The commands. Every rank runs them; a failure that all know of is a SharedError.
 #pragma once
 
 #include "launch/console.h"

@@ -10,7 +10,7 @@
 
 namespace shardwise {
 
-enum class Command : uint8_t { train, eval, plan };
+enum class Command : uint8_t { train, eval, plan, selftest };
 
 struct Data {
   std::unique_ptr<Dataset> train{};

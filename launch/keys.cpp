@@ -142,6 +142,8 @@ void add_own_keys(Keys& keys) {
   keys["num_train_epochs"] = positive(1e6);
   keys["seed"] = whole(0, std::numeric_limits<int64_t>::max());
   keys["save_dtype"] = float_type();
+  keys["device"] = choice({"cpu", "cuda", "auto"});
+  keys["stall_timeout"] = positive(1e9);
   keys["threads"] = whole(1, 1024);
   keys["accumulation_wave"] = {
       [](const Json& value) { return value == "all" ? Canonical(value) : whole(1, largest_batch).canonical(value); },
@@ -160,7 +162,6 @@ void add_own_keys(Keys& keys) {
   keys["save_steps"] = only(0, no_checkpoints);
   keys["resume_with_changes"] = only(false, no_checkpoints);
   add(keys, "", {"save_minutes", "save_total_limit"}, only(nullptr, no_checkpoints));
-  keys["device"] = only("cpu", "this version runs on the CPU alone.");
   keys["strategy"] = only("manual", "this version does not choose a strategy.");
   keys["reproducible"] = only(false, "this version repeats its bits only under the same strategy and ranks.");
   keys["data.tokenizer"] =

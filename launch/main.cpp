@@ -21,9 +21,11 @@ std::optional<Request> parse_arguments(int count, char** arguments, Console& con
   program.require_subcommand(0, 1);
   const auto add_command = [&](Command command, const char* name, const char* description) {
     CLI::App* parser = program.add_subcommand(name, description);
-    parser->add_option("configs", request.files, "JSON configs; later ones override earlier ones")
-        ->required()
-        ->type_name("FILE");
+    if (command != Command::selftest) {
+      parser->add_option("configs", request.files, "JSON configs; later ones override earlier ones")
+          ->required()
+          ->type_name("FILE");
+    }
     parser->add_option("--set", request.assignments, "Override a key; the value is JSON, or else a string")
         ->type_name("KEY.PATH=VALUE")
         ->allow_extra_args(false);
@@ -37,6 +39,7 @@ std::optional<Request> parse_arguments(int count, char** arguments, Console& con
       ->check(CLI::Range(1, 1 << 14));
   plan->add_flag("--eval", request.plans_evaluation, "Plan an evaluation instead of training");
   plan->add_flag("--json", request.json, "Print JSON");
+  add_command(Command::selftest, "selftest", "Check the kernels, the collectives and training on this hardware");
 
   try {
     program.parse(count, arguments);
@@ -49,7 +52,8 @@ std::optional<Request> parse_arguments(int count, char** arguments, Console& con
     throw SharedError(fmt::format("{}\nRun `shardwise --help` for the commands and their arguments.", error.what()),
                       true);
   }
-  if (program.get_subcommands().empty()) throw SharedError("name a command: train, eval or plan. See --help.", true);
+  if (program.get_subcommands().empty())
+    throw SharedError("name a command: train, eval, plan or selftest. See --help.", true);
   return request;
 }
 

@@ -12,23 +12,49 @@ namespace {
 
 // What a rank comes to hold beside its arenas after start-up: generated code, and the libraries' own buffers.
 constexpr int64_t reserve_bytes = 64 << 20;
+// On a GPU: kernels load when first used, and NCCL connects further channels for longer messages.
+constexpr int64_t gpu_reserve_bytes = 512 << 20;
 
-std::string what_is_exceeded(const Setup& setup, const MemoryUse& memory, const MemoryLimits& limits,
-                             const std::optional<HostMemory>& host) {
+// What the machine leaves for the arenas. Whoever states a memory_limit has chosen the GPU's reserve.
+MemoryLimits limits_of(const Room& room, const MemoryLimits& stated) {
+  MemoryLimits limits;
+  if (room.gpu) limits.device = std::max<int64_t>(0, *room.gpu - (stated.device ? 0 : gpu_reserve_bytes));
+  // On the CPU back end, the device arena is host memory too.
+  if (room.host)
+    (room.gpu ? limits.host : limits.both) = std::max<int64_t>(0, room.host->bytes / room.ranks - reserve_bytes);
+  return limits;
+}
+
+std::optional<int64_t> tighter(std::optional<int64_t> one, std::optional<int64_t> other) {
+  if (one && other) return std::min(one, other);
+  return one ? one : other;
+}
+
+std::string what_is_exceeded(const Setup& setup, const MemoryUse& memory, const Room& room) {
+  const int64_t device = memory[Space::device].arena_bytes;
+  const int64_t host = memory[Space::host].arena_bytes;
   std::string text;
   const auto stated = [&](const char* key, const char* name, int64_t bytes, std::optional<int64_t> limit) {
     if (!limit || bytes <= *limit) return;
     text += fmt::format("{}: {} is {}, but a rank's {} arena needs {}, which is {} more.\n", setup.settings.origin(key),
                         key, format_bytes(*limit), name, format_bytes(bytes), format_bytes(bytes - *limit));
   };
-  stated("memory_limit", "device", memory[Space::device].arena_bytes, limits.device);
-  stated("host_memory_limit", "host", memory[Space::host].arena_bytes, limits.host);
-  const int64_t both = memory[Space::device].arena_bytes + memory[Space::host].arena_bytes;
-  if (host && both > limits.both) {
-    text += fmt::format("a rank's two arenas need {}, but only {} is left for them: {} is free {}, for {}.\n",
-                        format_bytes(both), format_bytes(limits.both.value_or(0)), format_bytes(host->free.bytes),
-                        host->free.set_by_cgroup ? "within this job's cgroup limit" : "on this host",
-                        counted(host->ranks, "rank"));
+  stated("memory_limit", "device", device, setup.limits.device);
+  stated("host_memory_limit", "host", host, setup.limits.host);
+
+  const MemoryLimits left = limits_of(room, setup.limits);
+  if (room.gpu && device > left.device) {
+    text += fmt::format("a rank's device arena needs {}, but only {} is left for it: {} is free on its GPU{}.\n",
+                        format_bytes(device), format_bytes(left.device.value_or(0)), format_bytes(*room.gpu),
+                        setup.limits.device ? "" : ", and without a memory_limit some is kept for CUDA and NCCL");
+  }
+  const int64_t needed = room.gpu ? host : device + host;
+  if (const int64_t limit = tighter(left.host, left.both).value_or(needed); room.host && needed > limit) {
+    text += fmt::format("a rank's {} {}, but only {} is left for {}: {} is free {}, for {}.\n",
+                        room.gpu ? "host arena needs" : "two arenas need", format_bytes(needed), format_bytes(limit),
+                        room.gpu ? "it" : "them", format_bytes(room.host->bytes),
+                        room.host->set_by_cgroup ? "within this job's cgroup limit" : "on this host",
+                        counted(room.ranks, "rank"));
   }
   return text;
 }
@@ -54,12 +80,12 @@ std::string advice(const Setup& setup, const MemoryLimits& limits) {
 
 }  // namespace
 
-void check_memory(const Setup& setup, const MemoryUse& memory, const std::optional<HostMemory>& host) {
-  MemoryLimits limits = setup.limits;
-  // On the CPU back end, the device arena is host memory too.
-  if (host) limits.both = std::max<int64_t>(0, host->free.bytes / host->ranks - reserve_bytes);
+void check_memory(const Setup& setup, const MemoryUse& memory, const Room& room) {
+  const MemoryLimits left = limits_of(room, setup.limits);
+  const MemoryLimits limits{tighter(left.device, setup.limits.device), tighter(left.host, setup.limits.host),
+                            left.both};
   if (limits.excess(memory) == 0) return;
-  refuse("{}\n{}\n\n{}", what_is_exceeded(setup, memory, limits, host), memory_table(memory), advice(setup, limits));
+  refuse("{}\n{}\n\n{}", what_is_exceeded(setup, memory, room), memory_table(memory), advice(setup, limits));
 }
 
 }  // namespace shardwise

@@ -8,13 +8,14 @@
 
 namespace shardwise {
 
-// The memory that is free on a host, and how many ranks share it.
-struct HostMemory {
-  FreeMemory free{};
-  int64_t ranks = 1;
+// What is free, as far as that is known.
+struct Room {
+  std::optional<FreeMemory> host{};
+  int64_t ranks = 1;  // that share the host
+  std::optional<int64_t> gpu{};
 };
 
-// Against the config's limits and, if given, the host's. The error shows the plan and settings that would fit.
-void check_memory(const Setup& setup, const MemoryUse& memory, const std::optional<HostMemory>& host);
+// Against the config's limits and what is free. The error shows the plan and settings that would fit.
+void check_memory(const Setup& setup, const MemoryUse& memory, const Room& room);
 
 }  // namespace shardwise

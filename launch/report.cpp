@@ -16,7 +16,8 @@ std::string describe_precision(const Setup& setup) {
   const Strategy& strategy = setup.job->strategy;
   const LossScaling& scaling = setup.training.loss_scaling;
   std::string text(name_of(strategy.type));
-  if (strategy.type == DType::fp16 || (strategy.type == DType::bf16 && !setup.processor.bf16_products)) {
+  const bool native = strategy.type == DType::fp32 || (strategy.type == DType::bf16 && setup.hardware.bf16_products);
+  if (!native && !setup.hardware.gpu) {
     text += " (widened to fp32 for products)";
   }
   if (setup.job->task == Task::evaluate) return text;
@@ -97,8 +98,9 @@ std::string describe_setup(const Setup& setup) {
   row("weights", model.folder ? model.folder->string() : fmt::format("fresh, from seed {}", setup.training.seed));
   if (setup.data.train) row("train", setup.data.train->summary() + (setup.data.shuffle ? ", shuffled" : ""));
   if (setup.data.eval) row("eval", setup.data.eval->summary());
-  row("device", fmt::format("cpu ({}), {} x {}", setup.processor.instructions, counted(setup.job->ranks, "rank"),
+  row("device", fmt::format("{}, {} x {}", setup.hardware.describe(), counted(setup.job->ranks, "rank"),
                             counted(setup.threads, "thread")));
+  if (!setup.hardware.reason.empty()) row("", "chosen since " + setup.hardware.reason);
   row("precision", describe_precision(setup));
   row("batch", describe_batch(setup));
   if (setup.job->task == Task::train) row("rate", describe_rate(setup.training.schedule));

@@ -9,8 +9,11 @@ namespace shardwise {
 
 Runner::Runner(const Request& request, Communicator& communicator, Console& console)
     : communicator_(communicator), console_(console), cores_(share_cores(communicator)) {
+  Settings settings = read_settings(request, communicator_);
+  const Hardware hardware = claim_hardware(settings, installed_cuda(), communicator_);
   together(communicator_, [&] {
-    setup_ = std::make_unique<Setup>(request, communicator_.rank(), communicator_.ranks(), cores_.threads);
+    setup_ = std::make_unique<Setup>(request, std::move(settings), hardware, communicator_.rank(),
+                                     communicator_.ranks(), cores_.threads);
     const ModelDescription& description = setup_->description;
     if (description.folder) stored_ = std::make_unique<StoredWeights>(*description.folder, description);
     save_type_ = setup_->save_type.value_or(stored_ ? stored_->type() : DType::fp32);
@@ -21,10 +24,11 @@ Runner::Runner(const Request& request, Communicator& communicator, Console& cons
 }
 
 void Runner::check(const Samples* run) {
+  back_end_ = std::make_unique<BackEnd>(setup_->hardware, setup_->threads, communicator_, setup_->stall_timeout);
   together(communicator_, [&] {
-    const std::optional<FreeMemory> free = free_memory();
-    const int64_t neighbours = std::ssize(communicator_.neighbours());
-    check_memory(*setup_, forecast_.memory, free ? std::optional(HostMemory{*free, neighbours}) : std::nullopt);
+    if (setup_->hardware.gpu) check_kernels();  // first, so that cuBLASLt has taken its own memory
+    check_memory(*setup_, forecast_.memory,
+                 {free_memory(), std::ssize(communicator_.neighbours()), back_end_->free_gpu_bytes()});
   });
   together(communicator_, [&] {
     const Data& data = setup_->data;
@@ -33,12 +37,24 @@ void Runner::check(const Samples* run) {
   });
 }
 
+void Runner::check_kernels() {
+  const int64_t head_size = setup_->description.model.head_size;
+  for (const Finding& finding : back_end_->check_kernels(setup_->job->strategy.type, {head_size})) {
+    if (finding.passed()) continue;
+    throw std::runtime_error(
+        fmt::format("the GPU's result differs from the CPU's by {:.1e}, where {:.1e} is allowed, in: {}.\n"
+                    "Nothing was trained. Run `shardwise selftest`, and put its table into a bug report.",
+                    finding.error, finding.limit, finding.name));
+  }
+  launches_before_ = back_end_->device().optimizer_launches();
+}
+
 Engine& Runner::start() {
   console_.line(describe_setup(*setup_));
   console_.line(fmt::format("{:<10} {} per rank", "memory", arena_sizes(forecast_.memory)));
   together(communicator_, [&] {
-    device_ = make_cpu_device(setup_->threads);
-    engine_ = std::make_unique<Engine>(*setup_->job, std::move(programs_), *device_, communicator_);
+    engine_ =
+        std::make_unique<Engine>(*setup_->job, std::move(programs_), back_end_->device(), back_end_->communicator());
   });
   warn();
   engine_->load(stored_ ? stored_->source() : fresh_weights(setup_->description.model, setup_->training.seed));
@@ -88,7 +104,8 @@ Json Runner::summary(const Traffic& traffic, int64_t steps, double tokens_per_se
   measured["peak_rss_bytes"] = largest(peak_resident_bytes());
   measured["collectives_per_step"] = largest(traffic.collectives);
   measured["bytes_sent_per_step"] = largest(traffic.bytes_sent);
-  measured["optimizer_launches_per_step"] = largest(device_->optimizer_launches() / steps);
+  measured["optimizer_launches_per_step"] =
+      largest((back_end_->device().optimizer_launches() - launches_before_) / steps);
   return {{"plan", plan_json(*setup_, forecast_)}, {"measured", measured}};
 }
 

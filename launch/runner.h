@@ -4,6 +4,7 @@
 #include <cstdint>
 #include <memory>
 
+#include "launch/back_end.h"
 #include "launch/console.h"
 #include "launch/setup.h"
 #include "models/folder.h"
@@ -19,7 +20,8 @@ class Runner {
 
   const Setup& setup() const { return *setup_; }
 
-  // Checks the memory and the data. `run` is what will be read of the training set, if that is opened.
+  // Opens the device, and checks its kernels, the memory and the data. `run` is what will be read of the training set,
+  // if that is opened.
   void check(const Samples* run);
   // Says what was decided, allocates, and loads the weights.
   Engine& start();
@@ -29,6 +31,7 @@ class Runner {
   Json summary(const Traffic& traffic, int64_t steps, double tokens_per_second) const;
 
  private:
+  void check_kernels();
   void warn();
 
   Communicator& communicator_;
@@ -39,7 +42,8 @@ class Runner {
   DType save_type_ = DType::fp32;
   Programs programs_;
   Forecast forecast_;
-  std::unique_ptr<Device> device_;
+  std::unique_ptr<BackEnd> back_end_;
+  int64_t launches_before_ = 0;  // of the optimizer, by the check of the kernels
   std::unique_ptr<Engine> engine_;
 };
 

@@ -1,9 +1,9 @@
 #include "launch/setup.h"
 
+#include "launch/back_end.h"
 #include "launch/strategy_config.h"
 #include "launch/training_config.h"
 #include "models/hub.h"
-#include "runtime/cpu/cpu_kernels.h"
 #include "runtime/error.h"
 
 namespace shardwise {
@@ -25,10 +25,19 @@ ModelDescription read_model(Settings& settings) {
 
 }  // namespace
 
-Setup::Setup(const Request& request, int rank, int ranks, int cores)
-    : settings(request.files, request.assignments), processor(inspect_processor()), description(read_model(settings)) {
+Settings read_settings(const Request& request, Communicator& communicator) {
+  std::unique_ptr<Settings> settings;
+  together(communicator, [&] { settings = std::make_unique<Settings>(request.files, request.assignments); });
+  return std::move(*settings);
+}
+
+Setup::Setup(const Request& request, Settings its_settings, std::optional<Hardware> claimed, int rank, int ranks,
+             int cores)
+    : settings(std::move(its_settings)),
+      hardware(claimed ? std::move(*claimed) : planned_hardware(settings, installed_cuda())),
+      description(read_model(settings)) {
   const Model& model = description.model;
-  Strategy strategy = read_strategy(settings, ranks, model.block_count(), processor.bf16_products);
+  Strategy strategy = read_strategy(settings, ranks, model.block_count(), hardware);
   data = open_data(settings, description, request.command);
   strategy.sequence_length = data.sequence_length;
   if (strategy.micro_batch_tokens() > INT32_MAX) {
@@ -39,8 +48,9 @@ Setup::Setup(const Request& request, int rank, int ranks, int cores)
   }
 
   threads = settings.get("threads", cores);
+  if (hardware.gpu) stall_timeout = read_stall_timeout(settings);
   const Task task = request.command == Command::eval || request.plans_evaluation ? Task::evaluate : Task::train;
-  const int64_t workspace = cpu_workspace_bytes({data.sequence_length, model.head_size}, threads);
+  const int64_t workspace = hardware.workspace_bytes(kernel_needs(model, strategy), threads);
   job = std::make_unique<const Job>(model, strategy, Setting{task, rank, ranks, workspace});
 
   const int64_t batch_size = job->batch_size();
@@ -54,7 +64,6 @@ Setup::Setup(const Request& request, int rank, int ranks, int cores)
   may_resume = settings.get("resume_from_checkpoint", true);
   if (const auto name = settings.find<std::string>("save_dtype")) save_type = type_named(*name);
   // Each of these takes one value, which the table of keys has checked.
-  settings.get<Json>("device", "cpu");
   settings.get<Json>("strategy", "manual");
   settings.get<Json>("reproducible", false);
   settings.get<Json>("save_steps", 0);

@@ -1,6 +1,7 @@
-// From configs to a job: everything that is decided before memory is allocated. No collective is called here.
+// From configs to a job: everything that is decided before memory is allocated.
 #pragma once
 
+#include <chrono>
 #include <cstdint>
 #include <memory>
 #include <optional>
@@ -8,9 +9,9 @@
 #include <vector>
 
 #include "launch/data_config.h"
+#include "launch/hardware.h"
 #include "launch/settings.h"
 #include "models/description.h"
-#include "runtime/cpu/cpu_device.h"
 #include "sharding/fit.h"
 #include "sharding/job.h"
 #include "sharding/training.h"
@@ -27,15 +28,22 @@ struct Request {
   bool json = false;
 };
 
+// Every rank calls it.
+Settings read_settings(const Request& request, Communicator& communicator);
+
 struct Setup {
   // `cores` is this rank's share of its host.
-  Setup(const Request& request, int rank, int ranks, int cores);
+  Setup(const Request& request, Settings its_settings, std::optional<Hardware> claimed, int rank, int ranks, int cores);
+  // For the hardware that `plan` assumes.
+  Setup(const Request& request, int rank, int ranks, int cores)
+      : Setup(request, {request.files, request.assignments}, std::nullopt, rank, ranks, cores) {}
 
   Settings settings;
-  Processor processor;
+  Hardware hardware;
   ModelDescription description;
   Data data;
   int threads = 1;
+  std::chrono::duration<double> stall_timeout{};
   std::unique_ptr<const Job> job;
   std::optional<int64_t> run_samples;  // known unless the training set was not opened
   TrainingSettings training;

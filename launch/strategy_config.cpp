@@ -75,9 +75,17 @@ void read_batch(Settings& settings, int64_t ranks, int blocks, Strategy& strateg
   }
 }
 
-void read_precision(Settings& settings, bool has_bf16_products, Strategy& strategy) {
-  const bool fp16 = settings.get("fp16.enabled", false);
-  const bool bf16 = settings.get("bf16.enabled", settings.is_auto("bf16.enabled") && has_bf16_products && !fp16);
+void read_precision(Settings& settings, const Hardware& hardware, Strategy& strategy) {
+  const bool old_gpu = hardware.gpu && !hardware.bf16_products;
+  if (old_gpu && settings.find<bool>("bf16.enabled").value_or(false)) {
+    settings.reject(
+        "bf16.enabled",
+        fmt::format("{} has no bf16, which needs sm_80.\nSet bf16.enabled to false and fp16.enabled to true, "
+                    "or both to \"auto\".",
+                    hardware.gpu->bf16_products() ? "another rank's GPU" : "the " + hardware.gpu->name));
+  }
+  const bool fp16 = settings.get("fp16.enabled", settings.is_auto("fp16.enabled") && old_gpu);
+  const bool bf16 = settings.get("bf16.enabled", settings.is_auto("bf16.enabled") && hardware.bf16_products && !fp16);
   if (fp16 && bf16) {
     settings.reject("bf16.enabled",
                     fmt::format("{} enables fp16 too. Switch one of them off.", settings.origin("fp16.enabled")));
@@ -126,10 +134,10 @@ std::vector<Recompute> read_recompute(Settings& settings, int blocks) {
 
 }  // namespace
 
-Strategy read_strategy(Settings& settings, int ranks, int blocks, bool has_bf16_products) {
+Strategy read_strategy(Settings& settings, int ranks, int blocks, const Hardware& hardware) {
   Strategy strategy;
   read_batch(settings, ranks, blocks, strategy);
-  read_precision(settings, has_bf16_products, strategy);
+  read_precision(settings, hardware, strategy);
   strategy.stage = settings.get("zero_optimization.stage", 0);
   strategy.tensor_fusion = settings.get("tensor_fusion", true);
   strategy.offload_optimizer = settings.get<std::string>(optimizer_device_key, "none") == "cpu";

@@ -202,7 +202,7 @@ void add_linear(Model& model, Unit::Traits& unit, const std::string& name, int64
 Model make_gpt2(const Gpt2Config& config) {
   const int64_t width = config.width;
   const float deviation = config.initial_deviation;
-  Model model{.inputs = {{"input_ids"}, {"targets"}}, .head_size = width / config.heads};
+  Model model{.inputs = {{"input_ids"}, {"targets"}}, .head_size = width / config.heads, .heads = config.heads};
   const auto add_table = [&](const char* name, int64_t rows) {
     return model.add_parameter({.name = name, .shape = {rows, width}, .deviation = deviation});
   };

@@ -1,16 +1,21 @@
 shardwise_folder(runtime
-  communicator.cpp executor.cpp file.cpp host_limits.cpp json.cpp model.cpp placement.cpp plan.cpp safetensors.cpp tensor.cpp text.cpp
-  waits.cpp
+  communicator.cpp executor.cpp file.cpp gpu.cpp host_limits.cpp json.cpp kernel_check.cpp model.cpp placement.cpp
+  plan.cpp rig.cpp safetensors.cpp tensor.cpp text.cpp waits.cpp
   cpu/cores.cpp cpu/cpu_device.cpp cpu/cpu_kernels.cpp cpu/gemm.cpp cpu/streams.cpp cpu/thread_pool.cpp
   mpi/mpi_communicator.cpp)
 target_link_libraries(shardwise_runtime
   PUBLIC fmt::fmt nlohmann_json::nlohmann_json Threads::Threads
-  PRIVATE hwy::hwy onednn xxhash MPI::MPI_C)
-target_compile_definitions(shardwise_runtime PRIVATE OMPI_SKIP_MPICXX MPICH_SKIP_MPICXX)
+  PRIVATE hwy::hwy onednn xxhash MPI::MPI_C ${CMAKE_DL_LIBS})
+target_compile_definitions(shardwise_runtime PRIVATE OMPI_SKIP_MPICXX MPICH_SKIP_MPICXX
+  PUBLIC SHARDWISE_VERSION="${PROJECT_VERSION}")
 # AVX2 is the kernels' floor. Highway adds an AVX-512 copy, and the choice is made at run time.
 set_source_files_properties(cpu/cpu_kernels.cpp PROPERTIES
   COMPILE_OPTIONS "-mavx2;-mfma;-mf16c;-mbmi;-mbmi2;-maes;-mpclmul")
 if(CMAKE_CXX_COMPILER_ID STREQUAL "GNU")
   # A loop's body stands twice, for whole vectors and for the tail, and GCC would rather call it than inline it.
   set_property(SOURCE cpu/cpu_kernels.cpp APPEND PROPERTY COMPILE_OPTIONS -finline-limit=1000)
+endif()
+
+if(SHARDWISE_HAS_CUDA)
+  add_subdirectory(cuda)
 endif()

@@ -27,7 +27,7 @@ struct Arena {
   bool pinned = false;
 };
 
-// One thread launches. A failure in launched work is thrown by the next synchronize.
+// One thread launches. A failure in launched work is thrown by the next synchronize, if not sooner.
 class Device {
  public:
   virtual ~Device() = default;

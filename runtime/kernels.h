@@ -3,6 +3,7 @@
 // No result depends on the number of threads.
 #pragma once
 
+#include <algorithm>
 #include <cstdint>
 #include <span>
 
@@ -40,6 +41,13 @@ struct Attention {
   int64_t heads = 1;
   float scale = 1;
   Dropout dropout{};
+  int64_t group = 1;   // neighbouring query heads that share a key and a value head
+  int64_t window = 0;  // a query sees this many keys, its own included; 0: all before it
+
+  int64_t key_heads() const { return heads / group; }
+  int64_t head_size(const Tensor& qkv) const { return qkv.columns / (heads + 2 * key_heads()); }
+  int64_t reach() const { return window > 0 ? std::min<int64_t>(window, 1 << 30) : 1 << 30; }
+  int64_t first_key(int64_t query) const { return std::max<int64_t>(0, query - reach() + 1); }
 };
 
 // What one rank adds up during a step.
@@ -87,6 +95,10 @@ struct AdamSlice {
 struct KernelNeeds {
   int64_t longest_row = 0;
   int64_t head_size = 0;
+  int64_t heads = 1;
+  int64_t tokens = 0;  // of a micro-batch
+  DType type = DType::fp32;
+  int64_t group = 1;
 };
 
 class Kernels {
@@ -124,7 +136,7 @@ class Kernels {
   // out = dropout(in) + residual. The residual is optional, and out may be in. It is its own backward.
   virtual void dropout_add(const Tensor& out, const Tensor& in, const Tensor& residual, const Dropout& dropout) = 0;
 
-  // qkv: [tokens, 3 * width], as q | k | v. log_sums: [tokens, heads].
+  // qkv: [tokens, (heads + 2 * key heads) * head size], as q | k | v. log_sums: [tokens, heads].
   virtual void attend(const Tensor& out, const Tensor& log_sums, const Tensor& qkv, const Attention& attention) = 0;
   virtual void attend_backward(const Tensor& qkv_gradient, const Tensor& out_gradient, const Tensor& out,
                                const Tensor& log_sums, const Tensor& qkv, const Attention& attention) = 0;

@@ -109,6 +109,8 @@ struct Model {
   std::vector<Input> inputs{};
   std::vector<std::unique_ptr<const Unit>> units{};
   int64_t head_size = 0;  // of its attention, if any
+  int64_t heads = 1;
+  int64_t head_group = 1;  // query heads to a key head
 
   int add_parameter(Parameter parameter);
   int64_t parameter_count() const;

@@ -20,6 +20,11 @@ struct Setting {
   int64_t workspace_bytes = 0;  // what the back end's kernels ask for
 };
 
+inline KernelNeeds kernel_needs(const Model& model, const Strategy& strategy) {
+  return {strategy.sequence_length,      model.head_size, model.heads,
+          strategy.micro_batch_tokens(), strategy.type,   model.head_group};
+}
+
 struct Job : Setting {
   Job(const Model& its_model, Strategy its_strategy, const Setting& setting)
       : Setting(setting),

@@ -68,11 +68,11 @@ class CpuKernels final : public Kernels {
   }
 
   void attend(const Tensor& out, const Tensor& log_sums, const Tensor& qkv, const Attention& attention) override {
-    for_attention_heads(workers_, attention, qkv, [&](AttentionHead& head) { head.forward(out, log_sums); });
+    for_attention_heads(workers_, attention, qkv, 1, [&](AttentionHead& head) { head.forward(out, log_sums); });
   }
   void attend_backward(const Tensor& qkv_gradient, const Tensor& out_gradient, const Tensor& out,
                        const Tensor& log_sums, const Tensor& qkv, const Attention& attention) override {
-    for_attention_heads(workers_, attention, qkv,
+    for_attention_heads(workers_, attention, qkv, attention.group,
                         [&](AttentionHead& head) { head.backward(qkv_gradient, out_gradient, out, log_sums); });
   }
 
@@ -88,17 +88,7 @@ class CpuKernels final : public Kernels {
   }
 
   void judge(Verdict* verdict, std::span<const Totals> ranks, const Judging& judging) override {
-    Totals all;
-    for (const Totals& totals : ranks) {
-      all.loss += totals.loss;
-      all.squares += totals.squares;
-    }
-    const double norm = std::sqrt(all.squares) / judging.loss_scale;
-    const double excess = judging.clip_norm > 0 ? std::max(1.0, (norm + 1e-6) / judging.clip_norm) : 1.0;
-    *verdict = {.loss = all.loss,
-                .norm = norm,
-                .gradient_factor = static_cast<float>(1 / (judging.loss_scale * excess)),
-                .skip = std::isfinite(norm) && judging.has_targets ? 0 : 1};
+    *verdict = verdict_of(ranks.data(), ranks.size(), judging);
   }
 
   void adamw(const AdamSlice& slice, const AdamStep& step, const Verdict* verdict) override {
@@ -132,7 +122,7 @@ int64_t cpu_workspace_bytes(const KernelNeeds& needs, int threads) {
   Carver products;
   Carver attention;
   const N_AVX2::MatmulScratch tiles(products);
-  const N_AVX2::AttentionScratch head(attention, DType::fp32, needs.longest_row, needs.head_size);
+  const N_AVX2::AttentionScratch head(attention, DType::fp32, needs.longest_row, needs.head_size, needs.group);
   return threads * round_up(Gemm::scratch_bytes + std::max(products.used(), attention.used()), alignment_bytes);
 }
 

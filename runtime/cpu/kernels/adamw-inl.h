@@ -7,22 +7,22 @@
 #endif
 
 #include "runtime/cpu/kernels/copy-inl.h"
+#include "runtime/optimizer_maths.h"
 
 HWY_BEFORE_NAMESPACE();
 namespace shardwise::HWY_NAMESPACE {
 
 template <class Element>
-void adamw_run(const AdamSlice& slice, const AdamStep& step, float gradient_factor, int64_t first, int64_t count,
-               double decay) {
-  const auto constant = [](double value) { return splat(static_cast<float>(value)); };
+void adamw_run(const AdamSlice& slice, const AdamFactors& factors, float gradient_factor, int64_t first, int64_t count,
+               bool decays) {
   const Vector factor = splat(gradient_factor);
-  const Vector penalty = constant(step.decoupled ? 0 : decay);
-  const Vector shrink = constant(step.decoupled ? step.rate * decay : 0);
-  const Vector first_share = constant(1 - step.beta1);
-  const Vector second_share = constant(1 - step.beta2);
-  const Vector step_size = constant(step.rate / step.first_correction);
-  const Vector root_correction = constant(1 / std::sqrt(step.second_correction));
-  const Vector epsilon = constant(step.epsilon);
+  const Vector penalty = splat(decays ? factors.penalty : 0);
+  const Vector shrink = splat(decays ? factors.shrink : 0);
+  const Vector first_share = splat(factors.first_share);
+  const Vector second_share = splat(factors.second_share);
+  const Vector step_size = splat(factors.step_size);
+  const Vector root_correction = splat(factors.root_correction);
+  const Vector epsilon = splat(factors.epsilon);
   float* masters = slice.master.row<float>() + first;
   float* means = slice.first_moment.row<float>() + first;
   float* squares = slice.second_moment.row<float>() + first;
@@ -37,7 +37,6 @@ void adamw_run(const AdamSlice& slice, const AdamStep& step, float gradient_fact
     mean = hn::MulAdd(first_share, gradient - mean, mean);
     square = hn::MulAdd(second_share, hn::MulSub(gradient, gradient, square), square);
     const Vector direction = mean / hn::MulAdd(hn::Sqrt(square), root_correction, epsilon);
-    // Decay joins the step, since 1 - rate * decay is often 1 in fp32.
     master -= hn::MulAdd(step_size, direction, shrink * master);
     store(mean, means + i, n);
     store(square, squares + i, n);
@@ -51,11 +50,12 @@ inline void adamw(Workers& workers, const AdamSlice& slice, const AdamStep& step
     if (slice.weights) convert(workers, slice.weights, slice.master);
     return;
   }
+  const AdamFactors factors(step);
   with_type(slice.weights.type, [&]<class Element>(Element) {
     workers.for_runs(slice.master, [&](int64_t /*row*/, int64_t first, int64_t count) {
       const int64_t decayed = std::clamp<int64_t>(slice.decayed - first, 0, count);
-      adamw_run<Element>(slice, step, verdict.gradient_factor, first, decayed, step.weight_decay);
-      adamw_run<Element>(slice, step, verdict.gradient_factor, first + decayed, count - decayed, 0);
+      adamw_run<Element>(slice, factors, verdict.gradient_factor, first, decayed, /*decays=*/true);
+      adamw_run<Element>(slice, factors, verdict.gradient_factor, first + decayed, count - decayed, /*decays=*/false);
     });
   });
 }

@@ -1,0 +1,35 @@
+// The chosen hardware, opened: a device, and the communicator that sends its memory.
+#pragma once
+
+#include <chrono>
+#include <memory>
+#include <optional>
+
+#include "launch/hardware.h"
+#include "runtime/kernel_check.h"
+
+namespace shardwise {
+
+std::chrono::duration<double> read_stall_timeout(Settings& settings);
+
+class BackEnd {
+ public:
+  // Every rank calls it.
+  BackEnd(const Hardware& hardware, int threads, Communicator& ranks, std::chrono::duration<double> stall_timeout);
+
+  Device& device() const { return gpu_ ? *gpu_ : *cpu_; }
+  Communicator& communicator() const { return between_gpus_ ? *between_gpus_ : ranks_; }
+  std::optional<int64_t> free_gpu_bytes() const;
+
+  std::vector<Finding> check_kernels(DType type, const std::vector<int64_t>& head_sizes) const;
+
+ private:
+  const Hardware& hardware_;
+  int threads_;
+  Communicator& ranks_;
+  std::unique_ptr<Device> cpu_;
+  std::unique_ptr<GpuDevice> gpu_;
+  std::unique_ptr<Communicator> between_gpus_;  // last, since it must go first
+};
+
+}  // namespace shardwise

@@ -1,0 +1,32 @@
+// Which back end a run takes, and which GPU each rank gets.
+#pragma once
+
+#include <cstdint>
+#include <optional>
+#include <string>
+
+#include "launch/settings.h"
+#include "runtime/cpu/cpu_device.h"
+#include "runtime/gpu.h"
+
+namespace shardwise {
+
+struct Hardware {
+  Processor processor{};
+  std::optional<Gpu> gpu{};            // this rank's; a plan's has no name
+  const CudaModule* module = nullptr;  // loaded only for a run on a GPU
+  bool bf16_products = false;          // on every rank
+  std::string reason{};                // for the choice, if it was left to shardwise
+
+  int64_t workspace_bytes(const KernelNeeds& needs, int threads) const;
+  // "cuda (Tesla T4, sm_75, 14.56 GiB)"
+  std::string describe() const;
+};
+
+// Every rank calls it, and all take the same back end. `settings` gets the choice as its `device`.
+Hardware claim_hardware(Settings& settings, const CudaSource& cuda, Communicator& communicator);
+
+// What `plan` assumes. It asks for a driver at most, and takes a GPU to have bf16.
+Hardware planned_hardware(Settings& settings, const CudaSource& cuda);
+
+}  // namespace shardwise

@@ -1,0 +1,22 @@
+# The module, libshardwise_cuda.so. Its host code is a library of its own, which the emulator links too.
+add_library(shardwise_cuda_host OBJECT
+  blocked_attention.cpp calls.cpp cuda_device.cpp cuda_kernels.cpp module.cpp nccl_communicator.cpp products.cpp)
+target_include_directories(shardwise_cuda_host SYSTEM PUBLIC ${CUDAToolkit_INCLUDE_DIRS} ${NCCL_INCLUDE_DIR})
+target_link_libraries(shardwise_cuda_host PUBLIC shardwise_runtime CUDA::cublasLt)
+
+set(kernels activation adamw copy cross_entropy flash_attention layer_norm softmax sums)
+list(TRANSFORM kernels REPLACE "(.+)" "${CMAKE_CURRENT_SOURCE_DIR}/kernels/\\1.cu")
+set_property(GLOBAL PROPERTY SHARDWISE_CUDA_KERNELS ${kernels})
+
+add_library(shardwise_cuda MODULE ${kernels})
+target_link_libraries(shardwise_cuda PRIVATE shardwise_cuda_host ${NCCL_LIBRARY})
+target_link_options(shardwise_cuda PRIVATE LINKER:--as-needed,--no-undefined,--exclude-libs,ALL)
+set_target_properties(shardwise_cuda PROPERTIES LIBRARY_OUTPUT_DIRECTORY ${PROJECT_BINARY_DIR})
+# As on the CPU, a multiply-add is fused only where the source says so, and denormal numbers are flushed.
+# The standard is an option because CMake 3.25 does not know that nvcc 13 has it.
+target_compile_options(shardwise_cuda PRIVATE
+  -std=c++20 --expt-relaxed-constexpr --fmad=false --ftz=true -Xptxas=--warn-on-spills,--warn-on-local-memory-usage)
+if(SHARDWISE_WERROR)
+  target_compile_options(shardwise_cuda PRIVATE --Werror=all-warnings)
+endif()
+set_target_properties(shardwise_cuda PROPERTIES CUDA_STANDARD_REQUIRED OFF)

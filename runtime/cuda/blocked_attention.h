@@ -1,0 +1,22 @@
+// Attention for any architecture, type and head size: cuBLASLt products on a block of queries at a time, so that
+// memory is linear in a row's length.
+#pragma once
+
+#include "runtime/cuda/products.h"
+#include "runtime/cuda/workspace.h"
+
+namespace shardwise::cuda {
+
+struct BlockedAttention {
+  void forward(const Tensor& out, const Tensor& log_sums) const;
+  void backward(const Tensor& qkv_gradient, const Tensor& out_gradient, const Tensor& log_sums,
+                const Tensor& row_terms) const;
+
+  const Queue& queue;
+  Products& products;
+  Carver memory;
+  const Tensor& qkv;
+  const Attention& attention;
+};
+
+}  // namespace shardwise::cuda

@@ -1,0 +1,119 @@
+#include "runtime/cuda/cuda_kernels.h"
+
+#include "runtime/cuda/blocked_attention.h"
+#include "runtime/error.h"
+
+namespace shardwise::cuda {
+namespace {
+
+class CudaKernels final : public Kernels {
+ public:
+  CudaKernels(cudaStream_t stream, cudaMemcpyKind copies, int64_t& optimizer_launches)
+      : partial_sums_(allocate_on_device(partial_sum_bytes)),
+        queue_{.stream = stream, .partial_sums = partial_sums_.get()},
+        copies_(copies),
+        has_flash_(flash_is_compiled()),
+        optimizer_launches_(optimizer_launches) {}
+
+  void use_workspace(const Tensor& workspace) override {
+    attention_memory_ = Carver(workspace);
+    queue_.scratch = attention_memory_.take(DType::byte, 1, scratch_bytes);
+  }
+
+  void copy(const Tensor& to, const Tensor& from) override {
+    expect(to.bytes() == from.bytes(), "a copy's two sides differ in size");
+    if (to.bytes() > 0) check(cudaMemcpyAsync(to.data, from.data, to.bytes(), copies_, queue_.stream), "a copy");
+  }
+  void zero(const Tensor& tensor) override { cuda::zero(queue_, tensor); }
+  void convert(const Tensor& to, const Tensor& from) override { cuda::convert(queue_, to, from); }
+
+  void matmul(const Tensor& out, const Tensor& a, const Tensor& b, const Product& product) override {
+    products_.multiply(queue_, out, a, b, product);
+  }
+  void add_column_sums(const Tensor& sums, const Tensor& matrix) override {
+    cuda::add_column_sums(queue_, sums, matrix);
+  }
+
+  void embed(const Tensor& out, const Tensor& table, const Tensor& ids, bool accumulate) override {
+    cuda::embed(queue_, out, table, ids, accumulate);
+  }
+  void embed_backward(const Tensor& table_gradient, const Tensor& ids, const Tensor& out_gradient) override {
+    cuda::embed_backward(queue_, table_gradient, ids, out_gradient);
+  }
+
+  void layer_norm(const Tensor& out, const Tensor& statistics, const Tensor& in, const Norm& norm,
+                  float epsilon) override {
+    cuda::layer_norm(queue_, out, statistics, in, norm, epsilon);
+  }
+  void layer_norm_backward(const Tensor& in_gradient, const Norm& gradients, const Tensor& out_gradient,
+                           const Tensor& in, const Tensor& statistics, const Tensor& weight,
+                           const Tensor& residual_gradient) override {
+    layer_norm_weight_gradients(queue_, gradients, out_gradient, in, statistics);
+    layer_norm_input_gradient(queue_, in_gradient, out_gradient, in, statistics, weight, residual_gradient);
+  }
+
+  void activate(const Tensor& out, const Tensor& in, Activation activation) override {
+    cuda::activate(queue_, out, in, activation);
+  }
+  void activate_backward(const Tensor& gradient, const Tensor& in, Activation activation) override {
+    cuda::activate_backward(queue_, gradient, in, activation);
+  }
+
+  void dropout_add(const Tensor& out, const Tensor& in, const Tensor& residual, const Dropout& dropout) override {
+    cuda::dropout_add(queue_, out, in, residual, dropout);
+  }
+
+  void attend(const Tensor& out, const Tensor& log_sums, const Tensor& qkv, const Attention& attention) override {
+    if (has_flash_ && flash_takes(attention, {qkv, out})) return flash_forward(queue_, out, log_sums, qkv, attention);
+    BlockedAttention{queue_, products_, attention_memory_, qkv, attention}.forward(out, log_sums);
+  }
+  void attend_backward(const Tensor& qkv_gradient, const Tensor& out_gradient, const Tensor& out,
+                       const Tensor& log_sums, const Tensor& qkv, const Attention& attention) override {
+    Carver memory = attention_memory_;
+    const Tensor row_terms = memory.take(DType::fp32, log_sums.rows, log_sums.columns);
+    find_row_terms(queue_, row_terms, out_gradient, out);
+    if (has_flash_ && flash_takes(attention, {qkv, qkv_gradient, out_gradient})) {
+      return flash_backward(queue_, qkv_gradient, out_gradient, log_sums, row_terms, qkv, attention);
+    }
+    BlockedAttention{queue_, products_, memory, qkv, attention}.backward(qkv_gradient, out_gradient, log_sums,
+                                                                         row_terms);
+  }
+
+  void cross_entropy(const Tensor& losses, const Tensor& gradient, const Tensor& logits, const Tensor& targets,
+                     float weight) override {
+    cuda::cross_entropy(queue_, losses, gradient, logits, targets, weight);
+  }
+
+  void add_sum(double* total, const Tensor& values) override { add_powers(queue_, total, values, /*squared=*/false); }
+  void add_squares(double* total, const Tensor& values) override {
+    add_powers(queue_, total, values, /*squared=*/true);
+  }
+  void sum_parts(const Tensor& sum, const Tensor& parts, const Tensor& own, int64_t own_row, bool accumulate) override {
+    cuda::sum_parts(queue_, sum, parts, own, own_row, accumulate);
+  }
+
+  void judge(Verdict* verdict, std::span<const Totals> ranks, const Judging& judging) override {
+    cuda::judge(queue_, verdict, ranks, judging);
+  }
+  void adamw(const AdamSlice& slice, const AdamStep& step, const Verdict* verdict) override {
+    ++optimizer_launches_;
+    cuda::adamw(queue_, slice, step, verdict);
+  }
+
+ private:
+  DeviceMemory partial_sums_;  // the comm stream sums too, and has no workspace
+  Queue queue_;
+  cudaMemcpyKind copies_;
+  bool has_flash_;
+  Carver attention_memory_;
+  Products products_;
+  int64_t& optimizer_launches_;
+};
+
+}  // namespace
+
+std::unique_ptr<Kernels> make_kernels(cudaStream_t stream, cudaMemcpyKind copies, int64_t& optimizer_launches) {
+  return std::make_unique<CudaKernels>(stream, copies, optimizer_launches);
+}
+
+}  // namespace shardwise::cuda

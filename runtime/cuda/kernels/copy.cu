@@ -1,0 +1,103 @@
+// Copies between types, and the lookups of embeddings.
+#include "runtime/cuda/kernels/packs.cuh"
+
+namespace shardwise::cuda {
+namespace {
+
+// A `from` with a stride of 0 repeats its one row.
+template <class To, class From>
+__global__ void convert_kernel(Matrix<To> to, Matrix<From> from, bool accumulate) {
+  const Place place(to);
+  if (!place.inside) return;
+  Pack pack = from.load(place);
+  if (accumulate) pack += to.load(place);
+  to.store(place, pack);
+}
+
+void launch_convert(const Queue& queue, const Tensor& to, const Tensor& from, bool accumulate) {
+  with_type(to.type, [&]<class To>(To) {
+    with_type(from.type, [&]<class From>(From) {
+      launch(queue, "convert", convert_kernel<To, From>, pack_grid(to), to, from, accumulate);
+    });
+  });
+}
+
+// The data were checked on the host, so a wrong id means that memory is damaged.
+__device__ int32_t table_row(const Matrix<int32_t>& ids, int64_t token, int64_t rows) {
+  const int32_t id = ids(token);
+  if (id < 0 || id >= rows) __trap();
+  return id;
+}
+
+template <class Element>
+__global__ void embed_kernel(Matrix<Element> out, Matrix<Element> table, Matrix<int32_t> ids, bool accumulate) {
+  const Place place(out);
+  if (!place.inside) return;
+  Pack entry = table.load(table_row(ids, place.row, table.rows), place.column);
+  if (accumulate) entry += out.load(place);
+  out.store(place, entry);
+}
+
+// A warp takes one token and a band of columns. If the token is the first with its id, it adds all that have the id,
+// in their order; otherwise it leaves.
+template <class Element>
+__global__ void embed_backward_kernel(Matrix<float> table_gradient, Matrix<int32_t> ids, Matrix<Element> out_gradient) {
+  const int64_t token = warp_row();
+  if (token >= ids.rows) return;
+  const int32_t id = table_row(ids, token, table_gradient.rows);
+  const int64_t column = (static_cast<int64_t>(blockIdx.y) * warp_size + threadIdx.x) * pack_size;
+  const bool has_columns = column < out_gradient.columns;
+  Pack sum{};
+  for (int64_t first = 0; first < ids.rows; first += warp_size) {
+    const int64_t other = first + threadIdx.x;
+    for (unsigned same = __ballot_sync(whole_warp, other < ids.rows && ids(other) == id); same != 0; same &= same - 1) {
+      const int64_t match = first + __ffs(static_cast<int>(same)) - 1;
+      if (match < token) return;
+      if (!has_columns) continue;
+      if (match == token) sum = table_gradient.load(id, column);
+      sum += out_gradient.load(match, column);
+    }
+  }
+  if (has_columns) table_gradient.store(id, column, sum);
+}
+
+}  // namespace
+
+void zero(const Queue& queue, const Tensor& tensor) {
+  if (tensor.elements() == 0) return;
+  const int64_t size = size_of(tensor.type);
+  check(tensor.stride == tensor.columns
+            ? cudaMemsetAsync(tensor.data, 0, tensor.bytes(), queue.stream)
+            : cudaMemset2DAsync(tensor.data, tensor.stride * size, 0, tensor.columns * size, tensor.rows, queue.stream),
+        "clearing memory");
+}
+
+void convert(const Queue& queue, const Tensor& to, const Tensor& from) {
+  launch_convert(queue, to, from, /*accumulate=*/false);
+}
+
+void spread_bias(const Queue& queue, const Tensor& out, const Tensor& bias, bool accumulate) {
+  launch_convert(queue, out, {bias.data, bias.type, out.rows, out.columns, /*stride=*/0}, accumulate);
+}
+
+void embed(const Queue& queue, const Tensor& out, const Tensor& table, const Tensor& ids, bool accumulate) {
+  with_type(out.type, [&]<class Element>(Element) {
+    launch(queue, "embed", embed_kernel<Element>, pack_grid(out), out, table, ids, accumulate);
+  });
+}
+
+void embed_backward(const Queue& queue, const Tensor& table_gradient, const Tensor& ids, const Tensor& out_gradient) {
+  // Each token looks at all others of its launch, so long micro-batches go in runs.
+  constexpr int64_t run = 4096;
+  for (int64_t first = 0; first < out_gradient.rows; first += run) {
+    const int64_t count = std::min(run, out_gradient.rows - first);
+    Grid grid = warp_grid(count);
+    grid.blocks.y = block_count(divide_up(out_gradient.columns, warp_size * pack_size));
+    with_type(out_gradient.type, [&]<class Element>(Element) {
+      launch(queue, "embed backward", embed_backward_kernel<Element>, grid, table_gradient, ids.row_range(first, count),
+             out_gradient.row_range(first, count));
+    });
+  }
+}
+
+}  // namespace shardwise::cuda

@@ -1,0 +1,93 @@
+// The host's side of the .cu files: each function launches its kernels and returns. runtime/kernels.h has their
+// meaning. None adds floating-point numbers with atomics, so every result repeats itself.
+#pragma once
+
+#include <cuda_runtime_api.h>
+
+#include <cstdint>
+#include <initializer_list>
+
+#include "runtime/kernels.h"
+
+namespace shardwise::cuda {
+
+constexpr int64_t partial_sum_bytes = 64 << 10;
+
+// A stream, and memory that its kernels use from one launch to the next.
+struct Queue {
+  cudaStream_t stream = nullptr;
+  Tensor scratch{};
+  std::byte* partial_sums = nullptr;
+};
+
+// copy.cu
+void zero(const Queue& queue, const Tensor& tensor);
+void convert(const Queue& queue, const Tensor& to, const Tensor& from);
+// Each row of out = bias, or += with `accumulate`.
+void spread_bias(const Queue& queue, const Tensor& out, const Tensor& bias, bool accumulate);
+void embed(const Queue& queue, const Tensor& out, const Tensor& table, const Tensor& ids, bool accumulate);
+void embed_backward(const Queue& queue, const Tensor& table_gradient, const Tensor& ids, const Tensor& out_gradient);
+
+// layer_norm.cu
+void layer_norm(const Queue& queue, const Tensor& out, const Tensor& statistics, const Tensor& in, const Norm& norm,
+                float epsilon);
+void layer_norm_weight_gradients(const Queue& queue, const Norm& gradients, const Tensor& out_gradient,
+                                 const Tensor& in, const Tensor& statistics);
+void layer_norm_input_gradient(const Queue& queue, const Tensor& in_gradient, const Tensor& out_gradient,
+                               const Tensor& in, const Tensor& statistics, const Tensor& weight,
+                               const Tensor& residual_gradient);
+
+// activation.cu
+void activate(const Queue& queue, const Tensor& out, const Tensor& in, Activation activation);
+void activate_backward(const Queue& queue, const Tensor& gradient, const Tensor& in, Activation activation);
+void dropout_add(const Queue& queue, const Tensor& out, const Tensor& in, const Tensor& residual,
+                 const Dropout& dropout);
+
+// cross_entropy.cu
+void cross_entropy(const Queue& queue, const Tensor& losses, const Tensor& gradient, const Tensor& logits,
+                   const Tensor& targets, float weight);
+
+// sums.cu
+void add_column_sums(const Queue& queue, const Tensor& sums, const Tensor& matrix);
+void add_powers(const Queue& queue, double* total, const Tensor& values, bool squared);
+void sum_parts(const Queue& queue, const Tensor& sum, const Tensor& parts, const Tensor& own, int64_t own_row,
+               bool accumulate);
+
+// adamw.cu
+void judge(const Queue& queue, Verdict* verdict, std::span<const Totals> ranks, const Judging& judging);
+void adamw(const Queue& queue, const AdamSlice& slice, const AdamStep& step, const Verdict* verdict);
+
+// softmax.cu, for attention by products.
+// Consecutive queries of one row against keys up to the last of them, for every `group`th head from the first.
+struct ScoreBlock {
+  int64_t first_token = 0;  // of the row; queries and keys count from there
+  int64_t first_head = 0;
+  int64_t heads = 0;
+  int64_t first_query = 0;
+  int64_t queries = 0;
+  int64_t first_key = 0;
+
+  int64_t keys() const { return first_query + queries - first_key; }
+};
+// The first two are written. The first four are [heads * queries, keys], and the others [tokens, all heads].
+struct SoftmaxGradient {
+  Tensor weights, score_gradients, scores, weight_gradients, log_sums, row_terms;
+};
+void softmax(const Queue& queue, const Tensor& weights, const Tensor& log_sums, const Tensor& scores,
+             const ScoreBlock& block, const Attention& attention);
+void softmax_backward(const Queue& queue, const SoftmaxGradient& tensors, const ScoreBlock& block,
+                      const Attention& attention);
+// row_terms[token, head] = out_gradient . out, over the head's columns.
+void find_row_terms(const Queue& queue, const Tensor& row_terms, const Tensor& out_gradient, const Tensor& out);
+
+// flash_attention.cu
+// Whether the code that this GPU runs was compiled for sm_80 or later. Throws if the build has none for it.
+bool flash_is_compiled();
+// 16-bit heads of 64 or 128, in aligned rows. The first tensor is qkv.
+bool flash_takes(const Attention& attention, std::initializer_list<Tensor> tensors);
+void flash_forward(const Queue& queue, const Tensor& out, const Tensor& log_sums, const Tensor& qkv,
+                   const Attention& attention);
+void flash_backward(const Queue& queue, const Tensor& qkv_gradient, const Tensor& out_gradient, const Tensor& log_sums,
+                    const Tensor& row_terms, const Tensor& qkv, const Attention& attention);
+
+}  // namespace shardwise::cuda

@@ -1,0 +1,154 @@
+#include "runtime/cuda/nccl_communicator.h"
+
+#include <nccl.h>
+
+#include <algorithm>
+#include <atomic>
+#include <condition_variable>
+#include <thread>
+
+#include "runtime/cuda/calls.h"
+#include "runtime/error.h"
+
+namespace shardwise::cuda {
+namespace {
+
+using namespace std::chrono_literals;
+using Clock = std::chrono::steady_clock;
+
+void check_nccl(ncclResult_t result, const char* doing) {
+  if (result == ncclSuccess) return;
+  throw std::runtime_error(fmt::format("{} failed in NCCL: {}. {}\nNCCL_DEBUG=INFO makes NCCL say more.", doing,
+                                       ncclGetErrorString(result), ncclGetLastError(nullptr)));
+}
+
+ncclUniqueId shared_id(Communicator& ranks) {
+  ncclUniqueId id{};
+  together(ranks, [&] {
+    if (ranks.rank() == 0) check_nccl(ncclGetUniqueId(&id), "starting up");
+  });
+  std::ranges::copy(ranks.share(std::string(id.internal, sizeof(id.internal))).front(), id.internal);
+  return id;
+}
+
+// Everything travels as bytes: NCCL adds nothing up, so no order of its own can reach a result.
+class NcclCommunicator final : public Communicator {
+ public:
+  NcclCommunicator(Communicator& ranks, const Connection& connection) : ranks_(ranks), connection_(connection) {
+    check_nccl(ncclCommInitRank(&nccl_, ranks.ranks(), shared_id(ranks), ranks.rank()), "joining the ranks");
+    watchdog_ = std::jthread([this](const std::stop_token& stop) { watch(stop); });
+  }
+  NcclCommunicator(const NcclCommunicator&) = delete;
+  NcclCommunicator& operator=(const NcclCommunicator&) = delete;
+  ~NcclCommunicator() override {
+    watchdog_ = {};
+    // After a failure the peers may never come, and only an abort does not wait for them.
+    if (!aborted_) std::uncaught_exceptions() > 0 ? ncclCommAbort(nccl_) : ncclCommDestroy(nccl_);
+  }
+
+  int rank() const override { return ranks_.rank(); }
+  int ranks() const override { return ranks_.ranks(); }
+  std::vector<int> neighbours() const override { return ranks_.neighbours(); }
+  std::vector<std::string> share(const std::string& text) override { return ranks_.share(text); }
+  [[noreturn]] void abort(int status) override {
+    ranks_.abort(status);
+    std::_Exit(status);
+  }
+
+  void all_gather(const Tensor& whole, const Tensor& part) override {
+    call(part.bytes(), [&] {
+      check_nccl(ncclAllGather(part.data, whole.data, part.bytes(), ncclUint8, nccl_, connection_.stream), "a gather");
+    });
+  }
+
+  void all_to_all(const Tensor& incoming, const Tensor& outgoing) override {
+    const int64_t bytes = outgoing.columns * size_of(outgoing.type);
+    call(bytes, [&] {
+      check_nccl(ncclGroupStart(), "an exchange");
+      for (int peer = 0; peer < ranks(); ++peer) {
+        if (peer == rank()) continue;
+        check_nccl(ncclSend(outgoing.row(peer), bytes, ncclUint8, peer, nccl_, connection_.stream), "an exchange");
+        check_nccl(ncclRecv(incoming.row(peer), bytes, ncclUint8, peer, nccl_, connection_.stream), "an exchange");
+      }
+      check_nccl(ncclGroupEnd(), "an exchange");
+    });
+  }
+
+  // NCCL connects, and allocates its buffers, when an operation is first used.
+  void warm_up() {
+    constexpr int64_t part_bytes = 256 << 10;
+    const DeviceMemory memory = allocate_on_device(2 * part_bytes * ranks());
+    const Tensor both = Tensor::dense(memory.get(), DType::byte, 2 * ranks(), part_bytes);
+    check(cudaMemsetAsync(both.data, 0, both.bytes(), connection_.stream), "clearing memory");
+    all_gather(both.row_range(0, ranks()), both.row_range(rank(), 1));
+    all_to_all(both.row_range(ranks(), ranks()), both.row_range(0, ranks()));
+    const cudaError_t status = cudaStreamSynchronize(connection_.stream);
+    connection_.failure.rethrow();
+    check(status, "the first collectives");
+  }
+
+ private:
+  template <class Calls>
+  void call(int64_t bytes_to_each, const Calls& calls) {
+    const std::lock_guard lock(calling_);
+    connection_.failure.rethrow();
+    last_sign_of_life_ = Clock::now();
+    try {
+      calls();
+    } catch (const std::exception&) {
+      connection_.failure.rethrow();  // the watchdog's reason for ending the call
+      throw;
+    }
+    count_collective((ranks() - 1) * bytes_to_each);
+  }
+
+  // NCCL has no timeout, and the launching thread may be stuck in any call, so another thread keeps the time.
+  void watch(const std::stop_token& stop) {
+    try {
+      check(cudaSetDevice(connection_.gpu), "opening the GPU");
+      std::mutex mutex;
+      std::unique_lock lock(mutex);
+      std::condition_variable_any timer;
+      while (!timer.wait_for(lock, stop, 200ms, [&] { return stop.stop_requested(); })) inspect();
+    } catch (const std::exception&) {
+      connection_.failure.set(std::current_exception());
+      // An abort ends NCCL's kernels and calls. It waits for a call that is merely under way, not for a stuck one.
+      const std::unique_lock lock(calling_, 1s);
+      aborted_ = true;
+      ncclCommAbort(nccl_);
+    }
+  }
+
+  void inspect() {
+    ncclResult_t state = ncclSuccess;
+    check_nccl(ncclCommGetAsyncError(nccl_, &state), "asking for errors");
+    check_nccl(state, "a collective");
+    if (const std::unique_lock lock(calling_, std::try_to_lock); lock) {
+      const cudaError_t status = cudaStreamQuery(connection_.stream);
+      if (status == cudaSuccess) last_sign_of_life_ = Clock::now();
+      if (status != cudaErrorNotReady) check(status, "work on the GPU");
+    }
+    if (Clock::now() - last_sign_of_life_.load() < connection_.patience) return;
+    throw std::runtime_error(
+        fmt::format("a collective has not finished in {:g} s (stall_timeout), so another rank or a link has stalled.",
+                    connection_.patience.count()));
+  }
+
+  Communicator& ranks_;
+  Connection connection_;
+  ncclComm_t nccl_ = nullptr;
+  std::timed_mutex calling_;
+  std::atomic<Clock::time_point> last_sign_of_life_ = Clock::now();  // a launch, or a stream with nothing to do
+  bool aborted_ = false;
+  std::jthread watchdog_;
+};
+
+}  // namespace
+
+std::unique_ptr<Communicator> make_nccl_communicator(Communicator& ranks, const Connection& connection) {
+  auto communicator = std::make_unique<NcclCommunicator>(ranks, connection);
+  communicator->warm_up();
+  return communicator;
+}
+
+}  // namespace shardwise::cuda

@@ -1,0 +1,59 @@
+// Matrix products through cuBLASLt, summed in fp32, with the algorithm of each shape chosen once.
+#pragma once
+
+#include <cublasLt.h>
+
+#include <array>
+#include <compare>
+#include <cstdint>
+#include <map>
+#include <optional>
+
+#include "runtime/cuda/calls.h"
+#include "runtime/cuda/kernels/kernels.h"
+
+namespace shardwise::cuda {
+
+// Several products of one shape. Each tensor's next matrix starts so many elements further on.
+struct Batches {
+  int64_t count = 1;
+  int64_t out = 0;
+  int64_t a = 0;
+  int64_t b = 0;
+};
+
+class Products {
+ public:
+  void multiply(const Queue& queue, const Tensor& out, const Tensor& a, const Tensor& b, const Product& product,
+                const Batches& batches = {});
+
+ private:
+  // All that an algorithm's validity depends on.
+  struct Operand {
+    DType type;
+    int64_t rows, columns, stride, batch_stride;
+    uint32_t alignment;
+    auto operator<=>(const Operand&) const = default;
+  };
+  struct Shape {
+    std::array<Operand, 3> operands;  // out, a, b
+    int32_t batches;
+    bool transpose_a, transpose_b, bias;
+    auto operator<=>(const Shape&) const = default;
+  };
+  struct Recipe {
+    cublasLtMatmulDescOpaque_t operation;
+    std::array<cublasLtMatrixLayoutOpaque_t, 3> layouts;
+    cublasLtMatmulAlgo_t algorithm;
+  };
+
+  // False if cuBLASLt has no algorithm for it.
+  bool attempt(const Queue& queue, const Tensor& out, const Tensor& a, const Tensor& b, const Product& product,
+               const Batches& batches);
+  std::optional<Recipe> choose(const Shape& shape, const void* bias);
+
+  Owned<cublasLtHandle_t, cublasLtDestroy> handle_;  // made at the first product, since most streams have none
+  std::map<Shape, std::optional<Recipe>> recipes_;
+};
+
+}  // namespace shardwise::cuda

@@ -1,0 +1,47 @@
+#include "runtime/gpu.h"
+
+#include <dlfcn.h>
+
+#include <cstdlib>
+#include <optional>
+
+#include "runtime/error.h"
+#include "runtime/file.h"
+
+namespace shardwise {
+namespace {
+
+constexpr const char* module_name = "libshardwise_cuda.so";
+
+std::optional<Path> module_path() {
+  const Path folder = std::filesystem::read_symlink("/proc/self/exe").parent_path();
+  for (const Path& path : {folder / module_name, folder.parent_path() / "lib/shardwise" / module_name}) {
+    if (std::filesystem::exists(path)) return path;
+  }
+  return std::nullopt;
+}
+
+std::string obstacle() {
+  const char* visible = std::getenv("CUDA_VISIBLE_DEVICES");  // NOLINT(concurrency-mt-unsafe): nothing sets any
+  if (visible != nullptr && (*visible == '\0' || *visible == '-')) return "CUDA_VISIBLE_DEVICES hides every GPU";
+  if (::dlopen("libcuda.so.1", RTLD_LAZY) == nullptr) return "there is no NVIDIA driver (libcuda.so.1)";
+  if (!module_path()) return fmt::format("this copy of shardwise lacks {}, which a build with nvcc makes", module_name);
+  return "";
+}
+
+const CudaModule& load() {
+  const Path path = module_path().value_or(module_name);
+  void* library = ::dlopen(path.c_str(), RTLD_NOW);  // never closed: CUDA's threads outlive every device
+  void* entry = library != nullptr ? ::dlsym(library, "shardwise_cuda_module") : nullptr;
+  // NOLINTNEXTLINE(concurrency-mt-unsafe): glibc keeps the message per thread
+  if (entry == nullptr) throw std::runtime_error(fmt::format("{} does not load: {}", module_name, ::dlerror()));
+  const CudaModule* module = reinterpret_cast<decltype(&shardwise_cuda_module)>(entry)(SHARDWISE_VERSION);
+  if (module == nullptr) throw std::runtime_error(path.string() + " belongs to another version of shardwise");
+  return *module;
+}
+
+}  // namespace
+
+CudaSource installed_cuda() { return {obstacle, load}; }
+
+}  // namespace shardwise

@@ -1,0 +1,58 @@
+// All that shared code knows of the CUDA back end. It is a module, so the program starts where CUDA's libraries
+// are missing, and a run on the CPU does not pay for loading them.
+#pragma once
+
+#include <chrono>
+#include <cstdint>
+#include <functional>
+#include <memory>
+#include <string>
+#include <vector>
+
+#include "runtime/communicator.h"
+#include "runtime/device.h"
+
+namespace shardwise {
+
+struct Gpu {
+  int index = 0;  // among those that this process sees
+  std::string name{};
+  std::string uuid{};
+  int capability = 0;  // 75 for sm_75
+  int64_t bytes = 0;
+
+  bool bf16_products() const { return capability >= 80; }
+};
+
+class GpuDevice : public Device {
+ public:
+  virtual int64_t free_bytes() const = 0;
+  // Every rank calls it. The result sends device memory on this device's comm stream, and leaves the rest to `ranks`.
+  // It fails the device when collectives have stood still for `patience`, and must go before the device does.
+  virtual std::unique_ptr<Communicator> connect(Communicator& ranks, std::chrono::duration<double> patience) = 0;
+};
+
+class CudaModule {
+ public:
+  virtual ~CudaModule() = default;
+
+  virtual std::string versions() const = 0;
+  // Throws the reason if there is none.
+  virtual std::vector<Gpu> gpus() const = 0;
+  // `host` runs the ops of the host stream. Throws if this build has no kernels for the GPU.
+  virtual std::unique_ptr<GpuDevice> open(const Gpu& gpu, std::unique_ptr<Device> host) const = 0;
+};
+
+// Where a program gets its module.
+struct CudaSource {
+  std::function<std::string()> obstacle{};  // why there can be no GPU, or nothing; it does not load the module
+  std::function<const CudaModule&()> load{};
+};
+
+// libshardwise_cuda.so, beside the program or in ../lib/shardwise.
+CudaSource installed_cuda();
+
+}  // namespace shardwise
+
+// The module's one exported symbol. Null if `version` is not its own, since only one build's classes match.
+extern "C" const shardwise::CudaModule* shardwise_cuda_module(const char* version);

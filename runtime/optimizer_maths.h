@@ -1,0 +1,46 @@
+// The scalar side of an update, written once so that every back end rounds it alike.
+#pragma once
+
+#include <cmath>
+#include <cstddef>
+
+#include "runtime/kernels.h"
+
+namespace shardwise {
+
+// constexpr so that GPU kernels may call it.
+template <class Rank>
+constexpr Verdict verdict_of(const Rank* ranks, size_t count, const Judging& judging) {
+  Totals all;
+  for (size_t rank = 0; rank < count; ++rank) {
+    all.loss += ranks[rank].loss;
+    all.squares += ranks[rank].squares;
+  }
+  const double norm = std::sqrt(all.squares) / judging.loss_scale;
+  const double ratio = judging.clip_norm > 0 ? (norm + 1e-6) / judging.clip_norm : 1;
+  return {.loss = all.loss,
+          .norm = norm,
+          .gradient_factor = static_cast<float>(1 / (judging.loss_scale * (ratio > 1 ? ratio : 1))),
+          .skip = norm < INFINITY && judging.has_targets ? 0 : 1};
+}
+
+struct AdamFactors {
+  explicit AdamFactors(const AdamStep& step)
+      : penalty(static_cast<float>(step.decoupled ? 0 : step.weight_decay)),
+        shrink(static_cast<float>(step.decoupled ? step.rate * step.weight_decay : 0)),
+        first_share(static_cast<float>(1 - step.beta1)),
+        second_share(static_cast<float>(1 - step.beta2)),
+        step_size(static_cast<float>(step.rate / step.first_correction)),
+        root_correction(static_cast<float>(1 / std::sqrt(step.second_correction))),
+        epsilon(static_cast<float>(step.epsilon)) {}
+
+  float penalty;  // of the weight, added to the gradient
+  float shrink;   // of the weight, added to the step: 1 - rate * decay is often 1 in fp32
+  float first_share;
+  float second_share;
+  float step_size;
+  float root_correction;
+  float epsilon;
+};
+
+}  // namespace shardwise
