@@ -2,7 +2,7 @@
 find_package(Catch2 REQUIRED)
 include(Catch)
 
-add_library(test_support STATIC support/folders.cpp support/main.cpp)
+add_library(test_support STATIC support/back_end.cpp support/folders.cpp support/main.cpp)
 target_include_directories(test_support PUBLIC ${CMAKE_CURRENT_SOURCE_DIR})
 target_link_libraries(test_support PUBLIC shardwise_runtime Catch2::Catch2)
 target_compile_definitions(test_support PRIVATE FIXTURES="${CMAKE_CURRENT_SOURCE_DIR}/fixtures")
@@ -14,8 +14,10 @@ add_compile_options(-O1)
 
 function(shardwise_tests name folder)
   list(TRANSFORM ARGN PREPEND ${folder}/)
-  add_executable(${name}_tests ${ARGN})
-  target_link_libraries(${name}_tests PRIVATE test_support)
+  add_library(${name}_cases OBJECT ${ARGN})
+  target_link_libraries(${name}_cases PUBLIC test_support)
+  add_executable(${name}_tests)
+  target_link_libraries(${name}_tests PRIVATE ${name}_cases)
   catch_discover_tests(${name}_tests TEST_PREFIX "${name}/" PROPERTIES TIMEOUT 900)
 endfunction()
 
@@ -23,17 +25,19 @@ shardwise_tests(plan runtime plan_test.cpp executor_test.cpp)
 shardwise_tests(kernels runtime/kernels attention_test.cpp layers_test.cpp matmul_test.cpp optimizer_test.cpp)
 shardwise_tests(system runtime cores_test.cpp files_test.cpp)
 shardwise_tests(sharding sharding
-  gradients_test.cpp memory_test.cpp races_test.cpp schedules_test.cpp strategies_test.cpp thread_ranks.cpp trial.cpp)
+  gradients_test.cpp memory_test.cpp races_test.cpp schedules_test.cpp strategies_test.cpp)
 shardwise_tests(models models gpt2_test.cpp folder_test.cpp)
 shardwise_tests(data data rows_test.cpp stream_test.cpp)
 shardwise_tests(launch launch
-  bad_input_test.cpp config_test.cpp memory_test.cpp outputs_test.cpp program.cpp reference_test.cpp)
+  bad_input_test.cpp config_test.cpp gpu_test.cpp memory_test.cpp outputs_test.cpp program.cpp reference_test.cpp)
 
-target_link_libraries(sharding_tests PRIVATE shardwise_sharding shardwise_models)
-target_link_libraries(models_tests PRIVATE shardwise_models)
-target_link_libraries(data_tests PRIVATE shardwise_data)
-target_link_libraries(launch_tests PRIVATE shardwise_launch)
-target_compile_definitions(launch_tests PRIVATE
+add_library(trials STATIC sharding/thread_ranks.cpp sharding/trial.cpp)
+target_link_libraries(trials PUBLIC test_support shardwise_sharding shardwise_models)
+target_link_libraries(sharding_cases PUBLIC trials)
+target_link_libraries(models_cases PUBLIC shardwise_models)
+target_link_libraries(data_cases PUBLIC shardwise_data)
+target_link_libraries(launch_cases PUBLIC shardwise_launch trials)
+target_compile_definitions(launch_cases PRIVATE
   PROGRAM="$<TARGET_FILE:shardwise>" MPIRUN="${MPIEXEC_EXECUTABLE}" CONFIGS="${PROJECT_SOURCE_DIR}/configs")
 add_dependencies(launch_tests shardwise)
 
@@ -42,3 +46,7 @@ add_test(NAME "kernels/all, with AVX2 only" COMMAND kernels_tests)
 add_test(NAME "launch/PyTorch's numbers, with AVX2 only" COMMAND launch_tests "[any processor]")
 set_tests_properties("kernels/all, with AVX2 only" "launch/PyTorch's numbers, with AVX2 only"
   PROPERTIES ENVIRONMENT ONEDNN_MAX_CPU_ISA=AVX2 TIMEOUT 900)
+
+if(SHARDWISE_HAS_CUDA)
+  include(gpu_tests.cmake)
+endif()

@@ -3,16 +3,6 @@
 #include "support/catch.h"
 
 namespace shardwise {
-namespace {
-
-void check_refused(const Exit& exit, std::initializer_list<std::string> parts) {
-  INFO(exit.output);
-  CHECK(exit.status == 2);
-  CHECK(occurrences(exit.output, "error: ") == 1);
-  check_mentions(exit.output, parts);
-}
-
-}  // namespace
 
 TEST_CASE("bad input is refused once on several ranks") {
   const Scratch scratch;
@@ -46,7 +36,7 @@ TEST_CASE("text is not read as bytes for a model that has its own tokenizer") {
 
 TEST_CASE("a bad command line is refused") {
   check_refused(run_process(launcher(2) + Words{"train"}), {"configs"});
-  check_refused(run_process(launcher(0)), {"train, eval or plan"});
+  check_refused(run_process(launcher(0)), {"train, eval, plan"});
   check_refused(run_process(launcher(0) + Words{"trian", "a.json"}), {"trian"});
   check_refused(run_process(launcher(0) + Words{"train", "missing.json"}), {"missing.json", "No such file"});
   check_refused(run_process(launcher(0) + Words{"plan", "tied/config.json", "--ranks", "0"}), {"--ranks"});

@@ -55,7 +55,7 @@ TEST_CASE("defaults are DeepSpeed's and the Trainer's") {
   CHECK(setup_of({}, {"optimizer.params.torch_adam=true"})->training.adam.weight_decay == 0.01);
 
   const auto plain = setup_of({R"({"bf16": {"enabled": "auto"}, "fp16": {"enabled": "auto"}})"});
-  CHECK(plain->job->strategy.type == (plain->processor.bf16_products ? DType::bf16 : DType::fp32));
+  CHECK(plain->job->strategy.type == (plain->hardware.bf16_products ? DType::bf16 : DType::fp32));
   CHECK(plain->training.clip_norm == 1);
   CHECK(plain->data.sequence_length == 1024);
   CHECK(plain->output_dir == "runs/base");

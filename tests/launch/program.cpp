@@ -7,10 +7,13 @@
 
 #include <sstream>
 
+#include "support/back_end.h"
 #include "support/catch.h"
 
 namespace shardwise {
 namespace {
+
+std::string program() { return environment("TEST_PROGRAM").empty() ? PROGRAM : environment("TEST_PROGRAM"); }
 
 void require_success(const Exit& exit) {
   INFO(exit.output);
@@ -30,7 +33,7 @@ Exit run_process(const Words& command) {
                       fixtures(),
                       "OMPI_ALLOW_RUN_AS_ROOT=1",
                       "OMPI_ALLOW_RUN_AS_ROOT_CONFIRM=1"} +
-                command;
+                (tests_gpu() ? Words{} : Words{"CUDA_VISIBLE_DEVICES="}) + command;
   std::vector<char*> arguments(words.size() + 1);
   std::ranges::transform(words, arguments.begin(), [](std::string& word) { return word.data(); });
   posix_spawn_file_actions_t actions{};
@@ -48,22 +51,30 @@ Exit run_process(const Words& command) {
 }
 
 Words launcher(int ranks, const Words& mpirun_flags) {
-  if (ranks == 0) return {PROGRAM};
+  if (ranks == 0) return {program()};
   // Skipping the search for network adapters, and the wait before ending a failed job, saves a second a run.
   return Words{MPIRUN, "--oversubscribe", "--mca", "pml", "ob1", "--mca", "odls_base_sigkill_timeout", "0"} +
-         mpirun_flags + Words{"-np", std::to_string(ranks), PROGRAM};
+         mpirun_flags + Words{"-np", std::to_string(ranks), program()};
 }
 
 Words launcher_with_odd_rank(const std::string& prelude, const Words& mpirun_flags) {
   Words command = launcher(2, mpirun_flags);
   command.pop_back();
   return command + Words{"sh", "-c",
-                         R"(if [ "$OMPI_COMM_WORLD_RANK" = 0 ]; then )" + prelude + R"(; fi; exec "$0" "$@")", PROGRAM};
+                         R"(if [ "$OMPI_COMM_WORLD_RANK" = 0 ]; then )" + prelude + R"(; fi; exec "$0" "$@")",
+                         program()};
 }
 
 Words operator+(Words first, const Words& second) {
   first.insert(first.end(), second.begin(), second.end());
   return first;
+}
+
+void check_refused(const Exit& exit, std::initializer_list<std::string> parts) {
+  INFO(exit.output);
+  CHECK(exit.status == 2);
+  CHECK(occurrences(exit.output, "error: ") == 1);
+  check_mentions(exit.output, parts);
 }
 
 Run::Run(int ranks, const Words& arguments, const Words& assignments) {

@@ -1,4 +1,4 @@
-// Runs the built program as a user would, and reads what it wrote.
+// Runs the built program, or the one that TEST_PROGRAM names, as a user would, and reads what it wrote.
 #pragma once
 
 #include <string>
@@ -16,7 +16,7 @@ struct Exit {
   std::string output;  // both streams
 };
 
-// In the fixtures' folder, under a time limit.
+// In the fixtures' folder, under a time limit, and with no GPU in sight unless one is tested.
 Exit run_process(const Words& command);
 // The command that starts `ranks` ranks. For 0 there is no launcher.
 Words launcher(int ranks, const Words& mpirun_flags = {"--bind-to", "none"});
@@ -27,6 +27,9 @@ Words operator+(Words first, const Words& second);
 
 std::vector<Json> lines_of(const Path& path);
 int occurrences(const std::string& text, const std::string& part);
+
+// Status 2, and one error that has all the parts.
+void check_refused(const Exit& exit, std::initializer_list<std::string> parts);
 
 // One command with a fresh output_dir.
 struct Run {

@@ -4,6 +4,7 @@
 #include <fmt/core.h>
 
 #include "launch/program.h"
+#include "support/back_end.h"
 #include "support/catch.h"
 
 namespace shardwise {
@@ -15,6 +16,7 @@ void check_against_pytorch(const std::string& name, int ranks, int stage, int mi
   Words settings{fmt::format("zero_optimization.stage={}", stage),
                  fmt::format("train_micro_batch_size_per_gpu={}", micro_batch)};
   if (type != "fp32") settings.push_back(type + ".enabled=true");
+  if (tests_gpu()) settings.emplace_back("device=cuda");
   const Run run(ranks, {"train", name + "/config.json"}, settings + more);
   const std::vector<Json> metrics = run.metrics();
   const std::vector<Json> expected = lines_of(fixtures() / name / "expected/metrics.jsonl");
@@ -58,6 +60,25 @@ void check_every_layout(const std::string& type, int turn) {
   }
 }
 
+Words all_savings() {
+  return {"zero_optimization.offload_optimizer.device=cpu",
+          "zero_optimization.offload_param.device=cpu",
+          "offload_activations=true",
+          "accumulation_wave=4",
+          "recompute.level=block",
+          "recompute.no_recompute_layers=[1]",
+          "threads=2"};
+}
+
+// As many of `wanted` as there are GPUs. tests/run.sh counts them.
+int gpu_ranks(int wanted) {
+  return environment("TEST_GPUS").empty() ? wanted : std::min(wanted, std::stoi(environment("TEST_GPUS")));
+}
+
+std::string gpu_type(const std::string& wanted) {
+  return wanted == "bf16" && environment("TEST_BF16") == "no" ? "fp16" : wanted;
+}
+
 }  // namespace
 
 TEST_CASE("F19 F22 F24: fp32 agrees with PyTorch at every stage on 1 to 4 ranks") {
@@ -69,11 +90,36 @@ TEST_CASE("bf16 agrees with PyTorch at every stage on 1 to 4 ranks") { check_eve
 TEST_CASE("fp16 agrees with PyTorch at every stage on 1 to 4 ranks") { check_every_layout("fp16", 1); }
 
 TEST_CASE("F1: all ways to save memory at once agree with PyTorch", "[any processor]") {
-  check_against_pytorch(GENERATE("tied", "rows"), 2, 3, 1, GENERATE("fp32", "bf16", "fp16"),
-                        {"zero_optimization.offload_optimizer.device=cpu", "zero_optimization.offload_param.device=cpu",
-                         "offload_activations=true", "accumulation_wave=4", "recompute.level=block",
-                         "recompute.no_recompute_layers=[1]", "threads=2"});
+  check_against_pytorch(GENERATE("tied", "rows"), 2, 3, 1, GENERATE("fp32", "bf16", "fp16"), all_savings());
 }
+
+TEST_CASE("every stage agrees with PyTorch on GPUs", "[.gpu]") {
+  const std::array names{"tied", "rows", "relu", "wide"};
+  int turn = 0;
+  for (const char* type : {"fp32", "bf16", "fp16"}) {
+    for (int stage = 0; stage <= 3; ++stage) {
+      check_against_pytorch(names.at((stage + turn) % 4), gpu_ranks(1 + (stage + 2 * turn) % 3), stage, 2,
+                            gpu_type(type), {fmt::format("recompute.level={}", (stage + turn) % 5)});
+    }
+    ++turn;
+  }
+}
+
+TEST_CASE("offload and recompute and waves agree with PyTorch on GPUs", "[.gpu]") {
+  check_against_pytorch("rows", gpu_ranks(2), 3, 1, "fp32", all_savings());
+  check_against_pytorch("wide", gpu_ranks(2), 3, 3, gpu_type("bf16"), all_savings());
+  check_against_pytorch("tied", gpu_ranks(3), 3, 1, "fp16", all_savings());
+  for (int stage = 0; stage <= 2; ++stage) {
+    check_against_pytorch("tied", gpu_ranks(2), stage, 2, "fp32",
+                          {"zero_optimization.offload_optimizer.device=cpu", "accumulation_wave=2"});
+  }
+}
+
+TEST_CASE("eight ranks agree with PyTorch on GPUs", "[.gpu]") {
+  check_against_pytorch("wide", gpu_ranks(8) == 8 ? 8 : gpu_ranks(4), 3, 1, "fp32", {"accumulation_wave=all"});
+}
+
+TEST_CASE("eight ranks agree with PyTorch") { check_against_pytorch("wide", 8, 3, 1, "fp32"); }
 
 TEST_CASE("one process without a launcher or fusion agrees with PyTorch") {
   check_against_pytorch("tied", 0, 3, 4, "fp32", {"tensor_fusion=false"});

@@ -4,9 +4,8 @@
 
 #include <cstring>
 
-#include "runtime/cpu/cpu_device.h"
-#include "runtime/cpu/cpu_kernels.h"
 #include "sharding/thread_ranks.h"
+#include "support/back_end.h"
 #include "support/catch.h"
 
 namespace shardwise {
@@ -79,9 +78,7 @@ Trial& Trial::on(int rank_count, int stage, int64_t micro_batch, int64_t batch) 
 }
 
 Job Trial::job(int rank, Task task) const {
-  return {*model,
-          strategy,
-          {task, rank, ranks, cpu_workspace_bytes({strategy.sequence_length, model->head_size}, threads)}};
+  return {*model, strategy, {task, rank, ranks, test_workspace_bytes(kernel_needs(*model, strategy), threads)}};
 }
 
 Result Trial::run() const {
@@ -102,7 +99,7 @@ Result Trial::run() const {
     const Job own = job(communicator.rank());
     Programs programs = compile(own);
     tamper(programs, communicator.rank());
-    const auto device = make_cpu_device(threads);
+    const auto device = make_test_device(threads);
     Engine engine(own, std::move(programs), *device, communicator);
     engine.load(source);
     const TrainingTotals totals = train(engine, *samples, held_out.get(), settings, first ? recorder : Observer{});

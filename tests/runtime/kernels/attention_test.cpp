@@ -1,3 +1,5 @@
+#include "runtime/cpu/cpu_kernels.h"
+#include "runtime/cuda/workspace.h"
 #include "runtime/kernels/bench.h"
 #include "runtime/random.h"
 
@@ -6,9 +8,13 @@ namespace {
 
 struct PlainAttention {
   // One query of one head, forward and backward, with its whole row of weights.
-  void query(int64_t first, int64_t token, int64_t head) {
+  void query(int64_t row_start, int64_t token, int64_t head) {
     const int64_t width = heads * size;
-    const auto at = [&](int64_t t, int64_t section, int64_t c) { return (3 * t + section) * width + head * size + c; };
+    const std::array columns{head * size, width + head / group * size, width + width / group + head / group * size};
+    const auto at = [&](int64_t t, int section, int64_t c) {
+      return t * (width + 2 * width / group) + columns.at(section) + c;
+    };
+    const int64_t first = window > 0 ? std::max(row_start, token - window + 1) : row_start;
     const int64_t seen = token - first + 1;
     Values weights(seen);
     Values keeps(seen);
@@ -18,8 +24,8 @@ struct PlainAttention {
       double score = 0;
       for (int64_t c = 0; c < size; ++c) score += qkv[at(token, 0, c)] * qkv[at(first + key, 1, c)];
       sum += weights[key] = std::exp(score * scale);
-      keeps[key] =
-          dropout_keeps(child_key(child_key(keys[token], 2), head), key, probability) ? 1 / (1 - probability) : 0;
+      const bool kept = dropout_keeps(child_key(child_key(keys[token], 2), head), first + key - row_start, probability);
+      keeps[key] = kept ? 1 / (1 - probability) : 0;
     }
     log_sums[token * heads + head] = std::log(sum);
     double mean_gradient = 0;
@@ -42,6 +48,8 @@ struct PlainAttention {
   }
 
   int64_t heads;
+  int64_t group;
+  int64_t window;
   int64_t size;
   float scale;
   float probability;
@@ -53,32 +61,33 @@ struct PlainAttention {
   Values qkv_gradient = Values(qkv.size());
 };
 
-}  // namespace
-
-TEST_CASE("attention over rows of unequal length") {
-  const DType type = any_float_type();
-  const int64_t size = GENERATE(1, 7, 64);
-  const float probability = GENERATE(0.0F, 0.25F);
-  CAPTURE(name_of(type), size, probability);
-  // Lengths 1, 0, 32, 33, 130 and 300: every tile size, whole and broken.
-  const std::vector<int32_t> offsets{0, 1, 1, 33, 66, 196, 496};
+void check_attention(DType type, const std::vector<int32_t>& offsets, int64_t size, float probability,
+                     int64_t heads = 2, int64_t group = 1, int64_t window = 0) {
+  CAPTURE(name_of(type), size, probability, heads, group, window);
   const int64_t tokens = offsets.back();
-  constexpr int64_t heads = 2;
   Bench bench;
-  const Tensor qkv = bench.random(type, tokens, 3 * heads * size);
+  const Tensor qkv = bench.random(type, tokens, (heads + 2 * heads / group) * size);
   const Tensor out_gradient = bench.random(type, tokens, heads * size);
   const Tensor out = bench.empty(type, tokens, heads * size);
   const Tensor log_sums = bench.empty(DType::fp32, tokens, heads);
-  const Tensor qkv_gradient = bench.empty(type, tokens, 3 * heads * size);
+  const Tensor qkv_gradient = bench.empty(type, tokens, qkv.columns);
   const float scale = 2 / std::sqrt(static_cast<float>(size));
-  PlainAttention plain{
-      heads, size, scale, probability, noise_keys(tokens), bench.values(qkv), bench.values(out_gradient)};
+  PlainAttention plain{heads,
+                       group,
+                       window,
+                       size,
+                       scale,
+                       probability,
+                       noise_keys(tokens),
+                       bench.values(qkv),
+                       bench.values(out_gradient)};
   for (size_t row = 0; row + 1 < offsets.size(); ++row) {
     for (int64_t task = heads * offsets[row]; task < heads * offsets[row + 1]; ++task)
       plain.query(offsets[row], task / heads, task % heads);
   }
 
-  const Attention attention{offsets, heads, scale, {probability, 2, bench.raw(DType::uint64, plain.keys)}};
+  const Attention attention{offsets, heads, scale, {probability, 2, bench.raw(DType::uint64, plain.keys)},
+                            group,   window};
   bench.run([&](Kernels& kernels) {
     kernels.attend(out, log_sums, qkv, attention);
     kernels.attend_backward(qkv_gradient, out_gradient, out, log_sums, qkv, attention);
@@ -89,10 +98,46 @@ TEST_CASE("attention over rows of unequal length") {
   bench.check(qkv_gradient, plain.qkv_gradient, 4 * tolerance(type));
 }
 
+}  // namespace
+
+TEST_CASE("attention over rows of unequal length") {
+  // Lengths 1, 0, 32, 33, 130 and 300: every tile size, whole and broken.
+  const DType type = any_float_type();
+  const int64_t size = GENERATE(1, 7, 64);
+  check_attention(type, {0, 1, 1, 33, 66, 196, 496}, size, GENERATE(0.0F, 0.25F));
+}
+
+TEST_CASE("attention with shared key heads and a window") {
+  const DType type = any_float_type();
+  check_attention(type, {0, 5, 300}, 10, 0.25F, 4, 2, 1);
+  check_attention(type, {0, 5, 300}, 10, 0, 4, 2, 130);
+  check_attention(type, {0, 200}, 64, 0.25F, 4, 2, 20);
+  check_attention(type, {0, 3, 140}, 128, 0, 3, 3, 65);
+}
+
+TEST_CASE("attention over more rows than one launch takes") {
+  std::vector<int32_t> offsets(131);
+  for (size_t row = 1; row < offsets.size(); ++row) offsets[row] = offsets[row - 1] + (row % 32 < 2 ? 3 : 0);
+  check_attention(DType::fp16, offsets, 64, 0, 1);
+}
+
 TEST_CASE("attention's workspace is linear in the length of a row") {
   const auto bytes = [](int64_t length) { return cpu_workspace_bytes({length, 64}, 1); };
   CHECK(bytes(32768) - bytes(16384) == 2 * (bytes(16384) - bytes(8192)));
   CHECK(bytes(8192) < 8192 * 8192 / 4);
+  const auto on_gpu = [](int64_t length) { return cuda::workspace_bytes({length, 64, 12, length, DType::bf16}); };
+  CHECK(on_gpu(1 << 18) - on_gpu(1 << 17) == 2 * (on_gpu(1 << 17) - on_gpu(1 << 16)));
+}
+
+TEST_CASE("no row carves more of a GPU's workspace than the longest was given") {
+  std::mt19937 random(1);
+  for (int trial = 0; trial < 20'000; ++trial) {
+    const int64_t longest = 1 + static_cast<int64_t>(random() % (2 << random() % 17));
+    const int64_t heads = 1 + static_cast<int64_t>(random() % 96);
+    Carver sizes;
+    const cuda::AttentionBlocks blocks(sizes, DType::fp16, 1 + static_cast<int64_t>(random() % longest), heads, 80);
+    REQUIRE(sizes.used() <= cuda::AttentionBlocks::most_bytes(DType::fp16, longest, heads, 80));
+  }
 }
 
 }  // namespace shardwise

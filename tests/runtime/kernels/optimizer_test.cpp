@@ -1,5 +1,6 @@
 #include <numeric>
 
+#include "runtime/cpu/cpu_device.h"
 #include "runtime/kernels/bench.h"
 
 namespace shardwise {
@@ -91,6 +92,26 @@ TEST_CASE("AdamW") {
   bench.check(slice.first_moment, mean, skip ? 0 : 2e-7);
   bench.check(slice.second_moment, square, skip ? 0 : 2e-7);
   bench.check(slice.weights, master);
+}
+
+TEST_CASE("AdamW has the same bits on the device as on the host") {
+  const auto updated = [](Rig& rig) {
+    constexpr int64_t length = 5003;
+    const AdamSlice slice{rig.random(DType::fp32, 1, length),
+                          rig.random(DType::fp32, 1, length, 1e-3F),
+                          rig.random(DType::fp32, 1, length, 1e-7F, 1e-6F),
+                          rig.random(DType::fp32, 1, length, 1e-3F),
+                          {},
+                          length / 2};
+    const Tensor verdict = rig.raw(DType::byte, std::vector{Verdict{.gradient_factor = 0.3F}});
+    rig.run(
+        [&](Kernels& kernels) { kernels.adamw(slice, {0.3, 0.9, 0.99, 1e-8, 0.1, 0.3, 0.1}, verdict.row<Verdict>()); });
+    return std::array{rig.values(slice.master), rig.values(slice.first_moment), rig.values(slice.second_moment)};
+  };
+  Bench bench;
+  const auto processor = make_cpu_device(1);
+  Rig host(*processor, 0);
+  CHECK((updated(bench) == updated(host)));
 }
 
 }  // namespace shardwise

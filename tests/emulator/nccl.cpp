@@ -1,0 +1,218 @@
+// NCCL over MPI. Every call waits for its peers, as any may, and first compares what each of them has asked for.
+#include <mpi.h>
+#include <nccl.h>
+
+#include <atomic>
+#include <cstring>
+#include <set>
+#include <thread>
+#include <vector>
+
+#include "emulator/faults.h"
+#include "emulator/machine.h"
+#include "emulator/memory.h"
+#include "emulator/streams.h"
+
+struct ncclComm {  // NOLINT(readability-identifier-naming): nccl.h declares it
+  int rank = 0;
+  int ranks = 0;
+  int gpu = 0;
+  MPI_Comm mpi = MPI_COMM_NULL;
+  std::atomic<bool> aborted = false;
+};
+
+namespace shardwise::emulator {
+namespace {
+
+struct Message {
+  bool operator==(const Message&) const = default;
+  size_t bytes() const {
+    if (type == ncclUint8 || type == ncclInt8) return count;
+    return count * (type == ncclFloat16 || type == ncclBfloat16 ? 2 : 4);
+  }
+
+  enum class Call : uint8_t { none, all_gather, send_and_receive } call = Call::none;
+  ncclDataType_t type = ncclUint8;
+  size_t count = 0;
+};
+
+// What one call, or one group, has this rank do with one other.
+struct Pairing {
+  Message sent, received;
+  const void* from = nullptr;
+  void* to = nullptr;
+};
+
+struct Group {
+  int depth = 0;
+  ncclComm_t communicator = nullptr;
+  cudaStream_t stream = nullptr;
+  std::vector<Pairing> pairings;
+} group;
+
+struct Aborted {};
+
+void await(ncclComm& communicator, std::vector<MPI_Request>& requests) {
+  for (int done = 0, polls = 0; done == 0; ++polls) {
+    if (communicator.aborted) throw Aborted{};
+    MPI_Testall(static_cast<int>(requests.size()), requests.data(), &done, MPI_STATUSES_IGNORE);
+    if (polls > 8) std::this_thread::sleep_for(std::chrono::microseconds(100));
+  }
+  requests.clear();
+}
+
+// Element r goes to rank r, and is replaced by what that rank sent.
+template <class Value>
+std::vector<Value> exchanged(ncclComm& communicator, const std::vector<Value>& values) {
+  std::vector<Value> theirs(values.size());
+  std::vector<MPI_Request> requests(1);
+  MPI_Ialltoall(values.data(), sizeof(Value), MPI_BYTE, theirs.data(), sizeof(Value), MPI_BYTE, communicator.mpi,
+                requests.data());
+  await(communicator, requests);
+  return theirs;
+}
+
+void carry_out(ncclComm& communicator, cudaStream_t stream, const std::vector<Pairing>& pairings) {
+  require(communicator.gpu == current_gpu(), "a communicator is used on another GPU than its own");
+  const Operation operation = enqueue(stream, "a collective");
+  const std::vector<Pairing> theirs = exchanged(communicator, pairings);
+  for (int peer = 0; peer < communicator.ranks; ++peer) {
+    const Pairing& own = pairings[peer];
+    require(own.received == theirs[peer].sent && own.sent == theirs[peer].received,
+            "mismatched collectives: ranks {} and {} differ in the call, its type or its count", communicator.rank,
+            peer);
+    touch(operation, Use::read, Kind::device, own.from, own.sent.bytes());
+    if (own.to != own.from) touch(operation, Use::write, Kind::device, own.to, own.received.bytes());
+    for (const Pairing& other : pairings) {
+      const auto* to = static_cast<const std::byte*>(own.to);
+      const auto* from = static_cast<const std::byte*>(other.from);
+      require(to + own.received.bytes() <= from || from + other.sent.bytes() <= to ||
+                  (to == from && peer == communicator.rank),
+              "a collective's two sides overlap, and it is not in place");
+    }
+  }
+  const DeviceAccess access;
+  std::vector<MPI_Request> requests;
+  for (int peer = 0; peer < communicator.ranks; ++peer) {
+    const Pairing& own = pairings[peer];
+    if (own.to == own.from) continue;
+    MPI_Irecv(own.to, static_cast<int>(own.received.bytes()), MPI_BYTE, peer, 0, communicator.mpi,
+              &requests.emplace_back());
+    MPI_Isend(own.from, static_cast<int>(own.sent.bytes()), MPI_BYTE, peer, 0, communicator.mpi,
+              &requests.emplace_back());
+  }
+  await(communicator, requests);
+}
+
+template <class Body>
+ncclResult_t call(const Body& body) {
+  try {
+    return attempt(body) ? ncclSuccess : ncclInvalidUsage;
+  } catch (const Aborted&) {
+    return ncclInternalError;
+  }
+}
+
+Pairing& grouped(ncclComm_t communicator, cudaStream_t stream, int peer) {
+  require(group.depth > 0, "a send or a receive stands outside a group, where ranks can wait for each other forever");
+  require(peer >= 0 && peer < communicator->ranks, "there is no rank {}", peer);
+  if (group.communicator == nullptr)
+    group = {group.depth, communicator, stream, std::vector<Pairing>(communicator->ranks)};
+  require(group.communicator == communicator && group.stream == stream, "a group has several communicators or streams");
+  return group.pairings[peer];
+}
+
+}  // namespace
+}  // namespace shardwise::emulator
+
+using namespace shardwise::emulator;
+
+// NOLINTBEGIN(readability-inconsistent-declaration-parameter-name)
+ncclResult_t ncclGetVersion(int* version) {
+  *version = NCCL_VERSION_CODE;
+  return ncclSuccess;
+}
+const char* ncclGetErrorString(ncclResult_t /*result*/) { return "invalid usage"; }
+const char* ncclGetLastError(ncclComm_t /*communicator*/) { return fault_message() != nullptr ? fault_message() : ""; }
+ncclResult_t ncclCommGetAsyncError(ncclComm_t /*communicator*/, ncclResult_t* error) {
+  *error = ncclSuccess;
+  return ncclSuccess;
+}
+
+ncclResult_t ncclGetUniqueId(ncclUniqueId* id) {
+  *id = {};
+  // With a zero byte at its start, as a real one may have.
+  fmt::format_to(id->internal + 1, "{}", std::chrono::steady_clock::now().time_since_epoch().count());
+  return ncclSuccess;
+}
+
+ncclResult_t ncclCommInitRank(ncclComm_t* result, int ranks, ncclUniqueId id, int rank) {
+  return call([&] {
+    auto& communicator = *(*result = new ncclComm{.gpu = current_gpu()});
+    MPI_Comm_dup(MPI_COMM_WORLD, &communicator.mpi);
+    MPI_Comm_rank(communicator.mpi, &communicator.rank);
+    MPI_Comm_size(communicator.mpi, &communicator.ranks);
+    require(rank == communicator.rank && ranks == communicator.ranks, "NCCL's ranks are not MPI's");
+    for (const ncclUniqueId& other : exchanged(communicator, std::vector(ranks, id))) {
+      require(id.internal[1] != 0 && std::memcmp(&id, &other, sizeof(id)) == 0, "the ranks do not have one id");
+    }
+    cudaDeviceProp properties{};
+    cudaGetDeviceProperties(&properties, communicator.gpu);
+    std::set<std::string> gpus;
+    for (const cudaUUID_t& uuid : exchanged(communicator, std::vector(ranks, properties.uuid))) {
+      require(gpus.emplace(uuid.bytes, sizeof(uuid.bytes)).second, "Duplicate GPU detected");
+    }
+  });
+}
+ncclResult_t ncclCommDestroy(ncclComm_t communicator) {
+  delete communicator;
+  return ncclSuccess;
+}
+// The communicator is left, since another thread may be inside a call on it.
+ncclResult_t ncclCommAbort(ncclComm_t communicator) {
+  communicator->aborted = true;
+  return ncclSuccess;
+}
+
+ncclResult_t ncclAllGather(const void* part, void* whole, size_t count, ncclDataType_t type, ncclComm_t communicator,
+                           cudaStream_t stream) {
+  return call([&] {
+    require(group.depth == 0, "an all-gather in a group is not emulated");
+    const Message message{Message::Call::all_gather, type, count};
+    std::vector<Pairing> pairings;
+    pairings.reserve(communicator->ranks);
+    for (int peer = 0; peer < communicator->ranks; ++peer) {
+      pairings.push_back({message, message, part, static_cast<std::byte*>(whole) + peer * message.bytes()});
+    }
+    carry_out(*communicator, stream, pairings);
+  });
+}
+
+ncclResult_t ncclGroupStart() {
+  return call([] { ++group.depth; });
+}
+ncclResult_t ncclSend(const void* from, size_t count, ncclDataType_t type, int peer, ncclComm_t communicator,
+                      cudaStream_t stream) {
+  return call([&] {
+    Pairing& pairing = grouped(communicator, stream, peer);
+    require(std::exchange(pairing.from, from) == nullptr, "two sends to one rank in a group are not emulated");
+    pairing.sent = {Message::Call::send_and_receive, type, count};
+  });
+}
+ncclResult_t ncclRecv(void* to, size_t count, ncclDataType_t type, int peer, ncclComm_t communicator,
+                      cudaStream_t stream) {
+  return call([&] {
+    Pairing& pairing = grouped(communicator, stream, peer);
+    require(std::exchange(pairing.to, to) == nullptr, "two receives from one rank in a group are not emulated");
+    pairing.received = {Message::Call::send_and_receive, type, count};
+  });
+}
+ncclResult_t ncclGroupEnd() {
+  return call([] {
+    require(group.depth > 0, "a group ends that has not begun");
+    if (--group.depth > 0) return;
+    const Group ended = std::exchange(group, {});
+    if (ended.communicator != nullptr) carry_out(*ended.communicator, ended.stream, ended.pairings);
+  });
+}
+// NOLINTEND(readability-inconsistent-declaration-parameter-name)

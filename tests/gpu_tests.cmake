@@ -1,0 +1,37 @@
+# The same cases again on the CUDA back end: on the emulator, and with `ctest -C gpu` on real GPUs.
+function(cuda_test name)
+  cmake_parse_arguments(PARSE_ARGV 1 test "" "" "WITH")
+  add_test(NAME "${name}" ${test_UNPARSED_ARGUMENTS})
+  set_tests_properties("${name}" PROPERTIES ENVIRONMENT "TEST_DEVICE=cuda;${test_WITH}" TIMEOUT 1200)
+endfunction()
+
+file(CREATE_LINK ${PROJECT_BINARY_DIR}/libshardwise_cuda.so ${CMAKE_CURRENT_BINARY_DIR}/libshardwise_cuda.so SYMBOLIC)
+cuda_test("gpu/kernels" CONFIGURATIONS gpu COMMAND kernels_tests)
+cuda_test("gpu/runs" CONFIGURATIONS gpu COMMAND launch_tests "[gpu]")
+set_tests_properties("gpu/kernels" "gpu/runs" PROPERTIES RESOURCE_LOCK gpus)
+
+add_library(empty_driver SHARED support/empty_driver.cpp)
+set_target_properties(empty_driver PROPERTIES
+  OUTPUT_NAME cuda SUFFIX .so.1 LIBRARY_OUTPUT_DIRECTORY ${CMAKE_CURRENT_BINARY_DIR}/empty_driver)
+add_test(NAME "launch/the real module" COMMAND launch_tests "[module]")
+set_tests_properties("launch/the real module" PROPERTIES ENVIRONMENT "TEST_DRIVER=${CMAKE_CURRENT_BINARY_DIR}/empty_driver")
+
+if(NOT TARGET emulator)
+  return()
+endif()
+add_executable(emulated_kernels_tests)
+target_link_libraries(emulated_kernels_tests PRIVATE emulator kernels_cases)
+foreach(capability 75 80)
+  cuda_test("emulated/kernels on sm_${capability}" COMMAND emulated_kernels_tests WITH EMULATED_SM=${capability})
+endforeach()
+
+emulated_kernels(faulty_kernels ${CMAKE_CURRENT_SOURCE_DIR}/emulator/faulty_kernels.cu)
+add_executable(emulator_tests emulator/collectives_test.cpp emulator/plans_test.cpp emulator/rules_test.cpp ${faulty_kernels})
+target_link_libraries(emulator_tests PRIVATE emulator trials)
+cuda_test("emulated/rules" COMMAND emulator_tests)
+cuda_test("emulated/collectives" COMMAND ${MPIEXEC_EXECUTABLE} --oversubscribe -np 2 $<TARGET_FILE:emulator_tests> "[two ranks]"
+  WITH OMPI_ALLOW_RUN_AS_ROOT=1 OMPI_ALLOW_RUN_AS_ROOT_CONFIRM=1)
+
+set(emulated TEST_PROGRAM=${PROJECT_BINARY_DIR}/shardwise-emulated)
+cuda_test("emulated/runs" COMMAND launch_tests "[gpu]" WITH ${emulated} TEST_GPUS=8 TEST_BF16=yes)
+cuda_test("emulated/choice and failures" COMMAND launch_tests "[emulated]" WITH ${emulated})

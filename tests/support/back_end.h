@@ -1,0 +1,15 @@
+// The back end under test: the CPU, or with TEST_DEVICE=cuda the first GPU, which is emulated where that is linked.
+#pragma once
+
+#include <memory>
+
+#include "runtime/device.h"
+
+namespace shardwise {
+
+bool tests_gpu();
+bool has_bf16();
+std::unique_ptr<Device> make_test_device(int threads);
+int64_t test_workspace_bytes(const KernelNeeds& needs, int threads);
+
+}  // namespace shardwise
