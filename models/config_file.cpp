@@ -71,4 +71,12 @@ void ConfigFile::check_overrides() const {
   }
 }
 
+Activation read_activation(ConfigFile& file, const std::string& key, const std::string& fallback) {
+  const std::string name =
+      file.choice(key, fallback, {"gelu_new", "gelu_pytorch_tanh", "gelu_fast", "gelu", "relu", "silu", "swish"});
+  if (name == "silu" || name == "swish") return Activation::silu;
+  if (name == "relu") return Activation::relu;
+  return name == "gelu" ? Activation::gelu_erf : Activation::gelu_tanh;
+}
+
 }  // namespace shardwise

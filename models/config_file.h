@@ -9,6 +9,7 @@
 #include <vector>
 
 #include "runtime/json.h"
+#include "runtime/kernels.h"
 
 namespace shardwise {
 
@@ -51,5 +52,7 @@ class ConfigFile {
   Json values_ = Json::object();
   std::set<std::string> known_;
 };
+
+Activation read_activation(ConfigFile& file, const std::string& key, const std::string& fallback);
 
 }  // namespace shardwise

@@ -3,6 +3,7 @@
 #include <fmt/core.h>
 
 #include "models/gpt2_config.h"
+#include "models/llama_config.h"
 #include "runtime/text.h"
 
 namespace shardwise {
@@ -10,9 +11,9 @@ namespace {
 
 // transformers' default, 50256, is also found in the files of models with far smaller vocabularies. For those, the
 // last id ends a text if it is no byte's, and else nothing does. A folder's own keys are saved as they came.
-std::optional<int32_t> read_end_token(ConfigFile& file, int64_t vocabulary) {
+std::optional<int32_t> read_end_token(ConfigFile& file, int64_t vocabulary, const Json& fallback) {
   constexpr const char* key = "eos_token_id";
-  Json stated = file.values().value(key, Json(50256));
+  Json stated = file.values().value(key, fallback);
   if (stated.is_array() && !stated.empty()) stated = Json(stated.front());
   if (stated.is_null()) return std::nullopt;
   const int64_t id = as_integer(stated).value_or(-1);
@@ -27,31 +28,57 @@ std::optional<int32_t> read_end_token(ConfigFile& file, int64_t vocabulary) {
   return token;
 }
 
+std::string summary_of(const std::string& family, const Model& model, int64_t width, int64_t vocabulary) {
+  return fmt::format(
+      "{} with {} parameters: {}, width {}, {}{}, vocabulary {}", family, format_count(model.parameter_count()),
+      counted(model.block_count(), "block"), width, counted(model.heads, "head"),
+      model.head_group > 1 ? fmt::format(" on {}", counted(model.heads / model.head_group, "key head")) : "",
+      vocabulary);
+}
+
+ModelDescription describe_gpt2(ConfigFile& file) {
+  const Gpt2Config config = read_gpt2_config(file);
+  ModelDescription description{.model = make_gpt2(config),
+                               .vocabulary = config.vocabulary,
+                               .context = config.context,
+                               .end_token = read_end_token(file, config.vocabulary, 50256),
+                               .optional_prefix = "transformer.",
+                               .ignored_suffixes = {".attn.bias", ".attn.masked_bias"},
+                               .tied_head = config.tied_head ? std::optional(0) : std::nullopt};
+  description.summary = summary_of("GPT-2", description.model, config.width, config.vocabulary);
+  return description;
+}
+
+ModelDescription describe_llama(ConfigFile& file, const std::string& type) {
+  const auto [config, family, context] = read_llama_config(file, type);
+  // A fresh model's default is beyond any vocabulary, since transformers' 2 would be a byte's id.
+  const Json end_token = file.fresh() ? Json(1 << 24) : (type.starts_with("qwen") ? Json() : Json(2));
+  ModelDescription description{.model = make_llama(config),
+                               .vocabulary = config.vocabulary,
+                               .context = context,
+                               .end_token = read_end_token(file, config.vocabulary, end_token),
+                               .optional_prefix = "model.",
+                               .ignored_suffixes = {"rotary_emb.inv_freq"},
+                               .tied_head = config.tied_head ? std::optional(0) : std::nullopt};
+  description.summary = summary_of(family, description.model, config.width, config.vocabulary);
+  return description;
+}
+
 }  // namespace
 
 ModelDescription describe_model(const std::optional<Path>& folder, ModelOverrides overrides) {
   ConfigFile file(folder, std::move(overrides));
-  file.choice("model_type", "gpt2", {"gpt2"});
-  const Gpt2Config config = read_gpt2_config(file);
-  const std::optional<int32_t> end_token = read_end_token(file, config.vocabulary);
+  const std::string type = file.choice("model_type", "gpt2", {"gpt2", "llama", "mistral", "qwen2", "qwen3"});
+  if (file.given("quantization_config")) {
+    file.reject("quantization_config", "shardwise cannot train quantised weights. Use the model that they came from.");
+  }
+  ModelDescription description = type == "gpt2" ? describe_gpt2(file) : describe_llama(file, type);
   file.allow({"architectures", "bos_token_id", "dtype", "eos_token_id", "pad_token_id", "torch_dtype",
               "transformers_version", "use_cache"});
   file.check_overrides();
-
-  Model model = make_gpt2(config);
-  const std::string summary =
-      fmt::format("GPT-2 with {} parameters: {}, width {}, {}, vocabulary {}", format_count(model.parameter_count()),
-                  counted(config.blocks, "block"), config.width, counted(config.heads, "head"), config.vocabulary);
-  return {.model = std::move(model),
-          .config = file.values(),
-          .folder = folder,
-          .summary = summary,
-          .vocabulary = config.vocabulary,
-          .context = config.context,
-          .end_token = end_token,
-          .optional_prefix = "transformer.",
-          .ignored_suffixes = {".attn.bias", ".attn.masked_bias"},
-          .tied_head = config.tied_head ? std::optional(0) : std::nullopt};
+  description.config = file.values();
+  description.folder = folder;
+  return description;
 }
 
 }  // namespace shardwise

@@ -42,7 +42,8 @@ Tensors open_tensors(const Path& folder) {
   if (exists(folder / "model.safetensors.index.json")) return open_shards(folder / "model.safetensors.index.json");
   const bool pickled = exists(folder / "pytorch_model.bin") || exists(folder / "pytorch_model.bin.index.json");
   refuse("{}: has no model.safetensors.{}", folder.string(),
-         pickled ? " Its weights are pickled: load the model in transformers and call save_pretrained." : "");
+         pickled ? " Its weights are pickled: load the model in transformers and call save_pretrained."
+                 : " If it lies in the Hugging Face cache, `hf download` with its name completes it.");
 }
 
 // By a few runs spread over them: no rank reads a whole tensor.
@@ -60,37 +61,66 @@ bool look_alike(const StoredTensor& one, const StoredTensor& other, int64_t elem
   return true;
 }
 
+// As files hold it.
+std::vector<Parameter> tensors_of(const Parameter& parameter) {
+  if (parameter.parts.empty()) return {parameter};
+  std::vector<Parameter> tensors;
+  for (const auto& [name, rows] : parameter.parts)
+    tensors.emplace_back(Parameter{name, parameter.shape}).shape.front() = rows;
+  return tensors;
+}
+
+// visit(part, first element in it, its piece of `values`)
+template <class Value, class Visit>
+void for_parts(const Parameter& parameter, int64_t first, std::span<Value> values, const Visit& visit) {
+  size_t part = 0;
+  for (const Parameter& tensor : tensors_of(parameter)) {
+    const int64_t count = std::clamp<int64_t>(tensor.elements() - first, 0, std::ssize(values));
+    if (count > 0) visit(part, first, values.first(count));
+    values = values.subspan(count);
+    first = std::max<int64_t>(0, first - tensor.elements());
+    ++part;
+  }
+}
+
+Tensors::node_type take(Tensors& stored, const Parameter& wanted, const std::string& optional_prefix,
+                        const Path& folder) {
+  Tensors::node_type found = stored.extract(wanted.name);
+  if (!found && wanted.name.starts_with(optional_prefix))
+    found = stored.extract(wanted.name.substr(optional_prefix.size()));
+  if (!found) refuse("{}: the weights lack {}, which this model needs.", folder.string(), wanted.name);
+  const StoredTensor& tensor = found.mapped();
+  const std::string path = tensor.file.path().string();
+  if (!tensor.type)
+    refuse("{}: {} is of type {}, but F32, BF16 or F16 is needed.", path, found.key(), tensor.type_name);
+  if (tensor.shape != wanted.shape) {
+    refuse("{}: {} has shape {}, but the model's config makes it {}.", path, found.key(), shown(tensor.shape),
+           shown(wanted.shape));
+  }
+  return found;
+}
+
 }  // namespace
 
 StoredWeights::StoredWeights(const Path& folder, const ModelDescription& description)
     : parameters_(description.model.parameters) {
   Tensors stored = open_tensors(folder);
-  const std::string& prefix = description.optional_prefix;
   int64_t largest = 0;
   for (Parameter& parameter : parameters_) {
-    auto found = stored.find(parameter.name);
-    if (found == stored.end() && parameter.name.starts_with(prefix))
-      found = stored.find(parameter.name.substr(prefix.size()));
-    if (found == stored.end())
-      refuse("{}: the weights lack {}, which this model needs.", folder.string(), parameter.name);
-    const auto& [name, tensor] = *found;
-    const std::string path = tensor.file.path().string();
-    if (!tensor.type) refuse("{}: {} is of type {}, but F32, BF16 or F16 is needed.", path, name, tensor.type_name);
-    if (tensor.shape != parameter.shape) {
-      refuse("{}: {} has shape {}, but the model's config makes it {}.", path, name, shown(tensor.shape),
-             shown(parameter.shape));
+    std::vector<StoredTensor>& parts = tensors_.emplace_back();
+    for (const Parameter& wanted : tensors_of(parameter)) {
+      const Tensors::node_type found = take(stored, wanted, description.optional_prefix, folder);
+      (parameter.parts.empty() ? parameter.name : parameter.parts[parts.size()].name) = found.key();
+      parts.push_back(found.mapped());
+      if (wanted.elements() > largest) type_ = found.mapped().type.value_or(type_);
+      largest = std::max(largest, wanted.elements());
     }
-    if (parameter.elements() > largest) type_ = *tensor.type;
-    largest = std::max(largest, parameter.elements());
-    parameter.name = name;
-    tensors_.push_back(tensor);
-    stored.erase(found);
   }
 
   for (const auto& [name, tensor] : stored) {
     if (name == "lm_head.weight" && description.tied_head) {
       const Parameter& tied = parameters_[*description.tied_head];
-      if (look_alike(tensor, tensors_[*description.tied_head], tied.elements())) continue;
+      if (look_alike(tensor, tensors_[*description.tied_head].front(), tied.elements())) continue;
       refuse("{}: lm_head.weight differs from {}, but the model ties them. Set model.tie_word_embeddings to false.",
              tensor.file.path().string(), tied.name);
     }
@@ -100,7 +130,52 @@ StoredWeights::StoredWeights(const Path& folder, const ModelDescription& descrip
 }
 
 WeightSource StoredWeights::source() const {
-  return [this](int parameter, int64_t first, std::span<float> values) { tensors_[parameter].read(first, values); };
+  return [this](int parameter, int64_t first, std::span<float> values) {
+    for_parts(parameters_[parameter], first, values, [&](size_t part, int64_t element, std::span<float> piece) {
+      tensors_[parameter][part].read(element, piece);
+    });
+  };
+}
+
+WeightsWriter::WeightsWriter(Path folder, std::vector<Parameter> parameters, DType type, int64_t shard_bytes)
+    : folder_(std::move(folder)), parameters_(std::move(parameters)) {
+  std::vector<std::vector<Parameter>> contents(1);
+  int64_t in_shard = 0;
+  int64_t total = 0;
+  for (const Parameter& parameter : parameters_) {
+    places_.emplace_back();
+    for (const Parameter& tensor : tensors_of(parameter)) {
+      const int64_t bytes = tensor.elements() * size_of(type);
+      if (in_shard > 0 && in_shard + bytes > shard_bytes) {
+        contents.emplace_back();
+        in_shard = 0;
+      }
+      places_.back().push_back({contents.size() - 1, static_cast<int>(contents.back().size())});
+      contents.back().push_back(tensor);
+      in_shard += bytes;
+      total += bytes;
+    }
+  }
+  index_["metadata"]["total_size"] = total;
+  for (const std::vector<Parameter>& tensors : contents) {
+    const std::string name = contents.size() == 1
+                                 ? "model.safetensors"
+                                 : fmt::format("model-{:05}-of-{:05}.safetensors", shards_.size() + 1, contents.size());
+    shards_.emplace_back(folder_ / name, tensors, type);
+    for (const Parameter& tensor : tensors) index_["weight_map"][tensor.name] = name;
+  }
+}
+
+void WeightsWriter::write(int parameter, int64_t first, std::span<const float> values) {
+  for_parts(parameters_[parameter], first, values, [&](size_t part, int64_t element, std::span<const float> piece) {
+    const Place& place = places_[parameter][part];
+    shards_[place.shard].write(place.tensor, element, piece);
+  });
+}
+
+void WeightsWriter::finish() const {
+  for (const SafetensorsWriter& shard : shards_) shard.finish();
+  if (shards_.size() > 1) write_json(folder_ / "model.safetensors.index.json", index_);
 }
 
 void write_model_config(const Path& folder, const ModelDescription& description, DType type) {
@@ -108,6 +183,30 @@ void write_model_config(const Path& folder, const ModelDescription& description,
   constexpr std::array torch_names{"float32", "bfloat16", "float16"};
   config["dtype"] = config["torch_dtype"] = torch_names.at(static_cast<size_t>(type));  // transformers 5, and 4
   write_json(folder / "config.json", config);
+}
+
+std::vector<int32_t> end_tokens_in(const Path& file) {
+  std::vector<int32_t> tokens;
+  if (!exists(file)) return tokens;
+  // A single value is walked as a list of one, and null as an empty one.
+  for (const Json& value : read_json_object(file).value("eos_token_id", Json())) {
+    const int64_t id = as_integer(value).value_or(-1);
+    if (id < 0 || id > INT32_MAX) refuse("{}: eos_token_id has {}, which is no id.", file.string(), shown(value));
+    tokens.push_back(static_cast<int32_t>(id));
+  }
+  return tokens;
+}
+
+void declare_end_token(const Path& folder, int32_t token) {
+  for (const Path& file : {folder / "config.json", folder / "generation_config.json"}) {
+    std::vector<int32_t> tokens = end_tokens_in(file);
+    if (!exists(file) || std::ranges::count(tokens, token) > 0) continue;
+    tokens.insert(tokens.begin(), token);
+    Json config = read_json_object(file);
+    config["eos_token_id"] = file.filename() == "config.json" ? Json(token) : Json(tokens);
+    config.erase("_from_model_config");  // or transformers may take the model's config instead
+    write_json(file, config);
+  }
 }
 
 bool has_tokenizer(const Path& folder) {

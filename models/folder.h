@@ -5,6 +5,7 @@
 #include <vector>
 
 #include "models/description.h"
+#include "runtime/json.h"
 #include "runtime/safetensors.h"
 
 namespace shardwise {
@@ -24,12 +25,38 @@ class StoredWeights {
 
  private:
   std::vector<Parameter> parameters_;
-  std::vector<StoredTensor> tensors_;
+  std::vector<std::vector<StoredTensor>> tensors_;  // by parameter and part
   DType type_ = DType::fp32;
   std::vector<std::string> unused_;
 };
 
+// model.safetensors, or if the tensors have more than `shard_bytes`, shards with their index.
+class WeightsWriter {
+ public:
+  WeightsWriter(Path folder, std::vector<Parameter> parameters, DType type, int64_t shard_bytes);
+
+  void write(int parameter, int64_t first, std::span<const float> values);
+  void finish() const;
+
+ private:
+  struct Place {
+    size_t shard;
+    int tensor;
+  };
+
+  Path folder_;
+  std::vector<Parameter> parameters_;
+  std::vector<std::vector<Place>> places_;  // by parameter and part
+  std::vector<SafetensorsWriter> shards_;
+  Json index_;
+};
+
 void write_model_config(const Path& folder, const ModelDescription& description, DType type);
+
+// Those of a config.json or a generation_config.json. None if it is missing.
+std::vector<int32_t> end_tokens_in(const Path& file);
+// Makes the folder's model stop at this token, if it would not.
+void declare_end_token(const Path& folder, int32_t token);
 
 bool has_tokenizer(const Path& folder);
 // With the generation config, which names the tokenizer's special tokens.

@@ -80,11 +80,10 @@ class Block final : public Unit {
 
   double flops_per_token(Phase phase, Recompute level, int64_t row_length) const override {
     const auto product = [&](int64_t columns) { return 2 * static_cast<double>(config_.width * columns); };
-    const double products = product(3 * config_.width + config_.inner_width);
-    const double attention = product(row_length + config_.width);  // causal: half of two products, and the projection
-    const double forward = products + attention + product(config_.inner_width);
-    if (phase != Phase::backward) return forward;
-    return 2 * forward + (level >= Recompute::products ? products : 0) + (level >= Recompute::block ? attention : 0);
+    // Causal attention is half of two products.
+    return block_flops(phase, level,
+                       {product(3 * config_.width + config_.inner_width), product(row_length + config_.width),
+                        product(config_.inner_width)});
   }
 
   void forward(Pass& pass) const override {
@@ -118,7 +117,7 @@ class Block final : public Unit {
     if (level >= Recompute::norms) norm1_.forward(pass, t.normed1, t.statistics1, pass.input);
     if (level >= Recompute::products) to_qkv_.forward(pass, t.qkv, t.normed1);
     if (level >= Recompute::block) {
-      pass.kernels.attend(t.mixed, t.log_sums, t.qkv, attention(pass));
+      attend(pass, t.mixed, t.log_sums, t.qkv, attention(pass));
       project_.forward(pass, t.middle, t.mixed);
       pass.kernels.dropout_add(t.middle, t.middle, pass.input, projection_dropout(pass));
     }
@@ -145,45 +144,6 @@ class Block final : public Unit {
   LayerNorm norm2_{6, config_.norm_epsilon};
   Linear expand_{8};
   Linear contract_{10};
-};
-
-struct HeadTensors {
-  HeadTensors(Storage& storage, const Gpt2Config& config)
-      : statistics(storage.scratch.take(DType::fp32, storage.tokens, 2)),
-        normed(storage.scratch.take(storage.type, storage.tokens, config.width)),
-        loss(storage, config.vocabulary) {}
-
-  Tensor statistics;
-  Tensor normed;
-  ChunkedLoss loss;
-};
-
-// Parameters: the last norm's two, and the output table [vocabulary, width].
-class Head final : public Unit {
- public:
-  Head(Traits traits, const Gpt2Config& config) : Unit(std::move(traits)), config_(config) {}
-
-  void lay_out(Storage& storage) const override { const HeadTensors tensors(storage, config_); }
-  double flops_per_token(Phase phase, Recompute /*level*/, int64_t /*row_length*/) const override {
-    return (phase == Phase::backward ? 6 : 2) * static_cast<double>(config_.width * config_.vocabulary);
-  }
-
-  void forward(Pass& pass) const override { to_loss(pass); }
-  void backward(Pass& pass) const override {
-    const HeadTensors t = to_loss(pass);
-    norm_.backward(pass, pass.input_gradient, t.normed, pass.input, t.statistics, {});
-  }
-
- private:
-  HeadTensors to_loss(Pass& pass) const {
-    const HeadTensors t(pass.storage, config_);
-    norm_.forward(pass, t.normed, t.statistics, pass.input);
-    t.loss.run(pass, t.normed, /*weight=*/2);
-    return t;
-  }
-
-  Gpt2Config config_;
-  LayerNorm norm_{0, config_.norm_epsilon};
 };
 
 void add_norm(Model& model, Unit::Traits& unit, const std::string& name, int64_t width) {
@@ -230,7 +190,7 @@ Model make_gpt2(const Gpt2Config& config) {
   Unit::Traits head{.name = "head"};
   add_norm(model, head, "transformer.ln_f", width);
   head.parameters.push_back(config.tied_head ? tokens : add_table("lm_head.weight", config.vocabulary));
-  model.units.push_back(std::make_unique<Head>(head, config));
+  model.units.push_back(make_language_head(head, {0, config.norm_epsilon}, width, config.vocabulary));
   return model;
 }
 

@@ -7,13 +7,6 @@
 namespace shardwise {
 namespace {
 
-Activation read_activation(ConfigFile& file) {
-  const std::string name =
-      file.choice("activation_function", "gelu_new", {"gelu_new", "gelu_pytorch_tanh", "gelu_fast", "gelu", "relu"});
-  if (name == "relu") return Activation::relu;
-  return name == "gelu" ? Activation::gelu_erf : Activation::gelu_tanh;
-}
-
 // transformers takes these for the keys beside them, and lets them win.
 void refuse_aliases(const ConfigFile& file) {
   constexpr std::array<std::pair<const char*, const char*>, 4> aliases{{{"hidden_size", "n_embd"},
@@ -45,7 +38,7 @@ Gpt2Config read_gpt2_config(ConfigFile& file) {
     file.reject("n_head", fmt::format("it must divide n_embd, which is {}.", config.width));
   }
   config.inner_width = file.given("n_inner") ? file.integer("n_inner", 0, 1, 1 << 20) : 4 * config.width;
-  config.activation = read_activation(file);
+  config.activation = read_activation(file, "activation_function", "gelu_new");
   config.norm_epsilon = static_cast<float>(file.number("layer_norm_epsilon", 1e-5, 0, 1e3));
   config.initial_deviation = static_cast<float>(file.number("initializer_range", 0.02, 0, 1e3));
   config.scale_by_head_size = file.flag("scale_attn_weights", true);

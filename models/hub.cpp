@@ -1,11 +1,17 @@
 #include "models/hub.h"
 
-#include <fmt/core.h>
+#include <spawn.h>
+#include <sys/wait.h>
+#include <unistd.h>
 
 #include <algorithm>
 #include <array>
 #include <cctype>
 #include <fstream>
+
+#include "runtime/error.h"
+#include "runtime/json.h"
+#include "runtime/text.h"
 
 namespace shardwise {
 namespace {
@@ -28,6 +34,33 @@ Path cache_root() {
   return Path(environment("HOME")) / ".cache/huggingface/hub";
 }
 
+bool has_weights(const Path& folder) {
+  const Path index = folder / "model.safetensors.index.json";
+  if (!exists(index)) return exists(folder / "model.safetensors");
+  const Json shards = read_json_object(index).value("weight_map", Json::object());
+  return std::ranges::all_of(
+      shards, [&](const Json& name) { return !name.is_string() || exists(folder / name.get<std::string>()); });
+}
+
+// False if there is no such program. One pattern a call, since versions of it take several in different ways.
+bool download(const std::string& name, const char* pattern) {
+  std::array<std::string, 5> words{"hf", "download", name, "--include", pattern};
+  std::array<char*, words.size() + 1> arguments{};
+  std::ranges::transform(words, arguments.begin(), [](std::string& word) { return word.data(); });
+  posix_spawn_file_actions_t actions{};
+  ::posix_spawn_file_actions_init(&actions);
+  ::posix_spawn_file_actions_adddup2(&actions, STDERR_FILENO, STDOUT_FILENO);  // ours may be JSON, or a model's text
+  pid_t process = 0;
+  const int error = ::posix_spawnp(&process, "hf", &actions, nullptr, arguments.data(), environ);
+  ::posix_spawn_file_actions_destroy(&actions);
+  if (error != 0) return false;
+  int status = 0;
+  while (::waitpid(process, &status, 0) < 0 && errno == EINTR) {
+  }
+  if (status != 0) refuse("{} is no folder, and `hf download {}` failed, for the reason above.", name, name);
+  return true;
+}
+
 }  // namespace
 
 std::optional<Path> find_model_folder(const std::string& path_or_name) {
@@ -41,6 +74,22 @@ std::optional<Path> find_model_folder(const std::string& path_or_name) {
   Path snapshot = cache_root() / entry / "snapshots" / commit;
   if (!is_hub_name(commit) || !is_directory(snapshot, ignored)) return std::nullopt;
   return snapshot;
+}
+
+std::optional<Path> fetch_model_folder(const std::string& path_or_name, bool with_weights) {
+  std::optional<Path> folder = find_model_folder(path_or_name);
+  const bool complete = folder && (exists(*folder / "config.json") || exists(*folder / "tokenizer.json")) &&
+                        (!with_weights || has_weights(*folder));
+  const std::string offline = lowercase(environment("HF_HUB_OFFLINE"));
+  const bool online = offline != "1" && offline != "true" && offline != "yes" && offline != "on";
+  std::error_code ignored;
+  // A name whose first part exists here is a path, if perhaps a mistyped one, and is not sent anywhere.
+  if (complete || !online || !is_hub_name(path_or_name) || exists(*Path(path_or_name).begin(), ignored)) return folder;
+  for (const char* pattern : {"*.json", "*.jinja", "merges.txt", "tokenizer.model"}) {
+    if (!download(path_or_name, pattern)) return folder;
+  }
+  if (with_weights) download(path_or_name, "model*.safetensors");
+  return find_model_folder(path_or_name);
 }
 
 std::string missing_model_advice(const std::string& path_or_name) {

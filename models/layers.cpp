@@ -3,25 +3,105 @@
 #include <algorithm>
 
 namespace shardwise {
+namespace {
+
+// The loss goes a chunk of tokens at a time, so that the logits are never whole. They stay in fp32: a trained model's
+// lie near 100, where bf16 has steps of a half.
+struct HeadTensors {
+  HeadTensors(Storage& storage, int64_t width, int64_t vocabulary)
+      : statistics(storage.scratch.take(DType::fp32, storage.tokens, 2)),
+        normed(storage.scratch.take(storage.type, storage.tokens, width)),
+        losses(storage.scratch.take(DType::fp32, storage.tokens, 1)) {
+    // Each chunk goes through the whole weight and its gradient, so a short one would be bound by memory.
+    const int64_t chunk = std::min(storage.tokens, std::clamp<int64_t>(round_up(storage.tokens / 4, 256), 256, 4096));
+    const auto aligned_rows = [&](DType type) {
+      return storage.scratch.take(type, chunk, round_up(vocabulary, 64)).column_range(0, vocabulary);
+    };
+    logits = aligned_rows(DType::fp32);
+    if (storage.phase == Phase::backward)
+      logit_gradients = storage.type == DType::fp32 ? logits : aligned_rows(storage.type);
+  }
+
+  Tensor statistics, normed, losses;  // [tokens, ...]
+  Tensor logits, logit_gradients;     // [chunk, vocabulary]
+};
+
+class LanguageHead final : public Unit {
+ public:
+  LanguageHead(Traits traits, const LayerNorm& norm, int64_t width, int64_t vocabulary)
+      : Unit(std::move(traits)), norm_(norm), width_(width), vocabulary_(vocabulary) {}
+
+  void lay_out(Storage& storage) const override { const HeadTensors tensors(storage, width_, vocabulary_); }
+  double flops_per_token(Phase phase, Recompute /*level*/, int64_t /*row_length*/) const override {
+    return (phase == Phase::backward ? 6 : 2) * static_cast<double>(width_ * vocabulary_);
+  }
+
+  void forward(Pass& pass) const override {
+    const HeadTensors t = normalise(pass);
+    if (!pass.output) return to_loss(pass, t);
+    pass.kernels.matmul(pass.output, t.normed.row_range(t.normed.rows - 1, 1), pass.weights.back(),
+                        {.transpose_b = true});
+  }
+  void backward(Pass& pass) const override {
+    const HeadTensors t = normalise(pass);
+    to_loss(pass, t);
+    norm_.backward(pass, pass.input_gradient, t.normed, pass.input, t.statistics, {});
+  }
+
+ private:
+  HeadTensors normalise(Pass& pass) const {
+    const HeadTensors t(pass.storage, width_, vocabulary_);
+    norm_.forward(pass, t.normed, t.statistics, pass.input);
+    return t;
+  }
+
+  // In backward, `normed` becomes its own gradient.
+  static void to_loss(Pass& pass, const HeadTensors& t) {
+    Kernels& kernels = pass.kernels;
+    const Tensor& targets = pass.batch.inputs["targets"];
+    for (int64_t first = 0; first < t.normed.rows; first += t.logits.rows) {
+      const int64_t count = std::min(t.logits.rows, t.normed.rows - first);
+      const Tensor states = t.normed.row_range(first, count);
+      const Tensor logits = t.logits.row_range(0, count);
+      const Tensor gradients = t.logit_gradients.row_range(0, count);
+      kernels.matmul(logits, states, pass.weights.back(), {.transpose_b = true});
+      kernels.cross_entropy(t.losses.row_range(first, count), gradients, logits, targets.row_range(first, count),
+                            pass.loss_weight);
+      if (!gradients) continue;
+      kernels.matmul(pass.gradients.back(), gradients, states, {.transpose_a = true, .accumulate = true});
+      kernels.matmul(states, gradients, pass.weights.back(), {});
+    }
+    kernels.add_sum(pass.loss, t.losses);
+  }
+
+  LayerNorm norm_;
+  int64_t width_;
+  int64_t vocabulary_;
+};
+
+}  // namespace
 
 void Linear::forward(Pass& pass, const Tensor& out, const Tensor& in) const {
-  pass.kernels.matmul(out, in, pass.weights[first], {.bias = pass.weights[first + 1]});
+  pass.kernels.matmul(out, in, pass.weights[first],
+                      {.transpose_b = transposed, .bias = has_bias ? pass.weights[first + 1] : Tensor{}});
 }
 
 void Linear::backward(Pass& pass, const Tensor& in_gradient, const Tensor& out_gradient, const Tensor& in) const {
-  pass.kernels.add_column_sums(pass.gradients[first + 1], out_gradient);
-  pass.kernels.matmul(pass.gradients[first], in, out_gradient, {.transpose_a = true, .accumulate = true});
-  pass.kernels.matmul(in_gradient, out_gradient, pass.weights[first], {.transpose_b = true});
+  if (has_bias) pass.kernels.add_column_sums(pass.gradients[first + 1], out_gradient);
+  pass.kernels.matmul(pass.gradients[first], transposed ? out_gradient : in, transposed ? in : out_gradient,
+                      {.transpose_a = true, .accumulate = true});
+  pass.kernels.matmul(in_gradient, out_gradient, pass.weights[first], {.transpose_b = !transposed});
 }
 
 void LayerNorm::forward(Pass& pass, const Tensor& out, const Tensor& statistics, const Tensor& in) const {
-  pass.kernels.layer_norm(out, statistics, in, {pass.weights[first], pass.weights[first + 1]}, epsilon);
+  pass.kernels.layer_norm(out, statistics, in, {pass.weights[first], rms ? Tensor{} : pass.weights[first + 1]},
+                          epsilon);
 }
 
 void LayerNorm::backward(Pass& pass, const Tensor& in_gradient, const Tensor& out_gradient, const Tensor& in,
                          const Tensor& statistics, const Tensor& residual_gradient) const {
-  pass.kernels.layer_norm_backward(in_gradient, {pass.gradients[first], pass.gradients[first + 1]}, out_gradient, in,
-                                   statistics, pass.weights[first], residual_gradient);
+  pass.kernels.layer_norm_backward(in_gradient, {pass.gradients[first], rms ? Tensor{} : pass.gradients[first + 1]},
+                                   out_gradient, in, statistics, pass.weights[first], residual_gradient);
 }
 
 Tensor through_dropout(Pass& pass, const Tensor& gradient, const Tensor& spare, const Dropout& dropout) {
@@ -30,34 +110,21 @@ Tensor through_dropout(Pass& pass, const Tensor& gradient, const Tensor& spare, 
   return spare;
 }
 
-ChunkedLoss::ChunkedLoss(Storage& storage, int64_t vocabulary) {
-  // Each chunk goes through the whole weight and its gradient, so a short one would be bound by memory.
-  const int64_t chunk = std::min(storage.tokens, std::clamp<int64_t>(round_up(storage.tokens / 4, 256), 256, 4096));
-  const auto aligned_rows = [&](DType type) {
-    return storage.scratch.take(type, chunk, round_up(vocabulary, 64)).column_range(0, vocabulary);
-  };
-  losses_ = storage.scratch.take(DType::fp32, storage.tokens, 1);
-  logits_ = aligned_rows(DType::fp32);
-  if (storage.phase == Phase::backward)
-    logit_gradients_ = storage.type == DType::fp32 ? logits_ : aligned_rows(storage.type);
+double block_flops(Phase phase, Recompute level, const BlockFlops& forward) {
+  const double all = forward.first_products + forward.attention + forward.last_product;
+  if (phase != Phase::backward) return all;
+  return 2 * all + (level >= Recompute::products ? forward.first_products : 0) +
+         (level >= Recompute::block ? forward.attention : 0);
 }
 
-void ChunkedLoss::run(Pass& pass, const Tensor& hidden, size_t weight) const {
-  Kernels& kernels = pass.kernels;
-  const Tensor& targets = pass.batch.inputs["targets"];
-  for (int64_t first = 0; first < hidden.rows; first += logits_.rows) {
-    const int64_t count = std::min(logits_.rows, hidden.rows - first);
-    const Tensor states = hidden.row_range(first, count);
-    const Tensor logits = logits_.row_range(0, count);
-    const Tensor gradients = logit_gradients_.row_range(0, count);
-    kernels.matmul(logits, states, pass.weights[weight], {.transpose_b = true});
-    kernels.cross_entropy(losses_.row_range(first, count), gradients, logits, targets.row_range(first, count),
-                          pass.loss_weight);
-    if (!gradients) continue;
-    kernels.matmul(pass.gradients[weight], gradients, states, {.transpose_a = true, .accumulate = true});
-    kernels.matmul(states, gradients, pass.weights[weight], {});
-  }
-  kernels.add_sum(pass.loss, losses_);
+void attend(Pass& pass, const Tensor& out, const Tensor& log_sums, const Tensor& qkv, const Attention& attention) {
+  if (pass.cache != nullptr) return pass.cache->attend(pass.kernels, out, log_sums, qkv, attention);
+  pass.kernels.attend(out, log_sums, qkv, attention);
+}
+
+std::unique_ptr<Unit> make_language_head(Unit::Traits traits, const LayerNorm& norm, int64_t width,
+                                         int64_t vocabulary) {
+  return std::make_unique<LanguageHead>(std::move(traits), norm, width, vocabulary);
 }
 
 }  // namespace shardwise

@@ -3,16 +3,19 @@
 
 #include <cstddef>
 #include <cstdint>
+#include <memory>
 
 #include "runtime/model.h"
 
 namespace shardwise {
 
-// A layer's weight is the unit's parameter number `first`, and its bias the one after.
+// A layer's weight is the unit's parameter number `first`, and its bias, if it has one, the one after.
 
-// out = in weight + bias, with the weight stored [in, out].
+// out = in weight + bias, with the weight stored [in, out], or `transposed` as PyTorch stores it.
 struct Linear {
   size_t first = 0;
+  bool has_bias = true;
+  bool transposed = false;
 
   void forward(Pass& pass, const Tensor& out, const Tensor& in) const;
   void backward(Pass& pass, const Tensor& in_gradient, const Tensor& out_gradient, const Tensor& in) const;
@@ -21,6 +24,7 @@ struct Linear {
 struct LayerNorm {
   size_t first = 0;
   float epsilon = 0;
+  bool rms = false;  // keeps the mean, and has no bias
 
   void forward(Pass& pass, const Tensor& out, const Tensor& statistics, const Tensor& in) const;
   // in_gradient also gets the optional `residual_gradient`.
@@ -28,22 +32,22 @@ struct LayerNorm {
                 const Tensor& statistics, const Tensor& residual_gradient) const;
 };
 
+// A transformer block's FLOPs for one token, by what the recompute levels repeat.
+struct BlockFlops {
+  double first_products = 0;  // to q, k and v, and into the MLP
+  double attention = 0;       // with its projection
+  double last_product = 0;
+};
+double block_flops(Phase phase, Recompute level, const BlockFlops& forward);
+
+// Kernels::attend, or while generating, attention to what the pass's cache holds too.
+void attend(Pass& pass, const Tensor& out, const Tensor& log_sums, const Tensor& qkv, const Attention& attention);
+
 // The gradient before a dropout: `gradient` itself if nothing was dropped, else `spare`.
 Tensor through_dropout(Pass& pass, const Tensor& gradient, const Tensor& spare, const Dropout& dropout);
 
-// Logits and the loss against the input "targets", a chunk of tokens at a time, so that the logits are never whole.
-// They stay in fp32: a trained model's lie near 100, where bf16 has steps of a half.
-class ChunkedLoss {
- public:
-  ChunkedLoss(Storage& storage, int64_t vocabulary);
-
-  // The unit's parameter number `weight` is [vocabulary, width]. In backward, `hidden` becomes its own gradient.
-  void run(Pass& pass, const Tensor& hidden, size_t weight) const;
-
- private:
-  Tensor losses_;           // [tokens, 1]
-  Tensor logits_;           // [chunk, vocabulary]
-  Tensor logit_gradients_;  // likewise, in the model's type
-};
+// A language model's last unit: a norm, logits, and the loss against the input "targets". Its last parameter is the
+// output table [vocabulary, width]. Given an output, it writes the last token's logits there instead, in fp32.
+std::unique_ptr<Unit> make_language_head(Unit::Traits traits, const LayerNorm& norm, int64_t width, int64_t vocabulary);
 
 }  // namespace shardwise

@@ -8,8 +8,10 @@
 #include <algorithm>
 #include <cerrno>
 #include <cstdlib>
+#include <random>
 #include <system_error>
 
+#include "runtime/encoding.h"
 #include "runtime/error.h"
 #include "runtime/tensor.h"
 #include "runtime/text.h"
@@ -47,6 +49,14 @@ File File::create(const Path& path) {
   return {path, descriptor};
 }
 
+File File::nameless(const Path& folder) {
+  std::string name = folder / "scratch-XXXXXX";
+  const int descriptor = ::mkostemp(name.data(), O_CLOEXEC);
+  if (descriptor < 0) fail("create a file in it", folder);
+  ::unlink(name.c_str());
+  return {name, descriptor};
+}
+
 int64_t File::size() const {
   struct stat status{};
   if (::fstat(descriptor(), &status) != 0) fail("inspect", path_);
@@ -78,12 +88,27 @@ void File::sync() const {
   if (::fsync(descriptor()) != 0) fail("sync", path_);
 }
 
-MappedFile::MappedFile(const Path& path) : path_(path) {
-  const File file = File::open(path);
-  size_ = file.size();
+NewFile::NewFile(Path path)
+    : path_(std::move(path)),
+      file_(File::create(fmt::format("{}.{:08x}.partial", path_.string(), std::random_device()()))) {}
+
+NewFile::~NewFile() { ::unlink(file_.path().c_str()); }
+
+void NewFile::publish() const {
+  file_.sync();
+  shardwise::publish(file_.path(), path_);
+}
+
+void Appender::flush() {
+  file_.write_at(offset_, std::as_bytes(std::span(buffer_)));
+  offset_ += std::ssize(buffer_);
+  buffer_.clear();
+}
+
+MappedFile::MappedFile(const File& file) : path_(file.path()), size_(file.size()) {
   if (size_ == 0) return;
   void* memory = ::mmap(nullptr, size_, PROT_READ, MAP_SHARED, file.descriptor(), 0);
-  if (memory == MAP_FAILED) fail("map", path);
+  if (memory == MAP_FAILED) fail("map", path_);
   memory_ = {static_cast<char*>(memory), [size = size_](char* mapped) { ::munmap(mapped, size); }};
 }
 
@@ -106,11 +131,12 @@ std::string read_file(const Path& path, int64_t limit) {
   return text;
 }
 
+std::string read_text(const Path& path) { return as_utf8(read_file(path, 64 << 20), path.string()); }
+
 void write_file(const Path& path, std::string_view text) {
-  const File file = File::create(path.string() + ".partial");
-  file.write_at(0, std::as_bytes(std::span(text)));
-  file.sync();
-  publish(file.path(), path);
+  const NewFile file(path);
+  file.file().write_at(0, std::as_bytes(std::span(text)));
+  file.publish();
 }
 
 void publish(const Path& from, const Path& to) {
@@ -123,13 +149,6 @@ void publish(const Path& from, const Path& to) {
 }
 
 std::string lowercase_extension(const Path& path) { return lowercase(path.extension().string()); }
-
-std::string_view without_byte_order_mark(std::string_view text, const Path& path) {
-  if (text.starts_with("\xff\xfe") || text.starts_with("\xfe\xff")) {
-    refuse("{}: is saved as UTF-16 or UTF-32. Save it as UTF-8.", path.string());
-  }
-  return text.starts_with("\xef\xbb\xbf") ? text.substr(3) : text;
-}
 
 std::string environment(const char* name) {
   const char* value = std::getenv(name);  // NOLINT(concurrency-mt-unsafe): nothing here sets a variable

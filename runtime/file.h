@@ -17,6 +17,8 @@ class File {
  public:
   static File open(const Path& path);
   static File create(const Path& path);
+  // It goes when it is closed.
+  static File nameless(const Path& folder);
 
   const Path& path() const { return path_; }
   int descriptor() const { return *descriptor_; }
@@ -36,7 +38,8 @@ class File {
 // Read-only. It holds no descriptor, so a corpus may have thousands of shards.
 class MappedFile {
  public:
-  explicit MappedFile(const Path& path);
+  explicit MappedFile(const Path& path) : MappedFile(File::open(path)) {}
+  explicit MappedFile(const File& file);
 
   const Path& path() const { return path_; }
   std::string_view bytes() const { return {memory_.get(), size_}; }
@@ -49,17 +52,49 @@ class MappedFile {
   std::shared_ptr<char> memory_;
 };
 
+// A file that gets its name once it is whole, and is removed if it never is.
+class NewFile {
+ public:
+  explicit NewFile(Path path);
+  NewFile(const NewFile&) = delete;
+  NewFile& operator=(const NewFile&) = delete;
+  ~NewFile();
+
+  const File& file() const { return file_; }
+  void publish() const;
+
+ private:
+  Path path_;
+  File file_;
+};
+
+// Buffered writes, one after another. What is not flushed is lost.
+class Appender {
+ public:
+  explicit Appender(File file, int64_t offset = 0) : file_(std::move(file)), offset_(offset) {}
+
+  void add(const void* bytes, size_t count) {
+    buffer_.append(static_cast<const char*>(bytes), count);
+    if (buffer_.size() >= 1 << 20) flush();
+  }
+  void flush();
+
+ private:
+  File file_;
+  int64_t offset_;
+  std::string buffer_;
+};
+
 // Refuses a file of more than `limit` bytes.
 std::string read_file(const Path& path, int64_t limit);
+// As UTF-8, however it was saved. It may have 64 MiB.
+std::string read_text(const Path& path);
 // Under the name stands the old file or the whole new one, whenever the process ends.
 void write_file(const Path& path, std::string_view text);
 // Renames, and makes the new name durable.
 void publish(const Path& from, const Path& to);
 
 std::string lowercase_extension(const Path& path);
-
-// Drops a UTF-8 byte order mark, and refuses UTF-16 and UTF-32.
-std::string_view without_byte_order_mark(std::string_view text, const Path& path);
 
 // Empty where the variable is not set.
 std::string environment(const char* name);

@@ -2,7 +2,6 @@
 
 #include <cmath>
 #include <limits>
-#include <set>
 #include <vector>
 
 #include "runtime/error.h"
@@ -10,73 +9,97 @@
 namespace shardwise {
 namespace {
 
-constexpr int deepest_nesting = 64;
-constexpr int64_t largest_file = 64 << 20;
+std::string shortened(std::string text, size_t limit) {
+  if (text.size() <= limit) return text;
+  while (limit > 0 && (text[limit] & 0xc0) == 0x80) --limit;  // not inside a character
+  return text.substr(0, limit) + "...";
+}
 
-// Watches a parse for what the library lets through.
-class Watcher {
+// Builds the value, and refuses what the library's own parser lets through.
+class Builder {
  public:
-  explicit Watcher(const std::string& source) : source_(source) {}
+  Builder(const std::string& source, bool one_line) : source_(source), one_line_(one_line) {}
 
-  bool operator()(int depth, Json::parse_event_t event, const Json& parsed) {
-    if (depth > deepest_nesting) refuse("{}: is nested more than {} deep.", source_, deepest_nesting);
-    if (event == Json::parse_event_t::object_start) objects_.emplace_back();
-    if (event == Json::parse_event_t::object_end) objects_.pop_back();
-    if (event == Json::parse_event_t::key) {
-      Object& object = objects_.back();
-      object.latest = parsed.get<std::string>();
-      if (!object.keys.insert(object.latest).second) refuse("{}: {} is given twice. Keep one.", source_, path());
-    }
+  bool null() { return add(nullptr); }
+  bool boolean(bool value) { return add(value); }
+  bool number_integer(int64_t value) { return add(value); }
+  bool number_unsigned(uint64_t value) { return add(value); }
+  bool number_float(double value, const std::string& /*text*/) { return add(value); }
+  bool string(std::string& value) { return add(std::move(value)); }
+  bool binary(Json::binary_t& /*value*/) { return add(nullptr); }
+  bool start_object(size_t /*size*/) { return open(Json::object()); }
+  bool start_array(size_t /*size*/) { return open(Json::array()); }
+  bool end_object() { return close(); }
+  bool end_array() { return close(); }
+
+  bool key(std::string& name) {
+    Level& level = levels_.back();
+    level.key = std::move(name);
+    if (level.value.contains(level.key)) refuse("{}: {} is given twice. Keep one.", source_, path());
     return true;
   }
 
-  // The dotted path of the latest key.
-  std::string path() const {
-    std::string text;
-    for (const Object& object : objects_) {
-      if (!object.latest.empty()) text += (text.empty() ? "" : ".") + object.latest;
-    }
-    return text;
+  bool parse_error(size_t /*position*/, const std::string& /*token*/, const Json::exception& error) {
+    std::string reason = error.what();
+    reason.erase(0, reason.find("] ") + 2);  // the library's own error code
+    if (one_line_ && reason.starts_with("parse error at line 1, ")) reason.erase(reason.find("line 1, "), 8);
+    refuse("{}: is not valid JSON{}: {}.", source_, path().empty() ? "" : " near " + path(), shortened(reason, 240));
   }
 
+  Json result;
+
  private:
-  struct Object {
-    std::set<std::string> keys;
-    std::string latest;
+  struct Level {
+    Json value;
+    std::string key{};  // the latest
   };
 
-  const std::string& source_;
-  std::vector<Object> objects_;
-};
+  bool add(Json value) {
+    if (levels_.empty()) {
+      result = std::move(value);
+    } else if (Level& level = levels_.back(); level.value.is_array()) {
+      level.value.push_back(std::move(value));
+    } else {
+      level.value[level.key] = std::move(value);
+    }
+    return true;
+  }
+  bool open(Json empty) {
+    if (levels_.size() > deepest_json) refuse("{}: is nested more than {} deep.", source_, deepest_json);
+    levels_.push_back({std::move(empty)});
+    return true;
+  }
+  bool close() {
+    Json value = std::move(levels_.back().value);
+    levels_.pop_back();
+    return add(std::move(value));
+  }
 
-std::string shortened(std::string text, size_t limit) {
-  if (text.size() <= limit) return text;
-  while ((text[limit] & 0xc0) == 0x80) --limit;  // not inside a character
-  return text.substr(0, limit) + "...";
-}
+  std::string path() const {
+    std::string text;
+    for (const Level& level : levels_) {
+      if (!level.key.empty()) text += (text.empty() ? "" : ".") + level.key;
+    }
+    return shortened(text, 240);
+  }
+
+  const std::string& source_;
+  bool one_line_;
+  std::vector<Level> levels_;
+};
 
 }  // namespace
 
 Json parse_json(std::string_view text, const std::string& source) {
   // The library takes a zero byte for the end of its input, and would drop the rest in silence.
   if (text.find('\0') != std::string_view::npos) refuse("{}: holds zero bytes, so it is not JSON in UTF-8.", source);
-  Watcher watcher(source);
-  try {
-    return Json::parse(text, std::ref(watcher), /*allow_exceptions=*/true, /*ignore_comments=*/true);
-  } catch (const Json::exception& error) {
-    std::string reason = error.what();
-    reason.erase(0, reason.find("] ") + 2);  // the library's own error code
-    if (text.find('\n') == std::string_view::npos && reason.starts_with("parse error at line 1, ")) {
-      reason.erase(reason.find("line 1, "), 8);
-    }
-    const std::string path = watcher.path();
-    refuse("{}: is not valid JSON{}: {}.", source, path.empty() ? "" : " near " + path, shortened(reason, 240));
-  }
+  Builder builder(source, text.find('\n') == std::string_view::npos);
+  Json::sax_parse(text, &builder, Json::input_format_t::json, /*strict=*/true, /*ignore_comments=*/true);
+  return std::move(builder.result);
 }
 
-Json read_json_object(const Path& path) {
-  const std::string text = read_file(path, largest_file);
-  Json value = parse_json(without_byte_order_mark(text, path), path.string());
+Json read_json_object(const Path& path, Json (*parse)(std::string_view, const std::string&)) {
+  Json value = parse(read_text(path), path.string());
   if (!value.is_object()) refuse("{}: holds {}, but an object in braces is needed.", path.string(), shown(value));
   return value;
 }

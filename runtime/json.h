@@ -13,10 +13,12 @@ namespace shardwise {
 
 using Json = nlohmann::json;
 
+constexpr size_t deepest_json = 64;
+
 // Comments pass. `source` opens any error message.
 Json parse_json(std::string_view text, const std::string& source);
 // A file of at most 64 MiB that holds one object.
-Json read_json_object(const Path& path);
+Json read_json_object(const Path& path, Json (*parse)(std::string_view, const std::string&) = parse_json);
 void write_json(const Path& path, const Json& value);
 
 // Also for a whole number written as 5e8 or 8.0.

@@ -87,10 +87,11 @@ Results embeddings(Rig& rig, DType type) {
   return results(rig, {out, gradient});
 }
 
+template <bool rms>
 Results layer_norm(Rig& rig, DType type) {
   const Tensor in = rig.random(type, tokens, width, 2, 1);
-  const Norm norm{rig.random(type, 1, width), rig.random(type, 1, width)};
-  const Norm gradients{rig.random(DType::fp32, 1, width), rig.random(DType::fp32, 1, width)};
+  const Norm norm{rig.random(type, 1, width), rms ? Tensor{} : rig.random(type, 1, width)};
+  const Norm gradients{rig.random(DType::fp32, 1, width), rms ? Tensor{} : rig.random(DType::fp32, 1, width)};
   const Tensor out = rig.empty(type, tokens, width);
   const Tensor statistics = rig.empty(DType::fp32, tokens, 2);
   const Tensor out_gradient = rig.random(type, tokens, width);
@@ -104,17 +105,35 @@ Results layer_norm(Rig& rig, DType type) {
 
 Results activations(Rig& rig, DType type) {
   Results all;
-  for (const Activation activation : {Activation::gelu_tanh, Activation::gelu_erf, Activation::relu}) {
+  for (const Activation activation :
+       {Activation::gelu_tanh, Activation::gelu_erf, Activation::relu, Activation::silu}) {
     const Tensor in = rig.random(type, 9, width, 2);
     const Tensor out = rig.empty(type, 9, width);
     const Tensor gradient = rig.random(type, 9, width);
+    const Tensor gated = rig.empty(type, 9, width / 2);
+    const Tensor gate_gradient = rig.empty(type, 9, width);
     rig.run([&](Kernels& kernels) {
+      kernels.gate(gated, in, activation);
+      kernels.gate_backward(gate_gradient, gradient.column_range(0, width / 2), in, activation);
       kernels.activate(out, in, activation);
       kernels.activate_backward(gradient, in, activation);
     });
-    all.insert(all.end(), {rig.values(out), rig.values(gradient)});
+    all.insert(all.end(), {rig.values(out), rig.values(gradient), rig.values(gated), rig.values(gate_gradient)});
   }
   return all;
+}
+
+Results rope(Rig& rig, DType type) {
+  std::vector<float> frequencies(16);
+  for (size_t j = 0; j < frequencies.size(); ++j) frequencies[j] = std::exp2(-static_cast<float>(j));
+  const Rope setting{ids_below(rig, 5000), frequencies};
+  const Tensor in = rig.random(type, tokens, 5 * 32);
+  const Tensor out = rig.empty(type, tokens, in.columns);
+  rig.run([&](Kernels& kernels) {
+    kernels.rotate(out, in, setting, /*backward=*/false);
+    kernels.rotate(in, in, setting, /*backward=*/true);
+  });
+  return results(rig, {out, in});
 }
 
 Results dropout(Rig& rig, DType type) {
@@ -183,8 +202,10 @@ std::vector<Finding> check_kernels(Device& device, const WorkspaceSize& workspac
   std::vector<Check> checks{{"copies and conversions", 0, conversions},
                             {"products", 2, products},
                             {"embeddings", 2, embeddings},
-                            {"layer norm", 2, layer_norm},
-                            {"activations", 2, activations},
+                            {"layer norm", 2, layer_norm<false>},
+                            {"RMS norm", 2, layer_norm<true>},
+                            {"rope", 2, rope},
+                            {"activations and gates", 2, activations},
                             {"dropout", 2, dropout},
                             {"cross-entropy", 2, cross_entropy},
                             {"gradient sums, norm and AdamW", 2, update}};

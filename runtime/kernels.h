@@ -20,12 +20,21 @@ struct Product {
   Tensor bias{};            // optional, [1, columns]
 };
 
+// Without a bias it is an RMS norm, which takes the mean to be 0.
 struct Norm {
   Tensor weight{};
   Tensor bias{};
 };
 
-enum class Activation : uint8_t { gelu_tanh, gelu_erf, relu };
+enum class Activation : uint8_t { gelu_tanh, gelu_erf, relu, silu };
+
+// Elements j and j + size / 2 of each head turn by position x frequencies[j], a product that is formed in fp32.
+struct Rope {
+  static constexpr int64_t most_frequencies = 256;
+
+  Tensor positions{};                    // [tokens, 1] int32
+  std::span<const float> frequencies{};  // on the host, for half a head
+};
 
 // Element c of token t survives if dropout_keeps(child_key(keys[t], site), c, probability).
 // In attention the key is that one's child for the head, and c is the position attended to.
@@ -119,12 +128,14 @@ class Kernels {
 
   // out[t] = table[ids[t]], or += with `accumulate`.
   virtual void embed(const Tensor& out, const Tensor& table, const Tensor& ids, bool accumulate) = 0;
-  virtual void embed_backward(const Tensor& table_gradient, const Tensor& ids, const Tensor& out_gradient) = 0;
+  // Tokens whose id is `skipped` add nothing.
+  virtual void embed_backward(const Tensor& table_gradient, const Tensor& ids, const Tensor& out_gradient,
+                              int32_t skipped = -1) = 0;
 
   // statistics: [tokens, 2], the mean and the reciprocal deviation.
   virtual void layer_norm(const Tensor& out, const Tensor& statistics, const Tensor& in, const Norm& norm,
                           float epsilon) = 0;
-  // Adds to `gradients`. in_gradient also gets `residual_gradient`, which is optional and may be the same tensor.
+  // Adds to `gradients`. in_gradient also gets the optional `residual_gradient`, and may be that or out_gradient.
   virtual void layer_norm_backward(const Tensor& in_gradient, const Norm& gradients, const Tensor& out_gradient,
                                    const Tensor& in, const Tensor& statistics, const Tensor& weight,
                                    const Tensor& residual_gradient) = 0;
@@ -132,6 +143,14 @@ class Kernels {
   virtual void activate(const Tensor& out, const Tensor& in, Activation activation) = 0;
   // In place: gradient *= f'(in).
   virtual void activate_backward(const Tensor& gradient, const Tensor& in, Activation activation) = 0;
+
+  // in: [tokens, 2 * width], as a | b. out = f(a) * b.
+  virtual void gate(const Tensor& out, const Tensor& in, Activation activation) = 0;
+  virtual void gate_backward(const Tensor& in_gradient, const Tensor& out_gradient, const Tensor& in,
+                             Activation activation) = 0;
+
+  // Whole heads; out may be in. Backward turns the other way.
+  virtual void rotate(const Tensor& out, const Tensor& in, const Rope& rope, bool backward) = 0;
 
   // out = dropout(in) + residual. The residual is optional, and out may be in. It is its own backward.
   virtual void dropout_add(const Tensor& out, const Tensor& in, const Tensor& residual, const Dropout& dropout) = 0;

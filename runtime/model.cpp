@@ -49,6 +49,7 @@ WeightSource fresh_weights(const Model& model, uint64_t seed) {
       const int64_t element = first + i;
       if (i == 0 || element % 2 == 0) pair = normal_pair(child_key(key, element / 2));
       values[i] = parameter.mean + parameter.deviation * pair[element % 2];
+      if (parameter.zero_row >= 0 && element / parameter.shape.back() == parameter.zero_row) values[i] = 0;
     }
   };
 }

@@ -16,10 +16,17 @@
 namespace shardwise {
 
 struct Parameter {
+  struct Part {
+    std::string name{};
+    int64_t rows = 0;
+  };
+
   std::string name{};
   std::vector<int64_t> shape{};
   float mean = 0;  // of the normal distribution that a fresh model draws from
   float deviation = 0;
+  int64_t zero_row = -1;      // a fresh model has zeros there
+  std::vector<Part> parts{};  // if files hold it as several tensors, one below the other
 
   int64_t elements() const;
   bool decays() const { return shape.size() >= 2; }
@@ -59,6 +66,15 @@ struct MicroBatch {
   std::span<const int32_t> row_offsets{};  // on the host
 };
 
+// While text is generated: one unit's keys and values of the tokens so far.
+class KeyValueCache {
+ public:
+  virtual ~KeyValueCache() = default;
+  // As Kernels::attend, for tokens that continue those of the earlier calls.
+  virtual void attend(Kernels& kernels, const Tensor& out, const Tensor& log_sums, const Tensor& qkv,
+                      const Attention& attention) = 0;
+};
+
 struct Pass {
   Kernels& kernels;
   MicroBatch batch{};
@@ -71,6 +87,7 @@ struct Pass {
   Tensor input_gradient{};          // backward only
   double* loss = nullptr;           // the last unit adds its targets' losses here
   float loss_weight = 0;            // the last unit differentiates loss_weight x that sum
+  KeyValueCache* cache = nullptr;
 
   Dropout dropout(float probability, uint32_t site) const {
     return {storage.phase == Phase::evaluate ? 0 : probability, site, batch.noise_keys};

@@ -12,6 +12,7 @@
 #include "runtime/cpu/kernels/cross_entropy-inl.h"
 #include "runtime/cpu/kernels/layer_norm-inl.h"
 #include "runtime/cpu/kernels/matmul-inl.h"
+#include "runtime/cpu/kernels/rope-inl.h"
 #include "runtime/cpu/kernels/sums-inl.h"
 
 HWY_BEFORE_NAMESPACE();
@@ -41,8 +42,9 @@ class CpuKernels final : public Kernels {
   void embed(const Tensor& out, const Tensor& table, const Tensor& ids, bool accumulate) override {
     kernel::embed(workers_, out, table, ids, accumulate);
   }
-  void embed_backward(const Tensor& table_gradient, const Tensor& ids, const Tensor& out_gradient) override {
-    kernel::embed_backward(workers_, table_gradient, ids, out_gradient);
+  void embed_backward(const Tensor& table_gradient, const Tensor& ids, const Tensor& out_gradient,
+                      int32_t skipped) override {
+    kernel::embed_backward(workers_, table_gradient, ids, out_gradient, skipped);
   }
 
   void layer_norm(const Tensor& out, const Tensor& statistics, const Tensor& in, const Norm& norm,
@@ -53,7 +55,8 @@ class CpuKernels final : public Kernels {
                            const Tensor& in, const Tensor& statistics, const Tensor& weight,
                            const Tensor& residual_gradient) override {
     layer_norm_weight_gradients(workers_, gradients, out_gradient, in, statistics);
-    layer_norm_input_gradient(workers_, in_gradient, out_gradient, in, statistics, weight, residual_gradient);
+    layer_norm_input_gradient(workers_, in_gradient, out_gradient, in, statistics, weight, residual_gradient,
+                              static_cast<bool>(gradients.bias));
   }
 
   void activate(const Tensor& out, const Tensor& in, Activation activation) override {
@@ -61,6 +64,17 @@ class CpuKernels final : public Kernels {
   }
   void activate_backward(const Tensor& gradient, const Tensor& in, Activation activation) override {
     kernel::activate_backward(workers_, gradient, in, activation);
+  }
+  void gate(const Tensor& out, const Tensor& in, Activation activation) override {
+    kernel::gate(workers_, out, in, activation);
+  }
+  void gate_backward(const Tensor& in_gradient, const Tensor& out_gradient, const Tensor& in,
+                     Activation activation) override {
+    kernel::gate_backward(workers_, in_gradient, out_gradient, in, activation);
+  }
+
+  void rotate(const Tensor& out, const Tensor& in, const Rope& rope, bool backward) override {
+    kernel::rotate(workers_, out, in, rope, backward);
   }
 
   void dropout_add(const Tensor& out, const Tensor& in, const Tensor& residual, const Dropout& dropout) override {

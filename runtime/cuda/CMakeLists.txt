@@ -4,7 +4,7 @@ add_library(shardwise_cuda_host OBJECT
 target_include_directories(shardwise_cuda_host SYSTEM PUBLIC ${CUDAToolkit_INCLUDE_DIRS} ${NCCL_INCLUDE_DIR})
 target_link_libraries(shardwise_cuda_host PUBLIC shardwise_runtime CUDA::cublasLt)
 
-set(kernels activation adamw copy cross_entropy flash_attention layer_norm softmax sums)
+set(kernels activation adamw copy cross_entropy flash_attention layer_norm rope softmax sums)
 list(TRANSFORM kernels REPLACE "(.+)" "${CMAKE_CURRENT_SOURCE_DIR}/kernels/\\1.cu")
 set_property(GLOBAL PROPERTY SHARDWISE_CUDA_KERNELS ${kernels})
 

@@ -37,8 +37,9 @@ class CudaKernels final : public Kernels {
   void embed(const Tensor& out, const Tensor& table, const Tensor& ids, bool accumulate) override {
     cuda::embed(queue_, out, table, ids, accumulate);
   }
-  void embed_backward(const Tensor& table_gradient, const Tensor& ids, const Tensor& out_gradient) override {
-    cuda::embed_backward(queue_, table_gradient, ids, out_gradient);
+  void embed_backward(const Tensor& table_gradient, const Tensor& ids, const Tensor& out_gradient,
+                      int32_t skipped) override {
+    cuda::embed_backward(queue_, table_gradient, ids, out_gradient, skipped);
   }
 
   void layer_norm(const Tensor& out, const Tensor& statistics, const Tensor& in, const Norm& norm,
@@ -49,7 +50,8 @@ class CudaKernels final : public Kernels {
                            const Tensor& in, const Tensor& statistics, const Tensor& weight,
                            const Tensor& residual_gradient) override {
     layer_norm_weight_gradients(queue_, gradients, out_gradient, in, statistics);
-    layer_norm_input_gradient(queue_, in_gradient, out_gradient, in, statistics, weight, residual_gradient);
+    layer_norm_input_gradient(queue_, in_gradient, out_gradient, in, statistics, weight, residual_gradient,
+                              static_cast<bool>(gradients.bias));
   }
 
   void activate(const Tensor& out, const Tensor& in, Activation activation) override {
@@ -57,6 +59,17 @@ class CudaKernels final : public Kernels {
   }
   void activate_backward(const Tensor& gradient, const Tensor& in, Activation activation) override {
     cuda::activate_backward(queue_, gradient, in, activation);
+  }
+  void gate(const Tensor& out, const Tensor& in, Activation activation) override {
+    cuda::gate(queue_, out, in, activation);
+  }
+  void gate_backward(const Tensor& in_gradient, const Tensor& out_gradient, const Tensor& in,
+                     Activation activation) override {
+    cuda::gate_backward(queue_, in_gradient, out_gradient, in, activation);
+  }
+
+  void rotate(const Tensor& out, const Tensor& in, const Rope& rope, bool backward) override {
+    cuda::rotate(queue_, out, in, rope, backward);
   }
 
   void dropout_add(const Tensor& out, const Tensor& in, const Tensor& residual, const Dropout& dropout) override {

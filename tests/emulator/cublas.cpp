@@ -175,9 +175,9 @@ cublasStatus_t cublasLtMatmulAlgoGetHeuristic(cublasLtHandle_t handle, cublasLtM
              ~CUBLASLT_REDUCTION_SCHEME_COMPUTE_TYPE) == 0,
             "a product may add the parts of a split sum in its output's type");
     // The real library declines some fused products, in either of two ways.
-    supported =
-        !(problem.a.type == DType::bf16 && capability() < 80) && !(problem.bias != nullptr && problem.d.rows % 4 == 1);
-    *found = supported && !(problem.bias != nullptr && problem.d.rows % 4 == 3) ? 1 : 0;
+    const int64_t oddity = problem.bias != nullptr ? problem.d.rows % 4 : 0;
+    supported = oddity != 1 && (problem.a.type != DType::bf16 || capability() >= 80);
+    *found = supported && oddity != 3 ? 1 : 0;
     if (*found == 0) return;
     results[0] = {.workspaceSize = std::min<size_t>(
                       256, attribute<uint64_t>(get, preference, CUBLASLT_MATMUL_PREF_MAX_WORKSPACE_BYTES))};

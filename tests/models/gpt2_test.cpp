@@ -82,11 +82,11 @@ TEST_CASE("the end token lies in the vocabulary") {
 
 TEST_CASE("F24: a model option that cannot be honoured is refused") {
   const auto refusal = [](const Json& keys) { return refusal_of([&] { fresh(keys); }); };
-  check_mentions(refusal({{"activation_function", "swish"}}),
-                 {"run.json", "model.activation_function", "swish", "gelu_new"});
+  check_mentions(refusal({{"activation_function", "mish"}}),
+                 {"run.json", "model.activation_function", "mish", "gelu_new"});
   check_mentions(refusal({{"add_cross_attention", true}}), {"add_cross_attention"});
   check_mentions(refusal({{"pruned_heads", {{"0", {1}}}}}), {"pruned_heads"});
-  check_mentions(refusal({{"model_type", "llama"}}), {"model_type", "gpt2"});
+  check_mentions(refusal({{"model_type", "gemma"}}), {"model_type", "gpt2"});
   check_mentions(refusal({{"n_head", 5}}), {"n_head is 5", "768"});
   check_mentions(refusal({{"n_embd", 100}}), {"n_embd is 100", "12"});
   check_mentions(refusal({{"n_layers", 2}}), {"model.n_layers", "Did you mean model.n_layer?"});

@@ -50,15 +50,27 @@ struct Relu {
   }
 };
 
-// Stores combine(f(in), out) in out.
-template <class Combine>
-void map_activation(Workers& workers, const Tensor& out, const Tensor& in, Activation activation, Combine combine) {
+struct Silu {
+  HWY_INLINE Activated operator()(Vector x) const {
+    const Vector gate = splat(1) / (splat(1) + exponential(hn::Neg(x)));
+    const Vector value = x * gate;
+    return {value, hn::MulAdd(value, splat(1) - gate, gate)};
+  }
+};
+
+// body(f(in), at, lanes) for each vector of `in`, where at(tensor) is its place in another tensor.
+template <class Body>
+void for_activated(Workers& workers, const Tensor& in, Activation activation, const Body& body) {
   const auto map = [&](auto function) {
     with_type(in.type, [&]<class Element>(Element) {
       workers.for_runs(in, [&](int64_t row, int64_t first, int64_t count) {
         const Element* x = in.row<Element>(row) + first;
-        Element* y = out.row<Element>(row) + first;
-        for_vectors(count, [=](int64_t i, int64_t n) { store(combine(function(load(x + i, n)), y + i, n), y + i, n); });
+        for_vectors(count, [=](int64_t i, int64_t n) {
+          const auto at = [=](const Tensor& tensor) {
+            return reinterpret_cast<Element*>(tensor.data) + row * tensor.stride + first + i;
+          };
+          body(function(load(x + i, n)), at, n);
+        });
       });
     });
   };
@@ -66,16 +78,35 @@ void map_activation(Workers& workers, const Tensor& out, const Tensor& in, Activ
     case Activation::gelu_tanh: return map(GeluTanh{});
     case Activation::gelu_erf: return map(GeluErf{});
     case Activation::relu: return map(Relu{});
+    case Activation::silu: return map(Silu{});
   }
 }
 
 inline void activate(Workers& workers, const Tensor& out, const Tensor& in, Activation activation) {
-  map_activation(workers, out, in, activation, [](Activated f, const auto* /*out*/, int64_t /*n*/) { return f.value; });
+  for_activated(workers, in, activation, [=](Activated f, auto at, int64_t n) { store(f.value, at(out), n); });
 }
 
 inline void activate_backward(Workers& workers, const Tensor& gradient, const Tensor& in, Activation activation) {
-  map_activation(workers, gradient, in, activation,
-                 [](Activated f, const auto* dy, int64_t n) { return f.slope * load(dy, n); });
+  for_activated(workers, in, activation,
+                [=](Activated f, auto at, int64_t n) { store(f.slope * load(at(gradient), n), at(gradient), n); });
+}
+
+inline void gate(Workers& workers, const Tensor& out, const Tensor& in, Activation activation) {
+  const Tensor b = in.column_range(out.columns, out.columns);
+  for_activated(workers, in.column_range(0, out.columns), activation,
+                [=](Activated f, auto at, int64_t n) { store(f.value * load(at(b), n), at(out), n); });
+}
+
+inline void gate_backward(Workers& workers, const Tensor& in_gradient, const Tensor& out_gradient, const Tensor& in,
+                          Activation activation) {
+  const int64_t width = out_gradient.columns;
+  const Tensor b = in.column_range(width, width);
+  const Tensor b_gradient = in_gradient.column_range(width, width);
+  for_activated(workers, in.column_range(0, width), activation, [=](Activated f, auto at, int64_t n) {
+    const Vector dy = load(at(out_gradient), n);
+    store(dy * load(at(b), n) * f.slope, at(in_gradient), n);
+    store(dy * f.value, at(b_gradient), n);
+  });
 }
 
 }  // namespace shardwise::HWY_NAMESPACE

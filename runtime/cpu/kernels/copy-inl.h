@@ -67,10 +67,11 @@ inline void embed(Workers& workers, const Tensor& out, const Tensor& table, cons
 
 // Threads share out the columns, so that a repeated id is summed in token order.
 inline void embed_backward(Workers& workers, const Tensor& table_gradient, const Tensor& ids,
-                           const Tensor& out_gradient) {
+                           const Tensor& out_gradient, int32_t skipped) {
   with_type(out_gradient.type, [&]<class Element>(Element) {
     workers.for_column_bands(out_gradient, [&](int64_t first, int64_t count) {
       for (int64_t token = 0; token < out_gradient.rows; ++token) {
+        if (*ids.row<int32_t>(token) == skipped) continue;
         float* entry = table_gradient.row<float>(table_row(table_gradient, ids, token));
         add_row(entry + first, out_gradient.row<Element>(token) + first, count);
       }

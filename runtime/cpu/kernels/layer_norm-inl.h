@@ -1,4 +1,5 @@
 // Layer normalisation: out = (in - mean) / deviation * weight + bias, over each token's columns.
+// An RMS norm is the same with a mean and a bias of 0.
 #if defined(SHARDWISE_KERNELS_LAYER_NORM_TOGGLE) == defined(HWY_TARGET_TOGGLE)
 #ifdef SHARDWISE_KERNELS_LAYER_NORM_TOGGLE
 #undef SHARDWISE_KERNELS_LAYER_NORM_TOGGLE
@@ -21,7 +22,7 @@ inline void layer_norm(Workers& workers, const Tensor& out, const Tensor& statis
       const Element* x = in.row<Element>(token);
       Element* y = out.row<Element>(token);
       Vector sum = splat(0);
-      for_vectors(width, [&](int64_t i, int64_t n) { sum += load(x + i, n); });
+      if (bias != nullptr) for_vectors(width, [&](int64_t i, int64_t n) { sum += load(x + i, n); });
       const float mean = lane_sum(sum) / static_cast<float>(width);
       Vector squares = splat(0);
       for_vectors(width, [&](int64_t i, int64_t n) {
@@ -31,7 +32,7 @@ inline void layer_norm(Workers& workers, const Tensor& out, const Tensor& statis
       const float scale = 1 / std::sqrt(lane_sum(squares) / static_cast<float>(width) + epsilon);
       for_vectors(width, [=](int64_t i, int64_t n) {
         const Vector normal = (load(x + i, n) - splat(mean)) * splat(scale);
-        store(hn::MulAdd(normal, load(weight + i, n), load(bias + i, n)), y + i, n);
+        store(hn::MulAdd(normal, load(weight + i, n), bias != nullptr ? load(bias + i, n) : splat(0)), y + i, n);
       });
       statistics.row<float>(token)[0] = mean;
       statistics.row<float>(token)[1] = scale;
@@ -67,7 +68,7 @@ inline void layer_norm_weight_gradients(Workers& workers, const Norm& gradients,
         });
       }
       add_row(gradients.weight.row<float>() + first, weight.data(), count);
-      add_row(gradients.bias.row<float>() + first, bias.data(), count);
+      if (gradients.bias) add_row(gradients.bias.row<float>() + first, bias.data(), count);
     });
   });
 }
@@ -75,7 +76,7 @@ inline void layer_norm_weight_gradients(Workers& workers, const Norm& gradients,
 // With g = dy * weight: dx = (g - mean(g) - normal * mean(g * normal)) / deviation.
 inline void layer_norm_input_gradient(Workers& workers, const Tensor& in_gradient, const Tensor& out_gradient,
                                       const Tensor& in, const Tensor& statistics, const Tensor& weights,
-                                      const Tensor& residual_gradient) {
+                                      const Tensor& residual_gradient, bool centred_input) {
   const int64_t width = in.columns;
   with_type(in.type, [&]<class Element>(Element) {
     const Element* weight = weights.row<Element>();
@@ -91,7 +92,7 @@ inline void layer_norm_input_gradient(Workers& workers, const Tensor& in_gradien
         sum += g;
         products = hn::MulAdd(g, normal(i, n), products);
       });
-      const Vector mean = splat(lane_sum(sum) / static_cast<float>(width));
+      const Vector mean = splat(centred_input ? lane_sum(sum) / static_cast<float>(width) : 0);
       const Vector mean_product = splat(lane_sum(products) / static_cast<float>(width));
       for_vectors(width, [=](int64_t i, int64_t n) {
         const Vector centred = hn::MulSub(load(dy + i, n), load(weight + i, n), mean);

@@ -30,13 +30,24 @@ struct Relu {
   __device__ Activated operator()(float x) const { return x <= 0 ? Activated{0, 0} : Activated{x, 1}; }
 };
 
-template <class Body>
-void with_function(Activation activation, const Body& body) {
-  switch (activation) {
-    case Activation::gelu_tanh: return body(GeluTanh{});
-    case Activation::gelu_erf: return body(GeluErf{});
-    case Activation::relu: return body(Relu{});
+struct Silu {
+  __device__ Activated operator()(float x) const {
+    const float gate = __fdividef(1, 1 + __expf(-x));
+    return {x * gate, fmaf(x * gate, 1 - gate, gate)};
   }
+};
+
+// body(Element{}, Function{})
+template <class Body>
+void with_function(DType type, Activation activation, const Body& body) {
+  with_type(type, [&](auto element) {
+    switch (activation) {
+      case Activation::gelu_tanh: return body(element, GeluTanh{});
+      case Activation::gelu_erf: return body(element, GeluErf{});
+      case Activation::relu: return body(element, Relu{});
+      case Activation::silu: return body(element, Silu{});
+    }
+  });
 }
 
 template <class Element, class Function, bool backward>
@@ -51,11 +62,44 @@ __global__ void activation_kernel(Matrix<Element> out, Matrix<Element> in) {
 
 template <bool backward>
 void launch_activation(const Queue& queue, const Tensor& out, const Tensor& in, Activation activation) {
-  with_type(in.type, [&]<class Element>(Element) {
-    with_function(activation, [&]<class Function>(Function) {
-      launch(queue, "activation", activation_kernel<Element, Function, backward>, pack_grid(in), out, in);
-    });
+  with_function(in.type, activation, [&]<class Element, class Function>(Element, Function) {
+    launch(queue, "activation", activation_kernel<Element, Function, backward>, pack_grid(in), out, in);
   });
+}
+
+// The two halves of a gate's input, or of its gradient.
+template <class Element>
+struct Halves {
+  Halves(const Tensor& both)  // converts, like Matrix
+      : a(both.column_range(0, both.columns / 2)), b(both.column_range(both.columns / 2, both.columns / 2)) {}
+
+  Matrix<Element> a, b;
+};
+
+template <class Element, class Function>
+__global__ void gate_kernel(Matrix<Element> out, Halves<Element> in) {
+  const Place place(out);
+  if (!place.inside) return;
+  const Pack a = in.a.load(place);
+  Pack y = in.b.load(place);
+  each([&](int i) { y[i] *= Function{}(a[i]).value; });
+  out.store(place, y);
+}
+
+template <class Element, class Function>
+__global__ void gate_backward_kernel(Halves<Element> in_gradient, Matrix<Element> out_gradient, Halves<Element> in) {
+  const Place place(out_gradient);
+  if (!place.inside) return;
+  const Pack dy = out_gradient.load(place);
+  Pack a = in.a.load(place);
+  Pack b = in.b.load(place);
+  each([&](int i) {
+    const Activated f = Function{}(a[i]);
+    a[i] = dy[i] * b[i] * f.slope;
+    b[i] = dy[i] * f.value;
+  });
+  in_gradient.a.store(place, a);
+  in_gradient.b.store(place, b);
 }
 
 template <class Element>
@@ -79,6 +123,20 @@ void activate(const Queue& queue, const Tensor& out, const Tensor& in, Activatio
 
 void activate_backward(const Queue& queue, const Tensor& gradient, const Tensor& in, Activation activation) {
   launch_activation<true>(queue, gradient, in, activation);
+}
+
+void gate(const Queue& queue, const Tensor& out, const Tensor& in, Activation activation) {
+  with_function(in.type, activation, [&]<class Element, class Function>(Element, Function) {
+    launch(queue, "gate", gate_kernel<Element, Function>, pack_grid(out), out, in);
+  });
+}
+
+void gate_backward(const Queue& queue, const Tensor& in_gradient, const Tensor& out_gradient, const Tensor& in,
+                   Activation activation) {
+  with_function(in.type, activation, [&]<class Element, class Function>(Element, Function) {
+    launch(queue, "gate backward", gate_backward_kernel<Element, Function>, pack_grid(out_gradient), in_gradient,
+           out_gradient, in);
+  });
 }
 
 void dropout_add(const Queue& queue, const Tensor& out, const Tensor& in, const Tensor& residual,

@@ -11,7 +11,7 @@ constexpr int band_warps = 4;
 
 template <int count>
 struct ColumnTargets {
-  float* sums[count];
+  float* sums[count];  // null for a sum that is not wanted
 };
 
 template <int count>
@@ -48,7 +48,7 @@ __global__ void add_runs_kernel(ColumnTargets<count> targets, Matrix<float> part
   each<count>([&](int s) {
     float sum = 0;
     for (int64_t run = 0; run < runs; ++run) sum += partials(s * runs + run, column);
-    targets.sums[s][column] += sum;
+    if (targets.sums[s] != nullptr) targets.sums[s][column] += sum;
   });
 }
 

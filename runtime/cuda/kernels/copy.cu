@@ -41,10 +41,12 @@ __global__ void embed_kernel(Matrix<Element> out, Matrix<Element> table, Matrix<
 // A warp takes one token and a band of columns. If the token is the first with its id, it adds all that have the id,
 // in their order; otherwise it leaves.
 template <class Element>
-__global__ void embed_backward_kernel(Matrix<float> table_gradient, Matrix<int32_t> ids, Matrix<Element> out_gradient) {
+__global__ void embed_backward_kernel(Matrix<float> table_gradient, Matrix<int32_t> ids, Matrix<Element> out_gradient,
+                                      int32_t skipped) {
   const int64_t token = warp_row();
   if (token >= ids.rows) return;
   const int32_t id = table_row(ids, token, table_gradient.rows);
+  if (id == skipped) return;
   const int64_t column = (static_cast<int64_t>(blockIdx.y) * warp_size + threadIdx.x) * pack_size;
   const bool has_columns = column < out_gradient.columns;
   Pack sum{};
@@ -86,7 +88,8 @@ void embed(const Queue& queue, const Tensor& out, const Tensor& table, const Ten
   });
 }
 
-void embed_backward(const Queue& queue, const Tensor& table_gradient, const Tensor& ids, const Tensor& out_gradient) {
+void embed_backward(const Queue& queue, const Tensor& table_gradient, const Tensor& ids, const Tensor& out_gradient,
+                    int32_t skipped) {
   // Each token looks at all others of its launch, so long micro-batches go in runs.
   constexpr int64_t run = 4096;
   for (int64_t first = 0; first < out_gradient.rows; first += run) {
@@ -95,7 +98,7 @@ void embed_backward(const Queue& queue, const Tensor& table_gradient, const Tens
     grid.blocks.y = block_count(divide_up(out_gradient.columns, warp_size * pack_size));
     with_type(out_gradient.type, [&]<class Element>(Element) {
       launch(queue, "embed backward", embed_backward_kernel<Element>, grid, table_gradient, ids.row_range(first, count),
-             out_gradient.row_range(first, count));
+             out_gradient.row_range(first, count), skipped);
     });
   }
 }

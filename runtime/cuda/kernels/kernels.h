@@ -26,7 +26,8 @@ void convert(const Queue& queue, const Tensor& to, const Tensor& from);
 // Each row of out = bias, or += with `accumulate`.
 void spread_bias(const Queue& queue, const Tensor& out, const Tensor& bias, bool accumulate);
 void embed(const Queue& queue, const Tensor& out, const Tensor& table, const Tensor& ids, bool accumulate);
-void embed_backward(const Queue& queue, const Tensor& table_gradient, const Tensor& ids, const Tensor& out_gradient);
+void embed_backward(const Queue& queue, const Tensor& table_gradient, const Tensor& ids, const Tensor& out_gradient,
+                    int32_t skipped);
 
 // layer_norm.cu
 void layer_norm(const Queue& queue, const Tensor& out, const Tensor& statistics, const Tensor& in, const Norm& norm,
@@ -35,13 +36,19 @@ void layer_norm_weight_gradients(const Queue& queue, const Norm& gradients, cons
                                  const Tensor& in, const Tensor& statistics);
 void layer_norm_input_gradient(const Queue& queue, const Tensor& in_gradient, const Tensor& out_gradient,
                                const Tensor& in, const Tensor& statistics, const Tensor& weight,
-                               const Tensor& residual_gradient);
+                               const Tensor& residual_gradient, bool centred_input);
 
 // activation.cu
 void activate(const Queue& queue, const Tensor& out, const Tensor& in, Activation activation);
 void activate_backward(const Queue& queue, const Tensor& gradient, const Tensor& in, Activation activation);
+void gate(const Queue& queue, const Tensor& out, const Tensor& in, Activation activation);
+void gate_backward(const Queue& queue, const Tensor& in_gradient, const Tensor& out_gradient, const Tensor& in,
+                   Activation activation);
 void dropout_add(const Queue& queue, const Tensor& out, const Tensor& in, const Tensor& residual,
                  const Dropout& dropout);
+
+// rope.cu
+void rotate(const Queue& queue, const Tensor& out, const Tensor& in, const Rope& rope, bool backward);
 
 // cross_entropy.cu
 void cross_entropy(const Queue& queue, const Tensor& losses, const Tensor& gradient, const Tensor& logits,

@@ -1,4 +1,5 @@
 // Layer normalisation, a warp for each token. A row is read several times, all but the first from the cache.
+// An RMS norm is the same with a mean and a bias of 0.
 #include "runtime/cuda/kernels/column_sums.cuh"
 
 namespace shardwise::cuda {
@@ -11,7 +12,7 @@ __global__ void layer_norm_kernel(Matrix<Element> out, Matrix<float> statistics,
   if (token >= in.rows) return;
   const auto width = static_cast<float>(in.columns);
   float sum = 0;
-  for_packs(in.columns, warp_size, [&](int64_t column) {
+  for_packs(bias ? in.columns : 0, warp_size, [&](int64_t column) {
     const Pack x = in.load(token, column);
     each([&](int i) { sum += x[i]; });
   });
@@ -25,7 +26,7 @@ __global__ void layer_norm_kernel(Matrix<Element> out, Matrix<float> statistics,
   for_packs(in.columns, warp_size, [&](int64_t column) {
     const Pack x = in.load(token, column);
     const Pack w = weight.load(0, column);
-    Pack y = bias.load(0, column);
+    Pack y = bias ? bias.load(0, column) : Pack{};
     each([&](int i) { y[i] = fmaf((x[i] - mean) * scale, w[i], y[i]); });
     out.store(token, column, y);
   });
@@ -63,7 +64,8 @@ struct WeightTerms {
 // With g = dy * weight: dx = (g - mean(g) - normal * mean(g * normal)) / deviation.
 template <class Element>
 __global__ void input_gradient_kernel(Matrix<Element> in_gradient, Matrix<Element> out_gradient,
-                                      Normalised<Element> normal, Matrix<Element> weight, Matrix<Element> residual) {
+                                      Normalised<Element> normal, Matrix<Element> weight, Matrix<Element> residual,
+                                      bool centred_input) {
   const int64_t token = warp_row();
   if (token >= in_gradient.rows) return;
   const auto weighted = [&](int64_t column) {
@@ -82,7 +84,7 @@ __global__ void input_gradient_kernel(Matrix<Element> in_gradient, Matrix<Elemen
       products = fmaf(g[i], x[i], products);
     });
   });
-  const float mean = across_lanes(sum) / static_cast<float>(weight.columns);
+  const float mean = centred_input ? across_lanes(sum) / static_cast<float>(weight.columns) : 0;
   const float mean_product = across_lanes(products) / static_cast<float>(weight.columns);
   const float scale = normal.statistics(token, 1);
   for_packs(weight.columns, warp_size, [&](int64_t column) {
@@ -115,10 +117,10 @@ void layer_norm_weight_gradients(const Queue& queue, const Norm& gradients, cons
 
 void layer_norm_input_gradient(const Queue& queue, const Tensor& in_gradient, const Tensor& out_gradient,
                                const Tensor& in, const Tensor& statistics, const Tensor& weight,
-                               const Tensor& residual_gradient) {
+                               const Tensor& residual_gradient, bool centred_input) {
   with_type(in.type, [&]<class Element>(Element) {
     launch(queue, "layer norm backward", input_gradient_kernel<Element>, warp_grid(in.rows), in_gradient, out_gradient,
-           {in, statistics}, weight, residual_gradient);
+           {in, statistics}, weight, residual_gradient, centred_input);
   });
 }
 

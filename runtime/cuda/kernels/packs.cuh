@@ -2,8 +2,6 @@
 // is whole and aligned. Any other pack goes element by element, through the same arithmetic.
 #pragma once
 
-#include <cstring>
-
 #include "runtime/cuda/kernels/threads.cuh"
 #include "runtime/random.h"
 
@@ -33,15 +31,12 @@ __device__ inline void assign(Fp16& to, float value) { to = __float2half_rn(valu
 // Two 16-bit elements in a register, the first in the low half.
 template <class Element>
 __device__ uint32_t paired(float first, float second) {
-  uint32_t bits = 0;
+  const auto bits = [](auto pair) { return pair.x | static_cast<uint32_t>(pair.y) << 16; };
   if constexpr (std::is_same_v<Element, Fp16>) {
-    const __half2 pair = __floats2half2_rn(first, second);
-    memcpy(&bits, &pair, sizeof(bits));
+    return bits(static_cast<__half2_raw>(__floats2half2_rn(first, second)));
   } else {
-    const __nv_bfloat162 pair = __floats2bfloat162_rn(first, second);
-    memcpy(&bits, &pair, sizeof(bits));
+    return bits(static_cast<__nv_bfloat162_raw>(__floats2bfloat162_rn(first, second)));
   }
-  return bits;
 }
 
 template <class Element>

@@ -1,3 +1,4 @@
+#include <complex>
 #include <numbers>
 #include <numeric>
 
@@ -8,21 +9,23 @@ namespace shardwise {
 namespace {
 
 double activated(Activation activation, double x) {
+  if (activation == Activation::silu) return x / (1 + std::exp(-x));
   if (activation == Activation::relu) return std::max(0.0, x);
   if (activation == Activation::gelu_erf) return x * (1 + std::erf(x / std::numbers::sqrt2)) / 2;
   return x * (1 + std::tanh(std::sqrt(2 / std::numbers::pi) * (x + 0.044715 * x * x * x))) / 2;
 }
 
+// Without a bias, the RMS norm.
 Values normalised(const Values& x, const Values& weight, const Values& bias, double epsilon) {
   const size_t width = weight.size();
   Values y(x.size());
   for (size_t first = 0; first < x.size(); first += width) {
     double mean = 0;
     double variance = 0;
-    for (size_t c = 0; c < width; ++c) mean += x[first + c] / static_cast<double>(width);
+    for (size_t c = 0; c < bias.size(); ++c) mean += x[first + c] / static_cast<double>(width);
     for (size_t c = 0; c < width; ++c) variance += std::pow(x[first + c] - mean, 2) / static_cast<double>(width);
     for (size_t c = 0; c < width; ++c)
-      y[first + c] = (x[first + c] - mean) / std::sqrt(variance + epsilon) * weight[c] + bias[c];
+      y[first + c] = (x[first + c] - mean) / std::sqrt(variance + epsilon) * weight[c] + (bias.empty() ? 0 : bias[c]);
   }
   return y;
 }
@@ -77,14 +80,14 @@ TEST_CASE("embeddings and column sums") {
   Values summed = bench.values(sums);
   for (size_t i = 0; i < gradients.size(); ++i) {
     twice[i] = 2 * entries[ids[i / width] * width + i % width];
-    scattered[ids[i / width] * width + i % width] += gradients[i];
+    if (ids[i / width] != 6) scattered[ids[i / width] * width + i % width] += gradients[i];
     summed[i % width] += gradients[i];
   }
   const Tensor id_tensor = bench.raw(DType::int32, ids);
   bench.run([&](Kernels& kernels) {
     kernels.embed(out, table, id_tensor, false);
     kernels.embed(out, table, id_tensor, true);
-    kernels.embed_backward(table_gradient, id_tensor, gradient);
+    kernels.embed_backward(table_gradient, id_tensor, gradient, /*skipped=*/6);
     kernels.add_column_sums(sums, gradient);
   });
   bench.check(out, twice);
@@ -92,15 +95,16 @@ TEST_CASE("embeddings and column sums") {
   bench.check(sums, summed);
 }
 
-TEST_CASE("layer norm against finite differences") {
+TEST_CASE("layer norm and RMS norm against finite differences") {
+  const bool rms = GENERATE(false, true);
   const DType type = any_float_type();
   const int64_t width = GENERATE(5, 32, 261);
   constexpr int64_t tokens = 3;
   constexpr float epsilon = 0.1F;
   Bench bench;
   const Tensor in = bench.random(type, tokens, width, 2, 3);
-  const Norm norm{bench.random(type, 1, width), bench.random(type, 1, width)};
-  const Norm gradients{bench.random(DType::fp32, 1, width), bench.random(DType::fp32, 1, width)};
+  const Norm norm{bench.random(type, 1, width), rms ? Tensor{} : bench.random(type, 1, width)};
+  const Norm gradients{bench.random(DType::fp32, 1, width), rms ? Tensor{} : bench.random(DType::fp32, 1, width)};
   const Tensor out = bench.empty(type, tokens, width);
   const Tensor statistics = bench.empty(DType::fp32, tokens, 2);
   const Tensor out_gradient = bench.random(type, tokens, width);
@@ -128,7 +132,8 @@ TEST_CASE("layer norm against finite differences") {
 
 TEST_CASE("activations and their slopes") {
   const DType type = any_float_type();
-  const Activation activation = GENERATE(Activation::gelu_tanh, Activation::gelu_erf, Activation::relu);
+  const Activation activation =
+      GENERATE(Activation::gelu_tanh, Activation::gelu_erf, Activation::relu, Activation::silu);
   Bench bench;
   const Tensor in = bench.random(type, 7, 333, GENERATE(1.0F, 30.0F));
   const Tensor out = bench.empty(type, 7, 333);
@@ -146,6 +151,56 @@ TEST_CASE("activations and their slopes") {
   });
   bench.check(out, expected);
   bench.check(gradient, expected_gradient);
+}
+
+TEST_CASE("a gate against finite differences") {
+  const DType type = any_float_type();
+  const int64_t width = GENERATE(5, 40);
+  Bench bench;
+  const Tensor in = bench.random(type, 3, 2 * width, 3);
+  const Tensor out = bench.empty(type, 3, width);
+  const Tensor out_gradient = bench.random(type, 3, width);
+  const Tensor in_gradient = bench.empty(type, 3, 2 * width);
+  Values x = bench.values(in);
+  const Values dy = bench.values(out_gradient);
+  const auto gated = [&] {
+    Values y(dy.size());
+    for (int64_t i = 0; i < 3 * width; ++i)
+      y[i] = activated(Activation::silu, x[i + i / width * width]) * x[i + (i / width + 1) * width];
+    return y;
+  };
+  bench.run([&](Kernels& kernels) {
+    kernels.gate(out, in, Activation::silu);
+    kernels.gate_backward(in_gradient, out_gradient, in, Activation::silu);
+  });
+  bench.check(out, gated());
+  bench.check(in_gradient, plus_derivative(Values(x.size()), x, [&] {
+                return std::inner_product(dy.begin(), dy.end(), gated().begin(), 0.0);
+              }));
+}
+
+TEST_CASE("F20: rope pairs the halves of a head and takes its angles in fp32") {
+  const DType type = any_float_type();
+  const int64_t half = GENERATE(3, 32);
+  const bool backward = GENERATE(false, true);
+  const std::vector<int32_t> positions{0, 1, 256, 257, 131'071};
+  std::vector<float> frequencies(half);
+  for (int64_t j = 0; j < half; ++j) frequencies[j] = std::pow(0.7F, static_cast<float>(j));
+  Bench bench;
+  const Tensor all = bench.random(type, 5, 6 * 2 * half);  // of which the last head stays
+  Values expected = bench.values(all);
+  for (int64_t i = 0; i < std::ssize(expected); ++i) {
+    if (i % (2 * half) >= half || i % all.columns >= 5 * 2 * half) continue;
+    const float angle = static_cast<float>(positions[i / all.columns]) * frequencies[i % (2 * half)];
+    const auto turned =
+        std::complex(expected[i], expected[i + half]) * std::polar<double>(1, backward ? -angle : angle);
+    expected[i] = turned.real();
+    expected[i + half] = turned.imag();
+  }
+  const Rope rope{bench.raw(DType::int32, positions), frequencies};
+  const Tensor heads = all.column_range(0, 5 * 2 * half);
+  bench.run([&](Kernels& kernels) { kernels.rotate(heads, heads, rope, backward); });
+  bench.check(all, expected);
 }
 
 TEST_CASE("dropout follows the shared mask and drops its share") {

@@ -43,6 +43,10 @@ struct Vector {
 #define __launch_bounds__(...)
 #define __expf expf
 inline float __fdividef(float x, float y) { return x / y; }
+inline void sincospif(float x, float* sine, float* cosine) {
+  *sine = static_cast<float>(std::sin(M_PI * x));
+  *cosine = static_cast<float>(std::cos(M_PI * x));
+}
 inline float __uint_as_float(uint32_t bits) { return std::bit_cast<float>(bits); }
 inline int __ffs(int bits) { return __builtin_ffs(bits); }
 [[noreturn]] inline void __trap() { shardwise::emulator::kernel_fault("a thread traps"); }

@@ -1,0 +1,146 @@
+#include "models/generator.h"
+
+#include <algorithm>
+#include <array>
+#include <cmath>
+#include <numeric>
+
+#include "runtime/cpu/cpu_device.h"
+#include "runtime/cpu/cpu_kernels.h"
+#include "runtime/error.h"
+
+namespace shardwise {
+namespace {
+
+// Aligned, like a plan's.
+Tensor buffer_in(std::vector<std::byte>& storage, int64_t bytes) {
+  if (std::ssize(storage) < bytes + alignment_bytes) storage.resize(bytes + alignment_bytes);
+  return Tensor::dense(storage.data() + -reinterpret_cast<uintptr_t>(storage.data()) % alignment_bytes, DType::byte, 1,
+                       bytes);
+}
+
+}  // namespace
+
+// The prompt goes through the usual kernel. After it, one query meets all keys so far, which is too little for tiles.
+class Generator::Cache final : public KeyValueCache {
+ public:
+  void attend(Kernels& kernels, const Tensor& out, const Tensor& log_sums, const Tensor& qkv,
+              const Attention& attention) override {
+    const int64_t width = qkv.columns - out.columns;
+    const int64_t before = std::ssize(entries_) / width;
+    entries_.resize((before + qkv.rows) * width);
+    const Tensor entries = Tensor::dense(entries_.data(), DType::fp32, before + qkv.rows, width);
+    kernels.convert(entries.row_range(before, qkv.rows), qkv.column_range(out.columns, width));
+    if (before == 0) return kernels.attend(out, log_sums, qkv, attention);
+
+    std::vector<float> queries(out.columns);
+    std::vector<float> mixed(out.columns);
+    const int64_t size = attention.head_size(qkv);
+    for (int64_t token = 0; token < qkv.rows; ++token) {
+      widen(queries, qkv.row(token), qkv.type);
+      const int64_t first = attention.first_key(before + token);
+      const Tensor seen = entries.row_range(first, before + token + 1 - first);
+      for (int64_t head = 0; head < attention.heads; ++head) {
+        const int64_t column = head / attention.group * size;
+        mix(&mixed[head * size], &queries[head * size], seen.column_range(column, size),
+            seen.column_range(width / 2 + column, size), attention.scale);
+      }
+      narrow(out.row(token), out.type, mixed);
+    }
+  }
+
+ private:
+  static void mix(float* out, const float* query, const Tensor& keys, const Tensor& values, float scale) {
+    std::vector<float> scores(keys.rows);
+    for (int64_t key = 0; key < keys.rows; ++key) {
+      scores[key] = scale * std::transform_reduce(query, query + keys.columns, keys.row<float>(key), 0.0F);
+    }
+    const float largest = std::ranges::max(scores);
+    float sum = 0;
+    for (float& score : scores) sum += score = std::exp(score - largest);
+    std::fill_n(out, values.columns, 0);
+    for (int64_t key = 0; key < keys.rows; ++key) {
+      const float weight = scores[key] / sum;
+      const float* value = values.row<float>(key);
+      for (int64_t c = 0; c < values.columns; ++c) out[c] += weight * value[c];
+    }
+  }
+
+  std::vector<float> entries_;  // [tokens, k | v]
+};
+
+Generator::Generator(const Model& model, const WeightSource& source, DType type, int64_t vocabulary, int threads)
+    : model_(model),
+      type_(type),
+      vocabulary_(vocabulary),
+      threads_(threads),
+      device_(make_cpu_device(threads)),
+      memory_(device_->allocate(
+          Space::device, model.parameter_count() * size_of(type) + std::ssize(model.parameters) * alignment_bytes)),
+      caches_(model.units.size()) {
+  Carver memory(Tensor::dense(memory_.memory.get(), DType::byte, 1, memory_.bytes));
+  std::vector<float> values(1 << 18);
+  for (int index = 0; index < std::ssize(model.parameters); ++index) {
+    const int64_t elements = model.parameters[index].elements();
+    const int64_t columns = model.parameters[index].shape.back();
+    const Tensor weights = weights_.emplace_back(memory.take(type, elements / columns, columns));
+    for (int64_t first = 0; first < elements; first += std::ssize(values)) {
+      const std::span run(values.data(), std::min(std::ssize(values), elements - first));
+      source(index, first, run);
+      narrow(weights.data + first * size_of(type), type, run);
+    }
+  }
+}
+
+Generator::~Generator() = default;
+
+std::vector<float> Generator::feed(std::span<const int32_t> tokens) {
+  const auto count = static_cast<int32_t>(tokens.size());
+  expect(count > 0, "a model is fed no token");
+  std::vector<int32_t> ids(tokens.begin(), tokens.end());
+  std::vector<int32_t> positions(count);
+  std::iota(positions.begin(), positions.end(), std::exchange(position_, position_ + count));
+  const std::array<int32_t, 2> offsets{0, count};
+  const MicroBatch batch{.inputs = {{{"input_ids", Tensor::dense(ids.data(), DType::int32, count, 1)}}},
+                         .positions = Tensor::dense(positions.data(), DType::int32, count, 1),
+                         .row_offsets = offsets};
+  const KernelNeeds needs{count, model_.head_size, model_.heads, count, type_, model_.head_group};
+  std::vector<float> logits(vocabulary_);
+
+  device_->launch(Stream::compute, [&](Kernels& kernels) {
+    kernels.use_workspace(buffer_in(workspace_, cpu_workspace_bytes(needs, threads_)));
+    std::vector<std::byte> scratch;
+    std::array<std::vector<std::byte>, 2> activations;
+    Tensor previous;
+    for (size_t index = 0; index < model_.units.size(); ++index) {
+      const Unit& unit = *model_.units[index];
+      Pass pass{.kernels = kernels, .batch = batch, .storage = {Phase::evaluate, Recompute::none, type_, count}};
+      unit.lay_out(pass.storage);
+      pass.storage.scratch = Carver(buffer_in(scratch, pass.storage.scratch.used()));
+      for (const int parameter : unit.traits().parameters) pass.weights.push_back(weights_[parameter]);
+      const int64_t width = unit.traits().output_width;
+      pass.input = previous;
+      pass.output = previous =
+          index + 1 == model_.units.size()
+              ? Tensor::dense(logits.data(), DType::fp32, 1, vocabulary_)
+              : Carver(buffer_in(activations[index % 2], count * width * size_of(type_))).take(type_, count, width);
+      pass.cache = &caches_[index];
+      unit.forward(pass);
+    }
+  });
+  device_->synchronize();
+  return logits;
+}
+
+int32_t choose_token(std::span<const float> logits, double temperature, std::mt19937_64& random) {
+  if (!std::ranges::all_of(logits, [](float logit) { return std::isfinite(logit); })) {
+    throw std::runtime_error("the model's logits are not finite. Its weights may be damaged.");
+  }
+  const auto best = std::ranges::max_element(logits);
+  if (temperature == 0) return static_cast<int32_t>(best - logits.begin());
+  std::vector<double> weights(logits.size());
+  std::ranges::transform(logits, weights.begin(), [&](float logit) { return std::exp((logit - *best) / temperature); });
+  return std::discrete_distribution<int32_t>(weights.begin(), weights.end())(random);
+}
+
+}  // namespace shardwise

@@ -1,0 +1,43 @@
+// Runs a language model a few tokens at a time, on the CPU and in one process, keeping each block's keys and values.
+#pragma once
+
+#include <cstdint>
+#include <memory>
+#include <random>
+#include <span>
+#include <vector>
+
+#include "runtime/device.h"
+#include "runtime/model.h"
+
+namespace shardwise {
+
+class Generator {
+ public:
+  Generator(const Model& model, const WeightSource& source, DType type, int64_t vocabulary, int threads);
+  Generator(const Generator&) = delete;
+  Generator& operator=(const Generator&) = delete;
+  ~Generator();
+
+  // Continues the text with `tokens`, and returns the logits of the token after them.
+  std::vector<float> feed(std::span<const int32_t> tokens);
+
+ private:
+  class Cache;
+
+  const Model& model_;
+  DType type_;
+  int64_t vocabulary_;
+  int threads_;
+  std::unique_ptr<Device> device_;
+  Arena memory_;
+  std::vector<Tensor> weights_;
+  std::vector<Cache> caches_;  // by unit
+  std::vector<std::byte> workspace_;
+  int32_t position_ = 0;
+};
+
+// At temperature 0, the likeliest token.
+int32_t choose_token(std::span<const float> logits, double temperature, std::mt19937_64& random);
+
+}  // namespace shardwise

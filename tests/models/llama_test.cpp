@@ -1,0 +1,159 @@
+#include <fmt/core.h>
+
+#include <fstream>
+
+#include "models/folder.h"
+#include "models/generator.h"
+#include "models/llama_config.h"
+#include "support/catch.h"
+#include "support/folders.h"
+
+namespace shardwise {
+namespace {
+
+ModelOverrides overrides_of(const std::string& keys) {
+  ModelOverrides overrides;
+  const Json parsed = Json::parse(keys);
+  for (const auto& item : parsed.items()) overrides[item.key()] = {item.value(), "run.json"};
+  return overrides;
+}
+
+LlamaConfig read(const std::string& folder_keys, const std::string& overrides = "{}",
+                 const std::string& type = "llama") {
+  const Scratch folder;
+  folder.write("config.json", folder_keys);
+  ConfigFile file(folder.path(), overrides_of(overrides));
+  return read_llama_config(file, type).config;
+}
+
+constexpr const char* stretch =
+    R"("factor": 8, "low_freq_factor": 1, "high_freq_factor": 4, "original_max_position_embeddings": 8192)";
+
+}  // namespace
+
+TEST_CASE("published shapes have their published sizes") {
+  const auto size = [](const char* keys) {
+    return describe_model(std::nullopt, overrides_of(keys)).model.parameter_count();
+  };
+  CHECK(size(R"({"model_type": "llama"})") == 6'738'415'616);
+  CHECK(size(R"({"model_type": "mistral"})") == 7'241'732'096);
+  CHECK(size(R"({"model_type": "llama", "vocab_size": 49152, "hidden_size": 576, "intermediate_size": 1536,
+    "num_hidden_layers": 30, "num_attention_heads": 9, "num_key_value_heads": 3, "tie_word_embeddings": true})") ==
+        134'515'008);
+}
+
+TEST_CASE("F21: both forms of the rope settings are read and an unknown type is refused") {
+  const std::string old_form =
+      fmt::format(R"({{"rope_theta": 500000, "rope_scaling": {{"type": "llama3", {}}}}})", stretch);
+  const std::string new_form =
+      fmt::format(R"({{"rope_parameters": {{"rope_type": "llama3", "rope_theta": 5e5, {}}}}})", stretch);
+  const std::vector<float> frequencies = read(old_form).frequencies;
+  CHECK(frequencies == read(new_form).frequencies);
+  CHECK(relative_error(frequencies[1], std::pow(5e5, -1.0 / 64)) < 1e-6);
+  CHECK(relative_error(frequencies[63], std::pow(5e5, -63.0 / 64) / 8) < 1e-6);
+  CHECK(read(new_form, R"({"rope_scaling": null})").frequencies == read(R"({"rope_theta": 5e5})").frequencies);
+  CHECK(read(R"({"rope_parameters": {"rope_theta": 9}})", R"({"rope_theta": 4})").frequencies[32] == 0.5);
+
+  const Json saved = describe_model(fixtures() / "llama/model", {}).config;
+  CHECK(saved["rope_theta"] == 5e5);
+  CHECK(saved["rope_scaling"]["factor"] == 8);
+  CHECK(read(saved.dump()).frequencies.size() == 6);
+
+  const auto refusal = [](const char* keys) { return refusal_of([&] { read(keys); }); };
+  check_mentions(refusal(R"({"rope_scaling": {"rope_type": "yarn", "factor": 4}})"),
+                 {"config.json: rope_scaling", "yarn", "llama3"});
+  check_mentions(refusal(R"({"rope_scaling": {"rope_type": "llama3", "factor": 4}})"), {"low_freq_factor"});
+  check_mentions(refusal(R"({"rope_parameters": {"factor": 4}})"), {"has no factor"});
+  check_mentions(refusal(R"({"rope_theta": 1e4, "rope_parameters": {"rope_theta": 5e5}})"), {"Keep one"});
+}
+
+TEST_CASE("windows follow each family's keys") {
+  const auto windows = [](const char* type, const char* keys) {
+    return read(keys, R"({"num_hidden_layers": 2})", type).windows;
+  };
+  using Windows = std::vector<int64_t>;
+  CHECK(windows("llama", R"({"sliding_window": 5})") == Windows{0, 0});
+  CHECK(windows("mistral", "{}") == Windows{4096, 4096});
+  CHECK(windows("mistral", R"({"sliding_window": null})") == Windows{0, 0});
+  CHECK(windows("qwen2", R"({"sliding_window": 5, "max_window_layers": 0})") == Windows{0, 0});
+  CHECK(windows("qwen2", R"({"use_sliding_window": true, "sliding_window": 5, "max_window_layers": 1})") ==
+        Windows{0, 5});
+  CHECK(windows("qwen3", R"({"use_sliding_window": true, "layer_types": ["sliding_attention", "full_attention"]})") ==
+        Windows{4096, 0});
+}
+
+TEST_CASE("F24: a Llama option that cannot be honoured is refused by name") {
+  for (const char* keys :
+       {R"({"hidden_act": "mish"})", R"({"num_key_value_heads": 3})", R"({"head_dim": 5})",
+        R"({"partial_rotary_factor": 0.5})", R"({"rope_interleaved": true})", R"({"quantization_config": {}})",
+        R"({"layer_types": ["linear_attention", "full_attention"]})", R"({"pad_token_id": 101})", R"({"n_embd": 8})"}) {
+    const ModelOverrides overrides = overrides_of(keys);
+    check_mentions(refusal_of([&] { describe_model(fixtures() / "llama/model", overrides); }),
+                   {"run.json: model." + overrides.begin()->first});
+  }
+}
+
+TEST_CASE("weights go out in shards and come back") {
+  const Path source = fixtures() / "llama/model";
+  const ModelDescription description = describe_model(source, {});
+  const Scratch folder;
+  const auto all_values = [&](const StoredWeights& weights, WeightsWriter* writer) {
+    std::vector<float> all;
+    for (int index = 0; index < std::ssize(weights.parameters()); ++index) {
+      for (int64_t first = 0, size = weights.parameters()[index].elements(); first < size; first += 77) {
+        std::vector<float> run(std::min<int64_t>(77, size - first));
+        weights.source()(index, first, run);
+        if (writer != nullptr) writer->write(index, first, run);
+        all.insert(all.end(), run.begin(), run.end());
+      }
+    }
+    return all;
+  };
+  WeightsWriter writer(folder.path(), description.model.parameters, DType::fp32, 9000);
+  const std::vector<float> original = all_values({source, description}, &writer);
+  writer.finish();
+  const Json index = read_json_object(folder / "model.safetensors.index.json");
+  CHECK(index["metadata"]["total_size"] == 4 * original.size());
+  CHECK(index["weight_map"].size() == load_tensors(source).size());
+  CHECK(index["weight_map"]["lm_head.weight"] != index["weight_map"]["model.embed_tokens.weight"]);
+  CHECK((all_values({folder.path(), description}, nullptr) == original));
+}
+
+TEST_CASE("logits from the cache give PyTorch's loss") {
+  const Path fixture = fixtures() / GENERATE("rows", "llama", "mistral", "qwen2", "qwen3");
+  const ModelDescription description = describe_model(fixture / "model", {});
+  const StoredWeights weights(fixture / "expected/final", description);
+  const size_t length = read_json_object(fixture / "config.json")["data"]["sequence_length"];
+  double sum = 0;
+  double targets = 0;
+  std::ifstream rows(fixture / "eval.jsonl");
+  for (std::string line; std::getline(rows, line);) {
+    const Json row = Json::parse(line);
+    const std::vector<int32_t> ids = row["input_ids"];
+    const std::vector<int32_t> labels = row.value("labels", ids);
+    Generator generator(description.model, weights.source(), DType::fp32, description.vocabulary, 1);
+    // A masked prompt is fed at once.
+    for (size_t fed = 0, next = 1; next < std::min(ids.size(), length + 1); ++next) {
+      if (labels[next] == no_target) continue;
+      const std::vector<float> logits = generator.feed(std::span(ids).subspan(fed, next - fed));
+      double total = 0;
+      for (const double logit : logits) total += std::exp(logit);
+      sum += std::log(total) - logits[labels[next]];
+      ++targets;
+      fed = next;
+    }
+  }
+  const std::string metrics = text_of(fixture / "expected/metrics.jsonl");
+  CHECK(std::abs(sum / targets - Json::parse(metrics.substr(metrics.rfind('{')))["eval_loss"].get<double>()) < 2e-6);
+}
+
+TEST_CASE("tokens are drawn by their tempered probabilities") {
+  std::mt19937_64 random(1);
+  const std::vector<float> logits{0, 2 * std::log(3.0F)};
+  CHECK(choose_token(logits, 0, random) == 1);
+  double ones = 0;
+  for (int draw = 0; draw < 4000; ++draw) ones += choose_token(logits, 2, random);
+  CHECK(std::abs(ones / 4000 - 0.75) < 0.02);
+}
+
+}  // namespace shardwise
