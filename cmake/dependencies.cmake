@@ -7,16 +7,17 @@ find_package(hwy 1.0 REQUIRED)
 find_package(MPI REQUIRED COMPONENTS C)
 find_package(OpenMP REQUIRED COMPONENTS CXX)
 
-# Debian's package file for oneDNN demands OpenCL's development files, which its CPU engine does not need.
-find_path(DNNL_INCLUDE_DIR oneapi/dnnl/dnnl.hpp REQUIRED)
-find_library(DNNL_LIBRARY dnnl REQUIRED)
-add_library(onednn INTERFACE)
-target_include_directories(onednn SYSTEM INTERFACE ${DNNL_INCLUDE_DIR})
-target_link_libraries(onednn INTERFACE ${DNNL_LIBRARY} ${OpenMP_CXX_LIBRARIES})
+function(library_by_header target header name)
+  find_path(${target}_INCLUDE_DIR ${header} REQUIRED)
+  find_library(${target}_LIBRARY ${name} REQUIRED)
+  add_library(${target} INTERFACE)
+  target_include_directories(${target} SYSTEM INTERFACE ${${target}_INCLUDE_DIR})
+  target_link_libraries(${target} INTERFACE ${${target}_LIBRARY} ${ARGN})
+endfunction()
 
-# xxHash ships no CMake package on Debian.
-find_path(XXHASH_INCLUDE_DIR xxhash.h REQUIRED)
-find_library(XXHASH_LIBRARY xxhash REQUIRED)
-add_library(xxhash INTERFACE)
-target_include_directories(xxhash SYSTEM INTERFACE ${XXHASH_INCLUDE_DIR})
-target_link_libraries(xxhash INTERFACE ${XXHASH_LIBRARY})
+# Debian's package file for oneDNN demands OpenCL's development files, which its CPU engine does not need.
+library_by_header(onednn oneapi/dnnl/dnnl.hpp dnnl ${OpenMP_CXX_LIBRARIES})
+# These ship no CMake package on Debian.
+library_by_header(xxhash xxhash.h xxhash)
+library_by_header(pcre2 pcre2.h pcre2-8)
+library_by_header(utf8proc utf8proc.h utf8proc)

@@ -4,28 +4,9 @@
 #include <string>
 #include <vector>
 
-#include "runtime/json.h"
+#include "data/bpe.h"
 
 namespace shardwise {
-namespace {
-
-// Byte-level BPE spells each byte as a printable character: its own code point, or else the next from 256 on.
-std::vector<std::string> byte_symbols() {
-  std::vector<std::string> symbols;
-  int stand_in = 256;
-  for (int byte = 0; byte < 256; ++byte) {
-    const bool printable = (byte >= 33 && byte <= 126) || (byte >= 161 && byte != 173);
-    const int point = printable ? byte : stand_in++;
-    if (point < 128) {
-      symbols.push_back({static_cast<char>(point)});
-    } else {
-      symbols.push_back({static_cast<char>(0xc0 | point >> 6), static_cast<char>(0x80 | (point & 0x3f))});
-    }
-  }
-  return symbols;
-}
-
-}  // namespace
 
 void write_byte_tokenizer(const Path& folder, std::optional<int32_t> end_token, int64_t context) {
   const std::vector<std::string> symbols = byte_symbols();
@@ -34,7 +15,7 @@ void write_byte_tokenizer(const Path& folder, std::optional<int32_t> end_token, 
   Json added = Json::array();
   Json settings = {{"tokenizer_class", "PreTrainedTokenizerFast"}, {"model_max_length", context}};
   if (end_token && *end_token >= 256) {
-    const std::string end = "<|endoftext|>";
+    const std::string end = byte_end_text;
     vocabulary[end] = *end_token;
     settings["eos_token"] = end;
     added.push_back({{"id", *end_token},

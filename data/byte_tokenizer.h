@@ -8,6 +8,8 @@
 
 namespace shardwise {
 
+constexpr const char* byte_end_text = "<|endoftext|>";
+
 void write_byte_tokenizer(const Path& folder, std::optional<int32_t> end_token, int64_t context);
 
 bool has_byte_tokenizer(const Path& folder);

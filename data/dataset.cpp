@@ -4,9 +4,12 @@
 
 #include <algorithm>
 
-#include "data/json_rows.h"
+#include "data/cache.h"
+#include "data/row_set.h"
 #include "data/token_stream.h"
+#include "data/tokenize.h"
 #include "runtime/error.h"
+#include "runtime/hash.h"
 
 namespace shardwise {
 namespace {
@@ -31,28 +34,58 @@ std::vector<Path> find_files(const std::vector<std::string>& entries) {
     if (is_directory(Path(entry), ignored)) {
       refuse("{} is a folder. Name its files with a glob, such as {}.", entry, (Path(entry) / "*.txt").string());
     }
-    const std::vector<Path> found = exists(Path(entry), ignored) ? std::vector<Path>{entry} : matches_of(entry);
+    std::vector<Path> found = exists(Path(entry), ignored) ? std::vector<Path>{entry} : matches_of(entry);
+    if (found.empty() && exists(Path(entry + ".idx"), ignored)) found = {entry + ".idx"};
     if (found.empty()) refuse("no file matches {}.", entry);
-    files.insert(files.end(), found.begin(), found.end());
+    for (Path path : found) {
+      if (path.extension() == ".idx" && std::ranges::binary_search(found, path.replace_extension(".bin"))) continue;
+      files.push_back(path);
+    }
   }
   return files;
 }
 
-bool holds_rows(const Path& path) {
-  const std::string extension = lowercase_extension(path);
-  return extension == ".jsonl" || extension == ".ndjson" || extension == ".json";
+bool holds_rows(const Path& path, const DataOptions& options) {
+  if (!is_json(path) || !exists(path)) return is_json(path) && options.format != RowFormat::text;
+  return first_format(TextFile(path, options.cache).text(), path, options) != RowFormat::text;
+}
+
+std::string sampled_hash(const MappedFile& file, std::string_view bytes) {
+  const bool whole = bytes.size() <= 64 << 20;
+  const size_t step = whole ? 1 << 20 : bytes.size() / 1024;
+  Hash hash;
+  for (size_t first = 0; first < bytes.size(); first += step) {
+    const std::string_view part = bytes.substr(first, whole ? step : 4096);
+    hash.add(part);
+    file.release(part);
+  }
+  return hash.add(std::to_string(bytes.size())).digest();
 }
 
 std::unique_ptr<Dataset> open_dataset(const std::vector<Path>& files, const DataOptions& options) {
-  const bool rows = holds_rows(files.at(0));
-  const auto other = std::ranges::find(files, !rows, holds_rows);
-  if (other != files.end()) {
-    refuse(
-        "{} and {} cannot be one set: JSON Lines rows are samples of their own, while tokens and text form a stream.",
-        files.front().string(), other->string());
+  DataOptions complete = options;
+  const Tokenizer bytes(options.end_token);
+  if (!complete.tokenizer) complete.tokenizer = [&]() -> const Tokenizer& { return bytes; };
+  if (complete.cache.empty() &&
+      std::ranges::any_of(files, [](const Path& path) { return lowercase_extension(path) != ".bin"; })) {
+    complete.cache = default_cache();
   }
-  if (rows) return std::make_unique<JsonRows>(files, options);
-  return std::make_unique<TokenStream>(files, options);
+  // A JSON file without a row is of either kind.
+  std::vector<Path> used = files;
+  std::erase_if(used, [&](const Path& path) {
+    return is_json(path) && exists(path) && !Records(TextFile(path, complete.cache).text(), path.string()).next();
+  });
+  if (used.empty()) refuse("{}: has no rows.", files.at(0).string());
+  const bool rows = holds_rows(used.front(), complete);
+  const auto other = std::ranges::find_if(used, [&](const Path& path) { return holds_rows(path, complete) != rows; });
+  if (other != used.end()) {
+    refuse(
+        "{} and {} cannot be one set: one has rows that are samples of their own, and the other a stream of tokens or "
+        "text.",
+        used.front().string(), other->string());
+  }
+  if (rows) return std::make_unique<RowSet>(used, complete);
+  return std::make_unique<TokenStream>(used, complete);
 }
 
 }  // namespace shardwise

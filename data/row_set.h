@@ -1,42 +1,45 @@
-// JSON Lines in which each row is one sample: `input_ids`, with optional `labels` and `attention_mask`.
+// Files in which each row is one sample: conversations, prompts with completions, or ids with labels.
 #pragma once
 
-#include <cstdint>
 #include <vector>
 
+#include "data/cache.h"
 #include "data/dataset.h"
 
 namespace shardwise {
 
-// Opening parses and checks every row, and keeps only where it lies and how long it is.
-class JsonRows final : public Dataset {
+// Rows stay in the cache's files, so that memory does not grow with their number.
+class RowSet final : public Dataset {
  public:
-  JsonRows(const std::vector<Path>& paths, const DataOptions& options);
+  RowSet(const std::vector<Path>& paths, const DataOptions& options);
 
-  int64_t count() const override { return std::ssize(rows_); }
-  SampleShape shape(int64_t index) const override { return {rows_[index].tokens, rows_[index].targets}; }
+  int64_t count() const override { return starts_.back(); }
+  SampleShape shape(int64_t index) const override;
   void read(int64_t index, const NamedTensors& inputs) const override;
 
   int64_t longest_sample() const override { return longest_; }
-  bool has_text() const override { return false; }
+  bool has_text() const override;
   std::string summary() const override;
-  void check(const Samples& /*run*/, int /*rank*/, int /*ranks*/) const override {}  // opening has
+  std::string fingerprint() const override;
+  void check(const Samples& /*run*/, int /*rank*/, int /*ranks*/) const override {}  // tokenising has
 
  private:
-  struct Row {
-    std::string_view text;
-    int32_t file = 0;
-    int32_t tokens = 0;
-    int32_t targets = 0;
+  struct Token {
+    int32_t id;
+    int32_t label;
   };
+  std::pair<const CachedFile&, CachedFile::Row> find(int64_t index) const;
+  // As far as the row is kept.
+  std::vector<Token> tokens_of(const CachedFile& file, const CachedFile::Row& row) const;
+  SampleShape shape_of(const CachedFile& file, const CachedFile::Row& row) const;
 
-  void index_file(int32_t file);
-
-  DataOptions options_;
-  std::vector<MappedFile> files_;
-  std::vector<Row> rows_;
+  int64_t vocabulary_;
+  int64_t length_;
+  std::vector<CachedFile> files_;
+  std::vector<int64_t> starts_{0};  // each file's first row, and the end
   int64_t longest_ = 0;
   int64_t cut_rows_ = 0;
+  int64_t idle_rows_ = 0;  // without a target
 };
 
 }  // namespace shardwise

@@ -4,6 +4,7 @@
 #include <array>
 
 #include "runtime/error.h"
+#include "runtime/hash.h"
 #include "runtime/text.h"
 
 namespace shardwise {
@@ -11,6 +12,7 @@ namespace shardwise {
 TokenStream::TokenStream(const std::vector<Path>& paths, const DataOptions& options)
     : length_(options.sequence_length) {
   for (const Path& path : paths) starts_.push_back(starts_.back() + files_.emplace_back(path, options).count());
+  as_bytes_ = std::ranges::any_of(files_, &TokenFile::has_text) && options.tokenizer().is_bytes();
   if (starts_.back() <= length_) {
     refuse("{}{}: has {}, but one sample takes {} (data.sequence_length + 1). Lower it, or bring more data.",
            paths.front().string(), paths.size() > 1 ? " with the files after it" : "", counted(starts_.back(), "token"),
@@ -35,19 +37,23 @@ void TokenStream::read(int64_t index, const NamedTensors& inputs) const {
   std::copy_n(window.begin() + 1, length_, inputs["targets"].row<int32_t>());
 }
 
-bool TokenStream::has_text() const {
-  return std::ranges::count(files_, TokenFile::Format::text, &TokenFile::format) > 0;
+bool TokenStream::has_text() const { return std::ranges::any_of(files_, &TokenFile::has_text); }
+
+std::string TokenStream::fingerprint() const {
+  Hash hash;
+  for (const TokenFile& file : files_) hash.add(file.fingerprint());
+  return hash.digest();
 }
 
 std::string TokenStream::summary() const {
-  constexpr std::array names{"text file", "uint16 file", "llm.c shard"};
+  constexpr std::array names{"text file", "JSON text file", "uint16 file", "llm.c shard", "Megatron file"};
   std::vector<std::string> kinds;
   for (size_t format = 0; format < names.size(); ++format) {
     const auto files = std::ranges::count(files_, static_cast<TokenFile::Format>(format), &TokenFile::format);
     if (files > 0) kinds.push_back(counted(files, names[format]));
   }
   return fmt::format("{} of {} tokens, from {}{}", counted(count(), "sample"), length_, listed(kinds, "and"),
-                     has_text() ? " (text as bytes)" : "");
+                     as_bytes_ ? " (text as bytes)" : "");
 }
 
 void TokenStream::check(const Samples& run, int rank, int ranks) const {

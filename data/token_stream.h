@@ -20,12 +20,14 @@ class TokenStream final : public Dataset {
   int64_t longest_sample() const override { return length_; }
   bool has_text() const override;
   std::string summary() const override;
+  std::string fingerprint() const override;
   void check(const Samples& run, int rank, int ranks) const override;
 
  private:
   void read_tokens(int64_t first, std::span<int32_t> ids) const;
 
   int64_t length_;
+  bool as_bytes_ = false;
   std::vector<TokenFile> files_;
   std::vector<int64_t> starts_{0};  // of each file in the stream, and the stream's end
 };

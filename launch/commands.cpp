@@ -96,18 +96,21 @@ void eval_command(const Request& request, Communicator& communicator, Console& c
                            path.string()));
 }
 
-void plan_command(const Request& request, Communicator& communicator, Console& console) {
+void plan_command(const Request& request, int cores, Console& console) {
+  // Rank 0 is the largest: it alone stages what is saved.
+  const Setup setup(request, 0, request.planned_ranks, std::max(1, cores / request.planned_ranks));
+  const Forecast planned = forecast(*setup.job);
+  check_memory(setup, planned.memory, {});
+  if (request.json) return console.line(plan_json(setup, planned).dump(2, ' ', false, Json::error_handler_t::replace));
+  console.line(fmt::format("{}\n{:<10} {}\n\n{}", describe_setup(setup), "traffic",
+                           describe_traffic(*setup.job, planned.traffic), memory_table(planned.memory)));
+}
+
+// Under a launcher, rank 0 does the work with the cores of all ranks on its host.
+void alone(Communicator& communicator, const std::function<void(int cores)>& work) {
   const int cores = share_cores(communicator).threads * static_cast<int>(communicator.neighbours().size());
   together(communicator, [&] {
-    if (communicator.rank() != 0) return;
-    // Rank 0 is the largest: it alone stages what is saved.
-    const Setup setup(request, 0, request.planned_ranks, std::max(1, cores / request.planned_ranks));
-    const Forecast planned = forecast(*setup.job);
-    check_memory(setup, planned.memory, {});
-    if (request.json)
-      return console.line(plan_json(setup, planned).dump(2, ' ', false, Json::error_handler_t::replace));
-    console.line(fmt::format("{}\n{:<10} {}\n\n{}", describe_setup(setup), "traffic",
-                             describe_traffic(*setup.job, planned.traffic), memory_table(planned.memory)));
+    if (communicator.rank() == 0) work(cores);
   });
 }
 
@@ -117,7 +120,10 @@ void run_command(const Request& request, Communicator& communicator, Console& co
   switch (request.command) {
     case Command::train: return train_command(request, communicator, console);
     case Command::eval: return eval_command(request, communicator, console);
-    case Command::plan: return plan_command(request, communicator, console);
+    case Command::plan: return alone(communicator, [&](int cores) { plan_command(request, cores, console); });
+    case Command::tokenize:
+      return alone(communicator, [&](int cores) { tokenize_command(request.tokenize, cores, console); });
+    case Command::generate: return alone(communicator, [&](int cores) { generate_command(request.generate, cores); });
     case Command::selftest: return selftest_command(request, communicator, console);
   }
 }

@@ -2,10 +2,12 @@
 
 #include <algorithm>
 #include <array>
+#include <cmath>
 
-#include "data/byte_tokenizer.h"
-#include "models/folder.h"
+#include "data/subset.h"
 #include "runtime/error.h"
+#include "runtime/text.h"
+#include "sharding/training.h"
 
 namespace shardwise {
 namespace {
@@ -34,34 +36,49 @@ std::vector<Path> files_of(const Settings& settings, const Source& source, bool 
   }
 }
 
-bool read_tokenizer(Settings& settings, const ModelDescription& model, bool has_text) {
-  if (settings.find<std::string>("data.tokenizer")) return true;
-  if (!has_text) return false;
-  if (model.folder && has_tokenizer(*model.folder) && !has_byte_tokenizer(*model.folder)) {
-    refuse(
-        "{}: the data is text, and {} has a tokenizer of its own, which this version cannot run.\n"
-        "Bring its ids as a token file or as rows of input_ids. To train on bytes instead, set data.tokenizer to "
-        "\"bytes\".",
-        settings.origin("data.train"), model.folder->string());
+void complete(DataOptions& options, Settings& settings, const ModelDescription& model, TextTools& text) {
+  options.vocabulary = model.vocabulary;
+  options.tokenizer = std::bind_front(&TextTools::tokenizer, &text);
+  options.chat = std::bind_front(&TextTools::chat, &text);
+  options.cache = settings.find<std::string>("data.cache_dir").value_or("");
+  if (const auto name = settings.find<std::string>("data.format")) {
+    options.format = static_cast<RowFormat>(std::ranges::find(row_format_names, *name) - row_format_names.begin());
   }
-  settings.resolve("data.tokenizer", "bytes");
-  return true;
+}
+
+// Holds out data.eval_fraction, and caps the evaluation.
+void choose_evaluation(Settings& settings, std::optional<double> fraction, Data& data) {
+  const int64_t most = data.has_eval ? settings.find<int64_t>("data.max_eval_samples").value_or(INT64_MAX) : INT64_MAX;
+  if (data.eval && data.eval->count() > most) data.eval = first_samples(std::move(data.eval), most);
+  if (!fraction || !data.train) return;
+  const int64_t count = data.train->count();
+  const int64_t held = std::max<int64_t>(1, std::llround(*fraction * static_cast<double>(count)));
+  if (held >= count)
+    settings.reject("data.eval_fraction", fmt::format("that leaves none of {} to train on.", counted(count, "sample")));
+  Split split = hold_out(std::move(data.train), held, most, settings.get("seed", TrainingSettings{}.seed));
+  data.train = std::move(split.rest);
+  data.eval = std::move(split.held);
 }
 
 }  // namespace
 
-Data open_data(Settings& settings, const ModelDescription& model, Command command) {
-  Data data{.shuffle = settings.get("data.shuffle", true)};
+Data open_data(Settings& settings, const ModelDescription& model, Command command, const Path& output_dir,
+               DataOptions options) {
+  Data data{.shuffle = settings.get("data.shuffle", true),
+            .text = std::make_unique<TextTools>(settings, model, output_dir)};
+  complete(options, settings, model, *data.text);
+  const auto fraction = settings.find<double>("data.eval_fraction");
   const auto stated_length = settings.find<int64_t>("data.sequence_length");
   if (stated_length > model.context) {
     settings.reject("data.sequence_length", fmt::format("the model's context is {} tokens.", model.context));
   }
   const bool plans = command == Command::plan;
   const std::array sources{
-      Source{"data.train", entries_at(settings, "data.train"), data.train, command != Command::eval},
+      Source{"data.train", entries_at(settings, "data.train"), data.train, command != Command::eval || fraction},
       Source{"data.eval", entries_at(settings, "data.eval"), data.eval, true}};
-  data.has_eval = !sources[1].entries.empty();
-  const Source& required = sources[command == Command::eval ? 1 : 0];
+  if (fraction && !sources[1].entries.empty()) settings.reject("data.eval_fraction", "data.eval is set too. Keep one.");
+  data.has_eval = fraction || !sources[1].entries.empty();
+  const Source& required = sources[sources[0].opens ? 0 : 1];
   if (!plans && required.entries.empty()) settings.reject(required.key, "it must name the files to read.");
 
   // A stream takes the sequence length that it is given. Rows are cut there, and may all be shorter.
@@ -71,23 +88,24 @@ Data open_data(Settings& settings, const ModelDescription& model, Command comman
   for (size_t i = 0; i < sources.size(); ++i) {
     if (sources[i].entries.empty()) continue;
     files[i] = files_of(settings, sources[i], /*needed=*/sources[i].opens && !plans);
-    (holds_rows(files[i].empty() ? Path(sources[i].entries.front()) : files[i].front()) ? has_rows : has_stream) = true;
+    const Path first = files[i].empty() ? Path(sources[i].entries.front()) : files[i].front();
+    if (!stated_length) (holds_rows(first, options) ? has_rows : has_stream) = true;
   }
   const bool rows_decide = !stated_length && has_rows && !has_stream;
   data.sequence_length =
       stated_length.value_or(rows_decide ? model.context : std::min(model.context, usual_stream_length));
 
   int64_t longest = 0;
-  bool has_text = false;
+  options.sequence_length = data.sequence_length;
   for (size_t i = 0; i < sources.size(); ++i) {
     if (files[i].empty() || !sources[i].opens || (plans && !rows_decide)) continue;
-    sources[i].set = open_dataset(files[i], {model.vocabulary, data.sequence_length, model.end_token});
+    sources[i].set = open_dataset(files[i], options);
     longest = std::max(longest, sources[i].set->longest_sample());
-    has_text = has_text || sources[i].set->has_text();
   }
   if (rows_decide && longest > 0) data.sequence_length = longest;
   settings.resolve("data.sequence_length", data.sequence_length);
-  data.byte_tokenizer = read_tokenizer(settings, model, has_text);
+  choose_evaluation(settings, fraction, data);
+  if (command == Command::eval) data.train.reset();
   return data;
 }
 

@@ -6,11 +6,12 @@
 
 #include "data/dataset.h"
 #include "launch/settings.h"
+#include "launch/text_tools.h"
 #include "models/description.h"
 
 namespace shardwise {
 
-enum class Command : uint8_t { train, eval, plan, selftest };
+enum class Command : uint8_t { train, eval, plan, selftest, tokenize, generate };
 
 struct Data {
   std::unique_ptr<Dataset> train{};
@@ -18,11 +19,13 @@ struct Data {
   bool has_eval = false;  // named in the config, opened or not
   int64_t sequence_length = 0;
   bool shuffle = true;
-  bool byte_tokenizer = false;
+  std::unique_ptr<TextTools> text{};
 };
 
 // `train` opens both sets and `eval` its own. `plan` opens only rows whose length decides the sequence length, and
 // only if they are there.
-Data open_data(Settings& settings, const ModelDescription& model, Command command);
+// `options` has the threads and the progress for tokenising.
+Data open_data(Settings& settings, const ModelDescription& model, Command command, const Path& output_dir,
+               DataOptions options);
 
 }  // namespace shardwise

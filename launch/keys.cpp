@@ -8,6 +8,7 @@
 #include <sstream>
 #include <vector>
 
+#include "data/row_formats.h"
 #include "runtime/text.h"
 
 namespace shardwise {
@@ -123,22 +124,22 @@ KeyRule unsupported() {
   });
 }
 
-KeyRule old_spelling(const std::string& replacement) {
-  return rule(fmt::format("that is an old spelling. Write {} instead.", replacement),
-              [](const Json& /*value*/) { return false; });
-}
-
 void add(Keys& keys, const std::string& section, std::initializer_list<const char*> names, const KeyRule& shared) {
   for (const char* name : names) keys[section + name] = shared;
 }
 
 void add_own_keys(Keys& keys) {
-  add(keys, "", {"model.from", "output_dir"}, rule("it must be a path.", is_path));
+  add(keys, "", {"model.from", "output_dir", "data.tokenizer", "data.cache_dir"}, rule("it must be a path.", is_path));
   add(keys, "data.", {"train", "eval"}, paths());
   add(keys, "", {"data.shuffle", "eval_on_start", "tensor_fusion", "offload_activations"}, flag());
-  add(keys, "", {"max_steps", "logging_steps", "eval_steps", "max_skipped_steps"}, whole(1, most_steps));
-  add(keys, "", {"memory_limit", "host_memory_limit"}, memory_size());
+  add(keys, "", {"max_steps", "logging_steps", "eval_steps", "max_skipped_steps", "data.max_eval_samples"},
+      whole(1, most_steps));
+  add(keys, "", {"memory_limit", "host_memory_limit", "max_shard_size"}, memory_size());
   keys["data.sequence_length"] = whole(1, 1 << 24);
+  keys["data.eval_fraction"] = positive(1);
+  keys["data.format"] = choice({row_format_names.begin(), row_format_names.end()});
+  keys["data.chat_template"] = choice({"chatml", "llama3"});
+  keys["data.chat_date"] = rule(R"(it must be a date as text, such as "26 Jul 2024".)", is_path);
   keys["num_train_epochs"] = positive(1e6);
   keys["seed"] = whole(0, std::numeric_limits<int64_t>::max());
   keys["save_dtype"] = float_type();
@@ -164,10 +165,6 @@ void add_own_keys(Keys& keys) {
   add(keys, "", {"save_minutes", "save_total_limit"}, only(nullptr, no_checkpoints));
   keys["strategy"] = only("manual", "this version does not choose a strategy.");
   keys["reproducible"] = only(false, "this version repeats its bits only under the same strategy and ranks.");
-  keys["data.tokenizer"] =
-      only("bytes", "this version reads text only as bytes; bring other tokenizers' ids as a token file or rows.");
-  add(keys, "data.", {"chat_template", "eval_fraction", "max_eval_samples"},
-      only(nullptr, "this version does not have it."));
 }
 
 void add_deepspeed_keys(Keys& keys) {
@@ -201,6 +198,7 @@ void add_deepspeed_keys(Keys& keys) {
 
   keys["zero_optimization.stage"] = whole(0, 3);
   add(keys, "zero_optimization.", {"offload_optimizer.device", "offload_param.device"}, choice({"cpu", "none"}));
+  add(keys, "zero_optimization.", {"cpu_offload", "cpu_offload_param"}, flag());  // respelt, if that is what they are
 }
 
 // They tune DeepSpeed's own machinery or logs, and leave the maths alone.
@@ -209,6 +207,7 @@ void add_keys_without_effect(Keys& keys) {
   add(keys, "",
       {"activation_checkpointing",
        "aio",
+       "allgather_size",
        "checkpoint",
        "comms_logger",
        "compile",
@@ -229,14 +228,14 @@ void add_keys_without_effect(Keys& keys) {
        "zero_force_ds_cpu_optimizer"},
       anything);
   add(keys, "zero_optimization.",
-      {"allgather_bucket_size", "allgather_partitions", "contiguous_gradients", "ignore_unused_parameters",
-       "memory_efficient_linear", "overlap_comm", "reduce_bucket_size", "reduce_scatter", "round_robin_gradients",
-       "sub_group_size", "zero_hpz_partition_size"},
+      {"allgather_bucket_size", "allgather_partitions", "contiguous_gradients", "cpu_offload_use_pin_memory",
+       "ignore_unused_parameters", "memory_efficient_linear", "overlap_comm", "reduce_bucket_size", "reduce_scatter",
+       "round_robin_gradients", "sub_group_size", "zero_hpz_partition_size"},
       anything);
   for (const char* section : {"zero_optimization.", "zero_optimization.stage3_"}) {
     add(keys, section,
-        {"gather_16bit_weights_on_model_save", "max_live_parameters", "max_reuse_distance",
-         "param_persistence_threshold", "prefetch_bucket_size"},
+        {"gather_16bit_weights_on_model_save", "gather_fp16_weights_on_model_save", "max_live_parameters",
+         "max_reuse_distance", "param_persistence_threshold", "prefetch_bucket_size"},
         anything);
   }
   for (const char* section : {"zero_optimization.offload_optimizer.", "zero_optimization.offload_param."}) {
@@ -257,9 +256,6 @@ void add_unsupported_keys(Keys& keys) {
   add(keys, "zero_optimization.",
       {"zenflow", "zero_quantized_gradients", "zero_quantized_nontrainable_weights", "zero_quantized_weights"},
       unsupported());
-  keys["bfloat16"] = old_spelling("bf16");
-  keys["zero_optimization.cpu_offload"] = old_spelling(R"("offload_optimizer": {"device": "cpu"})");
-  keys["zero_optimization.cpu_offload_param"] = old_spelling(R"("offload_param": {"device": "cpu"})");
   keys["sequence_parallel_size"] = only(1, "shardwise does not split sequences.");
   keys["gradient_allreduce_op"] = only("mean", "shardwise averages gradients.");
 }

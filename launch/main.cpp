@@ -13,6 +13,31 @@ namespace {
 constexpr int failure_status = 1;
 constexpr int bad_input_status = 2;
 
+void add_text_commands(CLI::App& program, Request& request) {
+  CLI::App* generate = program.add_subcommand("generate", "Continue a text with a model, on the CPU");
+  generate->callback([&request] { request.command = Command::generate; });
+  generate->add_option("--model", request.generate.model, "A Hugging Face folder, or a hub name")
+      ->required()
+      ->type_name("DIR");
+  generate->add_option("--prompt", request.generate.prompt, "The text to continue")->required();
+  generate->add_flag("--chat", request.generate.chat, "The prompt is a user's turn; print the answer");
+  generate->add_option("--max-new-tokens", request.generate.max_new_tokens, "Stop after so many (default 100)")
+      ->check(CLI::Range(1, 1 << 24));
+  generate->add_option("--temperature", request.generate.temperature, "0, the default, takes the likeliest token")
+      ->check(CLI::Range(0.0, 1000.0));
+  generate->add_option("--seed", request.generate.seed, "Of the draws above temperature 0 (default 42)");
+
+  CLI::App* tokenize = program.add_subcommand("tokenize", "Write text as an llm.c shard of token ids");
+  tokenize->callback([&request] { request.command = Command::tokenize; });
+  tokenize->add_option("--tokenizer", request.tokenize.tokenizer, "A folder with tokenizer.json, a hub name, or bytes")
+      ->required()
+      ->type_name("DIR");
+  tokenize->add_option("--output", request.tokenize.output, "The shard to write")->required()->type_name("FILE.bin");
+  tokenize->add_option("inputs", request.tokenize.inputs, "Text files, or JSON rows of text")
+      ->required()
+      ->type_name("FILE");
+}
+
 // None after --help or --version.
 std::optional<Request> parse_arguments(int count, char** arguments, Console& console) {
   Request request;
@@ -39,6 +64,7 @@ std::optional<Request> parse_arguments(int count, char** arguments, Console& con
       ->check(CLI::Range(1, 1 << 14));
   plan->add_flag("--eval", request.plans_evaluation, "Plan an evaluation instead of training");
   plan->add_flag("--json", request.json, "Print JSON");
+  add_text_commands(program, request);
   add_command(Command::selftest, "selftest", "Check the kernels, the collectives and training on this hardware");
 
   try {
@@ -53,7 +79,7 @@ std::optional<Request> parse_arguments(int count, char** arguments, Console& con
                       true);
   }
   if (program.get_subcommands().empty())
-    throw SharedError("name a command: train, eval, plan or selftest. See --help.", true);
+    throw SharedError("name a command: train, eval, plan, generate, tokenize or selftest. See --help.", true);
   return request;
 }
 

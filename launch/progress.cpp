@@ -39,6 +39,14 @@ void Progress::evaluating(int64_t done, int64_t samples) {
   last_sign_of_life_ = now;
 }
 
+void Progress::tokenizing(const Path& file, int64_t bytes_done, int64_t bytes) {
+  draw_bar(bytes_done >> 20, divide_up(bytes, 1 << 20), "MiB tokenised");
+  const auto now = std::chrono::steady_clock::now();
+  if (console_.width() || now - last_sign_of_life_ < std::chrono::seconds(5)) return;
+  console_.line(fmt::format("tokenised {} of {} of {}", format_bytes(bytes_done), format_bytes(bytes), file.string()));
+  last_sign_of_life_ = now;
+}
+
 void Progress::evaluation(int64_t step, double loss) {
   console_.line(fmt::format("step {:>{}}/{}  eval loss {:.4f}", step, std::to_string(steps_).size(), steps_, loss));
 }

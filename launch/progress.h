@@ -6,6 +6,7 @@
 #include <string>
 
 #include "launch/console.h"
+#include "runtime/file.h"
 #include "sharding/training.h"
 
 namespace shardwise {
@@ -19,6 +20,7 @@ class Progress {
   // A long evaluation shows how far it is.
   void evaluating(int64_t done, int64_t samples);
   void evaluation(int64_t step, double loss);
+  void tokenizing(const Path& file, int64_t bytes_done, int64_t bytes);
   void finish() { console_.status(""); }
 
  private:

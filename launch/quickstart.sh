@@ -1,6 +1,7 @@
 #!/usr/bin/env bash
 # Usage: launch/quickstart.sh [TEXT_FILE]
 # Installs what is missing, builds shardwise, and trains a small GPT at stage 3 on two ranks for about a minute.
+# It ends with a sample of what the model writes.
 set -euo pipefail
 root=$(cd "$(dirname "${BASH_SOURCE[0]}")/.." && pwd)
 # shellcheck source=launch/packages.sh
@@ -32,3 +33,7 @@ for ((number = 2; ; number++)); do
 done
 mpirun -np 2 --oversubscribe --bind-to none "$root/build/shardwise" train "$root/configs/quickstart.json" \
   --set "output_dir=$output" "${settings[@]}"
+
+echo
+echo "A sample, from: shardwise generate --model $output/final --prompt The --temperature 0.7"
+"$root/build/shardwise" generate --model "$output/final" --prompt The --temperature 0.7

@@ -98,6 +98,10 @@ std::string describe_setup(const Setup& setup) {
   row("weights", model.folder ? model.folder->string() : fmt::format("fresh, from seed {}", setup.training.seed));
   if (setup.data.train) row("train", setup.data.train->summary() + (setup.data.shuffle ? ", shuffled" : ""));
   if (setup.data.eval) row("eval", setup.data.eval->summary());
+  if (const Dataset* set = setup.data.train ? setup.data.train.get() : setup.data.eval.get();
+      set != nullptr && set->has_text()) {
+    row("sample", setup.data.text->show_sample(*set) + "  (⟦targets⟧)");
+  }
   row("device", fmt::format("{}, {} x {}", setup.hardware.describe(), counted(setup.job->ranks, "rank"),
                             counted(setup.threads, "thread")));
   if (!setup.hardware.reason.empty()) row("", "chosen since " + setup.hardware.reason);

@@ -1,6 +1,5 @@
 #include "launch/runner.h"
 
-#include "data/byte_tokenizer.h"
 #include "launch/memory_check.h"
 #include "launch/report.h"
 #include "runtime/text.h"
@@ -11,9 +10,15 @@ Runner::Runner(const Request& request, Communicator& communicator, Console& cons
     : communicator_(communicator), console_(console), cores_(share_cores(communicator)) {
   Settings settings = read_settings(request, communicator_);
   const Hardware hardware = claim_hardware(settings, installed_cuda(), communicator_);
+  const Seat seat{communicator_.rank(), communicator_.ranks(), cores_.threads,
+                  cores_.threads * static_cast<int>(communicator_.neighbours().size()), &console_};
+  // Rank 0 goes first, so that it is the one that downloads and tokenises, and shows how far it is.
+  const auto set_up = [&] { setup_ = std::make_unique<Setup>(request, std::move(settings), hardware, seat); };
   together(communicator_, [&] {
-    setup_ = std::make_unique<Setup>(request, std::move(settings), hardware, communicator_.rank(),
-                                     communicator_.ranks(), cores_.threads);
+    if (seat.rank == 0) set_up();
+  });
+  together(communicator_, [&] {
+    if (seat.rank != 0) set_up();
     const ModelDescription& description = setup_->description;
     if (description.folder) stored_ = std::make_unique<StoredWeights>(*description.folder, description);
     save_type_ = setup_->save_type.value_or(stored_ ? stored_->type() : DType::fp32);
@@ -86,16 +91,12 @@ void Runner::warn() {
 void Runner::save(const Path* folder) {
   if (folder == nullptr) return engine_->save({});
   const ModelDescription& description = setup_->description;
-  SafetensorsWriter writer(*folder / "model.safetensors",
-                           stored_ ? stored_->parameters() : description.model.parameters, save_type_);
-  engine_->save(std::bind_front(&SafetensorsWriter::write, &writer));
+  WeightsWriter writer(*folder, stored_ ? stored_->parameters() : description.model.parameters, save_type_,
+                       setup_->shard_bytes);
+  engine_->save(std::bind_front(&WeightsWriter::write, &writer));
   writer.finish();
   write_model_config(*folder, description, save_type_);
-  if (setup_->data.byte_tokenizer) {
-    write_byte_tokenizer(*folder, description.end_token, description.context);
-  } else if (description.folder) {
-    copy_tokenizer(*description.folder, *folder);
-  }
+  setup_->data.text->write(*folder);
 }
 
 Json Runner::summary(const Traffic& traffic, int64_t steps, double tokens_per_second) const {

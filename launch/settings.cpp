@@ -2,7 +2,9 @@
 
 #include <algorithm>
 
+#include "launch/hjson.h"
 #include "launch/keys.h"
+#include "launch/old_spellings.h"
 #include "runtime/error.h"
 #include "runtime/text.h"
 
@@ -50,8 +52,8 @@ Json parse_assignment(const std::string& assignment) {
 
 Settings::Settings(const std::vector<std::string>& files, const std::vector<std::string>& assignments)
     : all_files_(listed(files, "and")) {
-  for (const std::string& file : files) lay("", read_json_object(file), file);
-  for (const std::string& assignment : assignments) lay("", parse_assignment(assignment), "--set");
+  for (const std::string& file : files) lay("", respelt(read_json_object(file, parse_hjson), file), file);
+  for (const std::string& assignment : assignments) lay("", respelt(parse_assignment(assignment), "--set"), "--set");
   check();
 }
 

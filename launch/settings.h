@@ -24,6 +24,11 @@ class Settings {
     const Json* value = use(key);
     return value != nullptr ? std::optional(value->get<Value>()) : std::nullopt;
   }
+  // The same, but the key does not count as used.
+  template <class Value>
+  std::optional<Value> peek(const std::string& key) const {
+    return entries_.contains(key) && !is_auto(key) ? std::optional(entries_.at(key).value.get<Value>()) : std::nullopt;
+  }
   template <class Value>
   Value get(const std::string& key, const Value& fallback) {
     const Value value = find<Value>(key).value_or(fallback);

@@ -1,6 +1,7 @@
 #include "launch/setup.h"
 
 #include "launch/back_end.h"
+#include "launch/progress.h"
 #include "launch/strategy_config.h"
 #include "launch/training_config.h"
 #include "models/hub.h"
@@ -9,13 +10,13 @@
 namespace shardwise {
 namespace {
 
-ModelDescription read_model(Settings& settings) {
+ModelDescription read_model(Settings& settings, bool with_weights) {
   if (!settings.has_section("model")) {
     settings.reject("model.from", "a config needs a model: a Hugging Face folder there, or the sizes of a fresh one.");
   }
   std::optional<Path> folder;
   if (const auto from = settings.find<std::string>("model.from")) {
-    folder = find_model_folder(*from);
+    folder = fetch_model_folder(*from, with_weights);
     if (!folder) settings.reject("model.from", missing_model_advice(*from));
   }
   ModelDescription description = describe_model(folder, settings.model_overrides());
@@ -31,14 +32,18 @@ Settings read_settings(const Request& request, Communicator& communicator) {
   return std::move(*settings);
 }
 
-Setup::Setup(const Request& request, Settings its_settings, std::optional<Hardware> claimed, int rank, int ranks,
-             int cores)
+Setup::Setup(const Request& request, Settings its_settings, std::optional<Hardware> claimed, const Seat& seat)
     : settings(std::move(its_settings)),
       hardware(claimed ? std::move(*claimed) : planned_hardware(settings, installed_cuda())),
-      description(read_model(settings)) {
+      description(read_model(settings, request.command != Command::plan)) {
   const Model& model = description.model;
-  Strategy strategy = read_strategy(settings, ranks, model.block_count(), hardware);
-  data = open_data(settings, description, request.command);
+  Strategy strategy = read_strategy(settings, seat.ranks, model.block_count(), hardware);
+  output_dir = settings.get("output_dir", ("runs" / Path(request.files.front()).stem()).string());
+  Console silent(false);
+  Progress progress(seat.console != nullptr ? *seat.console : silent, /*steps=*/0, /*logging_steps=*/1);
+  data = open_data(settings, description, request.command, output_dir,
+                   {.threads = seat.host_cores, .on_progress = std::bind_front(&Progress::tokenizing, &progress)});
+  progress.finish();
   strategy.sequence_length = data.sequence_length;
   if (strategy.micro_batch_tokens() > INT32_MAX) {
     refuse(
@@ -47,11 +52,11 @@ Setup::Setup(const Request& request, Settings its_settings, std::optional<Hardwa
         settings.origin("train_micro_batch_size_per_gpu"), strategy.micro_batch, data.sequence_length, INT32_MAX);
   }
 
-  threads = settings.get("threads", cores);
+  threads = settings.get("threads", seat.cores);
   if (hardware.gpu) stall_timeout = read_stall_timeout(settings);
   const Task task = request.command == Command::eval || request.plans_evaluation ? Task::evaluate : Task::train;
   const int64_t workspace = hardware.workspace_bytes(kernel_needs(model, strategy), threads);
-  job = std::make_unique<const Job>(model, strategy, Setting{task, rank, ranks, workspace});
+  job = std::make_unique<const Job>(model, strategy, Setting{task, seat.rank, seat.ranks, workspace});
 
   const int64_t batch_size = job->batch_size();
   run_samples = read_run_length(settings, batch_size, data.train ? std::optional(data.train->count()) : std::nullopt);
@@ -60,9 +65,9 @@ Setup::Setup(const Request& request, Settings its_settings, std::optional<Hardwa
                     run_samples ? std::optional(divide_up(*run_samples, batch_size)) : std::nullopt, data.has_eval);
   limits = {.device = settings.find<int64_t>("memory_limit"), .host = settings.find<int64_t>("host_memory_limit")};
   logging_steps = settings.get<int64_t>("logging_steps", 10);
-  output_dir = settings.get("output_dir", ("runs" / Path(request.files.front()).stem()).string());
   may_resume = settings.get("resume_from_checkpoint", true);
   if (const auto name = settings.find<std::string>("save_dtype")) save_type = type_named(*name);
+  shard_bytes = settings.find<int64_t>("max_shard_size").value_or(50'000'000'000);
   // Each of these takes one value, which the table of keys has checked.
   settings.get<Json>("strategy", "manual");
   settings.get<Json>("reproducible", false);

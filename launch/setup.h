@@ -11,6 +11,7 @@
 #include "launch/data_config.h"
 #include "launch/hardware.h"
 #include "launch/settings.h"
+#include "launch/text_commands.h"
 #include "models/description.h"
 #include "sharding/fit.h"
 #include "sharding/job.h"
@@ -26,17 +27,30 @@ struct Request {
   int planned_ranks = 1;  // the rest are for `plan`
   bool plans_evaluation = false;
   bool json = false;
+  TokenizeRequest tokenize{};
+  GenerateRequest generate{};
 };
 
 // Every rank calls it.
 Settings read_settings(const Request& request, Communicator& communicator);
 
+// A rank's place in its job.
+struct Seat {
+  int rank = 0;
+  int ranks = 1;
+  int cores = 1;       // its share of its host
+  int host_cores = 1;  // of all ranks there: one tokenises while the others wait
+  Console* console = nullptr;
+};
+
+// It stays where it is, since its parts point to each other.
 struct Setup {
-  // `cores` is this rank's share of its host.
-  Setup(const Request& request, Settings its_settings, std::optional<Hardware> claimed, int rank, int ranks, int cores);
+  Setup(const Request& request, Settings its_settings, std::optional<Hardware> claimed, const Seat& seat);
   // For the hardware that `plan` assumes.
   Setup(const Request& request, int rank, int ranks, int cores)
-      : Setup(request, {request.files, request.assignments}, std::nullopt, rank, ranks, cores) {}
+      : Setup(request, {request.files, request.assignments}, std::nullopt, {rank, ranks, cores, cores}) {}
+  Setup(const Setup&) = delete;
+  Setup& operator=(const Setup&) = delete;
 
   Settings settings;
   Hardware hardware;
@@ -52,6 +66,7 @@ struct Setup {
   Path output_dir;
   bool may_resume = true;
   std::optional<DType> save_type;
+  int64_t shard_bytes = 0;  // of final/
   std::vector<std::string> keys_without_effect;
 };
 

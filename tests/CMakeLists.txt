@@ -26,13 +26,23 @@ shardwise_tests(kernels runtime/kernels attention_test.cpp layers_test.cpp matmu
 shardwise_tests(system runtime cores_test.cpp files_test.cpp)
 shardwise_tests(sharding sharding
   gradients_test.cpp memory_test.cpp races_test.cpp schedules_test.cpp strategies_test.cpp)
-shardwise_tests(models models gpt2_test.cpp folder_test.cpp)
-shardwise_tests(data data rows_test.cpp stream_test.cpp)
+shardwise_tests(models models folder_test.cpp gpt2_test.cpp llama_test.cpp)
+shardwise_tests(data data formats_test.cpp rows_test.cpp stream_test.cpp tokenizer_test.cpp)
+shardwise_tests(fuzz fuzz mutations_test.cpp)
 shardwise_tests(launch launch
-  bad_input_test.cpp config_test.cpp gpu_test.cpp memory_test.cpp outputs_test.cpp program.cpp reference_test.cpp)
+  bad_input_test.cpp config_test.cpp gpu_test.cpp memory_test.cpp outputs_test.cpp program.cpp reference_test.cpp
+  text_test.cpp)
 
 add_library(trials STATIC sharding/thread_ranks.cpp sharding/trial.cpp)
 target_link_libraries(trials PUBLIC test_support shardwise_sharding shardwise_models)
+add_library(parsers STATIC fuzz/parsers.cpp)
+target_include_directories(parsers PUBLIC ${CMAKE_CURRENT_SOURCE_DIR})
+target_link_libraries(parsers PUBLIC shardwise_launch)
+target_link_libraries(fuzz_cases PUBLIC parsers)
+add_executable(fuzzer EXCLUDE_FROM_ALL fuzz/fuzzer.cpp)  # the fuzz preset builds it
+target_compile_definitions(fuzzer PRIVATE FIXTURES="${CMAKE_CURRENT_SOURCE_DIR}/fixtures")
+target_link_libraries(fuzzer PRIVATE parsers -fsanitize=fuzzer)
+
 target_link_libraries(sharding_cases PUBLIC trials)
 target_link_libraries(models_cases PUBLIC shardwise_models)
 target_link_libraries(data_cases PUBLIC shardwise_data)

@@ -46,7 +46,7 @@ TEST_CASE("a bad row is refused with its file and line") {
   check(R"({"input_ids": [1, 2], "labels": [1, -1]})", "-100 for no target");
   check(R"({"input_ids": [1, 2, 3], "attention_mask": [1, 0, 1]})", "one run of ones");
   check(R"({"input_ids": [1, 2], "input_ids": [3, 4]})", "twice");
-  check(R"({"text": "hello"})", "no input_ids");
+  check(R"({"text": "hello"})", "the file's first is one of input_ids");
   check(R"({"input_ids": [1, 2)", "not valid JSON");
   check("[1, 2]", "no JSON object");
   check_mentions(refusal_of([] { rows_of("\n"); }), {"no rows"});

@@ -77,16 +77,12 @@ TEST_CASE("F36 F37: a file that would be misread is refused by name") {
   check("empty.txt", "", "0 tokens");
   check("letters.txt", "abcde", "needs 256");
   check("packed.gz", std::string("\x1f\x8b\x08\0\0\0\0", 7), "zero bytes");
-  check("utf16.txt",
-        "\xff\xfe"
-        "abcdef",
-        "UTF-16");
-  scratch.write("megatron.idx", "");
-  check("megatron.bin", uint16s({1, 2, 3, 4, 5}), "Megatron");
+  check("utf16.txt", std::string("a\0b\0c\0", 6), "UTF-16");
   check_mentions(refusal_of([&] { find_files({scratch / "*.none"}); }), {"no file matches", "*.none"});
   check_mentions(refusal_of([&] { find_files({scratch.path()}); }), {"is a folder"});
-  check_mentions(refusal_of([&] { open_dataset({scratch / "odd.bin", scratch / "a.jsonl"}, {}); }),
-                 {"cannot be one set"});
+  check_mentions(
+      refusal_of([&] { open_dataset({scratch / "odd.bin", scratch.write("a.jsonl", R"({"input_ids": [1]})")}, {}); }),
+      {"cannot be one set"});
 }
 
 TEST_CASE("F37: the last window of a 5 GiB file is read in little memory") {

@@ -30,7 +30,7 @@ TEST_CASE("text is not read as bytes for a model that has its own tokenizer") {
   scratch.write("model/tokenizer.json", R"({"model": {"vocab": {"a": 0}, "merges": ["a a"]}})");
   const Words settings{"model.from=" + model.string(),
                        "data.train=" + scratch.write("a.txt", std::string(99, 'A')).string()};
-  check_refused(Run(0, {"train", "tied/config.json"}, settings).exit, {"tokenizer of its own", "data.tokenizer"});
+  check_refused(Run(0, {"train", "tied/config.json"}, settings).exit, {"tokenizer.json", "input_ids"});
   CHECK(Run(0, {"train", "tied/config.json"}, settings + Words{"data.tokenizer=bytes"}).exit.status == 0);
 }
 

@@ -42,6 +42,39 @@ TEST_CASE("later layers override earlier ones key by key") {
   CHECK(config["zero_optimization"]["stage"] == 2);
 }
 
+TEST_CASE("a config may be written as DeepSpeed reads it") {
+  const Json strict = resolved(
+      {R"({"seed": 5, "output_dir": "a \"b#", "optimizer": {"type": "Adam", "params": {"betas": [0.5, 0.25]}}})"});
+  CHECK(resolved({R"(# a comment, with "quotes"
+    { seed: 5 // another
+      'output_dir': 'a "b#', /* and } */
+      "optimizer": {type: Adam
+                    params: {betas: [0.5
+                                     0.25,],},},
+    })"}) == strict);
+  check_mentions(refusal("{steps_per_print: ${a},\n zero_optimization: {stage: ${b}}}"),
+                 {"steps_per_print is \"${a}\"", "zero_optimization.stage is"});
+  for (const char* broken : {R"({"steps_per_print": x "seed": 1})", R"({"seed": 1 "max_steps": 2})", "{seed: 1,,}",
+                             "{seed: 1},", "{seed: 1_000}", "{seed: 1} /*"}) {
+    check_mentions(refusal(broken), {"layer1.json"});
+  }
+  check_mentions(refusal("{\n# one\n\nseed: 1 2}"), {"line 4"});
+  CHECK(resolved({std::string("\xff\xfe{\0s\0e\0e\0d\0:\0\x37\0}\0", 18)})["seed"] == 7);
+}
+
+TEST_CASE("old spellings mean what the new ones do") {
+  CHECK(resolved({R"({"zero_optimization": true, "allgather_size": 5e8, "bfloat16": {"enabled": true}})"}) ==
+        resolved({R"({"zero_optimization": {"stage": 1}, "bf16": {"enabled": true}})"}));
+  CHECK(
+      resolved({R"({"zero_optimization": {"stage": 3, "cpu_offload": true, "cpu_offload_param": true,
+                      "cpu_offload_use_pin_memory": true, "stage3_gather_fp16_weights_on_model_save": true}})"}) ==
+      resolved(
+          {R"({"zero_optimization": {"stage": 3, "offload_optimizer": {"device": "cpu"}, "offload_param": {"device": "cpu"}}})"}));
+  check_mentions(refusal(R"({"zero_optimization": {"cpu_offload": true, "offload_optimizer": {}}})"),
+                 {"cpu_offload", "both"});
+  check_mentions(refusal(R"({"zero_optimization": {"cpu_offload": "yes"}})"), {"cpu_offload", "true or false"});
+}
+
 TEST_CASE("defaults are DeepSpeed's and the Trainer's") {
   const auto rate = [](const char* layer) { return setup_of({layer})->training.schedule; };
   CHECK(rate("{}").peak == 5e-5);
@@ -117,7 +150,6 @@ TEST_CASE("F25: a misspelt or repeated or mistyped key is refused with its path"
                  {"zero_optimization.stag ", "zero_optimization.stage?"});
   check_mentions(refusal(R"({"optimizer": {"params": {"weight_decy": "auto"}}})"), {"optimizer.params.weight_decay?"});
   check_mentions(refusal(R"({"lr": 1})"), {"optimizer.params.lr?"});
-  check_mentions(refusal(R"({"zero_optimization": {"cpu_offload": true}})"), {"old spelling", "offload_optimizer"});
   check_mentions(refusal(R"({"sede": null})"), {"seed?"});
   check_mentions(refusal(R"({"data.shuffle": true})"), {"cannot be a key"});
   check_mentions(refusal(R"({"fp16": {"enabled": true, "enabled": false}})"), {"fp16.enabled is given twice"});

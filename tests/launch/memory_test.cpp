@@ -50,6 +50,25 @@ TEST_CASE_METHOD(LargerModel, "F40: peak RSS is the plan's arenas and plan foret
   CHECK(foretold == summary["plan"]);
 }
 
+TEST_CASE_METHOD(LargerModel, "F38: no rank holds the whole model to load it or to save it") {
+  const Words llama{R"(model={"model_type": "llama", "vocab_size": 16000, "hidden_size": 640, "intermediate_size": 1536,
+      "num_hidden_layers": 16, "num_attention_heads": 10, "tie_word_embeddings": true})",
+                    "zero_optimization.stage=3", "max_steps=1", "data.sequence_length=4"};
+  const Path bare = scratch.write(
+      "bare.json", R"({"data": {"train": "tied/train.bin", "eval": "tied/eval.bin"}, "train_batch_size": 4})");
+  const auto beyond_arenas = [](const Json& summary) {
+    return summary["measured"].at("peak_rss_bytes").get<int64_t>() - summary["plan"].at("device_bytes").get<int64_t>() -
+           summary["plan"].at("host_bytes").get<int64_t>();
+  };
+  const Run saving(4, {"train", bare}, llama);
+  const auto model_bytes = static_cast<int64_t>(file_size(saving.folder / "final/model.safetensors"));
+  CHECK(beyond_arenas(saving.json("summary.json")) < model_bytes / 4);
+  const Json loading =
+      Run(4, {"eval", bare}, llama + Words{"model.from=" + (saving.folder / "final").string()}).json("eval.json");
+  CHECK(beyond_arenas(loading) < model_bytes / 4);
+  CHECK(loading["measured"].at("peak_rss_bytes") < model_bytes * 3 / 4);
+}
+
 TEST_CASE_METHOD(LargerModel, "plan needs no data and draws bars") {
   const Exit exit = run_process(launcher(0) + Words{"plan", config, "--ranks", "4", "--set", "data.train=gone.bin"});
   CHECK(exit.status == 0);

@@ -93,6 +93,20 @@ TEST_CASE("F1: all ways to save memory at once agree with PyTorch", "[any proces
   check_against_pytorch(GENERATE("tied", "rows"), 2, 3, 1, GENERATE("fp32", "bf16", "fp16"), all_savings());
 }
 
+TEST_CASE("F20: the Llama family agrees with PyTorch", "[any processor][gpu]") {
+  int turn = 0;
+  for (const char* name : {"llama", "mistral", "qwen2", "qwen3"}) {
+    // The emulator is slow, and the tests of single kernels have covered the rest.
+    for (int stage = tests_gpu() ? 3 : 0; stage <= 3; ++stage, ++turn) {
+      check_against_pytorch(name, gpu_ranks(2 + turn % 2), stage, 2, "fp32",
+                            {fmt::format("recompute.level={}", turn % 5)});
+    }
+    if (tests_gpu() && name != std::string("qwen3")) continue;
+    for (const char* type : {"bf16", "fp16"})
+      check_against_pytorch(name, gpu_ranks(2), 3, 1, gpu_type(type), all_savings());
+  }
+}
+
 TEST_CASE("every stage agrees with PyTorch on GPUs", "[.gpu]") {
   const std::array names{"tied", "rows", "relu", "wide"};
   int turn = 0;

@@ -5,4 +5,14 @@
 #include <catch2/catch.hpp>
 #endif
 
-int main(int count, char** arguments) { return Catch::Session().run(count, arguments); }
+#include <cstdlib>
+
+#include "support/folders.h"
+
+// No test reaches the hub, or leaves anything in the user's cache.
+int main(int count, char** arguments) {
+  const shardwise::Scratch cache;
+  ::setenv("SHARDWISE_CACHE", cache.path().c_str(), 1);  // NOLINT(concurrency-mt-unsafe): one thread
+  ::setenv("HF_HUB_OFFLINE", "1", 1);                    // NOLINT(concurrency-mt-unsafe)
+  return Catch::Session().run(count, arguments);
+}

@@ -1,0 +1,70 @@
+#include "data/subset.h"
+
+#include <algorithm>
+
+#include "runtime/error.h"
+#include "runtime/random.h"
+#include "runtime/text.h"
+
+namespace shardwise {
+namespace {
+
+class Subset final : public Dataset {
+ public:
+  Subset(std::shared_ptr<const Dataset> set, int64_t count, std::function<int64_t(int64_t)> sample_at,
+         std::string summary)
+      : set_(std::move(set)), count_(count), sample_at_(std::move(sample_at)), summary_(std::move(summary)) {}
+
+  int64_t count() const override { return count_; }
+  SampleShape shape(int64_t index) const override { return set_->shape(sample_at_(index)); }
+  void read(int64_t index, const NamedTensors& inputs) const override { set_->read(sample_at_(index), inputs); }
+
+  int64_t longest_sample() const override { return set_->longest_sample(); }
+  bool has_text() const override { return set_->has_text(); }
+  std::string summary() const override { return summary_; }
+  std::string fingerprint() const override { return set_->fingerprint(); }
+  void check(const Samples& run, int rank, int ranks) const override { set_->check(run, rank, ranks); }
+
+ private:
+  std::shared_ptr<const Dataset> set_;
+  int64_t count_;
+  std::function<int64_t(int64_t)> sample_at_;
+  std::string summary_;
+};
+
+// The start of stretch `index`, where `count` are cut into `stretches`.
+int64_t stretch_start(int64_t index, int64_t stretches, int64_t count) {
+  return static_cast<int64_t>(static_cast<__int128_t>(index) * count / stretches);
+}
+
+}  // namespace
+
+Split hold_out(std::shared_ptr<const Dataset> set, int64_t held, int64_t most, uint64_t seed) {
+  const int64_t count = set->count();
+  expect(held > 0 && held < count, "a part of a set is all or nothing");
+  const auto drawn = [=, key = root_key(seed, Draw::held_out)](int64_t index) {
+    const int64_t first = stretch_start(index, held, count);
+    return first + static_cast<int64_t>(child_key(key, index) % (stretch_start(index + 1, held, count) - first));
+  };
+  const auto left = [=](int64_t index) {
+    int64_t low = 0;  // ends as the number of drawn samples before this one
+    for (int64_t high = held; low < high;) {
+      const int64_t middle = (low + high) / 2;
+      drawn(middle) - middle <= index ? low = middle + 1 : high = middle;
+    }
+    return index + low;
+  };
+  const int64_t used = std::min(held, most);
+  return {std::make_unique<Subset>(set, count - held, left,
+                                   fmt::format("{}; {} held out", set->summary(), format_count(held))),
+          std::make_unique<Subset>(
+              set, used, [=](int64_t index) { return drawn(stretch_start(index, used, held)); },
+              counted(used, "sample") + " held out of the training set")};
+}
+
+std::unique_ptr<Dataset> first_samples(std::shared_ptr<const Dataset> set, int64_t count) {
+  return std::make_unique<Subset>(set, count, std::identity{},
+                                  fmt::format("the first {} of {}", format_count(count), set->summary()));
+}
+
+}  // namespace shardwise

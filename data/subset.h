@@ -1,0 +1,21 @@
+// A part of a set: what is held out of it, or what is left.
+#pragma once
+
+#include <cstdint>
+#include <memory>
+
+#include "data/dataset.h"
+
+namespace shardwise {
+
+// The set is cut into `held` equal stretches, and one sample of each is drawn. So both parts keep the set's order,
+// cover all of it, and need no table. `most` caps the held part, evenly too.
+struct Split {
+  std::unique_ptr<Dataset> rest;
+  std::unique_ptr<Dataset> held;
+};
+Split hold_out(std::shared_ptr<const Dataset> set, int64_t held, int64_t most, uint64_t seed);
+
+std::unique_ptr<Dataset> first_samples(std::shared_ptr<const Dataset> set, int64_t count);
+
+}  // namespace shardwise

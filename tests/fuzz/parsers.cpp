@@ -1,0 +1,140 @@
+#include "fuzz/parsers.h"
+
+#include <fstream>
+
+#include "data/tokenize.h"
+#include "launch/settings.h"
+#include "models/description.h"
+#include "runtime/error.h"
+#include "runtime/safetensors.h"
+
+namespace shardwise {
+namespace {
+
+using namespace std::string_literals;
+
+constexpr int64_t vocabulary = 300;
+
+Path put(const Path& path, const std::string& bytes) {
+  std::ofstream(path, std::ios::binary) << bytes;
+  return path;
+}
+
+constexpr const char* small_tokenizer = R"json({
+  "added_tokens": [{"id": 6, "content": "<|im_end|>"}, {"id": 7, "content": "<|eot_id|>"},
+                   {"id": 8, "content": "é!", "normalized": true, "lstrip": true, "rstrip": true}],
+  "normalizer": {"type": "NFC"},
+  "pre_tokenizer": {"type": "Sequence", "pretokenizers": [{"type": "Digits", "individual_digits": true},
+    {"type": "Split", "behavior": "Isolated", "pattern": {"Regex": "\\p{L}+|\\s+(?!\\S)"}},
+    {"type": "ByteLevel", "add_prefix_space": false, "use_regex": true}]},
+  "post_processor": {"type": "TemplateProcessing", "single": [{"SpecialToken": {"id": "s"}}, {"Sequence": {}}],
+                     "special_tokens": {"s": {"ids": [7]}}},
+  "model": {"type": "BPE", "ignore_merges": true, "unk_token": "a",
+            "vocab": {"a": 0, "b": 1, "ab": 2, "Ġ": 3, "Ġab": 4, "bb": 5}, "merges": ["a b", ["Ġ", "ab"], "b b"]}})json";
+
+Tokenizer tokenizer_with(const Json& settings) { return {Json::parse(small_tokenizer), settings, 6, "tokenizer.json"}; }
+
+void use(const Dataset& set) {
+  set.check(set, 0, 1);
+  for (int64_t index = 0; index < std::min<int64_t>(set.count(), 50); ++index) {
+    const int64_t count = set.shape(index).tokens;
+    Ids ids(count);
+    Ids targets(count);
+    set.read(index, {{{"input_ids", Tensor::dense(ids.data(), DType::int32, count, 1)},
+                      {"targets", Tensor::dense(targets.data(), DType::int32, count, 1)}}});
+    expect(std::ranges::all_of(ids, [](int32_t id) { return id >= 0 && id < vocabulary; }), "an id is out of range");
+  }
+}
+
+void tokenize(const Path& path) {
+  static const Tokenizer tokenizer = tokenizer_with(Json::object());
+  static const ChatTemplate chat(tokenizer, "chatml", "");
+  const DataOptions options{.vocabulary = vocabulary,
+                            .tokenizer = []() -> const Tokenizer& { return tokenizer; },
+                            .chat = []() -> const ChatTemplate& { return chat; },
+                            .cache = path.parent_path()};
+  Tokenization tokenization(path, options);
+  tokenization.run([&](const LabelledIds& row) {
+    expect(tokenization.is_stream() || row.ids.size() == row.labels.size(), "a row's labels do not fit its ids");
+  });
+}
+
+void read_config(const std::string& bytes, const Path& scratch) {
+  const Settings settings({put(scratch / "run.json", bytes)}, {});
+}
+void read_rows(const std::string& bytes, const Path& scratch) { tokenize(put(scratch / "rows.jsonl", bytes)); }
+void read_text_file(const std::string& bytes, const Path& scratch) { tokenize(put(scratch / "text.txt", bytes)); }
+
+void read_ids(const std::string& bytes, const Path& scratch) {
+  use(*open_dataset({put(scratch / "ids.bin", bytes)}, {vocabulary, 2}));
+}
+
+void read_index(const std::string& bytes, const Path& scratch) {
+  put(scratch / "set.idx", bytes);
+  use(*open_dataset({put(scratch / "set.bin", "\1\0\2\0\3\0\4\0"s)}, {vocabulary, 2}));
+}
+
+void read_tokenizer(const std::string& bytes, const Path& /*scratch*/) {
+  const Tokenizer tokenizer(parse_json(bytes, "tokenizer.json"), Json::object(), std::nullopt, "tokenizer.json");
+  Ids ids;
+  PieceCache cache;
+  tokenizer.encode_start("ab abbb  12 e\u0301! <|im_end|>\n", ids, cache);
+  tokenizer.decode(ids);
+}
+
+void read_template(const std::string& bytes, const Path& /*scratch*/) {
+  const Tokenizer tokenizer = tokenizer_with({{"chat_template", bytes}});
+  PieceCache cache;
+  ChatTemplate(tokenizer, "", "today").encode({{"user", " a"}, {"assistant", "<think>b</think>\n", true}}, cache);
+}
+
+void read_weights(const std::string& bytes, const Path& scratch) {
+  for (const auto& [name, tensor] : open_safetensors(put(scratch / "model.safetensors", bytes))) {
+    std::vector<float> values(
+        tensor.type && std::ranges::count(tensor.shape, 0) == 0 ? Parameter{.shape = tensor.shape}.elements() : 0);
+    tensor.read(0, values);
+  }
+}
+
+void read_model_config(const std::string& bytes, const Path& scratch) {
+  put(scratch / "config.json", bytes);
+  describe_model(scratch, {});
+}
+
+}  // namespace
+
+std::vector<Parser> all_parsers(const Path& fixtures) {
+  const auto fixture = [&](const char* name) { return read_file(fixtures / name, 1 << 20); };
+  const std::string weights = R"({"a":{"dtype":"BF16","shape":[2,2],"data_offsets":[0,8]}})";
+  std::vector<std::string> templates;
+  const Json expected = read_json_object(fixtures / "text/expected.json");
+  for (const Json& entry : expected.at("templates")) templates.push_back(entry.at("source"));
+  return {
+      {"config",
+       read_config,
+       {fixture("tied/config.json"), "{ # a\n seed: 1\n 'fp16': {enabled: auto,}, /* b */ zero_optimization: true, }"}},
+      {"rows",
+       read_rows,
+       {R"({"input_ids": [1, 2, 3], "labels": [-100, 2, 3], "attention_mask": [1, 1, 0]})",
+        "{\"text\": \"ab \\\"b\"}\r\n\n{\"text\": \"\\ud83d\\ude00\"}",
+        R"([{"prompt": "a}", "completion": "b"}, {"prompt": "", "completion": ""}])",
+        R"({"messages": [{"role": "user", "content": "a"}, {"role": "assistant", "content": "b", "weight": 1}]})",
+        R"({"system": "a", "conversations": [{"from": "human", "value": "a"}, {"from": "gpt", "value": "b"}]})",
+        R"({"instruction": "a", "input": "b", "output": "ab", "history": [["a", "b"]]})"}},
+      {"text", read_text_file, {"\xef\xbb\xbf ab é!\r\n12\r\n", "\xff\xfe\x61\0\x3d\xd8\0\xde\n\0"s}},
+      {"ids", read_ids, {"\1\0\2\0\3\0\4\0"s, ("\x88\xd8\x34\x01\1\0\0\0\3"s.append(1015, '\0') + "\1\0\2\0\3\0"s)}},
+      {"index",
+       read_index,
+       {"MMIDIDX\0\0\1\0\0\0\0\0\0\0\x08\1\0\0\0\0\0\0\0\2\0\0\0\0\0\0\0\4\0\0\0"s.append(16, '\0') +
+        "\1\0\0\0\0\0\0\0"s}},
+      {"tokenizer", read_tokenizer, {small_tokenizer}},
+      {"template", read_template, templates},
+      {"weights",
+       read_weights,
+       {std::string(1, static_cast<char>(weights.size())).append(7, '\0') + weights + "12345678"}},
+      {"model",
+       read_model_config,
+       {fixture("llama/model/config.json"), fixture("qwen2/model/config.json"), fixture("tied/model/config.json")}}};
+}
+
+}  // namespace shardwise
