@@ -55,14 +55,9 @@ std::string content_hash(const Path& path, const Path& cache) {
   const bool worth_a_note = status.st_size > quickly_hashed && std::time(nullptr) > status.st_ctim.tv_sec + 2;
   if (worth_a_note && exists(note) && file_size(note) == 32) return read_file(note, 32);
 
-  const MappedFile file(opened);
-  Hash hash;
-  for (size_t first = 0; first < file.bytes().size(); first += 4 << 20) {
-    hash.add(file.bytes().substr(first, 4 << 20));
-    file.release(file.bytes().substr(first, 4 << 20));
-  }
-  if (worth_a_note) write_file(note, hash.digest());
-  return hash.digest();
+  std::string digest = hash_of(opened);
+  if (worth_a_note) write_file(note, digest);
+  return digest;
 }
 
 CachedFile::CachedFile(const Path& source, const DataOptions& options) : source_(source) {

@@ -52,10 +52,10 @@ bool holds_rows(const Path& path, const DataOptions& options) {
 
 std::string sampled_hash(const MappedFile& file, std::string_view bytes) {
   const bool whole = bytes.size() <= 64 << 20;
-  const size_t step = whole ? 1 << 20 : bytes.size() / 1024;
+  const size_t step = whole ? 1 << 20 : bytes.size() / 64;
   Hash hash;
   for (size_t first = 0; first < bytes.size(); first += step) {
-    const std::string_view part = bytes.substr(first, whole ? step : 4096);
+    const std::string_view part = bytes.substr(first, whole ? step : 16 << 10);
     hash.add(part);
     file.release(part);
   }

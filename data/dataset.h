@@ -48,7 +48,7 @@ std::vector<Path> find_files(const std::vector<std::string>& entries);
 // Samples of their own, as against a stream. For a file that does not exist, its name decides.
 bool holds_rows(const Path& path, const DataOptions& options = {});
 
-// Of all of `bytes` up to 64 MiB. Of more, it takes the size and 1024 stretches of 4 KiB.
+// Of all of `bytes` up to 64 MiB. Of more, it takes the size and 64 stretches of 16 KiB.
 std::string sampled_hash(const MappedFile& file, std::string_view bytes);
 
 // Refuses a set with no sample or no target.

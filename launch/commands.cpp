@@ -3,7 +3,7 @@
 #include <chrono>
 #include <functional>
 
-#include "data/order.h"
+#include "launch/export.h"
 #include "launch/memory_check.h"
 #include "launch/progress.h"
 #include "launch/report.h"
@@ -16,63 +16,6 @@
 
 namespace shardwise {
 namespace {
-
-void train_command(const Request& request, Communicator& communicator, Console& console) {
-  std::unique_ptr<SampleOrder> order;  // outlives the runner, whose streams read it
-  Runner runner(request, communicator, console);
-  const Setup& setup = runner.setup();
-  order = std::make_unique<SampleOrder>(*setup.data.train, setup.run_samples.value_or(0),
-                                        setup.data.shuffle ? std::optional(setup.training.seed) : std::nullopt);
-  runner.check(order.get());
-
-  std::unique_ptr<RunFolder> folder;
-  together(communicator, [&] {
-    if (communicator.rank() == 0)
-      folder = std::make_unique<RunFolder>(setup.output_dir, setup.settings.resolved(), setup.may_resume);
-  });
-  if (largest_over_ranks(communicator, folder && folder->finished() ? 1 : 0) > 0) {
-    return console.line(
-        fmt::format("This run is already finished in {}, so nothing was trained. To train anew, set "
-                    "another output_dir.",
-                    setup.output_dir.string()));
-  }
-  Engine& engine = runner.start();
-  together(communicator, [&] {
-    if (const std::optional<Path> aside = folder ? folder->begin() : std::nullopt) {
-      console.warning(fmt::format(
-          "an earlier run here did not finish. Its files are now in {}, and this one starts afresh.", aside->string()));
-    }
-  });
-
-  Progress progress(console, divide_up(order->count(), setup.job->batch_size()), setup.logging_steps);
-  Observer observer;
-  observer.on_step = [&](const StepReport& report) {
-    if (folder) folder->log_step(report, setup.job->strategy.type == DType::fp16);
-    progress.step(report);
-  };
-  observer.on_evaluation = [&](int64_t step, double loss) {
-    if (folder) folder->log_evaluation(step, loss);
-    progress.evaluation(step, loss);
-  };
-  observer.while_evaluating = std::bind_front(&Progress::evaluating, &progress);
-  const TrainingTotals totals = train(engine, *order, setup.data.eval.get(), setup.training, observer);
-  progress.finish();
-
-  if (folder) {
-    folder->write_final([&](const Path& partial) { runner.save(&partial); });
-  } else {
-    runner.save(nullptr);
-  }
-  const Json summary = runner.summary(totals.traffic, totals.steps, totals.tokens_per_second);
-  if (folder) folder->write_summary(summary);
-  if (totals.updates == 0)
-    console.warning("every step was skipped, so the weights are those that the run started with.");
-  console.line(
-      fmt::format("Trained {}{} at {} tokens/s, in {} a rank. The model is in {}.", counted(totals.steps, "step"),
-                  totals.updates < totals.steps ? fmt::format(" ({} skipped)", totals.steps - totals.updates) : "",
-                  format_count(std::llround(totals.tokens_per_second)),
-                  format_bytes(summary["measured"]["peak_rss_bytes"]), (setup.output_dir / "final").string()));
-}
 
 void eval_command(const Request& request, Communicator& communicator, Console& console) {
   Runner runner(request, communicator, console);
@@ -116,16 +59,21 @@ void alone(Communicator& communicator, const std::function<void(int cores)>& wor
 
 }  // namespace
 
-void run_command(const Request& request, Communicator& communicator, Console& console) {
+Ending run_command(const Request& request, Communicator& communicator, Console& console) {
   switch (request.command) {
     case Command::train: return train_command(request, communicator, console);
-    case Command::eval: return eval_command(request, communicator, console);
-    case Command::plan: return alone(communicator, [&](int cores) { plan_command(request, cores, console); });
+    case Command::eval: eval_command(request, communicator, console); break;
+    case Command::selftest: selftest_command(request, communicator, console); break;
+    case Command::plan: alone(communicator, [&](int cores) { plan_command(request, cores, console); }); break;
     case Command::tokenize:
-      return alone(communicator, [&](int cores) { tokenize_command(request.tokenize, cores, console); });
-    case Command::generate: return alone(communicator, [&](int cores) { generate_command(request.generate, cores); });
-    case Command::selftest: return selftest_command(request, communicator, console);
+      alone(communicator, [&](int cores) { tokenize_command(request.tokenize, cores, console); });
+      break;
+    case Command::generate: alone(communicator, [&](int cores) { generate_command(request.generate, cores); }); break;
+    case Command::export_model:
+      alone(communicator, [&](int /*cores*/) { export_command(request.checkpoint, request.target, console); });
+      break;
   }
+  return Ending::done;
 }
 
 }  // namespace shardwise

@@ -2,11 +2,11 @@
 #pragma once
 
 #include "launch/console.h"
-#include "launch/setup.h"
+#include "launch/train.h"
 #include "runtime/communicator.h"
 
 namespace shardwise {
 
-void run_command(const Request& request, Communicator& communicator, Console& console);
+Ending run_command(const Request& request, Communicator& communicator, Console& console);
 
 }  // namespace shardwise

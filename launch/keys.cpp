@@ -131,7 +131,9 @@ void add(Keys& keys, const std::string& section, std::initializer_list<const cha
 void add_own_keys(Keys& keys) {
   add(keys, "", {"model.from", "output_dir", "data.tokenizer", "data.cache_dir"}, rule("it must be a path.", is_path));
   add(keys, "data.", {"train", "eval"}, paths());
-  add(keys, "", {"data.shuffle", "eval_on_start", "tensor_fusion", "offload_activations"}, flag());
+  add(keys, "",
+      {"data.shuffle", "eval_on_start", "tensor_fusion", "offload_activations", "reproducible", "resume_with_changes"},
+      flag());
   add(keys, "", {"max_steps", "logging_steps", "eval_steps", "max_skipped_steps", "data.max_eval_samples"},
       whole(1, most_steps));
   add(keys, "", {"memory_limit", "host_memory_limit", "max_shard_size"}, memory_size());
@@ -157,14 +159,12 @@ void add_own_keys(Keys& keys) {
       [](const Json& value) { return value.is_structured() ? each(value, recompute_level()) : std::nullopt; },
       R"(it must be a list with a level (0 to 4) for each block, or an object such as {"0": 4}.)"};
 
-  const std::string no_checkpoints = "this version has no checkpoints, and saves only final/.";
-  keys["resume_from_checkpoint"] =
-      rule(no_checkpoints + " It must be true or false.", [](const Json& value) { return value.is_boolean(); });
-  keys["save_steps"] = only(0, no_checkpoints);
-  keys["resume_with_changes"] = only(false, no_checkpoints);
-  add(keys, "", {"save_minutes", "save_total_limit"}, only(nullptr, no_checkpoints));
+  keys["resume_from_checkpoint"] = rule("it must be true, false or a checkpoint's folder.",
+                                        [](const Json& value) { return value.is_boolean() || is_path(value); });
+  keys["save_steps"] = whole(0, most_steps);
+  keys["save_minutes"] = positive();
+  keys["save_total_limit"] = whole(1, most_steps);
   keys["strategy"] = only("manual", "this version does not choose a strategy.");
-  keys["reproducible"] = only(false, "this version repeats its bits only under the same strategy and ranks.");
 }
 
 void add_deepspeed_keys(Keys& keys) {

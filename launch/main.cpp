@@ -1,4 +1,4 @@
-// The command line, and the exit status: 0 done, 2 bad input, 1 any other failure.
+// The command line, and the exit status: 0 done, 2 bad input, 75 saved and stopped on a signal, 1 any other failure.
 #include <CLI/CLI.hpp>
 #include <csignal>
 #include <sstream>
@@ -12,6 +12,7 @@ namespace {
 
 constexpr int failure_status = 1;
 constexpr int bad_input_status = 2;
+constexpr int stopped_status = 75;  // EX_TEMPFAIL
 
 void add_text_commands(CLI::App& program, Request& request) {
   CLI::App* generate = program.add_subcommand("generate", "Continue a text with a model, on the CPU");
@@ -65,6 +66,10 @@ std::optional<Request> parse_arguments(int count, char** arguments, Console& con
   plan->add_flag("--eval", request.plans_evaluation, "Plan an evaluation instead of training");
   plan->add_flag("--json", request.json, "Print JSON");
   add_text_commands(program, request);
+  CLI::App* exporter = program.add_subcommand("export", "Make a Hugging Face folder of a checkpoint");
+  exporter->callback([&request] { request.command = Command::export_model; });
+  exporter->add_option("checkpoint", request.checkpoint, "Such as runs/tune/checkpoint-500")->required();
+  exporter->add_option("dir", request.target, "The folder to make")->required();
   add_command(Command::selftest, "selftest", "Check the kernels, the collectives and training on this hardware");
 
   try {
@@ -79,7 +84,7 @@ std::optional<Request> parse_arguments(int count, char** arguments, Console& con
                       true);
   }
   if (program.get_subcommands().empty())
-    throw SharedError("name a command: train, eval, plan, generate, tokenize or selftest. See --help.", true);
+    throw SharedError("name a command: train, eval, plan, generate, tokenize, export or selftest. See --help.", true);
   return request;
 }
 
@@ -90,8 +95,10 @@ int status_of(const std::exception& error) {
 int run(int count, char** arguments, Communicator& communicator) {
   Console console(communicator.rank() == 0);
   try {
-    if (const auto request = parse_arguments(count, arguments, console)) run_command(*request, communicator, console);
-    return 0;
+    const std::optional<Request> request = parse_arguments(count, arguments, console);
+    if (!request || run_command(*request, communicator, console) == Ending::done) return 0;
+    communicator.share("");  // as below
+    return stopped_status;
   } catch (const SharedError& error) {
     console.error(error.what());
     communicator.share("");  // mpirun ends all ranks when one exits, so none may before the message is out

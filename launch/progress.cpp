@@ -16,7 +16,7 @@ void Progress::step(const StepReport& report) {
   recent_seconds_ = memory * recent_seconds_ + report.seconds;
   recent_tokens_ = memory * recent_tokens_ + static_cast<double>(outcome.tokens);
 
-  const std::string position = fmt::format("step {:>{}}/{}", report.step, std::to_string(steps_).size(), steps_);
+  const std::string position = this->position(report.step);
   if (outcome.targets == 0) {
     console_.line(position + "  skipped: its samples have no targets");
   } else if (outcome.skipped) {
@@ -39,6 +39,14 @@ void Progress::evaluating(int64_t done, int64_t samples) {
   last_sign_of_life_ = now;
 }
 
+void Progress::saved(int64_t step, const Path& checkpoint) {
+  console_.line(fmt::format("{}  saved as {}", position(step), checkpoint.string()));
+}
+
+std::string Progress::position(int64_t step) const {
+  return fmt::format("step {:>{}}/{}", step, std::to_string(steps_).size(), steps_);
+}
+
 void Progress::tokenizing(const Path& file, int64_t bytes_done, int64_t bytes) {
   draw_bar(bytes_done >> 20, divide_up(bytes, 1 << 20), "MiB tokenised");
   const auto now = std::chrono::steady_clock::now();
@@ -48,7 +56,7 @@ void Progress::tokenizing(const Path& file, int64_t bytes_done, int64_t bytes) {
 }
 
 void Progress::evaluation(int64_t step, double loss) {
-  console_.line(fmt::format("step {:>{}}/{}  eval loss {:.4f}", step, std::to_string(steps_).size(), steps_, loss));
+  console_.line(fmt::format("{}  eval loss {:.4f}", position(step), loss));
 }
 
 void Progress::draw_bar(int64_t done, int64_t total, const std::string& text) {

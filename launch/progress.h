@@ -20,10 +20,12 @@ class Progress {
   // A long evaluation shows how far it is.
   void evaluating(int64_t done, int64_t samples);
   void evaluation(int64_t step, double loss);
+  void saved(int64_t step, const Path& checkpoint);
   void tokenizing(const Path& file, int64_t bytes_done, int64_t bytes);
   void finish() { console_.status(""); }
 
  private:
+  std::string position(int64_t step) const;
   void draw_bar(int64_t done, int64_t total, const std::string& text);
   std::string speed_and_time_left(int64_t step) const;
 

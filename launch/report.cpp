@@ -25,7 +25,8 @@ std::string describe_precision(const Setup& setup) {
   if (strategy.type == DType::fp16) {
     text += fmt::format(", {} {}", scaling.dynamic ? "dynamic loss scale from" : "fixed loss scale", scaling.initial);
   }
-  if (setup.job->ranks > 1) text += fmt::format(", gradients sent in {}", name_of(strategy.communication_type));
+  if (setup.job->ranks > 1 || strategy.reproducible)
+    text += fmt::format(", gradients sent in {}", name_of(strategy.communication_type));
   return text;
 }
 
@@ -35,8 +36,7 @@ std::string describe_batch(const Setup& setup) {
   const std::string rows = fmt::format("{} x micro-batch {}", counted(job.ranks, "rank"), strategy.micro_batch);
   if (job.task == Task::evaluate) return fmt::format("{}, sequence length {}", rows, strategy.sequence_length);
   return fmt::format("{} = {} x accumulation {}, sequence length {}{}", job.batch_size(), rows, strategy.accumulation,
-                     strategy.sequence_length,
-                     setup.run_samples ? ", " + counted(divide_up(*setup.run_samples, job.batch_size()), "step") : "");
+                     strategy.sequence_length, setup.steps ? ", " + counted(*setup.steps, "step") : "");
 }
 
 std::string describe_rate(const RateSchedule& schedule) {
@@ -68,6 +68,7 @@ std::string describe_strategy(const Job& job) {
       fmt::format("stage {}, {}", strategy.stage,
                   counted(std::ssize(job.layout.buckets), strategy.tensor_fusion ? "fused bucket" : "unfused tensor"));
   if (trains) text += ", " + describe_recompute(strategy.recompute);
+  if (strategy.reproducible && trains) text += ", reproducible";
   if (strategy.wave > 1) text += fmt::format(", waves of {}", strategy.wave);
   std::vector<std::string> offloaded;
   if (strategy.offload_optimizer && trains) offloaded.emplace_back("optimizer");

@@ -1,6 +1,7 @@
 #include "launch/runner.h"
 
 #include "launch/memory_check.h"
+#include "launch/recipe.h"
 #include "launch/report.h"
 #include "runtime/text.h"
 
@@ -17,6 +18,7 @@ Runner::Runner(const Request& request, Communicator& communicator, Console& cons
   together(communicator_, [&] {
     if (seat.rank == 0) set_up();
   });
+  Json recipe;
   together(communicator_, [&] {
     if (seat.rank != 0) set_up();
     const ModelDescription& description = setup_->description;
@@ -25,7 +27,10 @@ Runner::Runner(const Request& request, Communicator& communicator, Console& cons
     setup_->settings.resolve("save_dtype", name_of(save_type_));
     programs_ = compile(*setup_->job);
     forecast_ = programs_.forecast();
+    recipe = recipe_of(*setup_, stored_.get());
   });
+  communicator_.set_patience(setup_->stall_timeout);
+  check_same_on_all_ranks(*setup_, recipe, communicator_);
 }
 
 void Runner::check(const Samples* run) {
@@ -54,7 +59,16 @@ void Runner::check_kernels() {
   launches_before_ = back_end_->device().optimizer_launches();
 }
 
-Engine& Runner::start() {
+Json Runner::begin_at(const TrainingState& state) {
+  setup_->begin_at(state);
+  return recipe_of(*setup_, stored_.get());
+}
+
+Engine& Runner::start(const Checkpoint* checkpoint) {
+  StateSource state;
+  together(communicator_, [&] {
+    if (checkpoint != nullptr) state = checkpoint->source(setup_->description.model.parameters);
+  });
   console_.line(describe_setup(*setup_));
   console_.line(fmt::format("{:<10} {} per rank", "memory", arena_sizes(forecast_.memory)));
   together(communicator_, [&] {
@@ -62,7 +76,11 @@ Engine& Runner::start() {
         std::make_unique<Engine>(*setup_->job, std::move(programs_), back_end_->device(), back_end_->communicator());
   });
   warn();
-  engine_->load(stored_ ? stored_->source() : fresh_weights(setup_->description.model, setup_->training.seed));
+  if (checkpoint != nullptr) {
+    engine_->load_state(state);
+  } else {
+    engine_->load(stored_ ? stored_->source() : fresh_weights(setup_->description.model, setup_->training.seed));
+  }
   return *engine_;
 }
 
@@ -90,13 +108,19 @@ void Runner::warn() {
 
 void Runner::save(const Path* folder) {
   if (folder == nullptr) return engine_->save({});
-  const ModelDescription& description = setup_->description;
-  WeightsWriter writer(*folder, stored_ ? stored_->parameters() : description.model.parameters, save_type_,
-                       setup_->shard_bytes);
+  WeightsWriter writer(*folder, exported_parameters(), save_type_, setup_->shard_bytes);
   engine_->save(std::bind_front(&WeightsWriter::write, &writer));
   writer.finish();
-  write_model_config(*folder, description, save_type_);
-  setup_->data.text->write(*folder);
+  describe_model_in(*folder);
+}
+
+const std::vector<Parameter>& Runner::exported_parameters() const {
+  return stored_ ? stored_->parameters() : setup_->description.model.parameters;
+}
+
+void Runner::describe_model_in(const Path& folder) const {
+  write_model_config(folder, setup_->description, save_type_);
+  setup_->data.text->write(folder);
 }
 
 Json Runner::summary(const Traffic& traffic, int64_t steps, double tokens_per_second) const {

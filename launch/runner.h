@@ -9,6 +9,7 @@
 #include "launch/setup.h"
 #include "models/folder.h"
 #include "runtime/cpu/cores.h"
+#include "sharding/checkpoint.h"
 
 namespace shardwise {
 
@@ -23,12 +24,19 @@ class Runner {
   // Opens the device, and checks its kernels, the memory and the data. `run` is what will be read of the training set,
   // if that is opened.
   void check(const Samples* run);
-  // Says what was decided, allocates, and loads the weights.
-  Engine& start();
+  // Moves the run's start. Returns its recipe.
+  Json begin_at(const TrainingState& state);
+  // Says what was decided, allocates, and loads the weights or the checkpoint.
+  Engine& start(const Checkpoint* checkpoint = nullptr);
   // Rank 0 passes the folder to fill; the others only send their shards.
   void save(const Path* folder);
   // The plan beside what the system and the communicator counted, each for the largest rank.
   Json summary(const Traffic& traffic, int64_t steps, double tokens_per_second) const;
+
+  // The model's parameters, under the names that its folder has.
+  const std::vector<Parameter>& exported_parameters() const;
+  // All of a model's folder but its weights.
+  void describe_model_in(const Path& folder) const;
 
  private:
   void check_kernels();

@@ -4,6 +4,7 @@
 #include "launch/progress.h"
 #include "launch/strategy_config.h"
 #include "launch/training_config.h"
+#include "models/folder.h"
 #include "models/hub.h"
 #include "runtime/error.h"
 
@@ -22,6 +23,14 @@ ModelDescription read_model(Settings& settings, bool with_weights) {
   ModelDescription description = describe_model(folder, settings.model_overrides());
   if (!folder) settings.resolve("model", description.config);
   return description;
+}
+
+Saving read_saving(Settings& settings) {
+  const double minutes = settings.find<double>("save_minutes").value_or(0);
+  return {.steps = settings.get<int64_t>("save_steps", 500),
+          .minutes = minutes,
+          .kept = settings.get<int64_t>("save_total_limit", 2),
+          .was_asked_for = minutes > 0 || settings.peek<int64_t>("save_steps") > 0};
 }
 
 }  // namespace
@@ -53,26 +62,31 @@ Setup::Setup(const Request& request, Settings its_settings, std::optional<Hardwa
   }
 
   threads = settings.get("threads", seat.cores);
-  if (hardware.gpu) stall_timeout = read_stall_timeout(settings);
+  stall_timeout = read_stall_timeout(settings);
   const Task task = request.command == Command::eval || request.plans_evaluation ? Task::evaluate : Task::train;
   const int64_t workspace = hardware.workspace_bytes(kernel_needs(model, strategy), threads);
   job = std::make_unique<const Job>(model, strategy, Setting{task, seat.rank, seat.ranks, workspace});
 
-  const int64_t batch_size = job->batch_size();
-  run_samples = read_run_length(settings, batch_size, data.train ? std::optional(data.train->count()) : std::nullopt);
-  training =
-      read_training(settings, strategy.type,
-                    run_samples ? std::optional(divide_up(*run_samples, batch_size)) : std::nullopt, data.has_eval);
+  begin_at({});
   limits = {.device = settings.find<int64_t>("memory_limit"), .host = settings.find<int64_t>("host_memory_limit")};
   logging_steps = settings.get<int64_t>("logging_steps", 10);
-  may_resume = settings.get("resume_from_checkpoint", true);
+  saving = read_saving(settings);
+  const Json resume = settings.get<Json>("resume_from_checkpoint", true);
+  may_resume = resume != false;
+  if (resume.is_string()) resume_from = resume.get<std::string>();
+  resume_with_changes = settings.get("resume_with_changes", false);
   if (const auto name = settings.find<std::string>("save_dtype")) save_type = type_named(*name);
-  shard_bytes = settings.find<int64_t>("max_shard_size").value_or(50'000'000'000);
-  // Each of these takes one value, which the table of keys has checked.
-  settings.get<Json>("strategy", "manual");
-  settings.get<Json>("reproducible", false);
-  settings.get<Json>("save_steps", 0);
+  shard_bytes = settings.find<int64_t>("max_shard_size").value_or(usual_shard_bytes);
+  settings.get<Json>("strategy", "manual");  // the one value that the table of keys lets through
   keys_without_effect = settings.keys_without_effect();
+}
+
+void Setup::begin_at(const TrainingState& state) {
+  const int64_t batch_size = job->batch_size();
+  run_samples =
+      read_run_length(settings, batch_size, data.train ? std::optional(data.train->count()) : std::nullopt, state);
+  if (run_samples) steps = state.step + divide_up(*run_samples - state.samples, batch_size);
+  training = read_training(settings, job->strategy.type, steps, data.has_eval);
 }
 
 }  // namespace shardwise

@@ -29,6 +29,8 @@ struct Request {
   bool json = false;
   TokenizeRequest tokenize{};
   GenerateRequest generate{};
+  std::string checkpoint{};  // these two are for `export`
+  std::string target{};
 };
 
 // Every rank calls it.
@@ -43,6 +45,13 @@ struct Seat {
   Console* console = nullptr;
 };
 
+struct Saving {
+  int64_t steps = 0;
+  double minutes = 0;
+  int64_t kept = 0;
+  bool was_asked_for = false;  // as against the defaults
+};
+
 // It stays where it is, since its parts point to each other.
 struct Setup {
   Setup(const Request& request, Settings its_settings, std::optional<Hardware> claimed, const Seat& seat);
@@ -52,6 +61,9 @@ struct Setup {
   Setup(const Setup&) = delete;
   Setup& operator=(const Setup&) = delete;
 
+  // Finds the run's length, and with it the schedule, for a run that has come so far.
+  void begin_at(const TrainingState& state);
+
   Settings settings;
   Hardware hardware;
   ModelDescription description;
@@ -60,11 +72,15 @@ struct Setup {
   std::chrono::duration<double> stall_timeout{};
   std::unique_ptr<const Job> job;
   std::optional<int64_t> run_samples;  // known unless the training set was not opened
+  std::optional<int64_t> steps;        // likewise
   TrainingSettings training;
   MemoryLimits limits;  // those that the config states
   int64_t logging_steps = 0;
   Path output_dir;
+  Saving saving;
   bool may_resume = true;
+  std::optional<std::string> resume_from;
+  bool resume_with_changes = false;
   std::optional<DType> save_type;
   int64_t shard_bytes = 0;  // of final/
   std::vector<std::string> keys_without_effect;

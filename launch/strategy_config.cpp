@@ -139,6 +139,7 @@ Strategy read_strategy(Settings& settings, int ranks, int blocks, const Hardware
   read_batch(settings, ranks, blocks, strategy);
   read_precision(settings, hardware, strategy);
   strategy.stage = settings.get("zero_optimization.stage", 0);
+  strategy.reproducible = settings.get("reproducible", false);
   strategy.tensor_fusion = settings.get("tensor_fusion", true);
   strategy.offload_optimizer = settings.get<std::string>(optimizer_device_key, "none") == "cpu";
   strategy.offload_parameters = settings.get<std::string>(parameter_device_key, "none") == "cpu";

@@ -1,5 +1,6 @@
 #include "launch/training_config.h"
 
+#include <algorithm>
 #include <array>
 #include <cmath>
 
@@ -63,16 +64,18 @@ LossScaling read_loss_scaling(Settings& settings) {
 
 }  // namespace
 
-std::optional<int64_t> read_run_length(Settings& settings, int64_t batch_size, std::optional<int64_t> set_size) {
+std::optional<int64_t> read_run_length(Settings& settings, int64_t batch_size, std::optional<int64_t> set_size,
+                                       const TrainingState& start) {
   if (const auto steps = settings.find<int64_t>("max_steps")) {
     if (*steps > INT64_MAX / batch_size)
       settings.reject("max_steps", "the samples of so many steps cannot be counted.");
-    return *steps * batch_size;
+    return start.samples + std::max<int64_t>(0, *steps - start.step) * batch_size;
   }
   const double epochs = settings.get("num_train_epochs", 1.0);
   if (!set_size) return std::nullopt;
   // 0.1 epochs of 30 samples are 3, although the product is a hair more.
-  return static_cast<int64_t>(std::ceil(epochs * static_cast<double>(*set_size) * (1 - 1e-15)));
+  return std::max(start.samples,
+                  static_cast<int64_t>(std::ceil(epochs * static_cast<double>(*set_size) * (1 - 1e-15))));
 }
 
 TrainingSettings read_training(Settings& settings, DType type, std::optional<int64_t> steps, bool evaluates) {

@@ -10,7 +10,8 @@
 namespace shardwise {
 
 // The samples that the run trains on, repeats included. None if that depends on a set of unknown size.
-std::optional<int64_t> read_run_length(Settings& settings, int64_t batch_size, std::optional<int64_t> set_size);
+std::optional<int64_t> read_run_length(Settings& settings, int64_t batch_size, std::optional<int64_t> set_size,
+                                       const TrainingState& start);
 
 TrainingSettings read_training(Settings& settings, DType type, std::optional<int64_t> steps, bool evaluates);
 

@@ -12,6 +12,7 @@ namespace {
 
 using Tensors = std::map<std::string, StoredTensor>;
 
+constexpr std::array torch_names{"float32", "bfloat16", "float16"};
 constexpr std::array vocabulary_files{"tokenizer.json", "vocab.json", "vocab.txt", "tokenizer.model"};
 constexpr std::array companion_files{"merges.txt",        "tokenizer_config.json", "special_tokens_map.json",
                                      "added_tokens.json", "chat_template.jinja",   "generation_config.json"};
@@ -40,6 +41,8 @@ Tensors open_shards(const Path& index_path) {
 Tensors open_tensors(const Path& folder) {
   if (exists(folder / "model.safetensors")) return open_safetensors(folder / "model.safetensors");
   if (exists(folder / "model.safetensors.index.json")) return open_shards(folder / "model.safetensors.index.json");
+  if (exists(folder / "manifest.json"))
+    refuse("{}: is a checkpoint. `shardwise export` makes a model's folder of it.", folder.string());
   const bool pickled = exists(folder / "pytorch_model.bin") || exists(folder / "pytorch_model.bin.index.json");
   refuse("{}: has no model.safetensors.{}", folder.string(),
          pickled ? " Its weights are pickled: load the model in transformers and call save_pretrained."
@@ -59,28 +62,6 @@ bool look_alike(const StoredTensor& one, const StoredTensor& other, int64_t elem
     if (!std::ranges::equal(std::as_bytes(std::span(ours)), std::as_bytes(std::span(theirs)))) return false;
   }
   return true;
-}
-
-// As files hold it.
-std::vector<Parameter> tensors_of(const Parameter& parameter) {
-  if (parameter.parts.empty()) return {parameter};
-  std::vector<Parameter> tensors;
-  for (const auto& [name, rows] : parameter.parts)
-    tensors.emplace_back(Parameter{name, parameter.shape}).shape.front() = rows;
-  return tensors;
-}
-
-// visit(part, first element in it, its piece of `values`)
-template <class Value, class Visit>
-void for_parts(const Parameter& parameter, int64_t first, std::span<Value> values, const Visit& visit) {
-  size_t part = 0;
-  for (const Parameter& tensor : tensors_of(parameter)) {
-    const int64_t count = std::clamp<int64_t>(tensor.elements() - first, 0, std::ssize(values));
-    if (count > 0) visit(part, first, values.first(count));
-    values = values.subspan(count);
-    first = std::max<int64_t>(0, first - tensor.elements());
-    ++part;
-  }
 }
 
 Tensors::node_type take(Tensors& stored, const Parameter& wanted, const std::string& optional_prefix,
@@ -108,7 +89,7 @@ StoredWeights::StoredWeights(const Path& folder, const ModelDescription& descrip
   int64_t largest = 0;
   for (Parameter& parameter : parameters_) {
     std::vector<StoredTensor>& parts = tensors_.emplace_back();
-    for (const Parameter& wanted : tensors_of(parameter)) {
+    for (const Parameter& wanted : parameter.tensors()) {
       const Tensors::node_type found = take(stored, wanted, description.optional_prefix, folder);
       (parameter.parts.empty() ? parameter.name : parameter.parts[parts.size()].name) = found.key();
       parts.push_back(found.mapped());
@@ -131,8 +112,8 @@ StoredWeights::StoredWeights(const Path& folder, const ModelDescription& descrip
 
 WeightSource StoredWeights::source() const {
   return [this](int parameter, int64_t first, std::span<float> values) {
-    for_parts(parameters_[parameter], first, values, [&](size_t part, int64_t element, std::span<float> piece) {
-      tensors_[parameter][part].read(element, piece);
+    parameters_[parameter].for_parts(first, std::ssize(values), [&](const PartRun& run) {
+      tensors_[parameter][run.part].read(run.first, values.subspan(run.offset, run.count));
     });
   };
 }
@@ -144,7 +125,7 @@ WeightsWriter::WeightsWriter(Path folder, std::vector<Parameter> parameters, DTy
   int64_t total = 0;
   for (const Parameter& parameter : parameters_) {
     places_.emplace_back();
-    for (const Parameter& tensor : tensors_of(parameter)) {
+    for (const Parameter& tensor : parameter.tensors()) {
       const int64_t bytes = tensor.elements() * size_of(type);
       if (in_shard > 0 && in_shard + bytes > shard_bytes) {
         contents.emplace_back();
@@ -167,9 +148,9 @@ WeightsWriter::WeightsWriter(Path folder, std::vector<Parameter> parameters, DTy
 }
 
 void WeightsWriter::write(int parameter, int64_t first, std::span<const float> values) {
-  for_parts(parameters_[parameter], first, values, [&](size_t part, int64_t element, std::span<const float> piece) {
-    const Place& place = places_[parameter][part];
-    shards_[place.shard].write(place.tensor, element, piece);
+  parameters_[parameter].for_parts(first, std::ssize(values), [&](const PartRun& run) {
+    const Place& place = places_[parameter][run.part];
+    shards_[place.shard].write(place.tensor, run.first, values.subspan(run.offset, run.count));
   });
 }
 
@@ -180,9 +161,14 @@ void WeightsWriter::finish() const {
 
 void write_model_config(const Path& folder, const ModelDescription& description, DType type) {
   Json config = description.config;
-  constexpr std::array torch_names{"float32", "bfloat16", "float16"};
   config["dtype"] = config["torch_dtype"] = torch_names.at(static_cast<size_t>(type));  // transformers 5, and 4
   write_json(folder / "config.json", config);
+}
+
+DType declared_type(const Path& folder) {
+  const Json name = read_json_object(folder / "config.json").value("dtype", Json());
+  const auto* const found = std::ranges::find_if(torch_names, [&](const char* known) { return name == known; });
+  return found == torch_names.end() ? DType::fp32 : static_cast<DType>(found - torch_names.begin());
 }
 
 std::vector<int32_t> end_tokens_in(const Path& file) {

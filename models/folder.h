@@ -30,6 +30,8 @@ class StoredWeights {
   std::vector<std::string> unused_;
 };
 
+constexpr int64_t usual_shard_bytes = 50'000'000'000;
+
 // model.safetensors, or if the tensors have more than `shard_bytes`, shards with their index.
 class WeightsWriter {
  public:
@@ -52,6 +54,8 @@ class WeightsWriter {
 };
 
 void write_model_config(const Path& folder, const ModelDescription& description, DType type);
+// As write_model_config has stated it.
+DType declared_type(const Path& folder);
 
 // Those of a config.json or a generation_config.json. None if it is missing.
 std::vector<int32_t> end_tokens_in(const Path& file);

@@ -79,16 +79,13 @@ Generator::Generator(const Model& model, const WeightSource& source, DType type,
           Space::device, model.parameter_count() * size_of(type) + std::ssize(model.parameters) * alignment_bytes)),
       caches_(model.units.size()) {
   Carver memory(Tensor::dense(memory_.memory.get(), DType::byte, 1, memory_.bytes));
-  std::vector<float> values(1 << 18);
   for (int index = 0; index < std::ssize(model.parameters); ++index) {
     const int64_t elements = model.parameters[index].elements();
     const int64_t columns = model.parameters[index].shape.back();
     const Tensor weights = weights_.emplace_back(memory.take(type, elements / columns, columns));
-    for (int64_t first = 0; first < elements; first += std::ssize(values)) {
-      const std::span run(values.data(), std::min(std::ssize(values), elements - first));
-      source(index, first, run);
+    read_in_runs(source, index, elements, [&](int /*parameter*/, int64_t first, std::span<const float> run) {
       narrow(weights.data + first * size_of(type), type, run);
-    }
+    });
   }
 }
 

@@ -37,14 +37,7 @@ void OptimizerOps::accumulate_on_host(const std::string& name, Region& sums, con
     const Region arrived = arriving_gradients_.next(DType::fp32, count);
     const Region sum = sums.slice(first, count);
     copy(plan_, "offload gradient of " + name, arrived, gradient.slice(first, count));
-    plan_.add({.name = "accumulate " + name,
-               .stream = Stream::host,
-               .reads = {arrived, sum},
-               .writes = {sum},
-               .cost = {.bytes = 3 * sum.bytes()},
-               .call = [=](const Launch& launch) {
-                 launch.kernels.sum_parts(launch[sum], launch[arrived], launch[arrived], 0, /*accumulate=*/true);
-               }});
+    add_to(plan_, "accumulate " + name, Stream::host, sum, arrived);
   });
 }
 

@@ -24,6 +24,17 @@ Region copy_across(Plan& plan, std::string name, Purpose purpose, const Region& 
   return to;
 }
 
+void add_to(Plan& plan, std::string name, Stream stream, const Region& sum, const Region& term) {
+  plan.add({.name = std::move(name),
+            .stream = stream,
+            .reads = {term, sum},
+            .writes = {sum},
+            .cost = {.bytes = 3 * sum.bytes()},
+            .call = [=](const Launch& launch) {
+              launch.kernels.sum_parts(launch[sum], launch[term], launch[term], 0, /*accumulate=*/true);
+            }});
+}
+
 void clear(Plan& plan, std::string name, const Region& region) {
   plan.add({.name = std::move(name),
             .stream = home_stream(region.space),

@@ -19,6 +19,9 @@ void copy(Plan& plan, std::string name, const Region& to, const Region& from);
 // A copy of `from` in a new buffer of the other space.
 Region copy_across(Plan& plan, std::string name, Purpose purpose, const Region& from);
 
+// sum += term, in fp32.
+void add_to(Plan& plan, std::string name, Stream stream, const Region& sum, const Region& term);
+
 void clear(Plan& plan, std::string name, const Region& region);
 // A fresh buffer of zeros.
 Region zeroed_buffer(Plan& plan, std::string name, Space space, Purpose purpose, DType type, int64_t count);

@@ -44,6 +44,10 @@ void together(Communicator& communicator, const std::function<void()>& work) {
   throw SharedError(message, first->front() == input_mark);
 }
 
+std::string from_first_rank(Communicator& communicator, const std::string& text) {
+  return communicator.share(communicator.rank() == 0 ? text : "").front();
+}
+
 int64_t largest_over_ranks(Communicator& communicator, int64_t value) {
   for (const std::string& text : communicator.share(std::to_string(value))) {
     value = std::max<int64_t>(value, std::stoll(text));

@@ -2,6 +2,7 @@
 #pragma once
 
 #include <atomic>
+#include <chrono>
 #include <cstdint>
 #include <functional>
 #include <memory>
@@ -40,6 +41,9 @@ class Communicator {
   // For the launching thread, while no plan runs: every rank's text, in rank order. Not counted as traffic.
   virtual std::vector<std::string> share(const std::string& text) = 0;
 
+  // From now on, a call that has waited so long for another rank throws, and names it.
+  virtual void set_patience(std::chrono::duration<double> /*patience*/) {}
+
   // Ends every rank, after a failure that the others cannot know of.
   [[noreturn]] virtual void abort(int status) = 0;
 
@@ -62,6 +66,7 @@ std::unique_ptr<Communicator> make_lone_communicator();
 // Runs `work`, which makes no collective call. If it fails on any rank, all throw the first rank's SharedError.
 void together(Communicator& communicator, const std::function<void()>& work);
 
+std::string from_first_rank(Communicator& communicator, const std::string& text);
 int64_t largest_over_ranks(Communicator& communicator, int64_t value);
 
 }  // namespace shardwise

@@ -27,7 +27,7 @@ namespace {
 
 File::File(Path path, int descriptor)
     : path_(std::move(path)), descriptor_(new int(descriptor), [](const int* open) {
-        ::close(*open);
+        if (*open >= 0) ::close(*open);
         delete open;
       }) {}
 
@@ -43,8 +43,8 @@ File File::open(const Path& path) {
   return file;
 }
 
-File File::create(const Path& path) {
-  const int descriptor = ::open(path.c_str(), O_WRONLY | O_CREAT | O_TRUNC | O_CLOEXEC, 0666);
+File File::create(const Path& path, bool keep) {
+  const int descriptor = ::open(path.c_str(), O_WRONLY | O_CREAT | (keep ? 0 : O_TRUNC) | O_CLOEXEC, 0666);
   if (descriptor < 0) fail("create", path);
   return {path, descriptor};
 }
@@ -88,6 +88,15 @@ void File::sync() const {
   if (::fsync(descriptor()) != 0) fail("sync", path_);
 }
 
+void File::finish() const {
+  sync();
+  if (::close(std::exchange(*descriptor_, -1)) != 0) fail("close", path_);
+}
+
+void File::truncate(int64_t size) const {
+  if (::ftruncate(descriptor(), size) != 0) fail("shorten", path_);
+}
+
 NewFile::NewFile(Path path)
     : path_(std::move(path)),
       file_(File::create(fmt::format("{}.{:08x}.partial", path_.string(), std::random_device()()))) {}
@@ -95,7 +104,7 @@ NewFile::NewFile(Path path)
 NewFile::~NewFile() { ::unlink(file_.path().c_str()); }
 
 void NewFile::publish() const {
-  file_.sync();
+  file_.finish();
   shardwise::publish(file_.path(), path_);
 }
 
@@ -138,6 +147,8 @@ void write_file(const Path& path, std::string_view text) {
   file.file().write_at(0, std::as_bytes(std::span(text)));
   file.publish();
 }
+
+Path partial_name(const Path& path) { return path.string() + ".partial"; }
 
 void publish(const Path& from, const Path& to) {
   if (::rename(from.c_str(), to.c_str()) != 0) fail("rename", from);

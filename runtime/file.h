@@ -16,7 +16,8 @@ using Path = std::filesystem::path;
 class File {
  public:
   static File open(const Path& path);
-  static File create(const Path& path);
+  // Empty, unless it exists and is to be kept.
+  static File create(const Path& path, bool keep = false);
   // It goes when it is closed.
   static File nameless(const Path& folder);
 
@@ -27,12 +28,15 @@ class File {
   void read_at(int64_t offset, std::span<std::byte> bytes) const;
   void write_at(int64_t offset, std::span<const std::byte> bytes) const;
   void sync() const;
+  // Syncs and closes. A network file system may report a failed write only then.
+  void finish() const;
+  void truncate(int64_t size) const;
 
  private:
   File(Path path, int descriptor);
 
   Path path_;
-  std::shared_ptr<const int> descriptor_;
+  std::shared_ptr<int> descriptor_;
 };
 
 // Read-only. It holds no descriptor, so a corpus may have thousands of shards.
@@ -91,6 +95,8 @@ std::string read_file(const Path& path, int64_t limit);
 std::string read_text(const Path& path);
 // Under the name stands the old file or the whole new one, whenever the process ends.
 void write_file(const Path& path, std::string_view text);
+// Under which a folder is written until it is whole.
+Path partial_name(const Path& path);
 // Renames, and makes the new name durable.
 void publish(const Path& from, const Path& to);
 

@@ -5,6 +5,8 @@
 #include <string>
 #include <string_view>
 
+#include "runtime/file.h"
+
 struct XXH3_state_s;
 
 namespace shardwise {
@@ -20,5 +22,7 @@ class Hash {
  private:
   std::shared_ptr<XXH3_state_s> state_;
 };
+
+std::string hash_of(const File& file);
 
 }  // namespace shardwise

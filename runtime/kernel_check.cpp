@@ -191,7 +191,7 @@ Results update(Rig& rig, DType type) {
   });
   Results all = results(rig, {slice.gradient, slice.master, slice.first_moment, slice.second_moment, slice.weights});
   const Verdict judged = rig.download<Verdict>(verdict).front();
-  all.insert(all.end(), {std::vector{judged.loss}, std::vector{judged.norm}});
+  all.insert(all.end(), {std::vector{judged.loss.value()}, std::vector{judged.norm}});
   return all;
 }
 

@@ -7,6 +7,7 @@
 #include <cstdint>
 #include <span>
 
+#include "runtime/exact_sum.h"
 #include "runtime/tensor.h"
 
 namespace shardwise {
@@ -61,8 +62,8 @@ struct Attention {
 
 // What one rank adds up during a step.
 struct Totals {
-  double loss = 0;
-  double squares = 0;  // of its share of the gradient, loss scale included
+  ExactSum loss{};
+  ExactSum squares{};  // of its share of the gradient, loss scale included
 };
 
 struct Judging {
@@ -73,7 +74,7 @@ struct Judging {
 
 // What all ranks' totals say about the step. It stays in the plan's memory, so that no launch waits for it.
 struct Verdict {
-  double loss = 0;  // summed over targets
+  ExactSum loss{};  // summed over targets
   double norm = 0;
   float gradient_factor = 0;  // undoes the loss scale, and clips
   int32_t skip = 0;
@@ -165,12 +166,12 @@ class Kernels {
   virtual void cross_entropy(const Tensor& losses, const Tensor& gradient, const Tensor& logits, const Tensor& targets,
                              float weight) = 0;
 
-  // Both take dense fp32 values and sum them in double precision.
-  virtual void add_sum(double* total, const Tensor& values) = 0;
-  virtual void add_squares(double* total, const Tensor& values) = 0;
+  // Both take dense fp32 values, in the blocks of exact_sum.h.
+  virtual void add_sum(ExactSum* total, const Tensor& values) = 0;
+  virtual void add_squares(ExactSum* total, const Tensor& values) = 0;
 
   // sum = parts[0] + parts[1] + ... in fp32 and in that order, with `own` standing in for row `own_row`.
-  // With `accumulate` that result is added to sum. `own` may be sum.
+  // With `accumulate` they are added to sum one by one. Without, `own` may be sum.
   virtual void sum_parts(const Tensor& sum, const Tensor& parts, const Tensor& own, int64_t own_row,
                          bool accumulate) = 0;
 

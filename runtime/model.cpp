@@ -25,6 +25,40 @@ int64_t Parameter::elements() const {
   return std::accumulate(shape.begin(), shape.end(), int64_t{1}, std::multiplies{});
 }
 
+std::vector<Parameter> Parameter::tensors() const {
+  if (parts.empty()) return {*this};
+  std::vector<Parameter> all;
+  for (const Part& part : parts) all.emplace_back(Parameter{part.name, shape}).shape.front() = part.rows;
+  return all;
+}
+
+void Parameter::for_parts(int64_t first, int64_t count, const std::function<void(const PartRun&)>& visit) const {
+  if (parts.empty()) return visit({0, first, 0, count});
+  int64_t start = 0;
+  for (size_t part = 0; part < parts.size(); ++part) {
+    const int64_t end = start + parts[part].rows * (elements() / shape.front());
+    const int64_t begin = std::max(first, start);
+    if (begin < std::min(first + count, end))
+      visit({part, begin - start, begin - first, std::min(first + count, end) - begin});
+    start = end;
+  }
+}
+
+std::vector<Parameter> tensors_of(const std::vector<Parameter>& parameters) {
+  std::vector<Parameter> all;
+  for (const Parameter& parameter : parameters) std::ranges::move(parameter.tensors(), back_inserter(all));
+  return all;
+}
+
+void read_in_runs(const WeightSource& source, int parameter, int64_t elements, const WeightSink& sink) {
+  std::vector<float> values(std::min<int64_t>(elements, 1 << 18));
+  for (int64_t first = 0; first < elements; first += std::ssize(values)) {
+    const std::span run(values.data(), std::min(std::ssize(values), elements - first));
+    source(parameter, first, run);
+    sink(parameter, first, run);
+  }
+}
+
 int Model::add_parameter(Parameter parameter) {
   parameters.push_back(std::move(parameter));
   return static_cast<int>(parameters.size()) - 1;

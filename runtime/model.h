@@ -15,6 +15,13 @@
 
 namespace shardwise {
 
+struct PartRun {
+  size_t part = 0;
+  int64_t first = 0;   // in the part
+  int64_t offset = 0;  // in the whole run
+  int64_t count = 0;
+};
+
 struct Parameter {
   struct Part {
     std::string name{};
@@ -30,7 +37,13 @@ struct Parameter {
 
   int64_t elements() const;
   bool decays() const { return shape.size() >= 2; }
+  // As files hold it.
+  std::vector<Parameter> tensors() const;
+  // For each of those that a run of its elements touches.
+  void for_parts(int64_t first, int64_t count, const std::function<void(const PartRun&)>& visit) const;
 };
+
+std::vector<Parameter> tensors_of(const std::vector<Parameter>& parameters);
 
 // One named tensor of a batch: [tokens, columns].
 struct Input {
@@ -85,7 +98,7 @@ struct Pass {
   Tensor output{};                  // forward only
   Tensor output_gradient{};         // backward only
   Tensor input_gradient{};          // backward only
-  double* loss = nullptr;           // the last unit adds its targets' losses here
+  ExactSum* loss = nullptr;         // the last unit adds its targets' losses here
   float loss_weight = 0;            // the last unit differentiates loss_weight x that sum
   KeyValueCache* cache = nullptr;
 
@@ -137,6 +150,8 @@ struct Model {
 // Weights move in and out as runs of one parameter's elements, so that no rank needs a whole tensor.
 using WeightSource = std::function<void(int parameter, int64_t first, std::span<float> values)>;
 using WeightSink = std::function<void(int parameter, int64_t first, std::span<const float> values)>;
+
+void read_in_runs(const WeightSource& source, int parameter, int64_t elements, const WeightSink& sink);
 
 // Each element depends on the seed, its parameter and its index alone.
 WeightSource fresh_weights(const Model& model, uint64_t seed);

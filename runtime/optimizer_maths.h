@@ -9,19 +9,19 @@
 namespace shardwise {
 
 // constexpr so that GPU kernels may call it.
-template <class Rank>
-constexpr Verdict verdict_of(const Rank* ranks, size_t count, const Judging& judging) {
-  Totals all;
-  for (size_t rank = 0; rank < count; ++rank) {
-    all.loss += ranks[rank].loss;
-    all.squares += ranks[rank].squares;
-  }
-  const double norm = std::sqrt(all.squares) / judging.loss_scale;
+constexpr void reach_verdict(Verdict& verdict, const Totals* ranks, size_t count, const Judging& judging) {
+  const auto digit = [=](ExactSum Totals::* sum, int place) {
+    int64_t all = 0;
+    for (size_t rank = 0; rank < count; ++rank) all += (ranks[rank].*sum).digits[place];
+    return all;
+  };
+  for (int place = 0; place <= ExactSum::nans; ++place) verdict.loss.digits[place] = digit(&Totals::loss, place);
+  const double norm =
+      std::sqrt(ExactSum::value_of([&](int place) { return digit(&Totals::squares, place); })) / judging.loss_scale;
   const double ratio = judging.clip_norm > 0 ? (norm + 1e-6) / judging.clip_norm : 1;
-  return {.loss = all.loss,
-          .norm = norm,
-          .gradient_factor = static_cast<float>(1 / (judging.loss_scale * (ratio > 1 ? ratio : 1))),
-          .skip = norm < INFINITY && judging.has_targets ? 0 : 1};
+  verdict.norm = norm;
+  verdict.gradient_factor = static_cast<float>(1 / (judging.loss_scale * (ratio > 1 ? ratio : 1)));
+  verdict.skip = norm < INFINITY && judging.has_targets ? 0 : 1;
 }
 
 struct AdamFactors {

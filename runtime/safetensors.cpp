@@ -116,7 +116,7 @@ void SafetensorsWriter::write(int parameter, int64_t first, std::span<const floa
 
 void SafetensorsWriter::finish() const {
   expect(missing_elements_ == 0, "a safetensors file did not get each element once");
-  file_.sync();
+  file_.finish();
 }
 
 }  // namespace shardwise

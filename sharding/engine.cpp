@@ -8,7 +8,6 @@
 #include "runtime/random.h"
 #include "sharding/gathers.h"
 #include "sharding/schedule.h"
-#include "sharding/weights_io.h"
 
 namespace shardwise {
 namespace {
@@ -20,6 +19,8 @@ Programs write_programs(const Job& job, const Compile& finish) {
   if (job.task == Task::train) {
     programs.train = finish(training_plan(job));
     programs.save = finish(save_plan(job));
+    programs.load_moments = finish(load_moments_plan(job));
+    programs.save_state = finish(save_state_plan(job));
   }
   return programs;
 }
@@ -39,15 +40,15 @@ void check_same_collectives(const Programs& programs, Communicator& communicator
                     /*bad_input=*/true);
 }
 
-double mean_loss(double sum, int64_t targets) {
-  return targets > 0 ? sum / static_cast<double>(targets) : std::numeric_limits<double>::quiet_NaN();
+double mean_loss(const ExactSum& sum, int64_t targets) {
+  return targets > 0 ? sum.value() / static_cast<double>(targets) : std::numeric_limits<double>::quiet_NaN();
 }
 
 }  // namespace
 
 Forecast Programs::forecast() const {
   Forecast all{.traffic = (train.plan.ops.empty() ? evaluate : train).plan.traffic()};
-  for (const Program* program : {&load, &refresh, &evaluate, &train, &save})
+  for (const Program* program : {&load, &refresh, &evaluate, &train, &save, &load_moments, &save_state})
     all.memory.cover(program->placement.memory);
   return all;
 }
@@ -74,6 +75,14 @@ void Engine::load(const WeightSource& source) {
   check_same_collectives(programs_, communicator_);
   together(communicator_, [&] {
     executor_.run(programs_.load, source);
+    finish();
+  });
+}
+
+void Engine::load_state(const StateSource& source) {
+  load(source.front());
+  together(communicator_, [&] {
+    executor_.run(programs_.load_moments, source);
     finish();
   });
 }
@@ -128,7 +137,7 @@ Outcome Engine::evaluate(const Samples& samples, const EvaluationProgress& on_pr
   const int64_t wave = std::min(job_.strategy.wave, job_.strategy.accumulation);
   const int64_t samples_per_wave = wave * job_.strategy.micro_batch * job_.ranks;
   Outcome outcome;
-  double sum = 0;
+  ExactSum sum;
   for (int64_t first = 0; first < samples.count(); first += samples_per_wave) {
     const Batch batch{samples, first, std::min(samples_per_wave, samples.count() - first)};
     sum += run(programs_.evaluate, deal(batch, wave, outcome), outcome).loss;
@@ -142,6 +151,11 @@ Outcome Engine::evaluate(const Samples& samples, const EvaluationProgress& on_pr
 void Engine::save(const WeightSink& sink) {
   expect(job_.task == Task::train, "this job only evaluates");
   executor_.run(programs_.save, sink);
+  finish();
+}
+
+void Engine::save_state(const StateSink& sink) {
+  executor_.run(programs_.save_state, sink);
   finish();
 }
 

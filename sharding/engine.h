@@ -7,6 +7,7 @@
 #include "runtime/executor.h"
 #include "runtime/step_arguments.h"
 #include "sharding/job.h"
+#include "sharding/weights_io.h"
 
 namespace shardwise {
 
@@ -18,13 +19,15 @@ struct Forecast {
 
 Forecast forecast(const Job& job);
 
-// A job that only evaluates leaves `train` and `save` empty.
+// A job that only evaluates leaves `train` and those after it empty.
 struct Programs {
   Program load{};
   Program refresh{};
   Program evaluate{};
   Program train{};
   Program save{};
+  Program load_moments{};
+  Program save_state{};
 
   Forecast forecast() const;
 };
@@ -63,15 +66,19 @@ class Engine {
   Engine(const Job& job, Programs programs, Device& device, Communicator& communicator);
 
   void load(const WeightSource& source);
+  void load_state(const StateSource& source);
   // Returns once the outcome is known. The update may still be under way, and later calls are ordered after it.
   Outcome train(const Batch& batch, const Update& update);
   // Counts every sample once, without dropout. `on_progress` is optional.
   Outcome evaluate(const Samples& samples, const EvaluationProgress& on_progress = {});
   // Only rank 0's sink is called.
   void save(const WeightSink& sink);
+  // Each rank's sinks get its own share, and it makes no collective call.
+  void save_state(const StateSink& sink);
   void finish() { executor_.finish(); }
 
   const Job& job() const { return job_; }
+  Communicator& communicator() const { return communicator_; }
   const Arena& arena(Space space) const { return executor_.arena(space); }
 
  private:

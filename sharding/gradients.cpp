@@ -13,13 +13,18 @@ Gradients::Gradients(Draft& draft, const Region& squares)
       keeps_whole_(job_.ranks == 1 ? !job_.strategy.offload_optimizer : job_.strategy.stage < 2),
       squares_(squares),
       whole_(draft.buckets.size()),
-      owned_(draft.buckets.size()) {}
+      owned_(draft.buckets.size()),
+      by_writer_(draft.buckets.size()) {}
+
+void Gradients::fetch(Region& parked, int bucket) {
+  if (parked.space != Space::host) return;
+  parked =
+      copy_across(draft_.plan, "fetch gradient of " + job_.layout.buckets[bucket].name, Purpose::gradients, parked);
+}
 
 void Gradients::fetch_parked(int unit) {
   for (const int index : job_.layout.units[unit].buckets) {
-    Region& whole = whole_[index];
-    if (whole.space != Space::host) continue;
-    whole = copy_across(draft_.plan, "fetch gradient of " + job_.layout.buckets[index].name, Purpose::gradients, whole);
+    fetch(job_.strategy.reproducible ? by_writer_[index][unit] : whole_[index], index);
   }
 }
 
@@ -38,18 +43,32 @@ std::vector<Region> Gradients::open(int unit) {
   return regions;
 }
 
-void Gradients::close(int unit, bool last_wave) {
+void Gradients::after_pass(int unit) {
+  outlast_transfers();
+  if (!job_.strategy.reproducible) return;
   for (const int index : job_.layout.units[unit].buckets | std::views::reverse) {
     const Bucket& bucket = job_.layout.buckets[index];
-    if (bucket.first_unit != unit) continue;
-    Region& whole = whole_[index];
-    if (last_wave || !keeps_whole_) {
-      reduce(index);
+    Region& sum = by_writer_[index][unit];
+    const bool accumulate = static_cast<bool>(sum);
+    if (!sum) sum = draft_.plan.buffer(Space::device, Purpose::gradients, DType::fp32, bucket.shard);
+    exchange(bucket, sum, whole_[index], accumulate);
+    in_flight_.push_back(std::exchange(whole_[index], {}));
+  }
+}
+
+void Gradients::close(int unit, bool last_wave) {
+  const bool in_order = job_.strategy.reproducible;
+  for (const int index : job_.layout.units[unit].buckets | std::views::reverse) {
+    const Bucket& bucket = job_.layout.buckets[index];
+    const bool last_writer = bucket.first_unit == unit;
+    Region& sum = in_order ? by_writer_[index][unit] : whole_[index];
+    if (last_writer && (last_wave || !(keeps_whole_ || in_order))) {
+      in_order ? finish_in_order(index) : reduce(index);
       if (last_wave) add_squares(index);
-      in_flight_.push_back(std::exchange(whole, {}));
-    } else if (job_.strategy.offload_optimizer) {
-      in_flight_.push_back(whole);
-      whole = copy_across(draft_.plan, "park gradient of " + bucket.name, Purpose::gradients, whole);
+      in_flight_.push_back(std::exchange(sum, {}));
+    } else if (job_.strategy.offload_optimizer && !last_wave && (last_writer || in_order)) {
+      in_flight_.push_back(sum);
+      sum = copy_across(draft_.plan, "park gradient of " + bucket.name, Purpose::gradients, sum);
     }
   }
   if (unit == 0) in_flight_.insert(in_flight_.end(), {std::exchange(outgoing_, {}), std::exchange(incoming_, {})});
@@ -79,6 +98,23 @@ void Gradients::reduce(int bucket) {
   }
   if (job_.strategy.offload_optimizer) return optimizer_.accumulate_on_host(layout.name, owned, sum);
   owned = sum;
+}
+
+void Gradients::finish_in_order(int bucket) {
+  Plan& plan = draft_.plan;
+  const Bucket& layout = job_.layout.buckets[bucket];
+  Region sum = by_writer_[bucket].at(layout.first_unit);
+  for (const Region& term : by_writer_[bucket] | std::views::values) {
+    if (term != sum) add_to(plan, "add tied gradient of " + layout.name, Stream::comm, sum, term);
+  }
+  if (job_.strategy.stage == 0 && job_.ranks > 1) {
+    const Region part =
+        std::exchange(sum, plan.buffer(Space::device, Purpose::gradients, DType::fp32, layout.elements));
+    draft_.all_gather("gather gradient of " + layout.name, sum, part);
+    in_flight_.push_back(sum);
+  }
+  if (job_.strategy.offload_optimizer) return optimizer_.accumulate_on_host(layout.name, owned_[bucket], sum);
+  owned_[bucket] = sum;
 }
 
 // A reduce-scatter as an all-to-all and a local sum. Each term is rounded once, the owner's too, and all are
@@ -111,7 +147,7 @@ void Gradients::exchange(const Bucket& bucket, const Region& sum, const Region& 
                 }
                 const Tensor parts = launch[incoming].reshaped(ranks, count);
                 const int rank = launch.communicator.rank();
-                launch.communicator.all_to_all(parts, terms);
+                if (ranks > 1) launch.communicator.all_to_all(parts, terms);
                 launch.kernels.sum_parts(launch[target], parts, terms.row_range(rank, 1), rank, accumulate);
               }});
   });
@@ -122,17 +158,18 @@ void Gradients::add_squares(int bucket) {
   const Region shard = job_.strategy.stage == 0 ? draft_.own_part(owned_[bucket]) : owned_[bucket];
   if (shard.space == Space::host && !host_squares_) {
     host_squares_ =
-        zeroed_buffer(draft_.plan, "clear norm", Space::host, Purpose::workspace, DType::byte, sizeof(double));
+        zeroed_buffer(draft_.plan, "clear norm", Space::host, Purpose::workspace, DType::byte, sizeof(ExactSum));
   }
   const Region total = shard.space == Space::host ? host_squares_ : squares_;
-  draft_.plan.add(
-      {.name = "norm of " + job_.layout.buckets[bucket].name,
-       // On the stream that finished the sum, so that backward does not wait for it.
-       .stream = shard.space == Space::device && job_.ranks > 1 ? Stream::comm : home_stream(shard.space),
-       .reads = {shard, total},
-       .writes = {total},
-       .cost = {.bytes = shard.bytes()},
-       .call = [=](const Launch& launch) { launch.kernels.add_squares(launch[total].row<double>(), launch[shard]); }});
+  draft_.plan.add({.name = "norm of " + job_.layout.buckets[bucket].name,
+                   // On the stream that finished the sum, so that backward does not wait for it.
+                   .stream = shard.space == Space::device && job_.ranks > 1 ? Stream::comm : home_stream(shard.space),
+                   .reads = {shard, total},
+                   .writes = {total},
+                   .cost = {.bytes = shard.bytes()},
+                   .call = [=](const Launch& launch) {
+                     launch.kernels.add_squares(launch[total].row<ExactSum>(), launch[shard]);
+                   }});
 }
 
 void Gradients::complete_squares() {

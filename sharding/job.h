@@ -30,7 +30,7 @@ struct Job : Setting {
       : Setting(setting),
         model(its_model),
         strategy(std::move(its_strategy)),
-        layout(lay_out(model, ranks, strategy.tensor_fusion)) {}
+        layout(lay_out(model, ranks, strategy.tensor_fusion, strategy.reproducible)) {}
   Job(const Job&) = delete;
   Job& operator=(const Job&) = delete;
 

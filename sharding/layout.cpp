@@ -5,7 +5,7 @@
 namespace shardwise {
 namespace {
 
-constexpr int64_t aligned_elements = 64;  // at least 128 bytes, for every tensor and shard
+constexpr int64_t aligned_elements = sum_block;  // at least 128 bytes, for every tensor and shard
 
 // Below this size a collective's time is mostly latency.
 constexpr int64_t shared_bucket_elements = int64_t{1} << 20;
@@ -18,7 +18,12 @@ struct Group {
 };
 
 // A tied weight goes with the first unit that uses it.
-std::vector<Group> groups_by_first_use(const Model& model, bool fusion) {
+std::vector<Group> groups_by_first_use(const Model& model, bool fusion, bool apart) {
+  std::vector<int> users(model.parameters.size());
+  for (const auto& unit : model.units) {
+    for (const int index : unit->traits().parameters) ++users.at(index);
+  }
+  const auto stands_alone = [&](int index) { return !fusion || (apart && users[index] > 1); };
   std::vector<Group> groups;
   std::vector<bool> seen(model.parameters.size());
   for (int unit = 0; unit < std::ssize(model.units); ++unit) {
@@ -27,8 +32,9 @@ std::vector<Group> groups_by_first_use(const Model& model, bool fusion) {
       if (seen.at(index)) continue;
       seen[index] = true;
       const Parameter& parameter = model.parameters[index];
-      if (!fusion || groups.empty() || groups.back().first_unit != unit) {
-        groups.push_back({.name = fusion ? traits.name : parameter.name, .first_unit = unit});
+      if (stands_alone(index) || groups.empty() || groups.back().first_unit != unit ||
+          stands_alone(groups.back().parameters.back())) {
+        groups.push_back({.name = stands_alone(index) ? parameter.name : traits.name, .first_unit = unit});
       }
       groups.back().parameters.push_back(index);
       groups.back().elements += parameter.elements();
@@ -73,9 +79,9 @@ Bucket bucket_of(Group group, const Model& model, int ranks) {
 
 }  // namespace
 
-Layout lay_out(const Model& model, int ranks, bool fusion) {
-  std::vector<Group> groups = groups_by_first_use(model, fusion);
-  if (fusion) groups = with_small_groups_joined(groups, model.parameter_count());
+Layout lay_out(const Model& model, int ranks, bool fusion, bool apart) {
+  std::vector<Group> groups = groups_by_first_use(model, fusion, apart);
+  if (fusion && !apart) groups = with_small_groups_joined(groups, model.parameter_count());
 
   Layout layout;
   std::vector<std::pair<int, int64_t>> homes(model.parameters.size());  // bucket and offset

@@ -55,6 +55,7 @@ struct Layout {
 };
 
 // With fusion, a bucket holds the parameters of one unit, or of several small ones. Without, it holds one tensor.
-Layout lay_out(const Model& model, int ranks, bool fusion);
+// `apart` keeps units and tied weights out of each other's buckets, so that a backward pass fills whole ones.
+Layout lay_out(const Model& model, int ranks, bool fusion, bool apart = false);
 
 }  // namespace shardwise

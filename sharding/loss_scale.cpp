@@ -6,21 +6,21 @@ namespace shardwise {
 
 void LossScaler::after_clean_step() {
   if (!settings_.dynamic) return;
-  const bool doubles = clean_steps_ > 0 && clean_steps_ % settings_.window == 0;
-  ++clean_steps_;
-  if (doubles) scale_ *= 2;
-  if (doubles || settings_.consecutive_hysteresis) patience_ = settings_.hysteresis;
+  const bool doubles = state_.clean_steps > 0 && state_.clean_steps % settings_.window == 0;
+  ++state_.clean_steps;
+  if (doubles) state_.scale *= 2;
+  if (doubles || settings_.consecutive_hysteresis) state_.patience = settings_.hysteresis;
 }
 
 bool LossScaler::after_overflow() {
   if (!settings_.dynamic) return true;
-  clean_steps_ = 0;
-  if (patience_ > 1) {
-    --patience_;
+  state_.clean_steps = 0;
+  if (state_.patience > 1) {
+    --state_.patience;
     return true;
   }
-  if (scale_ <= settings_.minimum) return false;
-  scale_ = std::max(scale_ / 2, settings_.minimum);
+  if (state_.scale <= settings_.minimum) return false;
+  state_.scale = std::max(state_.scale / 2, settings_.minimum);
   return true;
 }
 

@@ -2,6 +2,7 @@
 #pragma once
 
 #include <cstdint>
+#include <optional>
 
 namespace shardwise {
 
@@ -16,10 +17,19 @@ struct LossScaling {
 
 class LossScaler {
  public:
-  explicit LossScaler(const LossScaling& settings)
-      : settings_(settings), scale_(settings.initial), patience_(settings.hysteresis) {}
+  struct State {
+    double scale = 1;
+    int64_t patience = 0;  // overflows left before it halves
+    int64_t clean_steps = 0;
+  };
 
-  double scale() const { return scale_; }
+  // Only a dynamic scale has a state to go on from.
+  explicit LossScaler(const LossScaling& settings, const std::optional<State>& state = {})
+      : settings_(settings),
+        state_(settings.dynamic && state ? *state : State{settings.initial, settings.hysteresis}) {}
+
+  double scale() const { return state_.scale; }
+  std::optional<State> state() const { return settings_.dynamic ? std::optional(state_) : std::nullopt; }
 
   void after_clean_step();
   // False if the scale should fall and is at its minimum.
@@ -27,9 +37,7 @@ class LossScaler {
 
  private:
   LossScaling settings_;
-  double scale_;
-  int64_t patience_;
-  int64_t clean_steps_ = 0;
+  State state_;
 };
 
 }  // namespace shardwise

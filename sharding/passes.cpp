@@ -45,7 +45,7 @@ struct PassCall {
               .output = activation(output),
               .output_gradient = activation(output_gradient),
               .input_gradient = activation(input_gradient),
-              .loss = launch[loss].row<double>(),
+              .loss = launch[loss].row<ExactSum>(),
               .loss_weight = step.loss_weight};
     launch.kernels.use_workspace(launch[workspace]);
     const Unit& unit = *job->model.units[visit.unit];

@@ -34,7 +34,7 @@ struct UnitMemory {
   std::vector<Region> gradients{};
 };
 
-// `loss` is the double that the last unit adds to.
+// `loss` is the ExactSum that the last unit adds to.
 void write_pass(Draft& draft, const Visit& visit, const UnitMemory& memory, const Region& loss, Trail& trail);
 
 }  // namespace shardwise

@@ -71,11 +71,13 @@ void forward(Draft& draft, const Visit& visit, const UnitMemory& memory, const R
   }
 }
 
-void backward(Draft& draft, const Visit& visit, const UnitMemory& memory, const Region& loss, Wave& wave) {
+void backward(Draft& draft, const Visit& visit, UnitMemory memory, Gradients& gradients, const Region& loss,
+              Wave& wave) {
   const auto fetch = [&](Region& input) {
     if (input.space == Space::host) input = copy_across(draft.plan, "fetch block input", Purpose::activations, input);
   };
   for (size_t index = 0; index < wave.size(); ++index) {
+    memory.gradients = gradients.open(visit.unit);
     // The next pass's input comes back during this one.
     if (index + 1 < wave.size()) {
       fetch(wave[index + 1].unit_inputs[visit.unit]);
@@ -83,6 +85,7 @@ void backward(Draft& draft, const Visit& visit, const UnitMemory& memory, const 
       fetch(wave.front().unit_inputs[visit.unit - 1]);
     }
     write_pass(draft, visit, memory, loss, wave[index]);
+    gradients.after_pass(visit.unit);
   }
 }
 
@@ -94,8 +97,8 @@ class Tally {
         all_(zeroed_buffer(draft.plan, "clear totals", Space::device, Purpose::workspace, DType::byte,
                            draft.job.ranks * static_cast<int64_t>(sizeof(Totals)))) {}
 
-  Region loss() const { return draft_.own_part(all_).slice(offsetof(Totals, loss), sizeof(double)); }
-  Region squares() const { return draft_.own_part(all_).slice(offsetof(Totals, squares), sizeof(double)); }
+  Region loss() const { return draft_.own_part(all_).slice(offsetof(Totals, loss), sizeof(ExactSum)); }
+  Region squares() const { return draft_.own_part(all_).slice(offsetof(Totals, squares), sizeof(ExactSum)); }
 
   // Every rank reaches the same verdict from the same numbers. Its copy on the host is the plan's result.
   Region judge() {
@@ -134,15 +137,13 @@ Plan training_plan(const Job& job) {
   for (int64_t index = 0; index < waves; ++index) {
     Wave wave = std::exchange(next, {});
     for (const Visit& visit : route) {
-      UnitMemory memory{.weights = gathers.next()};
+      const UnitMemory memory{.weights = gathers.next()};
       if (visit.unit == last_unit(job)) next = bring_wave(draft, index + 1);
       if (visit.phase == Phase::forward) {
         forward(draft, visit, memory, tally.loss(), wave);
         gradients.outlast_transfers();
       } else {
-        memory.gradients = gradients.open(visit.unit);
-        backward(draft, visit, memory, tally.loss(), wave);
-        gradients.outlast_transfers();
+        backward(draft, visit, memory, gradients, tally.loss(), wave);
         gradients.close(visit.unit, /*last_wave=*/index + 1 == waves);
       }
     }

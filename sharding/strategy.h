@@ -19,6 +19,7 @@ struct Strategy {
   int64_t accumulation = 1;     // micro-batches per rank and step
   int64_t wave = 1;             // micro-batches that pass through a unit before the next unit is gathered
 
+  bool reproducible = false;  // the same bits whatever else stands here, at one micro-batch size
   bool tensor_fusion = true;
   bool offload_optimizer = false;
   bool offload_parameters = false;  // at stage 3

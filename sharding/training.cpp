@@ -28,9 +28,15 @@ AdamStep adam_step(const TrainingSettings& settings, int64_t update) {
 // Moves the loss scale, and ends a run that only skips.
 class OverflowWatch {
  public:
-  explicit OverflowWatch(const TrainingSettings& settings) : settings_(settings), scaler_(settings.loss_scaling) {}
+  OverflowWatch(const TrainingSettings& settings, const TrainingState& start)
+      : settings_(settings), scaler_(settings.loss_scaling, start.loss_scale), in_a_row_(start.skipped_in_a_row) {}
 
   double loss_scale() const { return scaler_.scale(); }
+
+  void note_in(TrainingState& state) const {
+    state.skipped_in_a_row = in_a_row_;
+    state.loss_scale = scaler_.state();
+  }
 
   void observe(int64_t step, const Outcome& outcome) {
     if (outcome.targets == 0) return;  // says nothing of the scale
@@ -61,52 +67,112 @@ class OverflowWatch {
 
   const TrainingSettings& settings_;
   LossScaler scaler_;
-  int64_t in_a_row_ = 0;
+  int64_t in_a_row_;
 };
+
+// Saves when it is time on any rank, and knows whether any has been asked to stop.
+class Keeper {
+ public:
+  Keeper(Engine& engine, const Continuity& continuity)
+      : engine_(engine), continuity_(continuity), saved_step_(continuity.start.step) {}
+
+  bool stopping() const { return need_ == Need::stop; }
+
+  // Every rank calls it while no collective is under way. True if there is something to save.
+  bool is_due(const TrainingState& state, bool last) {
+    if (!continuity_.save) return false;
+    const std::chrono::duration<double, std::ratio<60>> minutes = Clock::now() - saved_at_;
+    const int64_t every = continuity_.save_steps;
+    const bool by_time = continuity_.save_minutes > 0 && minutes.count() >= continuity_.save_minutes;
+    const Need own = continuity_.stop_requested() ? Need::stop : (by_time ? Need::save : Need::nothing);
+    need_ = static_cast<Need>(largest_over_ranks(engine_.communicator(), static_cast<int64_t>(own)));
+    const bool by_step = last ? every > 0 || continuity_.save_minutes > 0 : every > 0 && state.step % every == 0;
+    return state.step != saved_step_ && (need_ != Need::nothing || by_step);
+  }
+
+  void save(const TrainingState& state) {
+    continuity_.save(state);
+    saved_step_ = state.step;
+    saved_at_ = Clock::now();
+  }
+
+ private:
+  enum class Need : uint8_t { nothing, save, stop };
+
+  Engine& engine_;
+  const Continuity& continuity_;
+  int64_t saved_step_;
+  Clock::time_point saved_at_ = Clock::now();
+  Need need_ = Need::nothing;
+};
+
+// A request to stop cuts it short, and the run makes it again when it goes on.
+void evaluate(Engine& engine, const Samples& held_out, const TrainingState& state, const Observer& observer,
+              Keeper& keeper) {
+  struct CutShort {};
+  try {
+    const Outcome outcome = engine.evaluate(held_out, [&](int64_t done, int64_t samples) {
+      if (observer.while_evaluating) observer.while_evaluating(done, samples);
+      if (done < samples) keeper.is_due(state, /*last=*/false);
+      if (keeper.stopping()) throw CutShort{};
+    });
+    observer.on_evaluation(state.step, outcome.loss);
+  } catch (const CutShort&) {
+    if (keeper.is_due(state, /*last=*/false)) keeper.save(state);
+  }
+}
 
 }  // namespace
 
 TrainingTotals train(Engine& engine, const Samples& run, const Samples* held_out, const TrainingSettings& settings,
-                     const Observer& observer) {
+                     const Observer& observer, const Continuity& continuity) {
   const int64_t batch_size = engine.job().batch_size();
-  TrainingTotals totals{.steps = divide_up(run.count(), batch_size)};
-  OverflowWatch watch(settings);
+  TrainingTotals totals{.reached = continuity.start};
+  TrainingState& state = totals.reached;
+  OverflowWatch watch(settings, state);
+  Keeper keeper(engine, continuity);
+  const auto evaluates = [&] {
+    const bool by_step =
+        state.step == 0 ? settings.eval_on_start : settings.eval_steps > 0 && state.step % settings.eval_steps == 0;
+    return held_out != nullptr && (by_step || state.samples >= run.count());
+  };
+  if (evaluates() && !continuity.start_is_evaluated) evaluate(engine, *held_out, state, observer, keeper);
+
   double all_seconds = 0;
   int64_t all_tokens = 0;
-  const auto evaluate = [&](int64_t step) {
-    observer.on_evaluation(step, engine.evaluate(*held_out, observer.while_evaluating).loss);
-  };
-  if (held_out != nullptr && settings.eval_on_start) evaluate(0);
-
   // A step's outcome comes before its update has finished, so each step is timed from the outcome before it.
   auto since = Clock::now();
-  for (int64_t step = 1; step <= totals.steps; ++step) {
-    const int64_t first = (step - 1) * batch_size;
-    const Update update{adam_step(settings, totals.updates + 1), settings.clip_norm, watch.loss_scale(), settings.seed};
-    const bool evaluates =
-        held_out != nullptr && (step == totals.steps || (settings.eval_steps > 0 && step % settings.eval_steps == 0));
-
-    const Outcome outcome = engine.train({run, first, std::min(batch_size, run.count() - first)}, update);
+  while (state.samples < run.count() && !keeper.stopping()) {
+    const Update update{adam_step(settings, state.updates + 1), settings.clip_norm, watch.loss_scale(), settings.seed};
+    const Batch batch{run, state.samples, std::min(batch_size, run.count() - state.samples)};
+    const Outcome outcome = engine.train(batch, update);
     const auto now = Clock::now();
     const double seconds = std::chrono::duration<double>(now - std::exchange(since, now)).count();
+    ++state.step;
+    state.samples += batch.count;
+    state.updates += outcome.skipped ? 0 : 1;
     totals.traffic = outcome.traffic;
-    totals.updates += outcome.skipped ? 0 : 1;
     all_seconds += seconds;
     all_tokens += outcome.tokens;
-    observer.on_step({step, outcome, update.adam.rate, update.loss_scale, seconds});
-    watch.observe(step, outcome);
+    observer.on_step({state.step, outcome, update.adam.rate, update.loss_scale, seconds});
+    watch.observe(state.step, outcome);
+    watch.note_in(state);
 
-    if (evaluates) {
-      engine.finish();
-      const auto paused = Clock::now();
-      evaluate(step);
-      since += Clock::now() - paused;
-    }
+    const bool saves = keeper.is_due(state, /*last=*/state.samples == run.count());
+    if (!saves && !evaluates()) continue;
+    engine.finish();
+    const auto paused = Clock::now();
+    if (saves) keeper.save(state);  // first, since an evaluation may be long
+    if (evaluates() && !keeper.stopping()) evaluate(engine, *held_out, state, observer, keeper);
+    since += Clock::now() - paused;
   }
   engine.finish();
   all_seconds += std::chrono::duration<double>(Clock::now() - since).count();
+  totals.steps = state.step - continuity.start.step;
+  totals.updates = state.updates - continuity.start.updates;
   totals.tokens_per_second = static_cast<double>(all_tokens) / all_seconds;
-  watch.check_end(totals.steps, totals.updates);
+  totals.stopped = keeper.stopping();
+  if (!totals.stopped) watch.check_end(state.step, state.updates);
   return totals;
 }
 

@@ -1,4 +1,4 @@
-// The training loop: steps, their learning rate and loss scale, and the evaluations between them.
+// The training loop: steps, their learning rate and loss scale, and the evaluations and saves between them.
 #pragma once
 
 #include <cstdint>
@@ -45,16 +45,37 @@ struct Observer {
   EvaluationProgress while_evaluating{};
 };
 
-struct TrainingTotals {
-  int64_t steps = 0;
-  int64_t updates = 0;  // steps that were not skipped
-  Traffic traffic{};    // of one step, as the communicator counted it
-  double tokens_per_second = 0;
+// With the engine's state, all that a run's further steps depend on. Random numbers follow from the place of a sample.
+struct TrainingState {
+  int64_t step = 0;
+  int64_t updates = 0;  // steps that were not skipped: Adam's count, and the schedule's
+  int64_t samples = 0;  // places of the run that have been used
+  int64_t skipped_in_a_row = 0;
+  std::optional<LossScaler::State> loss_scale{};
 };
 
-// Trains on `run` from its first sample to its last; the last step may be short. `held_out` may be null.
+// Where a run starts, and when it saves and stops.
+struct Continuity {
+  TrainingState start{};
+  bool start_is_evaluated = false;
+  std::function<void(const TrainingState&)> save{};  // called on every rank; without it, the rest has no effect
+  int64_t save_steps = 0;                            // and the last; 0: neither
+  double save_minutes = 0;                           // since the last save; 0: off
+  std::function<bool()> stop_requested = [] { return false; };  // on any one rank
+};
+
+struct TrainingTotals {
+  int64_t steps = 0;    // of this call
+  int64_t updates = 0;  // likewise
+  Traffic traffic{};    // of one step, as the communicator counted it
+  double tokens_per_second = 0;
+  TrainingState reached{};
+  bool stopped = false;  // on request, and saved
+};
+
+// Trains on `run` up to its last sample; the last step may be short. `held_out` may be null.
 // Throws SharedError when skipped steps show that the run cannot go on.
 TrainingTotals train(Engine& engine, const Samples& run, const Samples* held_out, const TrainingSettings& settings,
-                     const Observer& observer);
+                     const Observer& observer, const Continuity& continuity = {});
 
 }  // namespace shardwise

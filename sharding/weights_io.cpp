@@ -1,6 +1,7 @@
 #include "sharding/weights_io.h"
 
 #include <algorithm>
+#include <optional>
 
 #include "offload/transfer.h"
 #include "sharding/draft.h"
@@ -11,7 +12,18 @@ namespace {
 // Shorter than a step's slices: these are not timed, and their staging counts in every job's host arena.
 int64_t slice_of(const Job& job) { return divide_up(job.strategy.slice, 8); }
 
-void read_values(Plan& plan, const Bucket& bucket, int64_t first, const Region& values) {
+// A plan's argument is one source or sink, or with a `kind`, one for each kind of state.
+template <class Call>
+const Call& call_for(const Launch& launch, std::optional<size_t> kind) {
+  return kind ? launch.arguments<std::array<Call, state_kinds>>().at(*kind) : launch.arguments<Call>();
+}
+
+std::array<Region, state_kinds> state_of(const OptimizerShare& share) {
+  return {share.master, share.first_moment, share.second_moment};
+}
+
+void read_values(Plan& plan, const Bucket& bucket, int64_t first, const Region& values,
+                 std::optional<size_t> kind = {}) {
   plan.add({.name = "read " + bucket.name,
             .stream = Stream::host,
             .writes = {values},
@@ -19,13 +31,14 @@ void read_values(Plan& plan, const Bucket& bucket, int64_t first, const Region& 
               const std::span all(launch[values].row<float>(), values.count);
               std::ranges::fill(all, 0);  // the padding
               bucket.for_runs(first, values.count, [&](int parameter, int64_t element, int64_t offset, int64_t count) {
-                launch.arguments<WeightSource>()(parameter, element, all.subspan(offset, count));
+                call_for<WeightSource>(launch, kind)(parameter, element, all.subspan(offset, count));
               });
             }});
 }
 
 // `values` has `parts` equal parts, one from each shard, that start at element `first` of their shards.
-void write_values(Plan& plan, const Bucket& bucket, int64_t first, int64_t parts, const Region& values) {
+void write_values(Plan& plan, const Bucket& bucket, int64_t first, int64_t parts, const Region& values,
+                  std::optional<size_t> kind = {}) {
   plan.add({.name = "write " + bucket.name,
             .stream = Stream::host,
             .reads = {values},
@@ -35,7 +48,7 @@ void write_values(Plan& plan, const Bucket& bucket, int64_t first, int64_t parts
                 bucket.for_runs(part * bucket.shard + first, rows.columns,
                                 [&](int parameter, int64_t element, int64_t offset, int64_t count) {
                                   const std::span run(rows.row<const float>(part) + offset, count);
-                                  launch.arguments<WeightSink>()(parameter, element, run);
+                                  call_for<WeightSink>(launch, kind)(parameter, element, run);
                                 });
               }
             }});
@@ -73,6 +86,41 @@ Plan load_plan(const Job& job) {
     }
   }
   return std::move(plan);
+}
+
+Plan load_moments_plan(const Job& job) {
+  Draft draft(job);
+  Staging on_host(draft.plan, Space::host, Purpose::workspace);
+  for (size_t index = 0; index < draft.buckets.size(); ++index) {
+    const Bucket& bucket = job.layout.buckets[index];
+    for (size_t kind = 1; kind < state_kinds; ++kind) {
+      const Region moment = state_of(draft.buckets[index].owned).at(kind);
+      for_slices(moment.count, slice_of(job), [&](int64_t first, int64_t count) {
+        const Region values = on_host.next(DType::fp32, count);
+        read_values(draft.plan, bucket, draft.buckets[index].first_owned + first, values, kind);
+        copy(draft.plan, "load moment of " + bucket.name, moment.slice(first, count), values);
+      });
+    }
+  }
+  return std::move(draft.plan);
+}
+
+Plan save_state_plan(const Job& job) {
+  Draft draft(job);
+  Staging on_host(draft.plan, Space::host, Purpose::workspace);
+  for (size_t index = 0; index < draft.buckets.size(); ++index) {
+    const Bucket& bucket = job.layout.buckets[index];
+    for (size_t kind = 0; kind < state_kinds; ++kind) {
+      const Region held = state_of(draft.buckets[index].owned).at(kind);
+      const Region shard = job.strategy.stage == 0 ? draft.own_part(held) : held;
+      for_slices(shard.count, slice_of(job), [&](int64_t first, int64_t count) {
+        const Region values = shard.space == Space::host ? shard.slice(first, count) : on_host.next(DType::fp32, count);
+        if (shard.space == Space::device) copy(draft.plan, "fetch " + bucket.name, values, shard.slice(first, count));
+        write_values(draft.plan, bucket, job.rank * bucket.shard + first, 1, values, kind);
+      });
+    }
+  }
+  return std::move(draft.plan);
 }
 
 Plan save_plan(const Job& job) {

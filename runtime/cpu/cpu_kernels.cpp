@@ -95,14 +95,14 @@ class CpuKernels final : public Kernels {
     kernel::cross_entropy(workers_, losses, gradient, logits, targets, weight);
   }
 
-  void add_sum(double* total, const Tensor& values) override { *total += sum_all<false>(workers_, values); }
-  void add_squares(double* total, const Tensor& values) override { *total += sum_all<true>(workers_, values); }
+  void add_sum(ExactSum* total, const Tensor& values) override { *total += sum_all<false>(workers_, values); }
+  void add_squares(ExactSum* total, const Tensor& values) override { *total += sum_all<true>(workers_, values); }
   void sum_parts(const Tensor& sum, const Tensor& parts, const Tensor& own, int64_t own_row, bool accumulate) override {
     kernel::sum_parts(workers_, sum, parts, own, own_row, accumulate);
   }
 
   void judge(Verdict* verdict, std::span<const Totals> ranks, const Judging& judging) override {
-    *verdict = verdict_of(ranks.data(), ranks.size(), judging);
+    reach_verdict(*verdict, ranks.data(), ranks.size(), judging);
   }
 
   void adamw(const AdamSlice& slice, const AdamStep& step, const Verdict* verdict) override {

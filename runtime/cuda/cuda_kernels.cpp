@@ -97,8 +97,8 @@ class CudaKernels final : public Kernels {
     cuda::cross_entropy(queue_, losses, gradient, logits, targets, weight);
   }
 
-  void add_sum(double* total, const Tensor& values) override { add_powers(queue_, total, values, /*squared=*/false); }
-  void add_squares(double* total, const Tensor& values) override {
+  void add_sum(ExactSum* total, const Tensor& values) override { add_powers(queue_, total, values, /*squared=*/false); }
+  void add_squares(ExactSum* total, const Tensor& values) override {
     add_powers(queue_, total, values, /*squared=*/true);
   }
   void sum_parts(const Tensor& sum, const Tensor& parts, const Tensor& own, int64_t own_row, bool accumulate) override {

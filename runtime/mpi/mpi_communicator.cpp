@@ -6,11 +6,11 @@
 #include <chrono>
 #include <cstdlib>
 #include <cstring>
-#include <numeric>
 #include <thread>
 
 #include "runtime/error.h"
 #include "runtime/file.h"
+#include "runtime/text.h"
 
 namespace shardwise {
 namespace {
@@ -19,7 +19,9 @@ using namespace std::chrono_literals;
 
 // MPI's own waits spin, and would take half of a core that computes. This one sleeps while nothing moves.
 // Data moves only inside MPI calls, so a call that took long has made progress and is repeated at once.
-void wait_politely(std::vector<MPI_Request>& requests) {
+// False if the requests are not done within `patience`.
+bool wait_politely(std::vector<MPI_Request>& requests, std::chrono::duration<double> patience) {
+  const auto began = std::chrono::steady_clock::now();
   constexpr auto sign_of_progress = 4us;
   constexpr auto longest_nap = 400us;
   constexpr int eager_polls = 16;
@@ -28,7 +30,8 @@ void wait_politely(std::vector<MPI_Request>& requests) {
     const auto start = std::chrono::steady_clock::now();
     int done = 0;
     MPI_Testall(static_cast<int>(requests.size()), requests.data(), &done, MPI_STATUSES_IGNORE);
-    if (done != 0) break;
+    if (done != 0) return true;
+    if (start - began > patience) return false;
     const bool after_nap = idle_polls > eager_polls;  // a call with cold caches is slow without moving anything
     if (std::chrono::steady_clock::now() - start > sign_of_progress * (after_nap ? 8 : 1)) {
       idle_polls = 0;
@@ -38,7 +41,6 @@ void wait_politely(std::vector<MPI_Request>& requests) {
       nap = std::min(2 * nap, longest_nap);
     }
   }
-  requests.clear();
 }
 
 // MPI's default error handler ends the job, so no call's status is looked at.
@@ -74,39 +76,27 @@ class MpiCommunicator final : public Communicator {
   }
 
   void all_to_all(const Tensor& incoming, const Tensor& outgoing) override {
-    int64_t sent = 0;
-    const std::vector<MessagePiece> pieces = message_pieces(outgoing.columns * size_of(outgoing.type));
-    // Each rank starts with its own neighbour, so that no rank is everybody's first.
-    for (int distance = 1; distance < ranks_; ++distance) {
-      const int from = (rank_ + ranks_ - distance) % ranks_;
-      const int to = (rank_ + distance) % ranks_;
-      for (const auto [offset, bytes] : pieces) {
-        MPI_Irecv(incoming.row(from) + offset, bytes, MPI_BYTE, from, 0, MPI_COMM_WORLD, &requests_.emplace_back());
-        MPI_Isend(outgoing.row(to) + offset, bytes, MPI_BYTE, to, 0, MPI_COMM_WORLD, &requests_.emplace_back());
-        sent += bytes;
-      }
-    }
-    wait_politely(requests_);
-    count_collective(sent);
+    const int64_t bytes = outgoing.columns * size_of(outgoing.type);
+    exchange([&](int from) { return std::span(incoming.row(from), bytes); },
+             [&](int to) { return std::span(outgoing.row(to), bytes); });
+    count_collective((ranks_ - 1) * bytes);
   }
 
   std::vector<std::string> share(const std::string& text) override {
-    const int length = static_cast<int>(text.size());
-    std::vector<int> lengths(ranks_);
-    MPI_Iallgather(&length, 1, MPI_INT, lengths.data(), 1, MPI_INT, MPI_COMM_WORLD, &requests_.emplace_back());
-    wait_politely(requests_);
-
-    std::vector<int> offsets(ranks_);
-    std::exclusive_scan(lengths.begin(), lengths.end(), offsets.begin(), 0);
-    std::string joined(offsets.back() + lengths.back(), '\0');
-    MPI_Iallgatherv(text.data(), length, MPI_CHAR, joined.data(), lengths.data(), offsets.data(), MPI_CHAR,
-                    MPI_COMM_WORLD, &requests_.emplace_back());
-    wait_politely(requests_);
-
-    std::vector<std::string> texts(ranks_);
-    for (int other = 0; other < ranks_; ++other) texts[other] = joined.substr(offsets[other], lengths[other]);
-    return texts;
+    // Members, since a request that has timed out still points to them.
+    if (!stall_.empty()) throw std::runtime_error(stall_);
+    lengths_.assign(ranks_, text.size());
+    exchange([&](int from) { return std::as_writable_bytes(std::span(&lengths_[from], 1)); },
+             [&](int /*to*/) { return std::as_bytes(std::span(&lengths_[rank_], 1)); });
+    texts_.assign(ranks_, "");
+    for (int other = 0; other < ranks_; ++other)
+      texts_[other] = other == rank_ ? text : std::string(lengths_[other], '\0');
+    exchange([&](int from) { return std::as_writable_bytes(std::span(texts_[from])); },
+             [&](int /*to*/) { return std::as_bytes(std::span(texts_[rank_])); });
+    return texts_;
   }
+
+  void set_patience(std::chrono::duration<double> patience) override { patience_ = patience; }
 
   [[noreturn]] void abort(int status) override {
     MPI_Abort(MPI_COMM_WORLD, status);
@@ -114,10 +104,50 @@ class MpiCommunicator final : public Communicator {
   }
 
  private:
+  // Between each pair of ranks directly, so that it is known who has not answered.
+  template <class Incoming, class Outgoing>
+  void exchange(const Incoming& incoming, const Outgoing& outgoing) {
+    requests_.clear();
+    peers_.clear();
+    // Each rank starts with its own neighbour, so that no rank is everybody's first.
+    for (int distance = 1; distance < ranks_; ++distance) {
+      const int from = (rank_ + ranks_ - distance) % ranks_;
+      const int to = (rank_ + distance) % ranks_;
+      for (const auto [offset, bytes] : message_pieces(std::ssize(incoming(from)))) {
+        MPI_Irecv(incoming(from).data() + offset, bytes, MPI_BYTE, from, 0, MPI_COMM_WORLD, &requests_.emplace_back());
+        peers_.push_back(from);
+      }
+      for (const auto [offset, bytes] : message_pieces(std::ssize(outgoing(to)))) {
+        MPI_Isend(outgoing(to).data() + offset, bytes, MPI_BYTE, to, 0, MPI_COMM_WORLD, &requests_.emplace_back());
+        peers_.push_back(to);
+      }
+    }
+    if (!wait_politely(requests_, patience_)) give_up();
+  }
+
+  [[noreturn]] void give_up() {
+    std::vector<std::string> silent;
+    for (size_t index = 0; index < requests_.size() && silent.size() < 8; ++index) {
+      int done = 0;
+      MPI_Test(&requests_[index], &done, MPI_STATUS_IGNORE);
+      const std::string name = fmt::format("rank {}", peers_[index]);
+      if (done == 0 && std::ranges::count(silent, name) == 0) silent.push_back(name);
+    }
+    stall_ =
+        fmt::format("no answer from {} in {:g} s (stall_timeout). The same command resumes from the newest checkpoint.",
+                    silent.empty() ? "another rank" : listed(silent), patience_.count());
+    throw std::runtime_error(stall_);
+  }
+
   int rank_ = 0;
   int ranks_ = 1;
   std::vector<int> neighbours_;
   std::vector<MPI_Request> requests_;
+  std::vector<int> peers_;  // by request
+  std::vector<size_t> lengths_;
+  std::vector<std::string> texts_;
+  std::chrono::duration<double> patience_ = std::chrono::duration<double>::max();
+  std::string stall_;
 };
 
 // The variable by which a launcher says that it started several tasks, if any does.

@@ -27,6 +27,7 @@ GPT2: Config = {
     "gradient_accumulation_steps": 2,
     "optimizer": {"type": "AdamW", "params": {"lr": 1e-4, "weight_decay": 0.01}},
     "zero_optimization": {"stage": 3},
+    "device": "cpu",
 }
 
 
@@ -61,7 +62,7 @@ def measure(command: str, settings: dict[str, Any], steps: int, ranks: int = RAN
         ids = random.Random(0).choices(range(VOCABULARY), k=4 * steps * 1024 + 1)
         (folder / "ids.bin").write_bytes(b"".join(value.to_bytes(2, "little") for value in ids))
         paths = {f"data.{command}": str(folder / "ids.bin"), "output_dir": name}
-        assignments = {**paths, "max_steps": steps + 1, "save_dtype": "bf16", **settings}
+        assignments = {**paths, "max_steps": steps + 1, "save_steps": 0, "save_dtype": "bf16", **settings}
         shardwise(command, GPT2, *(f"--set={key}={json.dumps(v)}" for key, v in assignments.items()), ranks=ranks)
         summary = json.loads((folder / ("summary.json" if command == "train" else "eval.json")).read_text())
         speeds = [summary["measured"]["tokens_per_s"]]

@@ -175,7 +175,7 @@ TEST_CASE("F26: keys that clash or cannot be honoured are refused") {
   check_mentions(refusal(R"({"data": {"sequence_length": 4096}})"), {"context is 2048"});
   check_mentions(refusal(R"({"scheduler": {"params": {"warmup_num_steps": 1}}})"), {"scheduler.type"});
   check_mentions(
-      refusal(R"({"optimizer": {"type": "Lamb"}, "amp": {"enabled": true}, "strategy": "auto", "save_steps": 5})"),
+      refusal(R"({"optimizer": {"type": "Lamb"}, "amp": {"enabled": true}, "strategy": "auto", "save_steps": -5})"),
       {"optimizer.type", "amp", "strategy", "save_steps"});
 }
 
@@ -247,8 +247,8 @@ TEST_CASE("F26: every key of the strategy changes the plan") {
   std::set<std::string> plans;
   for (const char* change :
        {"seed=1", "zero_optimization.stage=2", "train_micro_batch_size_per_gpu=1", "gradient_accumulation_steps=1",
-        "communication_data_type=bf16", "tensor_fusion=false", "accumulation_wave=2", "accumulation_wave=all",
-        "recompute.level=3", "recompute.no_recompute_layers=[0]", "recompute.layers=[4,4,4,4]",
+        "communication_data_type=bf16", "tensor_fusion=false", "reproducible=true", "accumulation_wave=2",
+        "accumulation_wave=all", "recompute.level=3", "recompute.no_recompute_layers=[0]", "recompute.layers=[4,4,4,4]",
         "offload_activations=true", "zero_optimization.offload_optimizer.device=cpu",
         "zero_optimization.offload_param.device=cpu", "threads=5"}) {
     const Forecast plan = forecast(

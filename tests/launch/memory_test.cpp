@@ -23,7 +23,8 @@ struct LargerModel {
   Scratch scratch;
   Path config = scratch.write("run.json", R"({
     "model": {"vocab_size": 8000, "n_positions": 64, "n_embd": 640, "n_layer": 8, "n_head": 10},
-    "data": {"train": "tied/train.bin"}, "train_batch_size": 8, "train_micro_batch_size_per_gpu": 2, "max_steps": 2, "threads": 1})");
+    "data": {"train": "tied/train.bin"}, "train_batch_size": 8, "train_micro_batch_size_per_gpu": 2, "max_steps": 2, "threads": 1,
+    "save_steps": 0})");
 };
 
 }  // namespace
@@ -50,7 +51,7 @@ TEST_CASE_METHOD(LargerModel, "F40: peak RSS is the plan's arenas and plan foret
   CHECK(foretold == summary["plan"]);
 }
 
-TEST_CASE_METHOD(LargerModel, "F38: no rank holds the whole model to load it or to save it") {
+TEST_CASE_METHOD(LargerModel, "F38: no rank holds the whole model to load or save or resume or export it") {
   const Words llama{R"(model={"model_type": "llama", "vocab_size": 16000, "hidden_size": 640, "intermediate_size": 1536,
       "num_hidden_layers": 16, "num_attention_heads": 10, "tie_word_embeddings": true})",
                     "zero_optimization.stage=3", "max_steps=1", "data.sequence_length=4"};
@@ -67,6 +68,12 @@ TEST_CASE_METHOD(LargerModel, "F38: no rank holds the whole model to load it or 
       Run(4, {"eval", bare}, llama + Words{"model.from=" + (saving.folder / "final").string()}).json("eval.json");
   CHECK(beyond_arenas(loading) < model_bytes / 4);
   CHECK(loading["measured"].at("peak_rss_bytes") < model_bytes * 3 / 4);
+  const Run resuming(4, {"train", bare},
+                     llama + Words{"resume_from_checkpoint=" + (saving.folder / "checkpoint-1").string()});
+  CHECK(beyond_arenas(resuming.json("summary.json")) < model_bytes / 4);
+  const Words little_memory{"prlimit", "--data=" + std::to_string(model_bytes / 8)};
+  CHECK(run_process(little_memory + launcher(0) + Words{"export", saving.folder / "checkpoint-1", scratch / "exported"})
+            .status == 0);
 }
 
 TEST_CASE_METHOD(LargerModel, "plan needs no data and draws bars") {

@@ -1,7 +1,7 @@
 // What a run prints and leaves in its output_dir.
 #include <sys/file.h>
 
-#include "launch/program.h"
+#include "launch/long_run.h"
 #include "runtime/cpu/cores.h"
 #include "support/catch.h"
 
@@ -9,11 +9,6 @@ namespace shardwise {
 namespace {
 
 Words tied() { return {"train", "tied/config.json"}; }
-
-std::vector<Json> without_speed(std::vector<Json> lines) {
-  for (Json& line : lines) line.erase("tokens_per_s");
-  return lines;
-}
 
 // A small fresh model on a text.
 struct TextRun {
@@ -111,8 +106,8 @@ TEST_CASE("a binding that leaves cores idle is named") {
   if (share.idle_cores == 0) CHECK(warnings("none") == 0);
 }
 
-TEST_CASE("nothing that an earlier run left is lost") {
-  const Run first(0, tied());
+TEST_CASE("without checkpoints nothing that an earlier run left is lost") {
+  const Run first(0, tied(), {"save_steps=0"});
   const std::string metrics = text_of(first.folder / "metrics.jsonl");
   const auto again = [&](const Words& more) {
     return run_process(launcher(0) + tied() + Words{"--set", "output_dir=" + first.folder.string()} + more);
@@ -165,7 +160,8 @@ TEST_CASE("fp16 finds its loss scale") {
 TEST_CASE("a write that fails ends every rank and leaves no final") {
   const Scratch scratch;
   // Rank 0 may write only small files. That would include the shared memory of MPI, so the ranks use loopback.
-  const Words settings{"--set", "output_dir=" + scratch.path().string(), "--set", "zero_optimization.stage=3"};
+  const Words settings{
+      "--set", "output_dir=" + scratch.path().string(), "--set", "zero_optimization.stage=3", "--set", "save_steps=0"};
   const Words loopback{"--mca", "btl", "self,tcp", "--mca", "btl_tcp_if_include", "lo"};
   const Exit exit = run_process(launcher_with_odd_rank("ulimit -f 40", loopback) + tied() + settings);
   CHECK(exit.status == 1);

@@ -57,11 +57,12 @@ Words launcher(int ranks, const Words& mpirun_flags) {
          mpirun_flags + Words{"-np", std::to_string(ranks), program()};
 }
 
-Words launcher_with_odd_rank(const std::string& prelude, const Words& mpirun_flags) {
-  Words command = launcher(2, mpirun_flags);
+Words launcher_with_odd_rank(const std::string& prelude, const Words& mpirun_flags, int ranks, int odd) {
+  Words command = launcher(ranks, mpirun_flags);
   command.pop_back();
   return command + Words{"sh", "-c",
-                         R"(if [ "$OMPI_COMM_WORLD_RANK" = 0 ]; then )" + prelude + R"(; fi; exec "$0" "$@")",
+                         R"(if [ "$OMPI_COMM_WORLD_RANK" = )" + std::to_string(odd) + " ]; then " + prelude +
+                             R"(; fi; exec "$0" "$@")",
                          program()};
 }
 

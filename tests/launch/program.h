@@ -20,8 +20,8 @@ struct Exit {
 Exit run_process(const Words& command);
 // The command that starts `ranks` ranks. For 0 there is no launcher.
 Words launcher(int ranks, const Words& mpirun_flags = {"--bind-to", "none"});
-// Two ranks, of which the first runs the shell commands `prelude` before the program. They may change "$@".
-Words launcher_with_odd_rank(const std::string& prelude, const Words& mpirun_flags = {});
+// Ranks of which one runs the shell commands `prelude` before the program. They may change "$@".
+Words launcher_with_odd_rank(const std::string& prelude, const Words& mpirun_flags = {}, int ranks = 2, int odd = 0);
 
 Words operator+(Words first, const Words& second);
 

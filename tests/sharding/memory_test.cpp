@@ -201,13 +201,15 @@ TEST_CASE("GPT-2 774M plans into a device arena of 1 GiB") {
 
 TEST_CASE("F40: a run reaches the end of its predicted arenas and never passes it") {
   Trial trial;
+  trial.save_steps = 1;
   std::mt19937 random(GENERATE(range(0U, 16U)));
   draw_strategy(trial, random);
   INFO(trial.describe());
   std::array<std::pair<const std::byte*, const std::byte*>, space_count> touched{};
   std::mutex mutex;
   trial.tamper = [&](Programs& programs, int rank) {
-    for (Program* program : {&programs.load, &programs.evaluate, &programs.train, &programs.save}) {
+    for (Program* program :
+         {&programs.load, &programs.evaluate, &programs.train, &programs.save, &programs.save_state}) {
       for (Op& op : program->plan.ops) {
         op.call = [&, rank, call = op.call, regions = op.writes](const Launch& launch) {
           call(launch);

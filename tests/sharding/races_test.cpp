@@ -67,7 +67,8 @@ Program with_poisoned_deaths(const Plan& plan) {
 }
 
 void disturb(Programs& programs, const std::function<std::chrono::microseconds(const Op&)>& delay_of) {
-  for (Program* program : {&programs.load, &programs.refresh, &programs.evaluate, &programs.train, &programs.save}) {
+  for (Program* program :
+       {&programs.load, &programs.refresh, &programs.evaluate, &programs.train, &programs.save, &programs.save_state}) {
     for (Op& op : program->plan.ops) {
       prepend(op, [delay = delay_of(op), poisoner = output_poisoner(op)](const Launch& launch) {
         poisoner(launch);
@@ -116,6 +117,7 @@ TEST_CASE("random delays and poisoned memory change no bit") {
   trial.strategy.type = trial.strategy.communication_type = seed % 4 < 2 ? DType::fp32 : DType::bf16;
   trial.settings.eval_steps = 2;
   draw_strategy(trial, random);
+  trial.strategy.reproducible = seed % 3 == 0;
   INFO(trial.describe());
   const Result calm = trial.run();
   trial.tamper = [seed](Programs& programs, int rank) {
@@ -126,6 +128,24 @@ TEST_CASE("random delays and poisoned memory change no bit") {
     disturb(programs, [&](const Op&) { return std::chrono::microseconds(delays() % 8 == 0 ? delays() % 1500 : 0); });
   };
   CHECK(trial.run().same_bits(calm));
+}
+
+TEST_CASE("F10: a save holds its own step however slow the copies and the writer are") {
+  Trial trial = Trial(tiny_gpt2(0.1F, 2)).on(2, GENERATE(0, 3), 2, 4);
+  trial.strategy.type = DType::bf16;
+  trial.strategy.offload_optimizer = GENERATE(false, true);
+  trial.strategy.slice = 2560;
+  std::vector<std::vector<float>> expected;
+  for (const int64_t steps : {2, 4}) {
+    trial.samples = std::make_shared<TokenRows>(4 * steps, trial.strategy.sequence_length, 1);
+    expected.push_back(trial.run().weights);
+  }
+  trial.save_steps = 2;
+  const Stream slow = GENERATE(Stream::to_host, Stream::host);
+  trial.tamper = [=](Programs& programs, int /*rank*/) {
+    disturb(programs, [=](const Op& op) { return std::chrono::microseconds(op.stream == slow ? 300 : 0); });
+  };
+  CHECK((trial.run().saved_weights == expected));
 }
 
 TEST_CASE("F7 F8 F9: one slow stream changes no bit") {

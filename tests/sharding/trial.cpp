@@ -84,8 +84,15 @@ Job Trial::job(int rank, Task task) const {
 Result Trial::run() const {
   Result result;
   std::vector<double> evaluations;
-  std::vector<std::vector<float>> weights;
-  for (const Parameter& parameter : model->parameters) weights.emplace_back(parameter.elements(), NAN);
+  std::vector<int64_t> starts{0};  // of each parameter, among all weights
+  for (const Parameter& parameter : model->parameters) starts.push_back(starts.back() + parameter.elements());
+  const auto into = [&](std::vector<float>& all) -> WeightSink {
+    return [&](int parameter, int64_t element, std::span<const float> values) {
+      std::ranges::copy(values, all.begin() + starts[parameter] + element);
+    };
+  };
+  result.weights.assign(starts.back(), NAN);
+  if (save_steps > 0) result.saved_weights.assign(samples->count() / job().batch_size() / save_steps, result.weights);
   const Observer recorder{.on_step =
                               [&](const StepReport& report) {
                                 result.losses.push_back(report.outcome.loss);
@@ -102,17 +109,21 @@ Result Trial::run() const {
     const auto device = make_test_device(threads);
     Engine engine(own, std::move(programs), *device, communicator);
     engine.load(source);
-    const TrainingTotals totals = train(engine, *samples, held_out.get(), settings, first ? recorder : Observer{});
-    engine.save([&](int parameter, int64_t element, std::span<const float> values) {
-      std::ranges::copy(values, weights[parameter].begin() + element);
-    });
+    Continuity continuity{.save_steps = save_steps};
+    if (save_steps > 0) {
+      continuity.save = [&](const TrainingState& state) {
+        const WeightSink ignored = [](int, int64_t, std::span<const float>) {};
+        engine.save_state({into(result.saved_weights.at(state.step / save_steps - 1)), ignored, ignored});
+      };
+    }
+    const TrainingTotals totals =
+        train(engine, *samples, held_out.get(), settings, first ? recorder : Observer{}, continuity);
+    engine.save(into(result.weights));
     if (!first) return;
     result.traffic = totals.traffic;
     result.optimizer_launches = device->optimizer_launches() / totals.steps;
   });
   if (!evaluations.empty()) result.losses.push_back(evaluations.back());
-  for (const std::vector<float>& values : weights)
-    result.weights.insert(result.weights.end(), values.begin(), values.end());
   return result;
 }
 

@@ -31,8 +31,9 @@ struct Result {
   std::vector<double> norms;
   std::vector<bool> skipped;
   std::vector<double> loss_scales;
-  std::vector<float> weights;  // all master weights, in the model's order
-  Traffic traffic;             // of a step, on rank 0
+  std::vector<float> weights;                     // all master weights, in the model's order
+  std::vector<std::vector<float>> saved_weights;  // likewise, at each save
+  Traffic traffic;                                // of a step, on rank 0
   int64_t optimizer_launches = 0;
 
   bool same_bits(const Result& other) const;
@@ -52,6 +53,7 @@ struct Trial {
   Strategy strategy;
   int ranks = 1;
   int threads = 1;
+  int64_t save_steps = 0;
   TrainingSettings settings;
   std::shared_ptr<const Samples> samples;  // the whole run
   std::shared_ptr<const Samples> held_out;

@@ -21,10 +21,10 @@ inline void sum_parts(Workers& workers, const Tensor& sum, const Tensor& parts, 
       const int64_t ranks = parts.rows;
       const int64_t stride = parts.stride;
       for_vectors(count, [=](int64_t i, int64_t n) {
-        Vector total = splat(0);
+        Vector total = accumulate ? load(out + i, n) : splat(0);
         for (int64_t rank = 0; rank < ranks; ++rank)
           total += load((rank == own_row ? mine : others + rank * stride) + i, n);
-        store(accumulate ? load(out + i, n) + total : total, out + i, n);
+        store(total, out + i, n);
       });
     });
   });
@@ -32,31 +32,36 @@ inline void sum_parts(Workers& workers, const Tensor& sum, const Tensor& parts, 
 
 // In double precision: the square of a scaled gradient can overflow fp32.
 template <bool squared>
-double sum_run(const float* values, int64_t length) {
+HWY_INLINE double block_sum(const float* values) {
   const hn::Repartition<double, Floats> doubles;
   const hn::Half<Floats> half;
-  auto low = hn::Zero(doubles);
-  auto high = hn::Zero(doubles);
-  for_vectors(length, [&](int64_t i, int64_t n) {
-    const Vector x = load(values + i, n);
-    const auto lower = hn::PromoteTo(doubles, hn::LowerHalf(half, x));
-    const auto upper = hn::PromoteTo(doubles, hn::UpperHalf(half, x));
-    low = squared ? hn::MulAdd(lower, lower, low) : low + lower;
-    high = squared ? hn::MulAdd(upper, upper, high) : high + upper;
-  });
-  return hn::GetLane(hn::SumOfLanes(doubles, low + high));
+  SumLanes sums{};
+  for (size_t first = 0; first < sums.size(); first += lanes / 2) {
+    auto sum = hn::Zero(doubles);
+    for (size_t at = first; at < sum_block; at += sums.size()) {
+      const auto x = hn::PromoteTo(doubles, hn::LoadU(half, values + at));
+      sum = squared ? hn::MulAdd(x, x, sum) : sum + x;
+    }
+    hn::StoreU(sum, doubles, &sums[first]);
+  }
+  return folded(sums);
 }
 
 template <bool squared>
-double sum_all(Workers& workers, const Tensor& values) {
-  std::array<double, 64> partials{};
-  const int64_t length = values.elements();
+ExactSum sum_all(Workers& workers, const Tensor& values) {
+  std::array<ExactSum, 64> partials{};
+  const int64_t length = values.elements() / sum_block * sum_block;
   const int64_t run = round_up(divide_up(length + 1, std::ssize(partials)), Workers::grain);
   workers.for_each(divide_up(length, run), [&](int64_t index) {
-    partials[index] = sum_run<squared>(values.row<float>() + index * run, std::min(run, length - index * run));
+    const int64_t end = std::min(length, (index + 1) * run);
+    for (int64_t first = index * run; first < end; first += sum_block)
+      partials[index].add(block_sum<squared>(values.row<float>() + first));
   });
-  double total = 0;
-  for (const double partial : partials) total += partial;
+  std::array<float, sum_block> tail{};
+  std::copy(values.row<float>() + length, values.row<float>() + values.elements(), tail.begin());
+  ExactSum total;
+  total.add(block_sum<squared>(tail.data()));
+  for (const ExactSum& partial : partials) total += partial;
   return total;
 }
 

@@ -7,7 +7,7 @@ namespace shardwise::cuda {
 namespace {
 
 __global__ void judge_kernel(Verdict* verdict, const Totals* ranks, size_t count, Judging judging) {
-  *verdict = verdict_of(ranks, count, judging);
+  reach_verdict(*verdict, ranks, count, judging);
 }
 
 template <class Element>

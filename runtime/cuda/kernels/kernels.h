@@ -11,7 +11,7 @@
 
 namespace shardwise::cuda {
 
-constexpr int64_t partial_sum_bytes = 64 << 10;
+constexpr int64_t partial_sum_bytes = 512 << 10;
 
 // A stream, and memory that its kernels use from one launch to the next.
 struct Queue {
@@ -56,7 +56,7 @@ void cross_entropy(const Queue& queue, const Tensor& losses, const Tensor& gradi
 
 // sums.cu
 void add_column_sums(const Queue& queue, const Tensor& sums, const Tensor& matrix);
-void add_powers(const Queue& queue, double* total, const Tensor& values, bool squared);
+void add_powers(const Queue& queue, ExactSum* total, const Tensor& values, bool squared);
 void sum_parts(const Queue& queue, const Tensor& sum, const Tensor& parts, const Tensor& own, int64_t own_row,
                bool accumulate);
 

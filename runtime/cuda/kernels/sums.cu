@@ -18,39 +18,48 @@ __global__ void sum_parts_kernel(Matrix<float> sum, Matrix<Element> parts, Matri
                                  bool accumulate) {
   const Place place(sum);
   if (!place.inside) return;
-  Pack total{};
+  Pack total = accumulate ? sum.load(place) : Pack{};
   for (int64_t rank = 0; rank < parts.rows; ++rank) {
     total += rank == own_row ? own.load(place) : parts.load(rank, place.column);
   }
-  if (accumulate) total += sum.load(place);
   sum.store(place, total);
 }
 
-constexpr int64_t most_partials = 1024;
-static_assert(most_partials * sizeof(double) <= partial_sum_bytes);
-using Slots = double[warp_size];
+constexpr int64_t most_partials = partial_sum_bytes / sizeof(ExactSum);
+static_assert(ExactSum{}.digits.size() == warp_size && SumLanes{}.size() == pack_size);
 
-// In double precision: the square of a scaled gradient can overflow fp32.
-__global__ void partial_powers_kernel(double* partials, Matrix<float> values, bool squared) {
-  const int64_t step = static_cast<int64_t>(gridDim.x) * block_size * pack_size;
-  double sum = 0;
-  for (int64_t column = (static_cast<int64_t>(blockIdx.x) * block_size + threadIdx.x) * pack_size;
-       column < values.columns; column += step) {
-    const Pack x = values.load(0, column);
-    each([&](int i) {
-      const double value = x[i];
-      sum = fma(value, squared ? value : 1.0, sum);
-    });
+// Each lane makes a term of one block, and keeps one digit of the sum of its warp's terms.
+__global__ void partial_powers_kernel(ExactSum* partials, int64_t warps, Matrix<float> values, bool squared) {
+  const int64_t warp = warp_row();
+  if (warp >= warps) return;
+  int64_t digit = 0;
+  for (int64_t first = warp * warp_size * sum_block; first < values.columns; first += warps * warp_size * sum_block) {
+    SumLanes lanes{};
+    const int64_t block = first + threadIdx.x * sum_block;
+    for (int64_t column = block; column < std::min(block + sum_block, values.columns); column += pack_size) {
+      const Pack x = values.load(0, column);
+      each([&](int i) { lanes[i] = fma(static_cast<double>(x[i]), squared ? x[i] : 1.0, lanes[i]); });
+    }
+    const double term = folded(lanes);
+    for (int distance = 0; distance < warp_size; ++distance) {
+      digit += ExactSum::digit_of(__shfl_xor_sync(whole_warp, term, distance), static_cast<int>(threadIdx.x));
+    }
   }
-  sum = across_block(sum, shared_memory<Slots>());
-  if (threadIdx.x == 0) partials[blockIdx.x] = sum;
+  partials[warp].digits[threadIdx.x] = digit;
 }
 
-__global__ void add_partials_kernel(double* total, const double* partials, unsigned count) {
-  double sum = 0;
-  for (unsigned index = threadIdx.x; index < count; index += warp_size) sum += partials[index];
-  sum = across_lanes(sum);
-  if (threadIdx.x == 0) *total += sum;
+using Slots = int64_t[warp_size][warp_size];
+
+__global__ void __launch_bounds__(warp_size* warp_size)
+    add_partials_kernel(ExactSum* total, const ExactSum* partials, int64_t count) {
+  Slots& slots = shared_memory<Slots>();
+  int64_t digit = 0;
+  for (int64_t index = threadIdx.y; index < count; index += blockDim.y) digit += partials[index].digits[threadIdx.x];
+  slots[threadIdx.y][threadIdx.x] = digit;
+  __syncthreads();
+  if (threadIdx.y != 0) return;
+  for (unsigned warp = 1; warp < blockDim.y; ++warp) digit += slots[warp][threadIdx.x];
+  total->digits[threadIdx.x] += digit;
 }
 
 }  // namespace
@@ -68,13 +77,14 @@ void sum_parts(const Queue& queue, const Tensor& sum, const Tensor& parts, const
   });
 }
 
-void add_powers(const Queue& queue, double* total, const Tensor& values, bool squared) {
+void add_powers(const Queue& queue, ExactSum* total, const Tensor& values, bool squared) {
   if (values.elements() == 0) return;
-  const unsigned blocks = block_count(std::min(most_partials, divide_up(values.elements(), block_size * pack_size)));
-  auto* partials = reinterpret_cast<double*>(queue.partial_sums);
-  launch(queue, "partial sums", partial_powers_kernel, {blocks, block_size, sizeof(Slots)}, partials,
+  const int64_t warps = std::min(most_partials, divide_up(values.elements(), warp_size * sum_block));
+  auto* partials = reinterpret_cast<ExactSum*>(queue.partial_sums);
+  launch(queue, "partial sums", partial_powers_kernel, warp_grid(warps), partials, warps,
          values.reshaped(1, values.elements()), squared);
-  launch(queue, "total", add_partials_kernel, {1, warp_size}, total, partials, blocks);
+  launch(queue, "total", add_partials_kernel,
+         {1, {warp_size, block_count(std::min<int64_t>(warps, warp_size))}, sizeof(Slots)}, total, partials, warps);
 }
 
 }  // namespace shardwise::cuda

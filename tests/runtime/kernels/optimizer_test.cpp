@@ -4,6 +4,16 @@
 #include "runtime/kernels/bench.h"
 
 namespace shardwise {
+namespace {
+
+Totals totals_of(double loss, double squares) {
+  Totals totals;
+  totals.loss.add(loss);
+  totals.squares.add(squares);
+  return totals;
+}
+
+}  // namespace
 
 TEST_CASE("parts are summed in fp32 and in order") {
   const DType type = any_float_type();
@@ -17,9 +27,9 @@ TEST_CASE("parts are summed in fp32 and in order") {
   const Values mine = bench.values(own);
   Values expected = bench.values(sum);
   for (int64_t i = 0; i < length; ++i) {
-    const float total =
-        static_cast<float>(others[i]) + static_cast<float>(mine[i]) + static_cast<float>(others[2 * length + i]);
-    expected[i] = accumulate ? static_cast<float>(expected[i]) + total : total;
+    const float start = accumulate ? static_cast<float>(expected[i]) : 0;
+    expected[i] = start + static_cast<float>(others[i]) + static_cast<float>(mine[i]) +
+                  static_cast<float>(others[2 * length + i]);
   }
   bench.run([&](Kernels& kernels) { kernels.sum_parts(sum, parts, own, 1, accumulate); });
   bench.check(sum, expected, 0);
@@ -28,20 +38,38 @@ TEST_CASE("parts are summed in fp32 and in order") {
 TEST_CASE("sums and squares neither overflow nor lose small terms") {
   Bench bench;
   const Tensor values = bench.random(DType::fp32, 1, GENERATE(1, 37, 2'200'001), 1e25F, 1e25F);
-  const Tensor totals = bench.raw(DType::uint64, std::vector{1e25, 1e50});
+  const Tensor totals = bench.raw(DType::byte, std::vector{totals_of(1e25, 1e50)});
   bench.run([&](Kernels& kernels) {
-    kernels.add_sum(totals.row<double>(0), values);
-    kernels.add_squares(totals.row<double>(1), values);
+    kernels.add_sum(&totals.row<Totals>()->loss, values);
+    kernels.add_squares(&totals.row<Totals>()->squares, values);
   });
   const Values x = bench.values(values);
-  const Values result = bench.download<double>(totals);
-  CHECK(relative_error(result[0], std::accumulate(x.begin(), x.end(), 1e25)) < 1e-12);
-  CHECK(relative_error(result[1], std::inner_product(x.begin(), x.end(), x.begin(), 1e50)) < 1e-12);
+  const Totals result = bench.download<Totals>(totals).front();
+  CHECK(relative_error(result.loss.value(), std::accumulate(x.begin(), x.end(), 1e25)) < 1e-12);
+  CHECK(relative_error(result.squares.value(), std::inner_product(x.begin(), x.end(), x.begin(), 1e50)) < 1e-12);
+}
+
+TEST_CASE("squares have the same digits on the device and the host however they are split") {
+  const auto digits = [](Rig& rig, int64_t border) {
+    const Tensor values = rig.random(DType::fp32, 1, 70'001);
+    const Tensor sum = rig.raw(DType::byte, std::vector<ExactSum>(1));
+    rig.run([&](Kernels& kernels) {
+      kernels.add_squares(sum.row<ExactSum>(), values.column_range(border, values.columns - border));
+      kernels.add_squares(sum.row<ExactSum>(), values.column_range(0, border));
+    });
+    return rig.download<ExactSum>(sum).front().digits;
+  };
+  Bench bench;
+  const auto processor = make_cpu_device(1);
+  Rig host(*processor, 0);
+  CHECK(digits(bench, 7 * sum_block) == digits(host, 0));
 }
 
 TEST_CASE("the verdict unscales and clips and skips") {
   Bench bench;
-  const auto judged = [&](const std::vector<Totals>& ranks, const Judging& judging) {
+  const auto judged = [&](const std::vector<std::pair<double, double>>& sums, const Judging& judging) {
+    std::vector<Totals> ranks(sums.size());
+    std::ranges::transform(sums, ranks.begin(), [](auto pair) { return totals_of(pair.first, pair.second); });
     const Tensor totals = bench.raw(DType::byte, ranks);
     const Tensor verdict = bench.empty(DType::byte, 1, sizeof(Verdict));
     bench.run([&](Kernels& kernels) {
@@ -50,7 +78,7 @@ TEST_CASE("the verdict unscales and clips and skips") {
     return bench.download<Verdict>(verdict).front();
   };
   const Verdict clipped = judged({{1, 900}, {2, 1600}}, {.loss_scale = 10, .clip_norm = 2});
-  CHECK(clipped.loss == 3);
+  CHECK(clipped.loss.value() == 3);
   CHECK(clipped.norm == 5);
   CHECK(relative_error(clipped.gradient_factor, 0.04) < 1e-6);
   CHECK(clipped.skip == 0);

@@ -1,0 +1,76 @@
+#include "models/llama.h"
+#include "sharding/trial.h"
+#include "support/catch.h"
+
+namespace shardwise {
+namespace {
+
+Trial tiny_llama() {
+  Trial trial;
+  trial.model = std::make_shared<Model>(make_llama({.vocabulary = 53,
+                                                    .width = 18,
+                                                    .inner_width = 41,
+                                                    .heads = 4,
+                                                    .key_heads = 2,
+                                                    .head_size = 4,
+                                                    .windows = {0, 5, 0, 0},
+                                                    .frequencies = {1, 0.1F},
+                                                    .qkv_bias = true,
+                                                    .head_norms = true,
+                                                    .tied_head = true,
+                                                    .attention_dropout = 0.1F,
+                                                    .initial_deviation = 0.25F}));
+  trial.source = fresh_weights(*trial.model, 5);
+  return trial;
+}
+
+}  // namespace
+
+TEST_CASE("reproducible runs have the same bits under every strategy") {
+  Trial trial = GENERATE(false, true) ? tiny_llama() : Trial(tiny_gpt2(0.1F));
+  const DType type = GENERATE(DType::fp32, DType::bf16);
+  trial.strategy.type = trial.strategy.communication_type = type;
+  trial.samples = std::make_shared<TokenRows>(31, trial.strategy.sequence_length, 1);  // the last step is short
+  const Result usual = trial.on(1, 0, 1).run();
+  trial.strategy.reproducible = true;
+  const Result expected = trial.run();
+  check_agreement(expected, usual, type);
+
+  std::mt19937 random(static_cast<uint32_t>(type));
+  for (int draw = 0; draw < 20; ++draw) {
+    draw_strategy(trial, random);
+    trial.on(std::array{1, 2, 3, 4, 6}.at(draw % 5), draw % 4, 1);
+    trial.strategy.wave = 1 + static_cast<int64_t>(random() % trial.strategy.accumulation);
+    trial.strategy.offload_parameters = trial.strategy.offload_parameters && trial.strategy.stage == 3;
+    INFO(trial.describe());
+    CHECK(trial.run().same_bits(expected));
+  }
+  trial.on(3, 3, 1).strategy.wave = 1;
+  trial.strategy.reproducible = false;
+  CHECK_FALSE(trial.run().same_bits(usual));
+}
+
+TEST_CASE("an exact sum is right and has no order") {
+  std::mt19937_64 random(1);
+  std::vector<double> terms(1000);
+  for (double& term : terms)
+    term = std::ldexp(static_cast<double>(random() >> 11), static_cast<int>(random() % 560) - 320);
+  ExactSum forwards;
+  ExactSum by_digit;
+  for (const double term : terms) forwards.add(term);
+  std::ranges::shuffle(terms, random);
+  for (const double term : terms) {
+    for (int place = 0; place <= ExactSum::nans; ++place) by_digit.digits[place] += ExactSum::digit_of(term, place);
+  }
+  CHECK(forwards.digits == by_digit.digits);
+
+  forwards.add(0x1.8p-300);
+  for (const double term : terms) forwards.add(-term);
+  CHECK(forwards.value() == 0x1.8p-300);
+  forwards.add(INFINITY);
+  CHECK(std::isinf(forwards.value()));
+  forwards.add(NAN);
+  CHECK(std::isnan(forwards.value()));
+}
+
+}  // namespace shardwise
