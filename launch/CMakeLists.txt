@@ -1,8 +1,19 @@
 shardwise_folder(launch
-  back_end.cpp commands.cpp console.cpp data_config.cpp export.cpp hardware.cpp hjson.cpp keys.cpp memory_check.cpp
-  old_spellings.cpp progress.cpp recipe.cpp report.cpp resume.cpp run_folder.cpp runner.cpp selftest.cpp settings.cpp
-  setup.cpp stop_signals.cpp strategy_config.cpp text_commands.cpp text_tools.cpp train.cpp training_config.cpp)
+  auto_strategy.cpp back_end.cpp calibrate.cpp commands.cpp console.cpp data_config.cpp export.cpp hardware.cpp
+  hardware_file.cpp hjson.cpp keys.cpp memory_check.cpp old_spellings.cpp progress.cpp recipe.cpp report.cpp resume.cpp
+  run_folder.cpp runner.cpp selftest.cpp settings.cpp setup.cpp stop_signals.cpp strategy_config.cpp testbed.cpp
+  text_commands.cpp text_tools.cpp train.cpp training_config.cpp)
 target_link_libraries(shardwise_launch PUBLIC shardwise_sharding shardwise_models shardwise_data)
+
+# The hardware files are built in, so that the planner has figures wherever the program runs.
+foreach(name a100 cpu h100 rtx4090 t4)
+  set(path ${PROJECT_SOURCE_DIR}/configs/hardware/${name}.json)
+  file(READ ${path} text)
+  string(APPEND entries "{\"${name}\", R\"json(${text})json\"},\n")
+  set_property(DIRECTORY APPEND PROPERTY CMAKE_CONFIGURE_DEPENDS ${path})
+endforeach()
+file(CONFIGURE OUTPUT built_in_hardware.inc CONTENT "@entries@" @ONLY)
+target_include_directories(shardwise_launch PRIVATE ${CMAKE_CURRENT_BINARY_DIR})
 
 add_library(shardwise_main OBJECT main.cpp)  # the emulated program has it too
 target_link_libraries(shardwise_main PUBLIC shardwise_launch CLI11::CLI11)

@@ -10,6 +10,9 @@
 
 namespace shardwise {
 
+// Kept free on a GPU: kernels load when first used, and NCCL connects further channels for longer messages.
+constexpr int64_t gpu_reserve_bytes = 512 << 20;
+
 std::chrono::duration<double> read_stall_timeout(Settings& settings);
 
 class BackEnd {

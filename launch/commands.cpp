@@ -3,6 +3,8 @@
 #include <chrono>
 #include <functional>
 
+#include "launch/auto_strategy.h"
+#include "launch/calibrate.h"
 #include "launch/export.h"
 #include "launch/memory_check.h"
 #include "launch/progress.h"
@@ -13,6 +15,7 @@
 #include "runtime/cpu/cores.h"
 #include "runtime/error.h"
 #include "runtime/text.h"
+#include "sharding/schedule.h"
 
 namespace shardwise {
 namespace {
@@ -41,9 +44,17 @@ void eval_command(const Request& request, Communicator& communicator, Console& c
 
 void plan_command(const Request& request, int cores, Console& console) {
   // Rank 0 is the largest: it alone stages what is saved.
-  const Setup setup(request, 0, request.planned_ranks, std::max(1, cores / request.planned_ranks));
+  Setup setup(request, 0, request.planned_ranks, cores);
+  settle_strategy(setup, planned_room(setup), *make_lone_communicator());
   const Forecast planned = forecast(*setup.job);
-  check_memory(setup, planned.memory, {});
+  check_memory(setup, planned.memory, planned_room(setup));
+  if (!request.trace.empty()) {
+    if (!is_directory(absolute(Path(request.trace)).parent_path()))
+      refuse("--trace is {}, but its folder does not exist.", request.trace);
+    const Plan plan = request.plans_evaluation ? evaluation_plan(*setup.job) : training_plan(*setup.job);
+    write_timeline(request.trace, "predicted for " + setup.figures.name, plan,
+                   simulate(plan, setup.deployment()).spans);
+  }
   if (request.json) return console.line(plan_json(setup, planned).dump(2, ' ', false, Json::error_handler_t::replace));
   console.line(fmt::format("{}\n{:<10} {}\n\n{}", describe_setup(setup), "traffic",
                            describe_traffic(*setup.job, planned.traffic), memory_table(planned.memory)));
@@ -51,7 +62,7 @@ void plan_command(const Request& request, int cores, Console& console) {
 
 // Under a launcher, rank 0 does the work with the cores of all ranks on its host.
 void alone(Communicator& communicator, const std::function<void(int cores)>& work) {
-  const int cores = share_cores(communicator).threads * static_cast<int>(communicator.neighbours().size());
+  const int cores = share_cores(communicator).host_cores;
   together(communicator, [&] {
     if (communicator.rank() == 0) work(cores);
   });
@@ -63,6 +74,7 @@ Ending run_command(const Request& request, Communicator& communicator, Console& 
   switch (request.command) {
     case Command::train: return train_command(request, communicator, console);
     case Command::eval: eval_command(request, communicator, console); break;
+    case Command::calibrate: calibrate_command(request, communicator, console); break;
     case Command::selftest: selftest_command(request, communicator, console); break;
     case Command::plan: alone(communicator, [&](int cores) { plan_command(request, cores, console); }); break;
     case Command::tokenize:

@@ -11,7 +11,7 @@
 
 namespace shardwise {
 
-enum class Command : uint8_t { train, eval, plan, selftest, tokenize, generate, export_model };
+enum class Command : uint8_t { train, eval, plan, selftest, tokenize, generate, export_model, calibrate };
 
 struct Data {
   std::unique_ptr<Dataset> train{};

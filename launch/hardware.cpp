@@ -69,7 +69,7 @@ int64_t Hardware::workspace_bytes(const KernelNeeds& needs, int threads) const {
 
 std::string Hardware::describe() const {
   if (!gpu) return fmt::format("cpu ({})", processor.instructions);
-  if (gpu->name.empty()) return "cuda";
+  if (module == nullptr) return gpu->name.empty() ? "cuda" : fmt::format("cuda ({})", gpu->name);
   return fmt::format("cuda ({}, sm_{}, {})", gpu->name, gpu->capability, format_bytes(gpu->bytes));
 }
 
@@ -105,8 +105,22 @@ Hardware claim_hardware(Settings& settings, const CudaSource& cuda, Communicator
   return hardware;
 }
 
-Hardware planned_hardware(Settings& settings, const CudaSource& cuda) {
+Hardware planned_hardware(Settings& settings, const CudaSource& cuda, const std::optional<HardwareFile>& file) {
   const std::string wanted = settings.find<std::string>("device").value_or("auto");
+  if (file) {
+    const Machine& machine = file->machine;
+    const char* device = machine.is_gpu ? "cuda" : "cpu";
+    if (wanted != "auto" && wanted != device)
+      settings.reject("device", fmt::format("the hardware file is that of {}.", file->name));
+    settings.resolve("device", device);
+    // A processor without bf16 products widens the factors, and is no faster than in fp32.
+    const bool bf16 =
+        machine.flops_per_s.contains(DType::bf16) &&
+        (machine.is_gpu || machine.flops_per_s.at(DType::bf16) > 1.25 * machine.flops_per_s.at(DType::fp32));
+    return {.processor = {file->name, bf16},
+            .gpu = machine.is_gpu ? std::optional(Gpu{.name = file->name}) : std::nullopt,
+            .bf16_products = bf16};
+  }
   const std::string obstacle = wanted == "auto" ? cuda.obstacle() : "";
   if (wanted == "cpu" || !obstacle.empty()) return processor_alone(settings, obstacle);
   settings.resolve("device", "cuda");

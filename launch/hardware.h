@@ -5,6 +5,7 @@
 #include <optional>
 #include <string>
 
+#include "launch/hardware_file.h"
 #include "launch/settings.h"
 #include "runtime/cpu/cpu_device.h"
 #include "runtime/gpu.h"
@@ -13,7 +14,7 @@ namespace shardwise {
 
 struct Hardware {
   Processor processor{};
-  std::optional<Gpu> gpu{};            // this rank's; a plan's has no name
+  std::optional<Gpu> gpu{};            // this rank's; a plan's has at most a name
   const CudaModule* module = nullptr;  // loaded only for a run on a GPU
   bool bf16_products = false;          // on every rank
   std::string reason{};                // for the choice, if it was left to shardwise
@@ -26,7 +27,7 @@ struct Hardware {
 // Every rank calls it, and all take the same back end. `settings` gets the choice as its `device`.
 Hardware claim_hardware(Settings& settings, const CudaSource& cuda, Communicator& communicator);
 
-// What `plan` assumes. It asks for a driver at most, and takes a GPU to have bf16.
-Hardware planned_hardware(Settings& settings, const CudaSource& cuda);
+// What `plan` assumes. It asks for a driver at most, and without a file takes a GPU to have bf16.
+Hardware planned_hardware(Settings& settings, const CudaSource& cuda, const std::optional<HardwareFile>& file);
 
 }  // namespace shardwise

@@ -129,12 +129,14 @@ void add(Keys& keys, const std::string& section, std::initializer_list<const cha
 }
 
 void add_own_keys(Keys& keys) {
-  add(keys, "", {"model.from", "output_dir", "data.tokenizer", "data.cache_dir"}, rule("it must be a path.", is_path));
+  add(keys, "", {"model.from", "output_dir", "hardware", "data.tokenizer", "data.cache_dir"},
+      rule("it must be a path.", is_path));
   add(keys, "data.", {"train", "eval"}, paths());
   add(keys, "",
       {"data.shuffle", "eval_on_start", "tensor_fusion", "offload_activations", "reproducible", "resume_with_changes"},
       flag());
-  add(keys, "", {"max_steps", "logging_steps", "eval_steps", "max_skipped_steps", "data.max_eval_samples"},
+  add(keys, "",
+      {"max_steps", "logging_steps", "eval_steps", "max_skipped_steps", "data.max_eval_samples", "trace_step"},
       whole(1, most_steps));
   add(keys, "", {"memory_limit", "host_memory_limit", "max_shard_size"}, memory_size());
   keys["data.sequence_length"] = whole(1, 1 << 24);
@@ -164,7 +166,7 @@ void add_own_keys(Keys& keys) {
   keys["save_steps"] = whole(0, most_steps);
   keys["save_minutes"] = positive();
   keys["save_total_limit"] = whole(1, most_steps);
-  keys["strategy"] = only("manual", "this version does not choose a strategy.");
+  keys["strategy"] = choice({"manual", "auto"});
 }
 
 void add_deepspeed_keys(Keys& keys) {

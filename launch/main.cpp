@@ -47,7 +47,7 @@ std::optional<Request> parse_arguments(int count, char** arguments, Console& con
   program.require_subcommand(0, 1);
   const auto add_command = [&](Command command, const char* name, const char* description) {
     CLI::App* parser = program.add_subcommand(name, description);
-    if (command != Command::selftest) {
+    if (command != Command::selftest && command != Command::calibrate) {
       parser->add_option("configs", request.files, "JSON configs; later ones override earlier ones")
           ->required()
           ->type_name("FILE");
@@ -60,16 +60,23 @@ std::optional<Request> parse_arguments(int count, char** arguments, Console& con
   };
   add_command(Command::train, "train", "Train a model, and write it to final/ in output_dir");
   add_command(Command::eval, "eval", "Write the model's loss on data.eval to eval.json in output_dir");
-  CLI::App* plan = add_command(Command::plan, "plan", "Show a run's memory and traffic, without data or weights");
+  CLI::App* plan = add_command(Command::plan, "plan", "Show a run's memory, traffic and time, without data or weights");
   plan->add_option("--ranks", request.planned_ranks, "The ranks to plan for (default 1)")
       ->check(CLI::Range(1, 1 << 14));
   plan->add_flag("--eval", request.plans_evaluation, "Plan an evaluation instead of training");
+  plan->add_option("--hardware", request.hardware, "A hardware file, or t4, rtx4090, a100 or h100: predict the time")
+      ->type_name("FILE");
+  plan->add_option("--trace", request.trace, "Write the predicted step as a Chrome trace")->type_name("FILE");
   plan->add_flag("--json", request.json, "Print JSON");
   add_text_commands(program, request);
   CLI::App* exporter = program.add_subcommand("export", "Make a Hugging Face folder of a checkpoint");
   exporter->callback([&request] { request.command = Command::export_model; });
   exporter->add_option("checkpoint", request.checkpoint, "Such as runs/tune/checkpoint-500")->required();
   exporter->add_option("dir", request.target, "The folder to make")->required();
+  add_command(Command::calibrate, "calibrate", "Measure this machine, for the planner's predictions")
+      ->add_option("--output", request.target, "The hardware file to write")
+      ->required()
+      ->type_name("FILE");
   add_command(Command::selftest, "selftest", "Check the kernels, the collectives and training on this hardware");
 
   try {
@@ -84,7 +91,8 @@ std::optional<Request> parse_arguments(int count, char** arguments, Console& con
                       true);
   }
   if (program.get_subcommands().empty())
-    throw SharedError("name a command: train, eval, plan, generate, tokenize, export or selftest. See --help.", true);
+    throw SharedError(
+        "name a command: train, eval, plan, generate, tokenize, export, calibrate or selftest. See --help.", true);
   return request;
 }
 

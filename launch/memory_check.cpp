@@ -2,6 +2,7 @@
 
 #include <algorithm>
 
+#include "launch/back_end.h"
 #include "launch/report.h"
 #include "launch/strategy_config.h"
 #include "runtime/error.h"
@@ -12,16 +13,17 @@ namespace {
 
 // What a rank comes to hold beside its arenas after start-up: generated code, and the libraries' own buffers.
 constexpr int64_t reserve_bytes = 64 << 20;
-// On a GPU: kernels load when first used, and NCCL connects further channels for longer messages.
-constexpr int64_t gpu_reserve_bytes = 512 << 20;
 
 // What the machine leaves for the arenas. Whoever states a memory_limit has chosen the GPU's reserve.
-MemoryLimits limits_of(const Room& room, const MemoryLimits& stated) {
+MemoryLimits limits_of(const Setup& setup, const Room& room) {
+  const MemoryLimits& stated = setup.limits;
   MemoryLimits limits;
-  if (room.gpu) limits.device = std::max<int64_t>(0, *room.gpu - (stated.device ? 0 : gpu_reserve_bytes));
+  if (room.gpu)
+    limits.device = std::max<int64_t>(0, *room.gpu - (stated.device || room.planned ? 0 : gpu_reserve_bytes));
   // On the CPU back end, the device arena is host memory too.
   if (room.host)
-    (room.gpu ? limits.host : limits.both) = std::max<int64_t>(0, room.host->bytes / room.ranks - reserve_bytes);
+    (setup.hardware.gpu ? limits.host : limits.both) =
+        std::max<int64_t>(0, room.host->bytes / room.ranks - reserve_bytes);
   return limits;
 }
 
@@ -42,18 +44,20 @@ std::string what_is_exceeded(const Setup& setup, const MemoryUse& memory, const 
   stated("memory_limit", "device", device, setup.limits.device);
   stated("host_memory_limit", "host", host, setup.limits.host);
 
-  const MemoryLimits left = limits_of(room, setup.limits);
-  if (room.gpu && device > left.device) {
-    text += fmt::format("a rank's device arena needs {}, but only {} is left for it: {} is free on its GPU{}.\n",
-                        format_bytes(device), format_bytes(left.device.value_or(0)), format_bytes(*room.gpu),
-                        setup.limits.device ? "" : ", and without a memory_limit some is kept for CUDA and NCCL");
+  const MemoryLimits left = limits_of(setup, room);
+  if (left.device && device > left.device) {
+    text += fmt::format(
+        "a rank's device arena needs {}, but only {} is left for it: {} is free on its GPU{}.\n", format_bytes(device),
+        format_bytes(left.device.value_or(0)), format_bytes(room.gpu.value_or(0)),
+        setup.limits.device || room.planned ? "" : ", and without a memory_limit some is kept for CUDA and NCCL");
   }
-  const int64_t needed = room.gpu ? host : device + host;
+  const int64_t needed = setup.hardware.gpu ? host : device + host;
   if (const int64_t limit = tighter(left.host, left.both).value_or(needed); room.host && needed > limit) {
     text += fmt::format("a rank's {} {}, but only {} is left for {}: {} is free {}, for {}.\n",
-                        room.gpu ? "host arena needs" : "two arenas need", format_bytes(needed), format_bytes(limit),
-                        room.gpu ? "it" : "them", format_bytes(room.host->bytes),
-                        room.host->set_by_cgroup ? "within this job's cgroup limit" : "on this host",
+                        setup.hardware.gpu ? "host arena needs" : "two arenas need", format_bytes(needed),
+                        format_bytes(limit), setup.hardware.gpu ? "it" : "them", format_bytes(room.host->bytes),
+                        room.host->set_by_cgroup ? "within this job's cgroup limit"
+                                                 : (room.planned ? "on the hardware file's host" : "on this host"),
                         counted(room.ranks, "rank"));
   }
   return text;
@@ -80,10 +84,21 @@ std::string advice(const Setup& setup, const MemoryLimits& limits) {
 
 }  // namespace
 
+Room planned_room(const Setup& setup) {
+  Room room{.ranks = std::min(setup.job->ranks, setup.figures.machine.ranks_per_host), .planned = true};
+  if (!setup.hardware_file) return room;
+  if (!setup.limits.device) room.gpu = setup.hardware_file->device_limit;
+  if (const auto bytes = setup.hardware_file->host_bytes; bytes && !setup.limits.host) room.host = FreeMemory{*bytes};
+  return room;
+}
+
+MemoryLimits limits_within(const Setup& setup, const Room& room) {
+  const MemoryLimits left = limits_of(setup, room);
+  return {tighter(left.device, setup.limits.device), tighter(left.host, setup.limits.host), left.both};
+}
+
 void check_memory(const Setup& setup, const MemoryUse& memory, const Room& room) {
-  const MemoryLimits left = limits_of(room, setup.limits);
-  const MemoryLimits limits{tighter(left.device, setup.limits.device), tighter(left.host, setup.limits.host),
-                            left.both};
+  const MemoryLimits limits = limits_within(setup, room);
   if (limits.excess(memory) == 0) return;
   refuse("{}\n{}\n\n{}", what_is_exceeded(setup, memory, room), memory_table(memory), advice(setup, limits));
 }

@@ -14,7 +14,8 @@ namespace {
 using Keys = std::span<const char* const>;
 
 // Each stands for itself, and for all keys below it.
-constexpr std::array of_one_host{"data.cache_dir", "host_memory_limit", "memory_limit", "output_dir", "threads"};
+constexpr std::array of_one_host{"data.cache_dir", "hardware",   "host_memory_limit",
+                                 "memory_limit",   "output_dir", "threads"};
 constexpr std::array of_no_result{"accumulation_wave",
                                   "data.eval",
                                   "data.max_eval_samples",
@@ -43,6 +44,7 @@ constexpr std::array of_no_result{"accumulation_wave",
                                   "stall_timeout",
                                   "strategy",
                                   "tensor_fusion",
+                                  "trace_step",
                                   "zero_optimization"};
 constexpr std::array of_length{"max_steps", "num_train_epochs"};
 constexpr std::array within_digests{"data.chat_date", "data.chat_template", "data.format", "data.tokenizer"};

@@ -4,6 +4,8 @@
 
 #include <algorithm>
 #include <array>
+#include <cmath>
+#include <sstream>
 
 #include "runtime/text.h"
 
@@ -61,6 +63,14 @@ std::string describe_recompute(const std::vector<Recompute>& levels) {
   return "recompute level " + listed(parts, "and");
 }
 
+std::string describe_offload(const Strategy& strategy, bool trains) {
+  std::vector<std::string> offloaded;
+  if (strategy.offload_optimizer && trains) offloaded.emplace_back("optimizer");
+  if (strategy.offload_parameters) offloaded.emplace_back("parameters");
+  if (strategy.offload_activations && trains) offloaded.emplace_back("block inputs");
+  return offloaded.empty() ? "" : fmt::format(", {} on the host", listed(offloaded, "and"));
+}
+
 std::string describe_strategy(const Job& job) {
   const Strategy& strategy = job.strategy;
   const bool trains = job.task == Task::train;
@@ -70,11 +80,33 @@ std::string describe_strategy(const Job& job) {
   if (trains) text += ", " + describe_recompute(strategy.recompute);
   if (strategy.reproducible && trains) text += ", reproducible";
   if (strategy.wave > 1) text += fmt::format(", waves of {}", strategy.wave);
-  std::vector<std::string> offloaded;
-  if (strategy.offload_optimizer && trains) offloaded.emplace_back("optimizer");
-  if (strategy.offload_parameters) offloaded.emplace_back("parameters");
-  if (strategy.offload_activations && trains) offloaded.emplace_back("block inputs");
-  return offloaded.empty() ? text : fmt::format("{}, {} on the host", text, listed(offloaded, "and"));
+  return text + describe_offload(strategy, trains);
+}
+
+// With every row at full length.
+double tokens_of(const Job& job) {
+  return static_cast<double>(job.strategy.micro_batch_tokens() * job.ranks *
+                             (job.task == Task::train ? job.strategy.accumulation : job.strategy.wave));
+}
+
+std::string describe_speed(const Setup& setup, double seconds) {
+  return fmt::format("{} a {}, {} tokens/s, for {}", format_seconds(seconds),
+                     setup.job->task == Task::train ? "step" : "wave",
+                     format_count(std::llround(tokens_of(*setup.job) / seconds)), setup.figures.name);
+}
+
+// What the maths needs, without recompute.
+double flops_per_token(const Job& job) {
+  double flops = 0;
+  for (const auto& unit : job.model.units) {
+    const auto of = [&](Phase phase) {
+      return unit->flops_per_token(phase, Recompute::none, job.strategy.sequence_length);
+    };
+    flops += job.task == Task::evaluate
+                 ? of(Phase::evaluate)
+                 : of(Phase::backward) + (unit == job.model.units.back() ? 0 : of(Phase::forward));
+  }
+  return flops;
 }
 
 std::string bar(int64_t bytes, int64_t longest) {
@@ -110,8 +142,17 @@ std::string describe_setup(const Setup& setup) {
   row("batch", describe_batch(setup));
   if (setup.job->task == Task::train) row("rate", describe_rate(setup.training.schedule));
   row("strategy", describe_strategy(*setup.job));
+  if (const std::optional<double> seconds = setup.predicted_step()) row("predicted", describe_speed(setup, *seconds));
+  std::istringstream explanation(setup.explanation);
+  for (std::string line, label = "planner"; std::getline(explanation, line); label = "") row(label, line);
   if (!setup.keys_without_effect.empty()) row("no effect", listed(setup.keys_without_effect, "and"));
   return text;
+}
+
+std::string describe_choice(const Strategy& strategy) {
+  return fmt::format("stage {}, micro-batch {} x {} in waves of {}, {}{}", strategy.stage, strategy.micro_batch,
+                     strategy.accumulation, strategy.wave, describe_recompute(strategy.recompute),
+                     describe_offload(strategy, true));
 }
 
 std::string memory_table(const MemoryUse& memory) {
@@ -144,8 +185,10 @@ Json plan_json(const Setup& setup, const Forecast& forecast) {
   Json plan = {{"parameters", setup.description.model.parameter_count()},
                {"collectives_per_step", forecast.traffic.collectives},
                {"bytes_sent_per_step", forecast.traffic.bytes_sent},
+               {"flops_per_token", flops_per_token(*setup.job)},
                {"predicted_step_s", nullptr},
                {"config", setup.settings.resolved()}};
+  if (const std::optional<double> seconds = setup.predicted_step()) plan["predicted_step_s"] = *seconds;
   for (const auto& [space, name] : spaces) {
     plan[fmt::format("{}_bytes", name)] = forecast.memory[space].arena_bytes;
     for (size_t purpose = 0; purpose < purpose_count; ++purpose) {

@@ -11,6 +11,9 @@ namespace shardwise {
 // One line each for the model, the data, the device, the precision, the batch, the rate and the strategy.
 std::string describe_setup(const Setup& setup);
 
+// All that the planner chooses, in one line.
+std::string describe_choice(const Strategy& strategy);
+
 // Both arenas of the largest rank, purpose by purpose, with bars.
 std::string memory_table(const MemoryUse& memory);
 

@@ -1,6 +1,6 @@
 #include "launch/runner.h"
 
-#include "launch/memory_check.h"
+#include "launch/auto_strategy.h"
 #include "launch/recipe.h"
 #include "launch/report.h"
 #include "runtime/text.h"
@@ -11,8 +11,12 @@ Runner::Runner(const Request& request, Communicator& communicator, Console& cons
     : communicator_(communicator), console_(console), cores_(share_cores(communicator)) {
   Settings settings = read_settings(request, communicator_);
   const Hardware hardware = claim_hardware(settings, installed_cuda(), communicator_);
-  const Seat seat{communicator_.rank(), communicator_.ranks(), cores_.threads,
-                  cores_.threads * static_cast<int>(communicator_.neighbours().size()), &console_};
+  const Seat seat{communicator_.rank(),
+                  communicator_.ranks(),
+                  cores_.threads,
+                  cores_.host_cores,
+                  &console_,
+                  static_cast<int>(communicator_.neighbours().size())};
   // Rank 0 goes first, so that it is the one that downloads and tokenises, and shows how far it is.
   const auto set_up = [&] { setup_ = std::make_unique<Setup>(request, std::move(settings), hardware, seat); };
   together(communicator_, [&] {
@@ -25,8 +29,6 @@ Runner::Runner(const Request& request, Communicator& communicator, Console& cons
     if (description.folder) stored_ = std::make_unique<StoredWeights>(*description.folder, description);
     save_type_ = setup_->save_type.value_or(stored_ ? stored_->type() : DType::fp32);
     setup_->settings.resolve("save_dtype", name_of(save_type_));
-    programs_ = compile(*setup_->job);
-    forecast_ = programs_.forecast();
     recipe = recipe_of(*setup_, stored_.get());
   });
   communicator_.set_patience(setup_->stall_timeout);
@@ -35,10 +37,16 @@ Runner::Runner(const Request& request, Communicator& communicator, Console& cons
 
 void Runner::check(const Samples* run) {
   back_end_ = std::make_unique<BackEnd>(setup_->hardware, setup_->threads, communicator_, setup_->stall_timeout);
+  Room room;
   together(communicator_, [&] {
     if (setup_->hardware.gpu) check_kernels();  // first, so that cuBLASLt has taken its own memory
-    check_memory(*setup_, forecast_.memory,
-                 {free_memory(), std::ssize(communicator_.neighbours()), back_end_->free_gpu_bytes()});
+    room = {free_memory(), std::ssize(communicator_.neighbours()), back_end_->free_gpu_bytes()};
+  });
+  settle_strategy(*setup_, room, communicator_);
+  together(communicator_, [&] {
+    programs_ = compile(*setup_->job);
+    forecast_ = programs_.forecast();
+    check_memory(*setup_, forecast_.memory, room);
   });
   together(communicator_, [&] {
     const Data& data = setup_->data;

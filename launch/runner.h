@@ -16,13 +16,13 @@ namespace shardwise {
 // Every rank makes every call, in the order in which they stand here.
 class Runner {
  public:
-  // Reads the configs and the files' headers, and writes the plans.
+  // Reads the configs and the files' headers.
   Runner(const Request& request, Communicator& communicator, Console& console);
 
   const Setup& setup() const { return *setup_; }
 
-  // Opens the device, and checks its kernels, the memory and the data. `run` is what will be read of the training set,
-  // if that is opened.
+  // Opens the device, writes the plans, and checks the kernels, the memory and the data. `run` is what will be read of
+  // the training set, if that is opened.
   void check(const Samples* run);
   // Moves the run's start. Returns its recipe.
   Json begin_at(const TrainingState& state);

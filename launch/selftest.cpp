@@ -4,10 +4,9 @@
 #include <bit>
 #include <cmath>
 
-#include "launch/back_end.h"
+#include "launch/counting_rows.h"
+#include "launch/testbed.h"
 #include "models/gpt2.h"
-#include "runtime/cpu/cores.h"
-#include "runtime/cpu/cpu_kernels.h"
 #include "runtime/random.h"
 #include "runtime/rig.h"
 #include "runtime/text.h"
@@ -64,25 +63,6 @@ constexpr Gpt2Config small_model{.vocabulary = 211,
                                  .residual_dropout = 0.1F,
                                  .initial_deviation = 0.1F};
 
-class CountingRows final : public Samples {
- public:
-  explicit CountingRows(int64_t count) : count_(count) {}
-
-  int64_t count() const override { return count_; }
-  SampleShape shape(int64_t index) const override {
-    return {small_model.context - index % 5, small_model.context - index % 5};
-  }
-  void read(int64_t index, const NamedTensors& inputs) const override {
-    for (int64_t token = 0; token < shape(index).tokens; ++token) {
-      *inputs["input_ids"].row<int32_t>(token) = static_cast<int32_t>((index + token) % small_model.vocabulary);
-      *inputs["targets"].row<int32_t>(token) = static_cast<int32_t>((index + token + 1) % small_model.vocabulary);
-    }
-  }
-
- private:
-  int64_t count_;
-};
-
 // Each step's loss and gradient norm. The later ones depend on every update before them.
 std::vector<double> short_run(const BackEnd& back_end, const Hardware& hardware, int threads, Strategy strategy,
                               int64_t batch_size) {
@@ -95,7 +75,7 @@ std::vector<double> short_run(const BackEnd& back_end, const Hardware& hardware,
   const Job job(model, strategy,
                 {Task::train, communicator.rank(), communicator.ranks(),
                  hardware.workspace_bytes(kernel_needs(model, strategy), threads)});
-  const CountingRows samples(steps * batch_size);
+  const CountingRows samples(steps * batch_size, small_model.context, /*variety=*/5, small_model.vocabulary);
   Engine engine(job, compile(job), back_end.device(), communicator);
   engine.load(fresh_weights(model, 1));
   std::vector<double> figures;
@@ -164,22 +144,16 @@ void check_training(Table& table, const BackEnd& back_end, const Hardware& hardw
 }  // namespace
 
 void selftest_command(const Request& request, Communicator& communicator, Console& console) {
-  const CoreShare cores = share_cores(communicator);
-  Settings settings = read_settings(request, communicator);
-  const Hardware hardware = claim_hardware(settings, installed_cuda(), communicator);
-  const int threads = settings.get("threads", cores.threads);
-  const auto stall_timeout = read_stall_timeout(settings);
-  if (const std::vector<std::string> unused = settings.keys_without_effect(); !unused.empty()) {
-    throw SharedError(fmt::format("selftest takes only device, threads and stall_timeout, not {}.", listed(unused)),
-                      /*bad_input=*/true);
-  }
+  const Testbed testbed(request, "selftest", communicator);
+  const Hardware& hardware = testbed.hardware;
+  const BackEnd& back_end = testbed.back_end;
+  const int threads = testbed.threads;
   console.line(fmt::format("shardwise {}, {} x {}, {}{}", SHARDWISE_VERSION, counted(communicator.ranks(), "rank"),
                            counted(threads, "thread"), hardware.gpu ? hardware.module->versions() : "CPU back end",
                            hardware.reason.empty() ? "" : ", since " + hardware.reason));
   const std::vector<std::string> devices = communicator.share(hardware.describe());
   for (size_t rank = 0; rank < devices.size(); ++rank) console.line(fmt::format("rank {}: {}", rank, devices[rank]));
 
-  const BackEnd back_end(hardware, threads, communicator, stall_timeout);
   Table table(communicator, console);
   for (const DType type : {DType::fp32, DType::bf16, DType::fp16}) {
     if (type == DType::bf16 && hardware.gpu && !hardware.bf16_products) continue;

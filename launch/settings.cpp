@@ -71,7 +71,7 @@ void Settings::lay(const std::string& key, const Json& value, const std::string&
     const size_t removed =
         std::erase_if(entries_, [&](const auto& entry) { return (entry.first + ".").starts_with(key + "."); });
     if (removed == 0 && !is_section(key) && !known_keys().contains(key)) entries_[key] = {value, origin};
-  } else if (value != "auto") {
+  } else if (value != "auto" || key == "strategy") {  // there, "auto" asks for something
     entries_[key] = {value, origin};
   } else if (!is_section(key)) {
     entries_.try_emplace(key, Entry{value, origin});
@@ -87,7 +87,7 @@ void Settings::check() {
       problem = fmt::format("is {}, but it must be an object in braces.", shown(entry.value));
     } else if (known == known_keys().end()) {
       if (!is_model_key(key)) problem = fmt::format("is not a known key. Did you mean {}?", suggestion(key));
-    } else if (entry.value != "auto" || key == "strategy") {  // there, "auto" asks for something
+    } else if (entry.value != "auto") {
       const std::optional<Json> canonical = known->second.canonical(entry.value);
       if (!canonical) problem = fmt::format("is {}, but {}", shown(entry.value), known->second.demand);
       entry.value = canonical.value_or(entry.value);

@@ -25,6 +25,12 @@ ModelDescription read_model(Settings& settings, bool with_weights) {
   return description;
 }
 
+std::optional<HardwareFile> read_hardware_key(Settings& settings, const Request& request) {
+  const std::optional<std::string> stated = settings.find<std::string>("hardware");
+  if (request.hardware.empty() && !stated) return std::nullopt;
+  return open_hardware(request.hardware.empty() ? stated.value_or("") : request.hardware);
+}
+
 Saving read_saving(Settings& settings) {
   const double minutes = settings.find<double>("save_minutes").value_or(0);
   return {.steps = settings.get<int64_t>("save_steps", 500),
@@ -43,10 +49,15 @@ Settings read_settings(const Request& request, Communicator& communicator) {
 
 Setup::Setup(const Request& request, Settings its_settings, std::optional<Hardware> claimed, const Seat& seat)
     : settings(std::move(its_settings)),
-      hardware(claimed ? std::move(*claimed) : planned_hardware(settings, installed_cuda())),
+      hardware_file(read_hardware_key(settings, request)),
+      hardware(claimed ? std::move(*claimed) : planned_hardware(settings, installed_cuda(), hardware_file)),
+      figures(hardware_file ? *hardware_file : nearest_hardware(hardware.gpu)),
       description(read_model(settings, request.command != Command::plan)) {
   const Model& model = description.model;
-  Strategy strategy = read_strategy(settings, seat.ranks, model.block_count(), hardware);
+  freedom = read_freedom(settings, model.block_count());
+  Strategy strategy = read_strategy(settings, seat.ranks, model.block_count(), hardware, freedom.value_or(Freedom{}));
+  // The bits depend on the micro-batch size, so it must not follow the ranks or the memory. It stays at 1.
+  if (freedom && strategy.reproducible) freedom->micro_batch = false;
   output_dir = settings.get("output_dir", ("runs" / Path(request.files.front()).stem()).string());
   Console silent(false);
   Progress progress(seat.console != nullptr ? *seat.console : silent, /*steps=*/0, /*logging_steps=*/1);
@@ -61,11 +72,18 @@ Setup::Setup(const Request& request, Settings its_settings, std::optional<Hardwa
         settings.origin("train_micro_batch_size_per_gpu"), strategy.micro_batch, data.sequence_length, INT32_MAX);
   }
 
-  threads = settings.get("threads", seat.cores);
+  Machine& machine = figures.machine;
+  if (seat.neighbours > 0) machine.ranks_per_host = seat.neighbours;
+  if (!hardware_file && (seat.neighbours > 0 || !machine.is_gpu)) machine.cores = seat.host_cores;
+  const int planned_cores = std::max(1, machine.cores / std::min(seat.ranks, machine.ranks_per_host));
+  threads = settings.get("threads", seat.neighbours > 0 ? seat.cores : planned_cores);
+  if (machine.is_gpu != hardware.gpu.has_value() || !machine.flops_per_s.contains(strategy.type)) {
+    settings.reject("hardware", fmt::format("{} has no figures for {} on {}.", figures.name, name_of(strategy.type),
+                                            hardware.describe()));
+  }
   stall_timeout = read_stall_timeout(settings);
   const Task task = request.command == Command::eval || request.plans_evaluation ? Task::evaluate : Task::train;
-  const int64_t workspace = hardware.workspace_bytes(kernel_needs(model, strategy), threads);
-  job = std::make_unique<const Job>(model, strategy, Setting{task, seat.rank, seat.ranks, workspace});
+  job = std::make_unique<const Job>(model, strategy, Setting{task, seat.rank, seat.ranks, workspace_bytes(strategy)});
 
   begin_at({});
   limits = {.device = settings.find<int64_t>("memory_limit"), .host = settings.find<int64_t>("host_memory_limit")};
@@ -77,8 +95,23 @@ Setup::Setup(const Request& request, Settings its_settings, std::optional<Hardwa
   resume_with_changes = settings.get("resume_with_changes", false);
   if (const auto name = settings.find<std::string>("save_dtype")) save_type = type_named(*name);
   shard_bytes = settings.find<int64_t>("max_shard_size").value_or(usual_shard_bytes);
-  settings.get<Json>("strategy", "manual");  // the one value that the table of keys lets through
   keys_without_effect = settings.keys_without_effect();
+}
+
+int64_t Setup::workspace_bytes(const Strategy& strategy) const {
+  return hardware.workspace_bytes(kernel_needs(description.model, strategy), threads);
+}
+
+Deployment Setup::deployment() const { return {figures.machine, job->strategy.type, job->ranks, threads}; }
+
+std::optional<double> Setup::predicted_step() const {
+  return hardware_file || freedom ? std::optional(predict_step(*job, deployment())) : std::nullopt;
+}
+
+void Setup::adopt(const Strategy& strategy) {
+  job = std::make_unique<const Job>(description.model, strategy,
+                                    Setting{job->task, job->rank, job->ranks, workspace_bytes(strategy)});
+  resolve_strategy(settings, strategy);
 }
 
 void Setup::begin_at(const TrainingState& state) {

@@ -13,8 +13,7 @@
 #include "launch/settings.h"
 #include "launch/text_commands.h"
 #include "models/description.h"
-#include "sharding/fit.h"
-#include "sharding/job.h"
+#include "sharding/planner.h"
 #include "sharding/training.h"
 
 namespace shardwise {
@@ -27,10 +26,12 @@ struct Request {
   int planned_ranks = 1;  // the rest are for `plan`
   bool plans_evaluation = false;
   bool json = false;
+  std::string hardware{};
+  std::string trace{};
   TokenizeRequest tokenize{};
   GenerateRequest generate{};
-  std::string checkpoint{};  // these two are for `export`
-  std::string target{};
+  std::string checkpoint{};  // for `export`
+  std::string target{};      // what it or `calibrate` writes
 };
 
 // Every rank calls it.
@@ -43,6 +44,7 @@ struct Seat {
   int cores = 1;       // its share of its host
   int host_cores = 1;  // of all ranks there: one tokenises while the others wait
   Console* console = nullptr;
+  int neighbours = 0;  // ranks on its host, if they are running
 };
 
 struct Saving {
@@ -55,21 +57,33 @@ struct Saving {
 // It stays where it is, since its parts point to each other.
 struct Setup {
   Setup(const Request& request, Settings its_settings, std::optional<Hardware> claimed, const Seat& seat);
-  // For the hardware that `plan` assumes.
+  // For the hardware that `plan` assumes. Without a file, the ranks share `cores`.
   Setup(const Request& request, int rank, int ranks, int cores)
-      : Setup(request, {request.files, request.assignments}, std::nullopt, {rank, ranks, cores, cores}) {}
+      : Setup(request, {request.files, request.assignments}, std::nullopt,
+              {rank, ranks, std::max(1, cores / ranks), cores}) {}
   Setup(const Setup&) = delete;
   Setup& operator=(const Setup&) = delete;
+
+  int64_t workspace_bytes(const Strategy& strategy) const;
+  Deployment deployment() const;
+  // None where the time could only be told from a stand-in's figures, and nothing asked for it.
+  std::optional<double> predicted_step() const;
+  // Takes the planner's choice.
+  void adopt(const Strategy& strategy);
 
   // Finds the run's length, and with it the schedule, for a run that has come so far.
   void begin_at(const TrainingState& state);
 
   Settings settings;
+  std::optional<HardwareFile> hardware_file;
   Hardware hardware;
+  HardwareFile figures;  // the file's, or else those of the nearest that is built in
   ModelDescription description;
   Data data;
   int threads = 1;
   std::chrono::duration<double> stall_timeout{};
+  std::optional<Freedom> freedom;  // with `strategy` "auto"
+  std::string explanation;         // of the choice
   std::unique_ptr<const Job> job;
   std::optional<int64_t> run_samples;  // known unless the training set was not opened
   std::optional<int64_t> steps;        // likewise

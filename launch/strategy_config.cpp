@@ -36,7 +36,7 @@ constexpr const char* parameter_device_key = "zero_optimization.offload_param.de
 }
 
 // Two of the three sizes give the third.
-void read_batch(Settings& settings, int64_t ranks, int blocks, Strategy& strategy) {
+void read_batch(Settings& settings, int64_t ranks, int blocks, const Freedom& freedom, Strategy& strategy) {
   const auto total = settings.find<int64_t>(total_key);
   const auto micro = settings.find<int64_t>(micro_key);
   const auto accumulation = settings.find<int64_t>(accumulation_key);
@@ -56,11 +56,11 @@ void read_batch(Settings& settings, int64_t ranks, int blocks, Strategy& strateg
     }
     (micro ? strategy.accumulation : strategy.micro_batch) = *total / (ranks * known);
   }
-  const int64_t most_accumulation = (1 << 19) / (blocks + 2);  // each pass of each micro-batch is in the plan
-  if (strategy.accumulation > most_accumulation) {
+  if (freedom.micro_batch) strategy.accumulation *= std::exchange(strategy.micro_batch, 1);
+  if (strategy.accumulation > most_accumulation(blocks) && !freedom.micro_batch) {
     settings.reject(accumulation ? accumulation_key : total_key,
                     fmt::format("a step of this model takes at most {} micro-batches a rank. Raise {}.",
-                                most_accumulation, micro_key));
+                                most_accumulation(blocks), micro_key));
   }
   settings.resolve(total_key, strategy.micro_batch * strategy.accumulation * ranks);
   settings.resolve(micro_key, strategy.micro_batch);
@@ -95,7 +95,8 @@ void read_precision(Settings& settings, const Hardware& hardware, Strategy& stra
       type_named(settings.get("communication_data_type", std::string(name_of(strategy.type))));
 }
 
-std::vector<Recompute> read_recompute(Settings& settings, int blocks) {
+// Those that are given block by block.
+std::vector<std::optional<Recompute>> stated_levels(Settings& settings, int blocks) {
   const auto block_number = [&](const char* key, int64_t block) {
     if (block < 0 || block >= blocks) {
       settings.reject(key, fmt::format("there is no block {}: the model's are numbered 0 to {}.", block, blocks - 1));
@@ -123,7 +124,11 @@ std::vector<Recompute> read_recompute(Settings& settings, int blocks) {
     }
     level = Recompute::none;
   }
+  return chosen;
+}
 
+std::vector<Recompute> read_recompute(Settings& settings, int blocks) {
+  const std::vector<std::optional<Recompute>> chosen = stated_levels(settings, blocks);
   std::vector<Recompute> levels(blocks);
   for (int block = 0; block < blocks; ++block) {
     const std::optional<Recompute> level = chosen[block];
@@ -134,11 +139,41 @@ std::vector<Recompute> read_recompute(Settings& settings, int blocks) {
 
 }  // namespace
 
-Strategy read_strategy(Settings& settings, int ranks, int blocks, const Hardware& hardware) {
+std::optional<Freedom> read_freedom(Settings& settings, int blocks) {
+  const bool automatic =
+      settings.find<std::string>("strategy").value_or(settings.is_auto("strategy") ? "auto" : "") == "auto";
+  settings.resolve("strategy", "manual");  // the resolved config has every choice made
+  if (!automatic) return std::nullopt;
+  const auto unset = [&](const char* key) { return !settings.peek<Json>(key); };
+  Freedom freedom{.stage = unset("zero_optimization.stage"),
+                  .offload_optimizer = unset(optimizer_device_key),
+                  .offload_parameters = unset(parameter_device_key),
+                  .offload_activations = unset("offload_activations"),
+                  .micro_batch = unset(micro_key) && unset(accumulation_key),
+                  .wave = unset("accumulation_wave"),
+                  .one_wave = settings.peek<Json>("accumulation_wave").value_or(Json()) == "all"};
+  for (const std::optional<Recompute>& level : stated_levels(settings, blocks))
+    freedom.recompute.push_back(!level && unset("recompute.level"));
+  return freedom;
+}
+
+void resolve_strategy(Settings& settings, const Strategy& strategy) {
+  settings.resolve("zero_optimization.stage", strategy.stage);
+  settings.resolve(optimizer_device_key, strategy.offload_optimizer ? "cpu" : "none");
+  settings.resolve(parameter_device_key, strategy.offload_parameters ? "cpu" : "none");
+  settings.resolve("offload_activations", strategy.offload_activations);
+  settings.resolve(micro_key, strategy.micro_batch);
+  settings.resolve(accumulation_key, strategy.accumulation);
+  settings.resolve("accumulation_wave", strategy.wave);
+  settings.resolve("recompute", {{"layers", strategy.recompute},
+                                 {"no_recompute_layers", settings.resolved()["recompute"]["no_recompute_layers"]}});
+}
+
+Strategy read_strategy(Settings& settings, int ranks, int blocks, const Hardware& hardware, const Freedom& freedom) {
   Strategy strategy;
-  read_batch(settings, ranks, blocks, strategy);
+  read_batch(settings, ranks, blocks, freedom, strategy);
   read_precision(settings, hardware, strategy);
-  strategy.stage = settings.get("zero_optimization.stage", 0);
+  strategy.stage = settings.get("zero_optimization.stage", freedom.stage ? 3 : 0);
   strategy.reproducible = settings.get("reproducible", false);
   strategy.tensor_fusion = settings.get("tensor_fusion", true);
   strategy.offload_optimizer = settings.get<std::string>(optimizer_device_key, "none") == "cpu";

@@ -65,7 +65,8 @@ bool open_log(RunFolder& folder, const Setup& setup, const Beginning& beginning,
   return start.evaluated || (beginning.checkpoint && !beginning.continues_folder && state.step < setup.steps);
 }
 
-Observer observer_for(RunFolder* folder, Progress& progress, bool with_loss_scale) {
+Observer observer_for(const Setup& setup, RunFolder* folder, Progress& progress) {
+  const bool with_loss_scale = setup.job->strategy.type == DType::fp16;
   return {.on_step =
               [=, &progress](const StepReport& report) {
                 if (folder != nullptr) folder->log_step(report, with_loss_scale);
@@ -76,7 +77,14 @@ Observer observer_for(RunFolder* folder, Progress& progress, bool with_loss_scal
                 if (folder != nullptr) folder->log_evaluation(step, loss);
                 progress.evaluation(step, loss);
               },
-          .while_evaluating = std::bind_front(&Progress::evaluating, &progress)};
+          .while_evaluating = std::bind_front(&Progress::evaluating, &progress),
+          .on_timeline =
+              [=, &setup](const Plan& plan, const std::vector<Span>& spans) {
+                const int64_t step = setup.training.traced_step;
+                if (folder != nullptr)
+                  write_timeline(setup.output_dir / fmt::format("trace-{}.json", step),
+                                 fmt::format("step {} of rank 0, measured", step), plan, spans);
+              }};
 }
 
 void write_final(Runner& runner, const RunFolder* folder, const TrainingTotals& totals, Console& console) {
@@ -146,7 +154,7 @@ Ending train_command(const Request& request, Communicator& communicator, Console
       progress.saved(state.step, path);
     };
   }
-  const Observer observer = observer_for(folder.get(), progress, setup.job->strategy.type == DType::fp16);
+  const Observer observer = observer_for(setup, folder.get(), progress);
   const TrainingTotals totals =
       train(engine, *make_order(), setup.data.eval.get(), setup.training, observer, continuity);
   progress.finish();

@@ -1,5 +1,7 @@
 #include "launch/training_config.h"
 
+#include <fmt/core.h>
+
 #include <algorithm>
 #include <array>
 #include <cmath>
@@ -85,6 +87,9 @@ TrainingSettings read_training(Settings& settings, DType type, std::optional<int
   training.clip_norm = settings.get("gradient_clipping", training.clip_norm);
   training.seed = settings.get("seed", training.seed);
   training.max_skipped_steps = settings.get("max_skipped_steps", training.max_skipped_steps);
+  training.traced_step = settings.find<int64_t>("trace_step").value_or(0);
+  if (steps && training.traced_step > *steps)
+    settings.reject("trace_step", fmt::format("the run ends at step {}.", *steps));
   if (evaluates) {
     training.eval_steps = settings.find<int64_t>("eval_steps").value_or(0);
     training.eval_on_start = settings.get("eval_on_start", false);

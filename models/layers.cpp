@@ -124,6 +124,7 @@ void attend(Pass& pass, const Tensor& out, const Tensor& log_sums, const Tensor&
 
 std::unique_ptr<Unit> make_language_head(Unit::Traits traits, const LayerNorm& norm, int64_t width,
                                          int64_t vocabulary) {
+  traits.logits = vocabulary;
   return std::make_unique<LanguageHead>(std::move(traits), norm, width, vocabulary);
 }
 

@@ -33,6 +33,8 @@ void together(Communicator& communicator, const std::function<void()>& work) {
     work();
   } catch (const InputError& error) {
     failure = input_mark + std::string(error.what());
+  } catch (const SharedError& error) {  // from work that a lone communicator does within
+    failure = (error.bad_input() ? input_mark : ' ') + std::string(error.what());
   } catch (const std::exception& error) {
     failure = ' ' + std::string(error.what());
   }

@@ -5,6 +5,7 @@
 #include <cstdint>
 #include <functional>
 #include <memory>
+#include <vector>
 
 #include "runtime/kernels.h"
 
@@ -43,6 +44,11 @@ class Device {
   virtual void wait(Stream stream, int event) = 0;
   virtual void synchronize(int event) = 0;
   virtual void synchronize() = 0;
+
+  // Notes when the stream gets here. take_stamps() waits for all work, and gives those moments in the order of the
+  // calls, as seconds from any one moment.
+  virtual void stamp(Stream stream) = 0;
+  virtual std::vector<double> take_stamps() = 0;
 
   // Counted as they run.
   virtual int64_t optimizer_launches() const = 0;

@@ -69,15 +69,24 @@ void Executor::switch_to(const Program& program) {
   if (program.plan.result_op >= 0) awaited_[program.plan.result_op] = true;
 }
 
-void Executor::run(const Program& program, std::any arguments) {
+void Executor::run(const Program& program, std::any arguments, bool timed) {
   if (current_ != &program) switch_to(program);
   const auto run = std::make_shared<const Run>(Run{program.placement, arenas_, communicator_, std::move(arguments)});
   for (int index = 0; index < std::ssize(program.plan.ops); ++index) {
     const Op& op = program.plan.ops[index];
     for (const int other : program.waits[index]) device_.wait(op.stream, other);
+    if (timed) device_.stamp(op.stream);
     device_.launch(op.stream, [run, &op](Kernels& kernels) { op.call(PlacedLaunch(*run, op, kernels)); });
+    if (timed) device_.stamp(op.stream);
     if (awaited_[index]) device_.record(op.stream, index);
   }
+}
+
+std::vector<Span> Executor::timeline() {
+  const std::vector<double> stamps = device_.take_stamps();
+  std::vector<Span> spans;
+  for (size_t index = 0; index + 1 < stamps.size(); index += 2) spans.push_back({stamps[index], stamps[index + 1]});
+  return spans;
 }
 
 const std::byte* Executor::result() {

@@ -11,6 +11,7 @@
 #include "runtime/device.h"
 #include "runtime/placement.h"
 #include "runtime/plan.h"
+#include "runtime/timeline.h"
 #include "runtime/waits.h"
 
 namespace shardwise {
@@ -33,7 +34,9 @@ class Executor {
 
   // Launches every op and returns. Runs of one program may overlap; another program first waits for them, since
   // it lays out the arenas differently. The program must outlive the executor.
-  void run(const Program& program, std::any arguments);
+  void run(const Program& program, std::any arguments, bool timed = false);
+  // Waits for a timed run, and returns when each of its ops ran.
+  std::vector<Span> timeline();
   // Waits for the latest run's result op, and returns what it wrote on the host.
   const std::byte* result();
   void finish();

@@ -117,6 +117,7 @@ class Unit {
     int64_t output_width = 0;
     bool is_block = false;  // blocks are what recompute levels are counted by
     bool backward_reads_weights = true;
+    int64_t logits = 0;  // floats for each token that pass through a smaller buffer, and so cost more than it shows
   };
 
   explicit Unit(Traits traits) : traits_(std::move(traits)) {}

@@ -34,6 +34,11 @@ std::string format_bytes(int64_t bytes) {
   return fmt::format("{:.{}f} {}", value, unit >= 2 ? 2 : 1, units[unit]);
 }
 
+std::string format_seconds(double seconds) {
+  if (seconds < 0.1) return fmt::format("{:.3g} ms", seconds * 1e3);
+  return seconds < 100 ? fmt::format("{:#.4g} s", seconds) : fmt::format("{:.0f} s", seconds);
+}
+
 std::string format_count(int64_t count) {
   std::string digits = std::to_string(count);
   for (auto at = std::ssize(digits) - 3; at > (count < 0 ? 1 : 0); at -= 3) digits.insert(at, ",");

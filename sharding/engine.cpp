@@ -106,9 +106,9 @@ StepArguments Engine::deal(const Batch& batch, int64_t micro_batches, Outcome& o
   return arguments;
 }
 
-Verdict Engine::run(const Program& program, StepArguments arguments, Outcome& outcome) {
+Verdict Engine::run(const Program& program, StepArguments arguments, Outcome& outcome, bool timed) {
   const Traffic before = communicator_.traffic();
-  executor_.run(program, std::move(arguments));
+  executor_.run(program, std::move(arguments), timed);
   Verdict verdict;
   std::memcpy(&verdict, executor_.result(), sizeof(verdict));
   outcome.traffic = communicator_.traffic() - before;  // the verdict depends on the last collective
@@ -124,7 +124,7 @@ Outcome Engine::train(const Batch& batch, const Update& update) {
       static_cast<float>(update.loss_scale / static_cast<double>(std::max<int64_t>(1, outcome.targets)));
   arguments.judging = {update.loss_scale, update.clip_norm, /*has_targets=*/outcome.targets > 0};
   arguments.adam = update.adam;
-  const Verdict verdict = run(programs_.train, std::move(arguments), outcome);
+  const Verdict verdict = run(programs_.train, std::move(arguments), outcome, update.timed);
   outcome.loss = mean_loss(verdict.loss, outcome.targets);
   outcome.gradient_norm = verdict.norm;
   outcome.skipped = verdict.skip != 0;

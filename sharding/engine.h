@@ -45,7 +45,8 @@ struct Update {
   AdamStep adam{};
   double clip_norm = 0;
   double loss_scale = 1;
-  uint64_t seed = 0;  // of dropout
+  uint64_t seed = 0;   // of dropout
+  bool timed = false;  // for Engine::timeline
 };
 
 struct Outcome {
@@ -77,13 +78,17 @@ class Engine {
   void save_state(const StateSink& sink);
   void finish() { executor_.finish(); }
 
+  // Of the step before, which must have been timed: a span for each op of training_ops().
+  std::vector<Span> timeline() { return executor_.timeline(); }
+  const Plan& training_ops() const { return programs_.train.plan; }
+
   const Job& job() const { return job_; }
   Communicator& communicator() const { return communicator_; }
   const Arena& arena(Space space) const { return executor_.arena(space); }
 
  private:
   StepArguments deal(const Batch& batch, int64_t micro_batches, Outcome& outcome) const;
-  Verdict run(const Program& program, StepArguments arguments, Outcome& outcome);
+  Verdict run(const Program& program, StepArguments arguments, Outcome& outcome, bool timed = false);
 
   const Job& job_;
   Communicator& communicator_;

@@ -15,6 +15,31 @@ Recompute level_of(const Job& job, int unit) {
   return job.strategy.recompute.at(block);
 }
 
+Storage sizes_of(const Job& job, int unit, Phase phase, Recompute level) {
+  Storage sizes{phase, level, job.strategy.type, job.strategy.micro_batch_tokens()};
+  job.model.units[unit]->lay_out(sizes);
+  return sizes;
+}
+
+// Forward writes each of its tensors and reads it again. Backward does so with their gradients, and reads them once
+// more; and it adds to the weights' gradients. A unit without products only looks rows up.
+Cost cost_of(const Job& job, int index, Phase phase, Recompute level) {
+  const Unit& unit = *job.model.units[index];
+  const int64_t tokens = job.strategy.micro_batch_tokens();
+  const int64_t element_bytes = size_of(job.strategy.type);
+  const double flops = static_cast<double>(tokens) * unit.flops_per_token(phase, level, job.strategy.sequence_length);
+  const Storage forward = sizes_of(job, index, Phase::forward, level);
+  const int64_t tensors =
+      (unit.traits().is_block ? forward.saved.used() + forward.scratch.used() : 0) +
+      tokens * (unit.traits().output_width * element_bytes + unit.traits().logits * size_of(DType::fp32));
+  int64_t weights = 0;
+  for (const int parameter : unit.traits().parameters)
+    weights += flops > 0 ? job.model.parameters[parameter].elements() : 0;
+  if (phase != Phase::backward) return {flops, 2 * tensors + weights * element_bytes};
+  const int64_t rebuilt = unit.traits().is_block ? forward.scratch.used() : 0;
+  return {flops, 4 * tensors + 2 * rebuilt + weights * (element_bytes + 2 * size_of(DType::fp32))};
+}
+
 std::vector<Tensor> parameters_in(const Launch& launch, const UnitLayout& layout, const std::vector<Region>& buckets) {
   std::vector<Tensor> tensors;
   if (buckets.empty()) return tensors;
@@ -63,9 +88,8 @@ struct PassCall {
 
 Visit plan_visit(const Job& job, int unit, Phase phase) {
   const Recompute level = level_of(job, unit);
-  Storage sizes{phase, level, job.strategy.type, job.strategy.micro_batch_tokens()};
-  job.model.units[unit]->lay_out(sizes);
-  return {unit, phase, level, sizes.saved.used(), sizes.scratch.used()};
+  const Storage sizes = sizes_of(job, unit, phase, level);
+  return {unit, phase, level, sizes.saved.used(), sizes.scratch.used(), cost_of(job, unit, phase, level)};
 }
 
 void write_pass(Draft& draft, const Visit& visit, const UnitMemory& memory, const Region& loss, Trail& trail) {
@@ -102,8 +126,7 @@ void write_pass(Draft& draft, const Visit& visit, const UnitMemory& memory, cons
         .stream = Stream::compute,
         .reads = {call.inputs, call.input, call.output_gradient, call.loss},
         .writes = {call.workspace, call.scratch, call.output, call.input_gradient, call.loss},
-        .cost = {.flops = static_cast<double>(tokens) *
-                          unit.flops_per_token(visit.phase, visit.level, job.strategy.sequence_length)}};
+        .cost = visit.cost};
   (saves ? op.writes : op.reads).push_back(call.saved);
   op.reads.insert(op.reads.end(), memory.weights.begin(), memory.weights.end());
   op.reads.insert(op.reads.end(), memory.gradients.begin(), memory.gradients.end());

@@ -15,6 +15,7 @@ struct Visit {
   Recompute level = Recompute::none;
   int64_t saved_bytes = 0;
   int64_t scratch_bytes = 0;
+  Cost cost{};  // of one micro-batch
 };
 
 Visit plan_visit(const Job& job, int unit, Phase phase);

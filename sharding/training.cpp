@@ -143,7 +143,8 @@ TrainingTotals train(Engine& engine, const Samples& run, const Samples* held_out
   // A step's outcome comes before its update has finished, so each step is timed from the outcome before it.
   auto since = Clock::now();
   while (state.samples < run.count() && !keeper.stopping()) {
-    const Update update{adam_step(settings, state.updates + 1), settings.clip_norm, watch.loss_scale(), settings.seed};
+    const Update update{adam_step(settings, state.updates + 1), settings.clip_norm, watch.loss_scale(), settings.seed,
+                        /*timed=*/state.step + 1 == settings.traced_step};
     const Batch batch{run, state.samples, std::min(batch_size, run.count() - state.samples)};
     const Outcome outcome = engine.train(batch, update);
     const auto now = Clock::now();
@@ -157,6 +158,7 @@ TrainingTotals train(Engine& engine, const Samples& run, const Samples* held_out
     observer.on_step({state.step, outcome, update.adam.rate, update.loss_scale, seconds});
     watch.observe(state.step, outcome);
     watch.note_in(state);
+    if (update.timed) observer.on_timeline(engine.training_ops(), engine.timeline());
 
     const bool saves = keeper.is_due(state, /*last=*/state.samples == run.count());
     if (!saves && !evaluates()) continue;

@@ -27,6 +27,7 @@ struct TrainingSettings {
   uint64_t seed = 42;
   int64_t eval_steps = 0;  // 0: after the last step only
   bool eval_on_start = false;
+  int64_t traced_step = 0;          // 0: none
   int64_t max_skipped_steps = 100;  // in a row, for gradients that are not finite
 };
 
@@ -43,6 +44,7 @@ struct Observer {
   std::function<void(const StepReport&)> on_step = [](const StepReport&) {};
   std::function<void(int64_t step, double loss)> on_evaluation = [](int64_t, double) {};
   EvaluationProgress while_evaluating{};
+  std::function<void(const Plan&, const std::vector<Span>&)> on_timeline = [](const Plan&, const std::vector<Span>&) {};
 };
 
 // With the engine's state, all that a run's further steps depend on. Random numbers follow from the place of a sample.

@@ -21,17 +21,17 @@ function(shardwise_tests name folder)
   catch_discover_tests(${name}_tests TEST_PREFIX "${name}/" PROPERTIES TIMEOUT 900)
 endfunction()
 
-shardwise_tests(plan runtime plan_test.cpp executor_test.cpp)
+shardwise_tests(plan runtime executor_test.cpp plan_test.cpp simulator_test.cpp)
 shardwise_tests(kernels runtime/kernels attention_test.cpp layers_test.cpp matmul_test.cpp optimizer_test.cpp)
 shardwise_tests(system runtime cores_test.cpp files_test.cpp)
 shardwise_tests(sharding sharding
-  gradients_test.cpp memory_test.cpp races_test.cpp reproducible_test.cpp schedules_test.cpp strategies_test.cpp)
+  gradients_test.cpp memory_test.cpp planner_test.cpp races_test.cpp reproducible_test.cpp schedules_test.cpp strategies_test.cpp)
 shardwise_tests(models models folder_test.cpp gpt2_test.cpp llama_test.cpp)
 shardwise_tests(data data formats_test.cpp rows_test.cpp stream_test.cpp tokenizer_test.cpp)
 shardwise_tests(fuzz fuzz mutations_test.cpp)
 shardwise_tests(launch launch
   accidents_test.cpp bad_input_test.cpp config_test.cpp gpu_test.cpp long_run.cpp memory_test.cpp outputs_test.cpp
-  program.cpp reference_test.cpp resume_test.cpp text_test.cpp)
+  planning_test.cpp program.cpp reference_test.cpp resume_test.cpp text_test.cpp)
 
 add_library(trials STATIC sharding/thread_ranks.cpp sharding/trial.cpp)
 target_link_libraries(trials PUBLIC test_support shardwise_sharding shardwise_models)

@@ -58,7 +58,8 @@ CoreShare share_cores(const Cores& own, const std::vector<Cores>& masks, const C
     usable = std::min(usable, *quota);
   }
   return {.threads = std::max(1, static_cast<int>(std::floor(share + 1e-6))),
-          .idle_cores = std::max(0, static_cast<int>(usable) - static_cast<int>(used.size()))};
+          .idle_cores = std::max(0, static_cast<int>(usable) - static_cast<int>(used.size())),
+          .host_cores = std::max(1, std::min(static_cast<int>(usable), static_cast<int>(used.size())))};
 }
 
 CoreShare share_cores(Communicator& communicator) {

@@ -15,6 +15,7 @@ using Cores = std::set<int>;
 struct CoreShare {
   int threads = 1;     // for this rank
   int idle_cores = 0;  // that the job may use, but that no rank on this host is bound to
+  int host_cores = 1;  // that the ranks on this host have between them
 };
 
 // `masks` has every rank of the host. `quota` is a cgroup's limit on all of them, in cores.

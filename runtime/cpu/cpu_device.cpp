@@ -3,6 +3,8 @@
 #include <sys/mman.h>
 
 #include <cerrno>
+#include <chrono>
+#include <deque>
 #include <system_error>
 #include <vector>
 
@@ -48,6 +50,17 @@ class CpuDevice final : public Device {
   void synchronize(int event) override { streams_.synchronize(mark_of(event)); }
   void synchronize() override { streams_.synchronize(); }
 
+  void stamp(Stream stream) override {
+    streams_.push(stream, [&moment = stamps_.emplace_back()] {
+      moment = std::chrono::duration<double>(std::chrono::steady_clock::now().time_since_epoch()).count();
+    });
+  }
+  std::vector<double> take_stamps() override {
+    synchronize();
+    const std::deque<double> taken = std::exchange(stamps_, {});
+    return {taken.begin(), taken.end()};
+  }
+
   int64_t optimizer_launches() const override { return optimizer_launches_; }
 
  private:
@@ -59,6 +72,7 @@ class CpuDevice final : public Device {
   std::atomic<int64_t> optimizer_launches_ = 0;
   std::array<std::unique_ptr<Kernels>, stream_count> kernels_;
   std::vector<Streams::Mark> events_;
+  std::deque<double> stamps_;
   Streams streams_;  // last, so that its threads end before the kernels do
 };
 

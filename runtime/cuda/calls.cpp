@@ -21,9 +21,10 @@ OwnedStream make_stream(bool urgent) {
   return OwnedStream(stream);
 }
 
-OwnedEvent make_event() {
+OwnedEvent make_event(bool timed) {
   cudaEvent_t event = nullptr;
-  check(cudaEventCreateWithFlags(&event, cudaEventDisableTiming | cudaEventBlockingSync), "making an event");
+  check(cudaEventCreateWithFlags(&event, (timed ? 0 : cudaEventDisableTiming) | cudaEventBlockingSync),
+        "making an event");
   return OwnedEvent(event);
 }
 

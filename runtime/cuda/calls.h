@@ -27,7 +27,7 @@ using DeviceMemory = Owned<std::byte*, cudaFree>;
 using PinnedMemory = Owned<std::byte*, cudaFreeHost>;
 
 OwnedStream make_stream(bool urgent);
-OwnedEvent make_event();
+OwnedEvent make_event(bool timed = false);
 DeviceMemory allocate_on_device(int64_t bytes);
 PinnedMemory allocate_pinned(int64_t bytes);
 

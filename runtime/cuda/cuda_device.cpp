@@ -60,6 +60,23 @@ class CudaDevice final : public GpuDevice {
   void synchronize(int event) override { conclude(cudaEventSynchronize(event_of(event))); }
   void synchronize() override { conclude(drain()); }
 
+  void stamp(Stream stream) override {
+    explaining([&] {
+      check(cudaEventRecord(stamps_.emplace_back(make_event(/*timed=*/true)).get(), handle(stream)), "noting the time");
+    });
+  }
+  std::vector<double> take_stamps() override {
+    synchronize();
+    const std::vector<OwnedEvent> taken = std::exchange(stamps_, {});
+    std::vector<double> seconds;
+    for (const OwnedEvent& event : taken) {
+      float milliseconds = 0;
+      check(cudaEventElapsedTime(&milliseconds, taken.front().get(), event.get()), "reading the time");
+      seconds.push_back(milliseconds / 1e3);
+    }
+    return seconds;
+  }
+
   int64_t optimizer_launches() const override { return optimizer_launches_ + host_->optimizer_launches(); }
 
   int64_t free_bytes() const override {
@@ -130,6 +147,7 @@ class CudaDevice final : public GpuDevice {
   std::array<OwnedStream, stream_count> streams_;
   std::array<std::unique_ptr<Kernels>, stream_count> kernels_;
   std::vector<OwnedEvent> events_;
+  std::vector<OwnedEvent> stamps_;
 };
 
 }  // namespace

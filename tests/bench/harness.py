@@ -13,6 +13,7 @@ from pathlib import Path
 from typing import Any
 
 PROGRAM = Path(__file__).resolve().parents[2] / "build/shardwise"
+CONFIGS = PROGRAM.parents[1] / "configs"
 RANKS = 2
 VOCABULARY = 50257
 MIB = 1 << 20
@@ -37,6 +38,7 @@ class Measurement:
     peak_rss_bytes: int
     plan: Config = field(default_factory=dict)
     step_speeds: list[float] = field(default_factory=list)
+    measured: Config = field(default_factory=dict)
 
 
 def output_of(command: Sequence[str | Path]) -> str:
@@ -47,31 +49,52 @@ def output_of(command: Sequence[str | Path]) -> str:
     return done.stdout
 
 
+def launch(ranks: int) -> list[str | Path]:
+    """For 0 there is no launcher."""
+    return ["mpirun", "-np", str(ranks), "--oversubscribe", "--bind-to", "none", PROGRAM] if ranks else [PROGRAM]
+
+
+def assignments(settings: dict[str, Any]) -> list[str]:
+    return [f"--set={key}={json.dumps(value)}" for key, value in settings.items()]
+
+
 def shardwise(command: str, config: Config, *arguments: str, ranks: int = RANKS) -> str:
     with tempfile.NamedTemporaryFile("w", suffix=".json") as file:
         json.dump(config, file)
         file.flush()
-        launcher = ["mpirun", "-np", str(ranks), "--oversubscribe", "--bind-to", "none"]
-        return output_of([*launcher, PROGRAM, command, file.name, *arguments])
+        return output_of([*launch(ranks), command, file.name, *arguments])
 
 
-def measure(command: str, settings: dict[str, Any], steps: int, ranks: int = RANKS) -> Measurement:
+def run_on_noise(command: str, arguments: Sequence[str | Path], ranks: int, steps: int, vocabulary: int) -> Measurement:
     """Trains or evaluates on random tokens. A training speed is the median of `steps` steps after the first."""
     with tempfile.TemporaryDirectory() as name:
         folder = Path(name)
-        ids = random.Random(0).choices(range(VOCABULARY), k=4 * steps * 1024 + 1)
+        ids = random.Random(0).choices(range(vocabulary), k=4 * steps * 1024 + 1)
         (folder / "ids.bin").write_bytes(b"".join(value.to_bytes(2, "little") for value in ids))
         paths = {f"data.{command}": str(folder / "ids.bin"), "output_dir": name}
-        assignments = {**paths, "max_steps": steps + 1, "save_steps": 0, "save_dtype": "bf16", **settings}
-        shardwise(command, GPT2, *(f"--set={key}={json.dumps(v)}" for key, v in assignments.items()), ranks=ranks)
+        own = assignments({**paths, "max_steps": steps + 1, "save_steps": 0, "save_dtype": "bf16"})
+        output_of([*launch(ranks), command, *arguments, *own])
         summary = json.loads((folder / ("summary.json" if command == "train" else "eval.json")).read_text())
-        speeds = [summary["measured"]["tokens_per_s"]]
+        measured = summary["measured"]
+        speeds = [measured["tokens_per_s"]]
         if command == "train":
             lines = [json.loads(line) for line in (folder / "metrics.jsonl").read_text().splitlines()]
             if any(line.get("skipped") for line in lines):
                 raise SystemExit("a step was skipped, so the run did less work than it should")
             speeds = [line["tokens_per_s"] for line in lines[1:]]
-        return Measurement(statistics.median(speeds), summary["measured"]["peak_rss_bytes"], summary["plan"], speeds)
+        return Measurement(statistics.median(speeds), measured["peak_rss_bytes"], summary["plan"], speeds, measured)
+
+
+def train(files: Sequence[Path], settings: dict[str, Any], ranks: int, steps: int) -> Measurement:
+    return run_on_noise("train", [*files, *assignments(settings)], ranks, steps, vocabulary=2048)
+
+
+def measure(command: str, settings: dict[str, Any], steps: int, ranks: int = RANKS) -> Measurement:
+    """GPT-2 124M, unless the settings say otherwise."""
+    with tempfile.NamedTemporaryFile("w", suffix=".json") as file:
+        json.dump(GPT2, file)
+        file.flush()
+        return run_on_noise(command, [file.name, *assignments(settings)], ranks, steps, VOCABULARY)
 
 
 def has_bf16() -> bool:

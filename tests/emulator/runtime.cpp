@@ -16,6 +16,8 @@ using namespace shardwise::emulator;
 
 namespace {
 
+using Instant = std::chrono::steady_clock::time_point;
+
 int64_t blocking_call_count = 0;
 
 cudaError_t sticky_status() { return fault_message() != nullptr ? cudaErrorIllegalAddress : cudaSuccess; }
@@ -143,15 +145,31 @@ cudaError_t cudaLaunchHostFunc(cudaStream_t stream, cudaHostFn_t function, void*
   return call([&] { enqueue_host_function(stream, function, argument); });
 }
 
-cudaError_t cudaEventCreateWithFlags(cudaEvent_t* event, unsigned /*flags*/) {
-  return call([&] { *event = new CUevent_st{current_gpu()}; });
+cudaError_t cudaEventCreateWithFlags(cudaEvent_t* event, unsigned flags) {
+  return call([&] { *event = new CUevent_st{current_gpu(), (flags & cudaEventDisableTiming) == 0}; });
 }
 cudaError_t cudaEventDestroy(cudaEvent_t event) {
   delete event;
   return call([] {});
 }
 cudaError_t cudaEventRecord(cudaEvent_t event, cudaStream_t stream) {
-  return call([&] { checked(event).clock = checked(stream).clock; });
+  return call([&] {
+    checked(event).clock = checked(stream).clock;
+    event->recorded = std::chrono::steady_clock::now();
+  });
+}
+cudaError_t cudaEventElapsedTime(float* milliseconds, cudaEvent_t start, cudaEvent_t end) {
+  return call([&] {
+    for (cudaEvent_t event : {start, end}) {
+      Clock known = host_clock();
+      known.join(checked(event).clock);
+      require(event->timed && event->recorded && known.times == host_clock().times,
+              "the time is asked of an event that keeps none, or that has not been waited for");
+    }
+    *milliseconds = std::chrono::duration<float, std::milli>(end->recorded.value_or(Instant{}) -
+                                                             start->recorded.value_or(Instant{}))
+                        .count();
+  });
 }
 cudaError_t cudaStreamWaitEvent(cudaStream_t stream, cudaEvent_t event, unsigned /*flags*/) {
   return call([&] { checked(stream).clock.join(checked(event).clock); });

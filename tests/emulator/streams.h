@@ -7,6 +7,9 @@
 
 #include <cuda_runtime_api.h>
 
+#include <chrono>
+#include <optional>
+
 #include "emulator/clock.h"
 
 // NOLINTBEGIN(readability-identifier-naming): CUDA's headers declare them
@@ -17,6 +20,8 @@ struct CUstream_st {
 };
 struct CUevent_st {
   int gpu = 0;
+  bool timed = false;
+  std::optional<std::chrono::steady_clock::time_point> recorded{};
   shardwise::emulator::Clock clock{};
 };
 // NOLINTEND(readability-identifier-naming)

@@ -3,6 +3,7 @@
 #include <fstream>
 
 #include "data/tokenize.h"
+#include "launch/hardware_file.h"
 #include "launch/settings.h"
 #include "models/description.h"
 #include "runtime/error.h"
@@ -96,6 +97,10 @@ void read_weights(const std::string& bytes, const Path& scratch) {
   }
 }
 
+void read_figures(const std::string& bytes, const Path& scratch) {
+  open_hardware(put(scratch / "hardware.json", bytes));
+}
+
 void read_model_config(const std::string& bytes, const Path& scratch) {
   put(scratch / "config.json", bytes);
   describe_model(scratch, {});
@@ -128,6 +133,7 @@ std::vector<Parser> all_parsers(const Path& fixtures) {
        {"MMIDIDX\0\0\1\0\0\0\0\0\0\0\x08\1\0\0\0\0\0\0\0\2\0\0\0\0\0\0\0\4\0\0\0"s.append(16, '\0') +
         "\1\0\0\0\0\0\0\0"s}},
       {"tokenizer", read_tokenizer, {small_tokenizer}},
+      {"hardware", read_figures, {fixture("../../configs/hardware/t4.json")}},
       {"template", read_template, templates},
       {"weights",
        read_weights,

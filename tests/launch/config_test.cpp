@@ -175,7 +175,7 @@ TEST_CASE("F26: keys that clash or cannot be honoured are refused") {
   check_mentions(refusal(R"({"data": {"sequence_length": 4096}})"), {"context is 2048"});
   check_mentions(refusal(R"({"scheduler": {"params": {"warmup_num_steps": 1}}})"), {"scheduler.type"});
   check_mentions(
-      refusal(R"({"optimizer": {"type": "Lamb"}, "amp": {"enabled": true}, "strategy": "auto", "save_steps": -5})"),
+      refusal(R"({"optimizer": {"type": "Lamb"}, "amp": {"enabled": true}, "strategy": "best", "save_steps": -5})"),
       {"optimizer.type", "amp", "strategy", "save_steps"});
 }
 

@@ -1,0 +1,32 @@
+// What the simulator knows of the hardware. Rates are those that work really reaches, not peaks.
+#pragma once
+
+#include <cstdint>
+#include <map>
+
+#include "runtime/tensor.h"
+
+namespace shardwise {
+
+struct Link {
+  double bytes_per_s = 1;
+  double latency_s = 0;
+};
+
+struct Machine {
+  // A CPU's first two rates are those of one core, and all its streams share the cores.
+  bool is_gpu = false;
+  std::map<DType, double> flops_per_s{};  // of the types that it can compute in
+  double memory_bytes_per_s = 1;
+  double op_latency_s = 0;
+  double pass_latency_s = 0;  // of an op with products, which is many kernels
+
+  int cores = 1;                // of a host
+  double core_bytes_per_s = 1;  // of one core, through the host's memory
+  Link host_link{};             // of one rank, each way
+  Link interconnect{};          // of one rank, to those on its host
+  Link network{};               // of one host, to the others
+  int ranks_per_host = INT32_MAX;
+};
+
+}  // namespace shardwise

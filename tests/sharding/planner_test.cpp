@@ -1,0 +1,125 @@
+#include "sharding/planner.h"
+
+#include <set>
+
+#include "sharding/schedule.h"
+#include "sharding/trial.h"
+#include "support/catch.h"
+
+namespace shardwise {
+namespace {
+
+// Drawn so widely that any of the streams may be the slowest.
+Deployment draw_deployment(std::mt19937& random, const Trial& trial) {
+  const auto around = [&](double value) {
+    return value * std::pow(10, std::uniform_real_distribution<double>(-1.5, 1.5)(random));
+  };
+  return {{.is_gpu = random() % 3 != 0,
+           .flops_per_s = {{trial.strategy.type, around(1e10)}},
+           .memory_bytes_per_s = around(1e10),
+           .op_latency_s = around(1e-7),
+           .pass_latency_s = around(1e-6),
+           .cores = 4,
+           .core_bytes_per_s = around(1e9),
+           .host_link = {around(1e9), 1e-6},
+           .interconnect = {around(1e9), 1e-6}},
+          trial.strategy.type,
+          trial.ranks};
+}
+
+Freedom all_free(int blocks) { return {true, true, true, true, true, true, false, std::vector(blocks, true)}; }
+
+struct Drawn {
+  explicit Drawn(uint32_t seed) : random(seed) {
+    trial.strategy.type = trial.strategy.communication_type = seed % 2 == 0 ? DType::fp32 : DType::bf16;
+    trial.strategy.reproducible = seed % 5 == 4;
+    trial.on(1 + static_cast<int>(seed % 3), 3, 1, 12);
+    deployment = draw_deployment(random, trial);
+  }
+  Job job_of(const Strategy& strategy) const { return {*trial.model, strategy, {Task::train, 0, trial.ranks, 0}}; }
+  std::vector<Choice> choose(const Freedom& freedom, const MemoryLimits& limits) const {
+    return choose_strategy({job_of(trial.strategy), freedom, limits, deployment, [](const Strategy&) { return 0; }});
+  }
+
+  std::mt19937 random;
+  Trial trial{tiny_gpt2(0, 3)};
+  Deployment deployment;
+};
+
+}  // namespace
+
+TEST_CASE("the choice never exceeds its limit and more memory is never slower") {
+  Drawn drawn(GENERATE(range(0U, 12U)));
+  const Freedom freedom = all_free(3);
+  const std::optional<int64_t> host = drawn.random() % 3 == 0 ? std::optional(150'000) : std::nullopt;
+  double before = INFINITY;
+  std::set<double> times;
+  for (int64_t limit = 60'000; limit < 4'000'000; limit += limit / 6) {
+    const std::vector<Choice> choices = drawn.choose(freedom, {limit, host});
+    CAPTURE(limit);
+    if (choices.empty()) {
+      CHECK(std::isinf(before));
+      continue;
+    }
+    const Job job = drawn.job_of(choices.front().strategy);
+    CHECK(forecast(job).memory[Space::device].arena_bytes <= limit);
+    CHECK(forecast(job).memory[Space::host].arena_bytes <= host.value_or(INT64_MAX));
+    CHECK(job.batch_size() == 12);
+    const double seconds = predict_step(job, drawn.deployment);
+    CHECK(seconds <= before * (1 + 2e-7));  // the planner compares floats
+    times.insert(before = seconds);
+  }
+  CHECK(times.size() > 3);
+}
+
+TEST_CASE("no drawn strategy that fits is faster than the choice") {
+  Drawn drawn(GENERATE(range(0U, 6U)));
+  const Freedom freedom = all_free(3);
+  for (int draw = 0; draw < 15; ++draw) {
+    Trial other = drawn.trial;
+    draw_strategy(other, drawn.random);
+    other.on(drawn.trial.ranks, other.strategy.stage, 1 + draw % 2);
+    Strategy& strategy = other.strategy;
+    strategy.slice = Strategy{}.slice;
+    strategy.tensor_fusion = true;
+    strategy.wave = draw % 3 == 0 ? strategy.accumulation : 1;
+    std::ranges::fill(strategy.recompute, strategy.recompute.front());
+    const Job job = drawn.job_of(strategy);
+    const MemoryUse memory = forecast(job).memory;
+    INFO(other.describe());
+    const std::vector<Choice> choices =
+        drawn.choose(freedom, {memory[Space::device].arena_bytes, memory[Space::host].arena_bytes});
+    REQUIRE_FALSE(choices.empty());
+    CHECK(choices.front().step_seconds <= predict_step(job, drawn.deployment) * (1 + 2e-7));
+  }
+}
+
+TEST_CASE("the planner keeps what is fixed") {
+  Drawn drawn(1);
+  drawn.trial.on(2, 1, 2).strategy.recompute = {Recompute::none, Recompute::block, Recompute::none};
+  const Freedom freedom{.offload_optimizer = true, .one_wave = true, .recompute = {false, false, true}};
+  const std::vector<Choice> choices = drawn.choose(freedom, {});
+  CHECK(choices.size() == 2);
+  for (const Choice& choice : choices) {
+    const Strategy& s = choice.strategy;
+    CHECK(std::tuple(s.stage, s.micro_batch, s.wave, s.offload_activations) == std::tuple(1, 2, 3, false));
+    CHECK(s.recompute == drawn.trial.strategy.recompute);
+    CHECK(freedom.allows(drawn.trial.strategy, s));
+    CHECK(Freedom{.one_wave = true}.allows(drawn.trial.strategy, s) != s.offload_optimizer);
+  }
+}
+
+TEST_CASE("a prediction is near that of the whole plan with its own waits") {
+  Drawn drawn(GENERATE(range(0U, 24U)));
+  draw_strategy(drawn.trial, drawn.random);
+  drawn.deployment.ranks = drawn.trial.ranks;
+  INFO(drawn.trial.describe());
+  const Job job = drawn.job_of(drawn.trial.strategy);
+  const Program program = compile(training_plan(job));
+  const double ratio =
+      predict_step(job, drawn.deployment) / simulate(program.plan, program.waits, drawn.deployment).step_seconds;
+  CHECK(ratio > 0.99);
+  CHECK(ratio < 1.15);
+}
+
+}  // namespace shardwise
