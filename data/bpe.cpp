@@ -27,7 +27,7 @@ void check_options(const Json& model) {
   }
   for (const char* key : {"dropout", "continuing_subword_prefix", "end_of_word_suffix", "byte_fallback"}) {
     const Json value = model.value(key, Json());
-    if (!value.is_null() && value != "" && value != false && value != 0)
+    if (!value.is_null() && value != Json("") && value != false && value != 0)
       refuse("its model has {} {}", key, shown(value));
   }
 }

@@ -82,7 +82,8 @@ CachedFile::CachedFile(const Path& source, const DataOptions& options) : source_
 // False if it is missing or cut short.
 bool CachedFile::open(const Path& path) {
   if (!exists(path)) return false;
-  const std::string_view bytes = file_.emplace(path).bytes();
+  file_ = std::make_unique<MappedFile>(path);
+  const std::string_view bytes = file_->bytes();
   if (bytes.size() < sizeof(Header)) return false;
   std::memcpy(&header_, bytes.data(), sizeof(Header));
   const bool has_rows = format_.value_or(RowFormat::text) != RowFormat::text;

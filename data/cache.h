@@ -2,6 +2,7 @@
 #pragma once
 
 #include <cstdint>
+#include <memory>
 #include <optional>
 #include <string>
 #include <string_view>
@@ -53,7 +54,7 @@ class CachedFile {
   Path source_;
   std::string key_;
   std::optional<RowFormat> format_;
-  std::optional<MappedFile> file_;
+  std::unique_ptr<MappedFile> file_;
   Header header_{};
 };
 

@@ -21,8 +21,8 @@ std::string in_pcre2(const std::string& expression) {
   std::string text;
   for (size_t at = 0; at < expression.size(); ++at) {
     text += expression[at];
-    if (expression[at] != '\\' || ++at == expression.size()) continue;
-    const char letter = expression[at];
+    if (expression[at] != '\\' || at + 1 == expression.size()) continue;
+    const char letter = expression[++at];
     if (letter == 'h' || letter == 'H') refuse("\\{} means something else in PCRE2", letter);
     text += letter == 's' ? "p{White_Space}" : (letter == 'S' ? "P{White_Space}" : std::string(1, letter));
   }

@@ -61,7 +61,7 @@ LabelledIds tokenised_row(const Json& row, int64_t vocabulary) {
 }
 
 void refuse_tools(const Json& object, const char* key, const std::string& within) {
-  if (!has(object, key) || object[key].empty() || object[key] == "" || object[key] == "[]") return;
+  if (!has(object, key) || object[key].empty() || object[key] == Json("") || object[key] == "[]") return;
   refuse("{}{} is set, but shardwise does not render tools. Bring such rows as input_ids and labels.", within, key);
 }
 
@@ -163,7 +163,7 @@ LabelledIds RowEncoder::encode(const Json& row, PieceCache& cache) const {
     const auto prompt = std::ssize(all.ids);
     if (answers) tokenizer->encode(text_at(row, "completion"), all.ids, cache);
     const std::optional<int32_t> end = tokenizer->end_token();
-    if (end && !(answers && std::ssize(all.ids) > prompt && all.ids.back() == *end)) all.ids.push_back(*end);
+    if (end && (!answers || std::ssize(all.ids) <= prompt || all.ids.back() != *end)) all.ids.push_back(*end);
     if (!answers) return all;
     all.labels = all.ids;
     std::fill_n(all.labels.begin(), prompt, no_target);

@@ -39,7 +39,7 @@ int64_t stretch_start(int64_t index, int64_t stretches, int64_t count) {
 
 }  // namespace
 
-Split hold_out(std::shared_ptr<const Dataset> set, int64_t held, int64_t most, uint64_t seed) {
+Split hold_out(const std::shared_ptr<const Dataset>& set, int64_t held, int64_t most, uint64_t seed) {
   const int64_t count = set->count();
   expect(held > 0 && held < count, "a part of a set is all or nothing");
   const auto drawn = [=, key = root_key(seed, Draw::held_out)](int64_t index) {
@@ -62,7 +62,7 @@ Split hold_out(std::shared_ptr<const Dataset> set, int64_t held, int64_t most, u
               counted(used, "sample") + " held out of the training set")};
 }
 
-std::unique_ptr<Dataset> first_samples(std::shared_ptr<const Dataset> set, int64_t count) {
+std::unique_ptr<Dataset> first_samples(const std::shared_ptr<const Dataset>& set, int64_t count) {
   return std::make_unique<Subset>(set, count, std::identity{},
                                   fmt::format("the first {} of {}", format_count(count), set->summary()));
 }

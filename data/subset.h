@@ -14,8 +14,8 @@ struct Split {
   std::unique_ptr<Dataset> rest;
   std::unique_ptr<Dataset> held;
 };
-Split hold_out(std::shared_ptr<const Dataset> set, int64_t held, int64_t most, uint64_t seed);
+Split hold_out(const std::shared_ptr<const Dataset>& set, int64_t held, int64_t most, uint64_t seed);
 
-std::unique_ptr<Dataset> first_samples(std::shared_ptr<const Dataset> set, int64_t count);
+std::unique_ptr<Dataset> first_samples(const std::shared_ptr<const Dataset>& set, int64_t count);
 
 }  // namespace shardwise

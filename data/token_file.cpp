@@ -152,6 +152,7 @@ int64_t write_shard(const Path& output, const std::vector<Path>& inputs, const D
   int64_t count = 0;
   for (const Path& input : inputs) {
     if (lowercase_extension(input) == ".bin") refuse("{}: a .bin file holds ids already.", input.string());
+    if (file_size(input) == 0) refuse("{}: is empty.", input.string());
     Tokenization tokenization(input, options);
     if (!tokenization.is_stream()) {
       refuse("{}: a shard holds a stream of text, not rows that are samples of their own. Train on this file as it is.",

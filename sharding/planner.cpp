@@ -26,7 +26,7 @@ Strategy first_waves(Strategy strategy, int64_t waves) {
 }
 
 template <class Value>
-std::vector<Value> choices(bool free, Value given, std::vector<Value> all) {
+std::vector<Value> choices(bool free, Value given, const std::vector<Value>& all) {
   return free ? all : std::vector{given};
 }
 

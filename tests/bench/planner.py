@@ -1,18 +1,19 @@
 #!/usr/bin/env python3
 """Holds the simulator and the planner to measurements on this machine's processor.
 
-It calibrates, compares predicted and measured steps for a dozen strategies, and then under three memory limits
-compares the planner's choice with a measured grid. Strategies take turns over several rounds, against drift.
+It compares predicted and measured steps for many strategies, and under three memory limits the planner's choice with
+a measured grid. Against drift, each of several rounds calibrates and then runs them all in a shuffled order.
 """
 
 import argparse
 import json
+import random
 import statistics
 import tempfile
 from pathlib import Path
 from typing import Any
 
-from harness import MIB, RANKS, Config, assignments, describe_machine, launch, output_of, print_table, train
+from harness import MIB, RANKS, Config, describe_machine, launch, output_of, print_table, train
 
 BASE = {
     "model": {"vocab_size": 6000, "n_positions": 256, "n_embd": 384, "n_layer": 6, "n_head": 6},
@@ -66,27 +67,30 @@ def describe(config: Config) -> str:
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--rounds", type=int, default=3)
-    rounds = parser.parse_args().rounds
+    parser.add_argument("--rounds", type=int, default=5)
+    rounds, shuffler = parser.parse_args().rounds, random.Random(0)
     with tempfile.TemporaryDirectory() as name:
         base, hardware = Path(name) / "base.json", Path(name) / "hardware.json"
         base.write_text(json.dumps(BASE))
-        output_of([*launch(RANKS), "calibrate", "--set=device=cpu", "--output", hardware])
         limits = [400 * MIB, 240 * MIB, 130 * MIB]
         cases = [*GRID, *OTHERS, *({"strategy": "auto", "memory_limit": limit} for limit in limits)]
         cases = [case | {"hardware": str(hardware)} for case in cases]
-        plan_command = [*launch(0), "plan", base, "--json", f"--ranks={RANKS}"]
-        plans = [json.loads(output_of([*plan_command, *assignments(case)])) for case in cases]
         speeds: list[list[float]] = [[] for _ in cases]
+        predictions: list[list[float]] = [[] for _ in cases]
+        plans: list[Config] = [{} for _ in cases]
         for _ in range(rounds):
-            for case, its_speeds in zip(cases, speeds, strict=True):
-                its_speeds += train([base], case, RANKS, steps=3).step_speeds
+            output_of([*launch(RANKS), "calibrate", "--set=device=cpu", "--output", hardware])
+            for index in shuffler.sample(range(len(cases)), len(cases)):
+                run = train([base], cases[index], RANKS, steps=3)
+                speeds[index] += run.step_speeds
+                predictions[index].append(run.plan["predicted_step_s"])
+                plans[index] = run.plan
     seconds = [TOKENS / statistics.median(its_speeds) for its_speeds in speeds]
 
     print(describe_machine())
     rows = []
-    for planned, measured in zip(plans[: -len(limits)], seconds, strict=False):
-        predicted = planned["predicted_step_s"]
+    for planned, measured, its_predictions in zip(plans[: -len(limits)], seconds, predictions, strict=False):
+        predicted = statistics.median(its_predictions)
         times = [f"{predicted:.3f}", f"{measured:.3f}", f"{predicted / measured - 1:+.0%}"]
         rows.append([describe(planned["config"]), str(planned["device_bytes"] // MIB), *times])
     print_table(["strategy", "arena, MiB", "predicted, s", "measured, s", "error"], rows)

@@ -51,7 +51,7 @@ TEST_CASE("ids are those of the tokenizers library") {
     }
   }
   const Tokenizer gpt2 = tokenizer_of("gpt2");
-  CHECK(gpt2.decode(all["ids"]["gpt2"][2].get<Ids>()) == all["texts"][2]);
+  CHECK(gpt2.decode(all["ids"]["gpt2"][2].get<Ids>()) == all["texts"][2].get<std::string>());
 }
 
 TEST_CASE("the start token appears once") {

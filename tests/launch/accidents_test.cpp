@@ -12,7 +12,8 @@ namespace shardwise {
 namespace {
 
 Words failing(const std::string& fault, const std::string& path, const std::string& rank = "") {
-  return {"env", "LD_PRELOAD=" FAILING_DISK, "FAULT=" + fault, "FAULT_PATH=" + path, "FAULT_RANK=" + rank};
+  return {"env", std::string("LD_PRELOAD=") + FAILING_DISK, "FAULT=" + fault, "FAULT_PATH=" + path,
+          "FAULT_RANK=" + rank};
 }
 
 // Of `ranks`, rank 1 runs the shell commands first.

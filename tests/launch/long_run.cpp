@@ -10,11 +10,11 @@ std::vector<Json> without_speed(std::vector<Json> lines) {
   return lines;
 }
 
-LongRun::LongRun(Words its_settings)
+LongRun::LongRun(const Words& its_settings)
     : settings(Words{"max_steps=10", "scheduler.params.total_num_steps=10", "data.shuffle=true", "eval_steps=1",
                      "model.attn_pdrop=0.1", "model.resid_pdrop=0.1", "train_micro_batch_size_per_gpu=2",
                      "output_dir=" + folder.string()} +
-               std::move(its_settings)) {}
+               its_settings) {}
 
 Words LongRun::arguments(const Words& more) const {
   Words words{"train", "tied/config.json"};

@@ -9,7 +9,7 @@ std::vector<Json> without_speed(std::vector<Json> lines);
 
 // Ten steps with dropout and shuffling, three micro-batches a rank on two, through nearly three epochs.
 struct LongRun {
-  explicit LongRun(Words its_settings = {});
+  explicit LongRun(const Words& its_settings = {});
 
   Words arguments(const Words& more = {}) const;
   Exit start(int ranks, const Words& more = {}) const { return run_process(launcher(ranks) + arguments(more)); }

@@ -10,7 +10,7 @@
 #include "support/folders.h"
 
 // No test reaches the hub, or leaves anything in the user's cache.
-int main(int count, char** arguments) {
+int main(int count, char** arguments) {  // NOLINT(bugprone-exception-escape): without a folder no test can run
   const shardwise::Scratch cache;
   ::setenv("SHARDWISE_CACHE", cache.path().c_str(), 1);  // NOLINT(concurrency-mt-unsafe): one thread
   ::setenv("HF_HUB_OFFLINE", "1", 1);                    // NOLINT(concurrency-mt-unsafe)
