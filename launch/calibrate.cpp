@@ -158,10 +158,7 @@ void measure_links(const Bench& bench, Communicator& ranks, Json& file) {
 
 void calibrate_command(const Request& request, Communicator& communicator, Console& console) {
   together(communicator, [&] {
-    const Path output = request.target;
-    if (communicator.rank() == 0 && (is_directory(output) || !is_directory(absolute(output).parent_path()))) {
-      refuse("--output is {}, but it must name a file in a folder that exists.", request.target);
-    }
+    if (communicator.rank() == 0) check_output_file("--output", request.target);
   });
   const Testbed testbed(request, "calibrate", communicator);
   const Hardware& hardware = testbed.hardware;

@@ -43,14 +43,14 @@ void eval_command(const Request& request, Communicator& communicator, Console& c
 }
 
 void plan_command(const Request& request, int cores, Console& console) {
+  if (!request.trace.empty()) check_output_file("--trace", request.trace);
   // Rank 0 is the largest: it alone stages what is saved.
   Setup setup(request, 0, request.planned_ranks, cores);
-  settle_strategy(setup, planned_room(setup), *make_lone_communicator());
+  const Room room = planned_room(setup);
+  settle_strategy(setup, room, *make_lone_communicator());
   const Forecast planned = forecast(*setup.job);
-  check_memory(setup, planned.memory, planned_room(setup));
+  check_memory(setup, planned.memory, room);
   if (!request.trace.empty()) {
-    if (!is_directory(absolute(Path(request.trace)).parent_path()))
-      refuse("--trace is {}, but its folder does not exist.", request.trace);
     const Plan plan = request.plans_evaluation ? evaluation_plan(*setup.job) : training_plan(*setup.job);
     write_timeline(request.trace, "predicted for " + setup.figures.name, plan,
                    simulate(plan, setup.deployment()).spans);

@@ -96,8 +96,7 @@ void tokenize_command(const TokenizeRequest& request, int threads, Console& cons
       folder ? Tokenizer::open(*folder, ends.empty() ? std::nullopt : std::optional(ends.front())) : Tokenizer(256);
   if (!tokenizer.end_token()) console.warning("the tokenizer names no end token, so nothing separates the documents.");
   const Path output = request.output;
-  if (!is_directory(absolute(output).parent_path()))
-    refuse("--output is {}, but its folder does not exist.", request.output);
+  check_output_file("--output", output);
 
   Progress progress(console, /*steps=*/0, /*logging_steps=*/1);
   const DataOptions options{

@@ -89,8 +89,8 @@ class Block final : public Unit {
   void forward(Pass& pass) const override {
     const BlockTensors t(pass.storage, config_);
     build(pass, t, Recompute::block);
-    contract_.forward(pass, pass.output, t.activated);
-    pass.kernels.dropout_add(pass.output, pass.output, t.middle, mlp_dropout(pass));
+    pass.kernels.activate(t.activated, t.expanded, config_.activation);
+    contract_.forward(pass, pass.output, t.activated, t.middle, mlp_dropout(pass));
   }
 
   void backward(Pass& pass) const override {
@@ -99,8 +99,10 @@ class Block final : public Unit {
     const Tensor& middle_gradient = pass.input_gradient;  // until the last line adds the attention branch to it
 
     Tensor branch = through_dropout(pass, pass.output_gradient, t.spare, mlp_dropout(pass));
-    contract_.backward(pass, t.expanded_gradient, branch, t.activated);
-    pass.kernels.activate_backward(t.expanded_gradient, t.expanded, config_.activation);
+    contract_.backward_to_input(pass, t.expanded_gradient, branch);
+    pass.kernels.activate_backward(t.expanded_gradient, t.expanded, config_.activation,
+                                   pass.storage.rebuilds(Recompute::activation) ? t.activated : Tensor{});
+    contract_.backward_to_weights(pass, branch, t.activated);
     expand_.backward(pass, t.narrow_gradient, t.expanded_gradient, t.normed2);
     norm2_.backward(pass, middle_gradient, t.narrow_gradient, t.middle, t.statistics2, pass.output_gradient);
 
@@ -112,18 +114,17 @@ class Block final : public Unit {
   }
 
  private:
-  // Computes the tensors that `level` does not keep. Forward and recompute share these lines, and so their bits.
+  // Computes the tensors that `level` does not keep, up to the activation. Forward and recompute share these lines,
+  // and so their bits.
   void build(Pass& pass, const BlockTensors& t, Recompute level) const {
     if (level >= Recompute::norms) norm1_.forward(pass, t.normed1, t.statistics1, pass.input);
     if (level >= Recompute::products) to_qkv_.forward(pass, t.qkv, t.normed1);
     if (level >= Recompute::block) {
       attend(pass, t.mixed, t.log_sums, t.qkv, attention(pass));
-      project_.forward(pass, t.middle, t.mixed);
-      pass.kernels.dropout_add(t.middle, t.middle, pass.input, projection_dropout(pass));
+      project_.forward(pass, t.middle, t.mixed, pass.input, projection_dropout(pass));
     }
     if (level >= Recompute::norms) norm2_.forward(pass, t.normed2, t.statistics2, t.middle);
     if (level >= Recompute::products) expand_.forward(pass, t.expanded, t.normed2);
-    if (level >= Recompute::activation) pass.kernels.activate(t.activated, t.expanded, config_.activation);
   }
 
   Attention attention(const Pass& pass) const {

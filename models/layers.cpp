@@ -81,16 +81,29 @@ class LanguageHead final : public Unit {
 
 }  // namespace
 
-void Linear::forward(Pass& pass, const Tensor& out, const Tensor& in) const {
+void Linear::forward(Pass& pass, const Tensor& out, const Tensor& in, const Tensor& residual,
+                     const Dropout& dropout) const {
+  const bool drops = dropout.probability > 0;
   pass.kernels.matmul(out, in, pass.weights[first],
-                      {.transpose_b = transposed, .bias = has_bias ? pass.weights[first + 1] : Tensor{}});
+                      {.transpose_b = transposed,
+                       .bias = has_bias ? pass.weights[first + 1] : Tensor{},
+                       .residual = drops ? Tensor{} : residual});
+  if (drops) pass.kernels.dropout_add(out, out, residual, dropout);
 }
 
 void Linear::backward(Pass& pass, const Tensor& in_gradient, const Tensor& out_gradient, const Tensor& in) const {
+  backward_to_weights(pass, out_gradient, in);
+  backward_to_input(pass, in_gradient, out_gradient);
+}
+
+void Linear::backward_to_input(Pass& pass, const Tensor& in_gradient, const Tensor& out_gradient) const {
+  pass.kernels.matmul(in_gradient, out_gradient, pass.weights[first], {.transpose_b = !transposed});
+}
+
+void Linear::backward_to_weights(Pass& pass, const Tensor& out_gradient, const Tensor& in) const {
   if (has_bias) pass.kernels.add_column_sums(pass.gradients[first + 1], out_gradient);
   pass.kernels.matmul(pass.gradients[first], transposed ? out_gradient : in, transposed ? in : out_gradient,
                       {.transpose_a = true, .accumulate = true});
-  pass.kernels.matmul(in_gradient, out_gradient, pass.weights[first], {.transpose_b = !transposed});
 }
 
 void LayerNorm::forward(Pass& pass, const Tensor& out, const Tensor& statistics, const Tensor& in) const {

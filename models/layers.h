@@ -17,8 +17,13 @@ struct Linear {
   bool has_bias = true;
   bool transposed = false;
 
-  void forward(Pass& pass, const Tensor& out, const Tensor& in) const;
+  // With a `residual`: out = residual + dropout(in weight + bias).
+  void forward(Pass& pass, const Tensor& out, const Tensor& in, const Tensor& residual = {},
+               const Dropout& dropout = {}) const;
   void backward(Pass& pass, const Tensor& in_gradient, const Tensor& out_gradient, const Tensor& in) const;
+  // Its two halves, for an input that is rebuilt between them.
+  void backward_to_input(Pass& pass, const Tensor& in_gradient, const Tensor& out_gradient) const;
+  void backward_to_weights(Pass& pass, const Tensor& out_gradient, const Tensor& in) const;
 };
 
 struct LayerNorm {

@@ -116,8 +116,8 @@ class Block final : public Unit {
   void forward(Pass& pass) const override {
     const BlockTensors t(pass.storage, *config_);
     build(pass, t, Recompute::block);
-    layers_.contract.forward(pass, pass.output, t.activated);
-    pass.kernels.dropout_add(pass.output, pass.output, t.middle, {});
+    pass.kernels.gate(t.activated, t.expanded, config_->activation);
+    layers_.contract.forward(pass, pass.output, t.activated, t.middle);
   }
 
   void backward(Pass& pass) const override {
@@ -125,8 +125,10 @@ class Block final : public Unit {
     build(pass, t, pass.storage.level);
     const Tensor& middle_gradient = pass.input_gradient;  // until the last line adds the attention branch to it
 
-    layers_.contract.backward(pass, t.activated_gradient, pass.output_gradient, t.activated);
-    pass.kernels.gate_backward(t.expanded_gradient, t.activated_gradient, t.expanded, config_->activation);
+    layers_.contract.backward_to_input(pass, t.activated_gradient, pass.output_gradient);
+    pass.kernels.gate_backward(t.expanded_gradient, t.activated_gradient, t.expanded, config_->activation,
+                               pass.storage.rebuilds(Recompute::activation) ? t.activated : Tensor{});
+    layers_.contract.backward_to_weights(pass, pass.output_gradient, t.activated);
     layers_.expand.backward(pass, t.narrow_gradient, t.expanded_gradient, t.normed2);
     layers_.norm2.backward(pass, middle_gradient, t.narrow_gradient, t.middle, t.statistics2, pass.output_gradient);
 
@@ -138,7 +140,8 @@ class Block final : public Unit {
   }
 
  private:
-  // Computes the tensors that `level` does not keep. Forward and recompute share these lines, and so their bits.
+  // Computes the tensors that `level` does not keep, up to the activation. Forward and recompute share these lines,
+  // and so their bits.
   void build(Pass& pass, const BlockTensors& t, Recompute level) const {
     if (level >= Recompute::norms) layers_.norm1.forward(pass, t.normed1, t.statistics1, pass.input);
     if (level >= Recompute::products) {
@@ -147,12 +150,10 @@ class Block final : public Unit {
     }
     if (level >= Recompute::block) {
       attend(pass, t.mixed, t.log_sums, t.qkv, attention(pass));
-      layers_.project.forward(pass, t.middle, t.mixed);
-      pass.kernels.dropout_add(t.middle, t.middle, pass.input, {});
+      layers_.project.forward(pass, t.middle, t.mixed, pass.input);
     }
     if (level >= Recompute::norms) layers_.norm2.forward(pass, t.normed2, t.statistics2, t.middle);
     if (level >= Recompute::products) layers_.expand.forward(pass, t.expanded, t.normed2);
-    if (level >= Recompute::activation) pass.kernels.gate(t.activated, t.expanded, config_->activation);
   }
 
   // Rope on the queries and keys, after their norms if they have any.

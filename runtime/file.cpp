@@ -159,6 +159,12 @@ void publish(const Path& from, const Path& to) {
   if (!synced) fail("sync the folder", to);
 }
 
+void check_output_file(std::string_view option, const Path& path) {
+  if (path.empty() || is_directory(path) || !is_directory(absolute(path).parent_path())) {
+    refuse("{} is {}, but it must name a file in a folder that exists.", option, path.string());
+  }
+}
+
 std::string lowercase_extension(const Path& path) { return lowercase(path.extension().string()); }
 
 std::string environment(const char* name) {

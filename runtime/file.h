@@ -100,6 +100,9 @@ Path partial_name(const Path& path);
 // Renames, and makes the new name durable.
 void publish(const Path& from, const Path& to);
 
+// Refuses a place where no file can come to stand, before the work that would fill it.
+void check_output_file(std::string_view option, const Path& path);
+
 std::string lowercase_extension(const Path& path);
 
 // Empty where the variable is not set.

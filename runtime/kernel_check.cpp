@@ -62,16 +62,19 @@ Results products(Rig& rig, DType type) {
   const Tensor bias = rig.random(type, 1, outputs);
   const Tensor out_gradient = rig.random(type, tokens, outputs);
   const Tensor out = rig.empty(type, tokens, outputs);
+  const Tensor residual = rig.random(type, tokens, outputs, 10);
+  const Tensor with_residual = rig.empty(type, tokens, outputs);
   const Tensor in_gradient = rig.empty(type, tokens, width);
   const Tensor weight_gradient = rig.random(DType::fp32, width, outputs);
   const Tensor bias_gradient = rig.random(DType::fp32, 1, outputs);
   rig.run([&](Kernels& kernels) {
     kernels.matmul(out, in, weight, {.bias = bias});
+    kernels.matmul(with_residual, in, weight, {.bias = bias, .residual = residual});
     kernels.matmul(in_gradient, out_gradient, weight, {.transpose_b = true});
     kernels.matmul(weight_gradient, in, out_gradient, {.transpose_a = true, .accumulate = true});
     kernels.add_column_sums(bias_gradient, out_gradient);
   });
-  return results(rig, {out, in_gradient, weight_gradient, bias_gradient});
+  return results(rig, {out, with_residual, in_gradient, weight_gradient, bias_gradient});
 }
 
 Results embeddings(Rig& rig, DType type) {
@@ -112,13 +115,16 @@ Results activations(Rig& rig, DType type) {
     const Tensor gradient = rig.random(type, 9, width);
     const Tensor gated = rig.empty(type, 9, width / 2);
     const Tensor gate_gradient = rig.empty(type, 9, width);
+    const Tensor rebuilt = rig.empty(type, 9, width + width / 2);
     rig.run([&](Kernels& kernels) {
       kernels.gate(gated, in, activation);
-      kernels.gate_backward(gate_gradient, gradient.column_range(0, width / 2), in, activation);
+      kernels.gate_backward(gate_gradient, gradient.column_range(0, width / 2), in, activation,
+                            rebuilt.column_range(width, width / 2));
       kernels.activate(out, in, activation);
-      kernels.activate_backward(gradient, in, activation);
+      kernels.activate_backward(gradient, in, activation, rebuilt.column_range(0, width));
     });
-    all.insert(all.end(), {rig.values(out), rig.values(gradient), rig.values(gated), rig.values(gate_gradient)});
+    all.insert(all.end(), {rig.values(out), rig.values(gradient), rig.values(gated), rig.values(gate_gradient),
+                           rig.values(rebuilt)});
   }
   return all;
 }

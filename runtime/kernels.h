@@ -19,7 +19,11 @@ struct Product {
   bool transpose_b = false;
   bool accumulate = false;  // add to the output, which must then be fp32
   Tensor bias{};            // optional, [1, columns]
+  Tensor residual{};        // optional, in place of `accumulate`: of the output's type and stride, but elsewhere
 };
+
+// Throws unless the shapes and types of a product go together.
+void check_product(const Tensor& out, const Tensor& a, const Tensor& b, const Product& product);
 
 // Without a bias it is an RMS norm, which takes the mean to be 0.
 struct Norm {
@@ -123,7 +127,7 @@ class Kernels {
   virtual void zero(const Tensor& tensor) = 0;
   virtual void convert(const Tensor& to, const Tensor& from) = 0;
 
-  // out = a b + bias, summed in fp32.
+  // out = a b + bias + residual, summed in fp32.
   virtual void matmul(const Tensor& out, const Tensor& a, const Tensor& b, const Product& product) = 0;
   virtual void add_column_sums(const Tensor& sums, const Tensor& matrix) = 0;
 
@@ -142,13 +146,15 @@ class Kernels {
                                    const Tensor& residual_gradient) = 0;
 
   virtual void activate(const Tensor& out, const Tensor& in, Activation activation) = 0;
-  // In place: gradient *= f'(in).
-  virtual void activate_backward(const Tensor& gradient, const Tensor& in, Activation activation) = 0;
+  // In place: gradient *= f'(in). The optional `out` gets activate()'s result on the way, to the bit.
+  virtual void activate_backward(const Tensor& gradient, const Tensor& in, Activation activation,
+                                 const Tensor& out = {}) = 0;
 
   // in: [tokens, 2 * width], as a | b. out = f(a) * b.
   virtual void gate(const Tensor& out, const Tensor& in, Activation activation) = 0;
+  // The optional `out` gets gate()'s result likewise.
   virtual void gate_backward(const Tensor& in_gradient, const Tensor& out_gradient, const Tensor& in,
-                             Activation activation) = 0;
+                             Activation activation, const Tensor& out = {}) = 0;
 
   // Whole heads; out may be in. Backward turns the other way.
   virtual void rotate(const Tensor& out, const Tensor& in, const Rope& rope, bool backward) = 0;

@@ -4,6 +4,7 @@
 #include <cstddef>
 #include <cstdint>
 #include <span>
+#include <stdexcept>
 #include <string_view>
 
 namespace shardwise {
@@ -22,6 +23,17 @@ constexpr int64_t size_of(DType type) {
   return 1;
 }
 std::string_view name_of(DType type);
+
+// body(Element{}), for a floating-point type. Each back end has its own 16-bit elements.
+template <class Bf16, class Fp16, class Body>
+void with_float_type(DType type, const Body& body) {
+  switch (type) {
+    case DType::fp32: return body(float{});
+    case DType::bf16: return body(Bf16{});
+    case DType::fp16: return body(Fp16{});
+    default: throw std::logic_error("a kernel needs a floating-point tensor");
+  }
+}
 
 constexpr int64_t divide_up(int64_t value, int64_t divisor) { return (value + divisor - 1) / divisor; }
 constexpr int64_t round_up(int64_t value, int64_t multiple) { return divide_up(value, multiple) * multiple; }

@@ -26,7 +26,8 @@ foreach(capability 75 80)
 endforeach()
 
 emulated_kernels(faulty_kernels ${CMAKE_CURRENT_SOURCE_DIR}/emulator/faulty_kernels.cu)
-add_executable(emulator_tests emulator/collectives_test.cpp emulator/plans_test.cpp emulator/rules_test.cpp ${faulty_kernels})
+add_executable(emulator_tests ${faulty_kernels}
+  emulator/block_work_test.cpp emulator/collectives_test.cpp emulator/plans_test.cpp emulator/rules_test.cpp)
 target_link_libraries(emulator_tests PRIVATE emulator trials)
 cuda_test("emulated/rules" COMMAND emulator_tests)
 cuda_test("emulated/collectives" COMMAND ${MPIEXEC_EXECUTABLE} --oversubscribe -np 2 $<TARGET_FILE:emulator_tests> "[two ranks]"

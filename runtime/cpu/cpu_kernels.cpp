@@ -62,15 +62,15 @@ class CpuKernels final : public Kernels {
   void activate(const Tensor& out, const Tensor& in, Activation activation) override {
     kernel::activate(workers_, out, in, activation);
   }
-  void activate_backward(const Tensor& gradient, const Tensor& in, Activation activation) override {
-    kernel::activate_backward(workers_, gradient, in, activation);
+  void activate_backward(const Tensor& gradient, const Tensor& in, Activation activation, const Tensor& out) override {
+    kernel::activate_backward(workers_, gradient, in, activation, out);
   }
   void gate(const Tensor& out, const Tensor& in, Activation activation) override {
     kernel::gate(workers_, out, in, activation);
   }
-  void gate_backward(const Tensor& in_gradient, const Tensor& out_gradient, const Tensor& in,
-                     Activation activation) override {
-    kernel::gate_backward(workers_, in_gradient, out_gradient, in, activation);
+  void gate_backward(const Tensor& in_gradient, const Tensor& out_gradient, const Tensor& in, Activation activation,
+                     const Tensor& out) override {
+    kernel::gate_backward(workers_, in_gradient, out_gradient, in, activation, out);
   }
 
   void rotate(const Tensor& out, const Tensor& in, const Rope& rope, bool backward) override {
@@ -82,12 +82,11 @@ class CpuKernels final : public Kernels {
   }
 
   void attend(const Tensor& out, const Tensor& log_sums, const Tensor& qkv, const Attention& attention) override {
-    for_attention_heads(workers_, attention, qkv, 1, [&](AttentionHead& head) { head.forward(out, log_sums); });
+    kernel::attend(workers_, out, log_sums, qkv, attention);
   }
   void attend_backward(const Tensor& qkv_gradient, const Tensor& out_gradient, const Tensor& out,
                        const Tensor& log_sums, const Tensor& qkv, const Attention& attention) override {
-    for_attention_heads(workers_, attention, qkv, attention.group,
-                        [&](AttentionHead& head) { head.backward(qkv_gradient, out_gradient, out, log_sums); });
+    kernel::attend_backward(workers_, qkv_gradient, out_gradient, out, log_sums, qkv, attention);
   }
 
   void cross_entropy(const Tensor& losses, const Tensor& gradient, const Tensor& logits, const Tensor& targets,
@@ -132,12 +131,26 @@ std::unique_ptr<Kernels> make_cpu_kernels(int threads, std::atomic<int64_t>& opt
   return N_AVX2::make_kernels(threads, optimizer_launches);
 }
 
+// The most that any processor's kernels carve, so that a plan is the same on all of them.
 int64_t cpu_workspace_bytes(const KernelNeeds& needs, int threads) {
-  Carver products;
-  Carver attention;
-  const N_AVX2::MatmulScratch tiles(products);
-  const N_AVX2::AttentionScratch head(attention, DType::fp32, needs.longest_row, needs.head_size, needs.group);
-  return threads * round_up(Gemm::scratch_bytes + std::max(products.used(), attention.used()), alignment_bytes);
+  using namespace N_AVX2;
+  const auto bytes = [](const auto& carve) {
+    Carver memory;
+    carve(memory);
+    return round_up(memory.used(), alignment_bytes);
+  };
+  int64_t each = std::max(bytes([](Carver& memory) { return N_AVX3::PackedScratch(memory); }),
+                          bytes([](Carver& memory) { return LibraryScratch(memory); }));
+  for (const DType type : {DType::fp32, DType::bf16}) {
+    const auto tiles = [&](Carver& memory) {
+      return AttentionTiles(memory, type, needs.longest_row, round_up(needs.head_size, N_AVX3::patch_columns));
+    };
+    each = std::max({each, bytes([&](Carver& memory) { return ForwardScratch(tiles(memory)); }),
+                     bytes([&](Carver& memory) { return BackwardScratch(tiles(memory), needs.group); })});
+  }
+  return threads * each + bytes([&](Carver& memory) {
+           return take_group_sums(memory, needs.longest_row, needs.head_size, needs.group);
+         });
 }
 
 }  // namespace shardwise

@@ -92,9 +92,9 @@ InstructionSet instruction_set() {
   return {.avx512 = has(dnnl::cpu_isa::avx512_core), .bf16_products = has(dnnl::cpu_isa::avx512_core_bf16)};
 }
 
-DType Gemm::factor_type(DType type) {
+bool Gemm::takes(DType type) {
   static const bool has_bf16 = instruction_set().bf16_products;
-  return type == DType::bf16 && has_bf16 ? DType::bf16 : DType::fp32;
+  return type == DType::bf16 && has_bf16;
 }
 
 struct Gemm::Cache {

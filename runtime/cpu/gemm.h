@@ -1,4 +1,5 @@
-// One thread's matrix products through oneDNN, with a cache of primitives by shape.
+// One thread's matrix products through oneDNN, with a cache of primitives by shape. It serves where the processor
+// multiplies bf16 itself.
 #pragma once
 
 #include <cstdint>
@@ -34,8 +35,8 @@ class Gemm {
  public:
   static constexpr int64_t scratch_bytes = 2 << 20;
 
-  // The type in which factors of `type` are multiplied: their own, or fp32 where they must be widened first.
-  static DType factor_type(DType type);
+  // Whether factors of `type` are for this class. All others are multiplied in fp32, by our own kernel.
+  static bool takes(DType type);
 
   Gemm();
   Gemm(const Gemm&) = delete;

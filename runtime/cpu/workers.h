@@ -2,6 +2,7 @@
 #pragma once
 
 #include <algorithm>
+#include <atomic>
 #include <cstdint>
 #include <vector>
 
@@ -13,29 +14,47 @@
 namespace shardwise {
 
 // What a task has to itself.
-class Worker {
- public:
-  Worker(Gemm& gemm, const Tensor& workspace)
-      : memory(workspace), gemm_(gemm), gemm_scratch_(memory.take(DType::byte, 1, Gemm::scratch_bytes)) {}
-
-  void multiply(const Tensor& out, const Factor& a, const Factor& b, bool accumulate) {
-    gemm_.multiply(out, a, b, accumulate, gemm_scratch_);
-  }
-
+struct Worker {
+  Gemm& gemm;
   Carver memory;
-
- private:
-  Gemm& gemm_;
-  Tensor gemm_scratch_;
 };
 
-// Work is cut up by its shape alone, so results do not depend on the number of threads.
+// Lets the tasks of one run do the last part of their work in the order of their indices, which is the order they start
+// in.
+class Turns {
+ public:
+  // task(await_turn). Either all tasks of a run call it, or none. A failure lets all the others through.
+  template <class Task>
+  void run(int64_t index, const Task& task) {
+    try {
+      task([&] {
+        for (int64_t ended = ended_; ended < index; ended = ended_) ended_.wait(ended);
+      });
+      ++ended_;
+    } catch (...) {
+      ended_ = INT64_MAX / 2;
+      ended_.notify_all();
+      throw;
+    }
+    ended_.notify_all();
+  }
+
+ private:
+  std::atomic<int64_t> ended_ = 0;
+};
+
+// Sums are cut up by their shape alone, so results do not depend on the number of threads.
 class Workers {
  public:
   explicit Workers(int threads) : pool_(threads), gemms_(threads) {}
 
-  void use_workspace(const Tensor& workspace) {
-    workspace_ = workspace.reshaped(pool_.threads(), workspace.bytes() / pool_.threads());
+  int threads() const { return pool_.threads(); }
+
+  void use_workspace(const Tensor& workspace) { workspace_ = workspace; }
+  // A kernel first takes what its tasks have in common.
+  Carver workspace() const {
+    expect(static_cast<bool>(workspace_), "a kernel needs a workspace, and was given none");
+    return Carver(workspace_);
   }
 
   // task(index)
@@ -44,12 +63,14 @@ class Workers {
     pool_.run(count, [&](int64_t index, int /*worker*/) { task(index); });
   }
 
-  // task(index, worker)
+  // task(index, worker). The threads share out what is left of the workspace.
   template <class Task>
-  void for_each_with_workspace(int64_t count, const Task& task) {
-    expect(static_cast<bool>(workspace_), "a kernel needs a workspace, and was given none");
+  void for_each_with_workspace(const Carver& workspace, int64_t count, const Task& task) {
+    const int64_t first = round_up(workspace.used(), alignment_bytes);
+    const int64_t each = (workspace_.bytes() - first) / threads() / alignment_bytes * alignment_bytes;
     pool_.run(count, [&](int64_t index, int thread) {
-      Worker worker(gemms_[thread], workspace_.row_range(thread, 1));
+      Worker worker{gemms_[thread],
+                    Carver(Tensor::dense(workspace_.data + first + thread * each, DType::byte, 1, each))};
       task(index, worker);
     });
   }

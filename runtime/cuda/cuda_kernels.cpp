@@ -57,15 +57,15 @@ class CudaKernels final : public Kernels {
   void activate(const Tensor& out, const Tensor& in, Activation activation) override {
     cuda::activate(queue_, out, in, activation);
   }
-  void activate_backward(const Tensor& gradient, const Tensor& in, Activation activation) override {
-    cuda::activate_backward(queue_, gradient, in, activation);
+  void activate_backward(const Tensor& gradient, const Tensor& in, Activation activation, const Tensor& out) override {
+    cuda::activate_backward(queue_, gradient, in, activation, out);
   }
   void gate(const Tensor& out, const Tensor& in, Activation activation) override {
     cuda::gate(queue_, out, in, activation);
   }
-  void gate_backward(const Tensor& in_gradient, const Tensor& out_gradient, const Tensor& in,
-                     Activation activation) override {
-    cuda::gate_backward(queue_, in_gradient, out_gradient, in, activation);
+  void gate_backward(const Tensor& in_gradient, const Tensor& out_gradient, const Tensor& in, Activation activation,
+                     const Tensor& out) override {
+    cuda::gate_backward(queue_, in_gradient, out_gradient, in, activation, out);
   }
 
   void rotate(const Tensor& out, const Tensor& in, const Rope& rope, bool backward) override {

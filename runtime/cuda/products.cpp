@@ -46,24 +46,21 @@ uint32_t alignment_of(const Tensor& tensor, int64_t batch_stride = 0) {
 
 void Products::multiply(const Queue& queue, const Tensor& out, const Tensor& a, const Tensor& b, const Product& product,
                         const Batches& batches) {
-  const auto depth = product.transpose_a ? a.rows : a.columns;
-  expect((product.transpose_a ? a.columns : a.rows) == out.rows &&
-             (product.transpose_b ? b.rows : b.columns) == out.columns &&
-             (product.transpose_b ? b.columns : b.rows) == depth,
-         "a product's shapes differ");
-  expect(a.type == b.type && (!product.accumulate || out.type == DType::fp32), "a product's types differ");
+  check_product(out, a, b, product);
   expect(queue.scratch.bytes() == scratch_bytes, "a kernel needs a workspace, and was given none");
   if (out.elements() == 0) return;
 
   const bool fusible = !product.bias || (product.bias.type == out.type && alignment_of(product.bias) == 16);
   if (fusible && attempt(queue, out, a, b, product, batches)) return;
   if (product.bias) {
-    // The bias goes in first, so that the result is still rounded once.
-    spread_bias(queue, out, product.bias, product.accumulate);
+    // The bias goes in first, so that the product is still rounded once.
+    if (product.residual) convert(queue, out, product.residual);
+    spread_bias(queue, out, product.bias, product.accumulate || product.residual);
     if (attempt(queue, out, a, b, {product.transpose_a, product.transpose_b, /*accumulate=*/true}, batches)) return;
   }
   throw std::runtime_error(fmt::format("cuBLASLt has no algorithm on this GPU for a {} product of {} x {} x {} into {}",
-                                       name_of(a.type), out.rows, depth, out.columns, name_of(out.type)));
+                                       name_of(a.type), out.rows, product.transpose_a ? a.rows : a.columns, out.columns,
+                                       name_of(out.type)));
 }
 
 bool Products::attempt(const Queue& queue, const Tensor& out, const Tensor& a, const Tensor& b, const Product& product,
@@ -73,11 +70,14 @@ bool Products::attempt(const Queue& queue, const Tensor& out, const Tensor& a, c
     return Operand{tensor.type,   tensor.rows,  tensor.columns,
                    tensor.stride, batch_stride, alignment_of(tensor, batch_stride)};
   };
-  const Shape shape{{operand(out, batches.out), operand(a, batches.a), operand(b, batches.b)},
-                    static_cast<int32_t>(batches.count),
-                    product.transpose_a,
-                    product.transpose_b,
-                    static_cast<bool>(product.bias)};
+  Shape shape{{operand(out, batches.out), operand(a, batches.a), operand(b, batches.b)},
+              static_cast<int32_t>(batches.count),
+              product.transpose_a,
+              product.transpose_b,
+              static_cast<bool>(product.bias)};
+  // The library adds a matrix that is laid out like the output: the residual, or the output itself.
+  const Tensor& added = product.residual ? product.residual : out;
+  shape.operands[0].alignment = std::min(shape.operands[0].alignment, alignment_of(added));
   auto found = recipes_.find(shape);
   if (found == recipes_.end()) {
     if (recipes_.size() == most_recipes) recipes_.clear();
@@ -88,9 +88,9 @@ bool Products::attempt(const Queue& queue, const Tensor& out, const Tensor& a, c
 
   if (product.bias) set(recipe->operation, CUBLASLT_MATMUL_DESC_BIAS_POINTER, product.bias.data);
   const float one = 1;
-  const float kept = product.accumulate ? 1 : 0;
+  const float kept = product.accumulate || product.residual ? 1 : 0;
   auto& [out_layout, a_layout, b_layout] = recipe->layouts;
-  check(cublasLtMatmul(handle_.get(), &recipe->operation, &one, b.data, &b_layout, a.data, &a_layout, &kept, out.data,
+  check(cublasLtMatmul(handle_.get(), &recipe->operation, &one, b.data, &b_layout, a.data, &a_layout, &kept, added.data,
                        &out_layout, out.data, &out_layout, &recipe->algorithm, queue.scratch.data, scratch_bytes,
                        queue.stream),
         "a product");

@@ -4,6 +4,7 @@
 #include <cstring>
 
 #include "emulator/grid.h"
+#include "emulator/streams.h"
 
 extern "C" const char __executable_start, _end;  // NOLINT: the linker's names for this program's code and globals
 
@@ -104,10 +105,12 @@ void Accesses::report(const Operation& operation) const {
   const std::byte* start = nullptr;
   const std::byte* end = nullptr;
   Use run_use = Use::read;
+  size_t cells = 0;
   for (const size_t page : in_order) {
     const std::byte* address = memory_.device.data() + page * page_bytes;
     for (const Cell& cell : *pages[page]) {
       if (cell.writer != 0 || cell.reader != 0) {
+        cells += cell.writer != 0 && cell.reader != 0 ? 2 : 1;
         const Use use = cell.writer != 0 ? Use::write : Use::read;
         if (address != end || use != run_use) {
           touch(operation, run_use, Kind::device, start, end - start);
@@ -119,6 +122,7 @@ void Accesses::report(const Operation& operation) const {
       address += cell_bytes;
     }
   }
+  count_bytes(cells * cell_bytes);
   touch(operation, run_use, Kind::device, start, end - start);
 }
 

@@ -101,6 +101,7 @@ constexpr int workspace_word = 1;
 constexpr int first_alignment_word = 2;
 
 void touch_rows(const Operation& operation, Use use, const Tensor& tensor) {
+  count_bytes(tensor.bytes());
   const Tensor runs = tensor.stride == tensor.columns ? tensor.reshaped(1, tensor.elements()) : tensor;
   for (int64_t row = 0; row < runs.rows; ++row) {
     touch(operation, use, Kind::device, runs.row(row), runs.columns * size_of(runs.type));

@@ -13,4 +13,11 @@ std::string take_fault();
 // Calls so far that may hold up the launching thread on a real GPU.
 int64_t blocking_calls();
 
+struct Work {
+  int64_t launches = 0;  // of anything on a stream
+  int64_t bytes = 0;     // that each reads, plus those that it writes, however often; cuBLASLt's workspace is left out
+};
+// Since the last call.
+Work take_work();
+
 }  // namespace shardwise::emulator

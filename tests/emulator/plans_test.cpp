@@ -30,24 +30,20 @@ TEST_CASE("a wait removed from a training step is caught") {
   Trial trial = offloaded_trial(3);
   const Result intact = trial.run();
   const Job job = trial.job();
-  const Program program = compile(job).train;
-  int removed = 0;
-  for (int consumer = 0; consumer < std::ssize(program.waits); ++consumer) {
-    for (const int producer : program.waits[consumer]) {
-      // The launching thread reads a step's result before it launches the next, which makes some waits redundant.
-      if (producer > consumer && ordered_after(program, producer)[program.plan.result_op]) continue;
-      trial.tamper = [&](Programs& programs, int /*rank*/) { std::erase(programs.train.waits[consumer], producer); };
-      bool changed = true;
-      try {
-        changed = !trial.run().same_bits(intact);
-      } catch (const std::exception&) {  // NOLINT(bugprone-empty-catch): it counts as a change
-      }
-      INFO("\"" << program.plan.ops[consumer].name << "\" waits for \"" << program.plan.ops[producer].name << "\"");
-      CHECK((!emulator::take_fault().empty() || changed));
-      ++removed;
+  const std::vector<Wait> waits = necessary_waits(compile(job).train);
+  for (const Wait& wait : waits) {
+    trial.tamper = [&](Programs& programs, int /*rank*/) {
+      std::erase(programs.train.waits[wait.consumer], wait.producer);
+    };
+    bool changed = true;
+    try {
+      changed = !trial.run().same_bits(intact);
+    } catch (const std::exception&) {  // NOLINT(bugprone-empty-catch): it counts as a change
     }
+    INFO(wait.description);
+    CHECK((!emulator::take_fault().empty() || changed));
   }
-  CHECK(removed > 15);
+  CHECK(waits.size() > 15);
 }
 
 }  // namespace shardwise

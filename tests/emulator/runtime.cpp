@@ -109,6 +109,7 @@ cudaError_t cudaMemset2DAsync(void* memory, size_t pitch, int value, size_t widt
   return call([&] {
     require(pitch >= width, "a memset's rows overlap");
     const Operation operation = enqueue(stream, "a memset");
+    count_bytes(width * height);
     const DeviceAccess access;
     for (size_t row = 0; row < height; ++row) {
       std::byte* first = static_cast<std::byte*>(memory) + row * pitch;

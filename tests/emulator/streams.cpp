@@ -2,8 +2,10 @@
 
 #include <cstring>
 #include <list>
+#include <utility>
 #include <vector>
 
+#include "emulator/emulator.h"
 #include "emulator/faults.h"
 #include "emulator/machine.h"
 #include "emulator/memory.h"
@@ -31,6 +33,7 @@ struct Timeline {
   std::array<CUstream_st, most_streams> streams;
   Clock host;
   uint64_t launches = 0;
+  Work work;
   std::list<HostFunction> host_functions;
   std::list<Transfer> transfers;
 };
@@ -113,7 +116,11 @@ CUstream_st& checked(cudaStream_t stream) {
   return *stream;
 }
 
+Work take_work() { return std::exchange(timeline().work, {}); }
+void count_bytes(size_t bytes) { timeline().work.bytes += static_cast<int64_t>(bytes); }
+
 Operation enqueue(cudaStream_t stream, const char* name) {
+  ++timeline().work.launches;
   Clock& clock = checked(stream).clock;
   const uint64_t time = ++clock.times[stream->number];
   return {{stream->number, time, name}, clock};
@@ -128,6 +135,7 @@ void enqueue_copy(cudaStream_t stream, void* to, const void* from, size_t bytes,
   const bool from_host = kind == cudaMemcpyHostToDevice;
   require(to_host || from_host || kind == cudaMemcpyDeviceToDevice, "a copy does not say in which direction it goes");
   const Operation operation = enqueue(stream, "a copy");
+  count_bytes(2 * bytes);
   auto* target = static_cast<std::byte*>(to);
   auto* source = static_cast<std::byte*>(const_cast<void*>(from));
   touch(operation, Use::read, from_host ? Kind::pinned : Kind::device, source, bytes);

@@ -186,30 +186,23 @@ TEST_CASE("removing any one wait is caught", "[races on purpose]") {
       GENERATE(true, false);
   const Result intact = trial.run();
   const Job job = trial.job();
-  const Program program = compile(job).train;
-
-  int removed = 0;
-  for (int consumer = 0; consumer < std::ssize(program.waits); ++consumer) {
-    for (const int producer : program.waits[consumer]) {
-      // The launching thread reads a step's result before it launches the next, which makes some waits redundant.
-      if (producer > consumer && ordered_after(program, producer)[program.plan.result_op]) continue;
-      const auto caught = [&](bool amid) {
-        trial.tamper = [&](Programs& programs, int rank) {
-          disturb(programs, [](const Op&) { return std::chrono::microseconds(0); });
-          if (rank == 0) swap_order(programs.train, producer, consumer, amid);
-        };
-        try {
-          return !trial.run().same_bits(intact);
-        } catch (const std::exception&) {
-          return true;
-        }
+  const std::vector<Wait> waits = necessary_waits(compile(job).train);
+  for (const Wait& wait : waits) {
+    const auto caught = [&](bool amid) {
+      trial.tamper = [&](Programs& programs, int rank) {
+        disturb(programs, [](const Op&) { return std::chrono::microseconds(0); });
+        if (rank == 0) swap_order(programs.train, wait.producer, wait.consumer, amid);
       };
-      INFO("\"" << program.plan.ops[consumer].name << "\" waits for \"" << program.plan.ops[producer].name << "\"");
-      CHECK((caught(false) || caught(true)));
-      ++removed;
-    }
+      try {
+        return !trial.run().same_bits(intact);
+      } catch (const std::exception&) {
+        return true;
+      }
+    };
+    INFO(wait.description);
+    CHECK((caught(false) || caught(true)));
   }
-  CHECK(removed > 20);
+  CHECK(waits.size() > 20);
 }
 
 }  // namespace shardwise

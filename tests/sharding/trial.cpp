@@ -165,6 +165,18 @@ std::vector<bool> ordered_after(const Program& program, int first) {
   return follows;
 }
 
+std::vector<Wait> necessary_waits(const Program& program) {
+  std::vector<Wait> waits;
+  const std::vector<Op>& ops = program.plan.ops;
+  for (int consumer = 0; consumer < std::ssize(ops); ++consumer) {
+    for (const int producer : program.waits[consumer]) {
+      if (producer > consumer && ordered_after(program, producer)[program.plan.result_op]) continue;
+      waits.push_back({consumer, producer, '"' + ops[consumer].name + "\" waits for \"" + ops[producer].name + '"'});
+    }
+  }
+  return waits;
+}
+
 void check_agreement(const Result& result, const Result& expected, DType type) {
   REQUIRE(result.norms.size() == expected.norms.size());
   CHECK(result.skipped == expected.skipped);

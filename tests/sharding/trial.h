@@ -67,6 +67,13 @@ void draw_strategy(Trial& trial, std::mt19937& random);
 // For each op, whether streams and waits put it after op `first` of the same run.
 std::vector<bool> ordered_after(const Program& program, int first);
 
+struct Wait {
+  int consumer, producer;
+  std::string description;
+};
+// All but those that the launching thread makes redundant, by reading a step's result before it launches the next.
+std::vector<Wait> necessary_waits(const Program& program);
+
 void check_agreement(const Result& result, const Result& expected, DType type = DType::fp32);
 
 }  // namespace shardwise

@@ -86,9 +86,12 @@ inline void activate(Workers& workers, const Tensor& out, const Tensor& in, Acti
   for_activated(workers, in, activation, [=](Activated f, auto at, int64_t n) { store(f.value, at(out), n); });
 }
 
-inline void activate_backward(Workers& workers, const Tensor& gradient, const Tensor& in, Activation activation) {
-  for_activated(workers, in, activation,
-                [=](Activated f, auto at, int64_t n) { store(f.slope * load(at(gradient), n), at(gradient), n); });
+inline void activate_backward(Workers& workers, const Tensor& gradient, const Tensor& in, Activation activation,
+                              const Tensor& out) {
+  for_activated(workers, in, activation, [=](Activated f, auto at, int64_t n) {
+    store(f.slope * load(at(gradient), n), at(gradient), n);
+    if (out) store(f.value, at(out), n);
+  });
 }
 
 inline void gate(Workers& workers, const Tensor& out, const Tensor& in, Activation activation) {
@@ -98,13 +101,15 @@ inline void gate(Workers& workers, const Tensor& out, const Tensor& in, Activati
 }
 
 inline void gate_backward(Workers& workers, const Tensor& in_gradient, const Tensor& out_gradient, const Tensor& in,
-                          Activation activation) {
+                          Activation activation, const Tensor& out) {
   const int64_t width = out_gradient.columns;
   const Tensor b = in.column_range(width, width);
   const Tensor b_gradient = in_gradient.column_range(width, width);
   for_activated(workers, in.column_range(0, width), activation, [=](Activated f, auto at, int64_t n) {
     const Vector dy = load(at(out_gradient), n);
-    store(dy * load(at(b), n) * f.slope, at(in_gradient), n);
+    const Vector passed = load(at(b), n);
+    if (out) store(f.value * passed, at(out), n);
+    store(dy * passed * f.slope, at(in_gradient), n);
     store(dy * f.value, at(b_gradient), n);
   });
 }

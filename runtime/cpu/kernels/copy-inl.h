@@ -24,6 +24,77 @@ inline void convert_block(const Tensor& to, const Tensor& from) {
   });
 }
 
+// The same, for short rows that lie far apart in memory. The processor cannot guess those, so several are read at once
+// while the next are asked for.
+inline void fetch_block(const Tensor& to, const Tensor& from) {
+  constexpr int64_t together = 4;
+  const int64_t out_stride = to.stride;
+  const int64_t in_stride = from.stride;
+  with_type(to.type, [&]<class To>(To) {
+    with_type(from.type, [&]<class From>(From) {
+      for (int64_t first = 0; first < to.rows; first += together) {
+        To* out = to.row<To>(first);
+        const From* in = from.row<From>(first);
+        const int64_t rows = std::min(together, to.rows - first);
+        for_vectors(to.columns, [=](int64_t i, int64_t n) {
+          for (int64_t row = 0; row < rows; ++row) {
+            __builtin_prefetch(in + (row + together) * in_stride + i);
+            store(load(in + row * in_stride + i, n), out + row * out_stride + i, n);
+          }
+        });
+      }
+    });
+  });
+}
+
+// Each run of four lanes goes `step` elements after the one before.
+template <class Tag>
+HWY_INLINE void store_fours(Tag tag, hn::Vec<Tag> values, float* to, int64_t step) {
+  if constexpr (hn::MaxLanes(Tag{}) == 4) {
+    hn::StoreU(values, tag, to);
+  } else {
+    const hn::Half<Tag> half;
+    store_fours(half, hn::LowerHalf(half, values), to, step);
+    store_fours(half, hn::UpperHalf(half, values), to + static_cast<int64_t>(hn::MaxLanes(Tag{})) / 8 * step, step);
+  }
+}
+
+// Into the top left corner of `to`, which is fp32. On the calling thread.
+inline void transpose_block(const Tensor& to, const Tensor& from) {
+  with_type(from.type, [&]<class Element>(Element) {
+    const int64_t rows = from.rows / 4 * 4;
+    const int64_t columns = from.columns / lanes * lanes;
+    const int64_t in_stride = from.stride;
+    const int64_t out_stride = to.stride;
+    for (int64_t row = 0; row < rows; row += 4) {
+      const Element* in = from.row<Element>(row);
+      float* out = to.row<float>() + row;
+      // Interleaving works within runs of four lanes, and two rounds of it turn each 4 x 4 square over.
+      for (int64_t column = 0; column < columns; column += lanes, in += lanes, out += lanes * out_stride) {
+#pragma GCC unroll 4
+        for (int64_t ahead = 4; ahead < 8; ++ahead) __builtin_prefetch(in + ahead * in_stride);
+        const Vector row0 = load(in);
+        const Vector row1 = load(in + in_stride);
+        const Vector row2 = load(in + 2 * in_stride);
+        const Vector row3 = load(in + 3 * in_stride);
+        const Vector even_low = hn::InterleaveLower(floats, row0, row2);
+        const Vector odd_low = hn::InterleaveLower(floats, row1, row3);
+        const Vector even_high = hn::InterleaveUpper(floats, row0, row2);
+        const Vector odd_high = hn::InterleaveUpper(floats, row1, row3);
+        store_fours(floats, hn::InterleaveLower(floats, even_low, odd_low), out, 4 * out_stride);
+        store_fours(floats, hn::InterleaveUpper(floats, even_low, odd_low), out + out_stride, 4 * out_stride);
+        store_fours(floats, hn::InterleaveLower(floats, even_high, odd_high), out + 2 * out_stride, 4 * out_stride);
+        store_fours(floats, hn::InterleaveUpper(floats, even_high, odd_high), out + 3 * out_stride, 4 * out_stride);
+      }
+    }
+    for (int64_t row = 0; row < from.rows; ++row) {
+      for (int64_t column = row < rows ? columns : 0; column < from.columns; ++column) {
+        to.row<float>(column)[row] = hn::GetLane(load(from.row<Element>(row) + column, 1));
+      }
+    }
+  });
+}
+
 inline void convert(Workers& workers, const Tensor& to, const Tensor& from) {
   workers.for_runs(to, [&](int64_t row, int64_t first, int64_t count) {
     convert_block(to.row_range(row, 1).column_range(first, count), from.row_range(row, 1).column_range(first, count));

@@ -44,6 +44,10 @@ class DropoutMask {
   float scale_;
 };
 
+struct KeepAll {
+  HWY_INLINE Vector operator()(Vector values, int64_t /*first*/) const { return values; }
+};
+
 inline void dropout_add(Workers& workers, const Tensor& out, const Tensor& in, const Tensor& residual,
                         const Dropout& dropout) {
   with_type(in.type, [&]<class Element>(Element) {

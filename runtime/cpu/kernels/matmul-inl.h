@@ -1,4 +1,4 @@
-// Matrix products, cut into tiles that oneDNN multiplies on one thread each.
+// Matrix products, cut into tiles for one thread each. Bias and residual are added while the sums are in the cache.
 #if defined(SHARDWISE_KERNELS_MATMUL_TOGGLE) == defined(HWY_TARGET_TOGGLE)
 #ifdef SHARDWISE_KERNELS_MATMUL_TOGGLE
 #undef SHARDWISE_KERNELS_MATMUL_TOGGLE
@@ -6,99 +6,124 @@
 #define SHARDWISE_KERNELS_MATMUL_TOGGLE
 #endif
 
-#include "runtime/cpu/kernels/copy-inl.h"
+#include "runtime/cpu/kernels/packed_product-inl.h"
 
 HWY_BEFORE_NAMESPACE();
 namespace shardwise::HWY_NAMESPACE {
 
-// The largest tile, and the depth of the panels in which 16-bit factors are widened.
-constexpr int64_t tile_rows = 512;
-constexpr int64_t tile_columns = 768;
-constexpr int64_t panel_depth = 512;
-
-struct MatmulScratch {
-  explicit MatmulScratch(Carver& memory)
-      : sums(memory.take(DType::fp32, tile_rows, tile_columns)),
-        a(memory.take(DType::fp32, tile_rows, panel_depth)),
-        b(memory.take(DType::fp32, panel_depth, tile_columns)) {}
-
-  Tensor sums;
-  Tensor a;
-  Tensor b;
-};
-
 struct Tiling {
+  int64_t tiles(const Tensor& out) const { return divide_up(out.rows, rows) * divide_up(out.columns, columns); }
+
   int64_t rows;
   int64_t columns;
 };
 
-// Large tiles repack their factors less often; they are halved only to give several threads work.
-inline Tiling tiling_of(const Tensor& out) {
+constexpr Tiling largest_packed_tile{1032, 768};  // rows for 1024 tokens, in whole patches
+constexpr Tiling largest_library_tile{512, 768};
+
+// Each tile packs its factors anew, so they are as few as keep all threads busy. Their borders change no bit.
+inline Tiling packed_tiling(const Tensor& out, int64_t threads) {
+  constexpr int64_t smallest_side = 96;
+  int64_t down = divide_up(out.rows, largest_packed_tile.rows);
+  int64_t across = divide_up(out.columns, largest_packed_tile.columns);
+  while (true) {
+    const Tiling tiling{round_up(divide_up(out.rows, down), patch_rows),
+                        round_up(divide_up(out.columns, across), patch_columns)};
+    const int64_t tiles = tiling.tiles(out);
+    const bool balanced = round_up(tiles, threads) * 15 <= tiles * 16;
+    if (balanced || std::max(tiling.rows, tiling.columns) <= smallest_side) return tiling;
+    ++(tiling.rows > tiling.columns ? down : across);
+  }
+}
+
+// oneDNN's order of summation may follow a tile's shape, so these do not depend on the threads.
+inline Tiling library_tiling(const Tensor& out) {
   constexpr int64_t wanted_tiles = 8;
-  const auto tiles = [&](Tiling tiling) {
-    return divide_up(out.rows, tiling.rows) * divide_up(out.columns, tiling.columns);
-  };
-  Tiling tiling{tile_rows, tile_columns};
-  if (tiles(tiling) < wanted_tiles) tiling.rows /= 2;
-  if (tiles(tiling) < wanted_tiles) tiling.columns /= 2;
+  Tiling tiling = largest_library_tile;
+  if (tiling.tiles(out) < wanted_tiles) tiling.rows /= 2;
+  if (tiling.tiles(out) < wanted_tiles) tiling.columns /= 2;
   return tiling;
 }
 
-inline Factor widened(const Factor& factor, const Tensor& memory) {
-  const Tensor wide = memory.reshaped(factor.stored.rows, factor.stored.columns);
-  convert_block(wide, factor.stored);
-  return {wide, factor.transposed};
-}
+struct PackedScratch {
+  explicit PackedScratch(Carver& memory)
+      : product(memory, largest_packed_tile.rows, largest_packed_tile.columns),
+        sums(memory.take(DType::fp32, largest_packed_tile.rows, largest_packed_tile.columns)) {}
 
-// out = sums + bias, in out's type.
-inline void finish_tile(const Tensor& out, const Tensor& sums, const Tensor& bias) {
-  if (!bias) {
-    if (out.data != sums.data) convert_block(out, sums);
-    return;
+  PackedProduct product;
+  Tensor sums;  // of a 16-bit output
+};
+
+struct LibraryScratch {
+  explicit LibraryScratch(Carver& memory)
+      : gemm(memory.take(DType::byte, 1, Gemm::scratch_bytes)),
+        sums(memory.take(DType::fp32, largest_library_tile.rows, largest_library_tile.columns)) {}
+
+  Tensor gemm, sums;
+};
+
+// A product's output, with what is added to it.
+struct Output {
+  Output part(int64_t row, int64_t rows, int64_t column, int64_t columns) const {
+    const auto cut = [&](const Tensor& whole) {
+      return whole ? whole.row_range(row, rows).column_range(column, columns) : whole;
+    };
+    return {cut(out), bias ? bias.column_range(column, columns) : bias, cut(residual)};
   }
-  with_type(out.type, [&]<class Out>(Out) {
-    with_type(bias.type, [&]<class Bias>(Bias) {
-      const Bias* offsets = bias.row<Bias>();
-      for (int64_t row = 0; row < out.rows; ++row) {
-        Out* to = out.row<Out>(row);
-        const float* from = sums.row<float>(row);
-        for_vectors(out.columns,
-                    [=](int64_t i, int64_t n) { store(load(from + i, n) + load(offsets + i, n), to + i, n); });
-      }
+  Tensor sums_in(const Tensor& scratch) const {
+    return out.type == DType::fp32 ? out : scratch.reshaped(out.rows, out.columns);
+  }
+
+  // out = sums + bias + residual, rounded once.
+  void finish(const Tensor& sums) const {
+    if (!bias && !residual && out.data == sums.data) return;
+    with_type(out.type, [&]<class Out>(Out) {
+      with_type(bias.type, [&]<class Bias>(Bias) {
+        const Bias* offsets = bias.row<Bias>();
+        for (int64_t row = 0; row < out.rows; ++row) {
+          const float* from = sums.row<float>(row);
+          const Out* added = residual ? residual.row<Out>(row) : nullptr;
+          Out* to = out.row<Out>(row);
+          for_vectors(out.columns, [=](int64_t i, int64_t n) {
+            Vector sum = load(from + i, n);
+            if (offsets != nullptr) sum += load(offsets + i, n);
+            store(added != nullptr ? sum + load(added + i, n) : sum, to + i, n);
+          });
+        }
+      });
     });
+  }
+
+  Tensor out, bias, residual;
+};
+
+inline void multiply_tile(Worker& worker, const Output& tile, const Factor& a, const Factor& b, bool accumulate) {
+  if (Gemm::takes(a.stored.type)) {
+    const LibraryScratch scratch(worker.memory);
+    const Tensor sums = tile.sums_in(scratch.sums);
+    worker.gemm.multiply(sums, a, b, accumulate, scratch.gemm);
+    return tile.finish(sums);
+  }
+  const PackedScratch scratch(worker.memory);
+  const Tensor sums = tile.sums_in(scratch.sums);
+  scratch.product.multiply(sums, a, b, accumulate, [&](int64_t row, int64_t rows, int64_t column, int64_t columns) {
+    tile.part(row, rows, column, columns).finish(sums.row_range(row, rows).column_range(column, columns));
   });
 }
 
-inline void multiply_tile(Worker& worker, const Tensor& out, const Factor& a, const Factor& b, bool accumulate,
-                          const Tensor& bias) {
-  const MatmulScratch scratch(worker.memory);
-  const Tensor sums = out.type == DType::fp32 ? out : scratch.sums.reshaped(out.rows, out.columns);
-  if (Gemm::factor_type(a.stored.type) == a.stored.type) {
-    worker.multiply(sums, a, b, accumulate);
-  } else {
-    for (int64_t first = 0; first < a.columns(); first += panel_depth) {
-      const int64_t depth = std::min(panel_depth, a.columns() - first);
-      worker.multiply(sums, widened(a.column_range(first, depth), scratch.a),
-                      widened(b.row_range(first, depth), scratch.b), accumulate || first > 0);
-    }
-  }
-  finish_tile(out, sums, bias);
-}
-
 inline void matmul(Workers& workers, const Tensor& out, const Factor& a, const Factor& b, const Product& product) {
-  expect(a.rows() == out.rows && b.columns() == out.columns && a.columns() == b.rows(), "a product's shapes differ");
-  expect(a.stored.type == b.stored.type && (!product.accumulate || out.type == DType::fp32),
-         "a product's types differ");
-  const Tiling tiling = tiling_of(out);
+  check_product(out, a.stored, b.stored, product);
+  if (out.elements() == 0) return;
+  const Output output{out, product.bias, product.residual};
+  const Tiling tiling = Gemm::takes(a.stored.type) ? library_tiling(out) : packed_tiling(out, workers.threads());
   const int64_t down = divide_up(out.rows, tiling.rows);
-  workers.for_each_with_workspace(down * divide_up(out.columns, tiling.columns), [&](int64_t tile, Worker& worker) {
+  workers.for_each_with_workspace(workers.workspace(), tiling.tiles(out), [&](int64_t tile, Worker& worker) {
     const int64_t row = tile % down * tiling.rows;
     const int64_t column = tile / down * tiling.columns;
     const int64_t rows = std::min(tiling.rows, out.rows - row);
     const int64_t columns = std::min(tiling.columns, out.columns - column);
-    multiply_tile(worker, out.row_range(row, rows).column_range(column, columns), a.row_range(row, rows),
-                  b.column_range(column, columns), product.accumulate,
-                  product.bias ? product.bias.column_range(column, columns) : Tensor{});
+    multiply_tile(worker, output.part(row, rows, column, columns), a.row_range(row, rows),
+                  b.column_range(column, columns), product.accumulate);
   });
 }
 

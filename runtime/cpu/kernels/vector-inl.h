@@ -88,15 +88,9 @@ HWY_FLATTEN HWY_INLINE void for_vectors(int64_t length, const Body& body) {
   if (first < length) body(first, length - first);
 }
 
-// body(Element{}), for the element type of a floating-point tensor.
 template <class Body>
 void with_type(DType type, const Body& body) {
-  switch (type) {
-    case DType::fp32: return body(float{});
-    case DType::bf16: return body(Bf16{});
-    case DType::fp16: return body(Fp16{});
-    default: expect(false, "a kernel needs a floating-point tensor");
-  }
+  with_float_type<Bf16, Fp16>(type, body);
 }
 
 // Within 2 ulp; 0 below -87, and capped above 88. Highway's own Exp turns NaN into 0, which would hide an overflow.
@@ -119,8 +113,15 @@ HWY_INLINE Vector exponential(Vector x) {
 
 HWY_INLINE float largest(const float* values, int64_t length) {
   Vector best = splat(-infinity);
-  for_vectors(length,
-              [&](int64_t i, int64_t n) { best = hn::Max(best, first_lanes(load(values + i, n), n, -infinity)); });
+  int64_t first = 0;
+  // Four vectors to a link of the chain, which would otherwise set the pace.
+  for (const float* at = values; first + 4 * lanes <= length; first += 4 * lanes, at += 4 * lanes) {
+    best = hn::Max(best,
+                   hn::Max(hn::Max(load(at), load(at + lanes)), hn::Max(load(at + 2 * lanes), load(at + 3 * lanes))));
+  }
+  for_vectors(length - first, [&](int64_t i, int64_t n) {
+    best = hn::Max(best, first_lanes(load(values + first + i, n), n, -infinity));
+  });
   return lane_max(best);
 }
 

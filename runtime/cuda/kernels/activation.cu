@@ -50,21 +50,28 @@ void with_function(DType type, Activation activation, const Body& body) {
   });
 }
 
-template <class Element, class Function, bool backward>
+template <class Element, class Function>
 __global__ void activation_kernel(Matrix<Element> out, Matrix<Element> in) {
   const Place place(in);
   if (!place.inside) return;
-  const Pack x = in.load(place);
-  Pack y = backward ? out.load(place) : Pack{};
-  each([&](int i) { y[i] = backward ? y[i] * Function{}(x[i]).slope : Function{}(x[i]).value; });
-  out.store(place, y);
+  Pack x = in.load(place);
+  each([&](int i) { x[i] = Function{}(x[i]).value; });
+  out.store(place, x);
 }
 
-template <bool backward>
-void launch_activation(const Queue& queue, const Tensor& out, const Tensor& in, Activation activation) {
-  with_function(in.type, activation, [&]<class Element, class Function>(Element, Function) {
-    launch(queue, "activation", activation_kernel<Element, Function, backward>, pack_grid(in), out, in);
+template <class Element, class Function>
+__global__ void activation_backward_kernel(Matrix<Element> gradient, Matrix<Element> in, Matrix<Element> out) {
+  const Place place(in);
+  if (!place.inside) return;
+  Pack x = in.load(place);
+  Pack dy = gradient.load(place);
+  each([&](int i) {
+    const Activated f = Function{}(x[i]);
+    x[i] = f.value;
+    dy[i] *= f.slope;
   });
+  gradient.store(place, dy);
+  if (out) out.store(place, x);
 }
 
 // The two halves of a gate's input, or of its gradient.
@@ -87,19 +94,23 @@ __global__ void gate_kernel(Matrix<Element> out, Halves<Element> in) {
 }
 
 template <class Element, class Function>
-__global__ void gate_backward_kernel(Halves<Element> in_gradient, Matrix<Element> out_gradient, Halves<Element> in) {
+__global__ void gate_backward_kernel(Halves<Element> in_gradient, Matrix<Element> out_gradient, Halves<Element> in,
+                                     Matrix<Element> out) {
   const Place place(out_gradient);
   if (!place.inside) return;
   const Pack dy = out_gradient.load(place);
   Pack a = in.a.load(place);
   Pack b = in.b.load(place);
+  Pack y;
   each([&](int i) {
     const Activated f = Function{}(a[i]);
+    y[i] = b[i] * f.value;
     a[i] = dy[i] * b[i] * f.slope;
     b[i] = dy[i] * f.value;
   });
   in_gradient.a.store(place, a);
   in_gradient.b.store(place, b);
+  if (out) out.store(place, y);
 }
 
 template <class Element>
@@ -118,11 +129,17 @@ __global__ void dropout_kernel(Matrix<Element> out, Matrix<Element> in, Matrix<E
 }  // namespace
 
 void activate(const Queue& queue, const Tensor& out, const Tensor& in, Activation activation) {
-  launch_activation<false>(queue, out, in, activation);
+  with_function(in.type, activation, [&]<class Element, class Function>(Element, Function) {
+    launch(queue, "activation", activation_kernel<Element, Function>, pack_grid(in), out, in);
+  });
 }
 
-void activate_backward(const Queue& queue, const Tensor& gradient, const Tensor& in, Activation activation) {
-  launch_activation<true>(queue, gradient, in, activation);
+void activate_backward(const Queue& queue, const Tensor& gradient, const Tensor& in, Activation activation,
+                       const Tensor& out) {
+  with_function(in.type, activation, [&]<class Element, class Function>(Element, Function) {
+    launch(queue, "activation backward", activation_backward_kernel<Element, Function>, pack_grid(in), gradient, in,
+           out);
+  });
 }
 
 void gate(const Queue& queue, const Tensor& out, const Tensor& in, Activation activation) {
@@ -132,10 +149,10 @@ void gate(const Queue& queue, const Tensor& out, const Tensor& in, Activation ac
 }
 
 void gate_backward(const Queue& queue, const Tensor& in_gradient, const Tensor& out_gradient, const Tensor& in,
-                   Activation activation) {
+                   Activation activation, const Tensor& out) {
   with_function(in.type, activation, [&]<class Element, class Function>(Element, Function) {
     launch(queue, "gate backward", gate_backward_kernel<Element, Function>, pack_grid(out_gradient), in_gradient,
-           out_gradient, in);
+           out_gradient, in, out);
   });
 }
 

@@ -40,10 +40,11 @@ void layer_norm_input_gradient(const Queue& queue, const Tensor& in_gradient, co
 
 // activation.cu
 void activate(const Queue& queue, const Tensor& out, const Tensor& in, Activation activation);
-void activate_backward(const Queue& queue, const Tensor& gradient, const Tensor& in, Activation activation);
+void activate_backward(const Queue& queue, const Tensor& gradient, const Tensor& in, Activation activation,
+                       const Tensor& out);
 void gate(const Queue& queue, const Tensor& out, const Tensor& in, Activation activation);
 void gate_backward(const Queue& queue, const Tensor& in_gradient, const Tensor& out_gradient, const Tensor& in,
-                   Activation activation);
+                   Activation activation, const Tensor& out);
 void dropout_add(const Queue& queue, const Tensor& out, const Tensor& in, const Tensor& residual,
                  const Dropout& dropout);
 

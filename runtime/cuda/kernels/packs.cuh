@@ -10,15 +10,9 @@ namespace shardwise::cuda {
 using Bf16 = __nv_bfloat16;
 using Fp16 = __half;
 
-// body(Element{}), for the element type of a floating-point tensor.
 template <class Body>
 void with_type(DType type, const Body& body) {
-  switch (type) {
-    case DType::fp32: return body(float{});
-    case DType::bf16: return body(Bf16{});
-    case DType::fp16: return body(Fp16{});
-    default: throw std::logic_error("a kernel needs a floating-point tensor");
-  }
+  with_float_type<Bf16, Fp16>(type, body);
 }
 
 __device__ inline float widened(float value) { return value; }

@@ -115,6 +115,26 @@ TEST_CASE("attention with shared key heads and a window") {
   check_attention(type, {0, 3, 140}, 128, 0, 3, 3, 65);
 }
 
+TEST_CASE("query heads add up their key head's gradient in one order on any number of threads") {
+  const auto on = [](int threads) {
+    const std::vector<int32_t> offsets{0, 70, 70, 75};
+    const Attention attention{.row_offsets = offsets, .heads = 4, .scale = 0.3F, .group = 4};
+    Bench bench(threads);
+    const Tensor qkv = bench.random(DType::fp32, 75, 6 * 8);
+    const Tensor out_gradient = bench.random(DType::fp32, 75, 4 * 8);
+    const Tensor out = bench.empty(DType::fp32, 75, 4 * 8);
+    const Tensor log_sums = bench.empty(DType::fp32, 75, 4);
+    const Tensor qkv_gradient = bench.empty(DType::fp32, 75, qkv.columns);
+    bench.run([&](Kernels& kernels) {
+      kernels.attend(out, log_sums, qkv, attention);
+      kernels.attend_backward(qkv_gradient, out_gradient, out, log_sums, qkv, attention);
+    });
+    return bench.values(qkv_gradient);
+  };
+  const Values alone = on(1);
+  for (const int threads : {2, 3, 5, 8}) CHECK((on(threads) == alone));
+}
+
 TEST_CASE("attention over more rows than one launch takes") {
   std::vector<int32_t> offsets(131);
   for (size_t row = 1; row < offsets.size(); ++row) offsets[row] = offsets[row - 1] + (row % 32 < 2 ? 3 : 0);

@@ -137,6 +137,7 @@ TEST_CASE("activations and their slopes") {
   Bench bench;
   const Tensor in = bench.random(type, 7, 333, GENERATE(1.0F, 30.0F));
   const Tensor out = bench.empty(type, 7, 333);
+  const Tensor rebuilt = bench.empty(type, 7, 333);
   const Tensor gradient = bench.random(type, 7, 333);
   Values expected = bench.values(in);
   Values expected_gradient = bench.values(gradient);
@@ -147,9 +148,10 @@ TEST_CASE("activations and their slopes") {
   }
   bench.run([&](Kernels& kernels) {
     kernels.activate(out, in, activation);
-    kernels.activate_backward(gradient, in, activation);
+    kernels.activate_backward(gradient, in, activation, rebuilt);
   });
   bench.check(out, expected);
+  CHECK(bench.values(rebuilt) == bench.values(out));
   bench.check(gradient, expected_gradient);
 }
 
@@ -159,6 +161,7 @@ TEST_CASE("a gate against finite differences") {
   Bench bench;
   const Tensor in = bench.random(type, 3, 2 * width, 3);
   const Tensor out = bench.empty(type, 3, width);
+  const Tensor rebuilt = bench.empty(type, 3, width);
   const Tensor out_gradient = bench.random(type, 3, width);
   const Tensor in_gradient = bench.empty(type, 3, 2 * width);
   Values x = bench.values(in);
@@ -171,9 +174,10 @@ TEST_CASE("a gate against finite differences") {
   };
   bench.run([&](Kernels& kernels) {
     kernels.gate(out, in, Activation::silu);
-    kernels.gate_backward(in_gradient, out_gradient, in, Activation::silu);
+    kernels.gate_backward(in_gradient, out_gradient, in, Activation::silu, rebuilt);
   });
   bench.check(out, gated());
+  CHECK(bench.values(rebuilt) == bench.values(out));
   bench.check(in_gradient, plus_derivative(Values(x.size()), x, [&] {
                 return std::inner_product(dy.begin(), dy.end(), gated().begin(), 0.0);
               }));

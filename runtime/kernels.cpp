@@ -1,0 +1,20 @@
+#include "runtime/kernels.h"
+
+#include "runtime/error.h"
+
+namespace shardwise {
+
+void check_product(const Tensor& out, const Tensor& a, const Tensor& b, const Product& product) {
+  const int64_t depth = product.transpose_a ? a.rows : a.columns;
+  expect((product.transpose_a ? a.columns : a.rows) == out.rows &&
+             (product.transpose_b ? b.rows : b.columns) == out.columns &&
+             (product.transpose_b ? b.columns : b.rows) == depth && depth > 0,
+         "a product's shapes differ");
+  expect(a.type == b.type && (!product.accumulate || out.type == DType::fp32), "a product's types differ");
+  const Tensor& residual = product.residual;
+  expect(!residual || (!product.accumulate && residual.data != out.data && residual.type == out.type &&
+                       residual.rows == out.rows && residual.columns == out.columns && residual.stride == out.stride),
+         "a product's residual does not match its output");
+}
+
+}  // namespace shardwise
