@@ -16,6 +16,7 @@ foreach(folder runtime offload sharding models data launch)
   add_subdirectory(${folder})
 endforeach()
 
+add_subdirectory(tests/bench)
 if(SHARDWISE_HAS_CUDA)
   add_subdirectory(tests/emulator)
 endif()

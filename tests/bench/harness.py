@@ -17,6 +17,7 @@ CONFIGS = PROGRAM.parents[1] / "configs"
 RANKS = 2
 VOCABULARY = 50257
 MIB = 1 << 20
+ENVIRONMENT = {**os.environ, "OMPI_ALLOW_RUN_AS_ROOT": "1", "OMPI_ALLOW_RUN_AS_ROOT_CONFIRM": "1"}
 
 Config = dict[str, Any]
 
@@ -42,16 +43,15 @@ class Measurement:
 
 
 def output_of(command: Sequence[str | Path]) -> str:
-    environment = {**os.environ, "OMPI_ALLOW_RUN_AS_ROOT": "1", "OMPI_ALLOW_RUN_AS_ROOT_CONFIRM": "1"}
-    done = subprocess.run(command, env=environment, capture_output=True, text=True, check=False)
+    done = subprocess.run(command, env=ENVIRONMENT, capture_output=True, text=True, check=False)
     if done.returncode != 0:
         raise SystemExit(f"{' '.join(map(str, command))} failed:\n{done.stdout}{done.stderr}")
     return done.stdout
 
 
-def launch(ranks: int) -> list[str | Path]:
+def launch(ranks: int, program: str | Path = PROGRAM) -> list[str | Path]:
     """For 0 there is no launcher."""
-    return ["mpirun", "-np", str(ranks), "--oversubscribe", "--bind-to", "none", PROGRAM] if ranks else [PROGRAM]
+    return ["mpirun", "-np", str(ranks), "--oversubscribe", "--bind-to", "none", program] if ranks else [program]
 
 
 def assignments(settings: dict[str, Any]) -> list[str]:
@@ -111,3 +111,4 @@ def describe_machine() -> str:
 def print_table(header: Sequence[str], rows: Sequence[Sequence[str]]) -> None:
     for row in (header, ["---"] * len(header), *rows):
         print(f"| {' | '.join(row)} |")
+    print(flush=True)

@@ -1,47 +1,192 @@
 #!/usr/bin/env python3
-"""GPT-2 124M on two ranks: shardwise beside PyTorch's FSDP2 and DDP, taking turns in one run. Needs torch."""
+"""Compares shardwise with its peers, with itself and with the machine's limits, and prints the tables of
+docs/performance.md. It needs requirements.txt, a configured build/, 20 GiB of memory and about an hour."""
 
 import argparse
+import dataclasses
 import json
 import statistics
 import sys
+import tempfile
+from contextlib import ExitStack
+from importlib.metadata import version
 from pathlib import Path
 
-from harness import MIB, RANKS, Measurement, describe_machine, has_bf16, measure, output_of, print_table
+from chart import Standing, draw
+from contenders import PEERS, SHAPES, Contenders, Shape
+from harness import MIB, PROGRAM, RANKS, describe_machine, has_bf16, launch, output_of, print_table, shardwise
+from race import Racer, race
 
-CONTENDERS = ("shardwise, stage 3", "shardwise, stage 0", "FSDP2", "DDP")
+SECTIONS = ("adamw", "kernels", "peers", "own", "growth")
+LIMIT_STEPS = 60
 
 
-def run(contender: str, precision: str, steps: int) -> Measurement:
-    if contender.startswith("shardwise"):
-        settings = {"zero_optimization.stage": int(contender[-1]), "bf16.enabled": precision == "bf16"}
-        return measure("train", settings, steps)
-    torchrun = [sys.executable, "-m", "torch.distributed.run", f"--nproc-per-node={RANKS}", "--master-addr=127.0.0.1"]
-    output = output_of([*torchrun, Path(__file__).with_name("peer.py"), contender, precision, str(steps)])
-    return Measurement(**json.loads(output.splitlines()[-1]))
+def best_rate(limit: Racer) -> float:
+    """Of one core in its best round, by the program's own clock."""
+    return max(float(amount) / float(seconds) for program in limit.programs for _, amount, seconds in program.steps)
+
+
+def note(text: str) -> None:
+    print(text, file=sys.stderr, flush=True)
+
+
+class Comparison(Contenders):
+    def __init__(self, folder: Path, shapes: list[Shape], steps: int, rounds: int) -> None:
+        super().__init__(folder)
+        self.shapes, self.steps, self.rounds = shapes, steps, rounds
+        self.precisions = ["fp32", "bf16"] if has_bf16() else ["fp32"]
+
+    def ours(self, shape: Shape, precision: str, stage: int = 3) -> Racer:
+        return self.shardwise(shape, {"zero_optimization.stage": stage, **settings_for(precision)})
+
+    def against_peers(self, chart: Path | None) -> None:
+        """One run of ours races each peer in turn, since they do not all fit into memory at once."""
+        standings, shares, rows = {}, [], []
+        for shape, precision in [(shape, precision) for precision in self.precisions for shape in self.shapes]:
+            work, speeds, sustained, ratios, sizes = f"{shape.name}, {precision}", [], [], {}, {}
+            with self.ours(shape, precision) as ours, self.limit(f"peak-{precision}") as peak:
+                for name in PEERS * self.rounds:
+                    with self.peer(shape, name, precision) as peer:
+                        own, theirs, flops = race({ours: max(1, self.steps // 2), peer: self.steps, peak: LIMIT_STEPS})
+                        sizes[name] = peer.peak_rss_bytes() / MIB
+                    note(f"{work}: {own:.0f} tokens/s beside {name}'s {theirs:.0f}, at {flops / 1e9:.0f} GFLOP/s")
+                    speeds.append(own)
+                    sustained.append(own * shape.flops_per_token() / flops)
+                    ratios.setdefault(name, []).append(own / theirs)
+                speed, size = statistics.median(speeds), ours.peak_rss_bytes() / MIB
+                limit = RANKS * best_rate(peak) / shape.flops_per_token()
+            # A peer's speed is told for the machine as it was at our median.
+            peers = [Standing(name, speed / statistics.median(ratios[name]), sizes[name]) for name in PEERS]
+            standings[work] = [Standing("shardwise, stage 3", speed, size), *peers]
+            for one in standings[work]:
+                fast = [f"{one.tokens_per_s:.0f}", f"{speed / one.tokens_per_s:.2f}x"]
+                rows.append([work, one.trainer, *fast, f"{one.peak_rss_mib:.0f}", f"{size / one.peak_rss_mib:.2f}x"])
+            spread = f"{min(speeds) / limit:.0%} to {max(speeds) / limit:.0%}"
+            shares.append([work, f"{limit:.0f}", f"{speed / limit:.0%}", spread, f"{statistics.median(sustained):.0%}"])
+        print_table(["work", "trainer", "tokens/s", "ours over it", "peak RSS, MiB", "ours over it"], rows)
+        print_table(["work", "limit, tokens/s", "our share", "in single races", "share of the sustained peak"], shares)
+        if chart:
+            draw(chart, standings)
+
+    def against_itself(self) -> None:
+        columns = []
+        for shape in self.shapes:
+            steps, ratios = self.steps, {}
+            with self.ours(shape, "fp32") as base:
+                with self.ours(shape, "fp32", 0) as whole, self.shardwise(shape, {"threads": 1}, 1, RANKS) as apart:
+                    speed, *others = race({base: steps, whole: steps, apart: steps})
+                ratios["stage 3 over stage 0"] = speed / others[0]
+                ratios["two ranks over two independent runs"] = speed / others[1]
+                with self.ours(shape, "bf16") as bf16, self.ours(shape, "fp16") as fp16:
+                    speed, *others = race(dict.fromkeys([base, bf16, fp16], max(1, steps // 2)))
+                ratios["bf16 over fp32"], ratios["fp16 over fp32"] = (other / speed for other in others)
+            short = dataclasses.replace(shape, accumulation=1)
+            with self.shardwise(short, {"threads": 1}, 1) as one, self.shardwise(short, {"threads": 2}, 1) as two:
+                speeds = race({one: steps, two: steps})
+            ratios["one rank: two threads over one"] = speeds[1] / speeds[0]
+            note(f"{shape.name}: {ratios}")
+            columns.append(ratios)
+        rows = [[name, *(f"{column[name]:.3f}x" for column in columns)] for name in columns[0]]
+        print_table(["speed", *(shape.name for shape in self.shapes)], rows)
+
+    def adamw(self) -> None:
+        with ExitStack() as stack:
+            racers = {f"memory: {work}": stack.enter_context(self.limit(work)) for work in ("read", "copy", "update")}
+            racers["AdamW: shardwise"] = stack.enter_context(self.limit("adamw"))
+            racers["AdamW: PyTorch, fused"] = stack.enter_context(self.peer_adamw("PyTorch"))
+            try:
+                racers["AdamW: DeepSpeed"] = stack.enter_context(self.peer_adamw("DeepSpeed"))
+            except SystemExit as error:
+                note(f"DeepSpeed's CPU Adam does not build here, and is left out: {error}")
+            rates = race(dict.fromkeys(racers.values(), 15 * self.steps))
+        bandwidth = max(rates[:3])
+        rows = [
+            [name, f"{rate / 1e9:.1f}", f"{rate / bandwidth:.0%}"] for name, rate in zip(racers, rates, strict=True)
+        ]
+        print_table(["work", "GB/s", "of the best memory rate"], rows)
+
+    def kernels(self) -> None:
+        """A kernel's limit is the longer of its FLOPs at the peak and its bytes at the rate of memory."""
+        cells: dict[str, dict[str, list[str]]] = {}
+        for shape, precision in [(shape, precision) for precision in self.precisions for shape in self.shapes]:
+            with self.limit(f"peak-{precision}") as peak, self.limit("update") as memory:
+                race({peak: LIMIT_STEPS, memory: 5})
+                flops, bandwidth = best_rate(peak), best_rate(memory)
+            extra = self.new_folder() / "precision.json"
+            extra.write_text(json.dumps({"bf16": {"enabled": precision == "bf16"}}))
+            command = [*launch(RANKS, PROGRAM.with_name("shardwise-profile")), str(self.steps), self.config_file(shape)]
+            profile = json.loads(output_of([*command, extra]))
+            kernels = profile["kernels"]
+            idle = profile["seconds"] - sum(spent["seconds"] for spent in kernels.values())
+            column = cells[f"{shape.name}, {precision}"] = {}
+            for name, spent in sorted(kernels.items(), key=lambda item: -item[1]["seconds"]):
+                least = max(spent["flops"] / flops, spent["bytes"] / bandwidth)
+                share = f"{least / spent['seconds']:.0%}" if least else ""
+                column[name] = [f"{spent['seconds'] / profile['seconds']:.1%}", share]
+            column["waiting, and all else"] = [f"{idle / profile['seconds']:.1%}", ""]
+        names = dict.fromkeys(name for column in reversed(cells.values()) for name in column)
+        rows = [[name, *(cell for column in cells.values() for cell in column.get(name, ["", ""]))] for name in names]
+        print_table(["kernel", *(cell for work in cells for cell in (f"{work}: of the step", "of its limit"))], rows)
+
+    def planned_mib(self, shape: Shape) -> tuple[float, float]:
+        """The arenas, and the part of them that depends on the length of a row."""
+        plan = json.loads(shardwise("plan", shape.config(), "--json", f"--ranks={RANKS}", "--set=threads=1", ranks=0))
+        arenas = plan["device_bytes"] + plan["host_bytes"]
+        return arenas / MIB, (plan["device"]["activations"] + plan["device"]["workspace"]) / MIB
+
+    def growth(self) -> None:
+        base = Shape("base", "llama", 4, 384, 1024, 6, 2, 512, length=256)
+        larger = {
+            "4 blocks, accumulation 2, 10 M tokens": (base, 10, 20),
+            "40 blocks": (dataclasses.replace(base, blocks=40), 10, 2),
+            "accumulation 20": (dataclasses.replace(base, accumulation=20), 10, 2),
+            "100 M tokens": (base, 100, 20),
+        }
+        with ExitStack() as stack:
+            steps = {
+                stack.enter_context(self.shardwise(shape, {}, corpus_tokens=millions << 20)): count * self.steps
+                for shape, millions, count in larger.values()
+            }
+            speeds, sizes = race(steps), [racer.peak_rss_bytes() / MIB for racer in steps]
+        rows = []
+        for (name, (shape, _, _)), speed, size in zip(larger.items(), speeds, sizes, strict=True):
+            time = speeds[0] * base.blocks / (speed * shape.blocks)
+            arenas = self.planned_mib(shape)[0]
+            rows.append([name, f"{time:.2f}x", f"{arenas:.0f}", f"{size - arenas:.0f}"])
+        print_table(["run", "time per token and block", "arenas, MiB", "RSS beyond them, MiB"], rows)
+
+        rows = []
+        for length in (1024, 2048, 4096, 8192):
+            shape = dataclasses.replace(base, length=length, accumulation=1)
+            arenas, by_length = self.planned_mib(shape)
+            with self.shardwise(shape, {}) as racer:
+                rows.append([str(length), f"{by_length:.0f}", f"{racer.peak_rss_bytes() / MIB - arenas:.0f}"])
+        print_table(["T", "activations and workspace, MiB", "RSS beyond the arenas, MiB"], rows)
+
+
+def settings_for(precision: str) -> dict[str, object]:
+    """A low first loss scale, so that no step is skipped."""
+    return {"fp32": {}, "bf16": {"bf16.enabled": True}, "fp16": {"fp16": {"enabled": True, "initial_scale_power": 8}}}[
+        precision
+    ]
 
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--steps", type=int, default=3, help="timed steps in each run")
-    parser.add_argument("--rounds", type=int, default=2, help="runs of each contender")
+    parser.add_argument("--steps", type=int, default=2, help="timed steps in each race")
+    parser.add_argument("--rounds", type=int, default=1, help="races against each peer")
+    parser.add_argument("--only", nargs="+", choices=SECTIONS, default=SECTIONS)
+    parser.add_argument("--models", nargs="+", choices=SHAPES, default=list(SHAPES))
+    parser.add_argument("--chart", type=Path, help="an SVG file to draw the peers into")
     arguments = parser.parse_args()
 
-    rows = []
-    for precision in ("fp32", "bf16") if has_bf16() else ("fp32",):
-        runs: dict[str, list[Measurement]] = {name: [] for name in CONTENDERS}
-        for name in CONTENDERS * arguments.rounds:
-            runs[name].append(run(name, precision, arguments.steps))
-            print(f"{precision} {name}: {runs[name][-1].tokens_per_s:.0f} tokens/s", file=sys.stderr)
-        speed = {name: statistics.median(one.tokens_per_s for one in runs[name]) for name in runs}
-        memory = {name: max(one.peak_rss_bytes for one in runs[name]) for name in runs}
-        for name in CONTENDERS:
-            speeds = [f"{speed[name]:.0f}", f"{speed[name] / speed['FSDP2']:.2f}x"]
-            rows.append(
-                [precision, name, *speeds, f"{memory[name] / MIB:.0f}", f"{memory[name] / memory['FSDP2']:.2f}x"]
-            )
-    print(describe_machine())
-    print_table(["precision", "trainer", "tokens/s", "against FSDP2", "peak RSS, MiB", "against FSDP2"], rows)
+    output_of(["cmake", "--build", PROGRAM.parent, "--target", "shardwise", "shardwise-limits", "shardwise-profile"])
+    print(f"{describe_machine()}; PyTorch {version('torch')}, DeepSpeed {version('deepspeed')}")
+    with tempfile.TemporaryDirectory() as folder:
+        run = Comparison(Path(folder), [SHAPES[name] for name in arguments.models], arguments.steps, arguments.rounds)
+        sections = [run.adamw, run.kernels, lambda: run.against_peers(arguments.chart), run.against_itself, run.growth]
+        for name in arguments.only:
+            sections[SECTIONS.index(name)]()
 
 
 if __name__ == "__main__":

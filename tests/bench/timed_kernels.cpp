@@ -1,0 +1,202 @@
+#include "bench/timed_kernels.h"
+
+#include <ctime>
+#include <utility>
+
+#include "runtime/cpu/cpu_device.h"
+
+namespace shardwise {
+namespace {
+
+double thread_seconds() {
+  timespec time{};
+  ::clock_gettime(CLOCK_THREAD_CPUTIME_ID, &time);
+  return static_cast<double>(time.tv_sec) + static_cast<double>(time.tv_nsec) / 1e9;
+}
+
+// A tensor that is read and written is named twice.
+Spent moving(std::initializer_list<Tensor> tensors, double flops = 0) {
+  Spent spent{.flops = flops};
+  for (const Tensor& tensor : tensors) spent.bytes += tensor ? static_cast<double>(tensor.bytes()) : 0;
+  return spent;
+}
+
+// Of one product over the causal half.
+double attention_flops(const Attention& attention, const Tensor& out) {
+  double flops = 0;
+  for (size_t row = 1; row < attention.row_offsets.size(); ++row) {
+    const int64_t length = attention.row_offsets[row] - attention.row_offsets[row - 1];
+    flops += static_cast<double>(length * length * out.columns);
+  }
+  return flops;
+}
+
+class TimedKernels final : public Kernels {
+ public:
+  TimedKernels(Kernels& kernels, Ledger& ledger, int64_t vocabulary)
+      : kernels_(kernels), ledger_(ledger), vocabulary_(vocabulary) {}
+
+  double seconds() const { return seconds_; }
+
+  void use_workspace(const Tensor& workspace) override { kernels_.use_workspace(workspace); }
+
+  void copy(const Tensor& to, const Tensor& from) override {
+    time("copies", moving({to, from}), &Kernels::copy, to, from);
+  }
+  void zero(const Tensor& tensor) override { time("clearing gradients", moving({tensor}), &Kernels::zero, tensor); }
+  void convert(const Tensor& to, const Tensor& from) override {
+    time("copies", moving({to, from}), &Kernels::convert, to, from);
+  }
+
+  void matmul(const Tensor& out, const Tensor& a, const Tensor& b, const Product& product) override {
+    const int64_t depth = product.transpose_a ? a.rows : a.columns;
+    const bool of_head = out.rows == vocabulary_ || out.columns == vocabulary_ || depth == vocabulary_;
+    const char* of_block = product.accumulate ? "products: weight gradients" : "products: outputs and input gradients";
+    time(of_head ? "products: the head" : of_block,
+         moving({out, a, b, product.accumulate ? out : product.residual},
+                2 * static_cast<double>(out.elements() * depth)),
+         &Kernels::matmul, out, a, b, product);
+  }
+  void add_column_sums(const Tensor& sums, const Tensor& matrix) override {
+    time("bias gradients", moving({matrix}), &Kernels::add_column_sums, sums, matrix);
+  }
+
+  void embed(const Tensor& out, const Tensor& table, const Tensor& ids, bool accumulate) override {
+    time("embeddings", moving({out, out}), &Kernels::embed, out, table, ids, accumulate);
+  }
+  void embed_backward(const Tensor& table_gradient, const Tensor& ids, const Tensor& out_gradient,
+                      int32_t skipped) override {
+    time("embeddings", moving({out_gradient, out_gradient, out_gradient}), &Kernels::embed_backward, table_gradient,
+         ids, out_gradient, skipped);
+  }
+
+  void layer_norm(const Tensor& out, const Tensor& statistics, const Tensor& in, const Norm& norm,
+                  float epsilon) override {
+    time("norms", moving({out, in}), &Kernels::layer_norm, out, statistics, in, norm, epsilon);
+  }
+  void layer_norm_backward(const Tensor& in_gradient, const Norm& gradients, const Tensor& out_gradient,
+                           const Tensor& in, const Tensor& statistics, const Tensor& weight,
+                           const Tensor& residual_gradient) override {
+    time("norms", moving({in_gradient, out_gradient, in, residual_gradient}), &Kernels::layer_norm_backward,
+         in_gradient, gradients, out_gradient, in, statistics, weight, residual_gradient);
+  }
+
+  void activate(const Tensor& out, const Tensor& in, Activation activation) override {
+    time("activations", moving({out, in}), &Kernels::activate, out, in, activation);
+  }
+  void activate_backward(const Tensor& gradient, const Tensor& in, Activation activation, const Tensor& out) override {
+    time("activations", moving({gradient, gradient, in, out}), &Kernels::activate_backward, gradient, in, activation,
+         out);
+  }
+  void gate(const Tensor& out, const Tensor& in, Activation activation) override {
+    time("activations", moving({out, in}), &Kernels::gate, out, in, activation);
+  }
+  void gate_backward(const Tensor& in_gradient, const Tensor& out_gradient, const Tensor& in, Activation activation,
+                     const Tensor& out) override {
+    time("activations", moving({in_gradient, out_gradient, in, out}), &Kernels::gate_backward, in_gradient,
+         out_gradient, in, activation, out);
+  }
+
+  void rotate(const Tensor& out, const Tensor& in, const Rope& rope, bool backward) override {
+    time("rope", moving({out, in}), &Kernels::rotate, out, in, rope, backward);
+  }
+  void dropout_add(const Tensor& out, const Tensor& in, const Tensor& residual, const Dropout& dropout) override {
+    time("dropout", moving({out, in, residual}), &Kernels::dropout_add, out, in, residual, dropout);
+  }
+
+  void attend(const Tensor& out, const Tensor& log_sums, const Tensor& qkv, const Attention& attention) override {
+    time("attention, forward", moving({out, qkv}, 2 * attention_flops(attention, out)), &Kernels::attend, out, log_sums,
+         qkv, attention);
+  }
+  void attend_backward(const Tensor& qkv_gradient, const Tensor& out_gradient, const Tensor& out,
+                       const Tensor& log_sums, const Tensor& qkv, const Attention& attention) override {
+    time("attention, backward", moving({qkv_gradient, out_gradient, out, qkv}, 4 * attention_flops(attention, out)),
+         &Kernels::attend_backward, qkv_gradient, out_gradient, out, log_sums, qkv, attention);
+  }
+
+  void cross_entropy(const Tensor& losses, const Tensor& gradient, const Tensor& logits, const Tensor& targets,
+                     float weight) override {
+    time("cross-entropy", moving({gradient, logits}), &Kernels::cross_entropy, losses, gradient, logits, targets,
+         weight);
+  }
+
+  void add_sum(ExactSum* total, const Tensor& values) override {
+    time("cross-entropy", moving({values}), &Kernels::add_sum, total, values);
+  }
+  void add_squares(ExactSum* total, const Tensor& values) override {
+    time("gradient sums and norm", moving({values}), &Kernels::add_squares, total, values);
+  }
+  void sum_parts(const Tensor& sum, const Tensor& parts, const Tensor& own, int64_t own_row, bool accumulate) override {
+    time("gradient sums and norm", moving({sum, parts, accumulate ? sum : Tensor{}}), &Kernels::sum_parts, sum, parts,
+         own, own_row, accumulate);
+  }
+
+  void judge(Verdict* verdict, std::span<const Totals> ranks, const Judging& judging) override {
+    time("gradient sums and norm", {}, &Kernels::judge, verdict, ranks, judging);
+  }
+  void adamw(const AdamSlice& slice, const AdamStep& step, const Verdict* verdict) override {
+    time("AdamW", {.bytes = static_cast<double>(7 * slice.master.bytes() + slice.weights.bytes())}, &Kernels::adamw,
+         slice, step, verdict);
+  }
+
+ private:
+  template <class Kernel, class... Arguments>
+  void time(const char* kind, Spent spent, Kernel kernel, const Arguments&... arguments) {
+    const double start = thread_seconds();
+    (kernels_.*kernel)(arguments...);
+    seconds_ += spent.seconds = thread_seconds() - start;
+    ledger_.add(kind, spent);
+  }
+
+  Kernels& kernels_;
+  Ledger& ledger_;
+  int64_t vocabulary_;
+  double seconds_ = 0;
+};
+
+class TimedDevice final : public Device {
+ public:
+  TimedDevice(Ledger& ledger, int64_t vocabulary) : ledger_(ledger), vocabulary_(vocabulary) {}
+
+  void launch(Stream stream, std::function<void(Kernels&)> work) override {
+    device_->launch(stream, [this, stream, work = std::move(work)](Kernels& kernels) {
+      TimedKernels timed(kernels, ledger_, vocabulary_);
+      const double start = thread_seconds();
+      work(timed);
+      if (stream == Stream::comm) ledger_.add("collectives", {thread_seconds() - start - timed.seconds()});
+    });
+  }
+
+  Arena allocate(Space space, int64_t bytes) override { return device_->allocate(space, bytes); }
+  void record(Stream stream, int event) override { device_->record(stream, event); }
+  void wait(Stream stream, int event) override { device_->wait(stream, event); }
+  void synchronize(int event) override { device_->synchronize(event); }
+  void synchronize() override { device_->synchronize(); }
+  void stamp(Stream stream) override { device_->stamp(stream); }
+  std::vector<double> take_stamps() override { return device_->take_stamps(); }
+  int64_t optimizer_launches() const override { return device_->optimizer_launches(); }
+
+ private:
+  Ledger& ledger_;
+  int64_t vocabulary_;
+  std::unique_ptr<Device> device_ = make_cpu_device(1);
+};
+
+}  // namespace
+
+void Ledger::add(const std::string& kind, const Spent& spent) {
+  const std::lock_guard lock(mutex_);
+  Spent& total = kinds_[kind];
+  total = {total.seconds + spent.seconds, total.flops + spent.flops, total.bytes + spent.bytes};
+}
+
+std::map<std::string, Spent> Ledger::take() {
+  const std::lock_guard lock(mutex_);
+  return std::exchange(kinds_, {});
+}
+
+std::unique_ptr<Device> make_timed_device(Ledger& ledger, int64_t vocabulary) {
+  return std::make_unique<TimedDevice>(ledger, vocabulary);
+}
+
+}  // namespace shardwise
