@@ -93,7 +93,7 @@ class Contenders:
         return Racer([command], RANKS * shape.accumulation * shape.length, self.python_environment())
 
     def peer_adamw(self, name: str) -> Racer:
-        command = [sys.executable, Path(__file__).with_name("peer_adamw.py"), name]
+        command = [sys.executable, str(Path(__file__).with_name("peer_adamw.py")), name]
         return Racer([command] * RANKS, 28 * SHARD_ELEMENTS, self.python_environment())
 
     @staticmethod

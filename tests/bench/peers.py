@@ -5,20 +5,27 @@ docs/performance.md. It needs requirements.txt, a configured build/, 20 GiB of m
 import argparse
 import dataclasses
 import json
+import random
 import statistics
 import sys
 import tempfile
 from contextlib import ExitStack
+from functools import partial
 from importlib.metadata import version
 from pathlib import Path
 
 from chart import Standing, draw
 from contenders import PEERS, SHAPES, Contenders, Shape
-from harness import MIB, PROGRAM, RANKS, describe_machine, has_bf16, launch, output_of, print_table, shardwise
+from harness import MIB, PROGRAM, RANKS, Config, describe_machine, has_bf16, launch, output_of, print_table, shardwise
 from race import Racer, race
 
 SECTIONS = ("adamw", "kernels", "peers", "own", "growth")
 LIMIT_STEPS = 60
+PRECISIONS: dict[str, Config] = {
+    "fp32": {},
+    "bf16": {"bf16.enabled": True},
+    "fp16": {"fp16.enabled": True, "fp16.initial_scale_power": 8},  # low, so that no step is skipped
+}
 
 
 def best_rate(limit: Racer) -> float:
@@ -37,13 +44,14 @@ class Comparison(Contenders):
         self.precisions = ["fp32", "bf16"] if has_bf16() else ["fp32"]
 
     def ours(self, shape: Shape, precision: str, stage: int = 3) -> Racer:
-        return self.shardwise(shape, {"zero_optimization.stage": stage, **settings_for(precision)})
+        return self.shardwise(shape, {"zero_optimization.stage": stage, **PRECISIONS[precision]})
 
     def against_peers(self, chart: Path | None) -> None:
         """One run of ours races each peer in turn, since they do not all fit into memory at once."""
         standings, shares, rows = {}, [], []
         for shape, precision in [(shape, precision) for precision in self.precisions for shape in self.shapes]:
-            work, speeds, sustained, ratios, sizes = f"{shape.name}, {precision}", [], [], {}, {}
+            work, speeds, sustained, sizes = f"{shape.name}, {precision}", [], [], {}
+            ratios: dict[str, list[float]] = {}
             with self.ours(shape, precision) as ours, self.limit(f"peak-{precision}") as peak:
                 for name in PEERS * self.rounds:
                     with self.peer(shape, name, precision) as peer:
@@ -90,20 +98,31 @@ class Comparison(Contenders):
         print_table(["speed", *(shape.name for shape in self.shapes)], rows)
 
     def adamw(self) -> None:
-        with ExitStack() as stack:
-            racers = {f"memory: {work}": stack.enter_context(self.limit(work)) for work in ("read", "copy", "update")}
-            racers["AdamW: shardwise"] = stack.enter_context(self.limit("adamw"))
-            racers["AdamW: PyTorch, fused"] = stack.enter_context(self.peer_adamw("PyTorch"))
-            try:
-                racers["AdamW: DeepSpeed"] = stack.enter_context(self.peer_adamw("DeepSpeed"))
-            except SystemExit as error:
-                note(f"DeepSpeed's CPU Adam does not build here, and is left out: {error}")
-            rates = race(dict.fromkeys(racers.values(), 15 * self.steps))
-        bandwidth = max(rates[:3])
+        """A process's rate depends by a tenth on the pages that it gets, so each is started several times."""
+        starts = {f"memory: {work}": partial(self.limit, work) for work in ("read", "copy", "update")}
+        starts["AdamW: shardwise"] = partial(self.limit, "adamw")
+        starts |= {f"AdamW: {name}": partial(self.peer_adamw, name) for name in ("PyTorch", "DeepSpeed")}
+        rates: dict[str, list[float]] = {name: [] for name in starts}
+        for turn in range(5):
+            with ExitStack() as stack:
+                racers = {}
+                for name in random.Random(turn).sample(list(starts), len(starts)):
+                    try:
+                        racers[name] = stack.enter_context(starts[name]())
+                    except SystemExit as error:
+                        if "DeepSpeed" not in name:
+                            raise
+                        note(f"DeepSpeed's CPU Adam does not build here, and is left out: {error}")
+                        del starts[name], rates[name]
+                for name, rate in zip(racers, race(dict.fromkeys(racers.values(), 6 * self.steps)), strict=True):
+                    rates[name].append(rate / 1e9)
+        medians = {name: statistics.median(rates[name]) for name in rates}
+        bandwidth = max(rate for name, rate in medians.items() if name.startswith("memory"))
         rows = [
-            [name, f"{rate / 1e9:.1f}", f"{rate / bandwidth:.0%}"] for name, rate in zip(racers, rates, strict=True)
+            [name, f"{rate:.1f}", f"{min(rates[name]):.1f} to {max(rates[name]):.1f}", f"{rate / bandwidth:.0%}"]
+            for name, rate in medians.items()
         ]
-        print_table(["work", "GB/s", "of the best memory rate"], rows)
+        print_table(["work", "GB/s", "in single races", "of the best memory rate"], rows)
 
     def kernels(self) -> None:
         """A kernel's limit is the longer of its FLOPs at the peak and its bytes at the rate of memory."""
@@ -162,13 +181,6 @@ class Comparison(Contenders):
             with self.shardwise(shape, {}) as racer:
                 rows.append([str(length), f"{by_length:.0f}", f"{racer.peak_rss_bytes() / MIB - arenas:.0f}"])
         print_table(["T", "activations and workspace, MiB", "RSS beyond the arenas, MiB"], rows)
-
-
-def settings_for(precision: str) -> dict[str, object]:
-    """A low first loss scale, so that no step is skipped."""
-    return {"fp32": {}, "bf16": {"bf16.enabled": True}, "fp16": {"fp16": {"enabled": True, "initial_scale_power": 8}}}[
-        precision
-    ]
 
 
 def main() -> None:
