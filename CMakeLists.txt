@@ -1,5 +1,5 @@
 cmake_minimum_required(VERSION 3.22)
-project(shardwise VERSION 0.1.0 LANGUAGES C CXX)
+project(shardwise VERSION 0.1.0 DESCRIPTION "Sharded data-parallel training runtime" LANGUAGES C CXX)
 
 option(SHARDWISE_TESTS "Build the tests (needs Catch2)" OFF)
 option(SHARDWISE_WERROR "Treat compiler warnings as errors" OFF)
@@ -12,9 +12,13 @@ include(cmake/dependencies.cmake)
 include(cmake/cuda.cmake)
 include(cmake/folder.cmake)
 
-foreach(folder runtime offload sharding models data launch)
+set(folders runtime offload sharding models data launch)
+foreach(folder ${folders})
   add_subdirectory(${folder})
 endforeach()
+
+include(cmake/library.cmake)
+include(cmake/package.cmake)
 
 add_subdirectory(tests/bench)
 if(SHARDWISE_HAS_CUDA)

@@ -4,6 +4,7 @@
 
 #include <algorithm>
 
+#include "data/answer_set.h"
 #include "data/cache.h"
 #include "data/row_set.h"
 #include "data/token_stream.h"
@@ -63,6 +64,13 @@ std::string sampled_hash(const MappedFile& file, std::string_view bytes) {
 }
 
 std::unique_ptr<Dataset> open_dataset(const std::vector<Path>& files, const DataOptions& options) {
+  if (const auto other = std::ranges::find_if_not(files, is_json);
+      other != files.end() && options.format == RowFormat::answer) {
+    refuse(
+        "{}: is no .jsonl or .json file, but this model reads rows of input_ids, token_type_ids, start_positions and "
+        "end_positions.",
+        other->string());
+  }
   DataOptions complete = options;
   const Tokenizer bytes(options.end_token);
   if (!complete.tokenizer) complete.tokenizer = [&]() -> const Tokenizer& { return bytes; };
@@ -76,6 +84,7 @@ std::unique_ptr<Dataset> open_dataset(const std::vector<Path>& files, const Data
     return is_json(path) && exists(path) && !Records(TextFile(path, complete.cache).text(), path.string()).next();
   });
   if (used.empty()) refuse("{}: has no rows.", files.at(0).string());
+  if (complete.format == RowFormat::answer) return std::make_unique<AnswerSet>(used, complete);
   const bool rows = holds_rows(used.front(), complete);
   const auto other = std::ranges::find_if(used, [&](const Path& path) { return holds_rows(path, complete) != rows; });
   if (other != used.end()) {

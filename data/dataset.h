@@ -1,4 +1,4 @@
-// A set of files as samples for a language model, with the inputs "input_ids" and "targets".
+// A set of files as samples: for a language model with the inputs "input_ids" and "targets", or as answer_set.h says.
 #pragma once
 
 #include <cstdint>
@@ -25,6 +25,8 @@ struct DataOptions {
   Path cache{};
   int threads = 1;
   std::function<void(const Path&, int64_t bytes_done, int64_t bytes)> on_progress{};
+  int64_t token_types = 0;  // these two are for RowFormat::answer
+  bool for_training = true;
 };
 
 class Dataset : public Samples {

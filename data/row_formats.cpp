@@ -44,9 +44,7 @@ Ids ids_at(const Json& row, const char* key, int64_t limit, int32_t exception) {
   return ids;
 }
 
-LabelledIds tokenised_row(const Json& row, int64_t vocabulary) {
-  LabelledIds all{ids_at(row, "input_ids", vocabulary, 0)};
-  all.labels = has(row, "labels") ? ids_at(row, "labels", vocabulary, no_target) : all.ids;
+LabelledIds without_padding(const Json& row, LabelledIds all) {
   if (!has(row, "attention_mask")) return all;
   const Ids mask = ids_at(row, "attention_mask", 2, 0);
   const auto first = std::ranges::find(mask, 1);
@@ -57,6 +55,37 @@ LabelledIds tokenised_row(const Json& row, int64_t vocabulary) {
   for (Ids* values : {&all.ids, &all.labels}) {
     *values = Ids(values->begin() + (first - mask.begin()), values->begin() + (end - mask.begin()));
   }
+  return all;
+}
+
+LabelledIds tokenised_row(const Json& row, int64_t vocabulary) {
+  const Ids ids = ids_at(row, "input_ids", vocabulary, 0);
+  return without_padding(row, {ids, has(row, "labels") ? ids_at(row, "labels", vocabulary, no_target) : ids});
+}
+
+int64_t position_at(const Json& row, const char* key, int64_t first, int64_t end) {
+  if (!has(row, key)) refuse("{} is missing. A row has both start_positions and end_positions, or neither.", key);
+  const int64_t position = as_integer(row[key]).value_or(-1);
+  if (position < first || position >= end) {
+    refuse("{} is {}, but it must be a whole number from {} to {}. A row without an answer has 0 in both.", key,
+           shown(row[key]), first, end - 1);
+  }
+  return position;
+}
+
+LabelledIds answer_row(const Json& row, int64_t vocabulary, int64_t token_types) {
+  LabelledIds all{ids_at(row, "input_ids", vocabulary, 0)};
+  all.labels = has(row, "token_type_ids") ? ids_at(row, "token_type_ids", token_types, 0) : Ids(all.ids.size());
+  if (has(row, "attention_mask") && ids_at(row, "attention_mask", 2, 0).front() == 0) {
+    refuse("attention_mask starts with 0, but positions count from the first token. Pad on the right, or not at all.");
+  }
+  all = without_padding(row, all);
+  const bool known = has(row, "start_positions") || has(row, "end_positions");
+  for (int32_t& label : all.labels) label = label * AnswerLabel::type + (known ? AnswerLabel::known : 0);
+  if (!known) return all;
+  const int64_t start = position_at(row, "start_positions", 0, std::ssize(all.ids));
+  all.labels[start] += AnswerLabel::starts;
+  all.labels[position_at(row, "end_positions", start, std::ssize(all.ids))] += AnswerLabel::ends;
   return all;
 }
 
@@ -151,6 +180,7 @@ RowFormat format_of(const Json& row) {
 
 LabelledIds RowEncoder::encode(const Json& row, PieceCache& cache) const {
   if (format == RowFormat::input_ids) return tokenised_row(row, vocabulary);
+  if (format == RowFormat::answer) return answer_row(row, vocabulary, token_types);
   LabelledIds all;
   if (is_conversation(format)) {
     all = chat->encode(conversation(row, format), cache);

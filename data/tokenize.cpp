@@ -80,15 +80,18 @@ RowFormat first_format(std::string_view text, const Path& path, const DataOption
 }
 
 Tokenization::Tokenization(const Path& path, const DataOptions& options)
-    : path_(path), options_(options), file_(path, options.cache), encoder_{RowFormat::text, options.vocabulary} {
+    : path_(path),
+      options_(options),
+      file_(path, options.cache),
+      encoder_{RowFormat::text, options.vocabulary, options.token_types} {
   if (is_json(path)) format_ = encoder_.format = first_format(file_.text(), path, options);
-  if (format_ != RowFormat::input_ids) encoder_.tokenizer = &options.tokenizer();
+  if (!is_tokenised(encoder_.format)) encoder_.tokenizer = &options.tokenizer();
   if (is_conversation(encoder_.format)) encoder_.chat = &options.chat();
 }
 
 std::string Tokenization::fingerprint() const {
   return fmt::format("{} {} {} {} {}", format_ ? name_of(*format_) : "plain", options_.format.has_value(),
-                     is_stream() ? 0 : encoder_.vocabulary,
+                     is_stream() ? 0 : encoder_.vocabulary + (encoder_.token_types << 32),
                      encoder_.tokenizer != nullptr ? encoder_.tokenizer->fingerprint() : "",
                      encoder_.chat != nullptr ? encoder_.chat->fingerprint() : "");
 }

@@ -7,6 +7,7 @@
 #include "launch/counting_rows.h"
 #include "launch/testbed.h"
 #include "models/gpt2.h"
+#include "runtime/error.h"
 #include "runtime/host_limits.h"
 #include "runtime/text.h"
 

@@ -11,7 +11,9 @@
 #include "launch/report.h"
 #include "launch/run_folder.h"
 #include "launch/runner.h"
+#include "launch/schema.h"
 #include "launch/selftest.h"
+#include "launch/spans.h"
 #include "runtime/cpu/cores.h"
 #include "runtime/error.h"
 #include "runtime/text.h"
@@ -30,8 +32,12 @@ void eval_command(const Request& request, Communicator& communicator, Console& c
   Engine& engine = runner.start();
 
   Progress progress(console, /*steps=*/0, setup.logging_steps);
+  // Shared with the streams, which may outlast a failure here.
+  const auto spans = std::make_shared<Spans>(*setup.data.eval, setup.data.longest_answer);
+  PredictionSink sink = request.workload != nullptr ? request.workload->on_prediction : nullptr;
+  if (setup.description.finds_answers()) sink = std::bind_front(&Spans::add, spans);
   const auto start = std::chrono::steady_clock::now();
-  const Outcome outcome = engine.evaluate(*setup.data.eval, std::bind_front(&Progress::evaluating, &progress));
+  const Outcome outcome = engine.evaluate(*setup.data.eval, std::bind_front(&Progress::evaluating, &progress), sink);
   progress.finish();
   const std::chrono::duration<double> took = std::chrono::steady_clock::now() - start;
   Json result = runner.summary(outcome.traffic, 1, static_cast<double>(outcome.tokens) / took.count());
@@ -40,6 +46,9 @@ void eval_command(const Request& request, Communicator& communicator, Console& c
   if (communicator.rank() == 0) write_json(path, result);
   console.line(fmt::format("eval loss {:.6f} over {}, written to {}", outcome.loss, counted(outcome.targets, "target"),
                            path.string()));
+  if (!setup.description.finds_answers()) return;
+  spans->write(setup.output_dir / "spans.jsonl", communicator);
+  console.line(fmt::format("Each row's best span is in {}.", (setup.output_dir / "spans.jsonl").string()));
 }
 
 void plan_command(const Request& request, int cores, Console& console) {
@@ -76,6 +85,7 @@ Ending run_command(const Request& request, Communicator& communicator, Console& 
     case Command::eval: eval_command(request, communicator, console); break;
     case Command::calibrate: calibrate_command(request, communicator, console); break;
     case Command::selftest: selftest_command(request, communicator, console); break;
+    case Command::schema: console.line(request.markdown ? key_reference() : config_schema().dump(2)); break;
     case Command::plan: alone(communicator, [&](int cores) { plan_command(request, cores, console); }); break;
     case Command::tokenize:
       alone(communicator, [&](int cores) { tokenize_command(request.tokenize, cores, console); });

@@ -4,6 +4,7 @@
 #include <array>
 #include <cmath>
 
+#include "data/own_samples.h"
 #include "data/subset.h"
 #include "runtime/error.h"
 #include "runtime/text.h"
@@ -41,7 +42,10 @@ void complete(DataOptions& options, Settings& settings, const ModelDescription& 
   options.tokenizer = std::bind_front(&TextTools::tokenizer, &text);
   options.chat = std::bind_front(&TextTools::chat, &text);
   options.cache = settings.find<std::string>("data.cache_dir").value_or("");
-  if (const auto name = settings.find<std::string>("data.format")) {
+  options.token_types = model.token_types;
+  if (model.finds_answers()) {
+    options.format = RowFormat::answer;
+  } else if (const auto name = settings.find<std::string>("data.format")) {
     options.format = static_cast<RowFormat>(std::ranges::find(row_format_names, *name) - row_format_names.begin());
   }
 }
@@ -67,6 +71,7 @@ Data open_data(Settings& settings, const ModelDescription& model, Command comman
   Data data{.shuffle = settings.get("data.shuffle", true),
             .text = std::make_unique<TextTools>(settings, model, output_dir)};
   complete(options, settings, model, *data.text);
+  if (model.finds_answers()) data.longest_answer = settings.get<int64_t>("data.max_answer_length", 30);
   const auto fraction = settings.find<double>("data.eval_fraction");
   const auto stated_length = settings.find<int64_t>("data.sequence_length");
   if (stated_length > model.context) {
@@ -89,7 +94,7 @@ Data open_data(Settings& settings, const ModelDescription& model, Command comman
     if (sources[i].entries.empty()) continue;
     files[i] = files_of(settings, sources[i], /*needed=*/sources[i].opens && !plans);
     const Path first = files[i].empty() ? Path(sources[i].entries.front()) : files[i].front();
-    if (!stated_length) (holds_rows(first, options) ? has_rows : has_stream) = true;
+    if (!stated_length) (model.finds_answers() || holds_rows(first, options) ? has_rows : has_stream) = true;
   }
   const bool rows_decide = !stated_length && has_rows && !has_stream;
   data.sequence_length =
@@ -99,10 +104,34 @@ Data open_data(Settings& settings, const ModelDescription& model, Command comman
   options.sequence_length = data.sequence_length;
   for (size_t i = 0; i < sources.size(); ++i) {
     if (files[i].empty() || !sources[i].opens || (plans && !rows_decide)) continue;
+    options.for_training = i == 0;
     sources[i].set = open_dataset(files[i], options);
     longest = std::max(longest, sources[i].set->longest_sample());
   }
   if (rows_decide && longest > 0) data.sequence_length = longest;
+  settings.resolve("data.sequence_length", data.sequence_length);
+  choose_evaluation(settings, fraction, data);
+  if (command == Command::eval) data.train.reset();
+  return data;
+}
+
+Data own_data(Settings& settings, const Workload& workload, Command command) {
+  const auto fraction = settings.find<double>("data.eval_fraction");
+  const auto stated_length = settings.find<int64_t>("data.sequence_length");
+  if (fraction && workload.eval != nullptr)
+    settings.reject("data.eval_fraction", "the program has samples to evaluate on.");
+  const bool needs_train = command == Command::train || (command == Command::eval && fraction);
+  if (needs_train && workload.train == nullptr) refuse("{} has no samples to train on.", workload.name);
+  Data data{.has_eval = fraction || workload.eval != nullptr, .shuffle = settings.get("data.shuffle", true)};
+  if (command == Command::eval && !data.has_eval) refuse("{} has no samples to evaluate on.", workload.name);
+
+  data.sequence_length = stated_length.value_or(0);
+  for (const auto& [samples, set] : {std::pair{workload.train, &data.train}, {workload.eval, &data.eval}}) {
+    if (samples == nullptr) continue;
+    *set = as_dataset(*samples, workload.model.inputs, stated_length);
+    data.sequence_length = std::max(data.sequence_length, (*set)->longest_sample());
+  }
+  if (data.sequence_length == 0) settings.reject("data.sequence_length", "a plan without samples needs it.");
   settings.resolve("data.sequence_length", data.sequence_length);
   choose_evaluation(settings, fraction, data);
   if (command == Command::eval) data.train.reset();

@@ -7,11 +7,12 @@
 #include "data/dataset.h"
 #include "launch/settings.h"
 #include "launch/text_tools.h"
+#include "launch/trainer.h"
 #include "models/description.h"
 
 namespace shardwise {
 
-enum class Command : uint8_t { train, eval, plan, selftest, tokenize, generate, export_model, calibrate };
+enum class Command : uint8_t { train, eval, plan, selftest, tokenize, generate, export_model, calibrate, schema };
 
 struct Data {
   std::unique_ptr<Dataset> train{};
@@ -19,7 +20,8 @@ struct Data {
   bool has_eval = false;  // named in the config, opened or not
   int64_t sequence_length = 0;
   bool shuffle = true;
-  std::unique_ptr<TextTools> text{};
+  std::unique_ptr<TextTools> text{};  // none for a program's own samples
+  int64_t longest_answer = 0;         // in tokens, for a model that finds them
 };
 
 // `train` opens both sets and `eval` its own. `plan` opens only rows whose length decides the sequence length, and
@@ -27,5 +29,6 @@ struct Data {
 // `options` has the threads and the progress for tokenising.
 Data open_data(Settings& settings, const ModelDescription& model, Command command, const Path& output_dir,
                DataOptions options);
+Data own_data(Settings& settings, const Workload& workload, Command command);
 
 }  // namespace shardwise

@@ -17,7 +17,9 @@ using Keys = std::span<const char* const>;
 constexpr std::array of_one_host{"data.cache_dir", "hardware",   "host_memory_limit",
                                  "memory_limit",   "output_dir", "threads"};
 constexpr std::array of_no_result{"accumulation_wave",
+                                  "csv_monitor",
                                   "data.eval",
+                                  "data.max_answer_length",
                                   "data.max_eval_samples",
                                   "device",
                                   "eval_on_start",
@@ -44,6 +46,7 @@ constexpr std::array of_no_result{"accumulation_wave",
                                   "stall_timeout",
                                   "strategy",
                                   "tensor_fusion",
+                                  "tensorboard",
                                   "trace_step",
                                   "zero_optimization"};
 constexpr std::array of_length{"max_steps", "num_train_epochs"};

@@ -87,7 +87,12 @@ Engine& Runner::start(const Checkpoint* checkpoint) {
   if (checkpoint != nullptr) {
     engine_->load_state(state);
   } else {
-    engine_->load(stored_ ? stored_->source() : fresh_weights(setup_->description.model, setup_->training.seed));
+    if (stored_ && stored_->lacks_task_head()) {
+      console_.warning(fmt::format("the model's folder has no answer head, so it gets a fresh one, from seed {}.",
+                                   setup_->training.seed));
+    }
+    const WeightSource fresh = fresh_weights(setup_->description.model, setup_->training.seed);
+    engine_->load(stored_ ? stored_->source(fresh) : fresh);
   }
   return *engine_;
 }
@@ -128,7 +133,7 @@ const std::vector<Parameter>& Runner::exported_parameters() const {
 
 void Runner::describe_model_in(const Path& folder) const {
   write_model_config(folder, setup_->description, save_type_);
-  setup_->data.text->write(folder);
+  if (setup_->data.text) setup_->data.text->write(folder);
 }
 
 Json Runner::summary(const Traffic& traffic, int64_t steps, double tokens_per_second) const {

@@ -61,7 +61,7 @@ void Settings::lay(const std::string& key, const Json& value, const std::string&
   if (is_section(key) && value.is_object()) {
     entries_.erase(key);
     for (const auto& [name, member] : value.items()) {
-      if (name.starts_with('_')) continue;
+      if (name.starts_with('_') || name == "$schema") continue;
       if (name.empty() || name.find('.') != std::string::npos) {
         refuse("{}: {} cannot be a key. Write each level of a path as an object of its own.", origin, shown(name));
       }
@@ -92,9 +92,14 @@ void Settings::check() {
       if (!canonical) problem = fmt::format("is {}, but {}", shown(entry.value), known->second.demand);
       entry.value = canonical.value_or(entry.value);
     }
-    if (!problem.empty())
+    if (problem.empty()) continue;
+    if (is_in_open_section(key)) {
+      passed_over_.push_back(key);
+    } else {
       problems += fmt::format("{}{}: {} {}", problems.empty() ? "" : "\n", entry.origin, key, problem);
+    }
   }
+  for (const std::string& key : passed_over_) entries_.erase(key);
   if (!problems.empty()) throw InputError(problems);
 }
 
@@ -141,7 +146,7 @@ std::string Settings::origin(const std::string& key) const {
 }
 
 std::vector<std::string> Settings::keys_without_effect() const {
-  std::vector<std::string> keys;
+  std::vector<std::string> keys = passed_over_;
   for (const auto& [key, entry] : entries_) {
     if (!used_.contains(key)) keys.push_back(key);
   }

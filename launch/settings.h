@@ -64,6 +64,7 @@ class Settings {
   std::string all_files_;
   std::map<std::string, Entry> entries_;
   std::set<std::string> used_;
+  std::vector<std::string> passed_over_;
   Json resolved_ = Json::object();
 };
 

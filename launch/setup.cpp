@@ -11,15 +11,16 @@
 namespace shardwise {
 namespace {
 
-ModelDescription read_model(Settings& settings, bool with_weights) {
-  if (!settings.has_section("model")) {
+ModelDescription read_model(Settings& settings, const Request& request) {
+  if (!settings.has_section("model") && request.workload == nullptr) {
     settings.reject("model.from", "a config needs a model: a Hugging Face folder there, or the sizes of a fresh one.");
   }
   std::optional<Path> folder;
   if (const auto from = settings.find<std::string>("model.from")) {
-    folder = fetch_model_folder(*from, with_weights);
+    folder = fetch_model_folder(*from, /*with_weights=*/request.command != Command::plan);
     if (!folder) settings.reject("model.from", missing_model_advice(*from));
   }
+  if (request.workload != nullptr) return describe_own_model(request.workload->name, request.workload->model, folder);
   ModelDescription description = describe_model(folder, settings.model_overrides());
   if (!folder) settings.resolve("model", description.config);
   return description;
@@ -52,7 +53,7 @@ Setup::Setup(const Request& request, Settings its_settings, std::optional<Hardwa
       hardware_file(read_hardware_key(settings, request)),
       hardware(claimed ? std::move(*claimed) : planned_hardware(settings, installed_cuda(), hardware_file)),
       figures(hardware_file ? *hardware_file : nearest_hardware(hardware.gpu)),
-      description(read_model(settings, request.command != Command::plan)) {
+      description(read_model(settings, request)) {
   const Model& model = description.model;
   freedom = read_freedom(settings, model.block_count());
   Strategy strategy = read_strategy(settings, seat.ranks, model.block_count(), hardware, freedom.value_or(Freedom{}));
@@ -61,8 +62,11 @@ Setup::Setup(const Request& request, Settings its_settings, std::optional<Hardwa
   output_dir = settings.get("output_dir", ("runs" / Path(request.files.front()).stem()).string());
   Console silent(false);
   Progress progress(seat.console != nullptr ? *seat.console : silent, /*steps=*/0, /*logging_steps=*/1);
-  data = open_data(settings, description, request.command, output_dir,
-                   {.threads = seat.host_cores, .on_progress = std::bind_front(&Progress::tokenizing, &progress)});
+  data =
+      request.workload != nullptr
+          ? own_data(settings, *request.workload, request.command)
+          : open_data(settings, description, request.command, output_dir,
+                      {.threads = seat.host_cores, .on_progress = std::bind_front(&Progress::tokenizing, &progress)});
   progress.finish();
   strategy.sequence_length = data.sequence_length;
   if (strategy.micro_batch_tokens() > INT32_MAX) {
@@ -89,6 +93,7 @@ Setup::Setup(const Request& request, Settings its_settings, std::optional<Hardwa
   limits = {.device = settings.find<int64_t>("memory_limit"), .host = settings.find<int64_t>("host_memory_limit")};
   logging_steps = settings.get<int64_t>("logging_steps", 10);
   saving = read_saving(settings);
+  if (task == Task::train) monitors = read_monitor_folders(settings);
   const Json resume = settings.get<Json>("resume_from_checkpoint", true);
   may_resume = resume != false;
   if (resume.is_string()) resume_from = resume.get<std::string>();

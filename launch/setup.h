@@ -10,6 +10,7 @@
 
 #include "launch/data_config.h"
 #include "launch/hardware.h"
+#include "launch/monitors.h"
 #include "launch/settings.h"
 #include "launch/text_commands.h"
 #include "models/description.h"
@@ -30,8 +31,10 @@ struct Request {
   std::string trace{};
   TokenizeRequest tokenize{};
   GenerateRequest generate{};
-  std::string checkpoint{};  // for `export`
-  std::string target{};      // what it or `calibrate` writes
+  std::string checkpoint{};            // for `export`
+  std::string target{};                // what it or `calibrate` writes
+  bool markdown = false;               // for `schema`
+  const Workload* workload = nullptr;  // of a program that brings its own
 };
 
 // Every rank calls it.
@@ -92,6 +95,7 @@ struct Setup {
   int64_t logging_steps = 0;
   Path output_dir;
   Saving saving;
+  MonitorFolders monitors;
   bool may_resume = true;
   std::optional<std::string> resume_from;
   bool resume_with_changes = false;

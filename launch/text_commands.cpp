@@ -115,6 +115,8 @@ void tokenize_command(const TokenizeRequest& request, int threads, Console& cons
 void generate_command(const GenerateRequest& request, int threads) {
   const Path folder = folder_of("--model", request.model, /*with_weights=*/true);
   const ModelDescription description = describe_model(folder, {});
+  if (description.finds_answers())
+    refuse("--model {} finds answers and writes no text. Use `shardwise eval`.", request.model);
   const Tokenizer tokenizer = Tokenizer::open(folder, description.end_token);
   Ids stops = end_tokens_in(folder / "generation_config.json");
   if (stops.empty()) stops = end_tokens_in(folder / "config.json");

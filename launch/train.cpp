@@ -65,16 +65,18 @@ bool open_log(RunFolder& folder, const Setup& setup, const Beginning& beginning,
   return start.evaluated || (beginning.checkpoint && !beginning.continues_folder && state.step < setup.steps);
 }
 
-Observer observer_for(const Setup& setup, RunFolder* folder, Progress& progress) {
+Observer observer_for(const Setup& setup, RunFolder* folder, Monitors& monitors, Progress& progress) {
   const bool with_loss_scale = setup.job->strategy.type == DType::fp16;
   return {.on_step =
-              [=, &progress](const StepReport& report) {
+              [=, &monitors, &progress](const StepReport& report) {
                 if (folder != nullptr) folder->log_step(report, with_loss_scale);
+                monitors.log_step(report, with_loss_scale);
                 progress.step(report);
               },
           .on_evaluation =
-              [=, &progress](int64_t step, double loss) {
+              [=, &monitors, &progress](int64_t step, double loss) {
                 if (folder != nullptr) folder->log_evaluation(step, loss);
+                monitors.log_evaluation(loss);
                 progress.evaluation(step, loss);
               },
           .while_evaluating = std::bind_front(&Progress::evaluating, &progress),
@@ -154,7 +156,8 @@ Ending train_command(const Request& request, Communicator& communicator, Console
       progress.saved(state.step, path);
     };
   }
-  const Observer observer = observer_for(setup, folder.get(), progress);
+  Monitors monitors(folder ? setup.monitors : MonitorFolders{}, continuity.start.samples, console);
+  const Observer observer = observer_for(setup, folder.get(), monitors, progress);
   const TrainingTotals totals =
       train(engine, *make_order(), setup.data.eval.get(), setup.training, observer, continuity);
   progress.finish();

@@ -54,6 +54,14 @@ std::string ConfigFile::choice(const std::string& key, const std::string& fallba
   return value;
 }
 
+void ConfigFile::check_divides(const std::string& divisor, const std::string& multiple) const {
+  if (values_.at(multiple).get<int64_t>() % values_.at(divisor).get<int64_t>() == 0) return;
+  if (!overridden(divisor) && overridden(multiple)) {
+    reject(multiple, fmt::format("it must be a multiple of {}, which is {}.", divisor, shown(values_[divisor])));
+  }
+  reject(divisor, fmt::format("it must divide {}, which is {}.", multiple, shown(values_[multiple])));
+}
+
 void ConfigFile::reject(const std::string& key, const std::string& rest) const {
   const std::string value = shown(values_.value(key, Json()));
   if (overridden(key)) refuse("{}: model.{} is {}, but {}", overrides_.at(key).origin, key, value, rest);
@@ -77,6 +85,18 @@ Activation read_activation(ConfigFile& file, const std::string& key, const std::
   if (name == "silu" || name == "swish") return Activation::silu;
   if (name == "relu") return Activation::relu;
   return name == "gelu" ? Activation::gelu_erf : Activation::gelu_tanh;
+}
+
+float read_dropout(ConfigFile& file, const std::string& key) {
+  return static_cast<float>(file.number(key, file.fresh() ? 0 : 0.1, 0, 1));
+}
+
+void refuse_changed_attention(ConfigFile& file) {
+  if (file.flag("add_cross_attention", false)) file.reject("add_cross_attention", "shardwise has no cross-attention.");
+  if (file.given("pruned_heads") && !file.values()["pruned_heads"].empty()) {
+    file.reject("pruned_heads", "shardwise cannot prune heads.");
+  }
+  file.allow({"pruned_heads"});
 }
 
 }  // namespace shardwise

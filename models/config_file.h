@@ -30,12 +30,15 @@ class ConfigFile {
   bool given(const std::string& key) const { return values_.contains(key) && !values_[key].is_null(); }
   bool overridden(const std::string& key) const { return overrides_.contains(key); }
   void set(const std::string& key, Json value) { values_[key] = std::move(value); }
+  void remove(const std::string& key) { values_.erase(key); }
 
   int64_t integer(const std::string& key, int64_t fallback, int64_t least, int64_t most);
   // In [least, below).
   double number(const std::string& key, double fallback, double least, double below);
   bool flag(const std::string& key, bool fallback);
   std::string choice(const std::string& key, const std::string& fallback, const std::vector<std::string>& choices);
+  // Of two whole numbers that have been looked up. It blames the one that the user gave.
+  void check_divides(const std::string& divisor, const std::string& multiple) const;
   // Keys that may be overridden although nothing here reads them.
   void allow(const std::vector<std::string>& keys) { known_.insert(keys.begin(), keys.end()); }
 
@@ -54,5 +57,9 @@ class ConfigFile {
 };
 
 Activation read_activation(ConfigFile& file, const std::string& key, const std::string& fallback);
+// None for a fresh model, and transformers' 0.1 for a folder that does not say.
+float read_dropout(ConfigFile& file, const std::string& key);
+// Cross-attention and pruned heads.
+void refuse_changed_attention(ConfigFile& file);
 
 }  // namespace shardwise

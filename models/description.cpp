@@ -2,6 +2,7 @@
 
 #include <fmt/core.h>
 
+#include "models/bert_config.h"
 #include "models/gpt2_config.h"
 #include "models/llama_config.h"
 #include "runtime/text.h"
@@ -64,15 +65,42 @@ ModelDescription describe_llama(ConfigFile& file, const std::string& type) {
   return description;
 }
 
+ModelDescription describe_bert(ConfigFile& file) {
+  const BertConfig config = read_bert_config(file);
+  ModelDescription description{.model = make_bert(config),
+                               .vocabulary = config.vocabulary,
+                               .context = config.context,
+                               .token_types = config.token_types,
+                               .optional_prefix = "bert.",
+                               .ignored_suffixes = {"position_ids"}};
+  description.task_head = description.model.units.back()->traits().parameters;
+  description.summary = summary_of("BERT for question answering", description.model, config.width, config.vocabulary);
+  return description;
+}
+
+ModelDescription describe_family(ConfigFile& file, const std::string& type) {
+  if (type == "bert") return describe_bert(file);
+  return type == "gpt2" ? describe_gpt2(file) : describe_llama(file, type);
+}
+
 }  // namespace
+
+ModelDescription describe_own_model(const std::string& name, const Model& model, const std::optional<Path>& folder) {
+  model.check();
+  return {.model = model,
+          .config = {{"model_type", name}},
+          .folder = folder,
+          .summary = fmt::format("{} with {} parameters in {}", name, format_count(model.parameter_count()),
+                                 counted(std::ssize(model.units), "unit"))};
+}
 
 ModelDescription describe_model(const std::optional<Path>& folder, ModelOverrides overrides) {
   ConfigFile file(folder, std::move(overrides));
-  const std::string type = file.choice("model_type", "gpt2", {"gpt2", "llama", "mistral", "qwen2", "qwen3"});
+  const std::string type = file.choice("model_type", "gpt2", {"gpt2", "llama", "mistral", "qwen2", "qwen3", "bert"});
   if (file.given("quantization_config")) {
     file.reject("quantization_config", "shardwise cannot train quantised weights. Use the model that they came from.");
   }
-  ModelDescription description = type == "gpt2" ? describe_gpt2(file) : describe_llama(file, type);
+  ModelDescription description = describe_family(file, type);
   file.allow({"architectures", "bos_token_id", "dtype", "eos_token_id", "pad_token_id", "torch_dtype",
               "transformers_version", "use_cache"});
   file.check_overrides();

@@ -64,6 +64,18 @@ bool look_alike(const StoredTensor& one, const StoredTensor& other, int64_t elem
   return true;
 }
 
+// Checkpoints that came from TensorFlow call a norm's weight and bias gamma and beta.
+void rename_old_tensors(Tensors& stored) {
+  std::vector<std::pair<std::string, std::string>> renamed;
+  for (const auto& [name, tensor] : stored) {
+    if (name.ends_with("LayerNorm.gamma")) renamed.emplace_back(name, name.substr(0, name.rfind('.')) + ".weight");
+    if (name.ends_with("LayerNorm.beta")) renamed.emplace_back(name, name.substr(0, name.rfind('.')) + ".bias");
+  }
+  for (const auto& [old_name, new_name] : renamed) {
+    if (stored.emplace(new_name, stored.at(old_name)).second) stored.erase(old_name);
+  }
+}
+
 Tensors::node_type take(Tensors& stored, const Parameter& wanted, const std::string& optional_prefix,
                         const Path& folder) {
   Tensors::node_type found = stored.extract(wanted.name);
@@ -86,12 +98,17 @@ Tensors::node_type take(Tensors& stored, const Parameter& wanted, const std::str
 StoredWeights::StoredWeights(const Path& folder, const ModelDescription& description)
     : parameters_(description.model.parameters) {
   Tensors stored = open_tensors(folder);
+  const std::vector<int>& head = description.task_head;
+  if (!head.empty()) rename_old_tensors(stored);
+  lacks_task_head_ =
+      !head.empty() && std::ranges::none_of(head, [&](int index) { return stored.contains(parameters_[index].name); });
   int64_t largest = 0;
   for (Parameter& parameter : parameters_) {
     std::vector<StoredTensor>& parts = tensors_.emplace_back();
+    if (lacks_task_head_ && std::ranges::count(head, std::ssize(tensors_) - 1) > 0) continue;
     for (const Parameter& wanted : parameter.tensors()) {
       const Tensors::node_type found = take(stored, wanted, description.optional_prefix, folder);
-      (parameter.parts.empty() ? parameter.name : parameter.parts[parts.size()].name) = found.key();
+      if (head.empty()) (parameter.parts.empty() ? parameter.name : parameter.parts[parts.size()].name) = found.key();
       parts.push_back(found.mapped());
       if (wanted.elements() > largest) type_ = found.mapped().type.value_or(type_);
       largest = std::max(largest, wanted.elements());
@@ -110,8 +127,10 @@ StoredWeights::StoredWeights(const Path& folder, const ModelDescription& descrip
   }
 }
 
-WeightSource StoredWeights::source() const {
-  return [this](int parameter, int64_t first, std::span<float> values) {
+WeightSource StoredWeights::source(WeightSource fresh) const {
+  return [this, fresh = std::move(fresh)](int parameter, int64_t first, std::span<float> values) {
+    if (tensors_[parameter].empty())
+      return fresh ? fresh(parameter, first, values) : void(std::ranges::fill(values, 0));
     parameters_[parameter].for_parts(first, std::ssize(values), [&](const PartRun& run) {
       tensors_[parameter][run.part].read(run.first, values.subspan(run.offset, run.count));
     });

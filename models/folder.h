@@ -7,6 +7,7 @@
 #include "models/description.h"
 #include "runtime/json.h"
 #include "runtime/safetensors.h"
+#include "runtime/weights.h"
 
 namespace shardwise {
 
@@ -16,7 +17,9 @@ class StoredWeights {
  public:
   StoredWeights(const Path& folder, const ModelDescription& description);
 
-  WeightSource source() const;
+  // `fresh` fills a task head that the folder lacks. Without it, that gets zeros.
+  WeightSource source(WeightSource fresh = {}) const;
+  bool lacks_task_head() const { return lacks_task_head_; }
   // The model's parameters under the folder's names.
   const std::vector<Parameter>& parameters() const { return parameters_; }
   // That of the largest tensor.
@@ -28,6 +31,7 @@ class StoredWeights {
   std::vector<std::vector<StoredTensor>> tensors_;  // by parameter and part
   DType type_ = DType::fp32;
   std::vector<std::string> unused_;
+  bool lacks_task_head_ = false;
 };
 
 constexpr int64_t usual_shard_bytes = 50'000'000'000;

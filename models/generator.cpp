@@ -24,7 +24,7 @@ Tensor buffer_in(std::vector<std::byte>& storage, int64_t bytes) {
 // The prompt goes through the usual kernel. After it, one query meets all keys so far, which is too little for tiles.
 class Generator::Cache final : public KeyValueCache {
  public:
-  void attend(Kernels& kernels, const Tensor& out, const Tensor& log_sums, const Tensor& qkv,
+  void attend(LayerKernels& kernels, const Tensor& out, const Tensor& log_sums, const Tensor& qkv,
               const Attention& attention) override {
     const int64_t width = qkv.columns - out.columns;
     const int64_t before = std::ssize(entries_) / width;

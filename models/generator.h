@@ -9,6 +9,7 @@
 
 #include "runtime/device.h"
 #include "runtime/model.h"
+#include "runtime/weights.h"
 
 namespace shardwise {
 

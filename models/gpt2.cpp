@@ -1,7 +1,5 @@
 #include "models/gpt2.h"
 
-#include <fmt/core.h>
-
 #include <algorithm>
 #include <cmath>
 
@@ -147,15 +145,10 @@ class Block final : public Unit {
   Linear contract_{10};
 };
 
-void add_norm(Model& model, Unit::Traits& unit, const std::string& name, int64_t width) {
-  unit.parameters.push_back(model.add_parameter({.name = name + ".weight", .shape = {width}, .mean = 1}));
-  unit.parameters.push_back(model.add_parameter({.name = name + ".bias", .shape = {width}}));
-}
-
-void add_linear(Model& model, Unit::Traits& unit, const std::string& name, int64_t in, int64_t out, float deviation) {
-  unit.parameters.push_back(
-      model.add_parameter({.name = name + ".weight", .shape = {in, out}, .deviation = deviation}));
-  unit.parameters.push_back(model.add_parameter({.name = name + ".bias", .shape = {out}}));
+// GPT-2 stores its weights [in, out].
+void add_linear(UnitBuilder& block, const std::string& name, int64_t in, int64_t out, float deviation) {
+  block.add({.name = name + ".weight", .shape = {in, out}, .deviation = deviation});
+  block.add({.name = name + ".bias", .shape = {out}});
 }
 
 }  // namespace
@@ -177,21 +170,22 @@ Model make_gpt2(const Gpt2Config& config) {
   // The layers that write to the residual stream start smaller, so that its variance does not grow with depth.
   const float residual_deviation = deviation / std::sqrt(2 * static_cast<float>(config.blocks));
   for (uint32_t index = 0; index < config.blocks; ++index) {
-    const std::string prefix = fmt::format("transformer.h.{}.", index);
-    Unit::Traits block{.name = fmt::format("block {}", index), .output_width = width, .is_block = true};
-    add_norm(model, block, prefix + "ln_1", width);
-    add_linear(model, block, prefix + "attn.c_attn", width, 3 * width, deviation);
-    add_linear(model, block, prefix + "attn.c_proj", width, width, residual_deviation);
-    add_norm(model, block, prefix + "ln_2", width);
-    add_linear(model, block, prefix + "mlp.c_fc", width, config.inner_width, deviation);
-    add_linear(model, block, prefix + "mlp.c_proj", config.inner_width, width, residual_deviation);
-    model.units.push_back(std::make_unique<Block>(block, config, index));
+    UnitBuilder block{model,
+                      {.name = "block " + std::to_string(index), .output_width = width, .is_block = true},
+                      "transformer.h." + std::to_string(index) + "."};
+    block.norm("ln_1", width, config.norm_epsilon);
+    add_linear(block, "attn.c_attn", width, 3 * width, deviation);
+    add_linear(block, "attn.c_proj", width, width, residual_deviation);
+    block.norm("ln_2", width, config.norm_epsilon);
+    add_linear(block, "mlp.c_fc", width, config.inner_width, deviation);
+    add_linear(block, "mlp.c_proj", config.inner_width, width, residual_deviation);
+    model.units.push_back(std::make_unique<Block>(block.unit, config, index));
   }
 
-  Unit::Traits head{.name = "head"};
-  add_norm(model, head, "transformer.ln_f", width);
-  head.parameters.push_back(config.tied_head ? tokens : add_table("lm_head.weight", config.vocabulary));
-  model.units.push_back(make_language_head(head, {0, config.norm_epsilon}, width, config.vocabulary));
+  UnitBuilder head{model, {.name = "head"}};
+  const LayerNorm norm = head.norm("transformer.ln_f", width, config.norm_epsilon);
+  head.unit.parameters.push_back(config.tied_head ? tokens : add_table("lm_head.weight", config.vocabulary));
+  model.units.push_back(make_language_head(head.unit, norm, width, config.vocabulary));
   return model;
 }
 

@@ -31,12 +31,7 @@ Gpt2Config read_gpt2_config(ConfigFile& file) {
   config.blocks = file.integer("n_layer", config.blocks, 1, 10'000);
   config.heads = file.integer("n_head", config.heads, 1, 1 << 17);
   refuse_aliases(file);
-  if (config.width % config.heads != 0) {
-    if (!file.overridden("n_head") && file.overridden("n_embd")) {
-      file.reject("n_embd", fmt::format("it must be a multiple of n_head, which is {}.", config.heads));
-    }
-    file.reject("n_head", fmt::format("it must divide n_embd, which is {}.", config.width));
-  }
+  file.check_divides("n_head", "n_embd");
   config.inner_width = file.given("n_inner") ? file.integer("n_inner", 0, 1, 1 << 20) : 4 * config.width;
   config.activation = read_activation(file, "activation_function", "gelu_new");
   config.norm_epsilon = static_cast<float>(file.number("layer_norm_epsilon", 1e-5, 0, 1e3));
@@ -45,19 +40,13 @@ Gpt2Config read_gpt2_config(ConfigFile& file) {
   config.scale_by_depth = file.flag("scale_attn_by_inverse_layer_idx", false);
   config.tied_head = file.flag("tie_word_embeddings", true);
 
-  const auto dropout = [&](const char* key) {
-    return static_cast<float>(file.number(key, file.fresh() ? 0 : 0.1, 0, 1));
-  };
-  config.embedding_dropout = dropout("embd_pdrop");
-  config.attention_dropout = dropout("attn_pdrop");
-  config.residual_dropout = dropout("resid_pdrop");
+  config.embedding_dropout = read_dropout(file, "embd_pdrop");
+  config.attention_dropout = read_dropout(file, "attn_pdrop");
+  config.residual_dropout = read_dropout(file, "resid_pdrop");
 
-  if (file.flag("add_cross_attention", false)) file.reject("add_cross_attention", "shardwise has no cross-attention.");
-  if (file.given("pruned_heads") && !file.values()["pruned_heads"].empty()) {
-    file.reject("pruned_heads", "shardwise cannot prune heads.");
-  }
-  file.allow({"n_inner", "n_ctx", "pruned_heads", "reorder_and_upcast_attn", "summary_activation",
-              "summary_first_dropout", "summary_proj_to_labels", "summary_type", "summary_use_proj"});
+  refuse_changed_attention(file);
+  file.allow({"n_inner", "n_ctx", "reorder_and_upcast_attn", "summary_activation", "summary_first_dropout",
+              "summary_proj_to_labels", "summary_type", "summary_use_proj"});
   file.set("architectures", {"GPT2LMHeadModel"});
   return config;
 }

@@ -57,7 +57,7 @@ class LanguageHead final : public Unit {
 
   // In backward, `normed` becomes its own gradient.
   static void to_loss(Pass& pass, const HeadTensors& t) {
-    Kernels& kernels = pass.kernels;
+    LayerKernels& kernels = pass.kernels;
     const Tensor& targets = pass.batch.inputs["targets"];
     for (int64_t first = 0; first < t.normed.rows; first += t.logits.rows) {
       const int64_t count = std::min(t.logits.rows, t.normed.rows - first);
@@ -96,8 +96,10 @@ void Linear::backward(Pass& pass, const Tensor& in_gradient, const Tensor& out_g
   backward_to_input(pass, in_gradient, out_gradient);
 }
 
-void Linear::backward_to_input(Pass& pass, const Tensor& in_gradient, const Tensor& out_gradient) const {
-  pass.kernels.matmul(in_gradient, out_gradient, pass.weights[first], {.transpose_b = !transposed});
+void Linear::backward_to_input(Pass& pass, const Tensor& in_gradient, const Tensor& out_gradient,
+                               const Tensor& residual_gradient) const {
+  pass.kernels.matmul(in_gradient, out_gradient, pass.weights[first],
+                      {.transpose_b = !transposed, .residual = residual_gradient});
 }
 
 void Linear::backward_to_weights(Pass& pass, const Tensor& out_gradient, const Tensor& in) const {
@@ -115,6 +117,33 @@ void LayerNorm::backward(Pass& pass, const Tensor& in_gradient, const Tensor& ou
                          const Tensor& statistics, const Tensor& residual_gradient) const {
   pass.kernels.layer_norm_backward(in_gradient, {pass.gradients[first], rms ? Tensor{} : pass.gradients[first + 1]},
                                    out_gradient, in, statistics, pass.weights[first], residual_gradient);
+}
+
+size_t UnitBuilder::add(Parameter parameter) {
+  parameter.name.insert(0, prefix);
+  for (Parameter::Part& part : parameter.parts) part.name.insert(0, prefix);
+  unit.parameters.push_back(model.add_parameter(std::move(parameter)));
+  return unit.parameters.size() - 1;
+}
+
+LayerNorm UnitBuilder::norm(const std::string& name, int64_t width, float epsilon, bool rms) {
+  const size_t first = add({.name = name + ".weight", .shape = {width}, .mean = 1});
+  if (!rms) add({.name = name + ".bias", .shape = {width}});
+  return {first, epsilon, rms};
+}
+
+Linear UnitBuilder::linear(const std::vector<Parameter::Part>& projections, int64_t inputs, bool has_bias) {
+  const auto joined = [&](const char* suffix, std::vector<int64_t> shape, float its_deviation) {
+    Parameter whole{.name = projections.at(0).name + suffix, .shape = std::move(shape), .deviation = its_deviation};
+    for (const auto& [name, rows] : projections) {
+      whole.parts.push_back({name + suffix, rows});
+      whole.shape.front() += rows;
+    }
+    return whole;
+  };
+  const size_t first = add(joined(".weight", {0, inputs}, deviation));
+  if (has_bias) add(joined(".bias", {0}, 0));
+  return {first, has_bias, /*transposed=*/true};
 }
 
 Tensor through_dropout(Pass& pass, const Tensor& gradient, const Tensor& spare, const Dropout& dropout) {

@@ -4,6 +4,8 @@
 #include <cstddef>
 #include <cstdint>
 #include <memory>
+#include <string>
+#include <vector>
 
 #include "runtime/model.h"
 
@@ -21,8 +23,9 @@ struct Linear {
   void forward(Pass& pass, const Tensor& out, const Tensor& in, const Tensor& residual = {},
                const Dropout& dropout = {}) const;
   void backward(Pass& pass, const Tensor& in_gradient, const Tensor& out_gradient, const Tensor& in) const;
-  // Its two halves, for an input that is rebuilt between them.
-  void backward_to_input(Pass& pass, const Tensor& in_gradient, const Tensor& out_gradient) const;
+  // Its two halves, for an input that is rebuilt between them. in_gradient also gets the optional `residual_gradient`.
+  void backward_to_input(Pass& pass, const Tensor& in_gradient, const Tensor& out_gradient,
+                         const Tensor& residual_gradient = {}) const;
   void backward_to_weights(Pass& pass, const Tensor& out_gradient, const Tensor& in) const;
 };
 
@@ -37,6 +40,20 @@ struct LayerNorm {
                 const Tensor& statistics, const Tensor& residual_gradient) const;
 };
 
+// Adds a unit's parameters to a model, under PyTorch's names and layouts, and returns the layers that use them.
+struct UnitBuilder {
+  // Returns its number within the unit. Its name gets the prefix.
+  size_t add(Parameter parameter);
+  LayerNorm norm(const std::string& name, int64_t width, float epsilon, bool rms = false);
+  // Several projections of the same input are one product. Each has its name and its outputs.
+  Linear linear(const std::vector<Parameter::Part>& projections, int64_t inputs, bool has_bias = true);
+
+  Model& model;
+  Unit::Traits unit{};
+  std::string prefix{};
+  float deviation = 0.02F;  // of a fresh projection
+};
+
 // A transformer block's FLOPs for one token, by what the recompute levels repeat.
 struct BlockFlops {
   double first_products = 0;  // to q, k and v, and into the MLP
@@ -45,7 +62,7 @@ struct BlockFlops {
 };
 double block_flops(Phase phase, Recompute level, const BlockFlops& forward);
 
-// Kernels::attend, or while generating, attention to what the pass's cache holds too.
+// LayerKernels::attend, or while generating, attention to what the pass's cache holds too.
 void attend(Pass& pass, const Tensor& out, const Tensor& log_sums, const Tensor& qkv, const Attention& attention);
 
 // The gradient before a dropout: `gradient` itself if nothing was dropped, else `spare`.

@@ -1,7 +1,5 @@
 #include "models/llama.h"
 
-#include <fmt/core.h>
-
 #include <algorithm>
 #include <array>
 #include <cmath>
@@ -198,40 +196,6 @@ class Block final : public Unit {
   uint32_t index_;
 };
 
-// Adds a unit's parameters, and returns the layers that use them.
-struct UnitBuilder {
-  LayerNorm norm(const std::string& name, int64_t width) {
-    const size_t first = add({.name = prefix + name + ".weight", .shape = {width}, .mean = 1});
-    return {first, config.norm_epsilon, /*rms=*/true};
-  }
-
-  // Projections of the same input are one product.
-  Linear linear(const std::vector<Parameter::Part>& projections, int64_t in, bool has_bias) {
-    const auto joined = [&](const char* suffix, std::vector<int64_t> shape, float deviation) {
-      Parameter whole{
-          .name = prefix + projections.front().name + suffix, .shape = std::move(shape), .deviation = deviation};
-      for (const auto& [name, rows] : projections) {
-        whole.parts.push_back({prefix + name + suffix, rows});
-        whole.shape.front() += rows;
-      }
-      return whole;
-    };
-    const size_t first = add(joined(".weight", {0, in}, config.initial_deviation));
-    if (has_bias) add(joined(".bias", {0}, 0));
-    return {first, has_bias, /*transposed=*/true};
-  }
-
-  size_t add(Parameter parameter) {
-    unit.parameters.push_back(model.add_parameter(std::move(parameter)));
-    return unit.parameters.size() - 1;
-  }
-
-  Model& model;
-  const LlamaConfig& config;
-  std::string prefix;
-  Unit::Traits unit;
-};
-
 }  // namespace
 
 Model make_llama(const LlamaConfig& config) {
@@ -257,28 +221,30 @@ Model make_llama(const LlamaConfig& config) {
 
   for (uint32_t index = 0; index < config.windows.size(); ++index) {
     UnitBuilder block{model,
-                      config,
-                      fmt::format("model.layers.{}.", index),
-                      {.name = fmt::format("block {}", index), .output_width = width, .is_block = true}};
+                      {.name = "block " + std::to_string(index), .output_width = width, .is_block = true},
+                      "model.layers." + std::to_string(index) + ".",
+                      config.initial_deviation};
+    const auto norm = [&](const char* name, int64_t size) {
+      return block.norm(name, size, config.norm_epsilon, /*rms=*/true);
+    };
     BlockLayers layers;
-    layers.norm1 = block.norm("input_layernorm", width);
+    layers.norm1 = norm("input_layernorm", width);
     layers.to_qkv =
         block.linear({{"self_attn.q_proj", queries}, {"self_attn.k_proj", keys}, {"self_attn.v_proj", keys}}, width,
                      config.qkv_bias);
     if (config.head_norms) {
-      layers.head_norms = {block.norm("self_attn.q_norm", config.head_size),
-                           block.norm("self_attn.k_norm", config.head_size)};
+      layers.head_norms = {norm("self_attn.q_norm", config.head_size), norm("self_attn.k_norm", config.head_size)};
     }
     layers.project = block.linear({{"self_attn.o_proj", width}}, queries, config.projection_bias);
-    layers.norm2 = block.norm("post_attention_layernorm", width);
+    layers.norm2 = norm("post_attention_layernorm", width);
     layers.expand = block.linear({{"mlp.gate_proj", config.inner_width}, {"mlp.up_proj", config.inner_width}}, width,
                                  config.mlp_bias);
     layers.contract = block.linear({{"mlp.down_proj", width}}, config.inner_width, config.mlp_bias);
     model.units.push_back(std::make_unique<Block>(block.unit, shared, layers, index));
   }
 
-  UnitBuilder head{model, config, "model.", {.name = "head"}};
-  const LayerNorm norm = head.norm("norm", width);
+  UnitBuilder head{model, {.name = "head"}, "model."};
+  const LayerNorm norm = head.norm("norm", width, config.norm_epsilon, /*rms=*/true);
   head.unit.parameters.push_back(config.tied_head ? tokens : add_table("lm_head.weight", -1));
   model.units.push_back(make_language_head(head.unit, norm, width, config.vocabulary));
   return model;

@@ -2,6 +2,7 @@
 
 #include <fmt/core.h>
 
+#include "offload/transfer.h"
 #include "runtime/random.h"
 
 namespace shardwise {
@@ -63,6 +64,23 @@ Region bring_micro_batch(Plan& plan, const Model& model, int64_t index, int64_t 
               if (used > 0) launch.kernels.copy(launch[inputs.slice(0, used)], launch[staged.slice(0, used)]);
             }});
   return inputs;
+}
+
+void deliver_predictions(Plan& plan, int64_t index, const Region& predictions, int64_t width) {
+  const Region fetched =
+      copy_across(plan, fmt::format("fetch predictions {}", index), Purpose::activations, predictions);
+  plan.add({.name = fmt::format("deliver predictions {}", index),
+            .stream = Stream::host,
+            .reads = {fetched},
+            .call = [=](const Launch& launch) {
+              const auto& step = launch.arguments<StepArguments>();
+              const Rows& rows = step.micro_batches[index];
+              const Tensor all = launch[fetched].reshaped(rows.tokens(), width);
+              for (int64_t row = 0; step.on_prediction && row + 1 < std::ssize(rows.offsets); ++row) {
+                step.on_prediction(rows.first_sample + row,
+                                   all.row_range(rows.offsets[row], rows.offsets[row + 1] - rows.offsets[row]));
+              }
+            }});
 }
 
 MicroBatch view_micro_batch(const Model& model, const Rows& rows, const Tensor& buffer) {

@@ -49,7 +49,7 @@ struct CudaSource {
   std::function<const CudaModule&()> load{};
 };
 
-// libshardwise_cuda.so, beside the program or in ../lib/shardwise.
+// libshardwise_cuda.so, beside the program, in its ../lib/shardwise, or in shardwise/ beside the library.
 CudaSource installed_cuda();
 
 }  // namespace shardwise

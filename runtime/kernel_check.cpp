@@ -2,6 +2,7 @@
 
 #include <fmt/core.h>
 
+#include <algorithm>
 #include <array>
 #include <cmath>
 
@@ -150,9 +151,14 @@ Results dropout(Rig& rig, DType type) {
   return results(rig, {in});
 }
 
-Results attention(Rig& rig, DType type, int64_t size) {
-  const Attention setting{row_offsets,  heads, 1 / std::sqrt(static_cast<float>(size)), dropout_on(rig), /*group=*/2,
-                          /*window=*/66};
+Results attention(Rig& rig, DType type, int64_t size, bool causal) {
+  const Attention setting{row_offsets,
+                          heads,
+                          1 / std::sqrt(static_cast<float>(size)),
+                          dropout_on(rig),
+                          /*group=*/2,
+                          /*window=*/causal ? 66 : 0,
+                          causal};
   const Tensor qkv = rig.random(type, tokens, (heads + 2) * size);
   const Tensor out_gradient = rig.random(type, tokens, heads * size);
   const Tensor out = rig.empty(type, tokens, heads * size);
@@ -217,8 +223,12 @@ std::vector<Finding> check_kernels(Device& device, const WorkspaceSize& workspac
                             {"gradient sums, norm and AdamW", 2, update}};
   KernelNeeds needs{.longest_row = tokens, .heads = heads, .tokens = tokens, .type = type, .group = 2};
   for (const int64_t size : head_sizes) {
-    checks.push_back({fmt::format("attention, heads of {}", size), 8,
-                      [size](Rig& rig, DType its_type) { return attention(rig, its_type, size); }});
+    if (size == 0) continue;  // a model without attention
+    checks.push_back({fmt::format("attention, heads of {}", size), 8, [size](Rig& rig, DType its_type) {
+                        Results all = attention(rig, its_type, size, /*causal=*/true);
+                        std::ranges::move(attention(rig, its_type, size, /*causal=*/false), std::back_inserter(all));
+                        return all;
+                      }});
     needs.head_size = std::max(needs.head_size, size);
   }
 

@@ -1,68 +1,16 @@
-// The operations that a back end provides, bound to one stream. Outputs come first.
-// Activations and weights have the model's type; statistics and the gradients of weights are fp32.
-// No result depends on the number of threads.
+// All that a back end computes, bound to one stream: the operations of layers, and those of the runtime itself.
 #pragma once
 
-#include <algorithm>
 #include <cstdint>
 #include <span>
 
 #include "runtime/exact_sum.h"
-#include "runtime/tensor.h"
+#include "runtime/layer_kernels.h"
 
 namespace shardwise {
 
-constexpr int32_t no_target = -100;
-
-struct Product {
-  bool transpose_a = false;
-  bool transpose_b = false;
-  bool accumulate = false;  // add to the output, which must then be fp32
-  Tensor bias{};            // optional, [1, columns]
-  Tensor residual{};        // optional, in place of `accumulate`: of the output's type and stride, but elsewhere
-};
-
 // Throws unless the shapes and types of a product go together.
 void check_product(const Tensor& out, const Tensor& a, const Tensor& b, const Product& product);
-
-// Without a bias it is an RMS norm, which takes the mean to be 0.
-struct Norm {
-  Tensor weight{};
-  Tensor bias{};
-};
-
-enum class Activation : uint8_t { gelu_tanh, gelu_erf, relu, silu };
-
-// Elements j and j + size / 2 of each head turn by position x frequencies[j], a product that is formed in fp32.
-struct Rope {
-  static constexpr int64_t most_frequencies = 256;
-
-  Tensor positions{};                    // [tokens, 1] int32
-  std::span<const float> frequencies{};  // on the host, for half a head
-};
-
-// Element c of token t survives if dropout_keeps(child_key(keys[t], site), c, probability).
-// In attention the key is that one's child for the head, and c is the position attended to.
-struct Dropout {
-  float probability = 0;
-  uint32_t site = 0;
-  Tensor keys{};  // [tokens, 1] uint64
-};
-
-// Causal self-attention within each row of a micro-batch.
-struct Attention {
-  std::span<const int32_t> row_offsets{};  // on the host; row r is tokens [r] to [r + 1]
-  int64_t heads = 1;
-  float scale = 1;
-  Dropout dropout{};
-  int64_t group = 1;   // neighbouring query heads that share a key and a value head
-  int64_t window = 0;  // a query sees this many keys, its own included; 0: all before it
-
-  int64_t key_heads() const { return heads / group; }
-  int64_t head_size(const Tensor& qkv) const { return qkv.columns / (heads + 2 * key_heads()); }
-  int64_t reach() const { return window > 0 ? std::min<int64_t>(window, 1 << 30) : 1 << 30; }
-  int64_t first_key(int64_t query) const { return std::max<int64_t>(0, query - reach() + 1); }
-};
 
 // What one rank adds up during a step.
 struct Totals {
@@ -115,65 +63,15 @@ struct KernelNeeds {
   int64_t group = 1;
 };
 
-class Kernels {
+class Kernels : public LayerKernels {
  public:
-  virtual ~Kernels() = default;
-
   // Scratch memory for the products and the attention that follow.
   virtual void use_workspace(const Tensor& workspace) = 0;
 
   // Dense and of equal size; the two may lie in different spaces.
   virtual void copy(const Tensor& to, const Tensor& from) = 0;
-  virtual void zero(const Tensor& tensor) = 0;
-  virtual void convert(const Tensor& to, const Tensor& from) = 0;
 
-  // out = a b + bias + residual, summed in fp32.
-  virtual void matmul(const Tensor& out, const Tensor& a, const Tensor& b, const Product& product) = 0;
-  virtual void add_column_sums(const Tensor& sums, const Tensor& matrix) = 0;
-
-  // out[t] = table[ids[t]], or += with `accumulate`.
-  virtual void embed(const Tensor& out, const Tensor& table, const Tensor& ids, bool accumulate) = 0;
-  // Tokens whose id is `skipped` add nothing.
-  virtual void embed_backward(const Tensor& table_gradient, const Tensor& ids, const Tensor& out_gradient,
-                              int32_t skipped = -1) = 0;
-
-  // statistics: [tokens, 2], the mean and the reciprocal deviation.
-  virtual void layer_norm(const Tensor& out, const Tensor& statistics, const Tensor& in, const Norm& norm,
-                          float epsilon) = 0;
-  // Adds to `gradients`. in_gradient also gets the optional `residual_gradient`, and may be that or out_gradient.
-  virtual void layer_norm_backward(const Tensor& in_gradient, const Norm& gradients, const Tensor& out_gradient,
-                                   const Tensor& in, const Tensor& statistics, const Tensor& weight,
-                                   const Tensor& residual_gradient) = 0;
-
-  virtual void activate(const Tensor& out, const Tensor& in, Activation activation) = 0;
-  // In place: gradient *= f'(in). The optional `out` gets activate()'s result on the way, to the bit.
-  virtual void activate_backward(const Tensor& gradient, const Tensor& in, Activation activation,
-                                 const Tensor& out = {}) = 0;
-
-  // in: [tokens, 2 * width], as a | b. out = f(a) * b.
-  virtual void gate(const Tensor& out, const Tensor& in, Activation activation) = 0;
-  // The optional `out` gets gate()'s result likewise.
-  virtual void gate_backward(const Tensor& in_gradient, const Tensor& out_gradient, const Tensor& in,
-                             Activation activation, const Tensor& out = {}) = 0;
-
-  // Whole heads; out may be in. Backward turns the other way.
-  virtual void rotate(const Tensor& out, const Tensor& in, const Rope& rope, bool backward) = 0;
-
-  // out = dropout(in) + residual. The residual is optional, and out may be in. It is its own backward.
-  virtual void dropout_add(const Tensor& out, const Tensor& in, const Tensor& residual, const Dropout& dropout) = 0;
-
-  // qkv: [tokens, (heads + 2 * key heads) * head size], as q | k | v. log_sums: [tokens, heads].
-  virtual void attend(const Tensor& out, const Tensor& log_sums, const Tensor& qkv, const Attention& attention) = 0;
-  virtual void attend_backward(const Tensor& qkv_gradient, const Tensor& out_gradient, const Tensor& out,
-                               const Tensor& log_sums, const Tensor& qkv, const Attention& attention) = 0;
-
-  // Consumes fp32 logits. losses: [tokens, 1]. The optional gradient is that of weight x the summed loss, and may
-  // be the logits' own memory. Tokens with no_target get zeros.
-  virtual void cross_entropy(const Tensor& losses, const Tensor& gradient, const Tensor& logits, const Tensor& targets,
-                             float weight) = 0;
-
-  // Both take dense fp32 values, in the blocks of exact_sum.h.
-  virtual void add_sum(ExactSum* total, const Tensor& values) = 0;
+  // Like add_sum, it takes dense fp32 values in the blocks of exact_sum.h.
   virtual void add_squares(ExactSum* total, const Tensor& values) = 0;
 
   // sum = parts[0] + parts[1] + ... in fp32 and in that order, with `own` standing in for row `own_row`.

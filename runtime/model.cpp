@@ -1,25 +1,12 @@
 #include "runtime/model.h"
 
 #include <algorithm>
-#include <array>
-#include <cmath>
-#include <numbers>
 #include <numeric>
+#include <set>
 
-#include "runtime/random.h"
+#include "runtime/error.h"
 
 namespace shardwise {
-namespace {
-
-// Box and Muller's transform.
-std::array<float, 2> normal_pair(uint64_t bits) {
-  const float uniform = (static_cast<float>(bits >> 32) + 1) * 0x1p-32F;
-  const float angle = static_cast<float>(bits & 0xffffff) * (2 * std::numbers::pi_v<float> * 0x1p-24F);
-  const float radius = std::sqrt(-2 * std::log(uniform));
-  return {radius * std::cos(angle), radius * std::sin(angle)};
-}
-
-}  // namespace
 
 int64_t Parameter::elements() const {
   return std::accumulate(shape.begin(), shape.end(), int64_t{1}, std::multiplies{});
@@ -50,15 +37,6 @@ std::vector<Parameter> tensors_of(const std::vector<Parameter>& parameters) {
   return all;
 }
 
-void read_in_runs(const WeightSource& source, int parameter, int64_t elements, const WeightSink& sink) {
-  std::vector<float> values(std::min<int64_t>(elements, 1 << 18));
-  for (int64_t first = 0; first < elements; first += std::ssize(values)) {
-    const std::span run(values.data(), std::min(std::ssize(values), elements - first));
-    source(parameter, first, run);
-    sink(parameter, first, run);
-  }
-}
-
 int Model::add_parameter(Parameter parameter) {
   parameters.push_back(std::move(parameter));
   return static_cast<int>(parameters.size()) - 1;
@@ -74,18 +52,31 @@ int Model::block_count() const {
   return static_cast<int>(std::ranges::count_if(units, [](const auto& unit) { return unit->traits().is_block; }));
 }
 
-WeightSource fresh_weights(const Model& model, uint64_t seed) {
-  return [&model, root = root_key(seed, Draw::weights)](int index, int64_t first, std::span<float> values) {
-    const Parameter& parameter = model.parameters[index];
-    const uint64_t key = child_key(root, index);
-    std::array<float, 2> pair{};
-    for (int64_t i = 0; i < std::ssize(values); ++i) {
-      const int64_t element = first + i;
-      if (i == 0 || element % 2 == 0) pair = normal_pair(child_key(key, element / 2));
-      values[i] = parameter.mean + parameter.deviation * pair[element % 2];
-      if (parameter.zero_row >= 0 && element / parameter.shape.back() == parameter.zero_row) values[i] = 0;
+void Model::check() const {
+  if (units.empty() || parameters.empty()) refuse("a model needs at least one unit and one parameter.");
+  std::set<std::string> names;
+  for (const Parameter& tensor : tensors_of(parameters)) {
+    if (tensor.name.empty() || !names.insert(tensor.name).second) {
+      refuse("the model has a parameter named \"{}\", but each needs a name of its own.", tensor.name);
     }
-  };
+    if (tensor.shape.empty() || std::ranges::min(tensor.shape) < 1)
+      refuse("the parameter {} has no elements.", tensor.name);
+  }
+  std::set<int> used;
+  for (const auto& unit : units) {
+    const Unit::Traits& traits = unit->traits();
+    if (&unit != &units.back() && traits.output_width < 1)
+      refuse("the unit \"{}\" needs an output_width.", traits.name);
+    for (const int index : traits.parameters) {
+      if (index < 0 || index >= std::ssize(parameters)) {
+        refuse("the unit \"{}\" names parameter {}, but the model has {}.", traits.name, index, parameters.size());
+      }
+      used.insert(index);
+    }
+  }
+  for (int index = 0; index < std::ssize(parameters); ++index) {
+    if (!used.contains(index)) refuse("no unit of the model uses the parameter {}.", parameters[index].name);
+  }
 }
 
 }  // namespace shardwise

@@ -9,7 +9,7 @@
 #include <string>
 #include <vector>
 
-#include "runtime/kernels.h"
+#include "runtime/layer_kernels.h"
 #include "runtime/samples.h"
 #include "runtime/tensor.h"
 
@@ -83,13 +83,13 @@ struct MicroBatch {
 class KeyValueCache {
  public:
   virtual ~KeyValueCache() = default;
-  // As Kernels::attend, for tokens that continue those of the earlier calls.
-  virtual void attend(Kernels& kernels, const Tensor& out, const Tensor& log_sums, const Tensor& qkv,
+  // As LayerKernels::attend, for tokens that continue those of the earlier calls.
+  virtual void attend(LayerKernels& kernels, const Tensor& out, const Tensor& log_sums, const Tensor& qkv,
                       const Attention& attention) = 0;
 };
 
 struct Pass {
-  Kernels& kernels;
+  LayerKernels& kernels;
   MicroBatch batch{};
   Storage storage{};
   std::vector<Tensor> weights{};    // in the order of Unit::Traits::parameters
@@ -114,8 +114,8 @@ class Unit {
   struct Traits {
     std::string name{};
     std::vector<int> parameters{};  // indices into the model's; a tied weight stands in two units
-    int64_t output_width = 0;
-    bool is_block = false;  // blocks are what recompute levels are counted by
+    int64_t output_width = 0;       // the last unit's are its predictions: fp32, and made only in an evaluation
+    bool is_block = false;          // blocks are what recompute levels are counted by
     bool backward_reads_weights = true;
     int64_t logits = 0;  // floats for each token that pass through a smaller buffer, and so cost more than it shows
   };
@@ -138,7 +138,7 @@ class Unit {
 struct Model {
   std::vector<Parameter> parameters{};
   std::vector<Input> inputs{};
-  std::vector<std::unique_ptr<const Unit>> units{};
+  std::vector<std::shared_ptr<const Unit>> units{};
   int64_t head_size = 0;  // of its attention, if any
   int64_t heads = 1;
   int64_t head_group = 1;  // query heads to a key head
@@ -146,15 +146,8 @@ struct Model {
   int add_parameter(Parameter parameter);
   int64_t parameter_count() const;
   int block_count() const;
+  // Throws, and names the first thing in it that cannot be trained.
+  void check() const;
 };
-
-// Weights move in and out as runs of one parameter's elements, so that no rank needs a whole tensor.
-using WeightSource = std::function<void(int parameter, int64_t first, std::span<float> values)>;
-using WeightSink = std::function<void(int parameter, int64_t first, std::span<const float> values)>;
-
-void read_in_runs(const WeightSource& source, int parameter, int64_t elements, const WeightSink& sink);
-
-// Each element depends on the seed, its parameter and its index alone.
-WeightSource fresh_weights(const Model& model, uint64_t seed);
 
 }  // namespace shardwise

@@ -32,7 +32,8 @@ constexpr uint32_t scramble(uint32_t x) {
 
 constexpr int32_t dropout_threshold(float probability) { return static_cast<int32_t>(probability * (1 << 24)); }
 
-// The dropout mask that every back end must reproduce.
+// The dropout mask that every back end must reproduce. Element `index` of a token has the key child_key(the token's
+// key, site). In attention the key is that one's child for the head, and the index is the position attended to.
 constexpr bool dropout_keeps(uint64_t key, uint32_t index, float probability) {
   const uint32_t bits = scramble(scramble(index + static_cast<uint32_t>(key)) ^ static_cast<uint32_t>(key >> 32));
   return static_cast<int32_t>(bits >> 8) >= dropout_threshold(probability);

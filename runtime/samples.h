@@ -2,11 +2,13 @@
 #pragma once
 
 #include <cstdint>
+#include <functional>
+#include <stdexcept>
+#include <string>
 #include <string_view>
 #include <utility>
 #include <vector>
 
-#include "runtime/error.h"
 #include "runtime/tensor.h"
 
 namespace shardwise {
@@ -18,7 +20,7 @@ struct NamedTensors {
     for (const auto& [key, tensor] : tensors) {
       if (key == name) return tensor;
     }
-    throw std::logic_error(fmt::format("the model has no input named \"{}\"", name));
+    throw std::logic_error("the model has no input named \"" + std::string(name) + "\"");
   }
 };
 
@@ -38,5 +40,9 @@ class Samples {
   // Fills the model's inputs, which are on the host and have shape(index).tokens rows.
   virtual void read(int64_t index, const NamedTensors& inputs) const = 0;
 };
+
+// Gets what the last unit made of a sample in an evaluation: fp32 [tokens, its output_width], on the host. It is called
+// on the rank that had the sample, from one thread at a time.
+using PredictionSink = std::function<void(int64_t index, const Tensor& predictions)>;
 
 }  // namespace shardwise

@@ -24,6 +24,7 @@ struct StepArguments {
   float loss_weight = 0;  // the loss scale over the step's count of targets
   Judging judging{};
   AdamStep adam{};
+  PredictionSink on_prediction{};  // optional
 };
 
 }  // namespace shardwise

@@ -131,7 +131,8 @@ Outcome Engine::train(const Batch& batch, const Update& update) {
   return outcome;
 }
 
-Outcome Engine::evaluate(const Samples& samples, const EvaluationProgress& on_progress) {
+Outcome Engine::evaluate(const Samples& samples, const EvaluationProgress& on_progress,
+                         const PredictionSink& on_prediction) {
   executor_.run(programs_.refresh, {});
   finish();
   const int64_t wave = std::min(job_.strategy.wave, job_.strategy.accumulation);
@@ -140,7 +141,9 @@ Outcome Engine::evaluate(const Samples& samples, const EvaluationProgress& on_pr
   ExactSum sum;
   for (int64_t first = 0; first < samples.count(); first += samples_per_wave) {
     const Batch batch{samples, first, std::min(samples_per_wave, samples.count() - first)};
-    sum += run(programs_.evaluate, deal(batch, wave, outcome), outcome).loss;
+    StepArguments arguments = deal(batch, wave, outcome);
+    arguments.on_prediction = on_prediction;
+    sum += run(programs_.evaluate, std::move(arguments), outcome).loss;
     if (on_progress) on_progress(first + batch.count, samples.count());
   }
   finish();

@@ -70,8 +70,9 @@ class Engine {
   void load_state(const StateSource& source);
   // Returns once the outcome is known. The update may still be under way, and later calls are ordered after it.
   Outcome train(const Batch& batch, const Update& update);
-  // Counts every sample once, without dropout. `on_progress` is optional.
-  Outcome evaluate(const Samples& samples, const EvaluationProgress& on_progress = {});
+  // Counts every sample once, without dropout. Both callbacks are optional.
+  Outcome evaluate(const Samples& samples, const EvaluationProgress& on_progress = {},
+                   const PredictionSink& on_prediction = {});
   // Only rank 0's sink is called.
   void save(const WeightSink& sink);
   // Each rank's sinks get its own share, and it makes no collective call.

@@ -4,6 +4,7 @@
 #include <cstdint>
 #include <utility>
 
+#include "runtime/kernels.h"
 #include "runtime/model.h"
 #include "sharding/layout.h"
 #include "sharding/strategy.h"

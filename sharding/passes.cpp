@@ -120,6 +120,8 @@ void write_pass(Draft& draft, const Visit& visit, const UnitMemory& memory, cons
   } else if (!last) {
     call.output = trail.unit_inputs[visit.unit + 1] =
         activations(job.strategy.type, tokens * unit.traits().output_width);
+  } else {
+    call.output = trail.predictions = activations(DType::fp32, tokens * unit.traits().output_width);
   }
 
   Op op{.name = fmt::format("{} {} #{}", backward ? "backward" : "forward", unit.traits().name, trail.micro_batch),

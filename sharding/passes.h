@@ -27,6 +27,7 @@ struct Trail {
   std::vector<Region> unit_inputs{};  // by unit; on the host while offloaded
   std::vector<Region> saved{};        // by unit
   Region gradient{};                  // of the next unit's output, on the way back
+  Region predictions{};               // of the last unit, in an evaluation
 };
 
 // Whole buckets, in the order of the unit's layout. Either list may be empty.

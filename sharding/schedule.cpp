@@ -163,6 +163,11 @@ Plan evaluation_plan(const Job& job) {
 
   Wave wave = bring_wave(draft, 0);
   for (const Visit& visit : route) forward(draft, visit, {.weights = gathers.next()}, tally.loss(), wave);
+  for (const Trail& trail : wave) {
+    if (!trail.predictions) continue;
+    deliver_predictions(draft.plan, trail.micro_batch, trail.predictions,
+                        job.model.units.back()->traits().output_width);
+  }
   tally.judge();
   return std::move(draft.plan);
 }

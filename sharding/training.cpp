@@ -155,7 +155,7 @@ TrainingTotals train(Engine& engine, const Samples& run, const Samples* held_out
     totals.traffic = outcome.traffic;
     all_seconds += seconds;
     all_tokens += outcome.tokens;
-    observer.on_step({state.step, outcome, update.adam.rate, update.loss_scale, seconds});
+    observer.on_step({state.step, outcome, update.adam.rate, update.loss_scale, seconds, state.samples});
     watch.observe(state.step, outcome);
     watch.note_in(state);
     if (update.timed) observer.on_timeline(engine.training_ops(), engine.timeline());

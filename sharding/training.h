@@ -37,6 +37,7 @@ struct StepReport {
   double rate = 0;
   double loss_scale = 1;
   double seconds = 0;
+  int64_t samples = 0;  // of the run so far
 };
 
 // Called on every rank.

@@ -4,6 +4,7 @@
 #include <array>
 
 #include "runtime/plan.h"
+#include "runtime/weights.h"
 #include "sharding/job.h"
 
 namespace shardwise {

@@ -25,13 +25,14 @@ shardwise_tests(plan runtime executor_test.cpp plan_test.cpp simulator_test.cpp)
 shardwise_tests(kernels runtime/kernels attention_test.cpp layers_test.cpp matmul_test.cpp optimizer_test.cpp)
 shardwise_tests(system runtime cores_test.cpp files_test.cpp)
 shardwise_tests(sharding sharding
-  gradients_test.cpp memory_test.cpp planner_test.cpp races_test.cpp reproducible_test.cpp schedules_test.cpp strategies_test.cpp)
+  gradient_check_test.cpp gradients_test.cpp memory_test.cpp planner_test.cpp races_test.cpp reproducible_test.cpp
+  schedules_test.cpp strategies_test.cpp)
 shardwise_tests(models models folder_test.cpp gpt2_test.cpp llama_test.cpp)
 shardwise_tests(data data formats_test.cpp rows_test.cpp stream_test.cpp tokenizer_test.cpp)
 shardwise_tests(fuzz fuzz mutations_test.cpp)
 shardwise_tests(launch launch
-  accidents_test.cpp bad_input_test.cpp config_test.cpp gpu_test.cpp long_run.cpp memory_test.cpp outputs_test.cpp
-  planning_test.cpp program.cpp reference_test.cpp resume_test.cpp text_test.cpp)
+  accidents_test.cpp answers_test.cpp bad_input_test.cpp config_test.cpp gpu_test.cpp long_run.cpp memory_test.cpp
+  monitors_test.cpp outputs_test.cpp planning_test.cpp program.cpp reference_test.cpp resume_test.cpp text_test.cpp)
 
 add_library(trials STATIC sharding/thread_ranks.cpp sharding/trial.cpp)
 target_link_libraries(trials PUBLIC test_support shardwise_sharding shardwise_models)
@@ -54,7 +55,12 @@ target_link_libraries(failing_disk PRIVATE ${CMAKE_DL_LIBS})
 target_compile_definitions(launch_cases PRIVATE FAILING_DISK="$<TARGET_FILE:failing_disk>")
 add_dependencies(launch_tests shardwise failing_disk)
 add_test(NAME "soak/a short one" COMMAND ${CMAKE_CURRENT_SOURCE_DIR}/soak.py --kills 20 --seed 1 --program $<TARGET_FILE:shardwise>)
-set_tests_properties("soak/a short one" PROPERTIES TIMEOUT 900)
+add_test(NAME "installed/the examples" COMMAND ${CMAKE_CURRENT_SOURCE_DIR}/installed.sh ${PROJECT_BINARY_DIR})
+set_tests_properties("soak/a short one" "installed/the examples" PROPERTIES TIMEOUT 900)
+
+# So that the example is compiled with our warnings, and linted.
+add_library(own_model_example OBJECT ${PROJECT_SOURCE_DIR}/examples/own_model/own_model.cpp)
+target_link_libraries(own_model_example PRIVATE shardwise::shardwise)
 
 # The same again as a processor without AVX-512 runs it.
 add_test(NAME "kernels/all, with AVX2 only" COMMAND kernels_tests)

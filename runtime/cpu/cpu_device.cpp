@@ -1,5 +1,7 @@
 #include "runtime/cpu/cpu_device.h"
 
+#include <hwy/highway.h>
+#include <oneapi/dnnl/dnnl.h>
 #include <sys/mman.h>
 
 #include <cerrno>
@@ -85,6 +87,12 @@ Processor inspect_processor() {
   const InstructionSet set = instruction_set();
   if (set.bf16_products) return {"AVX-512 with bf16", true};
   return {set.avx512 ? "AVX-512" : "AVX2", false};
+}
+
+std::string cpu_library_versions() {
+  const dnnl_version_t& products = *dnnl_version();
+  return fmt::format("oneDNN {}.{}.{}, Highway {}.{}.{}", products.major, products.minor, products.patch, HWY_MAJOR,
+                     HWY_MINOR, HWY_PATCH);
 }
 
 std::unique_ptr<Device> make_cpu_device(int threads) {

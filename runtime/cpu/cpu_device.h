@@ -15,6 +15,7 @@ struct Processor {
 
 // Refuses a processor without AVX2.
 Processor inspect_processor();
+std::string cpu_library_versions();
 
 // `threads` serve the compute stream, and as many the host stream.
 std::unique_ptr<Device> make_cpu_device(int threads);

@@ -141,6 +141,7 @@ int64_t cpu_workspace_bytes(const KernelNeeds& needs, int threads) {
   };
   int64_t each = std::max(bytes([](Carver& memory) { return N_AVX3::PackedScratch(memory); }),
                           bytes([](Carver& memory) { return LibraryScratch(memory); }));
+  if (needs.head_size == 0) return threads * each;
   for (const DType type : {DType::fp32, DType::bf16}) {
     const auto tiles = [&](Carver& memory) {
       return AttentionTiles(memory, type, needs.longest_row, round_up(needs.head_size, N_AVX3::patch_columns));

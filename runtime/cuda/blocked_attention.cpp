@@ -57,7 +57,8 @@ class Heads {
       for (int64_t first = 0; first < length_; first += blocks_.queries) {
         const int64_t queries = std::min(blocks_.queries, length_ - first);
         const int64_t first_key = attention_.first_key(first) / 8 * 8;
-        body(ScoreBlock{first_token_, first_head_ * attention_.group + member, count_, first, queries, first_key});
+        body(ScoreBlock{first_token_, first_head_ * attention_.group + member, count_, first, queries, first_key,
+                        attention_.end_key(first + queries - 1, length_)});
       }
     }
   }

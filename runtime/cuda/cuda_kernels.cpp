@@ -15,6 +15,8 @@ class CudaKernels final : public Kernels {
         has_flash_(flash_is_compiled()),
         optimizer_launches_(optimizer_launches) {}
 
+  void* gpu_stream() const override { return queue_.stream; }
+
   void use_workspace(const Tensor& workspace) override {
     attention_memory_ = Carver(workspace);
     queue_.scratch = attention_memory_.take(DType::byte, 1, scratch_bytes);

@@ -176,6 +176,13 @@ std::unique_ptr<Communicator> join_ranks() {
   return communicator;
 }
 
+std::string mpi_version() {
+  std::string text(MPI_MAX_LIBRARY_VERSION_STRING, '\0');
+  int length = 0;
+  MPI_Get_library_version(text.data(), &length);
+  return text.substr(0, text.find_first_of(std::string_view(",\n\0", 3)));
+}
+
 std::vector<MessagePiece> message_pieces(int64_t bytes) {
   constexpr int64_t longest = 1 << 30;
   std::vector<MessagePiece> pieces;

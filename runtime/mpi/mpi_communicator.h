@@ -3,6 +3,7 @@
 
 #include <cstdint>
 #include <memory>
+#include <string>
 #include <vector>
 
 #include "runtime/communicator.h"
@@ -12,6 +13,9 @@ namespace shardwise {
 // MPI under a launcher, else one rank. Refuses a launcher whose tasks MPI cannot see, since each of them would
 // train alone. Once per process.
 std::unique_ptr<Communicator> join_ranks();
+
+// "Open MPI v4.1.4"
+std::string mpi_version();
 
 // MPI counts in `int`, so a long message goes in pieces.
 struct MessagePiece {

@@ -1,8 +1,8 @@
 // Layering, defaults and refusals, in process; and that each key shows in a run.
 #include <set>
 
-#include "launch/keys.h"
 #include "launch/program.h"
+#include "launch/schema.h"
 #include "launch/setup.h"
 #include "support/catch.h"
 
@@ -259,14 +259,11 @@ TEST_CASE("F26: every key of the strategy changes the plan") {
   }
 }
 
-TEST_CASE("the manual names every key") {
-  const std::string manual = text_of(Path(CONFIGS) / "../docs/config.md");
-  for (const auto& [key, rule] : known_keys()) {
-    std::string name = key.substr(key.rfind('.') + 1);
-    if (name.starts_with("stage3_")) name.erase(0, 7);
-    INFO(key);
-    CHECK(manual.find(name + "`") != std::string::npos);
-  }
+TEST_CASE("the reference of keys and the schema are those of the parser's table") {
+  INFO("Write them anew with `shardwise schema`, with and without --markdown.");
+  CHECK((text_of(Path(CONFIGS) / "../docs/keys.md") == key_reference() + "\n"));
+  CHECK((read_json_object(Path(CONFIGS) / "schema.json") == config_schema()));
+  CHECK(resolved({R"({"$schema": "schema.json"})"}) == resolved({}));
 }
 
 }  // namespace shardwise

@@ -107,6 +107,15 @@ TEST_CASE("F20: the Llama family agrees with PyTorch", "[any processor][gpu]") {
   }
 }
 
+TEST_CASE("BERT agrees with transformers on rows of unequal length", "[any processor][gpu]") {
+  for (int level = tests_gpu() ? 4 : 0; level <= 4; ++level) {
+    check_against_pytorch("bert", gpu_ranks(1 + level % 3), std::min(level, 3), 2, "fp32",
+                          {fmt::format("recompute.level={}", level)});
+  }
+  check_against_pytorch("bert", gpu_ranks(2), 3, 1, "fp16", all_savings() + Words{"fp16.initial_scale_power=10"});
+  if (!tests_gpu()) check_against_pytorch("bert", 2, 2, 3, "bf16");
+}
+
 TEST_CASE("every stage agrees with PyTorch on GPUs", "[.gpu]") {
   const std::array names{"tied", "rows", "relu", "wide"};
   int turn = 0;

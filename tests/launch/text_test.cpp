@@ -97,7 +97,7 @@ TEST_CASE("every shipped config plans under every strategy") {
   scratch.write("config.json", "{}");
   int pairs = 0;
   for (const Path& recipe : std::filesystem::directory_iterator(CONFIGS)) {
-    if (is_directory(recipe)) continue;
+    if (is_directory(recipe) || recipe.filename() == "schema.json") continue;
     for (const Path& strategy : std::filesystem::directory_iterator(Path(CONFIGS) / "strategies")) {
       const Exit exit = run_process(launcher(0) + Words{"plan", recipe, strategy, "--ranks", "2", "--set",
                                                         "model.from=" + scratch.path().string()});

@@ -1,5 +1,5 @@
-// Causal attention in square tiles. No tile above the diagonal is touched, nor one before the window, and memory is
-// linear in a row's length. A task is one query head of one row.
+// Attention in square tiles. None is touched of which no query sees any key, and memory is linear in a row's length.
+// A task is one query head of one row.
 #if defined(SHARDWISE_KERNELS_ATTENTION_TOGGLE) == defined(HWY_TARGET_TOGGLE)
 #ifdef SHARDWISE_KERNELS_ATTENTION_TOGGLE
 #undef SHARDWISE_KERNELS_ATTENTION_TOGGLE
@@ -74,15 +74,17 @@ class AttentionHead {
   void forward(const ForwardScratch& s, const Tensor& out, const Tensor& log_sums) const {
     const int64_t side = tiles_.side;
     AttentionTiles::pack(s.v, part(qkv_, v_head_));
+    for (int64_t j = 0; j < tiles_.count; ++j) {
+      AttentionTiles::pack(tiles_.across(s.k_across, j), tiles_.tokens(part(qkv_, k_head_), j));
+    }
     for (int64_t i = 0; i < tiles_.count; ++i) {
       const Tensor queries = tiles_.tokens(part(qkv_, head_), i);
       AttentionTiles::pack(s.q, queries);
-      AttentionTiles::pack(tiles_.across(s.k_across, i), tiles_.tokens(part(qkv_, k_head_), i));
-      for (int64_t j = first_key_tile(i); j <= i; ++j) {
+      for (int64_t j = first_key_tile(i); j < end_key_tile(i); ++j) {
         multiply(s.scores.column_range(j * side, side), {s.q}, tiles_.across(s.k_across, j), false);
       }
       with_type(s.weights.type, [&]<class Element>(Element) { find_weights<Element>(s, i, queries.rows, log_sums); });
-      for (int64_t j = first_key_tile(i); j <= i; ++j) {
+      for (int64_t j = first_key_tile(i); j < end_key_tile(i); ++j) {
         multiply(s.out_sums, {s.weights.column_range(j * side, side)}, {tiles_.tile(s.v, j)}, j > first_key_tile(i));
       }
       for (int64_t row = 0; row < queries.rows; ++row) {
@@ -109,19 +111,20 @@ class AttentionHead {
       AttentionTiles::pack(v_across, tiles_.tokens(part(qkv_, v_head_), j));
       const Tensor k_sums = tiles_.tile(s.k_sums, attention_.group > 1 ? j : 0);
       const Tensor v_sums = tiles_.tile(s.v_sums, attention_.group > 1 ? j : 0);
-      for (int64_t i = j; i < tiles_.count && first_key_tile(i) <= j; ++i) {
+      const int64_t first = attention_.causal ? j : 0;
+      for (int64_t i = first; i < tiles_.count && first_key_tile(i) <= j; ++i) {
         multiply(s.scores, {tiles_.tile(s.q, i)}, k_across, false);
         multiply(s.weight_gradients, {tiles_.tile(s.out_gradient, i)}, v_across, false);
         with_type(s.weights.type, [&]<class Element>(Element) { differentiate_softmax<Element>(s, i, j); });
-        multiply(v_sums, {s.weights, true}, {tiles_.tile(s.out_gradient, i)}, i > j);
-        multiply(k_sums, {s.score_gradients, true}, {tiles_.tile(s.q, i)}, i > j);
+        multiply(v_sums, {s.weights, true}, {tiles_.tile(s.out_gradient, i)}, i > first);
+        multiply(k_sums, {s.score_gradients, true}, {tiles_.tile(s.q, i)}, i > first);
         multiply(tiles_.tile(s.q_sums, i), {s.score_gradients}, {s.k}, j > first_key_tile(i));
       }
-      convert_block(tiles_.tokens(part(qkv_gradient, head_), j), tiles_.tile(s.q_sums, j));
       if (attention_.group > 1) continue;
       convert_block(tiles_.tokens(part(qkv_gradient, k_head_), j), k_sums);
       convert_block(tiles_.tokens(part(qkv_gradient, v_head_), j), v_sums);
     }
+    convert_block(part(qkv_gradient, head_), s.q_sums);
   }
 
   void add_to_group(const BackwardScratch& s, const Tensor& qkv_gradient, const Tensor& group_sums) const {
@@ -141,6 +144,7 @@ class AttentionHead {
     return tensor.row_range(first_token_, length_).column_range(head * size_, size_);
   }
   int64_t first_key_tile(int64_t i) const { return attention_.first_key(i * tiles_.side) / tiles_.side; }
+  int64_t end_key_tile(int64_t i) const { return attention_.causal ? i + 1 : tiles_.count; }
   void multiply(const Tensor& out, const Factor& a, const Factor& b, bool accumulate) const {
     tiles_.multiply(gemm_, out, a, b, accumulate);
   }
@@ -148,7 +152,7 @@ class AttentionHead {
   // Of a query's scores against `count` keys from `first` on, those that it does not see get a weight of 0.
   void hide_unseen(float* scores, int64_t query, int64_t first, int64_t count) const {
     std::fill_n(scores, std::clamp<int64_t>(attention_.first_key(query) - first, 0, count), -infinity);
-    std::fill(scores + std::min(query + 1 - first, count), scores + count, -infinity);
+    std::fill(scores + std::min(attention_.end_key(query, length_) - first, count), scores + count, -infinity);
   }
 
   // body(mask), with a mask that costs nothing where nothing is dropped.
@@ -162,7 +166,7 @@ class AttentionHead {
   template <class Element>
   void find_weights(const ForwardScratch& s, int64_t i, int64_t queries, const Tensor& log_sums) const {
     const int64_t first = first_key_tile(i) * tiles_.side;
-    const int64_t keys = (i + 1) * tiles_.side - first;
+    const int64_t keys = end_key_tile(i) * tiles_.side - first;
     const Vector scale = splat(attention_.scale);
     for (int64_t row = 0, query = i * tiles_.side; row < queries; ++row, ++query) {
       float* scores = s.scores.row<float>(row) + first;
@@ -203,7 +207,7 @@ class AttentionHead {
   void differentiate_softmax(const BackwardScratch& s, int64_t i, int64_t j) const {
     const int64_t side = tiles_.side;
     const int64_t first = j * side;
-    const bool all_seen = i > j && attention_.first_key((i + 1) * side - 1) <= first;
+    const bool all_seen = j + 1 < end_key_tile(i) && attention_.first_key((i + 1) * side - 1) <= first;
     const Vector scale = splat(attention_.scale);
     for (int64_t row = 0, query = i * side; row < side; ++row, ++query) {
       float* scores = s.scores.row<float>(row);

@@ -17,7 +17,8 @@ struct Problem {
   __device__ int length() const { return offsets[blockIdx.z + 1] - offsets[blockIdx.z]; }
   __device__ int k_head(int key_head) const { return heads + key_head; }
   __device__ int v_head(int key_head) const { return heads + heads / group + key_head; }
-  __device__ bool hides(int query, int key) const { return key > query || query - key >= reach; }
+  __device__ int last_key(int query) const { return causal ? query : length() - 1; }
+  __device__ bool hides(int query, int key) const { return key > last_key(query) || query - key >= reach; }
   // Whether any query of a tile misses any key of one.
   __device__ bool hides_any(int first_query, int queries, int first_key) const {
     return hides(first_query, first_key + tile_rows - 1) || hides(first_query + queries - 1, first_key);
@@ -40,6 +41,7 @@ struct Problem {
   Matrix<float> log_sums, row_terms;
   Noise noise;
   int heads, group, reach;
+  bool causal;
   float scale;
   int32_t offsets[rows_per_launch + 1];
 };
@@ -92,7 +94,7 @@ __global__ void __launch_bounds__(tile_threads) forward_kernel(const __grid_cons
 
   p.fetch(tiles.q, p.qkv, first_query, head);
   p.fetch(tiles.k, p.qkv, p.first_key_tile(first_query), p.k_head(key_head));
-  for (int first_key = p.first_key_tile(first_query); first_key <= first_query; first_key += tile_rows) {
+  for (int first_key = p.first_key_tile(first_query); first_key <= p.last_key(first_query); first_key += tile_rows) {
     // Each of K and V arrives while the other is in use.
     await_copies();
     __syncthreads();
@@ -101,7 +103,8 @@ __global__ void __launch_bounds__(tile_threads) forward_kernel(const __grid_cons
     scores.add_product(tiles.q, tiles.k);
     await_copies();
     __syncthreads();
-    if (first_key < first_query) p.fetch(tiles.k, p.qkv, first_key + tile_rows, p.k_head(key_head));
+    if (first_key + tile_rows <= p.last_key(first_query))
+      p.fetch(tiles.k, p.qkv, first_key + tile_rows, p.k_head(key_head));
 
     if (p.hides_any(first_query, tile_rows, first_key)) {
       scores.for_each([&](float& score, int half, int key) {
@@ -160,7 +163,7 @@ __global__ void __launch_bounds__(tile_threads) query_gradient_kernel(const __gr
   p.fetch(tiles.q, p.qkv, first_query, head);
   p.fetch(tiles.out_gradient, p.out_gradient, first_query, head);
   p.fetch(tiles.v, p.qkv, p.first_key_tile(first_query), p.v_head(key_head));
-  for (int first_key = p.first_key_tile(first_query); first_key <= first_query; first_key += tile_rows) {
+  for (int first_key = p.first_key_tile(first_query); first_key <= p.last_key(first_query); first_key += tile_rows) {
     await_copies();
     __syncthreads();
     p.fetch(tiles.k, p.qkv, first_key, p.k_head(key_head));
@@ -168,7 +171,8 @@ __global__ void __launch_bounds__(tile_threads) query_gradient_kernel(const __gr
     gradients.add_product(tiles.out_gradient, tiles.v);
     await_copies();
     __syncthreads();
-    if (first_key < first_query) p.fetch(tiles.v, p.qkv, first_key + tile_rows, p.v_head(key_head));
+    if (first_key + tile_rows <= p.last_key(first_query))
+      p.fetch(tiles.v, p.qkv, first_key + tile_rows, p.v_head(key_head));
 
     Fragments<tile_rows> scores;
     scores.add_product(tiles.q, tiles.k);
@@ -208,9 +212,10 @@ __global__ void __launch_bounds__(tile_threads) key_gradient_kernel(const __grid
   if (first_key >= p.length()) return;
   auto& tiles = shared_memory<Tiles>();
   const int key_head = static_cast<int>(blockIdx.y);
-  const int reached = std::min(p.length() - first_key, tile_rows - 1 + p.reach);
+  const int earliest_query = p.causal ? first_key : 0;
+  const int reached = std::min(p.length() - earliest_query, tile_rows - 1 + p.reach);
   const int query_tiles = (reached + queries - 1) / queries;
-  const auto first_query = [&](int step) { return first_key + step % query_tiles * queries; };
+  const auto first_query = [&](int step) { return earliest_query + step % query_tiles * queries; };
   const auto fetch = [&](int step) {
     auto& stage = tiles.stages[step % 2];
     const int head = key_head * p.group + step / query_tiles;
@@ -263,6 +268,7 @@ void launch_rows(const Queue& queue, const Tensors& t, const Attention& attentio
                            static_cast<int>(attention.heads),
                            static_cast<int>(attention.group),
                            static_cast<int>(attention.reach()),
+                           attention.causal,
                            attention.scale,
                            {}};
   for (size_t first = 0; first + 1 < attention.row_offsets.size(); first += rows_per_launch) {

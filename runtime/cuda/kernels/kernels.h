@@ -66,7 +66,7 @@ void judge(const Queue& queue, Verdict* verdict, std::span<const Totals> ranks, 
 void adamw(const Queue& queue, const AdamSlice& slice, const AdamStep& step, const Verdict* verdict);
 
 // softmax.cu, for attention by products.
-// Consecutive queries of one row against keys up to the last of them, for every `group`th head from the first.
+// Consecutive queries of one row against the keys that any of them sees, for every `group`th head from the first.
 struct ScoreBlock {
   int64_t first_token = 0;  // of the row; queries and keys count from there
   int64_t first_head = 0;
@@ -74,8 +74,9 @@ struct ScoreBlock {
   int64_t first_query = 0;
   int64_t queries = 0;
   int64_t first_key = 0;
+  int64_t end_key = 0;
 
-  int64_t keys() const { return first_query + queries - first_key; }
+  int64_t keys() const { return end_key - first_key; }
 };
 // The first two are written. The first four are [heads * queries, keys], and the others [tokens, all heads].
 struct SoftmaxGradient {

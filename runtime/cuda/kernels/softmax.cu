@@ -10,12 +10,13 @@ struct Setting {
   ScoreBlock block;
   int64_t group;
   int64_t reach;
+  bool causal;
   float scale;
   Noise noise;
 };
 
 Setting setting_of(const ScoreBlock& block, const Attention& attention) {
-  return {block, attention.group, attention.reach(), attention.scale, attention.dropout};
+  return {block, attention.group, attention.reach(), attention.causal, attention.scale, attention.dropout};
 }
 
 struct Query {
@@ -27,8 +28,8 @@ struct Query {
         noise_key(setting.noise.key(token, head)) {}
 
   __device__ bool sees(int64_t column) const {
-    const int64_t distance = position - setting.block.first_key - column;
-    return distance >= 0 && distance < setting.reach;
+    const int64_t key = setting.block.first_key + column;
+    return setting.causal ? key <= position && position - key < setting.reach : key < setting.block.end_key;
   }
   __device__ float dropped(float weight, int64_t column) const {
     return setting.noise ? setting.noise.apply(weight, noise_key, setting.block.first_key + column) : weight;

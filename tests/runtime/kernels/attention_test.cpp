@@ -8,14 +8,14 @@ namespace {
 
 struct PlainAttention {
   // One query of one head, forward and backward, with its whole row of weights.
-  void query(int64_t row_start, int64_t token, int64_t head) {
+  void query(int64_t row_start, int64_t row_end, int64_t token, int64_t head) {
     const int64_t width = heads * size;
     const std::array columns{head * size, width + head / group * size, width + width / group + head / group * size};
     const auto at = [&](int64_t t, int section, int64_t c) {
       return t * (width + 2 * width / group) + columns.at(section) + c;
     };
     const int64_t first = window > 0 ? std::max(row_start, token - window + 1) : row_start;
-    const int64_t seen = token - first + 1;
+    const int64_t seen = (causal ? token + 1 : row_end) - first;
     Values weights(seen);
     Values keeps(seen);
     Values weight_gradients(seen);
@@ -50,6 +50,7 @@ struct PlainAttention {
   int64_t heads;
   int64_t group;
   int64_t window;
+  bool causal;
   int64_t size;
   float scale;
   float probability;
@@ -62,8 +63,8 @@ struct PlainAttention {
 };
 
 void check_attention(DType type, const std::vector<int32_t>& offsets, int64_t size, float probability,
-                     int64_t heads = 2, int64_t group = 1, int64_t window = 0) {
-  CAPTURE(name_of(type), size, probability, heads, group, window);
+                     int64_t heads = 2, int64_t group = 1, int64_t window = 0, bool causal = true) {
+  CAPTURE(name_of(type), size, probability, heads, group, window, causal);
   const int64_t tokens = offsets.back();
   Bench bench;
   const Tensor qkv = bench.random(type, tokens, (heads + 2 * heads / group) * size);
@@ -75,6 +76,7 @@ void check_attention(DType type, const std::vector<int32_t>& offsets, int64_t si
   PlainAttention plain{heads,
                        group,
                        window,
+                       causal,
                        size,
                        scale,
                        probability,
@@ -83,11 +85,11 @@ void check_attention(DType type, const std::vector<int32_t>& offsets, int64_t si
                        bench.values(out_gradient)};
   for (size_t row = 0; row + 1 < offsets.size(); ++row) {
     for (int64_t task = heads * offsets[row]; task < heads * offsets[row + 1]; ++task)
-      plain.query(offsets[row], task / heads, task % heads);
+      plain.query(offsets[row], offsets[row + 1], task / heads, task % heads);
   }
 
-  const Attention attention{offsets, heads, scale, {probability, 2, bench.raw(DType::uint64, plain.keys)},
-                            group,   window};
+  const Attention attention{offsets, heads,  scale, {probability, 2, bench.raw(DType::uint64, plain.keys)},
+                            group,   window, causal};
   bench.run([&](Kernels& kernels) {
     kernels.attend(out, log_sums, qkv, attention);
     kernels.attend_backward(qkv_gradient, out_gradient, out, log_sums, qkv, attention);
@@ -113,6 +115,12 @@ TEST_CASE("attention with shared key heads and a window") {
   check_attention(type, {0, 5, 300}, 10, 0, 4, 2, 130);
   check_attention(type, {0, 200}, 64, 0.25F, 4, 2, 20);
   check_attention(type, {0, 3, 140}, 128, 0, 3, 3, 65);
+}
+
+TEST_CASE("attention in both directions") {
+  const DType type = any_float_type();
+  check_attention(type, {0, 1, 1, 33, 66, 366}, 7, 0.25F, 2, 1, 0, /*causal=*/false);
+  check_attention(type, {0, 3, 67, 197}, 64, 0.25F, 2, 2, 0, /*causal=*/false);
 }
 
 TEST_CASE("query heads add up their key head's gradient in one order on any number of threads") {

@@ -1,0 +1,75 @@
+#!/usr/bin/env bash
+# Usage: tests/installed.sh BUILD
+# Installs a build into a scratch folder, and tries the examples against that copy alone.
+set -euo pipefail
+root=$(cd "$(dirname "${BASH_SOURCE[0]}")/.." && pwd)
+# shellcheck source=launch/packages.sh
+source "$root/launch/packages.sh"
+build=$(realpath "$1")
+scratch=$(mktemp -d)
+trap 'rm -rf "$scratch"' EXIT
+trap 'echo "error: line $LINENO of $0 failed." >&2' ERR
+cd "$scratch"
+prefix="$scratch/a prefix"
+cmake --install "$build" --prefix "$prefix" >/dev/null
+examples=$prefix/share/shardwise/examples
+export PATH="$prefix/bin:$PATH" CUDA_VISIBLE_DEVICES=
+
+echo "== --version"
+shardwise --version | tee version
+grep -q 'oneDNN [0-9]' version
+grep -q '^mpi .*[0-9]' version
+if [[ -e $build/libshardwise_cuda.so ]]; then grep -q 'NCCL [0-9]' version; fi
+
+echo "== the built-in models need only the public headers"
+mkdir models
+for file in "$root"/models/{gpt2,llama,bert}.{h,cpp} "$root/models/layers.cpp"; do
+  sed -E 's,"(runtime/|models/layers),"shardwise/\1,; s,shardwise/[a-z]+/,shardwise/,' "$file" >"models/${file##*/}"
+done
+"${CXX:-c++}" -std=c++20 -fsyntax-only -I . -I "$prefix/include" models/*.cpp
+
+echo "== own_model"
+"$examples/own_model/run.sh" "$prefix" | tee log
+# Two micro-batches of two images of 3 MiB, with their labels.
+[[ $(grep -c '^  batch [0-9]*: 12.0 MiB$' log) == 3 ]]
+own() { mpirun -np "$1" --oversubscribe --bind-to none own_model-build/own_model "$2" "$examples/own_model/config.json" "${@:3}"; }
+own 1 eval --set model.from=runs/own_model/final --set output_dir=loaded >/dev/null
+python3 - <<'END'
+import json
+lines = [json.loads(line) for line in open("runs/own_model/metrics.jsonl")]
+assert lines[-1]["eval_loss"] < lines[0]["loss"] / 2, "it has not learnt"
+assert abs(json.load(open("loaded/eval.json"))["eval_loss"] - lines[-1]["eval_loss"]) < 1e-6, "it loads otherwise"
+END
+if [[ -e $build/libshardwise_cuda.so ]]; then own_model-build/own_model --version | grep 'NCCL [0-9]'; fi
+
+echo "== own_model has the same bits under any strategy, and across a resume"
+same=(--set reproducible=true --set bf16.enabled=true --set max_steps=3)
+own 1 train "${same[@]}" --set zero_optimization=null --set output_dir=one >/dev/null
+own 2 train "${same[@]}" --set max_steps=1 --set recompute.level=4 --set output_dir=two >/dev/null
+own 4 train "${same[@]}" --set zero_optimization=null --set strategy=auto --set output_dir=two | grep resuming
+cmp one/final/model.safetensors two/final/model.safetensors
+
+echo "== slurm.sh, with stand-ins for Slurm's commands"
+mkdir slurm
+cat >slurm/srun <<'END'
+#!/usr/bin/env bash
+while [[ $1 == --* ]]; do shift; done
+"$@" >>job.log &
+until grep -q '^step ' job.log || ! kill -0 $!; do sleep 0.1; done
+kill -USR1 $! "$PPID"
+wait $!
+END
+# shellcheck disable=SC2016
+echo 'echo "$STATE"' >slurm/squeue
+echo 'echo "$@" >>requests' >slurm/scontrol
+chmod +x slurm/*
+job() {
+  : >job.log
+  PATH="$scratch/slurm:$PATH" STATE=$1 SLURM_JOB_ID=7 "$examples/slurm.sh" "$prefix/share/shardwise/configs/quickstart.json" \
+    --set "data.train=$root/LICENSE" --set max_steps=100000 --set logging_steps=1 --set output_dir=job
+}
+job RUNNING
+status=0
+job CANCELLED || status=$?
+grep resuming job.log
+[[ $status == 75 && $(<requests) == "requeue 7" ]]

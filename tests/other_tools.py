@@ -1,0 +1,98 @@
+#!/usr/bin/env python3
+"""Has other tools read what build/shardwise writes, and tries examples/squad.py. It needs .ci/requirements.txt."""
+
+import json
+import shutil
+import struct
+import subprocess
+import sys
+import tempfile
+import unittest
+from pathlib import Path
+from typing import Any
+
+from jsonschema import Draft7Validator
+from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
+from tokenizers import BertWordPieceTokenizer
+
+ROOT = Path(__file__).resolve().parents[1]
+
+
+def run(*words: str | Path, check: bool = True) -> "subprocess.CompletedProcess[str]":
+    return subprocess.run(words, cwd=ROOT / "tests/fixtures", check=check, capture_output=True, text=True)
+
+
+def lines_of(path: Path) -> list[Any]:
+    return [json.loads(line) for line in path.read_text().splitlines()]
+
+
+class OtherTools(unittest.TestCase):
+    def setUp(self) -> None:
+        self.folder = Path(self.enterContext(tempfile.TemporaryDirectory()))
+
+    def shardwise(self, command: str, config: str, *settings: str) -> None:
+        own = [f"output_dir={self.folder}/run", "device=cpu"]
+        run(ROOT / "build/shardwise", command, config, *(f"--set={setting}" for setting in (*own, *settings)))
+
+    def test_tensorboard_reads_the_losses_of_a_resumed_run(self) -> None:
+        settings = ["tensorboard.enabled=true", f"tensorboard.output_path={self.folder}", "save_steps=3"]
+        self.shardwise("train", "tied/config.json", *settings, "max_steps=5")
+        for name in ("final", "checkpoint-5"):
+            shutil.rmtree(self.folder / "run" / name)
+        self.shardwise("train", "tied/config.json", *settings)
+        events = EventAccumulator(str(self.folder / "DeepSpeedJobName")).Reload()
+        for key, tag, count in (("loss", "Train/Samples/train_loss", 8), ("eval_loss", "Eval/Samples/eval_loss", 2)):
+            lines = [line for line in lines_of(self.folder / "run/metrics.jsonl") if key in line]
+            expected = [(12 * line["step"], *struct.unpack("f", struct.pack("f", line[key]))) for line in lines]
+            self.assertEqual(len(expected), count)
+            self.assertEqual([(event.step, event.value) for event in events.Scalars(tag)], expected)
+
+    def test_the_schema_judges_as_the_parser_does(self) -> None:
+        schema = json.loads((ROOT / "configs/schema.json").read_text())
+        Draft7Validator.check_schema(schema)
+        validator = Draft7Validator(schema)
+        for pattern in ("*.json", "strategies/*.json", "benchmarks/*.json"):
+            for path in set((ROOT / "configs").glob(pattern)) - {ROOT / "configs/schema.json"}:
+                validator.validate(json.loads(path.read_text()))
+        cases: list[tuple[Any, bool]] = [
+            ({"zero_optimization": {"stage": "auto", "overlap_comm": 1}, "_note": 1}, True),
+            ({"zero_optimization": True, "bfloat16": {"enabled": "auto"}}, True),
+            ({"optimizer": {"type": "fusedadam"}, "memory_limit": "16 GiB", "max_steps": 5e2, "seed": None}, True),
+            ({"zero_optimization": {"stage": 4}}, False),
+            ({"max_step": 3}, False),
+            ({"memory_limit": "much"}, False),
+            ({"optimizer": {"params": {"betas": [0.9]}}}, False),
+            ({"amp": {"enabled": True}}, False),
+        ]
+        for config, valid in cases:
+            (self.folder / "config.json").write_text(json.dumps(config))
+            plan = run(ROOT / "build/shardwise", "plan", "tied/config.json", self.folder / "config.json", check=False)
+            self.assertEqual((validator.is_valid(config), plan.returncode == 0), (valid, valid), config)
+
+    def test_squad_rows_point_at_their_answers_and_are_scored(self) -> None:
+        words = ["[PAD]", "[UNK]", "[CLS]", "[SEP]", "the", "who", *(f"w{number}" for number in range(40))]
+        BertWordPieceTokenizer({word: place for place, word in enumerate(words)}).save(f"{self.folder}/tokenizer.json")
+        passage = "Thé " + " ".join(words[6:])
+        questions = [
+            {"id": text, "question": "Who", "answers": [{"text": text, "answer_start": passage.index(text)}]}
+            for text in ("Thé w0", "w17 w18", "w39")
+        ]
+        squad, rows, spans = (self.folder / name for name in ("squad.json", "rows.jsonl", "run/spans.jsonl"))
+        squad.write_text(json.dumps({"data": [{"paragraphs": [{"context": passage, "qas": questions}]}]}))
+        script = (sys.executable, ROOT / "examples/squad.py")
+        run(*script, "rows", squad, rows, "--tokenizer", self.folder, "--length=20", "--stride=8")
+        self.shardwise("eval", "bert/config.json", f"data.eval={rows}")
+        self.assertIn("f1", json.loads(run(*script, "score", squad, rows, spans).stdout))
+
+        def scored(longer_by: int) -> Any:  # noqa: ANN401
+            answers = [(row["start_positions"], row["end_positions"]) for row in lines_of(rows)]
+            lines = [{"start": start, "end": max(start, end + longer_by), "score": start} for start, end in answers]
+            spans.write_text("".join(json.dumps(line) + "\n" for line in lines))
+            return json.loads(run(*script, "score", squad, rows, spans).stdout)
+
+        self.assertEqual(scored(0), {"exact_match": 100, "f1": 100})
+        self.assertAlmostEqual(scored(-1)["f1"], 100 * (2 / 3 + 2 / 3 + 1) / 3)  # one of two words, twice
+
+
+if __name__ == "__main__":
+    unittest.main()
