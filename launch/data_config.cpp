@@ -50,6 +50,14 @@ void complete(DataOptions& options, Settings& settings, const ModelDescription& 
   }
 }
 
+std::optional<int64_t> length_within_context(Settings& settings, const ModelDescription& model) {
+  const auto length = settings.find<int64_t>("data.sequence_length");
+  if (length > model.context) {
+    settings.reject("data.sequence_length", fmt::format("the model's context is {} tokens.", model.context));
+  }
+  return length;
+}
+
 // Holds out data.eval_fraction, and caps the evaluation.
 void choose_evaluation(Settings& settings, std::optional<double> fraction, Data& data) {
   const int64_t most = data.has_eval ? settings.find<int64_t>("data.max_eval_samples").value_or(INT64_MAX) : INT64_MAX;
@@ -73,10 +81,7 @@ Data open_data(Settings& settings, const ModelDescription& model, Command comman
   complete(options, settings, model, *data.text);
   if (model.finds_answers()) data.longest_answer = settings.get<int64_t>("data.max_answer_length", 30);
   const auto fraction = settings.find<double>("data.eval_fraction");
-  const auto stated_length = settings.find<int64_t>("data.sequence_length");
-  if (stated_length > model.context) {
-    settings.reject("data.sequence_length", fmt::format("the model's context is {} tokens.", model.context));
-  }
+  const std::optional<int64_t> stated_length = length_within_context(settings, model);
   const bool plans = command == Command::plan;
   const std::array sources{
       Source{"data.train", entries_at(settings, "data.train"), data.train, command != Command::eval || fraction},

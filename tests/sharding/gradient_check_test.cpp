@@ -52,7 +52,7 @@ struct Questions final : Samples {
 }  // namespace
 
 TEST_CASE("the checker of gradients passes GPT-2 and BERT with dropout") {
-  CHECK(faults_after([](Pass& /*pass*/) {}) == std::vector<std::string>{});
+  CHECK(faults_after([](Pass& /*pass*/) {}).empty());
   const BertConfig bert{.vocabulary = 5,
                         .context = 7,
                         .width = 6,
@@ -62,7 +62,7 @@ TEST_CASE("the checker of gradients passes GPT-2 and BERT with dropout") {
                         .attention_dropout = 0.1F,
                         .hidden_dropout = 0.1F,
                         .initial_deviation = 0.3F};
-  CHECK(check_gradients(make_bert(bert), Questions()) == std::vector<std::string>{});
+  CHECK(check_gradients(make_bert(bert), Questions()).empty());
 }
 
 TEST_CASE("the checker of gradients names a wrong one") {

@@ -62,6 +62,14 @@ inline void pack_left(const Tensor& packed, const Factor& a) {
   std::memset(padded.row(a.rows()), 0, padded.row_range(a.rows(), padded.rows - a.rows()).bytes());
 }
 
+// Brings the part of a patch that lies inside the output to its place.
+inline void store_edge(const Tensor& out, const float* patch, bool accumulate) {
+  for (int64_t r = 0; r < out.rows; ++r, patch += patch_columns) {
+    auto* sums = out.row<float>(r);
+    for (int64_t c = 0; c < out.columns; ++c) sums[c] = accumulate ? sums[c] + patch[c] : patch[c];
+  }
+}
+
 // The strip of the packed left factor that starts at `row`, against every panel of a packed block.
 template <bool transposed>
 HWY_NOINLINE HWY_FLATTEN void multiply_strip(const Tensor& out, const float* left, int64_t row, const float* right,
@@ -81,10 +89,7 @@ HWY_NOINLINE HWY_FLATTEN void multiply_strip(const Tensor& out, const float* lef
           whole ? sums : edge.data(), whole ? out.stride : patch_columns,
           {a, transposed ? 1 : packed_row_stride, transposed ? lanes : 1, right + column * depth, patch_columns, depth},
           accumulate && whole);
-      for (int64_t r = 0; !whole && r < out.rows; ++r, sums += out.stride) {
-        const float* terms = &edge[r * patch_columns];
-        for (int64_t c = 0; c < columns; ++c) sums[c] = accumulate ? sums[c] + terms[c] : terms[c];
-      }
+      if (!whole) store_edge(out.column_range(column, columns), edge.data(), accumulate);
     }
   });
 }
