@@ -17,4 +17,5 @@ dependencies:
   - cli11
   - pcre2
   - libutf8proc
+  - libiconv
   - catch2>=3

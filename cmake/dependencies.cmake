@@ -1,5 +1,6 @@
 # Every library comes from the system; launch/packages.sh names the Debian and Ubuntu packages.
 find_package(Threads REQUIRED)
+find_package(Iconv REQUIRED)  # part of glibc, but a library of its own in conda
 find_package(fmt REQUIRED)
 find_package(nlohmann_json 3.10 REQUIRED)
 find_package(CLI11 REQUIRED)

@@ -12,7 +12,7 @@ namespace {
 // Tables write a column that a row lacks as null.
 bool has(const Json& row, const char* key) { return row.contains(key) && !row[key].is_null(); }
 
-const std::string& text_at(const Json& row, const char* key, const std::string& within = "") {
+const std::string& text_at(const Json& row, const char* key, std::string_view within = "") {
   if (!row.contains(key)) refuse("{}{} is missing.", within, key);
   if (!row[key].is_string()) refuse("{}{} is {}, but it must be a string.", within, key, shown(row[key]));
   return row[key].get_ref<const std::string&>();

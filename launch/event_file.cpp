@@ -1,6 +1,6 @@
 #include "launch/event_file.h"
 
-#include <fmt/core.h>
+#include <fmt/format.h>
 #include <nmmintrin.h>
 
 #include <bit>

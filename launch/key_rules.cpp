@@ -1,6 +1,6 @@
 #include "launch/key_rules.h"
 
-#include <fmt/core.h>
+#include <fmt/format.h>
 
 #include <algorithm>
 #include <sstream>

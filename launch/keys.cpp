@@ -1,6 +1,6 @@
 #include "launch/keys.h"
 
-#include <fmt/core.h>
+#include <fmt/format.h>
 
 #include <vector>
 

@@ -1,6 +1,6 @@
 #include "launch/schema.h"
 
-#include <fmt/core.h>
+#include <fmt/format.h>
 
 #include <sstream>
 #include <utility>

@@ -1,6 +1,6 @@
 #include "launch/strategy_config.h"
 
-#include <fmt/core.h>
+#include <fmt/format.h>
 
 #include <algorithm>
 #include <charconv>

@@ -1,6 +1,6 @@
 #include "launch/training_config.h"
 
-#include <fmt/core.h>
+#include <fmt/format.h>
 
 #include <algorithm>
 #include <array>

@@ -1,6 +1,6 @@
 #include "launch/version.h"
 
-#include <fmt/core.h>
+#include <fmt/format.h>
 
 #include "runtime/cpu/cpu_device.h"
 #include "runtime/gpu.h"

@@ -1,6 +1,6 @@
 #include "models/description.h"
 
-#include <fmt/core.h>
+#include <fmt/format.h>
 
 #include "models/bert_config.h"
 #include "models/gpt2_config.h"

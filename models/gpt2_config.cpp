@@ -1,6 +1,6 @@
 #include "models/gpt2_config.h"
 
-#include <fmt/core.h>
+#include <fmt/format.h>
 
 #include <array>
 

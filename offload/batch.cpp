@@ -1,6 +1,6 @@
 #include "offload/batch.h"
 
-#include <fmt/core.h>
+#include <fmt/format.h>
 
 #include "offload/transfer.h"
 #include "runtime/random.h"

@@ -6,7 +6,7 @@ shardwise_folder(runtime
   mpi/mpi_communicator.cpp)
 target_link_libraries(shardwise_runtime
   PUBLIC fmt::fmt nlohmann_json::nlohmann_json Threads::Threads
-  PRIVATE hwy::hwy onednn xxhash MPI::MPI_C ${CMAKE_DL_LIBS})
+  PRIVATE hwy::hwy Iconv::Iconv onednn xxhash MPI::MPI_C ${CMAKE_DL_LIBS})
 target_compile_definitions(shardwise_runtime PRIVATE OMPI_SKIP_MPICXX MPICH_SKIP_MPICXX
   PUBLIC SHARDWISE_VERSION="${PROJECT_VERSION}")
 # AVX2 is the kernels' floor. Highway adds an AVX-512 copy, and the choice is made at run time.

@@ -1,7 +1,7 @@
 // The kinds of failure that callers tell apart. Anything else is a std::exception on one rank.
 #pragma once
 
-#include <fmt/core.h>
+#include <fmt/format.h>
 
 #include <stdexcept>
 #include <utility>

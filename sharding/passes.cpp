@@ -1,6 +1,6 @@
 #include "sharding/passes.h"
 
-#include <fmt/core.h>
+#include <fmt/format.h>
 
 #include "offload/batch.h"
 #include "runtime/step_arguments.h"

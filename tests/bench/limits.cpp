@@ -1,7 +1,7 @@
 // Usage: shardwise-limits WORK
 // Repeats one kind of work on one thread until it is ended, and prints "step AMOUNT SECONDS" after each round.
 // Amounts are FLOPs or bytes.
-#include <fmt/core.h>
+#include <fmt/format.h>
 #include <immintrin.h>
 
 #include <algorithm>

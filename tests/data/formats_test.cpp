@@ -1,5 +1,5 @@
 // Text, conversations and Megatron sets: what each becomes, however it was saved.
-#include <fmt/core.h>
+#include <fmt/format.h>
 
 #include "data/reading.h"
 #include "data/subset.h"

@@ -1,5 +1,5 @@
 // What one block asks of a GPU, against the least that its maths needs. docs/performance.md has the printed table.
-#include <fmt/core.h>
+#include <fmt/format.h>
 
 #include "emulator/emulator.h"
 #include "models/gpt2.h"

@@ -1,7 +1,7 @@
 // A broken rule. Like a fault on a real GPU, the first one makes every later call fail.
 #pragma once
 
-#include <fmt/core.h>
+#include <fmt/format.h>
 
 #include <stdexcept>
 #include <string>

@@ -1,5 +1,5 @@
 // Kills, signals, failing disks and damaged files.
-#include <fmt/core.h>
+#include <fmt/format.h>
 
 #include <random>
 

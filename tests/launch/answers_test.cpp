@@ -1,5 +1,5 @@
 // BERT for question answering, from the command line. reference_test.cpp compares its training with transformers'.
-#include <fmt/core.h>
+#include <fmt/format.h>
 
 #include "launch/program.h"
 #include "support/back_end.h"

@@ -1,5 +1,5 @@
 // The choice of a device, selftest, and what goes wrong around a GPU.
-#include <fmt/core.h>
+#include <fmt/format.h>
 
 #include "launch/hardware.h"
 #include "launch/program.h"

@@ -1,5 +1,5 @@
 // The CSV monitor, and what both monitors share. tests/other_tools.py has TensorBoard read its own files.
-#include <fmt/core.h>
+#include <fmt/format.h>
 
 #include "launch/long_run.h"
 #include "support/catch.h"

@@ -1,5 +1,5 @@
 // The planner, hardware files and timelines, from the command line.
-#include <fmt/core.h>
+#include <fmt/format.h>
 
 #include <set>
 

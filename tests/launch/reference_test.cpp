@@ -1,7 +1,7 @@
 // Eight steps under mpirun against PyTorch in float64; tests/fixtures/make_fixtures.py made the expected files.
 // The fixtures' weights are random and asymmetric (F19), their heads tied and untied (F22), and they differ in
 // activation, attention scale and epsilon (F24).
-#include <fmt/core.h>
+#include <fmt/format.h>
 
 #include "launch/program.h"
 #include "support/back_end.h"

@@ -1,5 +1,5 @@
 // From text and conversations to a model that talks, with the commands that users type.
-#include <fmt/core.h>
+#include <fmt/format.h>
 
 #include "launch/program.h"
 #include "support/catch.h"

@@ -1,6 +1,6 @@
 #include "sharding/trial.h"
 
-#include <fmt/core.h>
+#include <fmt/format.h>
 
 #include <cstring>
 

@@ -14,7 +14,8 @@ bool has_bf16() { return !tests_gpu() || installed_cuda().load().gpus().front().
 
 std::unique_ptr<Device> make_test_device(int threads) {
   if (!tests_gpu()) return make_cpu_device(threads);
-  const CudaModule& module = installed_cuda().load();
+  const auto cuda = installed_cuda();
+  const CudaModule& module = cuda.load();
   return module.open(module.gpus().front(), make_cpu_device(threads));
 }
 
