@@ -5,6 +5,7 @@
 #include "models/bert_config.h"
 #include "models/gpt2_config.h"
 #include "models/llama_config.h"
+#include "runtime/model_check.h"
 #include "runtime/text.h"
 
 namespace shardwise {
@@ -86,7 +87,7 @@ ModelDescription describe_family(ConfigFile& file, const std::string& type) {
 }  // namespace
 
 ModelDescription describe_own_model(const std::string& name, const Model& model, const std::optional<Path>& folder) {
-  model.check();
+  check_model(model);
   return {.model = model,
           .config = {{"model_type", name}},
           .folder = folder,

@@ -106,7 +106,7 @@ StoredWeights::StoredWeights(const Path& folder, const ModelDescription& descrip
   for (Parameter& parameter : parameters_) {
     std::vector<StoredTensor>& parts = tensors_.emplace_back();
     if (lacks_task_head_ && std::ranges::count(head, std::ssize(tensors_) - 1) > 0) continue;
-    for (const Parameter& wanted : parameter.tensors()) {
+    for (const Parameter& wanted : tensors_of({parameter})) {
       const Tensors::node_type found = take(stored, wanted, description.optional_prefix, folder);
       if (head.empty()) (parameter.parts.empty() ? parameter.name : parameter.parts[parts.size()].name) = found.key();
       parts.push_back(found.mapped());
@@ -131,7 +131,7 @@ WeightSource StoredWeights::source(WeightSource fresh) const {
   return [this, fresh = std::move(fresh)](int parameter, int64_t first, std::span<float> values) {
     if (tensors_[parameter].empty())
       return fresh ? fresh(parameter, first, values) : void(std::ranges::fill(values, 0));
-    parameters_[parameter].for_parts(first, std::ssize(values), [&](const PartRun& run) {
+    for_parts(parameters_[parameter], first, std::ssize(values), [&](const PartRun& run) {
       tensors_[parameter][run.part].read(run.first, values.subspan(run.offset, run.count));
     });
   };
@@ -144,7 +144,7 @@ WeightsWriter::WeightsWriter(Path folder, std::vector<Parameter> parameters, DTy
   int64_t total = 0;
   for (const Parameter& parameter : parameters_) {
     places_.emplace_back();
-    for (const Parameter& tensor : parameter.tensors()) {
+    for (const Parameter& tensor : tensors_of({parameter})) {
       const int64_t bytes = tensor.elements() * size_of(type);
       if (in_shard > 0 && in_shard + bytes > shard_bytes) {
         contents.emplace_back();
@@ -167,7 +167,7 @@ WeightsWriter::WeightsWriter(Path folder, std::vector<Parameter> parameters, DTy
 }
 
 void WeightsWriter::write(int parameter, int64_t first, std::span<const float> values) {
-  parameters_[parameter].for_parts(first, std::ssize(values), [&](const PartRun& run) {
+  for_parts(parameters_[parameter], first, std::ssize(values), [&](const PartRun& run) {
     const Place& place = places_[parameter][run.part];
     shards_[place.shard].write(place.tensor, run.first, values.subspan(run.offset, run.count));
   });

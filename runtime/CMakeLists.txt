@@ -1,7 +1,7 @@
 shardwise_folder(runtime
-  communicator.cpp encoding.cpp executor.cpp file.cpp gpu.cpp hash.cpp host_limits.cpp json.cpp kernel_check.cpp
-  kernels.cpp model.cpp placement.cpp plan.cpp rig.cpp safetensors.cpp simulator.cpp tensor.cpp text.cpp timeline.cpp
-  waits.cpp weights.cpp
+  communicator.cpp elements.cpp encoding.cpp executor.cpp file.cpp gpu.cpp hash.cpp host_limits.cpp json.cpp
+  kernel_check.cpp kernels.cpp model.cpp model_check.cpp placement.cpp plan.cpp rig.cpp safetensors.cpp simulator.cpp
+  tensor.cpp text.cpp timeline.cpp waits.cpp weights.cpp
   cpu/cores.cpp cpu/cpu_device.cpp cpu/cpu_kernels.cpp cpu/gemm.cpp cpu/streams.cpp cpu/thread_pool.cpp
   mpi/mpi_communicator.cpp)
 target_link_libraries(shardwise_runtime

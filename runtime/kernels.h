@@ -4,6 +4,7 @@
 #include <cstdint>
 #include <span>
 
+#include "runtime/elements.h"
 #include "runtime/exact_sum.h"
 #include "runtime/layer_kernels.h"
 

@@ -3,7 +3,6 @@
 #pragma once
 
 #include <cstdint>
-#include <functional>
 #include <memory>
 #include <span>
 #include <string>
@@ -14,13 +13,6 @@
 #include "runtime/tensor.h"
 
 namespace shardwise {
-
-struct PartRun {
-  size_t part = 0;
-  int64_t first = 0;   // in the part
-  int64_t offset = 0;  // in the whole run
-  int64_t count = 0;
-};
 
 struct Parameter {
   struct Part {
@@ -37,13 +29,7 @@ struct Parameter {
 
   int64_t elements() const;
   bool decays() const { return shape.size() >= 2; }
-  // As files hold it.
-  std::vector<Parameter> tensors() const;
-  // For each of those that a run of its elements touches.
-  void for_parts(int64_t first, int64_t count, const std::function<void(const PartRun&)>& visit) const;
 };
-
-std::vector<Parameter> tensors_of(const std::vector<Parameter>& parameters);
 
 // One named tensor of a batch: [tokens, columns].
 struct Input {
@@ -146,8 +132,6 @@ struct Model {
   int add_parameter(Parameter parameter);
   int64_t parameter_count() const;
   int block_count() const;
-  // Throws, and names the first thing in it that cannot be trained.
-  void check() const;
 };
 
 }  // namespace shardwise

@@ -8,9 +8,9 @@
 #include <string>
 #include <vector>
 
+#include "runtime/elements.h"
 #include "runtime/file.h"
 #include "runtime/model.h"
-#include "runtime/tensor.h"
 
 namespace shardwise {
 

@@ -3,9 +3,6 @@
 
 #include <cstddef>
 #include <cstdint>
-#include <span>
-#include <stdexcept>
-#include <string_view>
 
 namespace shardwise {
 
@@ -22,24 +19,9 @@ constexpr int64_t size_of(DType type) {
   }
   return 1;
 }
-std::string_view name_of(DType type);
-
-// body(Element{}), for a floating-point type. Each back end has its own 16-bit elements.
-template <class Bf16, class Fp16, class Body>
-void with_float_type(DType type, const Body& body) {
-  switch (type) {
-    case DType::fp32: return body(float{});
-    case DType::bf16: return body(Bf16{});
-    case DType::fp16: return body(Fp16{});
-    default: throw std::logic_error("a kernel needs a floating-point tensor");
-  }
-}
 
 constexpr int64_t divide_up(int64_t value, int64_t divisor) { return (value + divisor - 1) / divisor; }
 constexpr int64_t round_up(int64_t value, int64_t multiple) { return divide_up(value, multiple) * multiple; }
-
-// Buffers and the tensors carved from them start at multiples of this.
-constexpr int64_t alignment_bytes = 256;
 
 // Row-major, with `stride` elements from one row to the next. A flat array is one row.
 struct Tensor {
@@ -85,9 +67,5 @@ class Carver {
   int64_t capacity_ = 0;
   int64_t used_ = 0;
 };
-
-// Plain conversions on the host, for files. Both round to nearest, ties to even.
-void widen(std::span<float> to, const std::byte* from, DType type);
-void narrow(std::byte* to, DType type, std::span<const float> from);
 
 }  // namespace shardwise

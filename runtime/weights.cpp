@@ -29,6 +29,28 @@ void read_in_runs(const WeightSource& source, int parameter, int64_t elements, c
   }
 }
 
+std::vector<Parameter> tensors_of(const std::vector<Parameter>& parameters) {
+  std::vector<Parameter> all;
+  for (const Parameter& parameter : parameters) {
+    if (parameter.parts.empty()) all.push_back(parameter);
+    for (const auto& [name, rows] : parameter.parts) all.emplace_back(Parameter{name, parameter.shape}).shape[0] = rows;
+  }
+  return all;
+}
+
+void for_parts(const Parameter& parameter, int64_t first, int64_t count,
+               const std::function<void(const PartRun&)>& visit) {
+  if (parameter.parts.empty()) return visit({0, first, 0, count});
+  int64_t start = 0;
+  for (size_t part = 0; part < parameter.parts.size(); ++part) {
+    const int64_t end = start + parameter.parts[part].rows * (parameter.elements() / parameter.shape.front());
+    const int64_t begin = std::max(first, start);
+    if (begin < std::min(first + count, end))
+      visit({part, begin - start, begin - first, std::min(first + count, end) - begin});
+    start = end;
+  }
+}
+
 WeightSource fresh_weights(const Model& model, uint64_t seed) {
   return [&model, root = root_key(seed, Draw::weights)](int index, int64_t first, std::span<float> values) {
     const Parameter& parameter = model.parameters[index];

@@ -15,6 +15,20 @@ using WeightSink = std::function<void(int parameter, int64_t first, std::span<co
 
 void read_in_runs(const WeightSource& source, int parameter, int64_t elements, const WeightSink& sink);
 
+// As files hold them: one tensor for each part.
+std::vector<Parameter> tensors_of(const std::vector<Parameter>& parameters);
+
+struct PartRun {
+  size_t part = 0;
+  int64_t first = 0;   // in the part
+  int64_t offset = 0;  // in the whole run
+  int64_t count = 0;
+};
+
+// For each part that a run of a parameter's elements touches.
+void for_parts(const Parameter& parameter, int64_t first, int64_t count,
+               const std::function<void(const PartRun&)>& visit);
+
 // Each element depends on the seed, its parameter and its index alone.
 WeightSource fresh_weights(const Model& model, uint64_t seed);
 

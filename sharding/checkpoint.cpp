@@ -43,11 +43,11 @@ void write_shard(const Path& path, Engine& engine) {
   for (const Bucket& bucket : job.layout.buckets) {
     bucket.for_runs(
         job.rank * bucket.shard, bucket.shard, [&](int index, int64_t first, int64_t /*offset*/, int64_t count) {
-          job.model.parameters[index].for_parts(first, count, [&](const PartRun& run) {
+          for_parts(job.model.parameters[index], first, count, [&](const PartRun& run) {
             places[{index, run.part}] = {static_cast<int>(pieces.size()), run.first};
             for (const char* kind : kind_names) {
               pieces.push_back(
-                  {fmt::format("{}/{}@{}", kind, job.model.parameters[index].tensors()[run.part].name, run.first),
+                  {fmt::format("{}/{}@{}", kind, tensors_of({job.model.parameters[index]})[run.part].name, run.first),
                    {run.count}});
             }
           });
@@ -57,7 +57,7 @@ void write_shard(const Path& path, Engine& engine) {
   StateSink sink;
   for (int kind = 0; kind < std::ssize(sink); ++kind) {
     sink[kind] = [&, kind](int index, int64_t first, std::span<const float> values) {
-      job.model.parameters[index].for_parts(first, std::ssize(values), [&](const PartRun& run) {
+      for_parts(job.model.parameters[index], first, std::ssize(values), [&](const PartRun& run) {
         const Piece& piece = places.at({index, run.part});
         writer.write(piece.index + kind, run.first - piece.first, values.subspan(run.offset, run.count));
       });
@@ -259,11 +259,11 @@ StateSource Checkpoint::source(const std::vector<Parameter>& parameters) const {
     auto pieces = std::make_shared<std::vector<std::vector<Pieces>>>();  // by parameter and part
     for (const Parameter& parameter : parameters) {
       pieces->emplace_back();
-      for (const Parameter& tensor : parameter.tensors())
+      for (const Parameter& tensor : tensors_of({parameter}))
         pieces->back().push_back(take_pieces(stored, kind_names.at(kind), tensor, folder_));
     }
     sources.at(kind) = [pieces, parameters](int index, int64_t first, std::span<float> values) {
-      parameters[index].for_parts(first, std::ssize(values), [&](const PartRun& run) {
+      for_parts(parameters[index], first, std::ssize(values), [&](const PartRun& run) {
         read_pieces((*pieces)[index][run.part], run.first, values.subspan(run.offset, run.count));
       });
     };

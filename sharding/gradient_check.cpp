@@ -7,6 +7,7 @@
 #include "runtime/cpu/cpu_device.h"
 #include "runtime/cpu/cpu_kernels.h"
 #include "runtime/error.h"
+#include "runtime/model_check.h"
 #include "runtime/random.h"
 #include "sharding/engine.h"
 
@@ -106,7 +107,7 @@ std::string compare_slopes(Probe& probe, AllValues& weights, int index, const Va
 }  // namespace
 
 std::vector<std::string> check_gradients(const Model& model, const Samples& samples) {
-  model.check();
+  check_model(model);
   AllValues weights = drawn_weights(model);
   Probe probe(model, samples, Recompute::none);
   const AllValues gradients = probe.gradients(weights);

@@ -4,6 +4,8 @@
 #include <map>
 #include <oneapi/dnnl/dnnl.hpp>
 
+#include "runtime/elements.h"
+
 namespace shardwise {
 namespace {
 

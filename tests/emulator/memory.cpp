@@ -1,4 +1,5 @@
 #include "emulator/memory.h"
+#include "runtime/elements.h"
 
 #include <sys/mman.h>
 

@@ -2,6 +2,7 @@
 #include "sharding/gradient_check.h"
 
 #include "models/bert.h"
+#include "runtime/model_check.h"
 #include "sharding/trial.h"
 #include "support/catch.h"
 
@@ -83,12 +84,15 @@ TEST_CASE("a model that cannot be trained is refused by name") {
   const auto refusal = [](const std::function<void(Model&)>& change) {
     Model model = make_gpt2(tiny_gpt2(0, 1));
     change(model);
-    return refusal_of([&] { model.check(); });
+    return refusal_of([&] { check_model(model); });
   };
   check_mentions(refusal([](Model& model) { model.add_parameter({.name = "spare", .shape = {1}}); }),
                  {"no unit", "spare"});
   check_mentions(refusal([](Model& model) { model.parameters[1].name = model.parameters[0].name; }),
                  {"wte", "of its own"});
+  check_mentions(refusal([](Model& model) { model.parameters[0].parts = {{"half", 20}}; }), {"53 rows", "have 20"});
+  check_mentions(refusal([](Model& model) { model.inputs.push_back({"targets"}); }), {"two inputs", "targets"});
+  check_mentions(refusal([](Model& model) { model.units[1] = nullptr; }), {"unit 1", "null"});
   check_mentions(refusal([](Model& model) { model.parameters.pop_back(); }), {"head", "names parameter"});
   check_mentions(refusal([](Model& model) { model.units.push_back(model.units[1]); }), {"head", "output_width"});
 }
