@@ -10,7 +10,7 @@ import json
 import re
 import string
 from collections import Counter
-from collections.abc import Iterator
+
 from pathlib import Path
 from typing import Any
 
@@ -18,14 +18,25 @@ Row = dict[str, Any]
 LONGEST_QUESTION = 64
 
 
-def questions_in(path: Path) -> Iterator[tuple[Row, str]]:
+def check(question: Row, passage: object) -> None:
+    if not isinstance(passage, str) or not isinstance(question["question"], str):
+        raise SystemExit(f"question {question['id']}: it and its context must be strings")
+    for answer in question.get("answers", [])[:1]:
+        start, text = answer["answer_start"], answer["text"]
+        if not isinstance(start, int) or not text or not passage.startswith(text, start):
+            raise SystemExit(f"question {question['id']}: its context does not have {text!r} at answer_start {start!r}")
+
+
+def questions_in(path: Path) -> list[tuple[Row, str]]:
     """Each with its passage."""
     try:
-        for article in json.loads(path.read_bytes())["data"]:
-            for paragraph in article["paragraphs"]:
-                yield from ((question, paragraph["context"]) for question in paragraph["qas"])
-    except (ValueError, KeyError, TypeError) as error:
-        raise SystemExit(f"{path}: is not in SQuAD's format of data, paragraphs and qas ({error!r})") from error
+        paragraphs = [one for article in json.loads(path.read_bytes())["data"] for one in article["paragraphs"]]
+        questions = [(question, paragraph["context"]) for paragraph in paragraphs for question in paragraph["qas"]]
+        for question, passage in questions:
+            check(question, passage)
+    except (OSError, ValueError, KeyError, TypeError) as error:
+        raise SystemExit(f"{path}: cannot be read as SQuAD's data, paragraphs and qas ({error!r})") from error
+    return questions
 
 
 def lines_in(path: Path) -> list[Row]:
@@ -36,13 +47,14 @@ def write_rows(squad: Path, output: Path, tokenizer_name: str, length: int, stri
     """A long passage becomes several rows. One whose window lacks the answer points at its first token."""
     from tokenizers import Tokenizer
 
+    questions = questions_in(squad)
     local = Path(tokenizer_name) / "tokenizer.json"
     tokenizer = Tokenizer.from_file(str(local)) if local.exists() else Tokenizer.from_pretrained(tokenizer_name)
     tokenizer.no_padding()
     tokenizer.no_truncation()
     opening, separator = tokenizer.encode("").ids
     with output.open("w") as file:
-        for question, passage in questions_in(squad):
+        for question, passage in questions:
             asked = tokenizer.encode(question["question"], add_special_tokens=False).ids
             head = [opening, *asked[: min(LONGEST_QUESTION, length // 2)], separator]
             tokens = tokenizer.encode(passage, add_special_tokens=False)
@@ -78,12 +90,14 @@ def f1_of(found: list[str], wanted: list[str]) -> float:
 
 
 def score(squad: Path, rows_path: Path, spans_path: Path) -> None:
-    rows, spans, questions = lines_in(rows_path), lines_in(spans_path), list(questions_in(squad))
+    rows, spans, questions = lines_in(rows_path), lines_in(spans_path), questions_in(squad)
     if len(rows) != len(spans):
         raise SystemExit(f"{spans_path} has {len(spans)} spans, but {rows_path} has {len(rows)} rows")
     by_question: dict[str, list[tuple[Row, Row]]] = {}
     for row, span in zip(rows, spans, strict=True):
         by_question.setdefault(row["id"], []).append((row, span))
+    if by_question.keys() != {question["id"] for question, _ in questions}:
+        raise SystemExit(f"{rows_path} was not made from {squad}: their questions differ")
     may_abstain = any(not question["answers"] for question, _ in questions)  # as in SQuAD 2
     exact = f1 = 0.0
     for question, passage in questions:

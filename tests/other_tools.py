@@ -93,6 +93,10 @@ class OtherTools(unittest.TestCase):
         self.assertEqual(scored(0), {"exact_match": 100, "f1": 100})
         self.assertAlmostEqual(scored(-1)["f1"], 100 * (2 / 3 + 2 / 3 + 1) / 3)  # one of two words, twice
 
+        squad.write_text(json.dumps({"data": [{"paragraphs": [{"context": " " + passage, "qas": questions}]}]}))
+        shifted = run(*script, "rows", squad, rows, "--tokenizer", self.folder, check=False)
+        self.assertIn("does not have 'Thé w0' at answer_start 0", shifted.stderr)
+
 
 if __name__ == "__main__":
     unittest.main()
