@@ -10,7 +10,6 @@ import json
 import re
 import string
 from collections import Counter
-
 from pathlib import Path
 from typing import Any
 
