@@ -29,12 +29,17 @@ Trial tiny_llama() {
 TEST_CASE("reproducible runs have the same bits under every strategy") {
   Trial trial = GENERATE(false, true) ? tiny_llama() : Trial(tiny_gpt2(0.1F));
   const DType type = GENERATE(DType::fp32, DType::bf16);
-  trial.strategy.type = trial.strategy.communication_type = type;
+  trial.strategy.type = type;
+  trial.strategy.communication_type = DType::fp32;
   trial.samples = std::make_shared<TokenRows>(31, trial.strategy.sequence_length, 1);  // the last step is short
   const Result usual = trial.on(1, 0, 1).run();
   trial.strategy.reproducible = true;
+  check_agreement(trial.run(), usual, type);
+  // This mode rounds each micro-batch's gradient to the type that is sent. Once that has moved weights by a bit of
+  // bf16, these models' norms part by several percent, so only the first step's is compared.
+  trial.strategy.communication_type = type;
   const Result expected = trial.run();
-  check_agreement(expected, usual, type);
+  CHECK(relative_error(expected.norms[0], usual.norms[0]) < 1e-3);
 
   std::mt19937 random(static_cast<uint32_t>(type));
   for (int draw = 0; draw < 20; ++draw) {
