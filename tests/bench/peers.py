@@ -38,10 +38,9 @@ def note(text: str) -> None:
 
 
 class Comparison(Contenders):
-    def __init__(self, folder: Path, shapes: list[Shape], steps: int, rounds: int) -> None:
+    def __init__(self, folder: Path, shapes: list[Shape], precisions: list[str], steps: int, rounds: int) -> None:
         super().__init__(folder)
-        self.shapes, self.steps, self.rounds = shapes, steps, rounds
-        self.precisions = ["fp32", "bf16"] if has_bf16() else ["fp32"]
+        self.shapes, self.precisions, self.steps, self.rounds = shapes, precisions, steps, rounds
 
     def ours(self, shape: Shape, precision: str, stage: int = 3) -> Racer:
         return self.shardwise(shape, {"zero_optimization.stage": stage, **PRECISIONS[precision]})
@@ -184,18 +183,21 @@ class Comparison(Contenders):
 
 
 def main() -> None:
+    output_of(["cmake", "--build", PROGRAM.parent, "--target", "shardwise", "shardwise-limits", "shardwise-profile"])
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--steps", type=int, default=2, help="timed steps in each race")
     parser.add_argument("--rounds", type=int, default=1, help="races against each peer")
     parser.add_argument("--only", nargs="+", choices=SECTIONS, default=SECTIONS)
     parser.add_argument("--models", nargs="+", choices=SHAPES, default=list(SHAPES))
+    native = ["fp32", "bf16"] if has_bf16() else ["fp32"]
+    parser.add_argument("--precisions", nargs="+", choices=native, default=native, help="for the peers and kernels")
     parser.add_argument("--chart", type=Path, help="an SVG file to draw the peers into")
     arguments = parser.parse_args()
 
-    output_of(["cmake", "--build", PROGRAM.parent, "--target", "shardwise", "shardwise-limits", "shardwise-profile"])
     print(f"{describe_machine()}; PyTorch {version('torch')}, DeepSpeed {version('deepspeed')}")
     with tempfile.TemporaryDirectory() as folder:
-        run = Comparison(Path(folder), [SHAPES[name] for name in arguments.models], arguments.steps, arguments.rounds)
+        shapes = [SHAPES[name] for name in arguments.models]
+        run = Comparison(Path(folder), shapes, arguments.precisions, arguments.steps, arguments.rounds)
         sections = [run.adamw, run.kernels, lambda: run.against_peers(arguments.chart), run.against_itself, run.growth]
         for name in arguments.only:
             sections[SECTIONS.index(name)]()
