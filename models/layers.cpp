@@ -14,12 +14,8 @@ struct HeadTensors {
         losses(storage.scratch.take(DType::fp32, storage.tokens, 1)) {
     // Each chunk goes through the whole weight and its gradient, so a short one would be bound by memory.
     const int64_t chunk = std::min(storage.tokens, std::clamp<int64_t>(round_up(storage.tokens / 4, 256), 256, 4096));
-    const auto aligned_rows = [&](DType type) {
-      return storage.scratch.take(type, chunk, round_up(vocabulary, 64)).column_range(0, vocabulary);
-    };
-    logits = aligned_rows(DType::fp32);
-    if (storage.phase == Phase::backward)
-      logit_gradients = storage.type == DType::fp32 ? logits : aligned_rows(storage.type);
+    logits = storage.scratch.take(DType::fp32, chunk, round_up(vocabulary, 64)).column_range(0, vocabulary);
+    if (storage.phase == Phase::backward) logit_gradients = logits.narrowed(storage.type);
   }
 
   Tensor statistics, normed, losses;  // [tokens, ...]

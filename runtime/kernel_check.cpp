@@ -177,7 +177,10 @@ Results cross_entropy(Rig& rig, DType type) {
   const Tensor targets = rig.raw(DType::int32, std::vector{classes - 1, no_target, 7});
   const Tensor gradient = rig.empty(type, 3, classes);
   const Tensor losses = rig.empty(DType::fp32, 3, 1);
-  rig.run([&](Kernels& kernels) { kernels.cross_entropy(losses, gradient, logits, targets, 2); });
+  rig.run([&](Kernels& kernels) {
+    kernels.cross_entropy(losses, logits.narrowed(type), logits, targets, 2);
+    kernels.convert(gradient, logits.narrowed(type));
+  });
   return results(rig, {losses, gradient});
 }
 

@@ -115,7 +115,7 @@ class LayerKernels {
                                const Tensor& log_sums, const Tensor& qkv, const Attention& attention) = 0;
 
   // Consumes fp32 logits. losses: [tokens, 1]. The optional gradient is that of weight x the summed loss, and may
-  // be the logits' own memory. Tokens with no_target get zeros.
+  // be their own memory, as logits.narrowed(type). Tokens with no_target get zeros.
   virtual void cross_entropy(const Tensor& losses, const Tensor& gradient, const Tensor& logits, const Tensor& targets,
                              float weight) = 0;
 

@@ -50,6 +50,8 @@ struct Tensor {
   }
   // The first rows x columns elements of a dense tensor, in another shape.
   Tensor reshaped(int64_t new_rows, int64_t new_columns) const { return dense(data, type, new_rows, new_columns); }
+  // The same shape in a type that is no wider. Each row starts where it does here.
+  Tensor narrowed(DType to) const { return {data, to, rows, columns, stride * size_of(type) / size_of(to)}; }
 };
 
 // Hands out aligned tensors from a buffer, one after another. Without a buffer it only adds up their sizes,

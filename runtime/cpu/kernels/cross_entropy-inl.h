@@ -49,6 +49,7 @@ inline void cross_entropy(Workers& workers, const Tensor& losses, const Tensor& 
     values[target] -= sum;
     const Vector factor = splat(weight / sum);
     with_type(gradient.type, [&]<class Element>(Element) {
+      // Upwards, since a 16-bit gradient may lie on the first half of the row.
       Element* out = gradient.row<Element>(token);
       for_vectors(classes, [=](int64_t i, int64_t n) { store(load(values + i, n) * factor, out + i, n); });
     });

@@ -47,11 +47,13 @@ __global__ void __launch_bounds__(most_threads)
   if (!gradient) return;
 
   const float factor = weight / sum;
-  for_packs(logits.columns, threads, [&](int64_t column) {
+  for (int64_t first = 0; first < logits.columns; first += int64_t{threads} * pack_size) {
+    const int64_t column = first + int64_t{threadIdx.x} * pack_size;
     Pack x = logits.load(token, column);
     each([&](int i) { x[i] = (expf(x[i] - maximum) - (column + i == target ? sum : 0)) * factor; });
+    __syncthreads();  // a 16-bit gradient may lie on logits that other threads read
     gradient.store(token, column, x);
-  });
+  }
 }
 
 }  // namespace

@@ -239,7 +239,8 @@ TEST_CASE("cross-entropy") {
   const std::vector<int32_t> targets{classes - 1, no_target, 0};
   Bench bench;
   const Tensor logits = bench.random(DType::fp32, 3, classes, 4, -100);
-  const Tensor gradient = type == DType::fp32 ? logits : bench.empty(type, 3, classes);
+  const Tensor gradient = bench.empty(type, 3, classes);
+  const bool in_place = GENERATE(false, true);
   const Tensor losses = bench.empty(DType::fp32, 3, 1);
   const Values x = bench.values(logits);
   Values expected(x.size());
@@ -252,7 +253,10 @@ TEST_CASE("cross-entropy") {
     expected_losses[row] = std::log(sum) - x[row * classes + targets[row]];
   }
   const Tensor target_tensor = bench.raw(DType::int32, targets);
-  bench.run([&](Kernels& kernels) { kernels.cross_entropy(losses, gradient, logits, target_tensor, 8); });
+  bench.run([&](Kernels& kernels) {
+    kernels.cross_entropy(losses, in_place ? logits.narrowed(type) : gradient, logits, target_tensor, 8);
+    if (in_place) kernels.convert(gradient, logits.narrowed(type));
+  });
   bench.check(losses, expected_losses, 3e-7);
   bench.check(gradient, expected);
 }
