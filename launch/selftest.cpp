@@ -87,9 +87,9 @@ std::vector<double> short_run(const BackEnd& back_end, const Hardware& hardware,
   return figures;
 }
 
-class Table {
+class Findings {
  public:
-  Table(Communicator& communicator, Console& console) : communicator_(communicator), console_(console) {
+  Findings(Communicator& communicator, Console& console) : communicator_(communicator), console_(console) {
     console_.line(fmt::format("\n{:<42} {:>9} {:>9}", "check", "error", "limit"));
   }
 
@@ -119,7 +119,7 @@ class Table {
   int failures_ = 0;
 };
 
-void check_training(Table& table, const BackEnd& back_end, const Hardware& hardware, int threads, DType type) {
+void check_training(Findings& table, const BackEnd& back_end, const Hardware& hardware, int threads, DType type) {
   const int64_t batch_size = 2 * back_end.communicator().ranks();
   const Hardware processor{.processor = hardware.processor};
   const std::unique_ptr<Communicator> alone = make_lone_communicator();
@@ -155,7 +155,7 @@ void selftest_command(const Request& request, Communicator& communicator, Consol
   const std::vector<std::string> devices = communicator.share(hardware.describe());
   for (size_t rank = 0; rank < devices.size(); ++rank) console.line(fmt::format("rank {}: {}", rank, devices[rank]));
 
-  Table table(communicator, console);
+  Findings table(communicator, console);
   for (const DType type : {DType::fp32, DType::bf16, DType::fp16}) {
     if (type == DType::bf16 && hardware.gpu && !hardware.bf16_products) continue;
     std::vector<Finding> findings;

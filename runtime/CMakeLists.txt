@@ -16,6 +16,8 @@ if(CMAKE_CXX_COMPILER_ID STREQUAL "GNU")
   # A loop's body stands twice, for whole vectors and for the tail, and GCC would rather call it than inline it.
   set_property(SOURCE cpu/cpu_kernels.cpp APPEND PROPERTY COMPILE_OPTIONS -finline-limit=1000)
 endif()
+# Its cache holds a private type, which GCC warns of in an included file.
+set_source_files_properties(cpu/gemm.cpp PROPERTIES SKIP_UNITY_BUILD_INCLUSION ON)
 
 if(SHARDWISE_HAS_CUDA)
   add_subdirectory(cuda)

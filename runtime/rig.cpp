@@ -100,8 +100,8 @@ Tensor Rig::staging(const Tensor& like) {
   return Tensor::dense(staging_.memory.get(), like.type, like.rows, like.columns);
 }
 
-std::vector<uint64_t> noise_keys(int64_t tokens) {
-  std::vector<uint64_t> keys(tokens);
+std::vector<uint64_t> noise_keys(int64_t count) {
+  std::vector<uint64_t> keys(count);
   std::ranges::generate(keys, std::mt19937_64(3));
   return keys;
 }

@@ -59,6 +59,6 @@ class Rig {
 };
 
 // A different dropout key for each token.
-std::vector<uint64_t> noise_keys(int64_t tokens);
+std::vector<uint64_t> noise_keys(int64_t count);
 
 }  // namespace shardwise

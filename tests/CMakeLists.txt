@@ -6,10 +6,9 @@ add_library(test_support STATIC support/back_end.cpp support/folders.cpp support
 target_include_directories(test_support PUBLIC ${CMAKE_CURRENT_SOURCE_DIR})
 target_link_libraries(test_support PUBLIC shardwise_runtime Catch2::Catch2)
 target_compile_definitions(test_support PRIVATE FIXTURES="${CMAKE_CURRENT_SOURCE_DIR}/fixtures")
-if(SHARDWISE_SANITIZE AND CMAKE_CXX_COMPILER_ID STREQUAL "GNU")
-  target_compile_options(test_support PRIVATE -Wno-maybe-uninitialized)  # raised inside std::regex
-endif()
-# Catch2's macros are slow to optimise, and the time of a test is spent in the product.
+# Catch2 and its macros are slow to optimise, and the time of a test is spent in the product.
+target_compile_options(test_support PRIVATE -O0)
+set_target_properties(test_support PROPERTIES UNITY_BUILD OFF)  # main.cpp includes Catch2 in a way of its own
 add_compile_options(-O1)
 
 function(shardwise_tests name folder)

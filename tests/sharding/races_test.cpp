@@ -111,7 +111,7 @@ void swap_order(Program& program, int producer, int consumer, bool amid) {
 }  // namespace
 
 TEST_CASE("random delays and poisoned memory change no bit") {
-  const uint32_t seed = GENERATE(range(0U, 16U));
+  const uint32_t seed = GENERATE(range(0, draws(16)));
   std::mt19937 random(seed);
   Trial trial(tiny_gpt2(0.1F));
   trial.strategy.type = trial.strategy.communication_type = seed % 4 < 2 ? DType::fp32 : DType::bf16;

@@ -42,7 +42,7 @@ TEST_CASE("reproducible runs have the same bits under every strategy") {
   CHECK(relative_error(expected.norms[0], usual.norms[0]) < 1e-3);
 
   std::mt19937 random(static_cast<uint32_t>(type));
-  for (int draw = 0; draw < 20; ++draw) {
+  for (int draw = 0; draw < draws(20); ++draw) {
     draw_strategy(trial, random);
     trial.on(std::array{1, 2, 3, 4, 6}.at(draw % 5), draw % 4, 1);
     trial.strategy.wave = 1 + static_cast<int64_t>(random() % trial.strategy.accumulation);

@@ -15,7 +15,7 @@ TEST_CASE("every drawn strategy agrees with the plain run") {
   const Result plain = trial.run();
   REQUIRE(std::ranges::count(plain.skipped, true) == 0);
   std::mt19937 random(static_cast<int>(type));
-  for (int draw = 0; draw < (type == DType::fp32 ? 60 : 25); ++draw) {
+  for (int draw = 0; draw < draws(type == DType::fp32 ? 60 : 25); ++draw) {
     draw_strategy(trial, random);
     INFO(trial.describe());
     const Result result = trial.run();

@@ -4,6 +4,7 @@
 
 #include <cstring>
 
+#include "runtime/file.h"
 #include "sharding/thread_ranks.h"
 #include "support/back_end.h"
 #include "support/catch.h"
@@ -136,6 +137,8 @@ std::string Trial::describe() const {
       strategy.wave, strategy.tensor_fusion, strategy.offload_optimizer, strategy.offload_parameters,
       strategy.offload_activations, levels, strategy.slice);
 }
+
+int draws(int all) { return environment("TEST_DRAWS") == "few" ? (all + 3) / 4 : all; }
 
 void draw_strategy(Trial& trial, std::mt19937& random) {
   const auto below = [&](int64_t limit) { return static_cast<int>(random() % limit); };

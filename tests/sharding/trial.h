@@ -61,6 +61,9 @@ struct Trial {
   std::function<void(Programs&, int rank)> tamper = [](Programs&, int) {};
 };
 
+// How many seeded cases a property test draws: all, or with TEST_DRAWS=few the first quarter, for sanitizers' sake.
+int draws(int all);
+
 // A seeded draw of stage, ranks, micro-batch, wave, fusion, offloads, recompute levels, slice and threads.
 void draw_strategy(Trial& trial, std::mt19937& random);
 
