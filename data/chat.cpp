@@ -122,12 +122,12 @@ ChatTemplate::ChatTemplate(const Tokenizer& tokenizer, const std::string& wanted
   const std::optional<int32_t> end = tokenizer.id_of(marker) ? tokenizer.id_of(marker) : tokenizer.end_token();
   if (!end) refuse("the tokenizer has neither {} nor an end token, so no answer could end.", marker);
   end_token_ = *end;
-  is_models_own_ = own == name() && (tokenizer.id_of(marker).has_value() == has(source_, marker));
-  if (wanted.empty() && !is_models_own_) {
+  const bool is_models_own = own == name() && (tokenizer.id_of(marker).has_value() == has(source_, marker));
+  if (wanted.empty() && !is_models_own) {
     refuse("the model's chat template and its tokenizer disagree on {}. Set it to {} for the plain template.", marker,
            name());
   }
-  is_models_own_ ? read_variations(today) : write_source();
+  is_models_own ? read_variations(today) : write_source();
 }
 
 void ChatTemplate::read_variations(const std::string& today) {

@@ -35,7 +35,6 @@ class ChatTemplate {
   Ids prompt(std::vector<Message> messages) const;
 
   std::string name() const { return llama3_ ? "llama3" : "chatml"; }
-  bool is_models_own() const { return is_models_own_; }
   bool uses_today() const { return uses_today_; }
   int32_t end_token() const { return end_token_; }
   // Jinja that makes the same text.
@@ -51,7 +50,6 @@ class ChatTemplate {
 
   const Tokenizer& tokenizer_;
   bool llama3_ = false;
-  bool is_models_own_ = false;
   bool uses_today_ = false;
   std::string source_;
   std::string start_;

@@ -64,7 +64,7 @@ void plan_command(const Request& request, int cores, Console& console) {
     write_timeline(request.trace, "predicted for " + setup.figures.name, plan,
                    simulate(plan, setup.deployment()).spans);
   }
-  if (request.json) return console.line(plan_json(setup, planned).dump(2, ' ', false, Json::error_handler_t::replace));
+  if (request.json) return console.line(json_text(plan_json(setup, planned), /*indent=*/2));
   console.line(fmt::format("{}\n{:<10} {}\n\n{}", describe_setup(setup), "traffic",
                            describe_traffic(*setup.job, planned.traffic), memory_table(planned.memory)));
 }

@@ -5,14 +5,13 @@
 #include <memory>
 
 #include "data/dataset.h"
+#include "launch/command.h"
 #include "launch/settings.h"
 #include "launch/text_tools.h"
 #include "launch/trainer.h"
 #include "models/description.h"
 
 namespace shardwise {
-
-enum class Command : uint8_t { train, eval, plan, selftest, tokenize, generate, export_model, calibrate, schema };
 
 struct Data {
   std::unique_ptr<Dataset> train{};

@@ -84,7 +84,7 @@ Hardware claim_hardware(Settings& settings, const CudaSource& cuda, Communicator
     own["bf16"] = hardware.gpu.value_or(Gpu{}).bf16_products();
   });
   std::vector<Json> claims;
-  for (const std::string& text : communicator.share(own.dump(-1, ' ', false, Json::error_handler_t::replace))) {
+  for (const std::string& text : communicator.share(json_text(own))) {
     claims.push_back(Json::parse(text));
   }
 

@@ -100,7 +100,7 @@ class Rewriter {
     // A word that would swallow another key is no string, and neither is a mistyped number.
     const bool literal = text == "true" || text == "false" || text == "null" || text.find_first_of("-0123456789") == 0;
     if (!is_key && (literal || nesting_.empty() || text.find_first_of("\":") != std::string::npos)) return text;
-    return Json(text).dump(-1, ' ', false, Json::error_handler_t::replace);
+    return json_text(Json(text));
   }
 
   std::string path() const {

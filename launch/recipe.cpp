@@ -146,7 +146,7 @@ void check_same_on_all_ranks(const Setup& setup, const Json& recipe, Communicato
   Json own = flat_without(setup.settings.resolved(), {of_one_host, within_digests});
   own.update(recipe);
   own["data.eval"] = setup.data.eval ? setup.data.eval->fingerprint() : "";
-  const std::string text = own.dump(-1, ' ', false, Json::error_handler_t::replace);
+  const std::string text = json_text(own);
   const Json first = Json::parse(from_first_rank(communicator, text));
   own = Json::parse(text);
   together(communicator, [&] {

@@ -213,11 +213,4 @@ std::vector<std::string> assignments_between(const Strategy& from, const Strateg
   return assignments;
 }
 
-DType type_named(const std::string& name) {
-  for (const DType type : {DType::bf16, DType::fp16}) {
-    if (name == name_of(type)) return type;
-  }
-  return DType::fp32;
-}
-
 }  // namespace shardwise

@@ -24,7 +24,4 @@ void resolve_strategy(Settings& settings, const Strategy& strategy);
 // The --set arguments that turn one strategy into another.
 std::vector<std::string> assignments_between(const Strategy& from, const Strategy& to, const Json& resolved);
 
-// For "fp32", "bf16" or "fp16".
-DType type_named(const std::string& name);
-
 }  // namespace shardwise

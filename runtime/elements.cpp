@@ -27,6 +27,13 @@ std::string_view name_of(DType type) {
   return names.at(static_cast<size_t>(type));
 }
 
+DType type_named(std::string_view name) {
+  for (const DType type : {DType::bf16, DType::fp16}) {
+    if (name == name_of(type)) return type;
+  }
+  return DType::fp32;
+}
+
 void widen(std::span<float> to, const std::byte* from, DType type) {
   if (type == DType::fp32) {
     std::memcpy(to.data(), from, to.size_bytes());

@@ -10,6 +10,8 @@
 namespace shardwise {
 
 std::string_view name_of(DType type);
+// For "fp32", "bf16" or "fp16".
+DType type_named(std::string_view name);
 
 // body(Element{}), for a floating-point type. Each back end has its own 16-bit elements.
 template <class Bf16, class Fp16, class Body>

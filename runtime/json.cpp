@@ -104,9 +104,11 @@ Json read_json_object(const Path& path, Json (*parse)(std::string_view, const st
   return value;
 }
 
-void write_json(const Path& path, const Json& value) {
-  write_file(path, value.dump(2, ' ', false, Json::error_handler_t::replace) + "\n");
+std::string json_text(const Json& value, int indent) {
+  return value.dump(indent, ' ', false, Json::error_handler_t::replace);
 }
+
+void write_json(const Path& path, const Json& value) { write_file(path, json_text(value, /*indent=*/2) + "\n"); }
 
 std::optional<int64_t> as_integer(const Json& value) {
   if (value.is_number_unsigned() && value.get<uint64_t>() > std::numeric_limits<int64_t>::max()) return std::nullopt;
@@ -117,8 +119,6 @@ std::optional<int64_t> as_integer(const Json& value) {
   return static_cast<int64_t>(number);
 }
 
-std::string shown(const Json& value) {
-  return shortened(value.dump(-1, ' ', false, Json::error_handler_t::replace), 80);
-}
+std::string shown(const Json& value) { return shortened(json_text(value), 80); }
 
 }  // namespace shardwise

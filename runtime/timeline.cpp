@@ -45,8 +45,7 @@ void write_timeline(const Path& path, const std::string& title, const Plan& plan
   std::string separator = R"({"displayTimeUnit": "ms", "traceEvents": [)";
   const auto add = [&](Json event) {
     event["pid"] = 1;
-    const std::string line =
-        std::exchange(separator, ",") + "\n" + event.dump(-1, ' ', false, Json::error_handler_t::replace);
+    const std::string line = std::exchange(separator, ",") + "\n" + json_text(event);
     text.add(line.data(), line.size());
   };
 

@@ -17,7 +17,7 @@ constexpr std::string_view manifest_opening = "{\"checksum\": \"";
 constexpr size_t checksum_digits = 32;
 
 std::string sealed(const Json& manifest) {
-  const std::string rest = "\"," + manifest.dump(1, ' ', false, Json::error_handler_t::replace).substr(1) + "\n";
+  const std::string rest = "\"," + json_text(manifest, /*indent=*/1).substr(1) + "\n";
   return std::string(manifest_opening) + Hash().add(rest).digest() + rest;
 }
 

@@ -1,7 +1,7 @@
 // Layering, defaults and refusals, in process; and that each key shows in a run.
 #include <set>
 
-#include "launch/program.h"
+#include "launch/long_run.h"
 #include "launch/schema.h"
 #include "launch/setup.h"
 #include "support/catch.h"
@@ -190,9 +190,7 @@ TEST_CASE("F26: a key that does nothing is listed") {
 TEST_CASE("F26: every key that says what is learnt changes the run") {
   const auto outcome = [](const Words& assignments) {
     const Run run(0, {"train", "tied/config.json"}, assignments);
-    std::vector<Json> lines = run.metrics();
-    for (Json& line : lines) line.erase("tokens_per_s");
-    return Json(lines).dump();
+    return Json(without_speed(run.metrics())).dump();
   };
   const std::string fp16 = "fp16.enabled=true";
   const std::string overflows = "fp16.initial_scale_power=19";

@@ -27,8 +27,6 @@ Deployment draw_deployment(std::mt19937& random, const Trial& trial) {
           trial.ranks};
 }
 
-Freedom all_free(int blocks) { return {true, true, true, true, true, true, false, std::vector(blocks, true)}; }
-
 struct Drawn {
   explicit Drawn(uint32_t seed) : random(seed) {
     trial.strategy.type = trial.strategy.communication_type = seed % 2 == 0 ? DType::fp32 : DType::bf16;

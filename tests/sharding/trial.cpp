@@ -138,6 +138,8 @@ std::string Trial::describe() const {
       strategy.offload_activations, levels, strategy.slice);
 }
 
+Freedom all_free(int blocks) { return {true, true, true, true, true, true, false, std::vector(blocks, true)}; }
+
 int draws(int all) { return environment("TEST_DRAWS") == "few" ? (all + 3) / 4 : all; }
 
 void draw_strategy(Trial& trial, std::mt19937& random) {

@@ -7,6 +7,7 @@
 #include <vector>
 
 #include "models/gpt2.h"
+#include "sharding/planner.h"
 #include "sharding/training.h"
 
 namespace shardwise {
@@ -60,6 +61,9 @@ struct Trial {
   WeightSource source;
   std::function<void(Programs&, int rank)> tamper = [](Programs&, int) {};
 };
+
+// Leaves every choice to the planner.
+Freedom all_free(int blocks);
 
 // How many seeded cases a property test draws: all, or with TEST_DRAWS=few the first quarter, for sanitizers' sake.
 int draws(int all);
