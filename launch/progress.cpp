@@ -33,10 +33,8 @@ void Progress::step(const StepReport& report) {
 
 void Progress::evaluating(int64_t done, int64_t samples) {
   draw_bar(done, samples, "samples evaluated");
-  const auto now = std::chrono::steady_clock::now();
-  if (console_.width() || now - last_sign_of_life_ < std::chrono::minutes(1)) return;
+  if (!sign_of_life_due(std::chrono::minutes(1))) return;
   console_.line(fmt::format("evaluated {} of {}", format_count(done), counted(samples, "sample")));
-  last_sign_of_life_ = now;
 }
 
 void Progress::saved(int64_t step, const Path& checkpoint) {
@@ -49,14 +47,19 @@ std::string Progress::position(int64_t step) const {
 
 void Progress::tokenizing(const Path& file, int64_t bytes_done, int64_t bytes) {
   draw_bar(bytes_done >> 20, divide_up(bytes, 1 << 20), "MiB tokenised");
-  const auto now = std::chrono::steady_clock::now();
-  if (console_.width() || now - last_sign_of_life_ < std::chrono::seconds(5)) return;
+  if (!sign_of_life_due(std::chrono::seconds(5))) return;
   console_.line(fmt::format("tokenised {} of {} of {}", format_bytes(bytes_done), format_bytes(bytes), file.string()));
-  last_sign_of_life_ = now;
 }
 
 void Progress::evaluation(int64_t step, double loss) {
   console_.line(fmt::format("{}  eval loss {:.4f}", position(step), loss));
+}
+
+bool Progress::sign_of_life_due(std::chrono::seconds silence) {
+  const auto now = std::chrono::steady_clock::now();
+  if (console_.width() || now - last_sign_of_life_ < silence) return false;
+  last_sign_of_life_ = now;
+  return true;
 }
 
 void Progress::draw_bar(int64_t done, int64_t total, const std::string& text) {

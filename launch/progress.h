@@ -26,6 +26,8 @@ class Progress {
 
  private:
   std::string position(int64_t step) const;
+  // True once after each such silence, where there is no terminal to show a bar.
+  bool sign_of_life_due(std::chrono::seconds silence);
   void draw_bar(int64_t done, int64_t total, const std::string& text);
   std::string speed_and_time_left(int64_t step) const;
 

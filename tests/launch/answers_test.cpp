@@ -49,8 +49,7 @@ TEST_CASE("micro-batches of 6 x 1 and 3 x 2 give the same losses") {
 TEST_CASE("the classic recipe fits four GPUs of 16 GB") {
   const Exit exit = run_process(launcher(0) + Words{"plan", Path(CONFIGS) / "bert_large_squad.json", "--set",
                                                     "model.from=null", "--hardware", "t4", "--ranks", "4", "--json"});
-  INFO(exit.output);
-  REQUIRE(exit.status == 0);
+  require_success(exit);
   const Json plan = Json::parse(exit.output);
   CHECK(plan["parameters"] == 334'094'338);  // transformers' count
   CHECK(plan["config"]["gradient_accumulation_steps"] == 2);

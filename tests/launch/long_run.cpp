@@ -23,9 +23,7 @@ Words LongRun::arguments(const Words& more) const {
 }
 
 const LongRun& LongRun::run(int ranks, const Words& more) const {
-  const Exit exit = start(ranks, more);
-  INFO(exit.output);
-  REQUIRE(exit.status == 0);
+  require_success(start(ranks, more));
   return *this;
 }
 

@@ -15,8 +15,7 @@ struct LargerModel {
   Json plan(int ranks, const Words& more) const {
     const Exit exit =
         run_process(launcher(0) + Words{"plan", config, "--json", "--ranks", std::to_string(ranks)} + more);
-    INFO(exit.output);
-    REQUIRE(exit.status == 0);
+    require_success(exit);
     return Json::parse(exit.output);
   }
 

@@ -15,8 +15,7 @@ Exit plan(const std::string& config, const Words& more) {
 
 Json planned(const std::string& config, const Words& more) {
   const Exit exit = plan(config, more + Words{"--json"});
-  INFO(exit.output);
-  REQUIRE(exit.status == 0);
+  require_success(exit);
   return Json::parse(exit.output);
 }
 

@@ -15,11 +15,6 @@ namespace {
 
 std::string program() { return environment("TEST_PROGRAM").empty() ? PROGRAM : environment("TEST_PROGRAM"); }
 
-void require_success(const Exit& exit) {
-  INFO(exit.output);
-  REQUIRE(exit.status == 0);
-}
-
 }  // namespace
 
 Exit run_process(const Words& command) {
@@ -69,6 +64,11 @@ Words launcher_with_odd_rank(const std::string& prelude, const Words& mpirun_fla
 Words operator+(Words first, const Words& second) {
   first.insert(first.end(), second.begin(), second.end());
   return first;
+}
+
+void require_success(const Exit& exit) {
+  INFO(exit.output);
+  REQUIRE(exit.status == 0);
 }
 
 void check_refused(const Exit& exit, std::initializer_list<std::string> parts) {

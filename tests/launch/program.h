@@ -28,6 +28,7 @@ Words operator+(Words first, const Words& second);
 std::vector<Json> lines_of(const Path& path);
 int occurrences(const std::string& text, const std::string& part);
 
+void require_success(const Exit& exit);
 // Status 2, and one error that has all the parts.
 void check_refused(const Exit& exit, std::initializer_list<std::string> parts);
 
