@@ -6,6 +6,8 @@ build_packages=(
   g++ cmake ninja-build libopenmpi-dev openmpi-bin libdnnl-dev libhwy-dev libxxhash-dev libfmt-dev
   nlohmann-json3-dev libcli11-dev libpcre2-dev libutf8proc-dev
 )
+# shellcheck disable=SC2034
+emulator_packages=(clang-19 libboost-context-dev)
 
 install_packages() {
   if ! command -v apt-get >/dev/null; then

@@ -57,6 +57,14 @@ add_test(NAME "soak/a short one" COMMAND ${CMAKE_CURRENT_SOURCE_DIR}/soak.py --k
 add_test(NAME "installed/the examples" COMMAND ${CMAKE_CURRENT_SOURCE_DIR}/installed.sh ${PROJECT_BINARY_DIR})
 set_tests_properties("soak/a short one" "installed/the examples" PROPERTIES TIMEOUT 900)
 
+# launch/bundle.sh knows the layout of Open MPI 4.
+execute_process(COMMAND ${MPIEXEC_EXECUTABLE} --version OUTPUT_VARIABLE mpi_version ERROR_QUIET)
+if(mpi_version MATCHES "Open.* 4\\.")
+  set(can_bundle TRUE)
+  add_test(NAME "bundle/the quickstart in a bare root" COMMAND ${CMAKE_CURRENT_SOURCE_DIR}/bundled.sh ${PROJECT_BINARY_DIR})
+  set_tests_properties("bundle/the quickstart in a bare root" PROPERTIES TIMEOUT 900 SKIP_RETURN_CODE 77)
+endif()
+
 # So that the example is compiled with our warnings, and linted.
 add_library(own_model_example OBJECT ${PROJECT_SOURCE_DIR}/examples/own_model/own_model.cpp)
 target_link_libraries(own_model_example PRIVATE shardwise::shardwise)

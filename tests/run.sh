@@ -7,8 +7,8 @@ root=$(cd "$(dirname "${BASH_SOURCE[0]}")/.." && pwd)
 # shellcheck source=launch/packages.sh
 source "$root/launch/packages.sh"
 
-install_packages "${build_packages[@]}" catch2 python3
-if command -v nvcc >/dev/null || [[ -x /usr/local/cuda/bin/nvcc ]]; then install_packages clang-19 libboost-context-dev; fi
+install_packages "${build_packages[@]}" catch2 patchelf python3
+if command -v nvcc >/dev/null || [[ -x /usr/local/cuda/bin/nvcc ]]; then install_packages "${emulator_packages[@]}"; fi
 configure "$root" "$root/build" -DSHARDWISE_TESTS=ON "$@"
 cmake --build "$root/build" --parallel "$(nproc)"
 ctest --test-dir "$root/build" --parallel "$(nproc)" --output-on-failure --no-tests=error
