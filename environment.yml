@@ -10,6 +10,7 @@ dependencies:
   - ninja
   - openmpi>=5
   - onednn>=3=omp*
+  - libhwloc
   - libhwy
   - xxhash
   - fmt

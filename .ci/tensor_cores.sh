@@ -1,13 +1,29 @@
 #!/usr/bin/env bash
 # Usage: .ci/tensor_cores.sh FOLDER MODULE
-# Fails unless all twelve flash kernels have tensor-core instructions for sm_80. FOLDER has cuobjdump and nvdisasm.
+# Reads the flash attention kernels' machine code. FOLDER has cuobjdump and nvdisasm.
+# Each must use the tensor cores (HMMA) and no local memory. At heads of 128, the forward kernel may load from shared
+# memory (LDSM, and LDS for the queries that do not fit its registers) at most 0.35 times for each HMMA.
 set -euo pipefail
 PATH=$1:$PATH
-cuobjdump --dump-sass --gpu-architecture sm_80 "$2" | awk '
-  /Function :/ { kernel = $3; if (kernel ~ /flash_attention/) count[kernel] = 0 }
-  /HMMA\.16816\.F32/ { count[kernel]++ }
-  END {
-    for (kernel in count) if (count[kernel] > 0) found++
-    print found + 0 " of " length(count) " flash kernels have HMMA instructions"
-    exit found != 12 || length(count) != 12
-  }'
+
+# Three kernels at four head sizes in two types, and two of backward for a T4's small shared memory.
+# On sm_75 the bf16 kernels, and the two that those replace, are never launched and compile to a trap.
+declare -A expected=([sm_75]=12 [sm_80]=26 [sm_90]=26)
+for architecture in sm_75 sm_80 sm_90; do
+  cuobjdump --dump-sass --gpu-architecture "$architecture" "$2" |
+    awk -v architecture="$architecture" -v expected="${expected[$architecture]}" '
+      /Function :/ { kernel = $3 }
+      kernel !~ /flash_.*_kernel/ { next }
+      / HMMA\./ { hmma[kernel] += /HMMA\.1688/ ? 0.5 : 1 }  # Turing takes two for the work of one
+      / LDSM?[. ]/ { loads[kernel]++ }
+      / (LDL|STL)[. ]/ { spills++ }
+      END {
+        for (kernel in hmma) {
+          found++
+          if (kernel ~ /flash_forward_kernel.*Li128E/ && loads[kernel] / hmma[kernel] > ratio) ratio = loads[kernel] / hmma[kernel]
+        }
+        printf "%s: %d flash kernels use the tensor cores, with %d spills; forward at heads of 128 has %.2f loads an HMMA\n",
+          architecture, found, spills, ratio
+        exit found != expected || spills > 0 || ratio == 0 || ratio > 0.35
+      }'
+done

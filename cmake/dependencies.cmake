@@ -19,6 +19,7 @@ endfunction()
 # Debian's package file for oneDNN demands OpenCL's development files, which its CPU engine does not need.
 library_by_header(onednn oneapi/dnnl/dnnl.hpp dnnl ${OpenMP_CXX_LIBRARIES})
 # These ship no CMake package on Debian.
+library_by_header(hwloc hwloc.h hwloc)
 library_by_header(xxhash xxhash.h xxhash)
 library_by_header(pcre2 pcre2.h pcre2-8)
 library_by_header(utf8proc utf8proc.h utf8proc)

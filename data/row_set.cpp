@@ -27,9 +27,12 @@ RowSet::RowSet(const std::vector<Path>& paths, const DataOptions& options)
 }
 
 SampleShape RowSet::shape_of(const RowFiles::Place& place) const {
-  if (place.row.tokens <= length_ + 1) return {std::max(0, place.row.tokens - 1), place.row.targets};
+  const auto shape = [](int64_t tokens, int64_t targets) {
+    return SampleShape{tokens, targets, std::max<int64_t>(0, tokens - targets)};
+  };
+  if (place.row.tokens <= length_ + 1) return shape(std::max(0, place.row.tokens - 1), place.row.targets);
   const std::vector<RowFiles::Token> kept = place.tokens(length_ + 1);
-  return {length_, length_ - std::ranges::count(kept.begin() + 1, kept.end(), no_target, &RowFiles::Token::label)};
+  return shape(length_, length_ - std::ranges::count(kept.begin() + 1, kept.end(), no_target, &RowFiles::Token::label));
 }
 
 void RowSet::read(int64_t index, const NamedTensors& inputs) const {

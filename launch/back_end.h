@@ -4,6 +4,7 @@
 #include <chrono>
 #include <memory>
 #include <optional>
+#include <string>
 
 #include "launch/hardware.h"
 #include "runtime/kernel_check.h"
@@ -24,12 +25,17 @@ class BackEnd {
   Communicator& communicator() const { return between_gpus_ ? *between_gpus_ : ranks_; }
   std::optional<int64_t> free_gpu_bytes() const;
 
-  std::vector<Finding> check_kernels(DType type, const std::vector<int64_t>& head_sizes) const;
+  // Where this rank lies among its host's NUMA nodes, for people; or nothing.
+  const std::string& locality() const { return locality_; }
+  int kernel_architecture() const { return gpu_ ? gpu_->kernel_architecture() : 0; }
+
+  std::vector<Finding> check_kernels(DType type, const std::vector<int64_t>& head_sizes, bool tf32) const;
 
  private:
   const Hardware& hardware_;
   int threads_;
   Communicator& ranks_;
+  std::string locality_;
   std::unique_ptr<Device> cpu_;
   std::unique_ptr<GpuDevice> gpu_;
   std::unique_ptr<Communicator> between_gpus_;  // last, since it must go first

@@ -66,7 +66,7 @@ class Bench {
     double count = 0;
   };
   // Forward and backward through a small GPT-2, on each rank by itself.
-  Passes passes(DType type, int64_t width, int64_t length, int steps) const {
+  Passes passes(DType type, int64_t width, int64_t length, int steps, bool tf32 = false) const {
     const int64_t vocabulary = 8 * width;
     const Model model = make_gpt2({.vocabulary = vocabulary,
                                    .context = length,
@@ -75,9 +75,11 @@ class Bench {
                                    .blocks = 2,
                                    .heads = width / 64});
     const Strategy strategy{.type = type,
+                            .tf32 = tf32,
                             .sequence_length = length,
                             .micro_batch = testbed_.hardware.gpu && length > 16 ? 8 : 1,
-                            .recompute = {2, Recompute::activation}};
+                            .recompute = {2, Recompute::activation},
+                            .efficient_rows = testbed_.hardware.efficient_rows()};
     const Job job(
         model, strategy,
         {Task::train, 0, 1, testbed_.hardware.workspace_bytes(kernel_needs(model, strategy), testbed_.threads)});
@@ -165,6 +167,7 @@ void calibrate_command(const Request& request, Communicator& communicator, Conso
   const Hardware& hardware = testbed.hardware;
   console.line(fmt::format("Measuring {} with {} x {}.", hardware.describe(), counted(communicator.ranks(), "rank"),
                            counted(testbed.threads, "thread")));
+  if (!hardware.warning.empty()) console.warning(hardware.warning);
   const Bench bench(testbed);
   // A CPU's figures are those of a whole host.
   const auto local = static_cast<double>(communicator.neighbours().size());
@@ -190,14 +193,18 @@ void calibrate_command(const Request& request, Communicator& communicator, Conso
   const Bench::Passes tiny = bench.passes(DType::fp32, 64, 2, 21);
   const double latency = tiny.seconds / tiny.count;
   file["pass_latency_s"] = latency;
-  for (const DType type : {DType::fp32, DType::bf16, DType::fp16}) {
-    if (type == DType::bf16 && hardware.gpu && !hardware.bf16_products) continue;
-    const Bench::Passes large = hardware.gpu ? bench.passes(type, 2048, 1024, 15) : bench.passes(type, 512, 512, 21);
+  const auto matrix_flops = [&](DType type, bool tf32) {
+    const Bench::Passes large =
+        hardware.gpu ? bench.passes(type, 2048, 1024, 15, tf32) : bench.passes(type, 512, 512, 21);
     const double in_products =
         large.seconds - large.count * latency - static_cast<double>(large.cost.bytes) / memory_rate;
-    file["matrix_flops"][std::string(name_of(type))] =
-        sharers * large.cost.flops / std::max(in_products, large.seconds / 4);
+    return sharers * large.cost.flops / std::max(in_products, large.seconds / 4);
+  };
+  for (const DType type : {DType::fp32, DType::bf16, DType::fp16}) {
+    if (type == DType::bf16 && hardware.gpu && !hardware.bf16_products) continue;
+    file["matrix_flops"][std::string(name_of(type))] = matrix_flops(type, /*tf32=*/false);
   }
+  if (hardware.has_tf32()) file["matrix_flops"]["tf32"] = matrix_flops(DType::fp32, /*tf32=*/true);
   together(communicator, [&] {
     if (communicator.rank() == 0) write_json(request.target, file);
   });

@@ -80,7 +80,9 @@ Hardware claim_hardware(Settings& settings, const CudaSource& cuda, Communicator
   together(communicator, [&] {
     hardware.processor = inspect_processor();
     own["obstacle"] = wanted == "cpu" ? "" : claim(hardware, cuda, communicator);
-    own["uuid"] = hardware.gpu.value_or(Gpu{}).uuid;
+    own["expects_gpu"] = wanted != "cpu" && cuda.expects_gpu();
+    // NCCL lets ranks share a GPU if it takes them to be on different hosts.
+    own["uuid"] = hardware.gpu.value_or(Gpu{}).uuid + environment("NCCL_HOSTID");
     own["bf16"] = hardware.gpu.value_or(Gpu{}).bf16_products();
   });
   std::vector<Json> claims;
@@ -98,7 +100,16 @@ Hardware claim_hardware(Settings& settings, const CudaSource& cuda, Communicator
       settings.reject("device", fmt::format("{}.\nMend that, or set device to \"cpu\".", obstacle));
     }
   });
-  if (wanted == "cpu" || !obstacle.empty()) return processor_alone(settings, obstacle);
+  if (wanted == "cpu" || !obstacle.empty()) {
+    hardware = processor_alone(settings, obstacle);
+    if (std::ranges::any_of(claims, [](const Json& theirs) { return theirs.at("expects_gpu") == true; })) {
+      hardware.warning = fmt::format(
+          "there is an NVIDIA driver, but this runs on the CPU, since {}.\n"
+          R"(Set device to "cuda" to make that an error, or to "cpu" to silence this warning.)",
+          obstacle);
+    }
+    return hardware;
+  }
   settings.resolve("device", "cuda");
   hardware.bf16_products = std::ranges::all_of(claims, [](const Json& theirs) { return theirs.at("bf16") == true; });
   if (wanted == "auto") hardware.reason = "every rank has a GPU";

@@ -9,6 +9,7 @@
 #include "launch/settings.h"
 #include "runtime/cpu/cpu_device.h"
 #include "runtime/gpu.h"
+#include "runtime/model.h"
 
 namespace shardwise {
 
@@ -18,7 +19,12 @@ struct Hardware {
   const CudaModule* module = nullptr;  // loaded only for a run on a GPU
   bool bf16_products = false;          // on every rank
   std::string reason{};                // for the choice, if it was left to shardwise
+  std::string warning{};               // if that choice is the CPU, on a host that seems to have GPUs
 
+  // TF32 came with bf16, in sm_80.
+  bool has_tf32() const { return gpu && bf16_products; }
+  // A GPU does some 300 FLOPs in the time that it takes to read a byte.
+  int64_t efficient_rows() const { return gpu ? 1024 : Storage{}.efficient_rows; }
   int64_t workspace_bytes(const KernelNeeds& needs, int threads) const;
   // "cuda (Tesla T4, sm_75, 14.56 GiB)"
   std::string describe() const;

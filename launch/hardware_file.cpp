@@ -58,6 +58,11 @@ class Figures {
 
 }  // namespace
 
+std::optional<int64_t> HardwareFile::device_limit(int ranks) const {
+  if (!device_bytes) return std::nullopt;
+  return std::max<int64_t>(0, *device_bytes - reserved_bytes - (ranks > 1 ? nccl_reserved_bytes : 0));
+}
+
 HardwareFile read_hardware(const Json& figures, const std::string& source) {
   Figures file(figures, source + ": ");
   if (file.at("device") != "cpu" && file.at("device") != "cuda") file.reject("device", "it must be cpu or cuda.");
@@ -77,6 +82,7 @@ HardwareFile read_hardware(const Json& figures, const std::string& source) {
     if (type != DType::fp32 && rates.at(name).is_null()) continue;
     machine.flops_per_s[type] = rates.rate(name) * matrix_share / sharers;
   }
+  if (!rates.at("tf32").is_null()) hardware.tf32_flops_per_s = rates.rate("tf32") * matrix_share / sharers;
   rates.refuse_others();
 
   const double share = file.number("bandwidth_efficiency", 1e-3, 1, 1);
@@ -90,8 +96,9 @@ HardwareFile read_hardware(const Json& figures, const std::string& source) {
   machine.network = {share * file.rate("network_bandwidth", one_host ? std::optional(1) : std::nullopt),
                      file.latency("network_latency_s")};
 
-  const int64_t reserved = file.bytes("reserved_bytes").value_or(0);
-  if (const auto memory = file.bytes("memory_bytes")) hardware.device_limit = std::max<int64_t>(0, *memory - reserved);
+  hardware.device_bytes = file.bytes("memory_bytes");
+  hardware.reserved_bytes = file.bytes("reserved_bytes").value_or(0);
+  hardware.nccl_reserved_bytes = file.bytes("nccl_reserved_bytes").value_or(0);
   hardware.host_bytes = file.bytes("host_memory_bytes");
   file.refuse_others();
   return hardware;

@@ -13,8 +13,14 @@ namespace shardwise {
 struct HardwareFile {
   std::string name{};
   Machine machine{};
-  std::optional<int64_t> device_limit{};  // what CUDA and NCCL leave of a GPU
-  std::optional<int64_t> host_bytes{};    // of a whole host
+  std::optional<double> tf32_flops_per_s{};
+  std::optional<int64_t> device_bytes{};
+  int64_t reserved_bytes = 0;           // of those, for CUDA and its libraries
+  int64_t nccl_reserved_bytes = 0;      // and so many more with several ranks
+  std::optional<int64_t> host_bytes{};  // of a whole host
+
+  // What is left of a GPU for the device arena.
+  std::optional<int64_t> device_limit(int ranks) const;
 };
 
 HardwareFile read_hardware(const Json& figures, const std::string& source);

@@ -121,6 +121,11 @@ void add_precision(Table& keys) {
   keys.add("fp16.hysteresis", whole(0, most_steps), "Overflows before the scale halves.", "2");
   keys.add("fp16.consecutive_hysteresis", flag(), "Each clean step restores that count.", "false");
   keys.add("fp16.min_loss_scale", at_least(0, 1e30), "An overflow at this scale ends the run.", "1");
+  keys.add(
+      "tf32", flag(),
+      "Runs fp32 matrix multiplications on a GPU's tensor cores, from sm_80 on. Their factors are rounded to 10 bits "
+      "of mantissa, and summed in fp32.",
+      "false");
   keys.add("communication_data_type", float_type(),
            "`fp32`, `bf16` or `fp16`: each rank's gradient is rounded to it once before the sum. One rank rounds "
            "nothing, unless `reproducible`.",

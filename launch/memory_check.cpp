@@ -87,7 +87,7 @@ std::string advice(const Setup& setup, const MemoryLimits& limits) {
 Room planned_room(const Setup& setup) {
   Room room{.ranks = std::min(setup.job->ranks, setup.figures.machine.ranks_per_host), .planned = true};
   if (!setup.hardware_file) return room;
-  if (!setup.limits.device) room.gpu = setup.hardware_file->device_limit;
+  if (!setup.limits.device) room.gpu = setup.hardware_file->device_limit(setup.job->ranks);
   if (const auto bytes = setup.hardware_file->host_bytes; bytes && !setup.limits.host) room.host = FreeMemory{*bytes};
   return room;
 }

@@ -81,6 +81,14 @@ Json maths_of(const Json& config) {
   return flat;
 }
 
+// Both are flat.
+Json with_defaults(Json before, const Json& now, const Settings& settings) {
+  for (const auto& item : settings.defaults().items()) {
+    if (now.contains(item.key())) before.emplace(item.key(), item.value());
+  }
+  return before;
+}
+
 // By the start of each tensor.
 std::string digest_of(const StoredWeights& weights) {
   Hash hash;
@@ -124,7 +132,8 @@ Json recipe_of(const Setup& setup, const StoredWeights* weights) {
   return recipe;
 }
 
-std::vector<std::string> changes_between(const Json& before, const Json& now) {
+std::vector<std::string> changes_between(const Json& stored, const Json& now, const Settings& settings) {
+  const Json before = with_defaults(stored, now, settings);
   const auto follows_run = [](const Json& recipe) {
     return recipe.value(schedule_end, Json()) == recipe.value(run_end, Json());
   };
@@ -136,9 +145,10 @@ std::vector<std::string> changes_between(const Json& before, const Json& now) {
   return lines;
 }
 
-bool is_same_run(const Json& before, const Json& now) {
+bool is_same_run(const Json& before, const Settings& settings) {
+  const Json& now = settings.resolved();
   constexpr const char* origin = "resume_from_checkpoint";
-  return maths_of(before) == maths_of(now) &&
+  return with_defaults(maths_of(before), maths_of(now), settings) == maths_of(now) &&
          (!now.at(origin).is_string() || now.at(origin) == before.value(origin, Json()));
 }
 

@@ -7,6 +7,7 @@
 #include <cmath>
 #include <sstream>
 
+#include "runtime/cuda/flash_limits.h"
 #include "runtime/text.h"
 
 namespace shardwise {
@@ -22,6 +23,7 @@ std::string describe_precision(const Setup& setup) {
   if (!native && !setup.hardware.gpu) {
     text += " (widened to fp32 for products)";
   }
+  if (strategy.tf32) text += " (TF32 for matrix multiplications)";
   if (setup.job->task == Task::evaluate) return text;
   if (strategy.type != DType::fp32) text += ", fp32 master weights";
   if (strategy.type == DType::fp16) {
@@ -30,6 +32,15 @@ std::string describe_precision(const Setup& setup) {
   if (setup.job->ranks > 1 || strategy.reproducible)
     text += fmt::format(", gradients sent in {}", name_of(strategy.communication_type));
   return text;
+}
+
+// Nothing where attention is as fast as the device allows.
+std::string describe_slow_attention(const Setup& setup) {
+  const int64_t head_size = setup.description.model.head_size;
+  if (!setup.hardware.gpu || head_size == 0) return "";
+  const std::string_view obstacle =
+      cuda::flash_obstacle(setup.job->strategy.type, head_size, setup.hardware.gpu->kernel_architecture);
+  return obstacle.empty() ? "" : fmt::format("the slower kind, a row at a time, since {}", obstacle);
 }
 
 std::string describe_batch(const Setup& setup) {
@@ -139,6 +150,7 @@ std::string describe_setup(const Setup& setup) {
                             counted(setup.threads, "thread")));
   if (!setup.hardware.reason.empty()) row("", "chosen since " + setup.hardware.reason);
   row("precision", describe_precision(setup));
+  if (const std::string slow = describe_slow_attention(setup); !slow.empty()) row("attention", slow);
   row("batch", describe_batch(setup));
   if (setup.job->task == Task::train) row("rate", describe_rate(setup.training.schedule));
   row("strategy", describe_strategy(*setup.job));

@@ -52,8 +52,8 @@ bool judge(const Beginning& beginning, const Setup& setup, const RunFolder& fold
   const std::string place = setup.output_dir.string();
   const std::optional<Checkpoint>& checkpoint = beginning.checkpoint;
   std::string changes;
-  for (const std::string& line :
-       checkpoint ? changes_between(recipe_at(*checkpoint), beginning.recipe) : std::vector<std::string>{}) {
+  for (const std::string& line : checkpoint ? changes_between(recipe_at(*checkpoint), beginning.recipe, setup.settings)
+                                            : std::vector<std::string>{}) {
     changes += "\n  " + line;
   }
   if (checkpoint && !changes.empty() && !setup.resume_with_changes) {
@@ -62,7 +62,7 @@ bool judge(const Beginning& beginning, const Setup& setup, const RunFolder& fold
         "set another output_dir.",
         checkpoint->folder().string(), changes);
   }
-  if (folder.has_final() && is_same_run(folder.earlier_config(), setup.settings.resolved())) return true;
+  if (folder.has_final() && is_same_run(folder.earlier_config(), setup.settings)) return true;
   if (folder.has_final() && !beginning.continues_folder) {
     refuse(
         "output_dir {} holds the final/ of a run with other settings, and no checkpoint to go on from. Set another "
@@ -101,7 +101,7 @@ Beginning find_beginning(Runner& runner, const RunFolder* folder, Communicator& 
   // A named checkpoint is where a run began. The same command again goes on from where that has got to.
   const bool has_got_on = newest && newest->notes().contains("origin") &&
                           newest->notes()["origin"] == setup.resume_from.value_or("") &&
-                          changes_between(recipe_at(*newest), beginning.recipe).empty();
+                          changes_between(recipe_at(*newest), beginning.recipe, setup.settings).empty();
   if (setup.resume_from && !has_got_on) {
     std::optional<Checkpoint> named;
     const std::string damage = open_whole(named, *setup.resume_from, communicator);

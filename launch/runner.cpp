@@ -11,6 +11,7 @@ Runner::Runner(const Request& request, Communicator& communicator, Console& cons
     : communicator_(communicator), console_(console), cores_(share_cores(communicator)) {
   Settings settings = read_settings(request, communicator_);
   const Hardware hardware = claim_hardware(settings, installed_cuda(), communicator_);
+  if (!hardware.warning.empty()) console_.warning(hardware.warning);
   const Seat seat{communicator_.rank(),
                   communicator_.ranks(),
                   cores_.threads,
@@ -37,6 +38,7 @@ Runner::Runner(const Request& request, Communicator& communicator, Console& cons
 
 void Runner::check(const Samples* run) {
   back_end_ = std::make_unique<BackEnd>(setup_->hardware, setup_->threads, communicator_, setup_->stall_timeout);
+  if (setup_->hardware.gpu) setup_->hardware.gpu->kernel_architecture = back_end_->kernel_architecture();
   Room room;
   together(communicator_, [&] {
     if (setup_->hardware.gpu) check_kernels();  // first, so that cuBLASLt has taken its own memory
@@ -57,7 +59,8 @@ void Runner::check(const Samples* run) {
 
 void Runner::check_kernels() {
   const int64_t head_size = setup_->description.model.head_size;
-  for (const Finding& finding : back_end_->check_kernels(setup_->job->strategy.type, {head_size})) {
+  const Strategy& strategy = setup_->job->strategy;
+  for (const Finding& finding : back_end_->check_kernels(strategy.type, {head_size}, strategy.tf32)) {
     if (finding.passed()) continue;
     throw std::runtime_error(
         fmt::format("the GPU's result differs from the CPU's by {:.1e}, where {:.1e} is allowed, in: {}.\n"
@@ -78,6 +81,7 @@ Engine& Runner::start(const Checkpoint* checkpoint) {
     if (checkpoint != nullptr) state = checkpoint->source(setup_->description.model.parameters);
   });
   console_.line(describe_setup(*setup_));
+  if (!back_end_->locality().empty()) console_.line(fmt::format("{:<10} on rank 0, {}", "host", back_end_->locality()));
   console_.line(fmt::format("{:<10} {} per rank", "memory", arena_sizes(forecast_.memory)));
   together(communicator_, [&] {
     engine_ =

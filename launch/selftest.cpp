@@ -152,14 +152,17 @@ void selftest_command(const Request& request, Communicator& communicator, Consol
   console.line(fmt::format("shardwise {}, {} x {}, {}{}", SHARDWISE_VERSION, counted(communicator.ranks(), "rank"),
                            counted(threads, "thread"), hardware.gpu ? hardware.module->versions() : "CPU back end",
                            hardware.reason.empty() ? "" : ", since " + hardware.reason));
-  const std::vector<std::string> devices = communicator.share(hardware.describe());
+  const std::vector<std::string> devices =
+      communicator.share(hardware.describe() + (back_end.locality().empty() ? "" : "; " + back_end.locality()));
   for (size_t rank = 0; rank < devices.size(); ++rank) console.line(fmt::format("rank {}: {}", rank, devices[rank]));
+  if (!hardware.warning.empty()) console.warning(hardware.warning);
 
   Findings table(communicator, console);
   for (const DType type : {DType::fp32, DType::bf16, DType::fp16}) {
     if (type == DType::bf16 && hardware.gpu && !hardware.bf16_products) continue;
     std::vector<Finding> findings;
-    together(communicator, [&] { findings = back_end.check_kernels(type, {24, 64, 128}); });
+    together(communicator,
+             [&] { findings = back_end.check_kernels(type, {20, 64, 80, 128, 256}, hardware.has_tf32()); });
     for (const Finding& finding : findings) table.add(finding);
   }
   if (communicator.ranks() > 1) {

@@ -33,6 +33,7 @@ class Settings {
   Value get(const std::string& key, const Value& fallback) {
     const Value value = find<Value>(key).value_or(fallback);
     resolve(key, value);
+    defaults_[key] = fallback;
     return value;
   }
   // Notes the value that the run uses, for resolved().
@@ -49,6 +50,11 @@ class Settings {
 
   // A config of every value that was used.
   const Json& resolved() const { return resolved_; }
+  // By dotted key, for those that get() has read.
+  const Json& defaults() const { return defaults_; }
+
+  // Lists a key that was read, if the config has it, among those without effect.
+  void note_no_effect(const std::string& key) { used_.erase(key); }
   std::vector<std::string> keys_without_effect() const;
 
  private:
@@ -66,6 +72,7 @@ class Settings {
   std::set<std::string> used_;
   std::vector<std::string> passed_over_;
   Json resolved_ = Json::object();
+  Json defaults_ = Json::object();
 };
 
 }  // namespace shardwise

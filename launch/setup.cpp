@@ -85,6 +85,7 @@ Setup::Setup(const Request& request, Settings its_settings, std::optional<Hardwa
     settings.reject("hardware", fmt::format("{} has no figures for {} on {}.", figures.name, name_of(strategy.type),
                                             hardware.describe()));
   }
+  if (strategy.tf32 && figures.tf32_flops_per_s) machine.flops_per_s[DType::fp32] = *figures.tf32_flops_per_s;
   stall_timeout = read_stall_timeout(settings);
   const Task task = request.command == Command::eval || request.plans_evaluation ? Task::evaluate : Task::train;
   job = std::make_unique<const Job>(model, strategy, Setting{task, seat.rank, seat.ranks, workspace_bytes(strategy)});

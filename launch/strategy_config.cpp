@@ -91,6 +91,9 @@ void read_precision(Settings& settings, const Hardware& hardware, Strategy& stra
                     fmt::format("{} enables fp16 too. Switch one of them off.", settings.origin("fp16.enabled")));
   }
   if (fp16 || bf16) strategy.type = fp16 ? DType::fp16 : DType::bf16;
+  const bool tf32 = settings.get("tf32", false);
+  strategy.tf32 = tf32 && strategy.type == DType::fp32 && hardware.has_tf32();
+  if (tf32 && !strategy.tf32) settings.note_no_effect("tf32");
   strategy.communication_type =
       type_named(settings.get("communication_data_type", std::string(name_of(strategy.type))));
 }
@@ -173,6 +176,7 @@ Strategy read_strategy(Settings& settings, int ranks, int blocks, const Hardware
   Strategy strategy;
   read_batch(settings, ranks, blocks, freedom, strategy);
   read_precision(settings, hardware, strategy);
+  strategy.efficient_rows = hardware.efficient_rows();
   strategy.stage = settings.get("zero_optimization.stage", freedom.stage ? 3 : 0);
   strategy.reproducible = settings.get("reproducible", false);
   strategy.tensor_fusion = settings.get("tensor_fusion", true);

@@ -237,7 +237,10 @@ Model make_bert(const BertConfig& config) {
 
   for (uint32_t index = 0; index < config.blocks; ++index) {
     UnitBuilder block{model,
-                      {.name = "block " + std::to_string(index), .output_width = width, .is_block = true},
+                      {.name = "block " + std::to_string(index),
+                       .output_width = width,
+                       .is_block = true,
+                       .overwrites_gradients = true},
                       "bert.encoder.layer." + std::to_string(index) + ".",
                       deviation};
     const BlockLayers layers{

@@ -171,7 +171,10 @@ Model make_gpt2(const Gpt2Config& config) {
   const float residual_deviation = deviation / std::sqrt(2 * static_cast<float>(config.blocks));
   for (uint32_t index = 0; index < config.blocks; ++index) {
     UnitBuilder block{model,
-                      {.name = "block " + std::to_string(index), .output_width = width, .is_block = true},
+                      {.name = "block " + std::to_string(index),
+                       .output_width = width,
+                       .is_block = true,
+                       .overwrites_gradients = true},
                       "transformer.h." + std::to_string(index) + "."};
     block.norm("ln_1", width, config.norm_epsilon);
     add_linear(block, "attn.c_attn", width, 3 * width, deviation);

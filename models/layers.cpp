@@ -5,23 +5,29 @@
 namespace shardwise {
 namespace {
 
+// The vocabulary is padded to this with rows of zeros, since cuBLAS is much slower on odd sizes. The softmax leaves
+// those out.
+constexpr int64_t vocabulary_multiple = 64;
+
 // The loss goes a chunk of tokens at a time, so that the logits are never whole. They stay in fp32: a trained model's
 // lie near 100, where bf16 has steps of a half.
 struct HeadTensors {
-  HeadTensors(Storage& storage, int64_t width, int64_t vocabulary)
-      : statistics(storage.scratch.take(DType::fp32, storage.tokens, 2)),
-        normed(storage.scratch.take(storage.type, storage.tokens, width)),
-        losses(storage.scratch.take(DType::fp32, storage.tokens, 1)) {
+  HeadTensors(Storage& storage, int64_t width, int64_t vocabulary) {
+    const int64_t rows = round_up(storage.tokens, 8);  // the most entries of a TargetList
+    picked = storage.scratch.take(storage.type, rows, width);
+    statistics = storage.scratch.take(DType::fp32, rows, 2);
+    normed = storage.scratch.take(storage.type, rows + 1, width);
+    losses = storage.scratch.take(DType::fp32, rows, 1);
     // Each chunk goes through the whole weight and its gradient, so a short one would be bound by memory.
-    const int64_t chunk = std::min(storage.tokens, std::clamp<int64_t>(round_up(storage.tokens / 4, 256), 256, 4096));
-    logits = storage.scratch.take(DType::fp32, chunk, round_up(vocabulary, 64)).column_range(0, vocabulary);
-    if (storage.phase == Phase::backward) logit_gradients = logits.narrowed(storage.type);
+    const int64_t chunk = std::max(storage.efficient_rows, std::min<int64_t>(round_up(rows / 4, 256), 4096));
+    logits = storage.scratch.take(DType::fp32, std::min(rows, chunk), round_up(vocabulary, vocabulary_multiple));
   }
 
-  Tensor statistics, normed, losses;  // [tokens, ...]
-  Tensor logits, logit_gradients;     // [chunk, vocabulary]
+  Tensor picked, statistics, normed, losses;  // [tokens, ...]
+  Tensor logits;                              // [chunk, padded vocabulary]
 };
 
+// Only the tokens that have a target go through it, where the micro-batch lists them.
 class LanguageHead final : public Unit {
  public:
   LanguageHead(Traits traits, const LayerNorm& norm, int64_t width, int64_t vocabulary)
@@ -33,41 +39,57 @@ class LanguageHead final : public Unit {
   }
 
   void forward(Pass& pass) const override {
-    const HeadTensors t = normalise(pass);
-    if (!pass.output) return to_loss(pass, t);
-    pass.kernels.matmul(pass.output, t.normed.row_range(t.normed.rows - 1, 1), pass.weights.back(),
-                        {.transpose_b = true});
+    const HeadTensors t(pass.storage, width_, vocabulary_);
+    if (!pass.output) return to_loss(pass, t, pick_targets(pass, t));
+    const Tensor state = t.normed.row_range(0, 1);
+    norm_.forward(pass, state, t.statistics.row_range(0, 1), pass.input.row_range(pass.input.rows - 1, 1));
+    pass.kernels.matmul(pass.output, state, pass.weights.back().row_range(0, vocabulary_), {.transpose_b = true});
   }
+
   void backward(Pass& pass) const override {
-    const HeadTensors t = normalise(pass);
-    to_loss(pass, t);
-    norm_.backward(pass, pass.input_gradient, t.normed, pass.input, t.statistics, {});
+    const HeadTensors t(pass.storage, width_, vocabulary_);
+    const Tensor in = pick_targets(pass, t);
+    to_loss(pass, t, in);
+    const TargetList& list = pass.batch.target_list;
+    const Tensor gradient = t.normed.row_range(0, in.rows);
+    norm_.backward(pass, list ? gradient : pass.input_gradient, gradient, in, t.statistics.row_range(0, in.rows), {});
+    if (!list) return;
+    pass.kernels.zero(t.normed.row_range(in.rows, 1));  // the place of every token without a target
+    pass.kernels.embed(pass.input_gradient, t.normed.row_range(0, in.rows + 1), list.places, /*accumulate=*/false);
   }
 
  private:
-  HeadTensors normalise(Pass& pass) const {
-    const HeadTensors t(pass.storage, width_, vocabulary_);
-    norm_.forward(pass, t.normed, t.statistics, pass.input);
-    return t;
+  static Tensor pick_targets(Pass& pass, const HeadTensors& t) {
+    const TargetList& list = pass.batch.target_list;
+    if (!list) return pass.input;
+    const Tensor picked = t.picked.row_range(0, list.tokens.rows);
+    pass.kernels.embed(picked, pass.input, list.tokens, /*accumulate=*/false);
+    return picked;
   }
 
   // In backward, `normed` becomes its own gradient.
-  static void to_loss(Pass& pass, const HeadTensors& t) {
+  void to_loss(Pass& pass, const HeadTensors& t, const Tensor& in) const {
     LayerKernels& kernels = pass.kernels;
-    const Tensor& targets = pass.batch.inputs["targets"];
-    for (int64_t first = 0; first < t.normed.rows; first += t.logits.rows) {
-      const int64_t count = std::min(t.logits.rows, t.normed.rows - first);
+    const Tensor& targets = pass.batch.target_list ? pass.batch.target_list.targets : pass.batch.inputs["targets"];
+    const size_t table = pass.weights.size() - 1;
+    const bool backward = pass.storage.phase == Phase::backward;
+    norm_.forward(pass, t.normed.row_range(0, in.rows), t.statistics.row_range(0, in.rows), in);
+    for (int64_t first = 0; first < in.rows; first += t.logits.rows) {
+      const int64_t count = std::min(t.logits.rows, in.rows - first);
       const Tensor states = t.normed.row_range(first, count);
-      const Tensor logits = t.logits.row_range(0, count);
-      const Tensor gradients = t.logit_gradients.row_range(0, count);
-      kernels.matmul(logits, states, pass.weights.back(), {.transpose_b = true});
-      kernels.cross_entropy(t.losses.row_range(first, count), gradients, logits, targets.row_range(first, count),
-                            pass.loss_weight);
-      if (!gradients) continue;
-      kernels.matmul(pass.gradients.back(), gradients, states, {.transpose_a = true, .accumulate = true});
-      kernels.matmul(states, gradients, pass.weights.back(), {});
+      const Tensor logits = t.logits.row_range(0, count).column_range(0, pass.weights[table].rows);
+      const Tensor gradients = logits.narrowed(pass.storage.type);
+      kernels.matmul(logits, states, pass.weights[table], {.transpose_b = true});
+      kernels.cross_entropy(t.losses.row_range(first, count),
+                            backward ? gradients.column_range(0, vocabulary_) : Tensor{},
+                            logits.column_range(0, vocabulary_), targets.row_range(first, count), pass.loss_weight);
+      if (!backward) continue;
+      kernels.zero(gradients.column_range(vocabulary_, gradients.columns - vocabulary_));
+      kernels.matmul(pass.gradients[table], gradients, states,
+                     {.transpose_a = true, .accumulate = pass.accumulates(table)});
+      kernels.matmul(states, gradients, pass.weights[table], {});
     }
-    kernels.add_sum(pass.loss, t.losses);
+    kernels.add_sum(pass.loss, t.losses.row_range(0, in.rows));
   }
 
   LayerNorm norm_;
@@ -101,7 +123,7 @@ void Linear::backward_to_input(Pass& pass, const Tensor& in_gradient, const Tens
 void Linear::backward_to_weights(Pass& pass, const Tensor& out_gradient, const Tensor& in) const {
   if (has_bias) pass.kernels.add_column_sums(pass.gradients[first + 1], out_gradient);
   pass.kernels.matmul(pass.gradients[first], transposed ? out_gradient : in, transposed ? in : out_gradient,
-                      {.transpose_a = true, .accumulate = true});
+                      {.transpose_a = true, .accumulate = pass.accumulates(first)});
 }
 
 void LayerNorm::forward(Pass& pass, const Tensor& out, const Tensor& statistics, const Tensor& in) const {
@@ -163,6 +185,9 @@ void attend(Pass& pass, const Tensor& out, const Tensor& log_sums, const Tensor&
 std::unique_ptr<Unit> make_language_head(Unit::Traits traits, const LayerNorm& norm, int64_t width,
                                          int64_t vocabulary) {
   traits.logits = vocabulary;
+  traits.overwrites_gradients = true;
+  traits.last_parameter_rows_multiple = vocabulary_multiple;
+  traits.targets = "targets";
   return std::make_unique<LanguageHead>(std::move(traits), norm, width, vocabulary);
 }
 

@@ -221,7 +221,10 @@ Model make_llama(const LlamaConfig& config) {
 
   for (uint32_t index = 0; index < config.windows.size(); ++index) {
     UnitBuilder block{model,
-                      {.name = "block " + std::to_string(index), .output_width = width, .is_block = true},
+                      {.name = "block " + std::to_string(index),
+                       .output_width = width,
+                       .is_block = true,
+                       .overwrites_gradients = true},
                       "model.layers." + std::to_string(index) + ".",
                       config.initial_deviation};
     const auto norm = [&](const char* name, int64_t size) {

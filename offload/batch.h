@@ -9,8 +9,15 @@
 
 namespace shardwise {
 
-// Reads micro-batch `index` of the StepArguments, of at most `most_tokens`, and copies it to a new device buffer.
-Region bring_micro_batch(Plan& plan, const Model& model, int64_t index, int64_t most_tokens);
+// What a micro-batch of so many tokens takes at most.
+int64_t micro_batch_bytes(const Model& model, int64_t most_tokens);
+
+// Reads micro-batch `index` of the StepArguments into `staging`, a lasting buffer of micro_batch_bytes() on the host,
+// and copies it to a new device buffer.
+Region bring_micro_batch(Plan& plan, const Model& model, const Region& staging, int64_t index);
+
+// Leaves the next step's first micro-batch in `staging`, so that the step can start without waiting for a disk.
+void read_ahead(Plan& plan, const Model& model, const Region& staging);
 
 // Hands each sample's part of `predictions`, which are `width` floats a token, to the StepArguments' sink.
 void deliver_predictions(Plan& plan, int64_t index, const Region& predictions, int64_t width);

@@ -2,11 +2,11 @@ shardwise_folder(runtime
   communicator.cpp elements.cpp encoding.cpp executor.cpp file.cpp gpu.cpp hash.cpp host_limits.cpp json.cpp
   kernel_check.cpp kernels.cpp model.cpp model_check.cpp placement.cpp plan.cpp rig.cpp safetensors.cpp simulator.cpp
   tensor.cpp text.cpp timeline.cpp waits.cpp weights.cpp
-  cpu/cores.cpp cpu/cpu_device.cpp cpu/cpu_kernels.cpp cpu/gemm.cpp cpu/streams.cpp cpu/thread_pool.cpp
-  mpi/mpi_communicator.cpp)
+  cpu/cores.cpp cpu/cpu_device.cpp cpu/cpu_kernels.cpp cpu/gemm.cpp cpu/numa.cpp cpu/streams.cpp
+  cpu/thread_pool.cpp mpi/mpi_communicator.cpp)
 target_link_libraries(shardwise_runtime
   PUBLIC fmt::fmt nlohmann_json::nlohmann_json Threads::Threads
-  PRIVATE hwy::hwy Iconv::Iconv onednn xxhash MPI::MPI_C ${CMAKE_DL_LIBS})
+  PRIVATE hwloc hwy::hwy Iconv::Iconv onednn xxhash MPI::MPI_C ${CMAKE_DL_LIBS})
 target_compile_definitions(shardwise_runtime PRIVATE OMPI_SKIP_MPICXX MPICH_SKIP_MPICXX
   PUBLIC SHARDWISE_VERSION="${PROJECT_VERSION}")
 # AVX2 is the kernels' floor. Highway adds an AVX-512 copy, and the choice is made at run time.

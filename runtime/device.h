@@ -5,6 +5,7 @@
 #include <cstdint>
 #include <functional>
 #include <memory>
+#include <utility>
 #include <vector>
 
 #include "runtime/kernels.h"
@@ -14,8 +15,10 @@ namespace shardwise {
 enum class Space : uint8_t { device, host };
 constexpr size_t space_count = 2;
 
-enum class Stream : uint8_t { compute, comm, to_device, to_host, host };
-constexpr size_t stream_count = 5;
+// `input` reads micro-batches and copies them to the device. On the two general streams, a step's inputs would queue
+// behind the previous step's optimizer and its returning weights.
+enum class Stream : uint8_t { compute, comm, to_device, to_host, host, input };
+constexpr size_t stream_count = 6;
 
 template <class Enum>
 constexpr size_t index_of(Enum value) {
@@ -38,6 +41,9 @@ class Device {
   // Puts the kernels that `work` calls behind all earlier work of the stream. `work` itself may run later, on
   // another thread.
   virtual void launch(Stream stream, std::function<void(Kernels&)> work) = 0;
+  // The same for work that uses host memory itself, and so must not run before its turn. All work of the host stream
+  // is of this kind.
+  virtual void launch_on_host(Stream stream, std::function<void(Kernels&)> work) { launch(stream, std::move(work)); }
 
   // Events are small numbers. A wait binds to the latest record at the time of the call; with none it is a no-op.
   virtual void record(Stream stream, int event) = 0;

@@ -76,7 +76,8 @@ void Executor::run(const Program& program, std::any arguments, bool timed) {
     const Op& op = program.plan.ops[index];
     for (const int other : program.waits[index]) device_.wait(op.stream, other);
     if (timed) device_.stamp(op.stream);
-    device_.launch(op.stream, [run, &op](Kernels& kernels) { op.call(PlacedLaunch(*run, op, kernels)); });
+    const auto work = [run, &op](Kernels& kernels) { op.call(PlacedLaunch(*run, op, kernels)); };
+    op.on_host ? device_.launch_on_host(op.stream, work) : device_.launch(op.stream, work);
     if (timed) device_.stamp(op.stream);
     if (awaited_[index]) device_.record(op.stream, index);
   }

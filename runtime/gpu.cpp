@@ -30,10 +30,16 @@ std::string missing_module() {
   return fmt::format("this copy of shardwise lacks {}, which a build with nvcc makes", module_name);
 }
 
-std::string obstacle() {
+std::string obstacle_on_host() {
   const char* visible = std::getenv("CUDA_VISIBLE_DEVICES");  // NOLINT(concurrency-mt-unsafe): nothing sets any
   if (visible != nullptr && (*visible == '\0' || *visible == '-')) return "CUDA_VISIBLE_DEVICES hides every GPU";
-  if (::dlopen("libcuda.so.1", RTLD_LAZY) == nullptr) return "there is no NVIDIA driver (libcuda.so.1)";
+  return ::dlopen("libcuda.so.1", RTLD_LAZY) == nullptr ? "there is no NVIDIA driver (libcuda.so.1)" : "";
+}
+
+bool expects_gpu() { return obstacle_on_host().empty(); }
+
+std::string obstacle() {
+  if (std::string on_host = obstacle_on_host(); !on_host.empty()) return on_host;
   return module_path() ? "" : missing_module();
 }
 
@@ -51,6 +57,6 @@ const CudaModule& load() {
 
 }  // namespace
 
-CudaSource installed_cuda() { return {obstacle, load}; }
+CudaSource installed_cuda() { return {obstacle, load, expects_gpu}; }
 
 }  // namespace shardwise

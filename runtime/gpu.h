@@ -20,15 +20,18 @@ struct Gpu {
   std::string uuid{};
   int capability = 0;  // 75 for sm_75
   int64_t bytes = 0;
+  std::string pci_address{};     // "0000:3b:00.0"
+  int kernel_architecture = 80;  // what its kernels were compiled for, once it has been opened
 
   bool bf16_products() const { return capability >= 80; }
 };
 
 class GpuDevice : public Device {
  public:
+  virtual int kernel_architecture() const = 0;
   virtual int64_t free_bytes() const = 0;
   // Every rank calls it. The result sends device memory on this device's comm stream, and leaves the rest to `ranks`.
-  // It fails the device when collectives have stood still for `patience`, and must go before the device does.
+  // It ends the process when collectives have stood still for `patience`, and must go before the device does.
   virtual std::unique_ptr<Communicator> connect(Communicator& ranks, std::chrono::duration<double> patience) = 0;
 };
 
@@ -47,6 +50,8 @@ class CudaModule {
 struct CudaSource {
   std::function<std::string()> obstacle{};  // why there can be no GPU, or nothing; it does not load the module
   std::function<const CudaModule&()> load{};
+  // Whether the host has a driver and nobody has hidden the GPUs, so that a run on the CPU would be a surprise.
+  std::function<bool()> expects_gpu = [] { return true; };
 };
 
 // libshardwise_cuda.so, beside the program, in its ../lib/shardwise, or in shardwise/ beside the library.

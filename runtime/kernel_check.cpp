@@ -56,6 +56,7 @@ Results conversions(Rig& rig, DType type) {
 }
 
 // A linear layer, forward and backward.
+template <bool tf32>
 Results products(Rig& rig, DType type) {
   constexpr int64_t outputs = 72;
   const Tensor in = rig.random(type, tokens, width);
@@ -69,17 +70,39 @@ Results products(Rig& rig, DType type) {
   const Tensor weight_gradient = rig.random(DType::fp32, width, outputs);
   const Tensor bias_gradient = rig.random(DType::fp32, 1, outputs);
   rig.run([&](Kernels& kernels) {
+    kernels.use_tf32(tf32);
     kernels.matmul(out, in, weight, {.bias = bias});
     kernels.matmul(with_residual, in, weight, {.bias = bias, .residual = residual});
     kernels.matmul(in_gradient, out_gradient, weight, {.transpose_b = true});
     kernels.matmul(weight_gradient, in, out_gradient, {.transpose_a = true, .accumulate = true});
+    kernels.use_tf32(false);
     kernels.add_column_sums(bias_gradient, out_gradient);
   });
   return results(rig, {out, with_residual, in_gradient, weight_gradient, bias_gradient});
 }
 
+// A language head's: fp32 logits, and their gradient in the model's type within the same rows. The gradient of the
+// states is small and sums over the vocabulary, which makes a GPU split the sum among its blocks.
+Results head_products(Rig& rig, DType type) {
+  constexpr int64_t rows = 16;
+  constexpr int64_t head_width = 24;
+  constexpr int64_t vocabulary = 4160;
+  const Tensor states = rig.random(type, rows, head_width);
+  const Tensor table = rig.random(type, vocabulary, head_width);
+  const Tensor logits = rig.empty(DType::fp32, rows, vocabulary);
+  const Tensor gradients = rig.random(type, rows, vocabulary * 4 / size_of(type)).column_range(0, vocabulary);
+  const Tensor table_gradient = rig.empty(DType::fp32, vocabulary, head_width);
+  const Tensor state_gradient = rig.empty(type, rows, head_width);
+  rig.run([&](Kernels& kernels) {
+    kernels.matmul(logits, states, table, {.transpose_b = true});
+    kernels.matmul(table_gradient, gradients, states, {.transpose_a = true});
+    kernels.matmul(state_gradient, gradients, table, {});
+  });
+  return results(rig, {logits, table_gradient, state_gradient});
+}
+
+template <int32_t entries>
 Results embeddings(Rig& rig, DType type) {
-  constexpr int32_t entries = 23;
   const Tensor table = rig.random(type, entries, width);
   const Tensor ids = ids_below(rig, entries);
   const Tensor out = rig.random(type, tokens, width);
@@ -213,10 +236,12 @@ Results update(Rig& rig, DType type) {
 }  // namespace
 
 std::vector<Finding> check_kernels(Device& device, const WorkspaceSize& workspace_size, DType type,
-                                   const std::vector<int64_t>& head_sizes) {
+                                   const std::vector<int64_t>& head_sizes, bool tf32) {
   std::vector<Check> checks{{"copies and conversions", 0, conversions},
-                            {"products", 2, products},
-                            {"embeddings", 2, embeddings},
+                            {"products", 2, products<false>},
+                            {"the head's products, with a split sum", 2, head_products},
+                            {"embeddings", 2, embeddings<23>},
+                            {"embeddings in a tiny table", 2, embeddings<2>},
                             {"layer norm", 2, layer_norm<false>},
                             {"RMS norm", 2, layer_norm<true>},
                             {"rope", 2, rope},
@@ -224,6 +249,9 @@ std::vector<Finding> check_kernels(Device& device, const WorkspaceSize& workspac
                             {"dropout", 2, dropout},
                             {"cross-entropy", 2, cross_entropy},
                             {"gradient sums, norm and AdamW", 2, update}};
+  // TF32 has fp16's mantissa. Both factors lose the rest, and tensor cores may cut it off rather than round.
+  if (tf32 && type == DType::fp32)
+    checks.push_back({"products in TF32", 4 * tolerance(DType::fp16) / tolerance(type), products<true>});
   KernelNeeds needs{.longest_row = tokens, .heads = heads, .tokens = tokens, .type = type, .group = 2};
   for (const int64_t size : head_sizes) {
     if (size == 0) continue;  // a model without attention

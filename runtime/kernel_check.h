@@ -21,8 +21,9 @@ struct Finding {
 // What a back end's kernels ask for.
 using WorkspaceSize = std::function<int64_t(const KernelNeeds&)>;
 
-// Attention is tried with each head size. It takes a few MiB beside the workspace, and frees them.
+// Attention is tried with each head size, and with `tf32` the fp32 matrix multiplications in that mode too. It takes a
+// few MiB beside the workspace, and frees them.
 std::vector<Finding> check_kernels(Device& device, const WorkspaceSize& workspace_size, DType type,
-                                   const std::vector<int64_t>& head_sizes);
+                                   const std::vector<int64_t>& head_sizes, bool tf32);
 
 }  // namespace shardwise

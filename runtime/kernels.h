@@ -16,7 +16,8 @@ void check_product(const Tensor& out, const Tensor& a, const Tensor& b, const Pr
 // What one rank adds up during a step.
 struct Totals {
   ExactSum loss{};
-  ExactSum squares{};  // of its share of the gradient, loss scale included
+  ExactSum squares{};   // of its share of the gradient, loss scale included
+  uint8_t request = 0;  // what it asks of all ranks after the step, such as to save; the largest number wins
 };
 
 struct Judging {
@@ -31,6 +32,7 @@ struct Verdict {
   double norm = 0;
   float gradient_factor = 0;  // undoes the loss scale, and clips
   int32_t skip = 0;
+  int64_t request = 0;
 };
 
 struct AdamStep {
@@ -69,8 +71,12 @@ class Kernels : public LayerKernels {
   // Scratch memory for the products and the attention that follow.
   virtual void use_workspace(const Tensor& workspace) = 0;
 
+  // Whether the fp32 matrix multiplications that follow may round their factors to TF32. Only a GPU does.
+  virtual void use_tf32(bool /*allowed*/) {}
+
   // Dense and of equal size; the two may lie in different spaces.
   virtual void copy(const Tensor& to, const Tensor& from) = 0;
+  virtual void set_byte(uint8_t* to, uint8_t value) = 0;
 
   // Like add_sum, it takes dense fp32 values in the blocks of exact_sum.h.
   virtual void add_squares(ExactSum* total, const Tensor& values) = 0;

@@ -49,12 +49,22 @@ struct Storage {
   Recompute level = Recompute::none;
   DType type = DType::fp32;
   int64_t tokens = 0;
-  Carver saved{};    // lives from forward to backward
-  Carver scratch{};  // lives for this pass
+  Carver saved{};                // lives from forward to backward
+  Carver scratch{};              // lives for this pass
+  int64_t efficient_rows = 256;  // a matrix multiplication of fewer rows is bound by reading its weight
 
   bool rebuilds(Recompute from) const { return level >= from; }
   // The home of a tensor that backward needs, and that is rebuilt from level `from` on.
   Carver& home(Recompute from) { return phase == Phase::evaluate || rebuilds(from) ? scratch : saved; }
+};
+
+// The tokens of a micro-batch that have a target, in their order. Entries with no_target follow, up to a multiple of 8.
+struct TargetList {
+  Tensor tokens{};   // [entries, 1] int32
+  Tensor targets{};  // likewise
+  Tensor places{};   // [all tokens, 1] int32: each token's entry, or for one without a target the number of entries
+
+  explicit operator bool() const { return static_cast<bool>(tokens); }
 };
 
 // The rows of a micro-batch lie end to end, unpadded.
@@ -63,6 +73,7 @@ struct MicroBatch {
   Tensor positions{};                      // [tokens, 1] int32, from 0 in each row
   Tensor noise_keys{};                     // [tokens, 1] uint64, made of seed, sample and position
   std::span<const int32_t> row_offsets{};  // on the host
+  TargetList target_list{};                // for Traits::targets; absent where it would be all tokens as they stand
 };
 
 // While text is generated: one unit's keys and values of the tokens so far.
@@ -87,6 +98,14 @@ struct Pass {
   ExactSum* loss = nullptr;         // the last unit adds its targets' losses here
   float loss_weight = 0;            // the last unit differentiates loss_weight x that sum
   KeyValueCache* cache = nullptr;
+  std::vector<bool> unwritten{};  // by parameter, with Traits::overwrites_gradients: the gradient holds nothing yet
+
+  // Whether to add to a parameter's gradient. If not, the caller must overwrite all of it.
+  bool accumulates(size_t parameter) {
+    if (parameter >= unwritten.size() || !unwritten[parameter]) return true;
+    unwritten[parameter] = false;
+    return false;
+  }
 
   Dropout dropout(float probability, uint32_t site) const {
     return {storage.phase == Phase::evaluate ? 0 : probability, site, batch.noise_keys};
@@ -104,6 +123,13 @@ class Unit {
     bool is_block = false;          // blocks are what recompute levels are counted by
     bool backward_reads_weights = true;
     int64_t logits = 0;  // floats for each token that pass through a smaller buffer, and so cost more than it shows
+    // Backward asks Pass::accumulates before it writes the gradient of any matrix, so those need not be cleared first.
+    bool overwrites_gradients = false;
+    // This unit sees its last parameter, and that one's gradient, with rows of zeros added up to a multiple of this.
+    // The gradient of those rows must stay zero. They are in no file.
+    int64_t last_parameter_rows_multiple = 1;
+    // For the last unit: the int32 input that MicroBatch::target_list is made from.
+    std::string targets{};
   };
 
   explicit Unit(Traits traits) : traits_(std::move(traits)) {}

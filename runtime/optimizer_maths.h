@@ -1,6 +1,7 @@
 // The scalar side of an update, written once so that every back end rounds it alike.
 #pragma once
 
+#include <algorithm>
 #include <cmath>
 #include <cstddef>
 
@@ -22,6 +23,9 @@ constexpr void reach_verdict(Verdict& verdict, const Totals* ranks, size_t count
   verdict.norm = norm;
   verdict.gradient_factor = static_cast<float>(1 / (judging.loss_scale * (ratio > 1 ? ratio : 1)));
   verdict.skip = norm < INFINITY && judging.has_targets ? 0 : 1;
+  uint8_t request = 0;
+  for (size_t rank = 0; rank < count; ++rank) request = std::max(request, ranks[rank].request);
+  verdict.request = request;
 }
 
 struct AdamFactors {

@@ -82,6 +82,7 @@ struct Op {
   std::vector<Region> writes{};
   Cost cost{};
   std::function<void(const Launch&)> call{};
+  bool on_host = false;  // the call uses host memory itself, though its stream is not the host's
 };
 
 struct Plan {

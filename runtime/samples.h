@@ -27,6 +27,8 @@ struct NamedTensors {
 struct SampleShape {
   int64_t tokens = 0;
   int64_t targets = 0;  // the terms that it adds to the loss
+  // Tokens whose target is no_target. It may be too low, but a language head then computes logits that it need not.
+  int64_t masked = 0;
 };
 
 // Both calls may be made from several threads at once.

@@ -94,7 +94,7 @@ class Runs {
 
  private:
   using Latest = std::array<int, stream_count>;  // a task of each stream
-  static constexpr Latest none{-1, -1, -1, -1, -1};
+  static constexpr Latest none{-1, -1, -1, -1, -1, -1};
 
   struct Lane {
     std::vector<int> tasks;

@@ -2,6 +2,7 @@
 #pragma once
 
 #include <cstdint>
+#include <functional>
 #include <vector>
 
 #include "runtime/kernels.h"
@@ -13,18 +14,27 @@ namespace shardwise {
 struct Rows {
   int64_t first_sample = 0;
   std::vector<int32_t> offsets{0};
+  int64_t targets = 0;  // these two are sums of SampleShape's
+  int64_t masked = 0;
 
+  bool operator==(const Rows&) const = default;
   int64_t tokens() const { return offsets.back(); }
 };
+
+// Gives this rank's Totals::request. It is called late in a step, from any thread.
+using RequestSource = std::function<uint8_t()>;
 
 struct StepArguments {
   const Samples* samples = nullptr;
   std::vector<Rows> micro_batches{};  // this rank's
+  bool first_is_staged = false;       // the step before has read the first of those
+  Rows read_ahead{};                  // the next step's first, if it is known
   uint64_t noise_key = 0;
   float loss_weight = 0;  // the loss scale over the step's count of targets
   Judging judging{};
   AdamStep adam{};
   PredictionSink on_prediction{};  // optional
+  RequestSource request{};         // optional
 };
 
 }  // namespace shardwise

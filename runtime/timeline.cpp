@@ -50,7 +50,7 @@ void write_timeline(const Path& path, const std::string& title, const Plan& plan
   };
 
   add({{"ph", "M"}, {"name", "process_name"}, {"args", {{"name", title}}}});
-  constexpr std::array<const char*, stream_count> streams{"compute", "comm", "to_device", "to_host", "host"};
+  constexpr std::array<const char*, stream_count> streams{"compute", "comm", "to_device", "to_host", "host", "input"};
   for (size_t stream = 0; stream < streams.size(); ++stream) {
     add({{"ph", "M"}, {"name", "thread_name"}, {"tid", stream + 1}, {"args", {{"name", streams.at(stream)}}}});
   }

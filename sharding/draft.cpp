@@ -2,6 +2,7 @@
 
 #include <algorithm>
 
+#include "offload/batch.h"
 #include "runtime/error.h"
 
 namespace shardwise {
@@ -30,6 +31,8 @@ Draft::Draft(const Job& its_job)
     state.owned.decayed = std::clamp<int64_t>(bucket.decayed - state.first_owned, 0, owned);
   }
   workspace = plan.lasting_buffer(Space::device, Purpose::workspace, DType::byte, job.workspace_bytes);
+  staged_inputs = plan.lasting_buffer(Space::host, Purpose::inputs, DType::byte,
+                                      micro_batch_bytes(job.model, strategy.micro_batch_tokens()));
   host_verdict = plan.lasting_buffer(Space::host, Purpose::workspace, DType::byte, sizeof(Verdict));
 }
 

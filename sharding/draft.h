@@ -29,8 +29,9 @@ struct Draft {
   Plan plan;
   Space optimizer_space;
   std::vector<BucketState> buckets;
-  Region workspace;     // the kernels'
-  Region host_verdict;  // what the launching thread reads of a step
+  Region workspace;      // the kernels'
+  Region staged_inputs;  // one micro-batch on its way to the device
+  Region host_verdict;   // what the launching thread reads of a step
 };
 
 }  // namespace shardwise

@@ -87,21 +87,31 @@ void Engine::load_state(const StateSource& source) {
   });
 }
 
-// Micro-batch j of the batch goes to rank j mod ranks. Those beyond its end are empty.
-StepArguments Engine::deal(const Batch& batch, int64_t micro_batches, Outcome& outcome) const {
+// Those beyond the batch's end are empty.
+Rows Engine::rows_of(const Batch& batch, int64_t micro_batch) const {
   const Strategy& strategy = job_.strategy;
-  expect(batch.count <= micro_batches * strategy.micro_batch * job_.ranks, "a batch is larger than its plan");
-  StepArguments arguments{.samples = &batch.samples, .micro_batches = std::vector<Rows>(micro_batches)};
-  for (int64_t index = 0; index < batch.count; ++index) {
-    const SampleShape shape = batch.samples.shape(batch.first + index);
+  Rows rows{.first_sample = batch.first + micro_batch * strategy.micro_batch};
+  const int64_t end = std::min(rows.first_sample + strategy.micro_batch, batch.first + batch.count);
+  for (int64_t sample = rows.first_sample; sample < end; ++sample) {
+    const SampleShape shape = batch.samples.shape(sample);
     expect(shape.tokens <= strategy.sequence_length, "a sample is longer than the sequence length");
-    outcome.tokens += shape.tokens;
-    outcome.targets += shape.targets;
-    const int64_t micro_batch = index / strategy.micro_batch;
-    if (micro_batch % job_.ranks != job_.rank) continue;
-    Rows& rows = arguments.micro_batches[micro_batch / job_.ranks];
-    rows.first_sample = batch.first + micro_batch * strategy.micro_batch;
+    expect(shape.masked >= 0 && shape.masked <= shape.tokens, "a sample's count of masked tokens is impossible");
     rows.offsets.push_back(static_cast<int32_t>(rows.tokens() + shape.tokens));
+    rows.targets += shape.targets;
+    rows.masked += shape.masked;
+  }
+  return rows;
+}
+
+// Micro-batch j of the batch goes to rank j mod ranks.
+StepArguments Engine::deal(const Batch& batch, int64_t micro_batches, Outcome& outcome) const {
+  expect(batch.count <= micro_batches * job_.strategy.micro_batch * job_.ranks, "a batch is larger than its plan");
+  StepArguments arguments{.samples = &batch.samples};
+  for (int64_t index = 0; index < micro_batches * job_.ranks; ++index) {
+    Rows rows = rows_of(batch, index);
+    outcome.tokens += rows.tokens();
+    outcome.targets += rows.targets;
+    if (index % job_.ranks == job_.rank) arguments.micro_batches.push_back(std::move(rows));
   }
   return arguments;
 }
@@ -112,6 +122,7 @@ Verdict Engine::run(const Program& program, StepArguments arguments, Outcome& ou
   Verdict verdict;
   std::memcpy(&verdict, executor_.result(), sizeof(verdict));
   outcome.traffic = communicator_.traffic() - before;  // the verdict depends on the last collective
+  request_ = verdict.request;
   return verdict;
 }
 
@@ -124,6 +135,10 @@ Outcome Engine::train(const Batch& batch, const Update& update) {
       static_cast<float>(update.loss_scale / static_cast<double>(std::max<int64_t>(1, outcome.targets)));
   arguments.judging = {update.loss_scale, update.clip_norm, /*has_targets=*/outcome.targets > 0};
   arguments.adam = update.adam;
+  arguments.request = update.request;
+  arguments.first_is_staged = staged_ == Staged{&batch.samples, arguments.micro_batches.front(), arguments.noise_key};
+  arguments.read_ahead = rows_of({batch.samples, batch.first + batch.count, batch.next_count}, job_.rank);
+  staged_ = {&batch.samples, arguments.read_ahead, arguments.noise_key};
   const Verdict verdict = run(programs_.train, std::move(arguments), outcome, update.timed);
   outcome.loss = mean_loss(verdict.loss, outcome.targets);
   outcome.gradient_norm = verdict.norm;
@@ -132,7 +147,8 @@ Outcome Engine::train(const Batch& batch, const Update& update) {
 }
 
 Outcome Engine::evaluate(const Samples& samples, const EvaluationProgress& on_progress,
-                         const PredictionSink& on_prediction) {
+                         const PredictionSink& on_prediction, const RequestSource& request) {
+  staged_ = {};  // its micro-batches pass through the same buffer
   executor_.run(programs_.refresh, {});
   finish();
   const int64_t wave = std::min(job_.strategy.wave, job_.strategy.accumulation);
@@ -143,6 +159,7 @@ Outcome Engine::evaluate(const Samples& samples, const EvaluationProgress& on_pr
     const Batch batch{samples, first, std::min(samples_per_wave, samples.count() - first)};
     StepArguments arguments = deal(batch, wave, outcome);
     arguments.on_prediction = on_prediction;
+    arguments.request = request;
     sum += run(programs_.evaluate, std::move(arguments), outcome).loss;
     if (on_progress) on_progress(first + batch.count, samples.count());
   }

@@ -39,6 +39,7 @@ struct Batch {
   const Samples& samples;
   int64_t first = 0;
   int64_t count = 0;
+  int64_t next_count = 0;  // of the step that follows, if known. `samples` must then live until finish()
 };
 
 struct Update {
@@ -47,6 +48,7 @@ struct Update {
   double loss_scale = 1;
   uint64_t seed = 0;   // of dropout
   bool timed = false;  // for Engine::timeline
+  RequestSource request{};
 };
 
 struct Outcome {
@@ -70,9 +72,11 @@ class Engine {
   void load_state(const StateSource& source);
   // Returns once the outcome is known. The update may still be under way, and later calls are ordered after it.
   Outcome train(const Batch& batch, const Update& update);
-  // Counts every sample once, without dropout. Both callbacks are optional.
+  // Counts every sample once, without dropout. The callbacks are optional.
   Outcome evaluate(const Samples& samples, const EvaluationProgress& on_progress = {},
-                   const PredictionSink& on_prediction = {});
+                   const PredictionSink& on_prediction = {}, const RequestSource& request = {});
+  // The largest of the ranks' requests in the latest step, or wave of an evaluation.
+  int64_t request() const { return request_; }
   // Only rank 0's sink is called.
   void save(const WeightSink& sink);
   // Each rank's sinks get its own share, and it makes no collective call.
@@ -88,6 +92,16 @@ class Engine {
   const Arena& arena(Space space) const { return executor_.arena(space); }
 
  private:
+  // What the latest step has read ahead.
+  struct Staged {
+    const Samples* samples = nullptr;
+    Rows rows{};
+    uint64_t noise_key = 0;
+
+    bool operator==(const Staged&) const = default;
+  };
+
+  Rows rows_of(const Batch& batch, int64_t micro_batch) const;
   StepArguments deal(const Batch& batch, int64_t micro_batches, Outcome& outcome) const;
   Verdict run(const Program& program, StepArguments arguments, Outcome& outcome, bool timed = false);
 
@@ -95,6 +109,8 @@ class Engine {
   Communicator& communicator_;
   Programs programs_;
   Executor executor_;
+  Staged staged_;
+  int64_t request_ = 0;
 };
 
 }  // namespace shardwise

@@ -2,6 +2,7 @@
 
 #include <algorithm>
 #include <ranges>
+#include <set>
 
 namespace shardwise {
 
@@ -13,6 +14,7 @@ Gradients::Gradients(Draft& draft, const Region& squares)
       keeps_whole_(job_.ranks == 1 ? !job_.strategy.offload_optimizer : job_.strategy.stage < 2),
       squares_(squares),
       whole_(draft.buckets.size()),
+      unwritten_(draft.buckets.size()),
       owned_(draft.buckets.size()),
       by_writer_(draft.buckets.size()) {}
 
@@ -28,19 +30,52 @@ void Gradients::fetch_parked(int unit) {
   }
 }
 
-std::vector<Region> Gradients::open(int unit) {
+// Backward runs from `unit` downwards. A tensor whose first writer overwrites it is left uncleared.
+void Gradients::begin_whole(int bucket, int unit) {
+  const Bucket& layout = job_.layout.buckets[bucket];
+  std::set<int64_t> written;
+  for (int writer = unit; writer >= layout.first_unit; --writer) {
+    const UnitLayout& view = job_.layout.units[writer];
+    for (const UnitLayout::Slot& slot : view.slots) {
+      if (view.buckets[slot.bucket] == bucket && written.insert(slot.offset).second && slot.overwrites)
+        unwritten_[bucket][slot.offset] = slot.elements();
+    }
+  }
+
+  const Region whole = whole_[bucket] =
+      draft_.plan.buffer(Space::device, Purpose::gradients, DType::fp32, layout.elements);
+  std::vector<Region> gaps;
+  int64_t first = 0;
+  int64_t bytes = 0;
+  const auto end_gap = [&](int64_t end) {
+    if (end > first) bytes += gaps.emplace_back(whole.slice(first, end - first)).bytes();
+  };
+  for (const auto& [offset, count] : unwritten_[bucket]) {
+    end_gap(offset);
+    first = offset + count;
+  }
+  end_gap(whole.count);
+  draft_.plan.add({.name = "clear gradient of " + layout.name,
+                   .stream = Stream::compute,
+                   .writes = {whole},
+                   .cost = {.bytes = bytes},
+                   .call = [gaps](const Launch& launch) {
+                     for (const Region& gap : gaps) launch.kernels.zero(launch[gap]);
+                   }});
+}
+
+void Gradients::open(int unit, UnitMemory& memory) {
   fetch_parked(unit);
   if (unit > 0) fetch_parked(unit - 1);  // during this unit's backward
-  std::vector<Region> regions;
-  for (const int index : job_.layout.units[unit].buckets) {
-    const Bucket& bucket = job_.layout.buckets[index];
-    if (!whole_[index]) {
-      whole_[index] = zeroed_buffer(draft_.plan, "clear gradient of " + bucket.name, Space::device, Purpose::gradients,
-                                    DType::fp32, bucket.elements);
-    }
-    regions.push_back(whole_[index]);
+  const UnitLayout& view = job_.layout.units[unit];
+  memory.gradients.clear();
+  for (const int bucket : view.buckets) {
+    if (!whole_[bucket]) begin_whole(bucket, unit);
+    memory.gradients.push_back(whole_[bucket]);
   }
-  return regions;
+  memory.unwritten.clear();
+  for (const UnitLayout::Slot& slot : view.slots)
+    memory.unwritten.push_back(unwritten_[view.buckets[slot.bucket]].erase(slot.offset) > 0);
 }
 
 void Gradients::after_pass(int unit) {

@@ -5,7 +5,7 @@
 #include <vector>
 
 #include "offload/optimizer.h"
-#include "sharding/draft.h"
+#include "sharding/passes.h"
 
 namespace shardwise {
 
@@ -19,8 +19,8 @@ class Gradients {
   // `squares` is an ExactSum on the device. It gets this rank's part of the squared norm.
   Gradients(Draft& draft, const Region& squares);
 
-  // The whole fp32 gradients of a unit's buckets, for one backward pass to add to.
-  std::vector<Region> open(int unit);
+  // Gives one backward pass the whole fp32 gradients of its unit's buckets, and says which it is the first to write.
+  void open(int unit, UnitMemory& memory);
   void after_pass(int unit);
   // After a wave's passes: reduces the buckets that no other unit of the wave will write.
   void close(int unit, bool last_wave);
@@ -32,6 +32,7 @@ class Gradients {
   void update(const Region& device_verdict);
 
  private:
+  void begin_whole(int bucket, int unit);
   void fetch_parked(int unit);
   void reduce(int bucket);
   void finish_in_order(int bucket);
@@ -47,7 +48,9 @@ class Gradients {
   Region host_squares_;
   Region outgoing_;  // the comm stream's scratch, for one wave
   Region incoming_;
-  std::vector<Region> whole_;                     // by bucket: what this rank's backward has added up
+  std::vector<Region> whole_;  // by bucket: what this rank's backward has added up
+  std::vector<std::map<int64_t, int64_t>>
+      unwritten_;                                 // by bucket: the offset and size of each tensor not cleared there
   std::vector<Region> owned_;                     // by bucket: the sum over all ranks, of this rank's share
   std::vector<std::map<int, Region>> by_writer_;  // by bucket and unit: with `reproducible`, what becomes that sum
   std::vector<Region> in_flight_;

@@ -62,7 +62,30 @@ std::vector<Group> with_small_groups_joined(const std::vector<Group>& groups, in
   return joined;
 }
 
-Bucket bucket_of(Group group, const Model& model, int ranks) {
+// How a unit sees its parameter number `position`. Only where that lies is left open.
+UnitLayout::Slot slot_of(const Model& model, const Unit::Traits& traits, size_t position) {
+  const Parameter& parameter = model.parameters[traits.parameters[position]];
+  const int64_t columns = parameter.shape.empty() ? 1 : parameter.shape.back();
+  const int64_t multiple = position + 1 == traits.parameters.size() ? traits.last_parameter_rows_multiple : 1;
+  return {.rows = round_up(parameter.elements() / columns, multiple),
+          .columns = columns,
+          .overwrites = traits.overwrites_gradients && parameter.shape.size() >= 2};
+}
+
+// By parameter: the most elements that any unit sees of it.
+std::vector<int64_t> padded_sizes(const Model& model) {
+  std::vector<int64_t> sizes(model.parameters.size());
+  for (const auto& unit : model.units) {
+    const Unit::Traits& traits = unit->traits();
+    for (size_t position = 0; position < traits.parameters.size(); ++position) {
+      int64_t& size = sizes[traits.parameters[position]];
+      size = std::max(size, slot_of(model, traits, position).elements());
+    }
+  }
+  return sizes;
+}
+
+Bucket bucket_of(Group group, const Model& model, const std::vector<int64_t>& sizes, int ranks) {
   std::ranges::sort(group.parameters, {},
                     [&](int index) { return std::pair(!model.parameters[index].decays(), index); });
   Bucket bucket{.name = group.name, .first_unit = group.first_unit};
@@ -70,7 +93,7 @@ Bucket bucket_of(Group group, const Model& model, int ranks) {
   for (const int index : group.parameters) {
     const Parameter& parameter = model.parameters[index];
     bucket.entries.push_back({index, end, parameter.elements()});
-    end += round_up(parameter.elements(), aligned_elements);
+    end += round_up(sizes[index], aligned_elements);
     if (parameter.decays()) bucket.decayed = end;
   }
   bucket.shard = round_up(divide_up(end, ranks), aligned_elements);
@@ -84,10 +107,11 @@ Layout lay_out(const Model& model, int ranks, bool fusion, bool apart) {
   std::vector<Group> groups = groups_by_first_use(model, fusion, apart);
   if (fusion && !apart) groups = with_small_groups_joined(groups, model.parameter_count());
 
+  const std::vector<int64_t> sizes = padded_sizes(model);
   Layout layout;
   std::vector<std::pair<int, int64_t>> homes(model.parameters.size());  // bucket and offset
   for (const Group& group : groups) {
-    layout.buckets.push_back(bucket_of(group, model, ranks));
+    layout.buckets.push_back(bucket_of(group, model, sizes, ranks));
     for (const Bucket::Entry& entry : layout.buckets.back().entries) {
       homes[entry.parameter] = {static_cast<int>(layout.buckets.size()) - 1, entry.offset};
     }
@@ -98,9 +122,9 @@ Layout lay_out(const Model& model, int ranks, bool fusion, bool apart) {
       const auto [bucket, offset] = homes[index];
       const auto position = std::ranges::find(view.buckets, bucket) - view.buckets.begin();
       if (position == std::ssize(view.buckets)) view.buckets.push_back(bucket);
-      const Parameter& parameter = model.parameters[index];
-      const int64_t columns = parameter.shape.empty() ? 1 : parameter.shape.back();
-      view.slots.push_back({static_cast<int>(position), offset, parameter.elements() / columns, columns});
+      UnitLayout::Slot& slot = view.slots.emplace_back(slot_of(model, unit->traits(), view.slots.size()));
+      slot.bucket = static_cast<int>(position);
+      slot.offset = offset;
     }
   }
   return layout;

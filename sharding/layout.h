@@ -15,7 +15,7 @@ struct Bucket {
   struct Entry {
     int parameter = 0;
     int64_t offset = 0;
-    int64_t count = 0;
+    int64_t count = 0;  // zeros follow, up to the next entry
   };
 
   std::string name{};
@@ -41,8 +41,11 @@ struct UnitLayout {
   struct Slot {
     int bucket = 0;  // an index into `buckets` below
     int64_t offset = 0;
-    int64_t rows = 0;
+    int64_t rows = 0;  // with the padding that this unit asks for
     int64_t columns = 0;
+    bool overwrites = false;  // this unit can write the gradient without reading it
+
+    int64_t elements() const { return rows * columns; }
   };
 
   std::vector<int> buckets{};

@@ -2,6 +2,8 @@
 
 #include <fmt/format.h>
 
+#include <algorithm>
+
 #include "offload/batch.h"
 #include "runtime/step_arguments.h"
 
@@ -16,9 +18,17 @@ Recompute level_of(const Job& job, int unit) {
 }
 
 Storage sizes_of(const Job& job, int unit, Phase phase, Recompute level) {
-  Storage sizes{phase, level, job.strategy.type, job.strategy.micro_batch_tokens()};
+  Storage sizes{phase, level, job.strategy.type,          job.strategy.micro_batch_tokens(),
+                {},    {},    job.strategy.efficient_rows};
   job.model.units[unit]->lay_out(sizes);
   return sizes;
+}
+
+// The bytes of those of a unit's gradients that it can overwrite.
+int64_t overwritten_bytes(const UnitLayout& layout) {
+  int64_t elements = 0;
+  for (const UnitLayout::Slot& slot : layout.slots) elements += slot.overwrites ? slot.elements() : 0;
+  return elements * size_of(DType::fp32);
 }
 
 // Forward writes each of its tensors and reads it again. Backward does so with their gradients, and reads them once
@@ -33,21 +43,28 @@ Cost cost_of(const Job& job, int index, Phase phase, Recompute level) {
       (unit.traits().is_block ? forward.saved.used() + forward.scratch.used() : 0) +
       tokens * (unit.traits().output_width * element_bytes + unit.traits().logits * size_of(DType::fp32));
   int64_t weights = 0;
-  for (const int parameter : unit.traits().parameters)
-    weights += flops > 0 ? job.model.parameters[parameter].elements() : 0;
+  for (const UnitLayout::Slot& slot : job.layout.units[index].slots) weights += flops > 0 ? slot.elements() : 0;
   if (phase != Phase::backward) return {flops, 2 * tensors + weights * element_bytes};
   const int64_t rebuilt = unit.traits().is_block ? forward.scratch.used() : 0;
-  return {flops, 4 * tensors + 2 * rebuilt + weights * (element_bytes + 2 * size_of(DType::fp32))};
+  const int64_t unread = flops > 0 ? overwritten_bytes(job.layout.units[index]) : 0;
+  return {flops, 4 * tensors + 2 * rebuilt + weights * (element_bytes + 2 * size_of(DType::fp32)) - unread};
 }
 
 std::vector<Tensor> parameters_in(const Launch& launch, const UnitLayout& layout, const std::vector<Region>& buckets) {
   std::vector<Tensor> tensors;
   if (buckets.empty()) return tensors;
   tensors.reserve(layout.slots.size());
-  for (const auto& [bucket, offset, rows, columns] : layout.slots) {
-    tensors.push_back(launch[buckets[bucket].slice(offset, rows * columns)].reshaped(rows, columns));
+  for (const UnitLayout::Slot& slot : layout.slots) {
+    tensors.push_back(
+        launch[buckets[slot.bucket].slice(slot.offset, slot.elements())].reshaped(slot.rows, slot.columns));
   }
   return tensors;
+}
+
+void clear_unwritten(Kernels& kernels, const std::vector<Tensor>& gradients, const std::vector<bool>& unwritten) {
+  for (size_t index = 0; index < unwritten.size(); ++index) {
+    if (unwritten[index]) kernels.zero(gradients[index]);
+  }
 }
 
 // A pass as it is launched.
@@ -55,26 +72,30 @@ struct PassCall {
   void operator()(const Launch& launch) const {
     const auto& step = launch.arguments<StepArguments>();
     const Rows& rows = step.micro_batches[micro_batch];
-    if (rows.tokens() == 0) return;
+    const UnitLayout& layout = job->layout.units[visit.unit];
+    const std::vector<Tensor> gradients = parameters_in(launch, layout, memory.gradients);
+    if (rows.tokens() == 0) return clear_unwritten(launch.kernels, gradients, memory.unwritten);
     const auto activation = [&](const Region& region) {
       return launch[region].reshaped(rows.tokens(), region.count / job->strategy.micro_batch_tokens());
     };
-    const UnitLayout& layout = job->layout.units[visit.unit];
     Pass pass{.kernels = launch.kernels,
               .batch = view_micro_batch(job->model, rows, launch[inputs]),
               .storage = {visit.phase, visit.level, job->strategy.type, rows.tokens(), Carver(launch[saved]),
-                          Carver(launch[scratch])},
+                          Carver(launch[scratch]), job->strategy.efficient_rows},
               .weights = parameters_in(launch, layout, memory.weights),
-              .gradients = parameters_in(launch, layout, memory.gradients),
+              .gradients = gradients,
               .input = activation(input),
               .output = activation(output),
               .output_gradient = activation(output_gradient),
               .input_gradient = activation(input_gradient),
               .loss = launch[loss].row<ExactSum>(),
-              .loss_weight = step.loss_weight};
+              .loss_weight = step.loss_weight,
+              .unwritten = memory.unwritten};
     launch.kernels.use_workspace(launch[workspace]);
+    launch.kernels.use_tf32(job->strategy.tf32);
     const Unit& unit = *job->model.units[visit.unit];
     visit.phase == Phase::backward ? unit.backward(pass) : unit.forward(pass);
+    clear_unwritten(launch.kernels, gradients, pass.unwritten);
   }
 
   const Job* job;
@@ -129,6 +150,8 @@ void write_pass(Draft& draft, const Visit& visit, const UnitMemory& memory, cons
         .reads = {call.inputs, call.input, call.output_gradient, call.loss},
         .writes = {call.workspace, call.scratch, call.output, call.input_gradient, call.loss},
         .cost = visit.cost};
+  if (backward && std::ranges::count(memory.unwritten, true) == 0)
+    op.cost.bytes += overwritten_bytes(job.layout.units[visit.unit]);
   (saves ? op.writes : op.reads).push_back(call.saved);
   op.reads.insert(op.reads.end(), memory.weights.begin(), memory.weights.end());
   op.reads.insert(op.reads.end(), memory.gradients.begin(), memory.gradients.end());

@@ -15,7 +15,7 @@ struct Visit {
   Recompute level = Recompute::none;
   int64_t saved_bytes = 0;
   int64_t scratch_bytes = 0;
-  Cost cost{};  // of one micro-batch
+  Cost cost{};  // of one micro-batch, if it is the first to write the gradients
 };
 
 Visit plan_visit(const Job& job, int unit, Phase phase);
@@ -34,6 +34,7 @@ struct Trail {
 struct UnitMemory {
   std::vector<Region> weights{};
   std::vector<Region> gradients{};
+  std::vector<bool> unwritten{};  // as Pass::unwritten
 };
 
 // `loss` is the ExactSum that the last unit adds to.

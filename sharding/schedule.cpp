@@ -50,7 +50,7 @@ Wave bring_wave(Draft& draft, int64_t index) {
   Wave wave;
   for (int64_t micro = index * strategy.wave; micro < std::min((index + 1) * strategy.wave, strategy.accumulation);
        ++micro) {
-    const Region inputs = bring_micro_batch(draft.plan, draft.job.model, micro, strategy.micro_batch_tokens());
+    const Region inputs = bring_micro_batch(draft.plan, draft.job.model, draft.staged_inputs, micro);
     wave.push_back({.micro_batch = micro, .inputs = inputs, .unit_inputs = by_unit, .saved = by_unit});
   }
   return wave;
@@ -77,7 +77,7 @@ void backward(Draft& draft, const Visit& visit, UnitMemory memory, Gradients& gr
     if (input.space == Space::host) input = copy_across(draft.plan, "fetch block input", Purpose::activations, input);
   };
   for (size_t index = 0; index < wave.size(); ++index) {
-    memory.gradients = gradients.open(visit.unit);
+    gradients.open(visit.unit, memory);
     // The next pass's input comes back during this one.
     if (index + 1 < wave.size()) {
       fetch(wave[index + 1].unit_inputs[visit.unit]);
@@ -103,6 +103,7 @@ class Tally {
   // Every rank reaches the same verdict from the same numbers. Its copy on the host is the plan's result.
   Region judge() {
     Plan& plan = draft_.plan;
+    note_request();
     draft_.all_gather("gather totals", all_, draft_.own_part(all_));
     const Region verdict = plan.buffer(Space::device, Purpose::workspace, DType::byte, sizeof(Verdict));
     plan.add({.name = "judge",
@@ -119,6 +120,18 @@ class Tally {
   }
 
  private:
+  // Requests to save or stop travel with the totals, so the ranks agree on them without an exchange of their own.
+  void note_request() {
+    const Region request = draft_.own_part(all_).slice(offsetof(Totals, request), 1);
+    draft_.plan.add({.name = "note request",
+                     .stream = draft_.job.ranks > 1 ? Stream::comm : Stream::compute,
+                     .writes = {request},
+                     .call = [request](const Launch& launch) {
+                       const RequestSource& source = launch.arguments<StepArguments>().request;
+                       launch.kernels.set_byte(launch[request].row<uint8_t>(), source ? source() : 0);
+                     }});
+  }
+
   Draft& draft_;
   Region all_;
 };
@@ -139,6 +152,7 @@ Plan training_plan(const Job& job) {
     for (const Visit& visit : route) {
       const UnitMemory memory{.weights = gathers.next()};
       if (visit.unit == last_unit(job)) next = bring_wave(draft, index + 1);
+      if (visit.unit == last_unit(job) && index + 1 == waves) read_ahead(draft.plan, job.model, draft.staged_inputs);
       if (visit.phase == Phase::forward) {
         forward(draft, visit, memory, tally.loss(), wave);
         gradients.outlast_transfers();

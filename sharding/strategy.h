@@ -13,6 +13,7 @@ struct Strategy {
   int stage = 0;  // sharded: 1 the optimizer's state, 2 the gradients too, 3 the parameters too
   DType type = DType::fp32;
   DType communication_type = DType::fp32;
+  bool tf32 = false;  // a GPU may round the factors of fp32 matrix multiplications
 
   int64_t sequence_length = 1;  // of the longest row
   int64_t micro_batch = 1;      // rows
@@ -28,6 +29,8 @@ struct Strategy {
 
   // Elements in a staged copy. It bounds the staging memory.
   int64_t slice = int64_t{1} << 22;
+  // The back end's value of Storage::efficient_rows.
+  int64_t efficient_rows = Storage{}.efficient_rows;
 
   bool operator==(const Strategy&) const = default;
   int64_t micro_batch_tokens() const { return micro_batch * sequence_length; }

@@ -78,14 +78,21 @@ class Keeper {
 
   bool stopping() const { return need_ == Need::stop; }
 
-  // Every rank calls it while no collective is under way. True if there is something to save.
+  // What this rank needs by the clock and by signals. It travels with the next step's totals.
+  RequestSource request() const {
+    if (!continuity_.save) return {};
+    return [stop_requested = continuity_.stop_requested, every = continuity_.save_minutes, saved_at = saved_at_] {
+      const std::chrono::duration<double, std::ratio<60>> minutes = Clock::now() - saved_at;
+      const Need by_time = every > 0 && minutes.count() >= every ? Need::save : Need::nothing;
+      return static_cast<uint8_t>(stop_requested() ? Need::stop : by_time);
+    };
+  }
+
+  // After a step or a wave that carried request(). True on every rank if there is something to save.
   bool is_due(const TrainingState& state, bool last) {
     if (!continuity_.save) return false;
-    const std::chrono::duration<double, std::ratio<60>> minutes = Clock::now() - saved_at_;
+    need_ = static_cast<Need>(engine_.request());
     const int64_t every = continuity_.save_steps;
-    const bool by_time = continuity_.save_minutes > 0 && minutes.count() >= continuity_.save_minutes;
-    const Need own = continuity_.stop_requested() ? Need::stop : (by_time ? Need::save : Need::nothing);
-    need_ = static_cast<Need>(largest_over_ranks(engine_.communicator(), static_cast<int64_t>(own)));
     const bool by_step = last ? every > 0 || continuity_.save_minutes > 0 : every > 0 && state.step % every == 0;
     return state.step != saved_step_ && (need_ != Need::nothing || by_step);
   }
@@ -111,12 +118,12 @@ void evaluate(Engine& engine, const Samples& held_out, const TrainingState& stat
               Keeper& keeper) {
   struct CutShort {};
   try {
-    const Outcome outcome = engine.evaluate(held_out, [&](int64_t done, int64_t samples) {
+    const auto on_progress = [&](int64_t done, int64_t samples) {
       if (observer.while_evaluating) observer.while_evaluating(done, samples);
       if (done < samples) keeper.is_due(state, /*last=*/false);
       if (keeper.stopping()) throw CutShort{};
-    });
-    observer.on_evaluation(state.step, outcome.loss);
+    };
+    observer.on_evaluation(state.step, engine.evaluate(held_out, on_progress, {}, keeper.request()).loss);
   } catch (const CutShort&) {
     if (keeper.is_due(state, /*last=*/false)) keeper.save(state);
   }
@@ -143,9 +150,12 @@ TrainingTotals train(Engine& engine, const Samples& run, const Samples* held_out
   // A step's outcome comes before its update has finished, so each step is timed from the outcome before it.
   auto since = Clock::now();
   while (state.samples < run.count() && !keeper.stopping()) {
-    const Update update{adam_step(settings, state.updates + 1), settings.clip_norm, watch.loss_scale(), settings.seed,
-                        /*timed=*/state.step + 1 == settings.traced_step};
-    const Batch batch{run, state.samples, std::min(batch_size, run.count() - state.samples)};
+    const Update update{
+        adam_step(settings, state.updates + 1),           settings.clip_norm, watch.loss_scale(), settings.seed,
+        /*timed=*/state.step + 1 == settings.traced_step, keeper.request()};
+    const int64_t left = run.count() - state.samples;
+    const Batch batch{run, state.samples, std::min(batch_size, left),
+                      std::clamp<int64_t>(left - batch_size, 0, batch_size)};
     const Outcome outcome = engine.train(batch, update);
     const auto now = Clock::now();
     const double seconds = std::chrono::duration<double>(now - std::exchange(since, now)).count();

@@ -64,7 +64,7 @@ struct Continuity {
   std::function<void(const TrainingState&)> save{};  // called on every rank; without it, the rest has no effect
   int64_t save_steps = 0;                            // and the last; 0: neither
   double save_minutes = 0;                           // since the last save; 0: off
-  std::function<bool()> stop_requested = [] { return false; };  // on any one rank
+  std::function<bool()> stop_requested = [] { return false; };  // on any one rank; called from any thread
 };
 
 struct TrainingTotals {

@@ -24,8 +24,8 @@ shardwise_tests(plan runtime executor_test.cpp plan_test.cpp simulator_test.cpp)
 shardwise_tests(kernels runtime/kernels attention_test.cpp layers_test.cpp matmul_test.cpp optimizer_test.cpp)
 shardwise_tests(system runtime cores_test.cpp files_test.cpp)
 shardwise_tests(sharding sharding
-  chains_test.cpp gradient_check_test.cpp gradients_test.cpp memory_test.cpp planner_test.cpp races_test.cpp
-  reproducible_test.cpp schedules_test.cpp strategies_test.cpp)
+  chains_test.cpp gradient_check_test.cpp gradients_test.cpp inputs_test.cpp memory_test.cpp planner_test.cpp
+  races_test.cpp reproducible_test.cpp schedules_test.cpp strategies_test.cpp)
 shardwise_tests(models models folder_test.cpp gpt2_test.cpp llama_test.cpp)
 shardwise_tests(data data formats_test.cpp rows_test.cpp stream_test.cpp tokenizer_test.cpp)
 shardwise_tests(fuzz fuzz mutations_test.cpp)

@@ -29,6 +29,7 @@ class CpuKernels final : public Kernels {
   void use_workspace(const Tensor& workspace) override { workers_.use_workspace(workspace); }
 
   void copy(const Tensor& to, const Tensor& from) override { kernel::copy(workers_, to, from); }
+  void set_byte(uint8_t* to, uint8_t value) override { *to = value; }
   void zero(const Tensor& tensor) override { kernel::zero(workers_, tensor); }
   void convert(const Tensor& to, const Tensor& from) override { kernel::convert(workers_, to, from); }
 

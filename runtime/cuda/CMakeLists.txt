@@ -1,10 +1,11 @@
 # The module, libshardwise_cuda.so. Its host code is a library of its own, which the emulator links too.
 add_library(shardwise_cuda_host OBJECT
-  blocked_attention.cpp calls.cpp cuda_device.cpp cuda_kernels.cpp module.cpp nccl_communicator.cpp products.cpp)
+  blocked_attention.cpp calls.cpp cuda_device.cpp cuda_kernels.cpp deadline.cpp module.cpp nccl_communicator.cpp
+  products.cpp)
 target_include_directories(shardwise_cuda_host SYSTEM PUBLIC ${CUDAToolkit_INCLUDE_DIRS} ${NCCL_INCLUDE_DIR})
 target_link_libraries(shardwise_cuda_host PUBLIC shardwise_runtime CUDA::cublasLt)
 
-set(kernels activation adamw copy cross_entropy flash_attention layer_norm rope softmax sums)
+set(kernels activation adamw copy cross_entropy flash_backward flash_forward layer_norm rope softmax sums)
 list(TRANSFORM kernels REPLACE "(.+)" "${CMAKE_CURRENT_SOURCE_DIR}/kernels/\\1.cu")
 set_property(GLOBAL PROPERTY SHARDWISE_CUDA_KERNELS ${kernels})
 

@@ -29,7 +29,7 @@ class Heads {
   // With P the softmax and D the row terms: dV = P' dO, dS = P * (dO V' - D), dQ = dS K, dK = dS' Q.
   void backward(const Tensor& qkv_gradient, const Tensor& out_gradient, const Tensor& log_sums,
                 const Tensor& row_terms) const {
-    for (const Tensor& sums : {blocks_.k_sums, blocks_.v_sums}) zero(call_.queue, sums);
+    for (const Tensor& sums : {blocks_.k_sums, blocks_.v_sums}) fill(call_.queue, sums, 0);
     for_blocks([&](const ScoreBlock& block) {
       against_keys(blocks_.scores, call_.qkv, block, Section::k);
       against_keys(blocks_.weight_gradients, out_gradient, block, Section::v);

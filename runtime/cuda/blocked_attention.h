@@ -1,5 +1,5 @@
-// Attention for any architecture, type and head size: cuBLASLt products on a block of queries at a time, so that
-// memory is linear in a row's length.
+// Attention where the flash kernels do not apply: cuBLASLt's matrix multiplications on a block of one row's queries at
+// a time, so that memory is linear in the row's length.
 #pragma once
 
 #include "runtime/cuda/products.h"

@@ -6,18 +6,19 @@
 
 #include "runtime/cuda/cuda_kernels.h"
 #include "runtime/cuda/failure.h"
+#include "runtime/cuda/kernels/kernels.h"
 #include "runtime/cuda/nccl_communicator.h"
 
 namespace shardwise::cuda {
 namespace {
 
 cudaMemcpyKind direction_of(Stream stream) {
-  if (stream == Stream::to_device) return cudaMemcpyHostToDevice;
+  if (stream == Stream::to_device || stream == Stream::input) return cudaMemcpyHostToDevice;
   return stream == Stream::to_host ? cudaMemcpyDeviceToHost : cudaMemcpyDeviceToDevice;
 }
 
-// The host stream is a CUDA stream of host functions. So it waits and is waited for by events like any other, and
-// the launching thread never stands still for a host op.
+// Host ops are host functions on a CUDA stream. So they wait and are waited for by events like any other op, and the
+// launching thread never stands still for one.
 class CudaDevice final : public GpuDevice {
  public:
   CudaDevice(const Gpu& gpu, std::unique_ptr<Device> host) : gpu_(gpu.index), host_(std::move(host)) {
@@ -28,6 +29,8 @@ class CudaDevice final : public GpuDevice {
       const auto stream = static_cast<Stream>(index);
       // Every other rank waits for a collective, so its kernels go before those that compute.
       streams_[index] = make_stream(/*urgent=*/stream == Stream::comm);
+      host_work_[index].device = this;
+      host_work_[index].stream = stream;
       if (stream == Stream::host) continue;
       kernels_[index] = make_kernels(handle(stream), direction_of(stream), optimizer_launches_);
     }
@@ -43,12 +46,16 @@ class CudaDevice final : public GpuDevice {
   }
 
   void launch(Stream stream, std::function<void(Kernels&)> work) override {
-    if (stream != Stream::host) return explaining([&] { work(*kernels_[index_of(stream)]); });
+    if (stream == Stream::host) return launch_on_host(stream, std::move(work));
+    explaining([&] { work(*kernels_[index_of(stream)]); });
+  }
+  void launch_on_host(Stream stream, std::function<void(Kernels&)> work) override {
+    HostWork& waiting = host_work_[index_of(stream)];
     {
       const std::lock_guard lock(host_mutex_);
-      host_work_.push_back(std::move(work));
+      waiting.queue.push_back(std::move(work));
     }
-    explaining([&] { check(cudaLaunchHostFunc(handle(stream), run_host_work, this), "launching a host op"); });
+    explaining([&] { check(cudaLaunchHostFunc(handle(stream), run_host_work, &waiting), "launching a host op"); });
   }
 
   void record(Stream stream, int event) override {
@@ -79,6 +86,8 @@ class CudaDevice final : public GpuDevice {
 
   int64_t optimizer_launches() const override { return optimizer_launches_ + host_->optimizer_launches(); }
 
+  int kernel_architecture() const override { return cuda::kernel_architecture(); }
+
   int64_t free_bytes() const override {
     size_t free = 0;
     size_t total = 0;
@@ -87,10 +96,17 @@ class CudaDevice final : public GpuDevice {
   }
 
   std::unique_ptr<Communicator> connect(Communicator& ranks, std::chrono::duration<double> patience) override {
-    return make_nccl_communicator(ranks, {gpu_, handle(Stream::comm), failure_, patience});
+    return make_nccl_communicator(ranks, {gpu_, handle(Stream::comm), patience});
   }
 
  private:
+  // One stream's host ops that have yet to run.
+  struct HostWork {
+    CudaDevice* device = nullptr;
+    Stream stream = Stream::host;
+    std::deque<std::function<void(Kernels&)>> queue;
+  };
+
   cudaStream_t handle(Stream stream) const { return streams_[index_of(stream)].get(); }
 
   cudaEvent_t event_of(int event) {
@@ -108,7 +124,7 @@ class CudaDevice final : public GpuDevice {
     return first;
   }
 
-  // A failed host op or collective leaves the kernels behind it with garbage. Their fault is not the cause.
+  // A failed host op leaves the kernels behind it with garbage. Their fault is not the cause.
   void conclude(cudaError_t status) const {
     failure_.rethrow();
     check(status, "work on the GPU");
@@ -124,14 +140,15 @@ class CudaDevice final : public GpuDevice {
   }
 
   // On CUDA's own thread, where no CUDA call may be made.
-  static void run_host_work(void* self) {
-    auto& device = *static_cast<CudaDevice*>(self);
+  static void run_host_work(void* argument) {
+    HostWork& waiting = *static_cast<HostWork*>(argument);
+    CudaDevice& device = *waiting.device;
     try {
       std::unique_lock lock(device.host_mutex_);
-      std::function<void(Kernels&)> work = std::move(device.host_work_.front());
-      device.host_work_.pop_front();
+      std::function<void(Kernels&)> work = std::move(waiting.queue.front());
+      waiting.queue.pop_front();
       lock.unlock();
-      device.host_->launch(Stream::host, std::move(work));
+      device.host_->launch(waiting.stream, std::move(work));
       device.host_->synchronize();
     } catch (...) {
       device.failure_.set(std::current_exception());
@@ -141,7 +158,7 @@ class CudaDevice final : public GpuDevice {
   int gpu_;
   std::unique_ptr<Device> host_;
   std::mutex host_mutex_;
-  std::deque<std::function<void(Kernels&)>> host_work_;
+  std::array<HostWork, stream_count> host_work_;
   Failure failure_;
   int64_t optimizer_launches_ = 0;
   std::array<OwnedStream, stream_count> streams_;

@@ -1,18 +1,31 @@
 #include "runtime/cuda/cuda_kernels.h"
 
+#include <algorithm>
+
 #include "runtime/cuda/blocked_attention.h"
+#include "runtime/cuda/flash_limits.h"
 #include "runtime/error.h"
 
 namespace shardwise::cuda {
 namespace {
 
+int most_shared_bytes() {
+  int gpu = 0;
+  int bytes = 0;
+  check(cudaGetDevice(&gpu), "asking for the GPU");
+  check(cudaDeviceGetAttribute(&bytes, cudaDevAttrMaxSharedMemoryPerBlockOptin, gpu), "asking for the GPU's limits");
+  return bytes;
+}
+
 class CudaKernels final : public Kernels {
  public:
   CudaKernels(cudaStream_t stream, cudaMemcpyKind copies, int64_t& optimizer_launches)
       : partial_sums_(allocate_on_device(partial_sum_bytes)),
-        queue_{.stream = stream, .partial_sums = partial_sums_.get()},
+        queue_{.stream = stream,
+               .partial_sums = partial_sums_.get(),
+               .architecture = kernel_architecture(),
+               .most_shared_bytes = most_shared_bytes()},
         copies_(copies),
-        has_flash_(flash_is_compiled()),
         optimizer_launches_(optimizer_launches) {}
 
   void* gpu_stream() const override { return queue_.stream; }
@@ -22,11 +35,16 @@ class CudaKernels final : public Kernels {
     queue_.scratch = attention_memory_.take(DType::byte, 1, scratch_bytes);
   }
 
+  void use_tf32(bool allowed) override { products_.use_tf32(allowed); }
+
   void copy(const Tensor& to, const Tensor& from) override {
     expect(to.bytes() == from.bytes(), "a copy's two sides differ in size");
     if (to.bytes() > 0) check(cudaMemcpyAsync(to.data, from.data, to.bytes(), copies_, queue_.stream), "a copy");
   }
-  void zero(const Tensor& tensor) override { cuda::zero(queue_, tensor); }
+  void zero(const Tensor& tensor) override { cuda::fill(queue_, tensor, 0); }
+  void set_byte(uint8_t* to, uint8_t value) override {
+    cuda::fill(queue_, Tensor::dense(to, DType::byte, 1, 1), value);
+  }
   void convert(const Tensor& to, const Tensor& from) override { cuda::convert(queue_, to, from); }
 
   void matmul(const Tensor& out, const Tensor& a, const Tensor& b, const Product& product) override {
@@ -79,17 +97,18 @@ class CudaKernels final : public Kernels {
   }
 
   void attend(const Tensor& out, const Tensor& log_sums, const Tensor& qkv, const Attention& attention) override {
-    if (has_flash_ && flash_takes(attention, {qkv, out})) return flash_forward(queue_, out, log_sums, qkv, attention);
+    if (flash_takes(attention, {qkv, out})) return flash_forward(queue_, out, log_sums, qkv, attention);
     BlockedAttention{queue_, products_, attention_memory_, qkv, attention}.forward(out, log_sums);
   }
   void attend_backward(const Tensor& qkv_gradient, const Tensor& out_gradient, const Tensor& out,
                        const Tensor& log_sums, const Tensor& qkv, const Attention& attention) override {
     Carver memory = attention_memory_;
+    if (flash_takes(attention, {qkv, qkv_gradient, out_gradient, out})) {
+      const Tensor terms = memory.take(DType::byte, log_sums.elements(), query_term_bytes);
+      return flash_backward(queue_, qkv_gradient, out_gradient, out, log_sums, terms, qkv, attention);
+    }
     const Tensor row_terms = memory.take(DType::fp32, log_sums.rows, log_sums.columns);
     find_row_terms(queue_, row_terms, out_gradient, out);
-    if (has_flash_ && flash_takes(attention, {qkv, qkv_gradient, out_gradient})) {
-      return flash_backward(queue_, qkv_gradient, out_gradient, log_sums, row_terms, qkv, attention);
-    }
     BlockedAttention{queue_, products_, memory, qkv, attention}.backward(qkv_gradient, out_gradient, log_sums,
                                                                          row_terms);
   }
@@ -116,10 +135,19 @@ class CudaKernels final : public Kernels {
   }
 
  private:
+  // The first tensor is qkv.
+  bool flash_takes(const Attention& attention, std::initializer_list<Tensor> tensors) const {
+    const Tensor& qkv = *tensors.begin();
+    return flash_obstacle(qkv.type, attention.head_size(qkv), queue_.architecture).empty() && attention.scale > 0 &&
+           std::ranges::all_of(tensors, [&](const Tensor& tensor) {
+             return tensor.type == qkv.type && tensor.stride <= INT32_MAX &&
+                    (reinterpret_cast<uintptr_t>(tensor.data) | (tensor.stride * size_of(tensor.type))) % 16 == 0;
+           });
+  }
+
   DeviceMemory partial_sums_;  // the comm stream sums too, and has no workspace
   Queue queue_;
   cudaMemcpyKind copies_;
-  bool has_flash_;
   Carver attention_memory_;
   Products products_;
   int64_t& optimizer_launches_;

@@ -22,8 +22,12 @@ Gpu describe(int index) {
   check(cudaGetDeviceProperties(&properties, index), "asking for a GPU's properties");
   std::string uuid;
   for (const char byte : properties.uuid.bytes) uuid += fmt::format("{:02x}", static_cast<uint8_t>(byte));
-  return {index, properties.name, uuid, 10 * properties.major + properties.minor,
-          static_cast<int64_t>(properties.totalGlobalMem)};
+  return {index,
+          properties.name,
+          uuid,
+          10 * properties.major + properties.minor,
+          static_cast<int64_t>(properties.totalGlobalMem),
+          fmt::format("{:04x}:{:02x}:{:02x}.0", properties.pciDomainID, properties.pciBusID, properties.pciDeviceID)};
 }
 
 class Module final : public CudaModule {

@@ -3,18 +3,17 @@
 #include <nccl.h>
 
 #include <algorithm>
-#include <atomic>
 #include <condition_variable>
 #include <thread>
 
 #include "runtime/cuda/calls.h"
+#include "runtime/cuda/deadline.h"
 #include "runtime/error.h"
 
 namespace shardwise::cuda {
 namespace {
 
 using namespace std::chrono_literals;
-using Clock = std::chrono::steady_clock;
 
 void check_nccl(ncclResult_t result, const char* doing) {
   if (result == ncclSuccess) return;
@@ -34,7 +33,15 @@ ncclUniqueId shared_id(Communicator& ranks) {
 // Everything travels as bytes: NCCL adds nothing up, so no order of its own can reach a result.
 class NcclCommunicator final : public Communicator {
  public:
-  NcclCommunicator(Communicator& ranks, const Connection& connection) : ranks_(ranks), connection_(connection) {
+  NcclCommunicator(Communicator& ranks, const Connection& connection)
+      : ranks_(ranks),
+        connection_(connection),
+        deadline_(
+            ranks.rank(), connection.patience,
+            fmt::format("NCCL has not connected the ranks in {:g} s (stall_timeout). It may have picked the wrong "
+                        "network interface.\nName the right one in NCCL_SOCKET_IFNAME. NCCL_DEBUG=INFO shows what "
+                        "NCCL tries.",
+                        connection.patience.count())) {
     check_nccl(ncclCommInitRank(&nccl_, ranks.ranks(), shared_id(ranks), ranks.rank()), "joining the ranks");
     watchdog_ = std::jthread([this](const std::stop_token& stop) { watch(stop); });
   }
@@ -42,8 +49,9 @@ class NcclCommunicator final : public Communicator {
   NcclCommunicator& operator=(const NcclCommunicator&) = delete;
   ~NcclCommunicator() override {
     watchdog_ = {};
-    // After a failure the peers may never come, and only an abort does not wait for them.
-    if (!aborted_) std::uncaught_exceptions() > 0 ? ncclCommAbort(nccl_) : ncclCommDestroy(nccl_);
+    cudaStreamSynchronize(connection_.stream);  // here, where the deadline still holds
+    // After a failure the peers may never come, and even ncclCommAbort can hang. The process is about to end anyway.
+    if (std::uncaught_exceptions() == 0) ncclCommDestroy(nccl_);
   }
 
   int rank() const override { return ranks_.rank(); }
@@ -82,64 +90,45 @@ class NcclCommunicator final : public Communicator {
     check(cudaMemsetAsync(both.data, 0, both.bytes(), connection_.stream), "clearing memory");
     all_gather(both.row_range(0, ranks()), both.row_range(rank(), 1));
     all_to_all(both.row_range(ranks(), ranks()), both.row_range(0, ranks()));
-    const cudaError_t status = cudaStreamSynchronize(connection_.stream);
-    connection_.failure.rethrow();
-    check(status, "the first collectives");
+    check(cudaStreamSynchronize(connection_.stream), "the first collectives");
+    deadline_.set_message(
+        fmt::format("a collective has not finished in {:g} s (stall_timeout), so another rank or a link has stalled.",
+                    connection_.patience.count()));
   }
 
  private:
   template <class Calls>
   void call(int64_t bytes_to_each, const Calls& calls) {
     const std::lock_guard lock(calling_);
-    connection_.failure.rethrow();
-    last_sign_of_life_ = Clock::now();
-    try {
-      calls();
-    } catch (const std::exception&) {
-      connection_.failure.rethrow();  // the watchdog's reason for ending the call
-      throw;
-    }
+    deadline_.restart();
+    calls();
     count_collective((ranks() - 1) * bytes_to_each);
   }
 
-  // NCCL has no timeout, and the launching thread may be stuck in any call, so another thread keeps the time.
+  // Puts the deadline off while no collective is outstanding. A fault of the GPU is the launching thread's to report.
   void watch(const std::stop_token& stop) {
     try {
       check(cudaSetDevice(connection_.gpu), "opening the GPU");
       std::mutex mutex;
       std::unique_lock lock(mutex);
       std::condition_variable_any timer;
-      while (!timer.wait_for(lock, stop, 200ms, [&] { return stop.stop_requested(); })) inspect();
-    } catch (const std::exception&) {
-      connection_.failure.set(std::current_exception());
-      // An abort ends NCCL's kernels and calls. It waits for a call that is merely under way, not for a stuck one.
-      const std::unique_lock lock(calling_, 1s);
-      aborted_ = true;
-      ncclCommAbort(nccl_);
+      while (!timer.wait_for(lock, stop, 200ms, [&] { return stop.stop_requested(); })) {
+        ncclResult_t state = ncclSuccess;
+        check_nccl(ncclCommGetAsyncError(nccl_, &state), "asking for errors");
+        check_nccl(state, "a collective");
+        const std::unique_lock between_calls(calling_, std::try_to_lock);
+        if (between_calls && cudaStreamQuery(connection_.stream) == cudaSuccess) deadline_.restart();
+      }
+    } catch (const std::exception& error) {
+      exit_with_error(rank(), error.what());
     }
-  }
-
-  void inspect() {
-    ncclResult_t state = ncclSuccess;
-    check_nccl(ncclCommGetAsyncError(nccl_, &state), "asking for errors");
-    check_nccl(state, "a collective");
-    if (const std::unique_lock lock(calling_, std::try_to_lock); lock) {
-      const cudaError_t status = cudaStreamQuery(connection_.stream);
-      if (status == cudaSuccess) last_sign_of_life_ = Clock::now();
-      if (status != cudaErrorNotReady) check(status, "work on the GPU");
-    }
-    if (Clock::now() - last_sign_of_life_.load() < connection_.patience) return;
-    throw std::runtime_error(
-        fmt::format("a collective has not finished in {:g} s (stall_timeout), so another rank or a link has stalled.",
-                    connection_.patience.count()));
   }
 
   Communicator& ranks_;
   Connection connection_;
+  Deadline deadline_;
   ncclComm_t nccl_ = nullptr;
-  std::timed_mutex calling_;
-  std::atomic<Clock::time_point> last_sign_of_life_ = Clock::now();  // a launch, or a stream with nothing to do
-  bool aborted_ = false;
+  std::mutex calling_;
   std::jthread watchdog_;
 };
 

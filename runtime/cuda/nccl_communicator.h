@@ -7,18 +7,18 @@
 #include <memory>
 
 #include "runtime/communicator.h"
-#include "runtime/cuda/failure.h"
 
 namespace shardwise::cuda {
 
 struct Connection {
   int gpu;
   cudaStream_t stream;
-  Failure& failure;  // gets a missed deadline, or what NCCL's own threads report
   std::chrono::duration<double> patience;
 };
 
 // Every rank calls it. When it returns, NCCL has taken the memory that it takes at first use.
+// A missed deadline, or a failure that NCCL's own threads report, ends the process: NCCL cannot be aborted safely while
+// another thread may be inside it.
 std::unique_ptr<Communicator> make_nccl_communicator(Communicator& ranks, const Connection& connection);
 
 }  // namespace shardwise::cuda

@@ -12,10 +12,16 @@ namespace {
 
 // Rows of any length give ever new shapes.
 constexpr size_t most_recipes = 1 << 14;
+// The heuristic may offer an algorithm that the multiplication itself then refuses.
+constexpr int most_algorithms = 4;
 
 void check(cublasStatus_t status, const char* doing) {
   if (status == CUBLAS_STATUS_SUCCESS) return;
   throw std::runtime_error(fmt::format("{} failed in cuBLASLt: {}", doing, cublasLtGetStatusString(status)));
+}
+
+bool is_refusal(cublasStatus_t status) {
+  return status == CUBLAS_STATUS_NOT_SUPPORTED || status == CUBLAS_STATUS_ARCH_MISMATCH;
 }
 
 template <class Value>
@@ -74,7 +80,8 @@ bool Products::attempt(const Queue& queue, const Tensor& out, const Tensor& a, c
               static_cast<int32_t>(batches.count),
               product.transpose_a,
               product.transpose_b,
-              static_cast<bool>(product.bias)};
+              static_cast<bool>(product.bias),
+              tf32_ && a.type == DType::fp32};
   // The library adds a matrix that is laid out like the output: the residual, or the output itself.
   const Tensor& added = product.residual ? product.residual : out;
   shape.operands[0].alignment = std::min(shape.operands[0].alignment, alignment_of(added));
@@ -83,28 +90,33 @@ bool Products::attempt(const Queue& queue, const Tensor& out, const Tensor& a, c
     if (recipes_.size() == most_recipes) recipes_.clear();
     found = recipes_.emplace(shape, choose(shape, product.bias.data)).first;
   }
-  std::optional<Recipe>& recipe = found->second;
-  if (!recipe) return false;
+  Recipe& recipe = found->second;
 
-  if (product.bias) set(recipe->operation, CUBLASLT_MATMUL_DESC_BIAS_POINTER, product.bias.data);
+  if (product.bias) set(recipe.operation, CUBLASLT_MATMUL_DESC_BIAS_POINTER, product.bias.data);
   const float one = 1;
   const float kept = product.accumulate || product.residual ? 1 : 0;
-  auto& [out_layout, a_layout, b_layout] = recipe->layouts;
-  check(cublasLtMatmul(handle_.get(), &recipe->operation, &one, b.data, &b_layout, a.data, &a_layout, &kept, added.data,
-                       &out_layout, out.data, &out_layout, &recipe->algorithm, queue.scratch.data, scratch_bytes,
-                       queue.stream),
-        "a product");
-  return true;
+  auto& [out_layout, a_layout, b_layout] = recipe.layouts;
+  for (; !recipe.algorithms.empty(); recipe.algorithms.erase(recipe.algorithms.begin())) {
+    const cublasStatus_t status = cublasLtMatmul(
+        handle_.get(), &recipe.operation, &one, b.data, &b_layout, a.data, &a_layout, &kept, added.data, &out_layout,
+        out.data, &out_layout, recipe.algorithms.data(), queue.scratch.data, scratch_bytes, queue.stream);
+    if (is_refusal(status)) continue;
+    check(status, "a product");
+    return true;
+  }
+  return false;
 }
 
-std::optional<Products::Recipe> Products::choose(const Shape& shape, const void* bias) {
+Products::Recipe Products::choose(const Shape& shape, const void* bias) {
   if (!handle_) {
     cublasLtHandle_t handle = nullptr;
     check(cublasLtCreate(&handle), "starting up");
     handle_.reset(handle);
   }
   Recipe recipe{};
-  check(cublasLtMatmulDescInit(&recipe.operation, CUBLAS_COMPUTE_32F, CUDA_R_32F), "describing a product");
+  check(cublasLtMatmulDescInit(&recipe.operation, shape.tf32 ? CUBLAS_COMPUTE_32F_FAST_TF32 : CUBLAS_COMPUTE_32F,
+                               CUDA_R_32F),
+        "describing a product");
   set<int32_t>(recipe.operation, CUBLASLT_MATMUL_DESC_TRANSA, shape.transpose_b ? CUBLAS_OP_T : CUBLAS_OP_N);
   set<int32_t>(recipe.operation, CUBLASLT_MATMUL_DESC_TRANSB, shape.transpose_a ? CUBLAS_OP_T : CUBLAS_OP_N);
   if (shape.bias) {
@@ -132,14 +144,16 @@ std::optional<Products::Recipe> Products::choose(const Shape& shape, const void*
   set(preference, CUBLASLT_MATMUL_PREF_MIN_ALIGNMENT_D_BYTES, out.alignment);
 
   auto& [out_layout, a_layout, b_layout] = recipe.layouts;
-  cublasLtMatmulHeuristicResult_t best{};
+  std::array<cublasLtMatmulHeuristicResult_t, most_algorithms> offers{};
   int found = 0;
-  const cublasStatus_t status = cublasLtMatmulAlgoGetHeuristic(handle_.get(), &recipe.operation, &b_layout, &a_layout,
-                                                               &out_layout, &out_layout, &preference, 1, &best, &found);
-  if (status == CUBLAS_STATUS_NOT_SUPPORTED) return std::nullopt;
+  const cublasStatus_t status =
+      cublasLtMatmulAlgoGetHeuristic(handle_.get(), &recipe.operation, &b_layout, &a_layout, &out_layout, &out_layout,
+                                     &preference, most_algorithms, offers.data(), &found);
+  if (is_refusal(status)) return recipe;
   check(status, "choosing an algorithm");
-  if (found == 0) return std::nullopt;
-  recipe.algorithm = best.algo;
+  for (const cublasLtMatmulHeuristicResult_t& offer : std::span(offers).first(found)) {
+    if (offer.state == CUBLAS_STATUS_SUCCESS) recipe.algorithms.push_back(offer.algo);
+  }
   return recipe;
 }
 

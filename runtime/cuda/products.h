@@ -1,4 +1,4 @@
-// Matrix products through cuBLASLt, summed in fp32, with the algorithm of each shape chosen once.
+// Matrix products through cuBLASLt, summed in fp32, with the algorithms of each shape looked up once.
 #pragma once
 
 #include <cublasLt.h>
@@ -7,7 +7,7 @@
 #include <compare>
 #include <cstdint>
 #include <map>
-#include <optional>
+#include <vector>
 
 #include "runtime/cuda/calls.h"
 #include "runtime/cuda/kernels/kernels.h"
@@ -24,6 +24,7 @@ struct Batches {
 
 class Products {
  public:
+  void use_tf32(bool allowed) { tf32_ = allowed; }
   void multiply(const Queue& queue, const Tensor& out, const Tensor& a, const Tensor& b, const Product& product,
                 const Batches& batches = {});
 
@@ -38,22 +39,23 @@ class Products {
   struct Shape {
     std::array<Operand, 3> operands;  // out, a, b
     int32_t batches;
-    bool transpose_a, transpose_b, bias;
+    bool transpose_a, transpose_b, bias, tf32;
     auto operator<=>(const Shape&) const = default;
   };
   struct Recipe {
     cublasLtMatmulDescOpaque_t operation;
     std::array<cublasLtMatrixLayoutOpaque_t, 3> layouts;
-    cublasLtMatmulAlgo_t algorithm;
+    std::vector<cublasLtMatmulAlgo_t> algorithms;  // the best first; one that is refused is dropped
   };
 
   // False if cuBLASLt has no algorithm for it.
   bool attempt(const Queue& queue, const Tensor& out, const Tensor& a, const Tensor& b, const Product& product,
                const Batches& batches);
-  std::optional<Recipe> choose(const Shape& shape, const void* bias);
+  Recipe choose(const Shape& shape, const void* bias);
 
   Owned<cublasLtHandle_t, cublasLtDestroy> handle_;  // made at the first product, since most streams have none
-  std::map<Shape, std::optional<Recipe>> recipes_;
+  std::map<Shape, Recipe> recipes_;
+  bool tf32_ = false;
 };
 
 }  // namespace shardwise::cuda

@@ -4,6 +4,7 @@
 #include <algorithm>
 #include <cstdint>
 
+#include "runtime/cuda/flash_limits.h"
 #include "runtime/kernels.h"
 
 namespace shardwise::cuda {
@@ -42,9 +43,9 @@ struct AttentionBlocks {
   Tensor k_sums, v_sums;                                      // [length, heads * head size]
 };
 
-// The scratch, then one number per token and head for attention's backward, then the blocks.
+// The scratch, then what attention's backward notes for each token and head, then the blocks.
 inline int64_t workspace_bytes(const KernelNeeds& needs) {
-  return scratch_bytes + round_up(needs.tokens * needs.heads * size_of(DType::fp32), alignment_bytes) +
+  return scratch_bytes + round_up(needs.tokens * needs.heads * query_term_bytes, alignment_bytes) +
          AttentionBlocks::most_bytes(needs.type, needs.longest_row, needs.heads, needs.head_size);
 }
 

@@ -153,10 +153,12 @@ class MpiCommunicator final : public Communicator {
 // The variable by which a launcher says that it started several tasks, if any does.
 std::string task_count_variable() {
   if (!environment("OMPI_COMM_WORLD_SIZE").empty()) return "";  // mpirun inside a Slurm step has its own count
+  const auto several = [](const char* name) { return !environment(name).empty() && environment(name) != "1"; };
   for (const char* name : {"SLURM_STEP_NUM_TASKS", "PMI_SIZE"}) {
-    if (!environment(name).empty() && environment(name) != "1") return name;
+    if (several(name)) return name;
   }
-  return "";
+  // torchrun, accelerate and deepspeed set both. A cluster may set WORLD_SIZE alone, for a whole container.
+  return several("WORLD_SIZE") && !environment("LOCAL_RANK").empty() ? "WORLD_SIZE" : "";
 }
 
 }  // namespace
@@ -170,8 +172,8 @@ std::unique_ptr<Communicator> join_ranks() {
   if (communicator->ranks() == 1 && !variable.empty()) {
     refuse(
         "the launcher started {} tasks ({}), but MPI sees one, so each would train alone.\n"
-        "Start them with `srun --mpi=pmix`, or with Open MPI's `mpirun`.",
-        environment(variable.c_str()), variable);
+        "Start them with `srun --mpi=pmix`, or with Open MPI's `mpirun`{}.",
+        environment(variable.c_str()), variable, variable == "WORLD_SIZE" ? ", in place of torchrun or deepspeed" : "");
   }
   return communicator;
 }

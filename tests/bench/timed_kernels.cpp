@@ -31,19 +31,24 @@ double attention_flops(const Attention& attention, const Tensor& out) {
   return flops;
 }
 
+// Runs a kernel, and books its time under its kind.
+using Timer = std::function<void(const char* kind, Spent spent, const std::function<void()>& kernel)>;
+
 class TimedKernels final : public Kernels {
  public:
-  TimedKernels(Kernels& kernels, Ledger& ledger, int64_t vocabulary)
-      : kernels_(kernels), ledger_(ledger), vocabulary_(vocabulary) {}
-
-  double seconds() const { return seconds_; }
+  TimedKernels(Kernels& kernels, Timer timer, int64_t vocabulary)
+      : kernels_(kernels), timer_(std::move(timer)), vocabulary_(round_up(vocabulary, 64)) {}
 
   void use_workspace(const Tensor& workspace) override { kernels_.use_workspace(workspace); }
+  void use_tf32(bool allowed) override { kernels_.use_tf32(allowed); }
 
   void copy(const Tensor& to, const Tensor& from) override {
     time("copies", moving({to, from}), &Kernels::copy, to, from);
   }
-  void zero(const Tensor& tensor) override { time("clearing gradients", moving({tensor}), &Kernels::zero, tensor); }
+  void set_byte(uint8_t* to, uint8_t value) override { kernels_.set_byte(to, value); }
+  void zero(const Tensor& tensor) override {
+    if (tensor.elements() > 0) time("clearing gradients", moving({tensor}), &Kernels::zero, tensor);
+  }
   void convert(const Tensor& to, const Tensor& from) override {
     time("copies", moving({to, from}), &Kernels::convert, to, from);
   }
@@ -51,7 +56,7 @@ class TimedKernels final : public Kernels {
   void matmul(const Tensor& out, const Tensor& a, const Tensor& b, const Product& product) override {
     const int64_t depth = product.transpose_a ? a.rows : a.columns;
     const bool of_head = out.rows == vocabulary_ || out.columns == vocabulary_ || depth == vocabulary_;
-    const char* of_block = product.accumulate ? "products: weight gradients" : "products: outputs and input gradients";
+    const char* of_block = product.transpose_a ? "products: weight gradients" : "products: outputs and input gradients";
     time(of_head ? "products: the head" : of_block,
          moving({out, a, b, product.accumulate ? out : product.residual},
                 2 * static_cast<double>(out.elements() * depth)),
@@ -142,31 +147,23 @@ class TimedKernels final : public Kernels {
  private:
   template <class Kernel, class... Arguments>
   void time(const char* kind, Spent spent, Kernel kernel, const Arguments&... arguments) {
-    const double start = thread_seconds();
-    (kernels_.*kernel)(arguments...);
-    seconds_ += spent.seconds = thread_seconds() - start;
-    ledger_.add(kind, spent);
+    timer_(kind, spent, [&] { (kernels_.*kernel)(arguments...); });
   }
 
   Kernels& kernels_;
-  Ledger& ledger_;
-  int64_t vocabulary_;
-  double seconds_ = 0;
+  Timer timer_;
+  int64_t vocabulary_;  // as the head pads it
 };
 
-class TimedDevice final : public Device {
+// Passes everything on but launch().
+class TimedDevice : public Device {
  public:
-  TimedDevice(Ledger& ledger, int64_t vocabulary) : ledger_(ledger), vocabulary_(vocabulary) {}
+  TimedDevice(std::unique_ptr<Device> device, Ledger& ledger, int64_t vocabulary)
+      : device_(std::move(device)), ledger_(ledger), vocabulary_(vocabulary) {}
 
-  void launch(Stream stream, std::function<void(Kernels&)> work) override {
-    device_->launch(stream, [this, stream, work = std::move(work)](Kernels& kernels) {
-      TimedKernels timed(kernels, ledger_, vocabulary_);
-      const double start = thread_seconds();
-      work(timed);
-      if (stream == Stream::comm) ledger_.add("collectives", {thread_seconds() - start - timed.seconds()});
-    });
+  void launch_on_host(Stream stream, std::function<void(Kernels&)> work) override {
+    device_->launch_on_host(stream, std::move(work));
   }
-
   Arena allocate(Space space, int64_t bytes) override { return device_->allocate(space, bytes); }
   void record(Stream stream, int event) override { device_->record(stream, event); }
   void wait(Stream stream, int event) override { device_->wait(stream, event); }
@@ -176,10 +173,65 @@ class TimedDevice final : public Device {
   std::vector<double> take_stamps() override { return device_->take_stamps(); }
   int64_t optimizer_launches() const override { return device_->optimizer_launches(); }
 
- private:
+ protected:
+  std::unique_ptr<Device> device_;
   Ledger& ledger_;
   int64_t vocabulary_;
-  std::unique_ptr<Device> device_ = make_cpu_device(1);
+};
+
+class TimedCpu final : public TimedDevice {
+ public:
+  using TimedDevice::TimedDevice;
+
+  void launch(Stream stream, std::function<void(Kernels&)> work) override {
+    device_->launch(stream, [this, stream, work = std::move(work)](Kernels& kernels) {
+      double in_kernels = 0;
+      const auto timer = [&](const char* kind, Spent spent, const std::function<void()>& kernel) {
+        const double start = thread_seconds();
+        kernel();
+        in_kernels += spent.seconds = thread_seconds() - start;
+        ledger_.add(kind, spent);
+      };
+      TimedKernels timed(kernels, timer, vocabulary_);
+      const double start = thread_seconds();
+      work(timed);
+      if (stream == Stream::comm) ledger_.add("collectives", {thread_seconds() - start - in_kernels});
+    });
+  }
+};
+
+// A GPU runs the work of a launch at once, on the launching thread, so that can stamp the time around each kernel.
+class TimedGpu final : public TimedDevice {
+ public:
+  using TimedDevice::synchronize;
+  using TimedDevice::TimedDevice;
+
+  void launch(Stream stream, std::function<void(Kernels&)> work) override {
+    if (stream != Stream::compute) return device_->launch(stream, std::move(work));
+    const auto timer = [&](const char* kind, Spent spent, const std::function<void()>& kernel) {
+      stamp(stream);
+      kernel();
+      stamp(stream);
+      stamped_.emplace_back(kind, spent);
+    };
+    device_->launch(stream, [&](Kernels& kernels) {
+      TimedKernels timed(kernels, timer, vocabulary_);
+      work(timed);
+    });
+  }
+
+  void synchronize() override {
+    const std::vector<double> stamps = take_stamps();
+    for (size_t index = 0; index < stamped_.size(); ++index) {
+      auto& [kind, spent] = stamped_[index];
+      spent.seconds = stamps[2 * index + 1] - stamps[2 * index];
+      ledger_.add(kind, spent);
+    }
+    stamped_.clear();
+  }
+
+ private:
+  std::vector<std::pair<const char*, Spent>> stamped_;
 };
 
 }  // namespace
@@ -196,7 +248,11 @@ std::map<std::string, Spent> Ledger::take() {
 }
 
 std::unique_ptr<Device> make_timed_device(Ledger& ledger, int64_t vocabulary) {
-  return std::make_unique<TimedDevice>(ledger, vocabulary);
+  return std::make_unique<TimedCpu>(make_cpu_device(1), ledger, vocabulary);
+}
+
+std::unique_ptr<Device> make_timed_gpu(std::unique_ptr<Device> gpu, Ledger& ledger, int64_t vocabulary) {
+  return std::make_unique<TimedGpu>(std::move(gpu), ledger, vocabulary);
 }
 
 }  // namespace shardwise

@@ -1,4 +1,4 @@
-// A CPU device that notes, for each kind of kernel, the processor time that it took and the least work that it needs.
+// Devices that note, for each kind of kernel, the time that it took and the least work that it needs.
 #pragma once
 
 #include <map>
@@ -26,8 +26,11 @@ class Ledger {
   std::map<std::string, Spent> kinds_;
 };
 
-// It has one thread a stream, whose own clock leaves out the time in which another had the core. Products with a side
-// of `vocabulary` are the head's.
+// A CPU with one thread a stream, whose own clock leaves out the time in which another had the core. Products with a
+// side of `vocabulary` are the head's.
 std::unique_ptr<Device> make_timed_device(Ledger& ledger, int64_t vocabulary);
+
+// Times a GPU's compute stream with events. The ledger gets the times when the device is synchronized.
+std::unique_ptr<Device> make_timed_gpu(std::unique_ptr<Device> gpu, Ledger& ledger, int64_t vocabulary);
 
 }  // namespace shardwise

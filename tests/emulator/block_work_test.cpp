@@ -84,13 +84,13 @@ void check_block(const char* name, const Model& model, const std::array<Work, 2>
 }  // namespace
 
 TEST_CASE("a block's launches and bytes", "[work]") {
-  // Two norms and the activation join the least. In backward those are the activation, two more for attention, three
+  // Two norms and the activation join the least. In backward those are the activation, one more for attention, three
   // for each norm and two for each bias.
   check_block(
       "GPT-2",
       make_gpt2(
           {.vocabulary = 8, .context = 64, .width = width, .inner_width = 4 * width, .blocks = 1, .heads = heads}),
-      least_work(3 * width, 4 * width, 4 * width), {5 + 3, 9 + 1 + 2 + 2 * 3 + 4 * 2});
+      least_work(3 * width, 4 * width, 4 * width), {5 + 3, 9 + 1 + 1 + 2 * 3 + 4 * 2});
   // It has rope, and no biases.
   const LlamaConfig llama{.vocabulary = 8,
                           .width = width,
@@ -100,7 +100,7 @@ TEST_CASE("a block's launches and bytes", "[work]") {
                           .head_size = 64,
                           .windows = {0},
                           .frequencies = std::vector(32, 1.0F)};
-  check_block("Llama", make_llama(llama), least_work(width + 128, 1024, 512), {5 + 4, 9 + 2 + 2 + 2 * 3});
+  check_block("Llama", make_llama(llama), least_work(width + 128, 1024, 512), {5 + 4, 9 + 2 + 1 + 2 * 3});
 }
 
 }  // namespace shardwise

@@ -2,6 +2,8 @@
 // them, so the rules are checked here.
 #include <cublasLt.h>
 
+#include <algorithm>
+#include <bit>
 #include <vector>
 
 #include "emulator/faults.h"
@@ -59,7 +61,10 @@ struct Problem {
   Problem(cublasLtMatmulDesc_t operation, const std::array<cublasLtMatrixLayout_t, 4>& layouts)
       : a(layouts[0]), b(layouts[1]), c(layouts[2]), d(layouts[3]) {
     const auto get = cublasLtMatmulDescGetAttribute;
-    require(attribute<int32_t>(get, operation, CUBLASLT_MATMUL_DESC_COMPUTE_TYPE) == CUBLAS_COMPUTE_32F &&
+    const auto compute_type = attribute<int32_t>(get, operation, CUBLASLT_MATMUL_DESC_COMPUTE_TYPE);
+    tf32 = compute_type == CUBLAS_COMPUTE_32F_FAST_TF32;
+    require(!tf32 || (a.type == DType::fp32 && capability() >= 80), "TF32 needs fp32 matrices and sm_80");
+    require((tf32 || compute_type == CUBLAS_COMPUTE_32F) &&
                 attribute<int32_t>(get, operation, CUBLASLT_MATMUL_DESC_SCALE_TYPE) == CUDA_R_32F,
             "a product is not computed and scaled in fp32");
     transpose_a = attribute<int32_t>(get, operation, CUBLASLT_MATMUL_DESC_TRANSA) != CUBLAS_OP_N;
@@ -81,7 +86,7 @@ struct Problem {
 
   // What an algorithm is valid for.
   uint64_t signature() const {
-    uint64_t hash = (transpose_a ? 4 : 0) + (transpose_b ? 2 : 0) + (bias != nullptr ? 1 : 0);
+    uint64_t hash = (tf32 ? 8 : 0) + (transpose_a ? 4 : 0) + (transpose_b ? 2 : 0) + (bias != nullptr ? 1 : 0);
     for (const Layout* m : {&a, &b, &c, &d}) {
       for (const int64_t value : {static_cast<int64_t>(m->type), m->rows, m->columns, m->leading, m->batches}) {
         hash = hash * 1'000'003 + value;
@@ -91,7 +96,7 @@ struct Problem {
   }
 
   Layout a, b, c, d;
-  bool transpose_a, transpose_b;
+  bool transpose_a, transpose_b, tf32;
   int64_t depth;
   void* bias = nullptr;
 };
@@ -100,6 +105,7 @@ struct Problem {
 constexpr int signature_word = 0;
 constexpr int workspace_word = 1;
 constexpr int first_alignment_word = 2;
+constexpr int refused_word = 6;
 
 void touch_rows(const Operation& operation, Use use, const Tensor& tensor) {
   count_bytes(tensor.bytes());
@@ -126,8 +132,13 @@ std::vector<float> read(const Operation& operation, const Tensor& tensor, bool t
 void multiply(const Operation& operation, const Problem& p, const std::array<const void*, 4>& data, int64_t batch,
               float alpha, float beta) {
   const int64_t m = p.d.rows;
-  const std::vector<float> a = read(operation, p.a.matrix(data[0], batch), p.transpose_a);
-  const std::vector<float> b = read(operation, p.b.matrix(data[1], batch), p.transpose_b);
+  std::vector<float> a = read(operation, p.a.matrix(data[0], batch), p.transpose_a);
+  std::vector<float> b = read(operation, p.b.matrix(data[1], batch), p.transpose_b);
+  const auto cut_to_tf32 = [](float value) { return std::bit_cast<float>(std::bit_cast<uint32_t>(value) >> 13 << 13); };
+  if (p.tf32) {
+    for (std::vector<float>* factor : {&a, &b}) std::ranges::transform(*factor, factor->begin(), cut_to_tf32);
+  }
+  const int64_t depth = has_defect("split") ? std::min<int64_t>(p.depth, 4096) : p.depth;
   const auto c = beta != 0 ? read(operation, p.c.matrix(data[2], batch), false) : std::vector<float>(m * p.d.columns);
   const auto bias =
       p.bias != nullptr ? read(operation, Tensor::dense(p.bias, p.d.type, 1, m), false) : std::vector<float>(m);
@@ -136,7 +147,7 @@ void multiply(const Operation& operation, const Problem& p, const std::array<con
   std::vector<float> sums(m);
   for (int64_t j = 0; j < p.d.columns; ++j) {
     std::ranges::fill(sums, 0);
-    for (int64_t k = 0; k < p.depth; ++k) {
+    for (int64_t k = 0; k < depth; ++k) {
       const float factor = b[j * p.depth + k];
       for (int64_t i = 0; i < m; ++i) sums[i] += a[k * m + i] * factor;
     }
@@ -191,6 +202,11 @@ cublasStatus_t cublasLtMatmulAlgoGetHeuristic(cublasLtHandle_t handle, cublasLtM
                             CUBLASLT_MATMUL_PREF_MIN_ALIGNMENT_C_BYTES, CUBLASLT_MATMUL_PREF_MIN_ALIGNMENT_D_BYTES}) {
       *words++ = attribute<uint32_t>(get, preference, name);
     }
+    // It may also offer what the product itself refuses: here the first offer for some shapes, and all for a few.
+    if (wanted > 1) results[(*found)++] = results[0];
+    const bool refuses_all = oddity == 2 && problem.d.columns % 2 == 1;
+    results[0].algo.data[refused_word] = refuses_all || problem.depth % 3 == 0 ? 1 : 0;
+    if (wanted > 1) results[1].algo.data[refused_word] = refuses_all ? 1 : 0;
   });
   return succeeded && !supported ? CUBLAS_STATUS_NOT_SUPPORTED : status_of(succeeded);
 }
@@ -201,6 +217,7 @@ cublasStatus_t cublasLtMatmul(cublasLtHandle_t /*handle*/, cublasLtMatmulDesc_t 
                               cublasLtMatrixLayout_t c_layout, void* d, cublasLtMatrixLayout_t d_layout,
                               const cublasLtMatmulAlgo_t* algorithm, void* workspace, size_t workspace_bytes,
                               cudaStream_t stream) {
+  if (algorithm != nullptr && algorithm->data[refused_word] != 0) return CUBLAS_STATUS_NOT_SUPPORTED;
   return status_of(attempt([&] {
     const Problem problem(description, {a_layout, b_layout, c_layout, d_layout});
     require(algorithm != nullptr && algorithm->data[signature_word] == problem.signature(),
@@ -209,6 +226,7 @@ cublasStatus_t cublasLtMatmul(cublasLtHandle_t /*handle*/, cublasLtMatmulDesc_t 
     require(workspace_bytes >= algorithm->data[workspace_word] && reinterpret_cast<uintptr_t>(workspace) % 256 == 0,
             "a product's workspace is too small or misaligned");
     const Operation operation = enqueue(stream, "a product");
+    count_product(problem.d.rows, problem.d.columns, problem.depth);
     const DeviceAccess access;
     touch(operation, Use::write, Kind::device, workspace, workspace_bytes);
     std::fill_n(static_cast<std::byte*>(workspace), algorithm->data[workspace_word], std::byte{poison});
@@ -220,7 +238,8 @@ cublasStatus_t cublasLtMatmul(cublasLtHandle_t /*handle*/, cublasLtMatmulDesc_t 
         require(address % algorithm->data[first_alignment_word + index] == 0,
                 "a matrix is misaligned for its algorithm");
       }
-      multiply(operation, problem, data, batch, *static_cast<const float*>(alpha) * (is_defective() ? 1.001F : 1),
+      multiply(operation, problem, data, batch,
+               *static_cast<const float*>(alpha) * (has_defect("products") ? 1.001F : 1),
                *static_cast<const float*>(beta));
     }
   }));

@@ -142,6 +142,7 @@ struct FlushingDenormals {
 void run_blocks(const KernelLaunch& launch) {
   check_limits(launch);
   const Operation operation = enqueue(launch.stream, launch.name);
+  count_kernel(launch.name, launch.shared_bytes);
   block.launch = &launch;
   block.threads.resize(size_t{launch.block.x} * launch.block.y * launch.block.z);
   block.stacks.resize(std::max(block.stacks.size(), block.threads.size() * stack_bytes));
@@ -205,7 +206,6 @@ void warp_instruction(unsigned mask, void (*instruction)(const Lanes&), void* op
 }
 
 void start_async_copy(void* to, const void* from) {
-  if (capability() < 80) kernel_fault("cp.async needs sm_80");
   if ((reinterpret_cast<uintptr_t>(to) | reinterpret_cast<uintptr_t>(from)) % sizeof(uint4) != 0) {
     kernel_fault("a misaligned address in cp.async");
   }
@@ -217,6 +217,7 @@ void start_async_copy(void* to, const void* from) {
   note_access(to, sizeof(bytes), Use::write);
   std::memset(to, poison, sizeof(bytes));
   block.running->copies.emplace_back(to, bytes);
+  if (capability() < 80) finish_async_copies();
 }
 
 void finish_async_copies() {

@@ -42,7 +42,7 @@ using Lanes = std::array<void*, 32>;
 // Waits for the warp, and then `instruction` is carried out once for all its lanes.
 void warp_instruction(unsigned mask, void (*instruction)(const Lanes&), void* operands);
 
-// 16 bytes, from null zeros. They arrive when the thread waits for them.
+// 16 bytes, from null zeros. They arrive when the thread waits for them, or on sm_75, which has no cp.async, at once.
 void start_async_copy(void* to, const void* from);
 void finish_async_copies();
 

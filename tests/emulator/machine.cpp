@@ -43,7 +43,7 @@ int64_t most_shared_bytes() {
   return (capability() == 90 || capability() == 100 ? 227 : 99) << 10;
 }
 
-bool is_defective() { return setting("EMULATED_DEFECT", 0) != 0; }
+bool has_defect(std::string_view name) { return environment("EMULATED_DEFECT") == name; }
 
 int& current_gpu() {
   thread_local int gpu = -1;

@@ -3,6 +3,7 @@
 #pragma once
 
 #include <cstdint>
+#include <string_view>
 #include <vector>
 
 namespace shardwise::emulator {
@@ -12,8 +13,12 @@ std::vector<int> visible_gpus();
 int capability();
 int64_t memory_bytes();
 int64_t most_shared_bytes();
-// With EMULATED_DEFECT=1, products are off by a thousandth, as if fp32 ones were made in TF32.
-bool is_defective();
+// Whether EMULATED_DEFECT names this one:
+//   products  are off by a thousandth, as if fp32 ones were made in TF32
+//   split     a product with a long sum loses its last part
+//   driver    is too old for the build's PTX
+//   network   ncclCommInitRank never returns
+bool has_defect(std::string_view name);
 
 // This thread's GPU among the visible ones, or -1.
 int& current_gpu();

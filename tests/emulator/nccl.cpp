@@ -1,8 +1,8 @@
 // NCCL over MPI. Every call waits for its peers, as any may, and first compares what each of them has asked for.
+// There is no ncclCommAbort, which is unsafe on a blocking communicator, so a call of it fails to link.
 #include <mpi.h>
 #include <nccl.h>
 
-#include <atomic>
 #include <cstring>
 #include <set>
 #include <thread>
@@ -12,13 +12,13 @@
 #include "emulator/machine.h"
 #include "emulator/memory.h"
 #include "emulator/streams.h"
+#include "runtime/file.h"
 
 struct ncclComm {  // NOLINT(readability-identifier-naming): nccl.h declares it
   int rank = 0;
   int ranks = 0;
   int gpu = 0;
   MPI_Comm mpi = MPI_COMM_NULL;
-  std::atomic<bool> aborted = false;
 };
 
 namespace shardwise::emulator {
@@ -50,11 +50,8 @@ struct Group {
   std::vector<Pairing> pairings;
 } group;
 
-struct Aborted {};
-
-void await(ncclComm& communicator, std::vector<MPI_Request>& requests) {
+void await(std::vector<MPI_Request>& requests) {
   for (int done = 0, polls = 0; done == 0; ++polls) {
-    if (communicator.aborted) throw Aborted{};
     MPI_Testall(static_cast<int>(requests.size()), requests.data(), &done, MPI_STATUSES_IGNORE);
     if (polls > 8) std::this_thread::sleep_for(std::chrono::microseconds(100));
   }
@@ -68,7 +65,7 @@ std::vector<Value> exchanged(ncclComm& communicator, const std::vector<Value>& v
   std::vector<MPI_Request> requests(1);
   MPI_Ialltoall(values.data(), sizeof(Value), MPI_BYTE, theirs.data(), sizeof(Value), MPI_BYTE, communicator.mpi,
                 requests.data());
-  await(communicator, requests);
+  await(requests);
   return theirs;
 }
 
@@ -101,16 +98,12 @@ void carry_out(ncclComm& communicator, cudaStream_t stream, const std::vector<Pa
     MPI_Isend(own.from, static_cast<int>(own.sent.bytes()), MPI_BYTE, peer, 0, communicator.mpi,
               &requests.emplace_back());
   }
-  await(communicator, requests);
+  await(requests);
 }
 
 template <class Body>
 ncclResult_t call(const Body& body) {
-  try {
-    return attempt(body) ? ncclSuccess : ncclInvalidUsage;
-  } catch (const Aborted&) {
-    return ncclInternalError;
-  }
+  return attempt(body) ? ncclSuccess : ncclInvalidUsage;
 }
 
 Pairing& grouped(ncclComm_t communicator, cudaStream_t stream, int peer) {
@@ -147,6 +140,7 @@ ncclResult_t ncclGetUniqueId(ncclUniqueId* id) {
 }
 
 ncclResult_t ncclCommInitRank(ncclComm_t* result, int ranks, ncclUniqueId id, int rank) {
+  while (has_defect("network")) std::this_thread::sleep_for(std::chrono::seconds(1));
   return call([&] {
     auto& communicator = *(*result = new ncclComm{.gpu = current_gpu()});
     MPI_Comm_dup(MPI_COMM_WORLD, &communicator.mpi);
@@ -158,6 +152,8 @@ ncclResult_t ncclCommInitRank(ncclComm_t* result, int ranks, ncclUniqueId id, in
     }
     cudaDeviceProp properties{};
     cudaGetDeviceProperties(&properties, communicator.gpu);
+    // NCCL compares the GPUs of ranks that it takes to be on one host.
+    properties.uuid.bytes[0] ^= static_cast<char>(std::hash<std::string>()(shardwise::environment("NCCL_HOSTID")));
     std::set<std::string> gpus;
     for (const cudaUUID_t& uuid : exchanged(communicator, std::vector(ranks, properties.uuid))) {
       require(gpus.emplace(uuid.bytes, sizeof(uuid.bytes)).second, "Duplicate GPU detected");
@@ -166,11 +162,6 @@ ncclResult_t ncclCommInitRank(ncclComm_t* result, int ranks, ncclUniqueId id, in
 }
 ncclResult_t ncclCommDestroy(ncclComm_t communicator) {
   delete communicator;
-  return ncclSuccess;
-}
-// The communicator is left, since another thread may be inside a call on it.
-ncclResult_t ncclCommAbort(ncclComm_t communicator) {
-  communicator->aborted = true;
   return ncclSuccess;
 }
 

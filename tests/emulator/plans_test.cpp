@@ -15,6 +15,35 @@ Trial offloaded_trial(int64_t steps) {
   return trial;
 }
 
+void declare_host_accesses(Plan& plan) {
+  for (Op& op : plan.ops) {
+    if (op.stream != Stream::host && !op.on_host) continue;
+    op.call = [declared = op](const Launch& launch) {
+      for (const Region& region : declared.reads)
+        emulator::declare_host_access(launch[region].data, region.bytes(), false);
+      for (const Region& region : declared.writes)
+        emulator::declare_host_access(launch[region].data, region.bytes(), true);
+      declared.call(launch);
+    };
+  }
+}
+
+// The rule that a run breaks without one of its waits, or nothing.
+std::string fault_without(const std::optional<Wait>& wait) {
+  Trial trial = offloaded_trial(3);
+  trial.tamper = [&](Programs& programs, int /*rank*/) {
+    declare_host_accesses(programs.train.plan);
+    if (wait) std::erase(programs.train.waits[wait->consumer], wait->producer);
+  };
+  try {
+    trial.run();
+  } catch (const std::exception& error) {
+    const std::string fault = emulator::take_fault();
+    return fault.empty() ? std::string("another failure: ") + error.what() : fault;
+  }
+  return emulator::take_fault();
+}
+
 }  // namespace
 
 TEST_CASE("a step holds up the launching thread once") {
@@ -27,21 +56,13 @@ TEST_CASE("a step holds up the launching thread once") {
 }
 
 TEST_CASE("a wait removed from a training step is caught") {
-  Trial trial = offloaded_trial(3);
-  const Result intact = trial.run();
+  REQUIRE(fault_without(std::nullopt) == std::string());
+  const Trial trial = offloaded_trial(3);
   const Job job = trial.job();
   const std::vector<Wait> waits = necessary_waits(compile(job).train);
   for (const Wait& wait : waits) {
-    trial.tamper = [&](Programs& programs, int /*rank*/) {
-      std::erase(programs.train.waits[wait.consumer], wait.producer);
-    };
-    bool changed = true;
-    try {
-      changed = !trial.run().same_bits(intact);
-    } catch (const std::exception&) {  // NOLINT(bugprone-empty-catch): it counts as a change
-    }
     INFO(wait.description);
-    CHECK((!emulator::take_fault().empty() || changed));
+    check_mentions(fault_without(wait), {"a race"});
   }
   CHECK(waits.size() > 15);
 }

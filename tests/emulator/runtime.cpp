@@ -45,6 +45,7 @@ int64_t shardwise::emulator::blocking_calls() { return blocking_call_count; }
 cudaError_t cudaGetLastError() { return sticky_status(); }
 const char* cudaGetErrorString(cudaError_t error) {
   if (error == cudaErrorMemoryAllocation) return "out of memory";
+  if (error == cudaErrorUnsupportedPtxVersion) return "the provided PTX was compiled with an unsupported toolchain.";
   if (error == cudaErrorNoDevice) return "no CUDA-capable device is detected";
   return fault_message() != nullptr ? fault_message() : "invalid device ordinal";
 }
@@ -68,6 +69,7 @@ cudaError_t cudaGetDeviceProperties(cudaDeviceProp* properties, int gpu) {
   ::gethostname(host.data(), host.size() - 1);
   const std::array<size_t, 2> uuid{std::hash<std::string>()(host.data()), static_cast<size_t>(number)};
   std::memcpy(properties->uuid.bytes, uuid.data(), sizeof(uuid));
+  properties->pciBusID = number + 1;
   properties->major = capability() / 10;
   properties->minor = capability() % 10;
   properties->totalGlobalMem = memory_bytes();
@@ -77,6 +79,15 @@ cudaError_t cudaSetDevice(int gpu) {
   if (gpu < 0 || gpu >= std::ssize(visible_gpus())) return cudaErrorInvalidDevice;
   current_gpu() = gpu;
   return sticky_status();
+}
+cudaError_t cudaGetDevice(int* gpu) {
+  return call([&] { *gpu = current_gpu(); });
+}
+cudaError_t cudaDeviceGetAttribute(int* value, cudaDeviceAttr attribute, int /*gpu*/) {
+  return call([&] {
+    require(attribute == cudaDevAttrMaxSharedMemoryPerBlockOptin, "it lacks this attribute of a GPU");
+    *value = static_cast<int>(most_shared_bytes());
+  });
 }
 cudaError_t cudaSetDeviceFlags(unsigned /*flags*/) {
   return call([] {});
@@ -186,6 +197,7 @@ cudaError_t cudaFuncSetAttribute(const void* kernel, cudaFuncAttribute attribute
   });
 }
 cudaError_t cudaFuncGetAttributes(cudaFuncAttributes* attributes, const void* /*kernel*/) {
+  if (has_defect("driver")) return cudaErrorUnsupportedPtxVersion;
   return call([&] { attributes->ptxVersion = capability(); });
 }
 // NOLINTEND(readability-inconsistent-declaration-parameter-name)

@@ -36,6 +36,7 @@ struct Timeline {
   Work work;
   std::list<HostFunction> host_functions;
   std::list<Transfer> transfers;
+  Operation latest_host_function;
 };
 
 Timeline& timeline() {
@@ -78,6 +79,7 @@ void run_host_functions(const Clock& clock) {
     const HostFunction call = *next;
     next = functions.erase(next);
     complete_transfers([&](const Transfer& transfer) { return call.operation.after.covers(transfer.moment); });
+    timeline().latest_host_function = call.operation;
     in_host_function = true;
     call.function(call.argument);
     in_host_function = false;
@@ -116,8 +118,21 @@ CUstream_st& checked(cudaStream_t stream) {
   return *stream;
 }
 
+void declare_host_access(const void* first, size_t bytes, bool writes) {
+  try {
+    touch(timeline().latest_host_function, writes ? Use::write : Use::read, Kind::pinned, first, bytes);
+  } catch (const Fault& fault) {
+    record(fault);
+  }
+}
+
 Work take_work() { return std::exchange(timeline().work, {}); }
 void count_bytes(size_t bytes) { timeline().work.bytes += static_cast<int64_t>(bytes); }
+void count_product(int64_t m, int64_t n, int64_t k) { timeline().work.products.insert({m, n, k}); }
+void count_kernel(const char* name, size_t shared_bytes) {
+  KernelUse& use = timeline().work.kernels[name];
+  use = {use.launches + 1, std::max(use.shared_bytes, shared_bytes)};
+}
 
 Operation enqueue(cudaStream_t stream, const char* name) {
   ++timeline().work.launches;
@@ -138,13 +153,13 @@ void enqueue_copy(cudaStream_t stream, void* to, const void* from, size_t bytes,
   count_bytes(2 * bytes);
   auto* target = static_cast<std::byte*>(to);
   auto* source = static_cast<std::byte*>(const_cast<void*>(from));
+  if (to_host || from_host) run_host_functions(operation.after);
   touch(operation, Use::read, from_host ? Kind::pinned : Kind::device, source, bytes);
   touch(operation, Use::write, to_host ? Kind::pinned : Kind::device, target, bytes);
   require(target + bytes <= source || source + bytes <= target, "the two sides of a copy overlap");
 
   std::byte* host = to_host ? target : source;
   if (to_host || from_host) {
-    run_host_functions(operation.after);
     // touch() has found these to come first.
     complete_transfers([&](const Transfer& other) {
       return (to_host || other.to_host) && other.host < host + bytes && host < other.host + other.bytes.size();

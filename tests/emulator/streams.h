@@ -34,7 +34,11 @@ CUstream_st& checked(cudaStream_t stream);
 
 // Puts an operation behind the stream's earlier ones.
 Operation enqueue(cudaStream_t stream, const char* name);
-void count_bytes(size_t bytes);  // for take_work()
+// These three are for take_work().
+void count_bytes(size_t bytes);
+void count_kernel(const char* name, size_t shared_bytes);
+void count_product(int64_t m, int64_t n, int64_t k);
+
 void enqueue_host_function(cudaStream_t stream, cudaHostFn_t function, void* argument);
 void enqueue_copy(cudaStream_t stream, void* to, const void* from, size_t bytes, cudaMemcpyKind kind);
 

@@ -125,7 +125,7 @@ void load_matrices(uint32_t (&to)[4], const void* row, bool transposed) {
 }
 
 void multiply_fragments(float (&c)[4], const uint32_t (&a)[4], uint32_t b0, uint32_t b1, bool fp16) {
-  if (capability() < 80) kernel_fault("mma.m16n8k16 needs sm_80");
+  if (capability() < 80 && !fp16) kernel_fault("an mma in bf16 needs sm_80");
   std::ranges::copy(fp16 ? together(UINT32_MAX, Multiply<true>{std::to_array(c), std::to_array(a), {b0, b1}}).c
                          : together(UINT32_MAX, Multiply<false>{std::to_array(c), std::to_array(a), {b0, b1}}).c,
                     c);

@@ -48,6 +48,9 @@ TEST_CASE("a bad command line is refused") {
 TEST_CASE("tasks that MPI cannot see are refused") {
   check_refused(run_process(Words{"SLURM_STEP_NUM_TASKS=4"} + launcher(0) + Words{"train", "tied/config.json"}),
                 {"4 tasks", "srun --mpi=pmix"});
+  const Words selftest = launcher(0) + Words{"selftest"};
+  check_refused(run_process(Words{"WORLD_SIZE=2", "LOCAL_RANK=0"} + selftest), {"2 tasks", "torchrun", "mpirun"});
+  require_success(run_process(Words{"WORLD_SIZE=2"} + selftest));
 }
 
 TEST_CASE("ranks with different strategies are refused") {

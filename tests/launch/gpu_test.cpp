@@ -88,7 +88,9 @@ TEST_CASE("F39: a rank takes the GPU of its local rank or the only one that it s
 }
 
 TEST_CASE("without a GPU auto takes the CPU and cuda is refused") {
-  check_trained(train_under(launcher(2), {}), {"device     cpu", "chosen since CUDA_VISIBLE_DEVICES hides"});
+  const Exit hidden = train_under(launcher(2), {});
+  check_trained(hidden, {"device     cpu", "chosen since CUDA_VISIBLE_DEVICES hides"});
+  CHECK(occurrences(hidden.output, "runs on the CPU") == 0);
   check_refused(train_under(launcher(2), {"device=cuda"}), {"device is \"cuda\"", "CUDA_VISIBLE_DEVICES"});
   check_refused(train_under(launcher_with_odd_rank(R"(set -- "$@" --set device=cpu)"), {}), {"same configs"});
   check_trained(run_process(launcher(0) + Words{"plan", "tied/config.json", "--set", "device=cuda"}),
@@ -107,7 +109,7 @@ TEST_CASE("selftest passes on GPUs", "[.gpu]") {
 
 TEST_CASE("a broken driver or a missing module leaves the CPU", "[.module]") {
   const Words with_driver{"env", "--unset=CUDA_VISIBLE_DEVICES", "LD_LIBRARY_PATH=" + environment("TEST_DRIVER")};
-  check_trained(train_under(with_driver + launcher(0), {}), {"device     cpu", "driver"});
+  check_trained(train_under(with_driver + launcher(0), {}), {"device     cpu", "warning: there is an NVIDIA driver"});
   check_refused(train_under(with_driver + launcher(0), {"device=cuda"}), {"driver"});
 
   const Scratch scratch;
@@ -123,7 +125,8 @@ TEST_CASE("a broken driver or a missing module leaves the CPU", "[.module]") {
 
 TEST_CASE("auto takes GPUs only if every rank has one", "[.emulated]") {
   check_trained(train_under(launcher(2), {}), {"cuda (emulated GPU 0", "every rank has a GPU"});
-  check_trained(train_under(Words{"EMULATED_GPUS=1"} + launcher(2), {}), {"device     cpu", "same single GPU"});
+  check_trained(train_under(Words{"EMULATED_GPUS=1"} + launcher(2), {}),
+                {"device     cpu", "warning: there is an NVIDIA driver", "same single GPU"});
   check_refused(train_under(Words{"EMULATED_GPUS=2"} + launcher(3), {"device=cuda"}), {"2 visible GPUs for 3 ranks"});
   check_refused(train_under(Words{"EMULATED_SM=70"} + launcher(0), {"device=cuda"}), {"sm_70", "sm_75"});
   check_trained(
@@ -148,14 +151,68 @@ TEST_CASE("a run that does not fit its GPU is refused", "[.emulated]") {
 }
 
 TEST_CASE("a GPU that computes wrongly trains nothing and fails selftest", "[.emulated]") {
-  const Words defective = launcher_with_odd_rank("export EMULATED_DEFECT=1");
+  const Words defective = launcher_with_odd_rank("export EMULATED_DEFECT=products");
   const Exit training = train_under(defective, {});
   CHECK(training.status == 1);
   check_mentions(training.output, {"differs from the CPU's", "products, fp32", "shardwise selftest"});
   CHECK(occurrences(training.output, "loss") == 0);
-  const Exit selftest = run_process(Words{"EMULATED_DEFECT=1", "EMULATED_SM=75"} + launcher(0) + Words{"selftest"});
+  const Exit selftest =
+      run_process(Words{"EMULATED_DEFECT=products", "EMULATED_SM=75"} + launcher(0) + Words{"selftest"});
   CHECK(selftest.status == 1);
   check_mentions(selftest.output, {"FAILED on rank 0", "checks failed"});
+}
+
+TEST_CASE("start-up finds a GPU that loses part of a long sum", "[.emulated]") {
+  const Exit exit = train_under(Words{"EMULATED_DEFECT=split"} + launcher(0), {});
+  CHECK(exit.status == 1);
+  check_mentions(exit.output, {"differs from the CPU's"});
+}
+
+TEST_CASE("a driver that is too old for the build's PTX is explained", "[.emulated]") {
+  const Exit exit = train_under(Words{"EMULATED_DEFECT=driver"} + launcher(0), {"device=cuda"});
+  CHECK(exit.status != 0);
+  check_mentions(exit.output, {"CUDA error 222", "CMAKE_CUDA_ARCHITECTURES", "update the driver"});
+}
+
+TEST_CASE("ranks that NCCL never connects end with advice", "[.emulated]") {
+  const Exit exit = train_under(Words{"EMULATED_DEFECT=network"} + launcher(2), {"stall_timeout=1"});
+  CHECK(exit.status == 1);
+  check_mentions(exit.output, {"has not connected the ranks in 1 s", "NCCL_SOCKET_IFNAME", "NCCL_DEBUG"});
+}
+
+TEST_CASE("start-up says when attention is of the slower kind", "[.emulated]") {
+  const auto with_heads_of = [](const std::string& size, const Words& more) {
+    return train_under(launcher(0), Words{"model.from=null", "model.n_head=1", "model.n_embd=" + size} + more);
+  };
+  check_trained(with_heads_of("16", {}), {"attention  the slower kind", "needs bf16 or fp16"});
+  check_trained(with_heads_of("12", {"bf16.enabled=true"}), {"attention  the slower kind", "multiple of 8"});
+  const Exit fast = with_heads_of("16", {"bf16.enabled=true"});
+  require_success(fast);
+  CHECK(occurrences(fast.output, "slower") == 0);
+}
+
+TEST_CASE("tf32 rounds the factors of fp32 runs on sm_80, and is listed where it has no effect", "[.emulated]") {
+  const auto first_norm = [](const Run& run) { return run.metrics().front().at("grad_norm").get<double>(); };
+  const Words train{"train", "tied/config.json"};
+  const double exact = first_norm(Run(0, train, {"max_steps=1"}));
+  const Run rounded(0, train, {"max_steps=1", "tf32=true"});
+  check_mentions(rounded.exit.output, {"TF32 for matrix multiplications"});
+  CHECK(relative_error(first_norm(rounded), exact) > 1e-5);
+  CHECK(relative_error(first_norm(rounded), exact) < 2e-2);
+
+  for (const auto& [variable, assignment] : {std::pair{"EMULATED_SM=75", "device=cuda"},
+                                             {"EMULATED_SM=80", "device=cpu"},
+                                             {"EMULATED_SM=80", "bf16.enabled=true"}}) {
+    const Exit exit = train_under(Words{variable} + launcher(0), {"tf32=true", assignment});
+    check_trained(exit, {"no effect", "tf32"});
+    CHECK(occurrences(exit.output, "TF32") == 0);
+  }
+}
+
+TEST_CASE("a rank binds itself to its GPU's NUMA node if that has cores for its threads", "[.emulated]") {
+  const Words on_two_nodes = Words{"HWLOC_XMLFILE=two_numa_nodes.xml"} + launcher(0);
+  check_trained(train_under(on_two_nodes, {"threads=1"}), {"NUMA node 1; threads are bound there"});
+  check_trained(train_under(on_two_nodes, {"threads=999"}), {"NUMA node 1; threads are not bound there"});
 }
 
 TEST_CASE("a stalled rank ends a run on GPUs", "[.emulated]") {

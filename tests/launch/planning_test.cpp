@@ -36,8 +36,8 @@ int64_t check_timeline(const Path& path, const std::string& label) {
     for (const int64_t bytes : event["args"]) sum += bytes;
     peak = std::max(peak, sum);
   }
-  CHECK(ends.size() == 5);
-  check_mentions(Json(names).dump(), {label, "compute", "comm", "to_device", "to_host"});
+  CHECK(ends.size() == 6);
+  check_mentions(Json(names).dump(), {label, "compute", "comm", "to_device", "to_host", "input"});
   return peak;
 }
 
@@ -57,6 +57,36 @@ TEST_CASE("Llama 8B is planned for one 16 GiB GPU and 70B for many") {
     // No step can be quicker than the matrix units allow.
     CHECK(large["predicted_step_s"] > large["flops_per_token"].get<double>() * 512 * 8192 / std::stod(ranks) / 989e12);
   }
+}
+
+TEST_CASE("several H100s each leave room for NCCL's buffers, and one alone does not") {
+  const auto limit_on = [](const char* ranks) {
+    return plan("benchmarks/llama_8b.json",
+                {"--hardware", "h100", "--ranks", ranks, "--set", "strategy=manual", "--set", "train_batch_size=2"});
+  };
+  check_refused(limit_on("1"), {"only 77.00 GiB is left"});
+  check_refused(limit_on("2"), {"only 74.00 GiB is left"});
+}
+
+TEST_CASE("Llama 8B with its state on the host is predicted to keep an RTX 4090 busy") {
+  const Scratch scratch;
+  Words arguments{"--hardware", "rtx4090", "--trace", scratch / "trace.json"};
+  for (const char* assignment :
+       {"strategy=manual", "train_batch_size=4", "train_micro_batch_size_per_gpu=4", "recompute.level=4",
+        "zero_optimization.stage=3", "zero_optimization.offload_optimizer.device=cpu",
+        "zero_optimization.offload_param.device=cpu", "host_memory_limit=256GiB"}) {
+    arguments = arguments + Words{"--set", assignment};
+  }
+  const double step_seconds = planned("benchmarks/llama_8b.json", arguments).at("predicted_step_s");
+  const Json trace = read_json_object(scratch / "trace.json");
+  Json compute;
+  double busy_seconds = 0;
+  for (const Json& event : trace.at("traceEvents")) {
+    if (event.at("ph") == "M" && event["args"].at("name") == "compute") compute = event.at("tid");
+    if (event["ph"] == "X" && event["tid"] == compute) busy_seconds += event.at("dur").get<double>() / 1e6;
+  }
+  CHECK(busy_seconds <= step_seconds);
+  CHECK(1 - busy_seconds / step_seconds <= 0.18);
 }
 
 TEST_CASE("where nothing fits the planner says how many ranks would") {

@@ -13,7 +13,7 @@
 namespace shardwise {
 namespace {
 
-std::string program() { return environment("TEST_PROGRAM").empty() ? PROGRAM : environment("TEST_PROGRAM"); }
+std::string program() { return built_path("TEST_PROGRAM", PROGRAM); }
 
 }  // namespace
 
@@ -48,7 +48,14 @@ Exit run_process(const Words& command) {
 Words launcher(int ranks, const Words& mpirun_flags) {
   if (ranks == 0) return {program()};
   // Skipping the search for network adapters, and the wait before ending a failed job, saves a second a run.
-  return Words{MPIRUN, "--oversubscribe", "--mca", "pml", "ob1", "--mca", "odls_base_sigkill_timeout", "0"} +
+  return Words{built_path("TEST_MPIRUN", MPIRUN),
+               "--oversubscribe",
+               "--mca",
+               "pml",
+               "ob1",
+               "--mca",
+               "odls_base_sigkill_timeout",
+               "0"} +
          mpirun_flags + Words{"-np", std::to_string(ranks), program()};
 }
 

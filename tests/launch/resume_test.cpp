@@ -120,7 +120,7 @@ TEST_CASE("a change to the maths is refused by name and touches nothing") {
   for (const std::string& change :
        Words{"optimizer.params.lr=1", "seed=1", "train_batch_size=6", "data.shuffle=false", "bf16.enabled=true",
              "model.resid_pdrop=0", "data.train=tied/eval.bin", "data.sequence_length=5", "scheduler=null",
-             "scheduler.params.total_num_steps=11", "reproducible=true", "model.from=" + other.string()}) {
+             "scheduler.params.total_num_steps=11", "reproducible=true", "tf32=true", "model.from=" + other.string()}) {
     check_refused(run.start(0, {change}), {"  " + change.substr(0, change.find('=')), "resume_with_changes"});
   }
   check_refused(run.start(0, {"resume_with_changes=true", "model.n_layer=3"}), {"another model"});
@@ -156,6 +156,15 @@ TEST_CASE("a finished run trains nothing and a longer one goes on") {
   CHECK(lines_of(run.folder / "metrics.jsonl").size() == 24);
 }
 
+TEST_CASE("a run that finished before a key existed is still finished") {
+  const LongRun run({"max_steps=2", "save_steps=0"});
+  Json config = read_json_object(run.run(0).folder / "resolved_config.json");
+  REQUIRE(config.erase("tf32") == 1);
+  write_json(run.folder / "resolved_config.json", config);
+  check_mentions(run.start(0).output, {"nothing was trained"});
+  check_refused(run.start(0, {"tf32=true"}), {"other settings"});
+}
+
 TEST_CASE("more epochs go on after a short last step") {
   const LongRun run({"max_steps=null", "scheduler=null", "data.eval=null"});
   run.run(0).run(2, {"num_train_epochs=2"});
@@ -186,6 +195,9 @@ TEST_CASE("a checkpoint of format version 1 resumes and exports") {
   for (const auto& [name, tensor] : load_tensors(fixtures() / "qwen2/expected/final")) {
     CHECK(largest_difference(weights.at(name).values, tensor.values) < 1e-4);
   }
+  // It is older than `tf32`, and so counts as having had the default.
+  check_refused(Run(0, {"train", "qwen2/config.json"}, {"resume_from_checkpoint=" + stored.string(), "tf32=true"}).exit,
+                {"tf32 is true, but was false"});
   CHECK(run_process(launcher(0) + Words{"export", stored, run.scratch / "model"}).status == 0);
   const Run evaluation(0, {"eval", "qwen2/config.json"}, {"model.from=" + (run.scratch / "model").string()});
   const double expected = lines_of(fixtures() / "qwen2/expected/metrics.jsonl").at(4).at("eval_loss");

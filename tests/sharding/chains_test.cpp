@@ -49,7 +49,8 @@ class Link final : public Unit {
       if (pass.input) pass.kernels.convert(pass.input_gradient, t.gradient);
       return;
     }
-    pass.kernels.matmul(pass.gradients[0], input(pass), t.gradient, {.transpose_a = true, .accumulate = true});
+    pass.kernels.matmul(pass.gradients[0], input(pass), t.gradient,
+                        {.transpose_a = true, .accumulate = pass.accumulates(0)});
     if (pass.input) pass.kernels.matmul(pass.input_gradient, t.gradient, pass.weights[0], {.transpose_b = true});
   }
 
@@ -81,7 +82,9 @@ Model draw_chain(int length, std::mt19937& random) {
   int64_t width = narrow_width;
   for (int place = 0; place < length; ++place) {
     const bool last = place + 1 == length;
-    Unit::Traits traits{.name = "link " + std::to_string(place), .is_block = random() % 2 == 0};
+    Unit::Traits traits{.name = "link " + std::to_string(place),
+                        .is_block = random() % 2 == 0,
+                        .overwrites_gradients = random() % 3 > 0};
     if (random() % 4 > 0 || (last && model.parameters.empty())) {
       const std::vector shape{width, random() % 2 == 0 ? narrow_width : wide_width};
       const auto tied = std::ranges::find(model.parameters, shape, &Parameter::shape);

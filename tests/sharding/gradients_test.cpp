@@ -7,7 +7,7 @@ namespace {
 
 class Probe final : public Unit {
  public:
-  Probe() : Unit({.name = "probe", .parameters = {0}}) {}
+  explicit Probe(const Traits& traits = {.name = "probe", .parameters = {0}}) : Unit(traits) {}
   void lay_out(Storage& /*storage*/) const override {}
   double flops_per_token(Phase /*phase*/, Recompute /*level*/, int64_t /*row_length*/) const override { return 0; }
   void forward(Pass& /*pass*/) const override {}
@@ -130,6 +130,19 @@ TEST_CASE("F29: a run that only skips ends with an error") {
   check_mentions(shared_error_of(trial), {"step 7", "max_skipped_steps"});
   trial.settings.loss_scaling = {.initial = 4, .dynamic = true};
   check_mentions(shared_error_of(trial), {"step 4", "min_loss_scale"});
+}
+
+TEST_CASE("a matrix that its unit could overwrite, but does not write, has no gradient") {
+  ProbeTrial trial(3, 12, DType::fp32);
+  Model model = ProbeTrial::make_model(3);
+  model.add_parameter({.name = "unused", .shape = {8, 8}, .mean = 1});
+  model.units[0] =
+      std::make_unique<Probe>(Unit::Traits{.name = "probe", .parameters = {0, 1}, .overwrites_gradients = true});
+  trial.source = [](int, int64_t, std::span<float> values) { std::ranges::fill(values, 1); };
+  trial.model = std::make_shared<Model>(std::move(model));
+  trial.on(GENERATE(1, 2), GENERATE(0, 3), 1, 4);
+  for (int sample = 0; sample < 12; ++sample) trial.term(sample)[0] = 1;
+  CHECK(trial.run().norms == std::vector<double>{4, 4, 4});
 }
 
 TEST_CASE("F33: three elements on four ranks") {

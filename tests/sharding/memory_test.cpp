@@ -54,7 +54,8 @@ TEST_CASE("each stage shards what it should") {
     CHECK(use[purpose] >= share);
     CHECK(use[purpose] <= share + share / 200 + (stage >= sharded_from ? in_flight * bytes_each : 0));
   };
-  constexpr int64_t embedding_and_two_blocks = 39'383'808 + 2 * 7'089'408 + 3 * 64 * 64;
+  constexpr int64_t embedding = (round_up(50'257, 64) + 1024) * 768;
+  constexpr int64_t embedding_and_two_blocks = embedding + 2 * 7'089'408 + 3 * 64 * 64;
   check(Purpose::optimizer, 12, 1, 0);
   check(Purpose::gradients, 4, 2, embedding_and_two_blocks);
   check(Purpose::parameters, 2, 3, embedding_and_two_blocks);
@@ -119,7 +120,8 @@ TEST_CASE("the host updates one slice while the one before is copied back") {
 
 TEST_CASE("the device holds the inputs of two micro-batches at most") {
   const int64_t one = on_device(large().on(1, 3, 2, 2))[Purpose::inputs];
-  CHECK(one == int64_t{2} * 1024 * (4 + 4 + 4 + 8));
+  // Ids, targets, positions, dropout keys, and the three columns of the list of targets.
+  CHECK(one == int64_t{2} * 1024 * (4 + 4 + 4 + 8 + 3 * 4));
   for (const int accumulation : {2, 3, 16})
     CHECK(on_device(large().on(1, 3, 2, int64_t{2} * accumulation))[Purpose::inputs] == 2 * one);
 }

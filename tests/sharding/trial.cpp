@@ -33,7 +33,8 @@ TokenRows::TokenRows(int64_t rows, int64_t longest, uint32_t seed) : ids(rows), 
 }
 
 SampleShape TokenRows::shape(int64_t index) const {
-  return {std::ssize(ids[index]), std::ssize(ids[index]) - std::ranges::count(targets[index], no_target)};
+  const int64_t masked = std::ranges::count(targets[index], no_target);
+  return {std::ssize(ids[index]), std::ssize(ids[index]) - masked, masked};
 }
 
 void TokenRows::read(int64_t index, const NamedTensors& inputs) const {

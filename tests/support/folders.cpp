@@ -8,7 +8,11 @@
 
 namespace shardwise {
 
-Path fixtures() { return FIXTURES; }
+std::string built_path(const char* variable, const char* in_build) {
+  return environment(variable).empty() ? in_build : environment(variable);
+}
+
+Path fixtures() { return built_path("TEST_FIXTURES", FIXTURES); }
 
 // With a space in its name, as users' folders have.
 Scratch::Scratch() {

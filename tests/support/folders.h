@@ -10,6 +10,8 @@
 
 namespace shardwise {
 
+// A path of the build, unless the variable names another, as it does in a bundle.
+std::string built_path(const char* variable, const char* in_build);
 Path fixtures();
 
 class Scratch {

@@ -1,5 +1,5 @@
 // Copies between types, and the lookups of embeddings.
-#include "runtime/cuda/kernels/packs.cuh"
+#include "runtime/cuda/kernels/column_sums.cuh"
 
 namespace shardwise::cuda {
 namespace {
@@ -20,6 +20,15 @@ void launch_convert(const Queue& queue, const Tensor& to, const Tensor& from, bo
       launch(queue, "convert", convert_kernel<To, From>, pack_grid(to), to, from, accumulate);
     });
   });
+}
+
+struct Numbers {
+  static constexpr int most = 960;  // kernel arguments are limited to 4 KiB
+  int32_t values[most];
+};
+
+__global__ void write_numbers_kernel(int32_t* to, const __grid_constant__ Numbers numbers) {
+  to[threadIdx.x] = numbers.values[threadIdx.x];
 }
 
 // The data were checked on the host, so a wrong id means that memory is damaged.
@@ -63,15 +72,45 @@ __global__ void embed_backward_kernel(Matrix<float> table_gradient, Matrix<int32
   if (has_columns) table_gradient.store(id, column, sum);
 }
 
+// That warp would add thousands of tokens one after the other where a table has only a few rows, as BERT's token types
+// have. Those go two rows at a time, as sums down the columns.
+constexpr int64_t tiny_table_rows = 4;
+
+template <class Element>
+struct TinyTableTerms {
+  __device__ void operator()(int64_t token, int64_t column, Pack (&sums)[2]) const {
+    const int32_t id = table_row(ids, token, table_rows);
+    const Pack term = out_gradient.load(token, column);
+    each<2>([&](int s) { each([&](int i) { sums[s][i] += id == first_id + s ? term[i] : 0; }); });
+  }
+
+  Matrix<int32_t> ids;
+  Matrix<Element> out_gradient;
+  int64_t table_rows, first_id;
+};
+
+void embed_backward_to_tiny_table(const Queue& queue, const Tensor& table_gradient, const Tensor& ids,
+                                  const Tensor& out_gradient, int32_t skipped) {
+  const auto row = [&](int64_t id) {
+    return id < table_gradient.rows && id != skipped ? table_gradient.row<float>(id) : nullptr;
+  };
+  with_type(out_gradient.type, [&]<class Element>(Element) {
+    for (int64_t id = 0; id < table_gradient.rows; id += 2) {
+      add_down_columns<2>(queue, "embed backward", {{row(id), row(id + 1)}}, out_gradient,
+                          TinyTableTerms<Element>{ids, out_gradient, table_gradient.rows, id});
+    }
+  });
+}
+
 }  // namespace
 
-void zero(const Queue& queue, const Tensor& tensor) {
+void fill(const Queue& queue, const Tensor& tensor, uint8_t byte) {
   if (tensor.elements() == 0) return;
   const int64_t size = size_of(tensor.type);
-  check(tensor.stride == tensor.columns
-            ? cudaMemsetAsync(tensor.data, 0, tensor.bytes(), queue.stream)
-            : cudaMemset2DAsync(tensor.data, tensor.stride * size, 0, tensor.columns * size, tensor.rows, queue.stream),
-        "clearing memory");
+  check(tensor.stride == tensor.columns ? cudaMemsetAsync(tensor.data, byte, tensor.bytes(), queue.stream)
+                                        : cudaMemset2DAsync(tensor.data, tensor.stride * size, byte,
+                                                            tensor.columns * size, tensor.rows, queue.stream),
+        "filling memory");
 }
 
 void convert(const Queue& queue, const Tensor& to, const Tensor& from) {
@@ -82,6 +121,15 @@ void spread_bias(const Queue& queue, const Tensor& out, const Tensor& bias, bool
   launch_convert(queue, out, {bias.data, bias.type, out.rows, out.columns, /*stride=*/0}, accumulate);
 }
 
+void write_numbers(const Queue& queue, int32_t* to, std::span<const int32_t> numbers) {
+  for (size_t first = 0; first < numbers.size(); first += Numbers::most) {
+    const size_t count = std::min<size_t>(Numbers::most, numbers.size() - first);
+    Numbers part{};
+    std::ranges::copy(numbers.subspan(first, count), part.values);
+    launch(queue, "write numbers", write_numbers_kernel, {1, static_cast<unsigned>(count)}, to + first, part);
+  }
+}
+
 void embed(const Queue& queue, const Tensor& out, const Tensor& table, const Tensor& ids, bool accumulate) {
   with_type(out.type, [&]<class Element>(Element) {
     launch(queue, "embed", embed_kernel<Element>, pack_grid(out), out, table, ids, accumulate);
@@ -90,6 +138,8 @@ void embed(const Queue& queue, const Tensor& out, const Tensor& table, const Ten
 
 void embed_backward(const Queue& queue, const Tensor& table_gradient, const Tensor& ids, const Tensor& out_gradient,
                     int32_t skipped) {
+  if (table_gradient.rows <= tiny_table_rows)
+    return embed_backward_to_tiny_table(queue, table_gradient, ids, out_gradient, skipped);
   // Each token looks at all others of its launch, so long micro-batches go in runs.
   constexpr int64_t run = 4096;
   for (int64_t first = 0; first < out_gradient.rows; first += run) {

@@ -5,7 +5,6 @@
 #include <cuda_runtime_api.h>
 
 #include <cstdint>
-#include <initializer_list>
 
 #include "runtime/kernels.h"
 
@@ -18,13 +17,17 @@ struct Queue {
   cudaStream_t stream = nullptr;
   Tensor scratch{};
   std::byte* partial_sums = nullptr;
+  int architecture = 0;       // from kernel_architecture()
+  int most_shared_bytes = 0;  // that a block may have on this GPU
 };
 
 // copy.cu
-void zero(const Queue& queue, const Tensor& tensor);
+void fill(const Queue& queue, const Tensor& tensor, uint8_t byte);
 void convert(const Queue& queue, const Tensor& to, const Tensor& from);
 // Each row of out = bias, or += with `accumulate`.
 void spread_bias(const Queue& queue, const Tensor& out, const Tensor& bias, bool accumulate);
+// Writes numbers that the host has now, by way of kernel arguments, so that the host need not keep them.
+void write_numbers(const Queue& queue, int32_t* to, std::span<const int32_t> numbers);
 void embed(const Queue& queue, const Tensor& out, const Tensor& table, const Tensor& ids, bool accumulate);
 void embed_backward(const Queue& queue, const Tensor& table_gradient, const Tensor& ids, const Tensor& out_gradient,
                     int32_t skipped);
@@ -89,14 +92,13 @@ void softmax_backward(const Queue& queue, const SoftmaxGradient& tensors, const 
 // row_terms[token, head] = out_gradient . out, over the head's columns.
 void find_row_terms(const Queue& queue, const Tensor& row_terms, const Tensor& out_gradient, const Tensor& out);
 
-// flash_attention.cu
-// Whether the code that this GPU runs was compiled for sm_80 or later. Throws if the build has none for it.
-bool flash_is_compiled();
-// 16-bit heads of 64 or 128, in aligned rows. The first tensor is qkv.
-bool flash_takes(const Attention& attention, std::initializer_list<Tensor> tensors);
+// flash_forward.cu and flash_backward.cu, for what flash_limits.h allows, on rows that start at multiples of 16 bytes.
+// The architecture that this GPU's kernels were compiled for: 80 for sm_80. Throws if the build has none for it.
+int kernel_architecture();
 void flash_forward(const Queue& queue, const Tensor& out, const Tensor& log_sums, const Tensor& qkv,
                    const Attention& attention);
-void flash_backward(const Queue& queue, const Tensor& qkv_gradient, const Tensor& out_gradient, const Tensor& log_sums,
-                    const Tensor& row_terms, const Tensor& qkv, const Attention& attention);
+// `terms` is scratch memory, of query_term_bytes for each token and head.
+void flash_backward(const Queue& queue, const Tensor& qkv_gradient, const Tensor& out_gradient, const Tensor& out,
+                    const Tensor& log_sums, const Tensor& terms, const Tensor& qkv, const Attention& attention);
 
 }  // namespace shardwise::cuda

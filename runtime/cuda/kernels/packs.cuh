@@ -120,24 +120,45 @@ struct Matrix {
   int64_t stride = 0;
 };
 
-// random.h's mask.
+// The dropout mask of random.h's dropout_keeps(), in fewer instructions.
 struct Noise {
   Noise() = default;
   Noise(const Dropout& dropout)  // converts, like Matrix
-      : keys(dropout.keys), site(dropout.site), probability(dropout.probability), scale(1 / (1 - probability)) {}
+      : keys(dropout.keys),
+        site(dropout.site),
+        threshold(std::min<int64_t>(int64_t{dropout_threshold(dropout.probability)} << 8, UINT32_MAX)),
+        scale(1 / (1 - dropout.probability)),
+        drops(dropout.probability > 0) {}
 
-  __device__ explicit operator bool() const { return probability > 0; }
-  __device__ uint64_t key(int64_t token) const { return *this ? child_key(keys(token), site) : 0; }
-  __device__ uint64_t key(int64_t token, int64_t head) const { return *this ? child_key(key(token), head) : 0; }
-  // Only where there is dropout.
-  __device__ float apply(float value, uint64_t its_key, int64_t index) const {
-    return dropout_keeps(its_key, static_cast<uint32_t>(index), probability) ? value * scale : 0;
+  __device__ explicit operator bool() const { return drops; }
+  __device__ uint64_t key(int64_t token) const { return drops ? prepared(child_key(keys(token), site)) : 0; }
+  __device__ uint64_t key(int64_t token, int64_t head) const {
+    return drops ? prepared(child_key(child_key(keys(token), site), head)) : 0;
   }
+
+  // These two are only for where there is dropout, and take a key from key().
+  __device__ bool keeps(uint64_t its_key, int64_t index) const {
+    const auto multiply = [](uint32_t x) {
+      x *= scramble_first;
+      return (x ^ (x >> 13)) * scramble_second;
+    };
+    uint32_t x = static_cast<uint32_t>(index) + static_cast<uint32_t>(its_key);
+    x = multiply(multiply(x ^ (x >> 16)) ^ static_cast<uint32_t>(its_key >> 32));
+    return (x ^ (x >> 16)) >= threshold;
+  }
+  __device__ float apply(float value, uint64_t its_key, int64_t index) const {
+    return keeps(its_key, index) ? value * scale : 0;
+  }
+
+  // One scramble() ends with x ^= x >> 16 and the next begins with it. The two cancel, except on the upper half of the
+  // key, which is mixed in between them. So that half gets the step here, once.
+  __device__ static uint64_t prepared(uint64_t key) { return key ^ (key >> 48 << 32); }
 
   Matrix<uint64_t> keys;
   uint32_t site = 0;
-  float probability = 0;
+  uint32_t threshold = 0;
   float scale = 1;
+  bool drops = false;
 };
 
 }  // namespace shardwise::cuda

@@ -1,5 +1,8 @@
-// Tiles of 16-bit matrices in shared memory, and a warp's products on the tensor cores.
+// A warp's matrix multiplications on the tensor cores. The left factor stays with the warp for a whole kernel, mostly
+// in registers. The right factor streams through shared memory, a tile at a time.
 #pragma once
+
+#include <array>
 
 #include "runtime/cuda/kernels/packs.cuh"
 
@@ -7,92 +10,178 @@ namespace shardwise::cuda {
 
 constexpr int tile_warps = 4;
 constexpr int tile_threads = tile_warps * warp_size;
-constexpr int warp_rows = 16;
-constexpr int tile_rows = tile_warps * warp_rows;
 
 __device__ inline int lane() { return static_cast<int>(threadIdx.x % warp_size); }
-__device__ inline int first_warp_row() { return static_cast<int>(threadIdx.x / warp_size) * warp_rows; }
+__device__ inline int warp() { return static_cast<int>(threadIdx.x / warp_size); }
 
-// Rows are padded by 16 bytes, which puts the eight rows of one ldmatrix in different banks.
+// In every 8 x 8 square of a warp's matrix, a lane holds two neighbours of one row. A band is a row of such squares.
+__device__ inline int lane_row(int band) { return 8 * band + lane() / 4; }
+__device__ inline int lane_column() { return 2 * (lane() % 4); }
+
+// Part of a 16-bit matrix in device memory. A tile may reach beyond it, and then reads zeros and writes nothing.
+template <class Element>
+struct Window {
+  __device__ Element* at(int row, int column) const { return data + int64_t{row} * stride + column; }
+  __device__ Window from(int row, int column) const { return {at(row, column), stride, rows - row, columns - column}; }
+
+  // This lane's two elements of a square.
+  __device__ bool has_pair(int band, int square) const { return lane_row(band) < rows && 8 * square < columns; }
+  __device__ uint32_t& pair(int band, int square) const {
+    return *reinterpret_cast<uint32_t*>(at(lane_row(band), lane_column()) + 8 * square);
+  }
+  __device__ uint32_t load_pair(int band, int square) const { return has_pair(band, square) ? pair(band, square) : 0; }
+
+  Element* data;
+  int stride, rows, columns;  // the last is a multiple of 8
+};
+
+// Rows are padded by 16 bytes, which puts the eight rows of one ldmatrix in different banks. Unlike a swizzle, that
+// leaves every address a constant offset from one register.
 template <class Element, int rows, int columns>
 struct alignas(16) Tile {
-  // The whole block starts copying from (row, column) on. Rows from `present` on become zeros; the first is there.
-  __device__ void fetch(const Matrix<Element>& from, int64_t row, int column, int present) {
-    constexpr int packs = columns / pack_size;
-    const int c = static_cast<int>(threadIdx.x % packs) * pack_size;
-    each<rows * packs / tile_threads>([&](int round) {
-      const int r = static_cast<int>(threadIdx.x / packs) + round * (tile_threads / packs);
-      copy_async(&values[r][c], &from(row + (r < present ? r : 0), column + c), r < present);
+  static constexpr int across = columns % 64 == 0 ? 8 : 4;  // threads that copy one row
+  static constexpr int down = tile_threads / across;
+  static_assert(rows % down == 0);
+
+  // A window, from the first pack on that this thread copies.
+  __device__ static Window<Element> share_of(const Window<Element>& whole) {
+    return whole.from(static_cast<int>(threadIdx.x / across), static_cast<int>(threadIdx.x % across) * pack_size);
+  }
+
+  // The whole block starts the copy, each thread with its share_of() the source.
+  __device__ __forceinline__ void fetch(const Window<Element>& share) {
+    Element* to = &values[threadIdx.x / across][threadIdx.x % across * pack_size];
+    each<rows / down>([&](int i) {
+      each<columns / (across * pack_size)>([&](int j) {
+        const int column = j * across * pack_size;
+        copy_async(to + i * down * (columns + pack_size) + column, share.at(i * down, 0) + column,
+                   i * down < share.rows && column < share.columns);
+      });
     });
   }
 
   Element values[rows][columns + pack_size];
 };
 
-// A warp's 16 rows of an fp32 matrix. Each lane holds two neighbours in every 8 columns, of two rows.
-template <int columns>
-struct Fragments {
-  // Counted in the block's tile.
-  __device__ static int row(int half) { return first_warp_row() + lane() / 4 + 8 * half; }
+// A warp's `rows` x `depth` left factor, as mma takes it. The first `held` columns are in registers, and the rest in
+// shared memory, where each thread has its own words.
+template <class Element, int rows, int depth, int held>
+struct LeftFactor {
+  static constexpr int height = rows / 16;  // in mma tiles
+  using Overflow = std::array<uint4, (depth - held) / 16 * height * tile_threads>;
 
-  // body(value, half, column), for this lane's elements.
+  // visit(band, square, pair) sees each of this lane's pairs.
+  template <class Visit>
+  __device__ __forceinline__ LeftFactor(Overflow& its_overflow, const Window<Element>& from, const Visit& visit)
+      : overflow(its_overflow.data()) {
+    each<depth / 16>([&](int k) {
+      each<height>([&](int m) {
+        uint32_t words[4];
+        each<4>([&](int e) {
+          words[e] = from.load_pair(2 * m + e % 2, 2 * k + e / 2);
+          visit(2 * m + e % 2, 2 * k + e / 2, words[e]);
+        });
+        if (k < held / 16) {
+          each<4>([&](int e) { registers[k][m][e] = words[e]; });
+        } else {
+          stored(k, m) = {words[0], words[1], words[2], words[3]};
+        }
+      });
+    });
+  }
+  __device__ __forceinline__ LeftFactor(Overflow& its_overflow, const Window<Element>& from)
+      : LeftFactor(its_overflow, from, [](int, int, uint32_t) {}) {}
+
+  __device__ __forceinline__ void get(uint32_t (&words)[4], int k, int m) const {
+    if (k < held / 16) return each<4>([&](int e) { words[e] = registers[k][m][e]; });
+    const uint4 all = stored(k, m);
+    words[0] = all.x, words[1] = all.y, words[2] = all.z, words[3] = all.w;
+  }
+  __device__ uint4& stored(int k, int m) const {
+    return overflow[((k - held / 16) * height + m) * tile_threads + threadIdx.x];
+  }
+
+  uint32_t registers[held / 16][height][4];
+  uint4* overflow;
+};
+
+// A warp's `rows` x `columns` matrix of fp32 sums. Each ldmatrix of a right factor feeds rows / 8 mma instructions.
+template <int rows, int columns>
+struct Fragments {
+  static constexpr int height = rows / 16;
+  static constexpr int bands = rows / 8;
+
+  // body(value, band, column), for this lane's elements. Columns count from lane_column(), and so are constants.
   template <class Body>
   __device__ __forceinline__ void for_each(const Body& body) {
-    for_each_with(*this, [&](float& value, float& /*same*/, int half, int column) { body(value, half, column); });
+    for_each_with(*this, [&](float& value, float& /*same*/, int band, int column) { body(value, band, column); });
   }
-  // body(value, other's value, half, column)
+  // body(value, other's value, band, column)
   template <class Body>
   __device__ __forceinline__ void for_each_with(Fragments& other, const Body& body) {
     each<columns / 8>([&](int n) {
-      each<4>([&](int e) { body(values[n][e], other.values[n][e], e / 2, 8 * n + 2 * (lane() % 4) + e % 2); });
+      each<4 * height>(
+          [&](int i) { body(values[i / 4][n][i % 4], other.values[i / 4][n][i % 4], i / 2, 8 * n + i % 2); });
     });
   }
 
-  // += this warp's rows of a, times b transposed.
-  template <class Element, int depth>
-  __device__ __forceinline__ void add_product(const Tile<Element, tile_rows, depth>& a,
-                                              const Tile<Element, columns, depth>& b) {
+  // += a times the transpose of b's rows from `first_row` on.
+  template <class Element, int depth, int held, int tile_rows>
+  __device__ __forceinline__ void add_product(const LeftFactor<Element, rows, depth, held>& a,
+                                              const Tile<Element, tile_rows, depth>& b, int first_row) {
+    const Element* own = &b.values[first_row + lane() % 8 + 8 * (lane() / 16)][lane() & 8];
     each<depth / 16>([&](int k) {
-      uint32_t left[4];
-      load_matrices<false>(left, &a.values[first_warp_row() + lane() % 16][16 * k + 8 * (lane() / 16)]);
+      uint32_t left[height][4];
+      each<height>([&](int m) { a.get(left[m], k, m); });
       each<columns / 16>([&](int n) {
-        uint32_t right[4];
-        load_matrices<false>(right, &b.values[16 * n + lane() % 8 + 8 * (lane() / 16)][16 * k + (lane() & 8)]);
-        multiply_fragments<Element>(values[2 * n], left, right[0], right[1]);
-        multiply_fragments<Element>(values[2 * n + 1], left, right[2], right[3]);
+        multiply<Element, /*transposed=*/false>(left, n, own + 16 * n * (depth + pack_size) + 16 * k);
       });
     });
   }
 
-  // += a, rounded to b's type, times b. Two neighbouring fragments of a result are one of a left factor.
-  template <class Element, int depth>
-  __device__ __forceinline__ void add_product(const Fragments<depth>& a, const Tile<Element, depth, columns>& b) {
+  // += a, rounded to b's type, times the part of b from (first_row, first_column) on. Two neighbouring fragments of a
+  // result are one of a left factor.
+  template <class Element, int depth, int tile_rows, int tile_columns>
+  __device__ __forceinline__ void add_product(const Fragments<rows, depth>& a,
+                                              const Tile<Element, tile_rows, tile_columns>& b, int first_row,
+                                              int first_column = 0) {
+    const Element* own = &b.values[first_row + lane() % 16][first_column + 8 * (lane() / 16)];
     each<depth / 16>([&](int k) {
-      uint32_t left[4];
-      each<4>([&](int e) {
-        const float(&source)[4] = a.values[2 * k + e / 2];
-        left[e] = paired<Element>(source[2 * (e % 2)], source[2 * (e % 2) + 1]);
+      uint32_t left[height][4];
+      each<4 * height>([&](int i) {
+        const float(&source)[4] = a.values[i / 4][2 * k + i % 4 / 2];
+        left[i / 4][i % 4] = paired<Element>(source[2 * (i % 2)], source[2 * (i % 2) + 1]);
       });
       each<columns / 16>([&](int n) {
-        uint32_t right[4];
-        load_matrices<true>(right, &b.values[16 * k + lane() % 16][16 * n + 8 * (lane() / 16)]);
-        multiply_fragments<Element>(values[2 * n], left, right[0], right[1]);
-        multiply_fragments<Element>(values[2 * n + 1], left, right[2], right[3]);
+        if (n % 2 == 0) limit_lookahead();
+        multiply<Element, /*transposed=*/true>(left, n, own + 16 * k * (tile_columns + pack_size) + 16 * n);
       });
     });
   }
 
-  // To the tile that starts at (first_row, column), of which `present` rows exist.
   template <class Element>
-  __device__ __forceinline__ void store(const Matrix<Element>& to, int64_t first_row, int column, int present) const {
-    each<2>([&](int half) {
-      if (row(half) >= present) return;
-      auto* pairs = reinterpret_cast<uint32_t*>(&to(first_row + row(half), column)) + lane() % 4;
-      each<columns / 8>([&](int n) { pairs[4 * n] = paired<Element>(values[n][2 * half], values[n][2 * half + 1]); });
+  __device__ __forceinline__ void store(const Window<Element>& to) const {
+    each<bands>([&](int band) {
+      each<columns / 8>([&](int n) {
+        const float(&source)[4] = values[band / 2][n];
+        if (to.has_pair(band, n))
+          to.pair(band, n) = paired<Element>(source[2 * (band % 2)], source[2 * (band % 2) + 1]);
+      });
     });
   }
 
-  float values[columns / 8][4] = {};
+  // Adds to columns 16n to 16n + 15. `row` is this lane's row of the 16 x 16 right factor, for ldmatrix.
+  template <class Element, bool transposed>
+  __device__ __forceinline__ void multiply(const uint32_t (&left)[height][4], int n, const Element* row) {
+    uint32_t right[4];
+    load_matrices<transposed>(right, row);
+    each<height>([&](int m) {
+      multiply_fragments<Element>(values[m][2 * n], left[m], right[0], right[1]);
+      multiply_fragments<Element>(values[m][2 * n + 1], left[m], right[2], right[3]);
+    });
+  }
+
+  float values[height][columns / 8][4] = {};
 };
 
 }  // namespace shardwise::cuda

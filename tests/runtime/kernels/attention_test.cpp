@@ -143,10 +143,50 @@ TEST_CASE("query heads add up their key head's gradient in one order on any numb
   for (const int threads : {2, 3, 5, 8}) CHECK((on(threads) == alone));
 }
 
-TEST_CASE("attention over more rows than one launch takes") {
-  std::vector<int32_t> offsets(131);
-  for (size_t row = 1; row < offsets.size(); ++row) offsets[row] = offsets[row - 1] + (row % 32 < 2 ? 3 : 0);
+TEST_CASE("attention at head sizes up to 256") {
+  // Some are sizes that a GPU's kernels are compiled for, and some are padded to the next.
+  const DType type = any_float_type();
+  const int64_t size = GENERATE(32, 80, 96, 112, 160, 256);
+  check_attention(type, {0, 3, 136}, size, size % 64 == 32 ? 0.25F : 0, 2, 2);
+}
+
+TEST_CASE("attention over more rows than a kernel's arguments hold") {
+  std::vector<int32_t> offsets(GENERATE(256, 257, 1000));
+  for (size_t row = 1; row < offsets.size(); ++row)
+    offsets[row] = offsets[row - 1] + (row % 64 < 2 || row + 1 == offsets.size() ? 3 : 0);
   check_attention(DType::fp16, offsets, 64, 0, 1);
+}
+
+TEST_CASE("attention whose scores keep growing along a row") {
+  // A running softmax must then rescale again and again. Each query sees mostly its own key, whose value is its
+  // position.
+  constexpr int64_t size = 64;
+  constexpr int32_t tokens = 200;
+  const DType type = any_float_type();
+  const float growth = GENERATE(0.125F, 2.0F);
+  std::vector<float> values(3 * size * tokens);
+  Values expected(size * tokens);
+  for (int32_t token = 0; token < tokens; ++token) {
+    float* row = &values[3 * size * token];
+    row[0] = 1;
+    row[size] = row[2 * size] = static_cast<float>(token);
+    double total = 0;
+    for (int32_t key = 0; key <= token; ++key) {
+      const double weight = std::exp(growth * static_cast<double>(key - token));
+      total += weight;
+      expected[size * token] += weight * key;
+    }
+    expected[size * token] /= total;
+  }
+  Bench bench;
+  const Tensor qkv = bench.filled(type, tokens, values);
+  const Tensor out = bench.empty(type, tokens, size);
+  const Tensor log_sums = bench.empty(DType::fp32, tokens, 1);
+  const std::array offsets{0, tokens};
+  bench.run([&](Kernels& kernels) {
+    kernels.attend(out, log_sums, qkv, {.row_offsets = offsets, .heads = 1, .scale = growth});
+  });
+  bench.check(out, expected, 2 * tolerance(type));
 }
 
 TEST_CASE("attention's workspace is linear in the length of a row") {

@@ -25,7 +25,7 @@ class Bench : private OpenDevice, public Rig {
  public:
   explicit Bench(int threads = 3)
       : OpenDevice{make_test_device(threads)},
-        Rig(*device, test_workspace_bytes({.longest_row = 512, .head_size = 128, .heads = 4, .tokens = 512, .group = 2},
+        Rig(*device, test_workspace_bytes({.longest_row = 512, .head_size = 256, .heads = 4, .tokens = 512, .group = 2},
                                           threads)) {}
   Bench(const Bench&) = delete;
   Bench& operator=(const Bench&) = delete;

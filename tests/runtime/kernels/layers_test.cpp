@@ -95,6 +95,26 @@ TEST_CASE("embeddings and column sums") {
   bench.check(sums, summed);
 }
 
+TEST_CASE("the gradient of a table of a few rows, as of BERT's token types") {
+  const DType type = any_float_type();
+  const int32_t rows = GENERATE(1, 2, 3, 4);
+  const int32_t skipped = GENERATE(-1, 1);
+  constexpr int64_t width = 21;
+  std::vector<int32_t> ids(300);
+  for (size_t token = 0; token < ids.size(); ++token) ids[token] = static_cast<int32_t>(token * token / 7 % rows);
+  Bench bench;
+  const Tensor gradient = bench.random(type, std::ssize(ids), width);
+  const Tensor table_gradient = bench.random(DType::fp32, rows, width);
+  const Values gradients = bench.values(gradient);
+  Values expected = bench.values(table_gradient);
+  for (size_t i = 0; i < gradients.size(); ++i) {
+    if (ids[i / width] != skipped) expected[ids[i / width] * width + i % width] += gradients[i];
+  }
+  const Tensor id_tensor = bench.raw(DType::int32, ids);
+  bench.run([&](Kernels& kernels) { kernels.embed_backward(table_gradient, id_tensor, gradient, skipped); });
+  bench.check(table_gradient, expected);
+}
+
 TEST_CASE("layer norm and RMS norm against finite differences") {
   const bool rms = GENERATE(false, true);
   const DType type = any_float_type();

@@ -77,6 +77,12 @@ Shared& shared_memory() {
   return *static_cast<Shared*>(emulator::shared_memory_base());
 }
 
+// One copy of the kernels serves every architecture, and the instructions check the emulated one as they run.
+constexpr bool is_turing = false;
+template <class Element>
+constexpr bool has_tensor_cores = true;
+inline void limit_lookahead() {}
+
 inline void copy_async(void* to, const void* from, bool present) {
   emulator::start_async_copy(to, present ? from : nullptr);
 }
