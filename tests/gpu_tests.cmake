@@ -10,6 +10,11 @@ cuda_test("gpu/kernels" CONFIGURATIONS gpu COMMAND kernels_tests)
 cuda_test("gpu/runs" CONFIGURATIONS gpu COMMAND launch_tests "[gpu]")
 set_tests_properties("gpu/kernels" "gpu/runs" PROPERTIES RESOURCE_LOCK gpus)
 
+add_library(gpu_profile_main OBJECT gpu/profile.cpp)
+target_link_libraries(gpu_profile_main PUBLIC shardwise_launch timed_kernels)
+add_executable(gpu_profile)
+target_link_libraries(gpu_profile PRIVATE gpu_profile_main)
+
 add_library(empty_driver SHARED support/empty_driver.cpp)
 set_target_properties(empty_driver PROPERTIES
   OUTPUT_NAME cuda SUFFIX .so.1 LIBRARY_OUTPUT_DIRECTORY ${CMAKE_CURRENT_BINARY_DIR}/empty_driver)
@@ -27,12 +32,21 @@ endforeach()
 
 emulated_kernels(faulty_kernels ${CMAKE_CURRENT_SOURCE_DIR}/emulator/faulty_kernels.cu)
 add_executable(emulator_tests ${faulty_kernels}
-  emulator/block_work_test.cpp emulator/collectives_test.cpp emulator/plans_test.cpp emulator/rules_test.cpp)
+  emulator/block_work_test.cpp emulator/collectives_test.cpp emulator/plans_test.cpp emulator/rules_test.cpp
+  emulator/step_work_test.cpp)
 target_link_libraries(emulator_tests PRIVATE emulator trials)
 cuda_test("emulated/rules" COMMAND emulator_tests)
+cuda_test("emulated/work on sm_75" COMMAND emulator_tests "[sm_75]" WITH EMULATED_SM=75)
 cuda_test("emulated/collectives" COMMAND ${MPIEXEC_EXECUTABLE} --oversubscribe -np 2 $<TARGET_FILE:emulator_tests> "[two ranks]"
   WITH OMPI_ALLOW_RUN_AS_ROOT=1 OMPI_ALLOW_RUN_AS_ROOT_CONFIRM=1)
 
 set(emulated TEST_PROGRAM=${PROJECT_BINARY_DIR}/shardwise-emulated)
 cuda_test("emulated/runs" COMMAND launch_tests "[gpu]" WITH ${emulated} TEST_GPUS=8 TEST_BF16=yes)
 cuda_test("emulated/choice and failures" COMMAND launch_tests "[emulated]" WITH ${emulated})
+
+add_executable(emulated_gpu_profile)
+target_link_libraries(emulated_gpu_profile PRIVATE emulator gpu_profile_main)
+if(can_bundle)
+  add_test(NAME "emulated/the GPU check" COMMAND ${CMAKE_CURRENT_SOURCE_DIR}/gpu/rehearse.sh ${PROJECT_BINARY_DIR})
+  set_tests_properties("emulated/the GPU check" PROPERTIES TIMEOUT 1200 PROCESSORS 2)
+endif()

@@ -27,5 +27,6 @@ jobs:
     steps:
       - uses: actions/checkout@v4
       - run: tests/run.sh -DSHARDWISE_CUDA=ON
-      - run: mpirun -np "$(nvidia-smi --list-gpus | wc -l)" --bind-to none build/shardwise selftest --set device=cuda
-      - run: tests/recipe.py "$(nvidia-smi --list-gpus | wc -l)"
+      - run: tests/gpu/check.sh --minutes 40
+      - if: always()
+        run: cat gpu-report.txt
