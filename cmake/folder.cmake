@@ -1,6 +1,6 @@
 # Makes the current source folder one library, shardwise_NAME.
 #
-# Its include path is a folder that holds only a link to it. So "models/gpt2.h" is found only by targets that
+# Its include path is a folder that holds only a link to it. So "models/families/gpt2.h" is found only by targets that
 # link shardwise_models, and an include against the layering does not compile.
 function(shardwise_folder name)
   set(include_root ${PROJECT_BINARY_DIR}/include/${name})

@@ -1,5 +1,7 @@
 shardwise_folder(data
-  answer_set.cpp bpe.cpp byte_tokenizer.cpp cache.cpp chat.cpp dataset.cpp megatron.cpp order.cpp own_samples.cpp
-  pattern.cpp row_files.cpp row_formats.cpp row_set.cpp subset.cpp text_file.cpp token_file.cpp token_stream.cpp
-  tokenize.cpp tokenizer.cpp unicode.cpp)
+  answer_set.cpp dataset.cpp order.cpp own_samples.cpp row_set.cpp subset.cpp token_stream.cpp
+  files/cache.cpp files/megatron.cpp files/row_files.cpp files/row_formats.cpp files/text_file.cpp files/token_file.cpp
+  files/tokenize.cpp
+  tokenizer/bpe.cpp tokenizer/byte_tokenizer.cpp tokenizer/chat.cpp tokenizer/pattern.cpp tokenizer/tokenizer.cpp
+  tokenizer/unicode.cpp)
 target_link_libraries(shardwise_data PUBLIC shardwise_runtime PRIVATE pcre2 utf8proc)

@@ -3,8 +3,8 @@
 #include <algorithm>
 
 #include "runtime/error.h"
+#include "runtime/io/text.h"
 #include "runtime/kernels.h"
-#include "runtime/text.h"
 
 namespace shardwise {
 namespace {

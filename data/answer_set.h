@@ -1,9 +1,9 @@
-// Rows of a question with its passage, and where in that the answer is. They fill the inputs of models/bert.h.
+// Rows of a question with its passage, and where in that the answer is. They fill the inputs of models/families/bert.h.
 #pragma once
 
 #include <vector>
 
-#include "data/row_files.h"
+#include "data/files/row_files.h"
 
 namespace shardwise {
 

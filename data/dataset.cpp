@@ -5,12 +5,12 @@
 #include <algorithm>
 
 #include "data/answer_set.h"
-#include "data/cache.h"
+#include "data/files/cache.h"
+#include "data/files/tokenize.h"
 #include "data/row_set.h"
 #include "data/token_stream.h"
-#include "data/tokenize.h"
 #include "runtime/error.h"
-#include "runtime/hash.h"
+#include "runtime/io/hash.h"
 
 namespace shardwise {
 namespace {

@@ -8,8 +8,8 @@
 #include <string>
 #include <vector>
 
-#include "data/row_formats.h"
-#include "runtime/file.h"
+#include "data/files/row_formats.h"
+#include "runtime/io/file.h"
 #include "runtime/samples.h"
 
 namespace shardwise {

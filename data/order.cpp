@@ -4,7 +4,7 @@
 #include <bit>
 #include <utility>
 
-#include "runtime/random.h"
+#include "runtime/numerics/random.h"
 
 namespace shardwise {
 

@@ -3,8 +3,8 @@
 #include <algorithm>
 
 #include "runtime/error.h"
-#include "runtime/hash.h"
-#include "runtime/text.h"
+#include "runtime/io/hash.h"
+#include "runtime/io/text.h"
 
 namespace shardwise {
 namespace {

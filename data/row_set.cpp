@@ -4,8 +4,8 @@
 #include <set>
 
 #include "runtime/error.h"
+#include "runtime/io/text.h"
 #include "runtime/kernels.h"
-#include "runtime/text.h"
 
 namespace shardwise {
 

@@ -3,7 +3,7 @@
 
 #include <vector>
 
-#include "data/row_files.h"
+#include "data/files/row_files.h"
 
 namespace shardwise {
 

@@ -3,8 +3,8 @@
 #include <algorithm>
 
 #include "runtime/error.h"
-#include "runtime/random.h"
-#include "runtime/text.h"
+#include "runtime/io/text.h"
+#include "runtime/numerics/random.h"
 
 namespace shardwise {
 namespace {

@@ -4,8 +4,8 @@
 #include <array>
 
 #include "runtime/error.h"
-#include "runtime/hash.h"
-#include "runtime/text.h"
+#include "runtime/io/hash.h"
+#include "runtime/io/text.h"
 
 namespace shardwise {
 

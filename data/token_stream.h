@@ -5,7 +5,7 @@
 #include <vector>
 
 #include "data/dataset.h"
-#include "data/token_file.h"
+#include "data/files/token_file.h"
 
 namespace shardwise {
 

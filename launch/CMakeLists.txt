@@ -1,9 +1,13 @@
 shardwise_folder(launch
-  auto_strategy.cpp back_end.cpp calibrate.cpp command_line.cpp commands.cpp console.cpp data_config.cpp event_file.cpp
-  export.cpp hardware.cpp hardware_file.cpp hjson.cpp key_rules.cpp keys.cpp memory_check.cpp monitors.cpp
-  old_spellings.cpp progress.cpp recipe.cpp report.cpp resume.cpp run_folder.cpp runner.cpp schema.cpp selftest.cpp
-  settings.cpp setup.cpp spans.cpp stop_signals.cpp strategy_config.cpp testbed.cpp text_commands.cpp text_tools.cpp
-  train.cpp trainer.cpp training_config.cpp version.cpp)
+  trainer.cpp
+  commands/calibrate.cpp commands/command_line.cpp commands/commands.cpp commands/diagnostics.cpp commands/export.cpp
+  commands/selftest.cpp commands/text_commands.cpp commands/train.cpp commands/version.cpp
+  config/config.cpp config/hjson.cpp config/keys.cpp config/old_spellings.cpp config/schema.cpp
+  hardware/back_end.cpp hardware/hardware.cpp hardware/hardware_file.cpp
+  output/console.cpp output/event_file.cpp output/monitors.cpp output/progress.cpp
+  run/active_run.cpp run/identity.cpp run/resume.cpp run/run_folder.cpp run/stop_signals.cpp
+  spec/auto_strategy.cpp spec/data_config.cpp spec/memory_check.cpp spec/report.cpp spec/run_spec.cpp spec/spans.cpp
+  spec/strategy_config.cpp spec/text_tools.cpp spec/training_config.cpp)
 target_link_libraries(shardwise_launch PUBLIC shardwise_sharding shardwise_models shardwise_data PRIVATE CLI11::CLI11)
 
 # The hardware files are built in, so that the planner has figures wherever the program runs.

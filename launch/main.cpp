@@ -1,4 +1,4 @@
-#include "launch/command_line.h"
+#include "launch/commands/command_line.h"
 
 int main(int count, char** arguments) {
   std::unique_ptr<shardwise::Communicator> communicator;

@@ -1,6 +1,6 @@
 #include "launch/trainer.h"
 
-#include "launch/command_line.h"
+#include "launch/commands/command_line.h"
 
 namespace shardwise {
 

@@ -2,11 +2,11 @@
 
 #include <fmt/format.h>
 
-#include "models/bert_config.h"
-#include "models/gpt2_config.h"
-#include "models/llama_config.h"
-#include "runtime/model_check.h"
-#include "runtime/text.h"
+#include "models/families/bert_config.h"
+#include "models/families/gpt2_config.h"
+#include "models/families/llama_config.h"
+#include "runtime/check/model_check.h"
+#include "runtime/io/text.h"
 
 namespace shardwise {
 namespace {

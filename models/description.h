@@ -6,7 +6,7 @@
 #include <string>
 #include <vector>
 
-#include "models/config_file.h"
+#include "models/hf/config_file.h"
 #include "runtime/model.h"
 
 namespace shardwise {

@@ -4,7 +4,7 @@
 
 #include "offload/transfer.h"
 #include "runtime/error.h"
-#include "runtime/random.h"
+#include "runtime/numerics/random.h"
 
 namespace shardwise {
 namespace {

@@ -4,8 +4,8 @@
 #include <cstdint>
 
 #include "runtime/model.h"
-#include "runtime/plan.h"
-#include "runtime/step_arguments.h"
+#include "runtime/plan/plan.h"
+#include "runtime/plan/step_arguments.h"
 
 namespace shardwise {
 

@@ -1,6 +1,6 @@
 #include "offload/optimizer.h"
 
-#include "runtime/step_arguments.h"
+#include "runtime/plan/step_arguments.h"
 
 namespace shardwise {
 namespace {

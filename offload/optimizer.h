@@ -6,7 +6,7 @@
 #include <string>
 
 #include "offload/transfer.h"
-#include "runtime/plan.h"
+#include "runtime/plan/plan.h"
 
 namespace shardwise {
 

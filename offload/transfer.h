@@ -6,7 +6,7 @@
 #include <cstdint>
 #include <string>
 
-#include "runtime/plan.h"
+#include "runtime/plan/plan.h"
 
 namespace shardwise {
 

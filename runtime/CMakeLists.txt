@@ -1,9 +1,12 @@
 shardwise_folder(runtime
-  communicator.cpp elements.cpp encoding.cpp executor.cpp file.cpp gpu.cpp hash.cpp host_limits.cpp json.cpp
-  kernel_check.cpp kernels.cpp model.cpp model_check.cpp placement.cpp plan.cpp rig.cpp safetensors.cpp simulator.cpp
-  tensor.cpp text.cpp timeline.cpp waits.cpp weights.cpp
-  cpu/cores.cpp cpu/cpu_device.cpp cpu/cpu_kernels.cpp cpu/gemm.cpp cpu/numa.cpp cpu/streams.cpp
-  cpu/thread_pool.cpp mpi/mpi_communicator.cpp)
+  communicator.cpp gpu.cpp kernels.cpp model.cpp tensor.cpp weights.cpp
+  check/kernel_check.cpp check/kernel_harness.cpp check/model_check.cpp
+  cpu/cores.cpp cpu/cpu_device.cpp cpu/cpu_kernels.cpp cpu/gemm.cpp cpu/host_limits.cpp cpu/numa.cpp cpu/streams.cpp
+  cpu/thread_pool.cpp
+  io/encoding.cpp io/file.cpp io/hash.cpp io/json.cpp io/safetensors.cpp io/text.cpp io/value_rules.cpp
+  mpi/mpi_communicator.cpp
+  numerics/elements.cpp
+  plan/executor.cpp plan/placement.cpp plan/plan.cpp plan/simulator.cpp plan/timeline.cpp plan/waits.cpp)
 target_link_libraries(shardwise_runtime
   PUBLIC fmt::fmt nlohmann_json::nlohmann_json Threads::Threads
   PRIVATE hwloc hwy::hwy Iconv::Iconv onednn xxhash MPI::MPI_C ${CMAKE_DL_LIBS})

@@ -6,7 +6,7 @@
 #include <optional>
 
 #include "runtime/error.h"
-#include "runtime/file.h"
+#include "runtime/io/file.h"
 
 namespace shardwise {
 namespace {

@@ -4,9 +4,9 @@
 #include <cstdint>
 #include <span>
 
-#include "runtime/elements.h"
-#include "runtime/exact_sum.h"
 #include "runtime/layer_kernels.h"
+#include "runtime/numerics/elements.h"
+#include "runtime/numerics/exact_sum.h"
 
 namespace shardwise {
 

@@ -1,7 +1,7 @@
 #include "runtime/tensor.h"
 
-#include "runtime/elements.h"
 #include "runtime/error.h"
+#include "runtime/numerics/elements.h"
 
 namespace shardwise {
 

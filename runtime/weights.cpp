@@ -5,7 +5,7 @@
 #include <cmath>
 #include <numbers>
 
-#include "runtime/random.h"
+#include "runtime/numerics/random.h"
 
 namespace shardwise {
 namespace {

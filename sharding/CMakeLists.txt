@@ -1,4 +1,7 @@
 shardwise_folder(sharding
-  checkpoint.cpp draft.cpp engine.cpp fit.cpp gathers.cpp gradient_check.cpp gradients.cpp layout.cpp learning_rate.cpp
-  loss_scale.cpp passes.cpp planner.cpp schedule.cpp training.cpp weights_io.cpp)
+  engine.cpp gradient_check.cpp layout.cpp
+  planner/memory_limits.cpp planner/planner.cpp
+  schedule/gathers.cpp schedule/gradients.cpp schedule/passes.cpp schedule/plan_builder.cpp schedule/schedule.cpp
+  schedule/weights_io.cpp
+  training/checkpoint.cpp training/learning_rate.cpp training/loss_scale.cpp training/training.cpp)
 target_link_libraries(shardwise_sharding PUBLIC shardwise_runtime shardwise_offload)

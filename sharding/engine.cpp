@@ -5,9 +5,9 @@
 #include <limits>
 
 #include "runtime/error.h"
-#include "runtime/random.h"
-#include "sharding/gathers.h"
-#include "sharding/schedule.h"
+#include "runtime/numerics/random.h"
+#include "sharding/schedule/gathers.h"
+#include "sharding/schedule/schedule.h"
 
 namespace shardwise {
 namespace {

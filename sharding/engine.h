@@ -4,10 +4,10 @@
 #include <cstdint>
 #include <functional>
 
-#include "runtime/executor.h"
-#include "runtime/step_arguments.h"
+#include "runtime/plan/executor.h"
+#include "runtime/plan/step_arguments.h"
 #include "sharding/job.h"
-#include "sharding/weights_io.h"
+#include "sharding/schedule/weights_io.h"
 
 namespace shardwise {
 

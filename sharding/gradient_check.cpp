@@ -4,11 +4,11 @@
 #include <cmath>
 #include <numeric>
 
+#include "runtime/check/model_check.h"
 #include "runtime/cpu/cpu_device.h"
 #include "runtime/cpu/cpu_kernels.h"
 #include "runtime/error.h"
-#include "runtime/model_check.h"
-#include "runtime/random.h"
+#include "runtime/numerics/random.h"
 #include "sharding/engine.h"
 
 namespace shardwise {

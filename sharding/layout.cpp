@@ -1,7 +1,7 @@
 #include "sharding/layout.h"
 
 #include "runtime/error.h"
-#include "runtime/exact_sum.h"
+#include "runtime/numerics/exact_sum.h"
 
 namespace shardwise {
 namespace {

@@ -20,7 +20,7 @@ function(shardwise_tests name folder)
   catch_discover_tests(${name}_tests TEST_PREFIX "${name}/" PROPERTIES TIMEOUT 900)
 endfunction()
 
-shardwise_tests(plan runtime executor_test.cpp plan_test.cpp simulator_test.cpp)
+shardwise_tests(plan runtime/plan executor_test.cpp plan_test.cpp simulator_test.cpp)
 shardwise_tests(kernels runtime/kernels attention_test.cpp layers_test.cpp matmul_test.cpp optimizer_test.cpp)
 shardwise_tests(system runtime cores_test.cpp files_test.cpp)
 shardwise_tests(sharding sharding
@@ -29,8 +29,8 @@ shardwise_tests(sharding sharding
 shardwise_tests(models models folder_test.cpp gpt2_test.cpp llama_test.cpp)
 shardwise_tests(data data formats_test.cpp rows_test.cpp stream_test.cpp tokenizer_test.cpp)
 shardwise_tests(fuzz fuzz mutations_test.cpp)
-shardwise_tests(launch launch
-  accidents_test.cpp answers_test.cpp bad_input_test.cpp config_test.cpp gpu_test.cpp long_run.cpp memory_test.cpp
+shardwise_tests(launch e2e
+  accidents_test.cpp answers_test.cpp bad_input_test.cpp ../launch/config_test.cpp gpu_test.cpp long_run.cpp memory_test.cpp
   monitors_test.cpp outputs_test.cpp planning_test.cpp program.cpp reference_test.cpp resume_test.cpp text_test.cpp)
 
 add_library(trials STATIC sharding/thread_ranks.cpp sharding/trial.cpp)

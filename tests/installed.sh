@@ -22,11 +22,11 @@ grep -q '^mpi .*[0-9]' version
 if [[ -e $build/libshardwise_cuda.so ]]; then grep -q 'NCCL [0-9]' version; fi
 
 echo "== the built-in models need only the public headers"
-mkdir models
-for file in "$root"/models/{gpt2,llama,bert}.{h,cpp} "$root/models/layers.cpp"; do
-  sed -E 's,"(runtime/|models/layers),"shardwise/\1,; s,shardwise/[a-z]+/,shardwise/,' "$file" >"models/${file##*/}"
+mkdir -p models/families
+for file in "$root"/models/families/{gpt2,llama,bert}.{h,cpp} "$root/models/layers.cpp"; do
+  sed -E 's,"(runtime/|models/layers),"shardwise/\1,; s,shardwise/[a-z]+/,shardwise/,' "$file" >"models/families/${file##*/}"
 done
-"${CXX:-c++}" -std=c++20 -fsyntax-only -I . -I "$prefix/include" models/*.cpp
+"${CXX:-c++}" -std=c++20 -fsyntax-only -I . -I "$prefix/include" models/families/*.cpp
 
 echo "== own_model"
 "$examples/own_model/run.sh" "$prefix" | tee log

@@ -12,7 +12,7 @@
 #include <sstream>
 #include <thread>
 
-#include "runtime/host_limits.h"
+#include "runtime/cpu/host_limits.h"
 
 namespace shardwise {
 namespace {

@@ -14,7 +14,7 @@
 #include "runtime/cpu/gemm.h"
 #include "runtime/cpu/streams.h"
 #include "runtime/error.h"
-#include "runtime/text.h"
+#include "runtime/io/text.h"
 
 namespace shardwise {
 namespace {

@@ -4,7 +4,7 @@
 #include <map>
 #include <oneapi/dnnl/dnnl.hpp>
 
-#include "runtime/elements.h"
+#include "runtime/numerics/elements.h"
 
 namespace shardwise {
 namespace {

@@ -2,7 +2,7 @@
 // a time, so that memory is linear in the row's length.
 #pragma once
 
-#include "runtime/cuda/products.h"
+#include "runtime/cuda/matmul.h"
 #include "runtime/cuda/workspace.h"
 
 namespace shardwise::cuda {

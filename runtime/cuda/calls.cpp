@@ -1,7 +1,7 @@
 #include "runtime/cuda/calls.h"
 
 #include "runtime/error.h"
-#include "runtime/text.h"
+#include "runtime/io/text.h"
 
 namespace shardwise::cuda {
 namespace {

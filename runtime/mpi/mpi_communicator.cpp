@@ -9,8 +9,8 @@
 #include <thread>
 
 #include "runtime/error.h"
-#include "runtime/file.h"
-#include "runtime/text.h"
+#include "runtime/io/file.h"
+#include "runtime/io/text.h"
 
 namespace shardwise {
 namespace {

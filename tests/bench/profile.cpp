@@ -5,8 +5,8 @@
 #include <cstdio>
 
 #include "bench/timed_kernels.h"
-#include "launch/counting_rows.h"
-#include "launch/setup.h"
+#include "launch/commands/counting_rows.h"
+#include "launch/spec/run_spec.h"
 #include "runtime/mpi/mpi_communicator.h"
 
 namespace shardwise {

@@ -1,10 +1,10 @@
 // Text, conversations and Megatron sets: what each becomes, however it was saved.
 #include <fmt/format.h>
 
+#include "data/files/token_file.h"
 #include "data/reading.h"
 #include "data/subset.h"
-#include "data/token_file.h"
-#include "runtime/host_limits.h"
+#include "runtime/cpu/host_limits.h"
 #include "support/catch.h"
 #include "support/folders.h"
 

@@ -4,7 +4,7 @@
 #include "data/dataset.h"
 #include "data/order.h"
 #include "data/reading.h"
-#include "runtime/host_limits.h"
+#include "runtime/cpu/host_limits.h"
 #include "support/catch.h"
 #include "support/folders.h"
 

@@ -1,8 +1,8 @@
 // tests/fixtures/make_text_fixtures.py made the expected ids, with the tokenizers library and transformers.
 #include <random>
 
-#include "data/chat.h"
-#include "data/text_file.h"
+#include "data/files/text_file.h"
+#include "data/tokenizer/chat.h"
 #include "runtime/kernels.h"
 #include "support/catch.h"
 #include "support/folders.h"

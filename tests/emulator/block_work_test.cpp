@@ -2,9 +2,9 @@
 #include <fmt/format.h>
 
 #include "emulator/emulator.h"
-#include "models/gpt2.h"
-#include "models/llama.h"
-#include "runtime/rig.h"
+#include "models/families/gpt2.h"
+#include "models/families/llama.h"
+#include "runtime/check/kernel_harness.h"
 #include "support/back_end.h"
 #include "support/catch.h"
 

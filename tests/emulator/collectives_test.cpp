@@ -1,8 +1,8 @@
 #include "emulator/emulator.h"
+#include "runtime/check/kernel_harness.h"
 #include "runtime/cpu/cpu_device.h"
 #include "runtime/gpu.h"
 #include "runtime/mpi/mpi_communicator.h"
-#include "runtime/rig.h"
 #include "support/catch.h"
 
 namespace shardwise {

@@ -10,7 +10,7 @@
 #include "emulator/machine.h"
 #include "emulator/memory.h"
 #include "emulator/streams.h"
-#include "runtime/elements.h"
+#include "runtime/numerics/elements.h"
 #include "runtime/tensor.h"
 
 namespace shardwise::emulator {

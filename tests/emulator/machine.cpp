@@ -4,8 +4,8 @@
 #include <numeric>
 #include <sstream>
 
-#include "runtime/file.h"
 #include "runtime/gpu.h"
+#include "runtime/io/file.h"
 
 namespace shardwise::emulator {
 namespace {

@@ -1,5 +1,5 @@
 #include "emulator/memory.h"
-#include "runtime/elements.h"
+#include "runtime/numerics/elements.h"
 
 #include <sys/mman.h>
 

@@ -12,7 +12,7 @@
 #include "emulator/machine.h"
 #include "emulator/memory.h"
 #include "emulator/streams.h"
-#include "runtime/file.h"
+#include "runtime/io/file.h"
 
 struct ncclComm {  // NOLINT(readability-identifier-naming): nccl.h declares it
   int rank = 0;

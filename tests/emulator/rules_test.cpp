@@ -5,7 +5,7 @@
 
 #include "emulator/emulator.h"
 #include "emulator/faulty_kernels.h"
-#include "runtime/cuda/products.h"
+#include "runtime/cuda/matmul.h"
 #include "runtime/cuda/workspace.h"
 #include "support/catch.h"
 

@@ -1,6 +1,6 @@
 // What whole steps ask of a GPU, by counts that decide their speed there.
 #include "emulator/emulator.h"
-#include "models/llama.h"
+#include "models/families/llama.h"
 #include "sharding/trial.h"
 #include "support/catch.h"
 

@@ -2,12 +2,12 @@
 
 #include <fstream>
 
-#include "data/tokenize.h"
-#include "launch/hardware_file.h"
-#include "launch/settings.h"
+#include "data/files/tokenize.h"
+#include "launch/config/config.h"
+#include "launch/hardware/hardware_file.h"
 #include "models/description.h"
 #include "runtime/error.h"
-#include "runtime/safetensors.h"
+#include "runtime/io/safetensors.h"
 
 namespace shardwise {
 namespace {

@@ -6,11 +6,11 @@
 #include <cstdio>
 
 #include "bench/timed_kernels.h"
-#include "launch/counting_rows.h"
-#include "launch/setup.h"
+#include "launch/commands/counting_rows.h"
+#include "launch/spec/run_spec.h"
+#include "runtime/check/kernel_harness.h"
 #include "runtime/cuda/workspace.h"
 #include "runtime/error.h"
-#include "runtime/rig.h"
 
 namespace shardwise {
 namespace {

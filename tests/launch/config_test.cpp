@@ -1,9 +1,9 @@
 // Layering, defaults and refusals, in process; and that each key shows in a run.
 #include <set>
 
-#include "launch/long_run.h"
-#include "launch/schema.h"
-#include "launch/setup.h"
+#include "e2e/long_run.h"
+#include "launch/config/schema.h"
+#include "launch/spec/run_spec.h"
 #include "support/catch.h"
 
 namespace shardwise {

@@ -1,8 +1,8 @@
-#include "models/folder.h"
+#include "models/hf/folder.h"
 
 #include <cstdlib>
 
-#include "models/hub.h"
+#include "models/hf/hub.h"
 #include "support/catch.h"
 #include "support/folders.h"
 

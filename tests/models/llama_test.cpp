@@ -2,9 +2,9 @@
 
 #include <fstream>
 
-#include "models/folder.h"
+#include "models/families/llama_config.h"
 #include "models/generator.h"
-#include "models/llama_config.h"
+#include "models/hf/folder.h"
 #include "support/catch.h"
 #include "support/folders.h"
 

@@ -1,6 +1,6 @@
 #include "runtime/cpu/cores.h"
 
-#include "runtime/host_limits.h"
+#include "runtime/cpu/host_limits.h"
 #include "support/catch.h"
 #include "support/folders.h"
 

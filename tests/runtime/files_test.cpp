@@ -1,7 +1,7 @@
 #include <random>
 
-#include "runtime/json.h"
-#include "runtime/safetensors.h"
+#include "runtime/io/json.h"
+#include "runtime/io/safetensors.h"
 #include "support/catch.h"
 #include "support/folders.h"
 

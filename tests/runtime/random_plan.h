@@ -4,7 +4,7 @@
 #include <algorithm>
 #include <random>
 
-#include "runtime/plan.h"
+#include "runtime/plan/plan.h"
 
 namespace shardwise {
 

@@ -1,7 +1,7 @@
 // Models that are no transformers: from one unit up, of changing widths, with units that have no weights, and weights
 // that any units share.
 #include "sharding/gradient_check.h"
-#include "sharding/planner.h"
+#include "sharding/planner/planner.h"
 #include "sharding/trial.h"
 #include "support/catch.h"
 

@@ -1,8 +1,8 @@
 // The checker passes right models, and names the parameter of a wrong one.
 #include "sharding/gradient_check.h"
 
-#include "models/bert.h"
-#include "runtime/model_check.h"
+#include "models/families/bert.h"
+#include "runtime/check/model_check.h"
 #include "sharding/trial.h"
 #include "support/catch.h"
 

@@ -1,8 +1,8 @@
 // What plans take in memory and traffic, against the formulas. Large models are only planned.
 #include <mutex>
 
-#include "sharding/fit.h"
-#include "sharding/schedule.h"
+#include "sharding/planner/memory_limits.h"
+#include "sharding/schedule/schedule.h"
 #include "sharding/trial.h"
 #include "support/catch.h"
 

@@ -1,8 +1,8 @@
-#include "sharding/planner.h"
+#include "sharding/planner/planner.h"
 
 #include <set>
 
-#include "sharding/schedule.h"
+#include "sharding/schedule/schedule.h"
 #include "sharding/trial.h"
 #include "support/catch.h"
 

@@ -1,4 +1,4 @@
-#include "models/llama.h"
+#include "models/families/llama.h"
 #include "sharding/trial.h"
 #include "support/catch.h"
 

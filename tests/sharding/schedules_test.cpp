@@ -1,6 +1,6 @@
 // The learning rate and the loss scale over time, against DeepSpeed's rules worked out by hand.
-#include "sharding/learning_rate.h"
-#include "sharding/loss_scale.h"
+#include "sharding/training/learning_rate.h"
+#include "sharding/training/loss_scale.h"
 #include "support/catch.h"
 
 namespace shardwise {

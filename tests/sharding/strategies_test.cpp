@@ -1,5 +1,5 @@
 // Whatever the strategy, a run is that of one rank at stage 0 on whole batches. That run is held against PyTorch
-// in launch/reference_test.cpp.
+// in e2e/reference_test.cpp.
 #include "runtime/cpu/cpu_device.h"
 #include "sharding/thread_ranks.h"
 #include "sharding/trial.h"

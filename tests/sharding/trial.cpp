@@ -4,7 +4,7 @@
 
 #include <cstring>
 
-#include "runtime/file.h"
+#include "runtime/io/file.h"
 #include "sharding/thread_ranks.h"
 #include "support/back_end.h"
 #include "support/catch.h"

@@ -6,9 +6,9 @@
 #include <string>
 #include <vector>
 
-#include "models/gpt2.h"
-#include "sharding/planner.h"
-#include "sharding/training.h"
+#include "models/families/gpt2.h"
+#include "sharding/planner/planner.h"
+#include "sharding/training/training.h"
 
 namespace shardwise {
 

@@ -3,8 +3,8 @@
 #include "runtime/cpu/cpu_device.h"
 #include "runtime/cpu/cpu_kernels.h"
 #include "runtime/cuda/workspace.h"
-#include "runtime/file.h"
 #include "runtime/gpu.h"
+#include "runtime/io/file.h"
 
 namespace shardwise {
 

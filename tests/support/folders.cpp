@@ -4,7 +4,7 @@
 #include <fstream>
 
 #include "runtime/error.h"
-#include "runtime/safetensors.h"
+#include "runtime/io/safetensors.h"
 
 namespace shardwise {
 

@@ -7,7 +7,7 @@
 #endif
 
 #include "runtime/cpu/kernels/copy-inl.h"
-#include "runtime/optimizer_maths.h"
+#include "runtime/numerics/optimizer_maths.h"
 
 HWY_BEFORE_NAMESPACE();
 namespace shardwise::HWY_NAMESPACE {

@@ -17,7 +17,7 @@
 
 #include "runtime/cpu/workers.h"
 #include "runtime/kernels.h"
-#include "runtime/random.h"
+#include "runtime/numerics/random.h"
 
 HWY_BEFORE_NAMESPACE();
 namespace shardwise::HWY_NAMESPACE {

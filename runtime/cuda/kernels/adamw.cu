@@ -1,7 +1,7 @@
 // The verdict on a step, and AdamW in one pass. Each operation is the CPU kernel's, in its order, so that an
 // offloaded optimizer rounds as this one does.
 #include "runtime/cuda/kernels/packs.cuh"
-#include "runtime/optimizer_maths.h"
+#include "runtime/numerics/optimizer_maths.h"
 
 namespace shardwise::cuda {
 namespace {

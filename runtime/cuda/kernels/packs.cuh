@@ -3,7 +3,7 @@
 #pragma once
 
 #include "runtime/cuda/kernels/threads.cuh"
-#include "runtime/random.h"
+#include "runtime/numerics/random.h"
 
 namespace shardwise::cuda {
 

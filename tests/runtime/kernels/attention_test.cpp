@@ -1,7 +1,7 @@
 #include "runtime/cpu/cpu_kernels.h"
 #include "runtime/cuda/workspace.h"
 #include "runtime/kernels/bench.h"
-#include "runtime/random.h"
+#include "runtime/numerics/random.h"
 
 namespace shardwise {
 namespace {

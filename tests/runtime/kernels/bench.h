@@ -4,7 +4,7 @@
 
 #include <vector>
 
-#include "runtime/rig.h"
+#include "runtime/check/kernel_harness.h"
 #include "support/back_end.h"
 #include "support/catch.h"
 

@@ -3,7 +3,7 @@
 #include <numeric>
 
 #include "runtime/kernels/bench.h"
-#include "runtime/random.h"
+#include "runtime/numerics/random.h"
 
 namespace shardwise {
 namespace {

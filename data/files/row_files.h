@@ -1,0 +1,40 @@
+// The rows of several files, which stay in the cache, so that memory does not grow with their number.
+#pragma once
+
+#include <functional>
+#include <vector>
+
+#include "data/files/cache.h"
+
+namespace shardwise {
+
+class RowFiles {
+ public:
+  struct Token {
+    int32_t id;
+    int32_t label;
+  };
+  struct Place {
+    // At most its first `most`.
+    std::vector<Token> tokens(int64_t most) const;
+    [[noreturn]] void refuse_as_damaged() const;
+
+    const CachedFile& file;
+    int64_t number;  // within the file
+    CachedFile::Row row;
+  };
+
+  // `visit` gets each row once.
+  RowFiles(const std::vector<Path>& paths, const DataOptions& options, const std::function<void(const Place&)>& visit);
+
+  int64_t count() const { return starts_.back(); }
+  Place find(int64_t index) const;
+  const std::vector<CachedFile>& files() const { return files_; }
+  std::string fingerprint() const;
+
+ private:
+  std::vector<CachedFile> files_;
+  std::vector<int64_t> starts_{0};  // each file's first row, and the end
+};
+
+}  // namespace shardwise

@@ -1,0 +1,152 @@
+#include "launch/commands/command_line.h"
+
+#include <CLI/CLI.hpp>
+#include <csignal>
+#include <sstream>
+
+#include "launch/commands/commands.h"
+#include "launch/commands/version.h"
+#include "runtime/error.h"
+#include "runtime/io/text.h"
+#include "runtime/mpi/mpi_communicator.h"
+
+namespace shardwise {
+namespace {
+
+constexpr int failure_status = 1;
+constexpr int bad_input_status = 2;
+constexpr int stopped_status = 75;  // EX_TEMPFAIL
+
+void add_text_commands(CLI::App& program, Request& request) {
+  CLI::App* generate = program.add_subcommand("generate", "Continue a text with a model, on the CPU");
+  generate->callback([&request] { request.command = Command::generate; });
+  generate->add_option("--model", request.generate.model, "A Hugging Face folder, or a hub name")
+      ->required()
+      ->type_name("DIR");
+  generate->add_option("--prompt", request.generate.prompt, "The text to continue")->required();
+  generate->add_flag("--chat", request.generate.chat, "The prompt is a user's turn; print the answer");
+  generate->add_option("--max-new-tokens", request.generate.max_new_tokens, "Stop after so many (default 100)")
+      ->check(CLI::Range(1, 1 << 24));
+  generate->add_option("--temperature", request.generate.temperature, "0, the default, takes the likeliest token")
+      ->check(CLI::Range(0.0, 1000.0));
+  generate->add_option("--seed", request.generate.seed, "Of the draws above temperature 0 (default 42)");
+
+  CLI::App* tokenize = program.add_subcommand("tokenize", "Write text as an llm.c shard of token ids");
+  tokenize->callback([&request] { request.command = Command::tokenize; });
+  tokenize->add_option("--tokenizer", request.tokenize.tokenizer, "A folder with tokenizer.json, a hub name, or bytes")
+      ->required()
+      ->type_name("DIR");
+  tokenize->add_option("--output", request.tokenize.output, "The shard to write")->required()->type_name("FILE.bin");
+  tokenize->add_option("inputs", request.tokenize.inputs, "Text files, or JSON rows of text")
+      ->required()
+      ->type_name("FILE");
+}
+
+// None after --help or --version.
+std::optional<Request> parse_arguments(const std::vector<std::string>& arguments, const Workload* workload,
+                                       Console& console) {
+  Request request{.workload = workload};
+  CLI::App program("Sharded data-parallel training. Start several ranks with mpirun.",
+                   workload != nullptr ? workload->name : "shardwise");
+  program.set_version_flag("--version", describe_build, "Show the version, the back ends and the libraries");
+  program.require_subcommand(0, 1);
+  const auto add_command = [&](Command command, const char* name, const char* description) {
+    CLI::App* parser = program.add_subcommand(name, description);
+    if (command != Command::selftest && command != Command::calibrate) {
+      parser->add_option("configs", request.files, "JSON configs; later ones override earlier ones")
+          ->required()
+          ->type_name("FILE");
+    }
+    parser->add_option("--set", request.assignments, "Override a key; the value is JSON, or else a string")
+        ->type_name("KEY.PATH=VALUE")
+        ->allow_extra_args(false);
+    parser->callback([&request, command] { request.command = command; });
+    return parser;
+  };
+  add_command(Command::train, "train", "Train a model, and write it to final/ in output_dir");
+  add_command(Command::eval, "eval", "Write the model's loss on data.eval to eval.json in output_dir");
+  CLI::App* plan = add_command(Command::plan, "plan", "Show a run's memory, traffic and time, without data or weights");
+  plan->add_option("--ranks", request.planned_ranks, "The ranks to plan for (default 1)")
+      ->check(CLI::Range(1, 1 << 14));
+  plan->add_flag("--eval", request.plans_evaluation, "Plan an evaluation instead of training");
+  plan->add_option("--hardware", request.hardware, "A hardware file, or t4, rtx4090, a100 or h100: predict the time")
+      ->type_name("FILE");
+  plan->add_option("--trace", request.trace, "Write the predicted step as a Chrome trace")->type_name("FILE");
+  plan->add_flag("--json", request.json, "Print JSON");
+  if (workload == nullptr) add_text_commands(program, request);
+  CLI::App* exporter = program.add_subcommand("export", "Make a Hugging Face folder of a checkpoint");
+  exporter->callback([&request] { request.command = Command::export_model; });
+  exporter->add_option("checkpoint", request.checkpoint, "Such as runs/tune/checkpoint-500")->required();
+  exporter->add_option("dir", request.target, "The folder to make")->required();
+  add_command(Command::calibrate, "calibrate", "Measure this machine, for the planner's predictions")
+      ->add_option("--output", request.target, "The hardware file to write")
+      ->required()
+      ->type_name("FILE");
+  add_command(Command::selftest, "selftest", "Check the kernels, the collectives and training on this hardware");
+  CLI::App* schema = program.add_subcommand("schema", "Print the JSON Schema of a config, for an editor");
+  schema->callback([&request] { request.command = Command::schema; });
+  schema->add_flag("--markdown", request.markdown, "Print the reference of keys instead");
+
+  try {
+    program.parse(std::vector(arguments.rbegin(), arguments.rend()));
+  } catch (const CLI::Success& done) {
+    std::ostringstream text;
+    program.exit(done, text);
+    console.line(text.str().substr(0, text.str().find_last_not_of('\n') + 1));
+    return std::nullopt;
+  } catch (const CLI::ParseError& error) {
+    throw SharedError(
+        fmt::format("{}\nRun `{} --help` for the commands and their arguments.", error.what(), program.get_name()),
+        true);
+  }
+  if (program.get_subcommands().empty()) {
+    std::vector<std::string> names;
+    for (const CLI::App* command : program.get_subcommands([](CLI::App* /*any*/) { return true; }))
+      names.push_back(command->get_name());
+    throw SharedError(fmt::format("name a command: {}. See --help.", listed(names)), /*bad_input=*/true);
+  }
+  return request;
+}
+
+int status_of(const std::exception& error) {
+  return dynamic_cast<const InputError*>(&error) != nullptr ? bad_input_status : failure_status;
+}
+
+int run(const std::vector<std::string>& arguments, const Workload* workload, Communicator& communicator) {
+  Console console(communicator.rank() == 0);
+  try {
+    const std::optional<Request> request = parse_arguments(arguments, workload, console);
+    if (!request || run_command(*request, communicator, console) == Ending::done) return 0;
+    communicator.share("");  // as below
+    return stopped_status;
+  } catch (const SharedError& error) {
+    console.error(error.what());
+    communicator.share("");  // mpirun ends all ranks when one exits, so none may before the message is out
+    return error.bad_input() ? bad_input_status : failure_status;
+  } catch (const std::exception& error) {
+    console.status("");
+    Console(true).error(communicator.ranks() > 1 ? fmt::format("rank {}: {}", communicator.rank(), error.what())
+                                                 : error.what());
+    communicator.abort(status_of(error));
+  }
+  return failure_status;
+}
+
+}  // namespace
+
+int run_command_line(const std::vector<std::string>& arguments, const Workload* workload,
+                     std::unique_ptr<Communicator>& communicator) {
+  // A closed pager, or a limit on file sizes, must not end a run without a word.
+  std::signal(SIGPIPE, SIG_IGN);
+  std::signal(SIGXFSZ, SIG_IGN);
+  try {
+    if (!communicator) communicator = join_ranks();
+    return run(arguments, workload, *communicator);
+  } catch (const std::exception& error) {
+    const std::string task = environment("SLURM_PROCID");
+    Console(task.empty() || task == "0").error(error.what());
+    return status_of(error);
+  }
+}
+
+}  // namespace shardwise

@@ -1,0 +1,149 @@
+#include "launch/commands/text_commands.h"
+
+#include <algorithm>
+#include <cstdio>
+
+#include "data/files/token_file.h"
+#include "data/tokenizer/unicode.h"
+#include "launch/output/progress.h"
+#include "models/generator.h"
+#include "models/hf/folder.h"
+#include "models/hf/hub.h"
+#include "runtime/cpu/host_limits.h"
+#include "runtime/error.h"
+#include "runtime/io/text.h"
+
+namespace shardwise {
+namespace {
+
+Path folder_of(const char* flag, const std::string& name, bool with_weights) {
+  const std::optional<Path> folder = fetch_model_folder(name, with_weights);
+  if (!folder) refuse("{} is {}, but {}", flag, name, missing_model_advice(name));
+  return *folder;
+}
+
+void note(const std::string& text) { std::fputs(fmt::format("note: {}\n", text).c_str(), stderr); }
+
+// Prints whole characters as they come. A model's control characters must not steer the terminal.
+class Printer {
+ public:
+  void add(const std::string& bytes) {
+    constexpr size_t longest_character = 4;
+    waiting_ += bytes;
+    print(waiting_.size() - valid_utf8(waiting_) < longest_character ? valid_utf8(waiting_) : waiting_.size());
+  }
+  void finish() {
+    waiting_ += '\n';
+    print(waiting_.size());
+  }
+
+ private:
+  void print(size_t count) {
+    std::string text = repaired_utf8(waiting_.substr(0, count));
+    waiting_.erase(0, count);
+    if (on_terminal_)
+      std::ranges::replace_if(text, [](unsigned char c) { return c < ' ' && c != '\n' && c != '\t'; }, '?');
+    if (std::fwrite(text.data(), 1, text.size(), stdout) != text.size() || std::fflush(stdout) != 0) {
+      throw std::runtime_error("standard output cannot be written.");
+    }
+  }
+
+  std::string waiting_;
+  bool on_terminal_ = terminal_width().has_value();
+};
+
+// The prompt's ids. A chat adds the token that ends its turn to `stops`.
+Ids encode_prompt(const GenerateRequest& request, const Tokenizer& tokenizer, Ids& stops) {
+  if (!tokenizer.is_bytes() && valid_utf8(request.prompt) != request.prompt.size())
+    refuse("--prompt is not valid UTF-8.");
+  Ids ids;
+  if (!request.chat) {
+    PieceCache cache;
+    tokenizer.encode_start(request.prompt, ids, cache);
+    // Between documents stands the end token, so after it one starts.
+    if (const auto end = tokenizer.end_token(); ids.empty() && end) ids.push_back(*end);
+    if (ids.empty()) refuse("--prompt is empty, and this model has no token to start a text with.");
+    return ids;
+  }
+  try {
+    const ChatTemplate chat(tokenizer, "", todays_date());
+    stops.push_back(chat.end_token());
+    return chat.prompt({{"user", repaired_utf8(request.prompt)}});
+  } catch (const InputError&) {
+    refuse("--chat needs a ChatML or Llama 3 template, and {} has neither. Leave --chat out.", request.model);
+  }
+}
+
+// fp32 where that takes half of the free memory at most.
+DType generating_type(const Model& model, DType stored) {
+  const std::optional<FreeMemory> free = free_memory();
+  if (!free || model.parameter_count() * size_of(DType::fp32) < free->bytes / 2) return DType::fp32;
+  if (model.parameter_count() * size_of(stored) > free->bytes) {
+    refuse("the model's weights need {}, but {} is free.", format_bytes(model.parameter_count() * size_of(stored)),
+           format_bytes(free->bytes));
+  }
+  if (stored != DType::fp32) note(fmt::format("computing in {}, to save memory.", name_of(stored)));
+  return stored;
+}
+
+}  // namespace
+
+void tokenize_command(const TokenizeRequest& request, int threads, Console& console) {
+  std::optional<Path> folder;
+  if (request.tokenizer != "bytes") folder = folder_of("--tokenizer", request.tokenizer, /*with_weights=*/false);
+  const Ids ends = folder ? end_tokens_in(*folder / "config.json") : Ids{};
+  const Tokenizer tokenizer =
+      folder ? Tokenizer::open(*folder, ends.empty() ? std::nullopt : std::optional(ends.front())) : Tokenizer(256);
+  if (!tokenizer.end_token()) console.warning("the tokenizer names no end token, so nothing separates the documents.");
+  const Path output = request.output;
+  check_output_file("--output", output);
+
+  Progress progress(console, /*steps=*/0, /*logging_steps=*/1);
+  const DataOptions options{
+      .tokenizer = [&]() -> const Tokenizer& { return tokenizer; },
+      .chat = []() -> const ChatTemplate& {
+        refuse("a shard holds a stream of text, not conversations. Train on their file as it is.");
+      },
+      .cache = absolute(output).parent_path(),
+      .threads = threads,
+      .on_progress = std::bind_front(&Progress::tokenizing, &progress)};
+  const int64_t count = write_shard(output, find_files(request.inputs), options);
+  progress.finish();
+  console.line(fmt::format("Wrote {} to {}.", counted(count, "token"), request.output));
+}
+
+void generate_command(const GenerateRequest& request, int threads) {
+  const Path folder = folder_of("--model", request.model, /*with_weights=*/true);
+  const ModelDescription description = describe_model(folder, {});
+  if (description.finds_answers())
+    refuse("--model {} finds answers and writes no text. Use `shardwise eval`.", request.model);
+  const Tokenizer tokenizer = Tokenizer::open(folder, description.end_token);
+  Ids stops = end_tokens_in(folder / "generation_config.json");
+  if (stops.empty()) stops = end_tokens_in(folder / "config.json");
+  Ids next = encode_prompt(request, tokenizer, stops);
+  if (std::ranges::max(next) >= description.vocabulary) {
+    refuse("--prompt has the id {}, but the model's vocabulary has only {} entries.", std::ranges::max(next),
+           description.vocabulary);
+  }
+  const int64_t room = description.context + 1 - std::ssize(next);
+  if (room < 1) refuse("--prompt has {} tokens, but the model's context is {}.", next.size(), description.context);
+
+  const StoredWeights weights(folder, description);
+  Generator generator(description.model, weights.source(), generating_type(description.model, weights.type()),
+                      description.vocabulary, threads);
+  std::mt19937_64 random(request.seed);
+  Printer printer;
+  if (!request.chat) printer.add(request.prompt);
+  int64_t made = 0;
+  for (; made < std::min(room, request.max_new_tokens); ++made) {
+    next = {choose_token(generator.feed(next), request.temperature, random)};
+    if (std::ranges::count(stops, next.front()) > 0) break;
+    printer.add(tokenizer.decode(next));
+  }
+  printer.finish();
+  if (made == room && room < request.max_new_tokens) {
+    note(fmt::format("stopped at the end of the model's context of {} tokens.", description.context));
+  }
+}
+
+}  // namespace shardwise

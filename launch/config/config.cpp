@@ -1,0 +1,156 @@
+#include "launch/config/config.h"
+
+#include <algorithm>
+
+#include "launch/config/hjson.h"
+#include "launch/config/keys.h"
+#include "launch/config/old_spellings.h"
+#include "runtime/error.h"
+#include "runtime/io/text.h"
+
+namespace shardwise {
+namespace {
+
+template <class Map>
+bool has_keys_below(const Map& map, const std::string& section) {
+  const auto next = map.lower_bound(section + ".");
+  return next != map.end() && next->first.starts_with(section + ".");
+}
+
+bool is_section(const std::string& key) { return key.empty() || has_keys_below(known_keys(), key); }
+bool is_model_key(const std::string& key) { return key.starts_with("model.") && !known_keys().contains(key); }
+std::string last_part(const std::string& key) { return key.substr(key.rfind('.') + 1); }
+
+// A known key that stands in another section, or else the nearest spelling.
+std::string suggestion(const std::string& key) {
+  std::set<std::string> candidates;
+  for (const auto& [known, rule] : known_keys()) {
+    if (last_part(known) == last_part(key) && key.find('.') == std::string::npos) return known;
+    candidates.insert(known);
+    for (size_t dot = known.find('.'); dot != std::string::npos; dot = known.find('.', dot + 1)) {
+      candidates.insert(known.substr(0, dot));
+    }
+  }
+  return nearest(key, {candidates.begin(), candidates.end()});
+}
+
+// key.path=value as the config that says the same.
+Json parse_assignment(const std::string& assignment) {
+  const size_t equals = assignment.find('=');
+  if (equals == std::string::npos || equals == 0) refuse("--set {}: must have the form key.path=value.", assignment);
+  const std::string text = assignment.substr(equals + 1);
+  Json value = Json::accept(text) ? parse_json(text, "--set " + assignment.substr(0, equals)) : Json(text);
+  std::string key = assignment.substr(0, equals);
+  for (size_t dot = key.rfind('.'); dot != std::string::npos; dot = key.rfind('.')) {
+    value = Json::object({{key.substr(dot + 1), std::move(value)}});
+    key.resize(dot);
+  }
+  return Json::object({{key, std::move(value)}});
+}
+
+}  // namespace
+
+Settings::Settings(const std::vector<std::string>& files, const std::vector<std::string>& assignments)
+    : all_files_(listed(files, "and")) {
+  for (const std::string& file : files) lay("", respelt(read_json_object(file, parse_hjson), file), file);
+  for (const std::string& assignment : assignments) lay("", respelt(parse_assignment(assignment), "--set"), "--set");
+  check();
+}
+
+void Settings::lay(const std::string& key, const Json& value, const std::string& origin) {
+  if (is_section(key) && value.is_object()) {
+    entries_.erase(key);
+    for (const auto& [name, member] : value.items()) {
+      if (name.starts_with('_') || name == "$schema") continue;
+      if (name.empty() || name.find('.') != std::string::npos) {
+        refuse("{}: {} cannot be a key. Write each level of a path as an object of its own.", origin, shown(name));
+      }
+      lay(key.empty() ? name : fmt::format("{}.{}", key, name), member, origin);
+    }
+  } else if (value.is_null() && !is_model_key(key)) {
+    const size_t removed =
+        std::erase_if(entries_, [&](const auto& entry) { return (entry.first + ".").starts_with(key + "."); });
+    if (removed == 0 && !is_section(key) && !known_keys().contains(key)) entries_[key] = {value, origin};
+  } else if (value != "auto" || key == "strategy") {  // there, "auto" asks for something
+    entries_[key] = {value, origin};
+  } else if (!is_section(key)) {
+    entries_.try_emplace(key, Entry{value, origin});
+  }
+}
+
+void Settings::check() {
+  std::string problems;
+  for (auto& [key, entry] : entries_) {
+    const auto known = known_keys().find(key);
+    std::string problem;
+    if (is_section(key)) {
+      problem = fmt::format("is {}, but it must be an object in braces.", shown(entry.value));
+    } else if (known == known_keys().end()) {
+      if (!is_model_key(key)) problem = fmt::format("is not a known key. Did you mean {}?", suggestion(key));
+    } else if (entry.value != "auto") {
+      const std::optional<Json> canonical = known->second.canonical(entry.value);
+      if (!canonical) problem = fmt::format("is {}, but {}", shown(entry.value), known->second.demand);
+      entry.value = canonical.value_or(entry.value);
+    }
+    if (problem.empty()) continue;
+    if (is_in_open_section(key)) {
+      passed_over_.push_back(key);
+    } else {
+      problems += fmt::format("{}{}: {} {}", problems.empty() ? "" : "\n", entry.origin, key, problem);
+    }
+  }
+  for (const std::string& key : passed_over_) entries_.erase(key);
+  if (!problems.empty()) throw InputError(problems);
+}
+
+const Json* Settings::use(const std::string& key) {
+  expect(known_keys().contains(key), "a key is read that the table of keys lacks");
+  used_.insert(key);
+  const auto found = entries_.find(key);
+  if (found == entries_.end() || found->second.value == "auto") return nullptr;
+  resolve(key, found->second.value);
+  return &found->second.value;
+}
+
+void Settings::resolve(const std::string& key, const Json& value) {
+  std::string pointer = "/" + key;
+  std::ranges::replace(pointer, '.', '/');
+  resolved_[Json::json_pointer(pointer)] = value;
+}
+
+bool Settings::is_auto(const std::string& key) const {
+  return entries_.contains(key) && entries_.at(key).value == "auto";
+}
+
+bool Settings::has_section(const std::string& section) const { return has_keys_below(entries_, section); }
+
+ModelOverrides Settings::model_overrides() {
+  ModelOverrides overrides;
+  for (const auto& [key, entry] : entries_) {
+    if (!is_model_key(key)) continue;
+    used_.insert(key);
+    if (entry.value == "auto") continue;
+    overrides[last_part(key)] = {entry.value, entry.origin};
+    resolved_["model"][last_part(key)] = entry.value;
+  }
+  return overrides;
+}
+
+void Settings::reject(const std::string& key, const std::string& rest) const {
+  refuse("{}: {} is {}, but {}", origin(key), key, entries_.contains(key) ? shown(entries_.at(key).value) : "not set",
+         rest);
+}
+
+std::string Settings::origin(const std::string& key) const {
+  return entries_.contains(key) ? entries_.at(key).origin : all_files_;
+}
+
+std::vector<std::string> Settings::keys_without_effect() const {
+  std::vector<std::string> keys = passed_over_;
+  for (const auto& [key, entry] : entries_) {
+    if (!used_.contains(key)) keys.push_back(key);
+  }
+  return keys;
+}
+
+}  // namespace shardwise

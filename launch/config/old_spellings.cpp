@@ -1,0 +1,39 @@
+#include "launch/config/old_spellings.h"
+
+#include "runtime/error.h"
+
+namespace shardwise {
+namespace {
+
+// Takes the old key out, and returns its value.
+Json replace(Json& section, const std::string& within, const char* old_key, const char* new_key,
+             const std::string& origin) {
+  if (section.contains(new_key)) {
+    refuse("{}: {}{} is the old spelling of {}{}, and both are given. Keep one.", origin, within, old_key, within,
+           new_key);
+  }
+  Json value = section[old_key];
+  section.erase(old_key);
+  return value;
+}
+
+}  // namespace
+
+Json respelt(Json config, const std::string& origin) {
+  if (config.contains("bfloat16")) {
+    Json section = replace(config, "", "bfloat16", "bf16", origin);
+    config["bf16"] = std::move(section);
+  }
+  if (!config.contains("zero_optimization")) return config;
+  Json& zero = config["zero_optimization"];
+  if (zero.is_boolean()) zero = {{"stage", zero == true ? 1 : 0}};
+  for (const auto& [old_key, new_key] :
+       {std::pair{"cpu_offload", "offload_optimizer"}, {"cpu_offload_param", "offload_param"}}) {
+    if (!zero.contains(old_key) || !zero[old_key].is_boolean()) continue;
+    const bool offloads = replace(zero, "zero_optimization.", old_key, new_key, origin);
+    zero[new_key] = {{"device", offloads ? "cpu" : "none"}};
+  }
+  return config;
+}
+
+}  // namespace shardwise

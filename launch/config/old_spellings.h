@@ -1,0 +1,13 @@
+// Keys that DeepSpeed has renamed, and still reads.
+#pragma once
+
+#include <string>
+
+#include "runtime/io/json.h"
+
+namespace shardwise {
+
+// The config in today's spelling. Refuses one that has a key in both.
+Json respelt(Json config, const std::string& origin);
+
+}  // namespace shardwise

@@ -1,0 +1,64 @@
+#include "launch/config/schema.h"
+
+#include <fmt/format.h>
+
+#include <sstream>
+#include <utility>
+#include <vector>
+
+#include "launch/config/keys.h"
+
+namespace shardwise {
+namespace {
+
+// Any key or section may also be "auto" or null.
+Json or_unset(const Json& schema) { return {{"anyOf", Json::array({schema, {{"$ref", "#/definitions/unset"}}})}}; }
+
+Json new_section(bool open) {
+  return {{"type", "object"}, {"patternProperties", {{"^(_|\\$schema$)", true}}}, {"additionalProperties", open}};
+}
+
+}  // namespace
+
+Json config_schema() {
+  Json root = new_section(false);
+  for (const auto& [name, key] : known_keys()) {
+    Json* section = &root;
+    std::istringstream path(name);
+    std::string part;
+    for (std::getline(path, part, '.'); !path.eof(); std::getline(path, part, '.')) {
+      Json& inner = (*section)["properties"][part];
+      if (inner.is_null()) inner = or_unset(new_section(part == "model" || is_in_open_section(name)));
+      section = &inner["anyOf"][0];
+    }
+    Json& entry = (*section)["properties"][part] = or_unset(key.schema);
+    entry["description"] = key.meaning + (key.fallback.empty() ? "" : fmt::format(" Default: {}.", key.fallback));
+  }
+  // As old_spellings.h has them.
+  root["properties"]["bfloat16"] = {{"$ref", "#/properties/bf16"}};
+  root["properties"]["zero_optimization"]["anyOf"].push_back({{"type", "boolean"}});
+  root["definitions"]["unset"]["enum"] = Json::array({"auto", nullptr});
+  root.update({{"$schema", "http://json-schema.org/draft-07/schema#"}, {"title", "A shardwise config"}});
+  return root;
+}
+
+std::string key_reference() {
+  std::vector<std::pair<std::string, const Key*>> keys(known_keys().size());
+  for (const auto& [name, key] : known_keys()) keys[key.order] = {name, &key};
+  std::string text =
+      "# Keys\n\nMade by `shardwise schema --markdown` from the table that the parser uses. [Config](config.md) says "
+      "how files combine.";
+  std::string topic;
+  std::string names;
+  for (size_t index = 0; index < keys.size(); ++index) {
+    const auto& [name, key] = keys[index];
+    if (std::exchange(topic, key->topic) != key->topic)
+      text += fmt::format("\n\n## {}\n\n| key | meaning | default |\n|---|---|---|", topic);
+    names += fmt::format("{}`{}`", names.empty() ? "" : ", ", name);
+    if (index + 1 < keys.size() && keys[index + 1].second->meaning == key->meaning) continue;
+    text += fmt::format("\n| {} | {} | {} |", std::exchange(names, ""), key->meaning, key->fallback);
+  }
+  return text;
+}
+
+}  // namespace shardwise

@@ -1,0 +1,32 @@
+// Hardware files: a machine's figures, for predicting a step's time. docs/planning.md has their keys.
+#pragma once
+
+#include <optional>
+#include <string>
+
+#include "runtime/gpu.h"
+#include "runtime/io/json.h"
+#include "runtime/plan/machine.h"
+
+namespace shardwise {
+
+struct HardwareFile {
+  std::string name{};
+  Machine machine{};
+  std::optional<double> tf32_flops_per_s{};
+  std::optional<int64_t> device_bytes{};
+  int64_t reserved_bytes = 0;           // of those, for CUDA and its libraries
+  int64_t nccl_reserved_bytes = 0;      // and so many more with several ranks
+  std::optional<int64_t> host_bytes{};  // of a whole host
+
+  // What is left of a GPU for the device arena.
+  std::optional<int64_t> device_limit(int ranks) const;
+};
+
+HardwareFile read_hardware(const Json& figures, const std::string& source);
+// A file, or the name of one of those in configs/hardware, which are built in.
+HardwareFile open_hardware(const std::string& path_or_name);
+// The built-in one that is most like a GPU, or with none, a processor's.
+HardwareFile nearest_hardware(const std::optional<Gpu>& gpu);
+
+}  // namespace shardwise

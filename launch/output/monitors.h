@@ -1,0 +1,45 @@
+// DeepSpeed's `tensorboard` and `csv_monitor`: a run's curves, over its count of samples, for other tools to read.
+#pragma once
+
+#include <cstdint>
+#include <functional>
+#include <optional>
+#include <string>
+#include <vector>
+
+#include "launch/config/config.h"
+#include "launch/output/console.h"
+#include "sharding/training/training.h"
+
+namespace shardwise {
+
+struct MonitorFolders {
+  std::optional<Path> tensorboard{};
+  std::optional<Path> csv{};
+};
+MonitorFolders read_monitor_folders(Settings& settings);
+
+// Only rank 0's have folders. metrics.jsonl holds all that they do, so one that cannot write is dropped with a warning.
+class Monitors {
+ public:
+  // A run that resumes after `samples` takes back what was logged beyond them.
+  Monitors(const MonitorFolders& folders, int64_t samples, Console& console);
+
+  void log_step(const StepReport& report, bool with_loss_scale);
+  void log_evaluation(double loss) { log("Eval/Samples/eval_loss", loss); }
+
+ private:
+  struct Monitor {
+    std::string key;
+    std::function<void(const std::string& tag, int64_t samples, double value)> write;
+  };
+
+  void log(const std::string& tag, double value);
+  void attempt(Monitor& monitor, const std::function<void()>& work);
+
+  std::vector<Monitor> monitors_;
+  int64_t samples_;
+  Console& console_;
+};
+
+}  // namespace shardwise

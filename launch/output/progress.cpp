@@ -1,0 +1,86 @@
+#include "launch/output/progress.h"
+
+#include <fmt/format.h>
+
+#include <algorithm>
+#include <cmath>
+
+#include "runtime/io/text.h"
+
+namespace shardwise {
+
+void Progress::step(const StepReport& report) {
+  constexpr double memory = 0.95;
+  const Outcome& outcome = report.outcome;
+  recent_steps_ = memory * recent_steps_ + 1;
+  recent_seconds_ = memory * recent_seconds_ + report.seconds;
+  recent_tokens_ = memory * recent_tokens_ + static_cast<double>(outcome.tokens);
+
+  const std::string position = this->position(report.step);
+  if (outcome.targets == 0) {
+    console_.line(position + "  skipped: its samples have no targets");
+  } else if (outcome.skipped) {
+    const std::string scale = report.loss_scale == 1 ? "" : fmt::format(" at loss scale {}", report.loss_scale);
+    console_.line(fmt::format("{}  skipped: the gradient is not finite{}", position, scale));
+  } else if (report.step == 1 || report.step == steps_ || report.step % logging_steps_ == 0) {
+    console_.line(fmt::format("{}  loss {:.4f}  norm {:.3f}  lr {:.2e}  {}", position, outcome.loss,
+                              outcome.gradient_norm, report.rate, speed_and_time_left(report.step)));
+  }
+
+  draw_bar(report.step, steps_, fmt::format("loss {:.4f}  {}", outcome.loss, speed_and_time_left(report.step)));
+  last_sign_of_life_ = std::chrono::steady_clock::now();
+}
+
+void Progress::evaluating(int64_t done, int64_t samples) {
+  draw_bar(done, samples, "samples evaluated");
+  if (!sign_of_life_due(std::chrono::minutes(1))) return;
+  console_.line(fmt::format("evaluated {} of {}", format_count(done), counted(samples, "sample")));
+}
+
+void Progress::saved(int64_t step, const Path& checkpoint) {
+  console_.line(fmt::format("{}  saved as {}", position(step), checkpoint.string()));
+}
+
+std::string Progress::position(int64_t step) const {
+  return fmt::format("step {:>{}}/{}", step, std::to_string(steps_).size(), steps_);
+}
+
+void Progress::tokenizing(const Path& file, int64_t bytes_done, int64_t bytes) {
+  draw_bar(bytes_done >> 20, divide_up(bytes, 1 << 20), "MiB tokenised");
+  if (!sign_of_life_due(std::chrono::seconds(5))) return;
+  console_.line(fmt::format("tokenised {} of {} of {}", format_bytes(bytes_done), format_bytes(bytes), file.string()));
+}
+
+void Progress::evaluation(int64_t step, double loss) {
+  console_.line(fmt::format("{}  eval loss {:.4f}", position(step), loss));
+}
+
+bool Progress::sign_of_life_due(std::chrono::seconds silence) {
+  const auto now = std::chrono::steady_clock::now();
+  if (console_.width() || now - last_sign_of_life_ < silence) return false;
+  last_sign_of_life_ = now;
+  return true;
+}
+
+void Progress::draw_bar(int64_t done, int64_t total, const std::string& text) {
+  const auto now = std::chrono::steady_clock::now();
+  const std::optional<int> width = console_.width();
+  if (!width || now - drawn_ < std::chrono::milliseconds(100)) return;
+  drawn_ = now;
+  // A line that reached the last column would wrap, and could no longer be redrawn.
+  const std::string label = fmt::format(" {}/{}  {}", done, total, text).substr(0, *width - 1);
+  const int64_t cells = std::min<int64_t>(*width - 1 - std::ssize(label), 40);
+  std::string bar;
+  for (int64_t cell = 0; cell < cells; ++cell) bar += cell < cells * done / total ? "█" : "░";
+  console_.status(bar + label);
+}
+
+std::string Progress::speed_and_time_left(int64_t step) const {
+  const int64_t seconds = std::llround(recent_seconds_ / recent_steps_ * static_cast<double>(steps_ - step));
+  const std::string left = seconds < 3600
+                               ? fmt::format("{}:{:02}", seconds / 60, seconds % 60)
+                               : fmt::format("{}:{:02}:{:02}", seconds / 3600, seconds / 60 % 60, seconds % 60);
+  return fmt::format("{} tokens/s  {} left", format_count(std::llround(recent_tokens_ / recent_seconds_)), left);
+}
+
+}  // namespace shardwise

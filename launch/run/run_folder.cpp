@@ -1,0 +1,164 @@
+#include "launch/run/run_folder.h"
+
+#include <sys/file.h>
+#include <unistd.h>
+
+#include <algorithm>
+#include <array>
+#include <cerrno>
+#include <charconv>
+#include <fstream>
+
+#include "runtime/error.h"
+
+namespace shardwise {
+namespace {
+
+constexpr std::string_view checkpoint_prefix = "checkpoint-";
+
+// Of a name that is the prefix, a number as it is usually written, and the suffix.
+std::optional<int64_t> step_in(const std::string& name, std::string_view suffix) {
+  if (!name.starts_with(checkpoint_prefix)) return std::nullopt;
+  int64_t step = 0;
+  std::from_chars(name.data() + checkpoint_prefix.size(), name.data() + name.size(), step);
+  return name == fmt::format("{}{}{}", checkpoint_prefix, step, suffix) ? std::optional(step) : std::nullopt;
+}
+
+File lock(const Path& folder) {
+  prepare_output_dir(folder);
+  File file = File::create(folder / ".lock");
+  // A file system without locks answers with another error, and then runs are not kept apart.
+  if (::flock(file.descriptor(), LOCK_EX | LOCK_NB) != 0 && errno == EWOULDBLOCK) {
+    refuse("output_dir {} is in use by a run that is still going. Set another output_dir.", folder.string());
+  }
+  return file;
+}
+
+}  // namespace
+
+void prepare_output_dir(const Path& folder) {
+  std::error_code error;
+  create_directories(folder, error);
+  if (!error && ::access(folder.c_str(), W_OK | X_OK) != 0) error = {errno, std::generic_category()};
+  if (error) refuse("output_dir {} cannot be written: {}.", folder.string(), error.message());
+}
+
+Path checkpoint_path(const Path& output_dir, int64_t step) {
+  return output_dir / fmt::format("{}{}", checkpoint_prefix, step);
+}
+
+RunFolder::RunFolder(Path folder, bool may_resume) : folder_(std::move(folder)), lock_(lock(folder_)) {
+  if (!may_resume && (has_final() || exists(folder_ / "metrics.jsonl") || !checkpoints().empty())) {
+    refuse(
+        "output_dir {} holds a run, and resume_from_checkpoint is false. Set another output_dir, or remove that one.",
+        folder_.string());
+  }
+}
+
+Json RunFolder::earlier_config() const {
+  return exists(folder_ / "resolved_config.json") ? read_json_object(folder_ / "resolved_config.json") : Json::object();
+}
+
+std::vector<int64_t> RunFolder::checkpoints() const {
+  std::vector<int64_t> steps;
+  for (const Path& path : std::filesystem::directory_iterator(folder_)) {
+    if (const std::optional<int64_t> step = step_in(path.filename(), "")) steps.push_back(*step);
+  }
+  std::ranges::sort(steps);
+  return steps;
+}
+
+std::optional<Path> RunFolder::put_aside(const std::vector<Path>& paths, const char* name) const {
+  std::optional<Path> aside;
+  for (const Path& path : paths) {
+    if (!exists(path)) continue;
+    for (int number = 1; !aside; ++number) {
+      const Path candidate = folder_ / fmt::format("{}-{}", name, number);
+      if (create_directory(candidate)) aside = candidate;
+    }
+    publish(path, *aside / path.filename());
+  }
+  return aside;
+}
+
+RunFolder::Start RunFolder::begin(const Json& config, std::optional<int64_t> step) {
+  for (const Path& path : std::vector<Path>(std::filesystem::directory_iterator(folder_), {})) {
+    if (step_in(path.filename(), ".partial") || path == partial_name(folder_ / "final")) remove_all(path);
+  }
+  const std::array records{folder_ / "metrics.jsonl", folder_ / "resolved_config.json"};
+  std::vector<Path> replaced{folder_ / "final", folder_ / "summary.json"};
+  if (!step) replaced.insert(replaced.end(), records.begin(), records.end());
+  for (const int64_t other : checkpoints()) {
+    if (other > step) replaced.push_back(checkpoint_path(folder_, other));
+  }
+  Start start{.aside = put_aside(replaced, step ? "earlier" : "interrupted")};
+  for (const Path& record : records) {
+    if (start.aside && exists(record)) copy_file(record, *start.aside / record.filename());
+  }
+  write_json(folder_ / "resolved_config.json", config);
+  start.evaluated = keep_log_up_to(step.value_or(-1));
+  return start;
+}
+
+// What follows will be done again, and its last line may have been cut off. True if the last line kept is that
+// step's evaluation.
+bool RunFolder::keep_log_up_to(int64_t step) {
+  const File file = metrics_.emplace(File::create(folder_ / "metrics.jsonl", /*keep=*/true));
+  bool evaluated = false;
+  std::ifstream lines(file.path());
+  for (std::string text; std::getline(lines, text) && !lines.eof(); metrics_bytes_ += std::ssize(text) + 1) {
+    const Json line = Json::parse(text, nullptr, /*allow_exceptions=*/false);
+    if (!line.is_object()) continue;
+    if (line.value("step", Json()) > step) break;
+    evaluated = line.value("step", Json()) == step && line.contains("eval_loss");
+  }
+  file.truncate(metrics_bytes_);
+  return evaluated;
+}
+
+void RunFolder::log_step(const StepReport& report, bool with_loss_scale) {
+  const Outcome& outcome = report.outcome;
+  nlohmann::ordered_json line = {{"step", report.step},
+                                 {"loss", outcome.loss},  // null if not finite
+                                 {"grad_norm", outcome.gradient_norm},
+                                 {"lr", report.rate},
+                                 {"tokens_per_s", static_cast<double>(outcome.tokens) / report.seconds}};
+  if (with_loss_scale) line["loss_scale"] = report.loss_scale;
+  if (outcome.skipped) line["skipped"] = true;
+  log(line.dump());
+}
+
+void RunFolder::log_evaluation(int64_t step, double loss) {
+  log(nlohmann::ordered_json{{"step", step}, {"eval_loss", loss}}.dump());
+}
+
+void RunFolder::log(const std::string& line) {
+  if (!metrics_) throw std::logic_error("a run logs before it has begun");
+  const std::string text = line + "\n";
+  metrics_->write_at(metrics_bytes_, std::as_bytes(std::span(text)));
+  metrics_bytes_ += std::ssize(text);
+}
+
+void RunFolder::sync_log() const {
+  if (metrics_) metrics_->sync();
+}
+
+// Renamed first, so that a half-removed one is not taken for a damaged checkpoint.
+void RunFolder::prune(int64_t kept) const {
+  const std::vector<int64_t> steps = checkpoints();
+  for (int64_t index = 0; index < std::ssize(steps) - kept; ++index) {
+    const Path path = checkpoint_path(folder_, steps[index]);
+    publish(path, partial_name(path));
+    remove_all(partial_name(path));
+  }
+}
+
+void RunFolder::write_final(const std::function<Json(const Path&)>& fill) const {
+  const Path partial = partial_name(folder_ / "final");
+  create_directory(partial);
+  write_json(folder_ / "summary.json", fill(partial));
+  sync_log();
+  publish(partial, folder_ / "final");
+}
+
+}  // namespace shardwise

@@ -1,0 +1,59 @@
+// A run's output_dir and the files in it. Only rank 0 has one.
+#pragma once
+
+#include <cstdint>
+#include <functional>
+#include <optional>
+#include <vector>
+
+#include "runtime/io/file.h"
+#include "runtime/io/json.h"
+#include "sharding/training/training.h"
+
+namespace shardwise {
+
+// Makes the folder if need be, and refuses one that cannot be written.
+void prepare_output_dir(const Path& folder);
+
+Path checkpoint_path(const Path& output_dir, int64_t step);
+
+// Whatever an earlier run left, and this one would replace, is moved into a folder of its own.
+class RunFolder {
+ public:
+  // Locks the folder against other runs. Unless `may_resume`, it refuses one that holds a run.
+  RunFolder(Path folder, bool may_resume);
+
+  bool has_final() const { return exists(folder_ / "final"); }
+  // The resolved config of the latest start, or an empty one.
+  Json earlier_config() const;
+  // Their steps, rising.
+  std::vector<int64_t> checkpoints() const;
+
+  struct Start {
+    std::optional<Path> aside{};  // where files were moved
+    bool evaluated = false;       // the step that it goes on from
+  };
+  // Afresh, or after a step of the run that it holds.
+  Start begin(const Json& config, std::optional<int64_t> step);
+
+  void log_step(const StepReport& report, bool with_loss_scale);
+  void log_evaluation(int64_t step, double loss);
+  void sync_log() const;
+
+  void prune(int64_t kept) const;
+
+  // `fill` writes the folder that becomes final/, and returns the summary.
+  void write_final(const std::function<Json(const Path&)>& fill) const;
+
+ private:
+  std::optional<Path> put_aside(const std::vector<Path>& paths, const char* name) const;
+  bool keep_log_up_to(int64_t step);
+  void log(const std::string& line);
+
+  Path folder_;
+  File lock_;
+  std::optional<File> metrics_;
+  int64_t metrics_bytes_ = 0;
+};
+
+}  // namespace shardwise

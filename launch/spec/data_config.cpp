@@ -1,0 +1,146 @@
+#include "launch/spec/data_config.h"
+
+#include <algorithm>
+#include <array>
+#include <cmath>
+
+#include "data/own_samples.h"
+#include "data/subset.h"
+#include "runtime/error.h"
+#include "runtime/io/text.h"
+#include "sharding/training/training.h"
+
+namespace shardwise {
+namespace {
+
+constexpr int64_t usual_stream_length = 1024;
+
+// One of data.train and data.eval.
+struct Source {
+  std::string key;
+  std::vector<std::string> entries;
+  std::unique_ptr<Dataset>& set;
+  bool opens;
+};
+
+std::vector<std::string> entries_at(Settings& settings, const std::string& key) {
+  const Json value = settings.find<Json>(key).value_or(Json::array());
+  return value.is_string() ? std::vector{value.get<std::string>()} : value.get<std::vector<std::string>>();
+}
+
+std::vector<Path> files_of(const Settings& settings, const Source& source, bool needed) {
+  try {
+    return find_files(source.entries);
+  } catch (const InputError& error) {
+    if (needed) settings.reject(source.key, error.what());
+    return {};
+  }
+}
+
+void complete(DataOptions& options, Settings& settings, const ModelDescription& model, TextTools& text) {
+  options.vocabulary = model.vocabulary;
+  options.tokenizer = std::bind_front(&TextTools::tokenizer, &text);
+  options.chat = std::bind_front(&TextTools::chat, &text);
+  options.cache = settings.find<std::string>("data.cache_dir").value_or("");
+  options.token_types = model.token_types;
+  if (model.finds_answers()) {
+    options.format = RowFormat::answer;
+  } else if (const auto name = settings.find<std::string>("data.format")) {
+    options.format = static_cast<RowFormat>(std::ranges::find(row_format_names, *name) - row_format_names.begin());
+  }
+}
+
+std::optional<int64_t> length_within_context(Settings& settings, const ModelDescription& model) {
+  const auto length = settings.find<int64_t>("data.sequence_length");
+  if (length > model.context) {
+    settings.reject("data.sequence_length", fmt::format("the model's context is {} tokens.", model.context));
+  }
+  return length;
+}
+
+// Holds out data.eval_fraction, and caps the evaluation.
+void choose_evaluation(Settings& settings, std::optional<double> fraction, Data& data) {
+  const int64_t most = data.has_eval ? settings.find<int64_t>("data.max_eval_samples").value_or(INT64_MAX) : INT64_MAX;
+  if (data.eval && data.eval->count() > most) data.eval = first_samples(std::move(data.eval), most);
+  if (!fraction || !data.train) return;
+  const int64_t count = data.train->count();
+  const int64_t held = std::max<int64_t>(1, std::llround(*fraction * static_cast<double>(count)));
+  if (held >= count)
+    settings.reject("data.eval_fraction", fmt::format("that leaves none of {} to train on.", counted(count, "sample")));
+  Split split = hold_out(std::move(data.train), held, most, settings.get("seed", TrainingSettings{}.seed));
+  data.train = std::move(split.rest);
+  data.eval = std::move(split.held);
+}
+
+}  // namespace
+
+Data open_data(Settings& settings, const ModelDescription& model, Command command, const Path& output_dir,
+               DataOptions options) {
+  Data data{.shuffle = settings.get("data.shuffle", true),
+            .text = std::make_unique<TextTools>(settings, model, output_dir)};
+  complete(options, settings, model, *data.text);
+  if (model.finds_answers()) data.longest_answer = settings.get<int64_t>("data.max_answer_length", 30);
+  const auto fraction = settings.find<double>("data.eval_fraction");
+  const std::optional<int64_t> stated_length = length_within_context(settings, model);
+  const bool plans = command == Command::plan;
+  const std::array sources{
+      Source{"data.train", entries_at(settings, "data.train"), data.train, command != Command::eval || fraction},
+      Source{"data.eval", entries_at(settings, "data.eval"), data.eval, true}};
+  if (fraction && !sources[1].entries.empty()) settings.reject("data.eval_fraction", "data.eval is set too. Keep one.");
+  data.has_eval = fraction || !sources[1].entries.empty();
+  const Source& required = sources[sources[0].opens ? 0 : 1];
+  if (!plans && required.entries.empty()) settings.reject(required.key, "it must name the files to read.");
+
+  // A stream takes the sequence length that it is given. Rows are cut there, and may all be shorter.
+  std::array<std::vector<Path>, 2> files;
+  bool has_stream = false;
+  bool has_rows = false;
+  for (size_t i = 0; i < sources.size(); ++i) {
+    if (sources[i].entries.empty()) continue;
+    files[i] = files_of(settings, sources[i], /*needed=*/sources[i].opens && !plans);
+    const Path first = files[i].empty() ? Path(sources[i].entries.front()) : files[i].front();
+    if (!stated_length) (model.finds_answers() || holds_rows(first, options) ? has_rows : has_stream) = true;
+  }
+  const bool rows_decide = !stated_length && has_rows && !has_stream;
+  data.sequence_length =
+      stated_length.value_or(rows_decide ? model.context : std::min(model.context, usual_stream_length));
+
+  int64_t longest = 0;
+  options.sequence_length = data.sequence_length;
+  for (size_t i = 0; i < sources.size(); ++i) {
+    if (files[i].empty() || !sources[i].opens || (plans && !rows_decide)) continue;
+    options.for_training = i == 0;
+    sources[i].set = open_dataset(files[i], options);
+    longest = std::max(longest, sources[i].set->longest_sample());
+  }
+  if (rows_decide && longest > 0) data.sequence_length = longest;
+  settings.resolve("data.sequence_length", data.sequence_length);
+  choose_evaluation(settings, fraction, data);
+  if (command == Command::eval) data.train.reset();
+  return data;
+}
+
+Data own_data(Settings& settings, const Workload& workload, Command command) {
+  const auto fraction = settings.find<double>("data.eval_fraction");
+  const auto stated_length = settings.find<int64_t>("data.sequence_length");
+  if (fraction && workload.eval != nullptr)
+    settings.reject("data.eval_fraction", "the program has samples to evaluate on.");
+  const bool needs_train = command == Command::train || (command == Command::eval && fraction);
+  if (needs_train && workload.train == nullptr) refuse("{} has no samples to train on.", workload.name);
+  Data data{.has_eval = fraction || workload.eval != nullptr, .shuffle = settings.get("data.shuffle", true)};
+  if (command == Command::eval && !data.has_eval) refuse("{} has no samples to evaluate on.", workload.name);
+
+  data.sequence_length = stated_length.value_or(0);
+  for (const auto& [samples, set] : {std::pair{workload.train, &data.train}, {workload.eval, &data.eval}}) {
+    if (samples == nullptr) continue;
+    *set = as_dataset(*samples, workload.model.inputs, stated_length);
+    data.sequence_length = std::max(data.sequence_length, (*set)->longest_sample());
+  }
+  if (data.sequence_length == 0) settings.reject("data.sequence_length", "a plan without samples needs it.");
+  settings.resolve("data.sequence_length", data.sequence_length);
+  choose_evaluation(settings, fraction, data);
+  if (command == Command::eval) data.train.reset();
+  return data;
+}
+
+}  // namespace shardwise

@@ -1,0 +1,213 @@
+#include "launch/spec/report.h"
+
+#include <fmt/format.h>
+
+#include <algorithm>
+#include <array>
+#include <cmath>
+#include <sstream>
+
+#include "runtime/cuda/flash_limits.h"
+#include "runtime/io/text.h"
+
+namespace shardwise {
+namespace {
+
+constexpr std::array spaces{std::pair{Space::device, "device"}, std::pair{Space::host, "host"}};
+
+std::string describe_precision(const Setup& setup) {
+  const Strategy& strategy = setup.job->strategy;
+  const LossScaling& scaling = setup.training.loss_scaling;
+  std::string text(name_of(strategy.type));
+  const bool native = strategy.type == DType::fp32 || (strategy.type == DType::bf16 && setup.hardware.bf16_products);
+  if (!native && !setup.hardware.gpu) {
+    text += " (widened to fp32 for products)";
+  }
+  if (strategy.tf32) text += " (TF32 for matrix multiplications)";
+  if (setup.job->task == Task::evaluate) return text;
+  if (strategy.type != DType::fp32) text += ", fp32 master weights";
+  if (strategy.type == DType::fp16) {
+    text += fmt::format(", {} {}", scaling.dynamic ? "dynamic loss scale from" : "fixed loss scale", scaling.initial);
+  }
+  if (setup.job->ranks > 1 || strategy.reproducible)
+    text += fmt::format(", gradients sent in {}", name_of(strategy.communication_type));
+  return text;
+}
+
+// Nothing where attention is as fast as the device allows.
+std::string describe_slow_attention(const Setup& setup) {
+  const int64_t head_size = setup.description.model.head_size;
+  if (!setup.hardware.gpu || head_size == 0) return "";
+  const std::string_view obstacle =
+      cuda::flash_obstacle(setup.job->strategy.type, head_size, setup.hardware.gpu->kernel_architecture);
+  return obstacle.empty() ? "" : fmt::format("the slower kind, a row at a time, since {}", obstacle);
+}
+
+std::string describe_batch(const Setup& setup) {
+  const Job& job = *setup.job;
+  const Strategy& strategy = job.strategy;
+  const std::string rows = fmt::format("{} x micro-batch {}", counted(job.ranks, "rank"), strategy.micro_batch);
+  if (job.task == Task::evaluate) return fmt::format("{}, sequence length {}", rows, strategy.sequence_length);
+  return fmt::format("{} = {} x accumulation {}, sequence length {}{}", job.batch_size(), rows, strategy.accumulation,
+                     strategy.sequence_length, setup.steps ? ", " + counted(*setup.steps, "step") : "");
+}
+
+std::string describe_rate(const RateSchedule& schedule) {
+  using Shape = RateSchedule::Shape;
+  if (schedule.shape == Shape::constant) return fmt::format("{:g}, constant", schedule.peak);
+  const std::string warmup =
+      fmt::format("peak {:g} after a {} warm-up of {} steps, then ", schedule.peak,
+                  schedule.linear_warmup ? "linear" : "logarithmic", std::max<int64_t>(2, schedule.warmup_steps));
+  if (schedule.shape == Shape::warmup) return warmup + "constant";
+  return fmt::format("{}{} to {:g} at {}", warmup, schedule.shape == Shape::warmup_cosine ? "a cosine" : "a line",
+                     schedule.end,
+                     schedule.total_steps > 0 ? fmt::format("step {}", schedule.total_steps) : "the last step");
+}
+
+std::string describe_recompute(const std::vector<Recompute>& levels) {
+  std::vector<std::string> parts;
+  for (int level = 4; level >= 0; --level) {
+    const auto blocks = std::ranges::count(levels, static_cast<Recompute>(level));
+    if (blocks == std::ssize(levels)) return fmt::format("recompute level {}", level);
+    if (blocks > 0) parts.push_back(fmt::format("{} in {}", level, counted(blocks, "block")));
+  }
+  return "recompute level " + listed(parts, "and");
+}
+
+std::string describe_offload(const Strategy& strategy, bool trains) {
+  std::vector<std::string> offloaded;
+  if (strategy.offload_optimizer && trains) offloaded.emplace_back("optimizer");
+  if (strategy.offload_parameters) offloaded.emplace_back("parameters");
+  if (strategy.offload_activations && trains) offloaded.emplace_back("block inputs");
+  return offloaded.empty() ? "" : fmt::format(", {} on the host", listed(offloaded, "and"));
+}
+
+std::string describe_strategy(const Job& job) {
+  const Strategy& strategy = job.strategy;
+  const bool trains = job.task == Task::train;
+  std::string text =
+      fmt::format("stage {}, {}", strategy.stage,
+                  counted(std::ssize(job.layout.buckets), strategy.tensor_fusion ? "fused bucket" : "unfused tensor"));
+  if (trains) text += ", " + describe_recompute(strategy.recompute);
+  if (strategy.reproducible && trains) text += ", reproducible";
+  if (strategy.wave > 1) text += fmt::format(", waves of {}", strategy.wave);
+  return text + describe_offload(strategy, trains);
+}
+
+// With every row at full length.
+double tokens_of(const Job& job) {
+  return static_cast<double>(job.strategy.micro_batch_tokens() * job.ranks *
+                             (job.task == Task::train ? job.strategy.accumulation : job.strategy.wave));
+}
+
+std::string describe_speed(const Setup& setup, double seconds) {
+  return fmt::format("{} a {}, {} tokens/s, for {}", format_seconds(seconds),
+                     setup.job->task == Task::train ? "step" : "wave",
+                     format_count(std::llround(tokens_of(*setup.job) / seconds)), setup.figures.name);
+}
+
+// What the maths needs, without recompute.
+double flops_per_token(const Job& job) {
+  double flops = 0;
+  for (const auto& unit : job.model.units) {
+    const auto of = [&](Phase phase) {
+      return unit->flops_per_token(phase, Recompute::none, job.strategy.sequence_length);
+    };
+    flops += job.task == Task::evaluate
+                 ? of(Phase::evaluate)
+                 : of(Phase::backward) + (unit == job.model.units.back() ? 0 : of(Phase::forward));
+  }
+  return flops;
+}
+
+std::string bar(int64_t bytes, int64_t longest) {
+  constexpr double eighths_in_longest = 40 * 8;
+  constexpr std::array fractions{"", "▏", "▎", "▍", "▌", "▋", "▊", "▉"};
+  auto eighths = static_cast<int64_t>(eighths_in_longest * static_cast<double>(bytes) / static_cast<double>(longest));
+  if (bytes > 0) eighths = std::max<int64_t>(1, eighths);
+  std::string text;
+  for (; eighths >= 8; eighths -= 8) text += "█";
+  return text + fractions.at(eighths);
+}
+
+}  // namespace
+
+std::string describe_setup(const Setup& setup) {
+  std::string text;
+  const auto row = [&](std::string_view label, const std::string& value) {
+    text += fmt::format("{}{:<10} {}", text.empty() ? "" : "\n", label, value);
+  };
+  const ModelDescription& model = setup.description;
+  row("model", model.summary);
+  row("weights", model.folder ? model.folder->string() : fmt::format("fresh, from seed {}", setup.training.seed));
+  if (setup.data.train) row("train", setup.data.train->summary() + (setup.data.shuffle ? ", shuffled" : ""));
+  if (setup.data.eval) row("eval", setup.data.eval->summary());
+  if (const Dataset* set = setup.data.train ? setup.data.train.get() : setup.data.eval.get();
+      set != nullptr && set->has_text()) {
+    row("sample", setup.data.text->show_sample(*set) + "  (⟦targets⟧)");
+  }
+  row("device", fmt::format("{}, {} x {}", setup.hardware.describe(), counted(setup.job->ranks, "rank"),
+                            counted(setup.threads, "thread")));
+  if (!setup.hardware.reason.empty()) row("", "chosen since " + setup.hardware.reason);
+  row("precision", describe_precision(setup));
+  if (const std::string slow = describe_slow_attention(setup); !slow.empty()) row("attention", slow);
+  row("batch", describe_batch(setup));
+  if (setup.job->task == Task::train) row("rate", describe_rate(setup.training.schedule));
+  row("strategy", describe_strategy(*setup.job));
+  if (const std::optional<double> seconds = setup.predicted_step()) row("predicted", describe_speed(setup, *seconds));
+  std::istringstream explanation(setup.explanation);
+  for (std::string line, label = "planner"; std::getline(explanation, line); label = "") row(label, line);
+  if (!setup.keys_without_effect.empty()) row("no effect", listed(setup.keys_without_effect, "and"));
+  return text;
+}
+
+std::string describe_choice(const Strategy& strategy) {
+  return fmt::format("stage {}, micro-batch {} x {} in waves of {}, {}{}", strategy.stage, strategy.micro_batch,
+                     strategy.accumulation, strategy.wave, describe_recompute(strategy.recompute),
+                     describe_offload(strategy, true));
+}
+
+std::string memory_table(const MemoryUse& memory) {
+  const int64_t longest = std::max(memory[Space::device].arena_bytes, memory[Space::host].arena_bytes);
+  std::string text;
+  const auto row = [&](const std::string& label, int64_t bytes) {
+    text += fmt::format("{:<14}{:>11}  {}\n", label, format_bytes(bytes), bar(bytes, longest));
+  };
+  for (const auto& [space, name] : spaces) {
+    row(fmt::format("{} arena", name), memory[space].arena_bytes);
+    for (size_t purpose = 0; purpose < purpose_count; ++purpose) {
+      const int64_t bytes = memory[space].peaks[purpose];
+      if (bytes > 0) row(fmt::format("  {}", name_of(static_cast<Purpose>(purpose))), bytes);
+    }
+  }
+  return text + "Per rank. Each part is its own peak; parts that peak at different times share memory.";
+}
+
+std::string arena_sizes(const MemoryUse& memory) {
+  return fmt::format("device {} + host {}", format_bytes(memory[Space::device].arena_bytes),
+                     format_bytes(memory[Space::host].arena_bytes));
+}
+
+std::string describe_traffic(const Job& job, const Traffic& traffic) {
+  return fmt::format("{} and {} sent, per rank and {}", counted(traffic.collectives, "collective"),
+                     format_bytes(traffic.bytes_sent), job.task == Task::train ? "step" : "wave");
+}
+
+Json plan_json(const Setup& setup, const Forecast& forecast) {
+  Json plan = {{"parameters", setup.description.model.parameter_count()},
+               {"collectives_per_step", forecast.traffic.collectives},
+               {"bytes_sent_per_step", forecast.traffic.bytes_sent},
+               {"flops_per_token", flops_per_token(*setup.job)},
+               {"predicted_step_s", nullptr},
+               {"config", setup.settings.resolved()}};
+  if (const std::optional<double> seconds = setup.predicted_step()) plan["predicted_step_s"] = *seconds;
+  for (const auto& [space, name] : spaces) {
+    plan[fmt::format("{}_bytes", name)] = forecast.memory[space].arena_bytes;
+    for (size_t purpose = 0; purpose < purpose_count; ++purpose) {
+      plan[name][std::string(name_of(static_cast<Purpose>(purpose)))] = forecast.memory[space].peaks[purpose];
+    }
+  }
+  return plan;
+}
+
+}  // namespace shardwise

@@ -1,0 +1,103 @@
+#include "models/hf/hub.h"
+
+#include <spawn.h>
+#include <sys/wait.h>
+#include <unistd.h>
+
+#include <algorithm>
+#include <array>
+#include <cctype>
+#include <fstream>
+
+#include "runtime/error.h"
+#include "runtime/io/json.h"
+#include "runtime/io/text.h"
+
+namespace shardwise {
+namespace {
+
+// NAME or ORGANISATION/NAME. Such a name is also safe to show inside a shell command.
+bool is_hub_name(const std::string& text) {
+  const auto plain = [](unsigned char c) {
+    return std::isalnum(c) != 0 || c == '-' || c == '_' || c == '.' || c == '/';
+  };
+  return !text.empty() && std::isalnum(static_cast<unsigned char>(text.front())) != 0 && text.back() != '/' &&
+         std::ranges::all_of(text, plain) && std::ranges::count(text, '/') <= 1 && text.find("..") == std::string::npos;
+}
+
+Path cache_root() {
+  constexpr std::array<std::pair<const char*, const char*>, 4> places{
+      {{"HF_HUB_CACHE", ""}, {"HUGGINGFACE_HUB_CACHE", ""}, {"HF_HOME", "hub"}, {"XDG_CACHE_HOME", "huggingface/hub"}}};
+  for (const auto& [variable, below] : places) {
+    if (!environment(variable).empty()) return Path(environment(variable)) / below;
+  }
+  return Path(environment("HOME")) / ".cache/huggingface/hub";
+}
+
+bool has_weights(const Path& folder) {
+  const Path index = folder / "model.safetensors.index.json";
+  if (!exists(index)) return exists(folder / "model.safetensors");
+  const Json shards = read_json_object(index).value("weight_map", Json::object());
+  return std::ranges::all_of(
+      shards, [&](const Json& name) { return !name.is_string() || exists(folder / name.get<std::string>()); });
+}
+
+// False if there is no such program. One pattern a call, since versions of it take several in different ways.
+bool download(const std::string& name, const char* pattern) {
+  std::array<std::string, 5> words{"hf", "download", name, "--include", pattern};
+  std::array<char*, words.size() + 1> arguments{};
+  std::ranges::transform(words, arguments.begin(), [](std::string& word) { return word.data(); });
+  posix_spawn_file_actions_t actions{};
+  ::posix_spawn_file_actions_init(&actions);
+  ::posix_spawn_file_actions_adddup2(&actions, STDERR_FILENO, STDOUT_FILENO);  // ours may be JSON, or a model's text
+  pid_t process = 0;
+  const int error = ::posix_spawnp(&process, "hf", &actions, nullptr, arguments.data(), environ);
+  ::posix_spawn_file_actions_destroy(&actions);
+  if (error != 0) return false;
+  int status = 0;
+  while (::waitpid(process, &status, 0) < 0 && errno == EINTR) {
+  }
+  if (status != 0) refuse("{} is no folder, and `hf download {}` failed, for the reason above.", name, name);
+  return true;
+}
+
+}  // namespace
+
+std::optional<Path> find_model_folder(const std::string& path_or_name) {
+  std::error_code ignored;
+  if (is_directory(Path(path_or_name), ignored)) return path_or_name;
+  if (!is_hub_name(path_or_name)) return std::nullopt;
+  std::string entry = "models--" + path_or_name;
+  if (const size_t slash = entry.find('/'); slash != std::string::npos) entry.replace(slash, 1, "--");
+  std::string commit;
+  std::ifstream(cache_root() / entry / "refs/main") >> commit;
+  Path snapshot = cache_root() / entry / "snapshots" / commit;
+  if (!is_hub_name(commit) || !is_directory(snapshot, ignored)) return std::nullopt;
+  return snapshot;
+}
+
+std::optional<Path> fetch_model_folder(const std::string& path_or_name, bool with_weights) {
+  std::optional<Path> folder = find_model_folder(path_or_name);
+  const bool complete = folder && (exists(*folder / "config.json") || exists(*folder / "tokenizer.json")) &&
+                        (!with_weights || has_weights(*folder));
+  const std::string offline = lowercase(environment("HF_HUB_OFFLINE"));
+  const bool online = offline != "1" && offline != "true" && offline != "yes" && offline != "on";
+  std::error_code ignored;
+  // A name whose first part exists here is a path, if perhaps a mistyped one, and is not sent anywhere.
+  if (complete || !online || !is_hub_name(path_or_name) || exists(*Path(path_or_name).begin(), ignored)) return folder;
+  for (const char* pattern : {"*.json", "*.jinja", "merges.txt", "tokenizer.model"}) {
+    if (!download(path_or_name, pattern)) return folder;
+  }
+  if (with_weights) download(path_or_name, "model*.safetensors");
+  return find_model_folder(path_or_name);
+}
+
+std::string missing_model_advice(const std::string& path_or_name) {
+  std::error_code ignored;
+  if (exists(Path(path_or_name), ignored)) return "that is a file. Name the folder that holds config.json.";
+  if (!is_hub_name(path_or_name)) return "there is no such folder.";
+  return fmt::format("there is no such folder, and no such model in {}.\nFor a model on the hub, run: hf download {}",
+                     cache_root().string(), path_or_name);
+}
+
+}  // namespace shardwise

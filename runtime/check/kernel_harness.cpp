@@ -1,0 +1,109 @@
+#include "runtime/check/kernel_harness.h"
+
+#include <algorithm>
+#include <cmath>
+
+namespace shardwise {
+namespace {
+
+constexpr int64_t guard_bytes = 256;
+constexpr uint8_t nan_byte = 0xff;
+
+Tensor bytes_of(const Arena& arena) { return Tensor::dense(arena.memory.get(), DType::byte, 1, arena.bytes); }
+
+}  // namespace
+
+double scaled_error(std::span<const double> values, std::span<const double> expected) {
+  if (values.size() != expected.size()) return INFINITY;
+  double difference = 0;
+  double scale = 0;
+  for (size_t i = 0; i < values.size(); ++i) {
+    if (std::isnan(values[i] - expected[i])) return INFINITY;
+    difference = std::max(difference, std::abs(values[i] - expected[i]));
+    scale = std::max(scale, std::abs(expected[i]));
+  }
+  return difference == 0 ? 0 : difference / scale;
+}
+
+Rig::Rig(Device& device, int64_t workspace_bytes)
+    : device_(device), workspace_(device.allocate(Space::device, workspace_bytes)) {
+  // A kernel that read its workspace before writing it would find NaN in a run.
+  if (workspace_bytes > 0) upload(bytes_of(workspace_), nullptr);
+}
+
+void Rig::run(const std::function<void(Kernels&)>& work, Stream stream) {
+  device_.launch(stream, [&](Kernels& kernels) {
+    if (stream == Stream::compute) kernels.use_workspace(bytes_of(workspace_));
+    work(kernels);
+  });
+  device_.synchronize();
+}
+
+Tensor Rig::empty(DType type, int64_t rows, int64_t columns) {
+  const int64_t bytes = rows * columns * size_of(type);
+  const Arena& arena = arenas_.emplace_back(device_.allocate(Space::device, bytes + guard_bytes));
+  upload(bytes_of(arena), nullptr);
+  return Tensor::dense(arena.memory.get(), type, rows, columns);
+}
+
+Tensor Rig::filled(DType type, int64_t rows, const std::vector<float>& values) {
+  std::vector<std::byte> bytes(values.size() * size_of(type));
+  narrow(bytes.data(), type, values);
+  return raw(type, bytes).reshaped(rows, std::ssize(values) / rows);
+}
+
+Tensor Rig::random(DType type, int64_t rows, int64_t columns, float deviation, float mean) {
+  std::vector<float> values(rows * columns);
+  std::normal_distribution<float> normal(mean, deviation);
+  for (float& value : values) value = normal(random_);
+  return filled(type, rows, values);
+}
+
+std::vector<double> Rig::values(const Tensor& dense) {
+  std::vector<float> wide(dense.elements());
+  widen(wide, download<std::byte>(dense).data(), dense.type);
+  return {wide.begin(), wide.end()};
+}
+
+bool Rig::guards_are_intact() {
+  return std::ranges::all_of(arenas_, [&](const Arena& arena) {
+    const Tensor guard = bytes_of(arena).column_range(arena.bytes - guard_bytes, guard_bytes);
+    return std::ranges::count(download<uint8_t>(guard), nan_byte) == guard_bytes;
+  });
+}
+
+// Without elements, it writes NaN.
+void Rig::upload(const Tensor& dense, const void* elements) {
+  constexpr int64_t piece = 1 << 20;
+  const Tensor bytes = Tensor::dense(dense.data, DType::byte, 1, dense.bytes());
+  for (int64_t first = 0; first < bytes.columns; first += piece) {
+    const Tensor to = bytes.column_range(first, std::min(piece, bytes.columns - first));
+    const Tensor from = staging(to);
+    if (elements == nullptr) {
+      std::memset(from.data, nan_byte, from.bytes());
+    } else {
+      std::memcpy(from.data, static_cast<const std::byte*>(elements) + first, from.bytes());
+    }
+    run([&](Kernels& kernels) { kernels.copy(to, from); }, Stream::to_device);
+  }
+}
+
+void Rig::download(void* elements, const Tensor& dense) {
+  if (dense.bytes() == 0) return;
+  const Tensor to = staging(dense);
+  run([&](Kernels& kernels) { kernels.copy(to, dense); }, Stream::to_host);
+  std::memcpy(elements, to.data, to.bytes());
+}
+
+Tensor Rig::staging(const Tensor& like) {
+  if (staging_.bytes < like.bytes()) staging_ = device_.allocate(Space::host, like.bytes());
+  return Tensor::dense(staging_.memory.get(), like.type, like.rows, like.columns);
+}
+
+std::vector<uint64_t> noise_keys(int64_t count) {
+  std::vector<uint64_t> keys(count);
+  std::ranges::generate(keys, std::mt19937_64(3));
+  return keys;
+}
+
+}  // namespace shardwise

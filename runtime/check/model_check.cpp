@@ -1,0 +1,62 @@
+#include "runtime/check/model_check.h"
+
+#include <algorithm>
+#include <set>
+
+#include "runtime/error.h"
+#include "runtime/weights.h"
+
+namespace shardwise {
+namespace {
+
+void check_parameters(const std::vector<Parameter>& parameters) {
+  for (const Parameter& parameter : parameters) {
+    if (parameter.shape.empty() || std::ranges::min(parameter.shape) < 1)
+      refuse("the parameter {} has no elements.", parameter.name);
+    int64_t rows = 0;
+    for (const Parameter::Part& part : parameter.parts) rows += part.rows;
+    if (!parameter.parts.empty() && rows != parameter.shape.front())
+      refuse("the parameter {} has {} rows, but its parts have {}.", parameter.name, parameter.shape.front(), rows);
+  }
+  std::set<std::string> names;
+  for (const Parameter& tensor : tensors_of(parameters)) {
+    if (tensor.name.empty() || !names.insert(tensor.name).second)
+      refuse("the model has a parameter named \"{}\", but each needs a name of its own.", tensor.name);
+  }
+}
+
+void check_inputs(const std::vector<Input>& inputs) {
+  std::set<std::string> names;
+  for (const Input& input : inputs) {
+    if (!names.insert(input.name).second) refuse("the model has two inputs named \"{}\".", input.name);
+    if (input.columns < 1) refuse("the input \"{}\" has no columns.", input.name);
+  }
+}
+
+}  // namespace
+
+void check_model(const Model& model) {
+  const auto& units = model.units;
+  const std::vector<Parameter>& parameters = model.parameters;
+  if (units.empty() || parameters.empty()) refuse("a model needs at least one unit and one parameter.");
+  check_parameters(parameters);
+  check_inputs(model.inputs);
+  std::set<int> used;
+  for (const auto& unit : units) {
+    if (!unit) refuse("unit {} of the model is null.", &unit - units.data());
+    const Unit::Traits& traits = unit->traits();
+    if (&unit != &units.back() && traits.output_width < 1)
+      refuse("the unit \"{}\" needs an output_width.", traits.name);
+    for (const int index : traits.parameters) {
+      if (index < 0 || index >= std::ssize(parameters)) {
+        refuse("the unit \"{}\" names parameter {}, but the model has {}.", traits.name, index, parameters.size());
+      }
+      used.insert(index);
+    }
+  }
+  for (int index = 0; index < std::ssize(parameters); ++index) {
+    if (!used.contains(index)) refuse("no unit of the model uses the parameter {}.", parameters[index].name);
+  }
+}
+
+}  // namespace shardwise

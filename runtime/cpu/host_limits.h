@@ -1,0 +1,25 @@
+// What Linux lets this job have of the host, cgroup limits included, and what this process has taken.
+// `root` is the file system's root; tests give one of their own.
+#pragma once
+
+#include <cstdint>
+#include <optional>
+
+#include "runtime/io/file.h"
+
+namespace shardwise {
+
+struct FreeMemory {
+  int64_t bytes = 0;
+  bool set_by_cgroup = false;
+};
+
+// File pages that can be dropped count as free.
+std::optional<FreeMemory> free_memory(const Path& root = "/");
+
+// In cores' worth of time.
+std::optional<double> core_quota(const Path& root = "/");
+
+int64_t peak_resident_bytes();
+
+}  // namespace shardwise

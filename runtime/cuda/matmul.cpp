@@ -1,0 +1,160 @@
+// cuBLASLt is column-major. A row-major array is its own transpose there, so out = a b is asked for as out' = b' a'.
+#include "runtime/cuda/matmul.h"
+
+#include <algorithm>
+#include <bit>
+
+#include "runtime/cuda/workspace.h"
+#include "runtime/error.h"
+
+namespace shardwise::cuda {
+namespace {
+
+// Rows of any length give ever new shapes.
+constexpr size_t most_recipes = 1 << 14;
+// The heuristic may offer an algorithm that the multiplication itself then refuses.
+constexpr int most_algorithms = 4;
+
+void check(cublasStatus_t status, const char* doing) {
+  if (status == CUBLAS_STATUS_SUCCESS) return;
+  throw std::runtime_error(fmt::format("{} failed in cuBLASLt: {}", doing, cublasLtGetStatusString(status)));
+}
+
+bool is_refusal(cublasStatus_t status) {
+  return status == CUBLAS_STATUS_NOT_SUPPORTED || status == CUBLAS_STATUS_ARCH_MISMATCH;
+}
+
+template <class Value>
+void set(cublasLtMatmulDescOpaque_t& operation, cublasLtMatmulDescAttributes_t name, const Value& value) {
+  check(cublasLtMatmulDescSetAttribute(&operation, name, static_cast<const void*>(&value), sizeof(Value)),
+        "describing a product");
+}
+template <class Value>
+void set(cublasLtMatrixLayoutOpaque_t& layout, cublasLtMatrixLayoutAttribute_t name, Value value) {
+  check(cublasLtMatrixLayoutSetAttribute(&layout, name, &value, sizeof(value)), "describing a matrix");
+}
+template <class Value>
+void set(cublasLtMatmulPreferenceOpaque_t& preference, cublasLtMatmulPreferenceAttributes_t name, Value value) {
+  check(cublasLtMatmulPreferenceSetAttribute(&preference, name, &value, sizeof(value)), "stating a preference");
+}
+
+cudaDataType_t library_type(DType type) {
+  if (type == DType::fp32) return CUDA_R_32F;
+  return type == DType::bf16 ? CUDA_R_16BF : CUDA_R_16F;
+}
+
+// Of every matrix in a batch. Nothing gains from more than 16 bytes, and fewer cases mean fewer recipes.
+uint32_t alignment_of(const Tensor& tensor, int64_t batch_stride = 0) {
+  return 1U << std::countr_zero(reinterpret_cast<uintptr_t>(tensor.data) | (batch_stride * size_of(tensor.type)) | 16);
+}
+
+}  // namespace
+
+void Products::multiply(const Queue& queue, const Tensor& out, const Tensor& a, const Tensor& b, const Product& product,
+                        const Batches& batches) {
+  check_product(out, a, b, product);
+  expect(queue.scratch.bytes() == scratch_bytes, "a kernel needs a workspace, and was given none");
+  if (out.elements() == 0) return;
+
+  const bool fusible = !product.bias || (product.bias.type == out.type && alignment_of(product.bias) == 16);
+  if (fusible && attempt(queue, out, a, b, product, batches)) return;
+  if (product.bias) {
+    // The bias goes in first, so that the product is still rounded once.
+    if (product.residual) convert(queue, out, product.residual);
+    spread_bias(queue, out, product.bias, product.accumulate || product.residual);
+    if (attempt(queue, out, a, b, {product.transpose_a, product.transpose_b, /*accumulate=*/true}, batches)) return;
+  }
+  throw std::runtime_error(fmt::format("cuBLASLt has no algorithm on this GPU for a {} product of {} x {} x {} into {}",
+                                       name_of(a.type), out.rows, product.transpose_a ? a.rows : a.columns, out.columns,
+                                       name_of(out.type)));
+}
+
+bool Products::attempt(const Queue& queue, const Tensor& out, const Tensor& a, const Tensor& b, const Product& product,
+                       const Batches& batches) {
+  const auto operand = [&](const Tensor& tensor, int64_t batch_stride) {
+    if (batches.count == 1) batch_stride = 0;
+    return Operand{tensor.type,   tensor.rows,  tensor.columns,
+                   tensor.stride, batch_stride, alignment_of(tensor, batch_stride)};
+  };
+  Shape shape{{operand(out, batches.out), operand(a, batches.a), operand(b, batches.b)},
+              static_cast<int32_t>(batches.count),
+              product.transpose_a,
+              product.transpose_b,
+              static_cast<bool>(product.bias),
+              tf32_ && a.type == DType::fp32};
+  // The library adds a matrix that is laid out like the output: the residual, or the output itself.
+  const Tensor& added = product.residual ? product.residual : out;
+  shape.operands[0].alignment = std::min(shape.operands[0].alignment, alignment_of(added));
+  auto found = recipes_.find(shape);
+  if (found == recipes_.end()) {
+    if (recipes_.size() == most_recipes) recipes_.clear();
+    found = recipes_.emplace(shape, choose(shape, product.bias.data)).first;
+  }
+  Recipe& recipe = found->second;
+
+  if (product.bias) set(recipe.operation, CUBLASLT_MATMUL_DESC_BIAS_POINTER, product.bias.data);
+  const float one = 1;
+  const float kept = product.accumulate || product.residual ? 1 : 0;
+  auto& [out_layout, a_layout, b_layout] = recipe.layouts;
+  for (; !recipe.algorithms.empty(); recipe.algorithms.erase(recipe.algorithms.begin())) {
+    const cublasStatus_t status = cublasLtMatmul(
+        handle_.get(), &recipe.operation, &one, b.data, &b_layout, a.data, &a_layout, &kept, added.data, &out_layout,
+        out.data, &out_layout, recipe.algorithms.data(), queue.scratch.data, scratch_bytes, queue.stream);
+    if (is_refusal(status)) continue;
+    check(status, "a product");
+    return true;
+  }
+  return false;
+}
+
+Products::Recipe Products::choose(const Shape& shape, const void* bias) {
+  if (!handle_) {
+    cublasLtHandle_t handle = nullptr;
+    check(cublasLtCreate(&handle), "starting up");
+    handle_.reset(handle);
+  }
+  Recipe recipe{};
+  check(cublasLtMatmulDescInit(&recipe.operation, shape.tf32 ? CUBLAS_COMPUTE_32F_FAST_TF32 : CUBLAS_COMPUTE_32F,
+                               CUDA_R_32F),
+        "describing a product");
+  set<int32_t>(recipe.operation, CUBLASLT_MATMUL_DESC_TRANSA, shape.transpose_b ? CUBLAS_OP_T : CUBLAS_OP_N);
+  set<int32_t>(recipe.operation, CUBLASLT_MATMUL_DESC_TRANSB, shape.transpose_a ? CUBLAS_OP_T : CUBLAS_OP_N);
+  if (shape.bias) {
+    set<uint32_t>(recipe.operation, CUBLASLT_MATMUL_DESC_EPILOGUE, CUBLASLT_EPILOGUE_BIAS);
+    set(recipe.operation, CUBLASLT_MATMUL_DESC_BIAS_POINTER, bias);
+  }
+  for (size_t index = 0; index < shape.operands.size(); ++index) {
+    const Operand& operand = shape.operands[index];
+    cublasLtMatrixLayoutOpaque_t& layout = recipe.layouts[index];
+    check(cublasLtMatrixLayoutInit(&layout, library_type(operand.type), operand.columns, operand.rows, operand.stride),
+          "describing a matrix");
+    set<int32_t>(layout, CUBLASLT_MATRIX_LAYOUT_BATCH_COUNT, shape.batches);
+    set<int64_t>(layout, CUBLASLT_MATRIX_LAYOUT_STRIDED_BATCH_OFFSET, operand.batch_stride);
+  }
+
+  const auto& [out, a, b] = shape.operands;
+  cublasLtMatmulPreferenceOpaque_t preference{};
+  check(cublasLtMatmulPreferenceInit(&preference), "stating a preference");
+  set<uint64_t>(preference, CUBLASLT_MATMUL_PREF_MAX_WORKSPACE_BYTES, scratch_bytes);
+  // Otherwise the parts of a split sum may be added in the output's type, where fp16 overflows.
+  set<uint32_t>(preference, CUBLASLT_MATMUL_PREF_REDUCTION_SCHEME_MASK, CUBLASLT_REDUCTION_SCHEME_COMPUTE_TYPE);
+  set(preference, CUBLASLT_MATMUL_PREF_MIN_ALIGNMENT_A_BYTES, b.alignment);
+  set(preference, CUBLASLT_MATMUL_PREF_MIN_ALIGNMENT_B_BYTES, a.alignment);
+  set(preference, CUBLASLT_MATMUL_PREF_MIN_ALIGNMENT_C_BYTES, out.alignment);
+  set(preference, CUBLASLT_MATMUL_PREF_MIN_ALIGNMENT_D_BYTES, out.alignment);
+
+  auto& [out_layout, a_layout, b_layout] = recipe.layouts;
+  std::array<cublasLtMatmulHeuristicResult_t, most_algorithms> offers{};
+  int found = 0;
+  const cublasStatus_t status =
+      cublasLtMatmulAlgoGetHeuristic(handle_.get(), &recipe.operation, &b_layout, &a_layout, &out_layout, &out_layout,
+                                     &preference, most_algorithms, offers.data(), &found);
+  if (is_refusal(status)) return recipe;
+  check(status, "choosing an algorithm");
+  for (const cublasLtMatmulHeuristicResult_t& offer : std::span(offers).first(found)) {
+    if (offer.state == CUBLAS_STATUS_SUCCESS) recipe.algorithms.push_back(offer.algo);
+  }
+  return recipe;
+}
+
+}  // namespace shardwise::cuda

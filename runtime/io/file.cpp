@@ -1,0 +1,175 @@
+#include "runtime/io/file.h"
+
+#include <fcntl.h>
+#include <sys/mman.h>
+#include <sys/stat.h>
+#include <unistd.h>
+
+#include <algorithm>
+#include <cerrno>
+#include <cstdlib>
+#include <random>
+#include <system_error>
+
+#include "runtime/error.h"
+#include "runtime/io/encoding.h"
+#include "runtime/io/text.h"
+#include "runtime/tensor.h"
+
+namespace shardwise {
+namespace {
+
+[[noreturn]] void fail(std::string_view action, const Path& path) {
+  throw std::system_error(errno, std::generic_category(), fmt::format("{}: cannot {}", path.string(), action));
+}
+
+}  // namespace
+
+File::File(Path path, int descriptor)
+    : path_(std::move(path)), descriptor_(new int(descriptor), [](const int* open) {
+        if (*open >= 0) ::close(*open);
+        delete open;
+      }) {}
+
+File File::open(const Path& path) {
+  // Without O_NONBLOCK, opening a pipe would wait for a writer before it could be refused.
+  const int descriptor = ::open(path.c_str(), O_RDONLY | O_CLOEXEC | O_NONBLOCK);
+  if (descriptor < 0) refuse("{}: cannot open: {}.", path.string(), std::generic_category().message(errno));
+  File file(path, descriptor);
+  if (!is_regular_file(path)) {
+    refuse("{}: is {}, but a regular file is needed.", path.string(),
+           is_directory(path) ? "a folder" : "a pipe or device");
+  }
+  return file;
+}
+
+File File::create(const Path& path, bool keep) {
+  const int descriptor = ::open(path.c_str(), O_WRONLY | O_CREAT | (keep ? 0 : O_TRUNC) | O_CLOEXEC, 0666);
+  if (descriptor < 0) fail("create", path);
+  return {path, descriptor};
+}
+
+File File::nameless(const Path& folder) {
+  std::string name = folder / "scratch-XXXXXX";
+  const int descriptor = ::mkostemp(name.data(), O_CLOEXEC);
+  if (descriptor < 0) fail("create a file in it", folder);
+  ::unlink(name.c_str());
+  return {name, descriptor};
+}
+
+int64_t File::size() const {
+  struct stat status{};
+  if (::fstat(descriptor(), &status) != 0) fail("inspect", path_);
+  return status.st_size;
+}
+
+void File::read_at(int64_t offset, std::span<std::byte> bytes) const {
+  while (!bytes.empty()) {
+    const ssize_t done = ::pread(descriptor(), bytes.data(), bytes.size(), offset);
+    if (done < 0 && errno == EINTR) continue;
+    if (done < 0) fail("read", path_);
+    if (done == 0) refuse("{}: ends early, at byte {}.", path_.string(), offset);
+    bytes = bytes.subspan(done);
+    offset += done;
+  }
+}
+
+void File::write_at(int64_t offset, std::span<const std::byte> bytes) const {
+  while (!bytes.empty()) {
+    const ssize_t done = ::pwrite(descriptor(), bytes.data(), bytes.size(), offset);
+    if (done < 0 && errno == EINTR) continue;
+    if (done < 0) fail("write", path_);
+    bytes = bytes.subspan(done);
+    offset += done;
+  }
+}
+
+void File::sync() const {
+  if (::fsync(descriptor()) != 0) fail("sync", path_);
+}
+
+void File::finish() const {
+  sync();
+  if (::close(std::exchange(*descriptor_, -1)) != 0) fail("close", path_);
+}
+
+void File::truncate(int64_t size) const {
+  if (::ftruncate(descriptor(), size) != 0) fail("shorten", path_);
+}
+
+NewFile::NewFile(Path path)
+    : path_(std::move(path)),
+      file_(File::create(fmt::format("{}.{:08x}.partial", path_.string(), std::random_device()()))) {}
+
+NewFile::~NewFile() { ::unlink(file_.path().c_str()); }
+
+void NewFile::publish() const {
+  file_.finish();
+  shardwise::publish(file_.path(), path_);
+}
+
+void Appender::flush() {
+  file_.write_at(offset_, std::as_bytes(std::span(buffer_)));
+  offset_ += std::ssize(buffer_);
+  buffer_.clear();
+}
+
+MappedFile::MappedFile(const File& file) : path_(file.path()), size_(file.size()) {
+  if (size_ == 0) return;
+  void* memory = ::mmap(nullptr, size_, PROT_READ, MAP_SHARED, file.descriptor(), 0);
+  if (memory == MAP_FAILED) fail("map", path_);
+  memory_ = {static_cast<char*>(memory), [size = size_](char* mapped) { ::munmap(mapped, size); }};
+}
+
+void MappedFile::release(std::string_view part) const {
+  constexpr int64_t reach = 2 << 20;  // a page fault may map its neighbours, up to a huge page
+  const int64_t offset = part.data() - memory_.get();
+  const int64_t begin = std::max<int64_t>(0, offset / reach - 1) * reach;
+  const int64_t end = std::min(offset + std::ssize(part) + reach, std::ssize(bytes()));
+  ::madvise(memory_.get() + begin, end - begin, MADV_DONTNEED);
+}
+
+std::string read_file(const Path& path, int64_t limit) {
+  const File file = File::open(path);
+  if (file.size() > limit) {
+    refuse("{}: has {}, but such a file may have {} at most.", path.string(), format_bytes(file.size()),
+           format_bytes(limit));
+  }
+  std::string text(file.size(), '\0');
+  file.read_at(0, std::as_writable_bytes(std::span(text)));
+  return text;
+}
+
+std::string read_text(const Path& path) { return as_utf8(read_file(path, 64 << 20), path.string()); }
+
+void write_file(const Path& path, std::string_view text) {
+  const NewFile file(path);
+  file.file().write_at(0, std::as_bytes(std::span(text)));
+  file.publish();
+}
+
+Path partial_name(const Path& path) { return path.string() + ".partial"; }
+
+void publish(const Path& from, const Path& to) {
+  if (::rename(from.c_str(), to.c_str()) != 0) fail("rename", from);
+  const int folder = ::open(absolute(to).parent_path().c_str(), O_RDONLY | O_DIRECTORY | O_CLOEXEC);
+  if (folder < 0) fail("open the folder", to);
+  const bool synced = ::fsync(folder) == 0 || errno == EINVAL;  // some file systems cannot sync a folder
+  ::close(folder);
+  if (!synced) fail("sync the folder", to);
+}
+
+void check_output_file(std::string_view option, const Path& path) {
+  if (path.empty() || is_directory(path) || !is_directory(absolute(path).parent_path())) {
+    refuse("{} is {}, but it must name a file in a folder that exists.", option, path.string());
+  }
+}
+
+std::string lowercase_extension(const Path& path) { return lowercase(path.extension().string()); }
+
+std::string environment(const char* name) {
+  const char* value = std::getenv(name);  // NOLINT(concurrency-mt-unsafe): nothing here sets a variable
+  return value == nullptr ? "" : value;
+}
+
+}  // namespace shardwise

@@ -1,0 +1,124 @@
+#include "runtime/io/json.h"
+
+#include <cmath>
+#include <limits>
+#include <vector>
+
+#include "runtime/error.h"
+
+namespace shardwise {
+namespace {
+
+std::string shortened(std::string text, size_t limit) {
+  if (text.size() <= limit) return text;
+  while (limit > 0 && (text[limit] & 0xc0) == 0x80) --limit;  // not inside a character
+  return text.substr(0, limit) + "...";
+}
+
+// Builds the value, and refuses what the library's own parser lets through.
+class Builder {
+ public:
+  Builder(const std::string& source, bool one_line) : source_(source), one_line_(one_line) {}
+
+  bool null() { return add(nullptr); }
+  bool boolean(bool value) { return add(value); }
+  bool number_integer(int64_t value) { return add(value); }
+  bool number_unsigned(uint64_t value) { return add(value); }
+  bool number_float(double value, const std::string& /*text*/) { return add(value); }
+  bool string(std::string& value) { return add(std::move(value)); }
+  bool binary(Json::binary_t& /*value*/) { return add(nullptr); }
+  bool start_object(size_t /*size*/) { return open(Json::object()); }
+  bool start_array(size_t /*size*/) { return open(Json::array()); }
+  bool end_object() { return close(); }
+  bool end_array() { return close(); }
+
+  bool key(std::string& name) {
+    Level& level = levels_.back();
+    level.key = std::move(name);
+    if (level.value.contains(level.key)) refuse("{}: {} is given twice. Keep one.", source_, path());
+    return true;
+  }
+
+  bool parse_error(size_t /*position*/, const std::string& /*token*/, const Json::exception& error) {
+    std::string reason = error.what();
+    reason.erase(0, reason.find("] ") + 2);  // the library's own error code
+    if (one_line_ && reason.starts_with("parse error at line 1, ")) reason.erase(reason.find("line 1, "), 8);
+    refuse("{}: is not valid JSON{}: {}.", source_, path().empty() ? "" : " near " + path(), shortened(reason, 240));
+  }
+
+  Json result;
+
+ private:
+  struct Level {
+    Json value;
+    std::string key{};  // the latest
+  };
+
+  bool add(Json value) {
+    if (levels_.empty()) {
+      result = std::move(value);
+    } else if (Level& level = levels_.back(); level.value.is_array()) {
+      level.value.push_back(std::move(value));
+    } else {
+      level.value[level.key] = std::move(value);
+    }
+    return true;
+  }
+  bool open(Json empty) {
+    if (levels_.size() > deepest_json) refuse("{}: is nested more than {} deep.", source_, deepest_json);
+    levels_.push_back({std::move(empty)});
+    return true;
+  }
+  bool close() {
+    Json value = std::move(levels_.back().value);
+    levels_.pop_back();
+    return add(std::move(value));
+  }
+
+  std::string path() const {
+    std::string text;
+    for (const Level& level : levels_) {
+      if (!level.key.empty()) text += (text.empty() ? "" : ".") + level.key;
+    }
+    return shortened(text, 240);
+  }
+
+  const std::string& source_;
+  bool one_line_;
+  std::vector<Level> levels_;
+};
+
+}  // namespace
+
+Json parse_json(std::string_view text, const std::string& source) {
+  // The library takes a zero byte for the end of its input, and would drop the rest in silence.
+  if (text.find('\0') != std::string_view::npos) refuse("{}: holds zero bytes, so it is not JSON in UTF-8.", source);
+  Builder builder(source, text.find('\n') == std::string_view::npos);
+  Json::sax_parse(text, &builder, Json::input_format_t::json, /*strict=*/true, /*ignore_comments=*/true);
+  return std::move(builder.result);
+}
+
+Json read_json_object(const Path& path, Json (*parse)(std::string_view, const std::string&)) {
+  Json value = parse(read_text(path), path.string());
+  if (!value.is_object()) refuse("{}: holds {}, but an object in braces is needed.", path.string(), shown(value));
+  return value;
+}
+
+std::string json_text(const Json& value, int indent) {
+  return value.dump(indent, ' ', false, Json::error_handler_t::replace);
+}
+
+void write_json(const Path& path, const Json& value) { write_file(path, json_text(value, /*indent=*/2) + "\n"); }
+
+std::optional<int64_t> as_integer(const Json& value) {
+  if (value.is_number_unsigned() && value.get<uint64_t>() > std::numeric_limits<int64_t>::max()) return std::nullopt;
+  if (value.is_number_integer()) return value.get<int64_t>();
+  if (!value.is_number_float()) return std::nullopt;
+  const auto number = value.get<double>();
+  if (number != std::floor(number) || std::abs(number) > 0x1p53) return std::nullopt;
+  return static_cast<int64_t>(number);
+}
+
+std::string shown(const Json& value) { return shortened(json_text(value), 80); }
+
+}  // namespace shardwise

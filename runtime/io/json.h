@@ -1,0 +1,31 @@
+// Strict JSON for every file that users bring: no duplicate keys, bounded nesting, and errors that say where.
+#pragma once
+
+#include <cstdint>
+#include <nlohmann/json.hpp>
+#include <optional>
+#include <string>
+#include <string_view>
+
+#include "runtime/io/file.h"
+
+namespace shardwise {
+
+using Json = nlohmann::json;
+
+constexpr size_t deepest_json = 64;
+
+// Comments pass. `source` opens any error message.
+Json parse_json(std::string_view text, const std::string& source);
+// A file of at most 64 MiB that holds one object.
+Json read_json_object(const Path& path, Json (*parse)(std::string_view, const std::string&) = parse_json);
+// In one line, unless indented. Bytes that are not UTF-8, as a path may have, become U+FFFD.
+std::string json_text(const Json& value, int indent = -1);
+void write_json(const Path& path, const Json& value);
+
+// Also for a whole number written as 5e8 or 8.0.
+std::optional<int64_t> as_integer(const Json& value);
+// The value as a message shows it, cut short if long.
+std::string shown(const Json& value);
+
+}  // namespace shardwise

@@ -1,0 +1,122 @@
+#include "runtime/io/safetensors.h"
+
+#include <algorithm>
+#include <array>
+
+#include "runtime/error.h"
+#include "runtime/io/json.h"
+
+namespace shardwise {
+namespace {
+
+constexpr uint64_t largest_header = 100'000'000;  // the format's own limit
+constexpr size_t elements_per_call = 1 << 18;
+constexpr std::array<std::pair<DType, std::string_view>, 3> type_names{
+    {{DType::fp32, "F32"}, {DType::bf16, "BF16"}, {DType::fp16, "F16"}}};
+
+std::optional<std::vector<int64_t>> sizes_at(const Json& entry, const char* key) {
+  if (!entry.contains(key) || !entry[key].is_array()) return std::nullopt;
+  std::vector<int64_t> sizes;
+  for (const Json& value : entry[key]) {
+    sizes.push_back(as_integer(value).value_or(-1));
+    if (sizes.back() < 0) return std::nullopt;
+  }
+  return sizes;
+}
+
+StoredTensor describe(const File& file, int64_t data_start, const std::string& name, const Json& entry) {
+  const std::string path = file.path().string();
+  const auto shape = sizes_at(entry, "shape");
+  const auto range = sizes_at(entry, "data_offsets");
+  if (!shape || !range || range->size() != 2 || !entry.contains("dtype") || !entry["dtype"].is_string()) {
+    refuse("{}: the header's entry for {} is damaged: {}.", path, name, shown(entry));
+  }
+  const int64_t begin = range->front();
+  const int64_t end = range->back();
+  if (begin > end || end > file.size() - data_start) {
+    refuse("{}: {} lies beyond the end of the file. Was it copied or downloaded in full?", path, name);
+  }
+  StoredTensor tensor{.file = file, .type_name = entry["dtype"], .shape = *shape, .offset = data_start + begin};
+  for (const auto& [type, type_name] : type_names) {
+    if (type_name != tensor.type_name) continue;
+    tensor.type = type;
+    int64_t bytes = size_of(type);
+    bool overflow = false;
+    for (const int64_t size : *shape) overflow = __builtin_mul_overflow(bytes, size, &bytes) || overflow;
+    if (overflow || bytes != end - begin) {
+      refuse("{}: {} has {} bytes, which does not fit its shape {}.", path, name, end - begin, shown(entry["shape"]));
+    }
+  }
+  return tensor;
+}
+
+}  // namespace
+
+void StoredTensor::read(int64_t first, std::span<float> values) const {
+  if (!type) refuse("{}: tensors of type {} cannot be read.", file.path().string(), type_name);
+  std::vector<std::byte> bytes;
+  for (size_t done = 0; done < values.size(); done += elements_per_call) {
+    const std::span<float> part = values.subspan(done, std::min(elements_per_call, values.size() - done));
+    bytes.resize(part.size() * size_of(*type));
+    file.read_at(offset + (first + static_cast<int64_t>(done)) * size_of(*type), bytes);
+    widen(part, bytes.data(), *type);
+  }
+}
+
+std::map<std::string, StoredTensor> open_safetensors(const Path& path) {
+  const File file = File::open(path);
+  uint64_t header_bytes = largest_header + 1;
+  if (file.size() >= 8) file.read_at(0, std::as_writable_bytes(std::span(&header_bytes, 1)));
+  if (header_bytes > largest_header || static_cast<int64_t>(header_bytes) > file.size() - 8) {
+    refuse("{}: is not a safetensors file, or is cut short. If it came through git, run `git lfs pull`.",
+           path.string());
+  }
+  std::string text(header_bytes, '\0');
+  file.read_at(8, std::as_writable_bytes(std::span(text)));
+  const Json header = parse_json(text, path.string() + ": the header");
+  if (!header.is_object()) refuse("{}: the header is {}, not an object.", path.string(), shown(header));
+
+  std::map<std::string, StoredTensor> tensors;
+  for (const auto& [name, entry] : header.items()) {
+    if (name != "__metadata__") tensors.emplace(name, describe(file, 8 + std::ssize(text), name, entry));
+  }
+  return tensors;
+}
+
+SafetensorsWriter::SafetensorsWriter(const Path& path, const std::vector<Parameter>& parameters, DType type)
+    : file_(File::create(path)), type_(type) {
+  const std::string_view type_name =
+      std::ranges::find(type_names, type, [](auto entry) { return entry.first; })->second;
+  Json header = {{"__metadata__", {{"format", "pt"}}}};
+  for (const Parameter& parameter : parameters) {
+    offsets_.push_back(missing_elements_ * size_of(type));
+    missing_elements_ += parameter.elements();
+    header[parameter.name] = {{"dtype", type_name},
+                              {"shape", parameter.shape},
+                              {"data_offsets", {offsets_.back(), missing_elements_ * size_of(type)}}};
+  }
+  std::string text = header.dump();
+  const int64_t header_bytes = round_up(std::ssize(text), 8);
+  text.resize(header_bytes, ' ');
+  file_.write_at(0, std::as_bytes(std::span(&header_bytes, 1)));
+  file_.write_at(8, std::as_bytes(std::span(text)));
+  for (int64_t& offset : offsets_) offset += 8 + header_bytes;
+}
+
+void SafetensorsWriter::write(int parameter, int64_t first, std::span<const float> values) {
+  std::vector<std::byte> bytes;
+  for (size_t done = 0; done < values.size(); done += elements_per_call) {
+    const std::span<const float> part = values.subspan(done, std::min(elements_per_call, values.size() - done));
+    bytes.resize(part.size() * size_of(type_));
+    narrow(bytes.data(), type_, part);
+    file_.write_at(offsets_.at(parameter) + (first + static_cast<int64_t>(done)) * size_of(type_), bytes);
+  }
+  missing_elements_ -= std::ssize(values);
+}
+
+void SafetensorsWriter::finish() const {
+  expect(missing_elements_ == 0, "a safetensors file did not get each element once");
+  file_.finish();
+}
+
+}  // namespace shardwise

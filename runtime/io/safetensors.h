@@ -1,0 +1,45 @@
+// Reads and writes safetensors files a run of elements at a time, so that no tensor is ever held whole.
+#pragma once
+
+#include <cstdint>
+#include <map>
+#include <optional>
+#include <span>
+#include <string>
+#include <vector>
+
+#include "runtime/io/file.h"
+#include "runtime/model.h"
+#include "runtime/numerics/elements.h"
+
+namespace shardwise {
+
+struct StoredTensor {
+  File file;
+  std::string type_name{};      // as the file spells it
+  std::optional<DType> type{};  // none unless it is fp32, bf16 or fp16
+  std::vector<int64_t> shape{};
+  int64_t offset = 0;  // in the file
+
+  void read(int64_t first, std::span<float> values) const;
+};
+
+// Checks the header against the file's size.
+std::map<std::string, StoredTensor> open_safetensors(const Path& path);
+
+class SafetensorsWriter {
+ public:
+  SafetensorsWriter(const Path& path, const std::vector<Parameter>& parameters, DType type);
+
+  void write(int parameter, int64_t first, std::span<const float> values);
+  // Checks that every element came, and syncs.
+  void finish() const;
+
+ private:
+  File file_;
+  DType type_;
+  std::vector<int64_t> offsets_;
+  int64_t missing_elements_ = 0;
+};
+
+}  // namespace shardwise

@@ -1,0 +1,37 @@
+// Gives each buffer of a plan an offset in its space's arena, reusing memory whose owner is dead.
+#pragma once
+
+#include <array>
+#include <cstdint>
+#include <vector>
+
+#include "runtime/plan/plan.h"
+
+namespace shardwise {
+
+struct SpaceUse {
+  int64_t arena_bytes = 0;
+  // Each purpose's own peak. They peak at different times, so their sum may exceed the arena.
+  std::array<int64_t, purpose_count> peaks{};
+
+  int64_t operator[](Purpose purpose) const { return peaks[index_of(purpose)]; }
+};
+
+struct MemoryUse {
+  std::array<SpaceUse, space_count> spaces{};
+
+  const SpaceUse& operator[](Space space) const { return spaces[index_of(space)]; }
+  // Grows to hold another plan that runs in the same arenas.
+  void cover(const MemoryUse& other);
+};
+
+struct Placement {
+  std::vector<int64_t> offsets{};  // by buffer
+  MemoryUse memory{};
+
+  int64_t address(const Region& region) const { return offsets[region.buffer] + region.offset; }
+};
+
+Placement place(const Plan& plan);
+
+}  // namespace shardwise

@@ -1,0 +1,184 @@
+#include "runtime/plan/simulator.h"
+
+#include <algorithm>
+#include <array>
+#include <cmath>
+
+#include "runtime/error.h"
+
+namespace shardwise {
+namespace {
+
+// An op first waits on something else than the host's cores, and then keeps `cores` of them busy.
+struct Demand {
+  double idle_seconds = 0;
+  double busy_seconds = 0;
+  int cores = 0;
+};
+
+int ranks_on_host(const Deployment& on) { return std::min(on.ranks, on.machine.ranks_per_host); }
+
+// An exchange, which is a collective that also adds up, sends to every rank directly, and so does a gather on CPUs.
+// Between GPUs a gather is a ring, whose bytes leave a host once.
+Demand collective(const Deployment& on, const Cost& cost) {
+  const Machine& machine = on.machine;
+  const auto sent = static_cast<double>(cost.bytes_sent);
+  const double local = ranks_on_host(on);
+  const double peers = on.ranks - 1;
+  const double within = sent / machine.interconnect.bytes_per_s + peers * machine.interconnect.latency_s;
+  double across = 0;
+  if (local < on.ranks) {
+    const double leaving = machine.is_gpu && cost.bytes == 0 ? sent : local * sent * (on.ranks - local) / peers;
+    across = leaving / machine.network.bytes_per_s + machine.network.latency_s;
+  }
+  if (machine.is_gpu) return {std::max(within, across)};
+  return {std::max(0.0, across - within), within, 1};
+}
+
+Demand demand_of(const Deployment& on, Stream stream, const Cost& cost) {
+  const Machine& machine = on.machine;
+  const auto bytes = static_cast<double>(cost.bytes);
+  if (stream == Stream::host)
+    return {0, machine.op_latency_s + bytes / machine.core_bytes_per_s / on.threads, on.threads};
+  Demand demand = cost.bytes_sent > 0 ? collective(on, cost) : Demand{};
+  const int cores = stream == Stream::compute && !machine.is_gpu ? on.threads : 1;
+  double seconds = machine.host_link.latency_s + bytes / machine.host_link.bytes_per_s;
+  if (stream == Stream::compute || stream == Stream::comm) {
+    seconds = (cost.flops > 0 ? machine.pass_latency_s : machine.op_latency_s) +
+              (cost.flops / machine.flops_per_s.at(on.type) + bytes / machine.memory_bytes_per_s) / cores;
+  }
+  (machine.is_gpu ? demand.idle_seconds : demand.busy_seconds) += seconds;
+  demand.cores = machine.is_gpu ? 0 : cores;
+  return demand;
+}
+
+// Two runs of a plan, as one list of tasks: op i of the second is task ops + i.
+class Runs {
+ public:
+  Runs(const Plan& plan, const Waits& waits)
+      : plan_(plan), count_(static_cast<int>(plan.ops.size())), after_(2 * count_, none) {
+    for (int task = 0; task < 2 * count_; ++task) {
+      const int op = task % count_;
+      for (const int other : waits[op]) require(task, task - op + other - (other > op ? count_ : 0));
+      if (task >= count_) require(task, plan.result_op);  // the host reads it before it launches again
+    }
+  }
+
+  void add_reuse() {
+    std::vector<std::vector<int>> births(count_);
+    std::vector<std::vector<int>> deaths(count_);
+    for (int index = 0; index < std::ssize(plan_.buffers); ++index) {
+      const Buffer& buffer = plan_.buffers[index];
+      if (buffer.lasting || buffer.first_op < 0) continue;
+      births[buffer.first_op].push_back(index);
+      deaths[buffer.last_op].push_back(index);
+    }
+    std::vector<Latest> users(plan_.buffers.size(), none);
+    std::array<Latest, space_count> freed{none, none};
+    for (int task = 0; task < 2 * count_; ++task) {
+      const Op& op = plan_.ops[task % count_];
+      for (const int born : births[task % count_]) {
+        for (const int other : freed[index_of(plan_.buffers[born].space)]) require(task, other);
+      }
+      for (const std::vector<Region>* regions : {&op.reads, &op.writes}) {
+        for (const Region& region : *regions) users[region.buffer][index_of(op.stream)] = task;
+      }
+      for (const int dead : deaths[task % count_]) {
+        Latest& latest = freed[index_of(plan_.buffers[dead].space)];
+        std::ranges::transform(latest, users[dead], latest.begin(), std::ranges::max);
+      }
+    }
+  }
+
+  Prediction play(const Deployment& on) const;
+
+ private:
+  using Latest = std::array<int, stream_count>;  // a task of each stream
+  static constexpr Latest none{-1, -1, -1, -1, -1, -1};
+
+  struct Lane {
+    std::vector<int> tasks;
+    size_t next = 0;
+    bool running = false;
+    Demand left;
+  };
+
+  size_t stream_of(int task) const { return index_of(plan_.ops[task % count_].stream); }
+  void require(int task, int earlier) {
+    if (earlier >= 0) after_[task][stream_of(earlier)] = std::max(after_[task][stream_of(earlier)], earlier);
+  }
+
+  const Plan& plan_;
+  int count_;
+  std::vector<Latest> after_;
+};
+
+// Where the running ops want more cores than a rank has, all slow down alike.
+Prediction Runs::play(const Deployment& on) const {
+  const double cores = static_cast<double>(on.machine.cores) / ranks_on_host(on);
+  std::array<Lane, stream_count> lanes;
+  for (int task = 0; task < 2 * count_; ++task) lanes[stream_of(task)].tasks.push_back(task);
+  std::vector<Span> spans(2 * count_);
+  Latest finished = none;
+  double now = 0;
+  for (int done = 0; done < 2 * count_; ++done) {
+    double wanted = 0;
+    for (Lane& lane : lanes) {
+      if (!lane.running && lane.next < lane.tasks.size() &&
+          std::ranges::equal(after_[lane.tasks[lane.next]], finished, std::less_equal{})) {
+        const Op& op = plan_.ops[lane.tasks[lane.next] % count_];
+        lane.running = true;
+        lane.left = demand_of(on, op.stream, op.cost);
+        spans[lane.tasks[lane.next]].start = now;
+      }
+      if (lane.running && lane.left.idle_seconds == 0) wanted += lane.left.cores;
+    }
+    const double slowness = std::max(1.0, wanted / cores);
+    const auto until_change = [&](const Lane& lane) {
+      if (!lane.running) return double{INFINITY};
+      return lane.left.idle_seconds > 0 ? lane.left.idle_seconds : lane.left.busy_seconds * slowness;
+    };
+    Lane& first = *std::ranges::min_element(lanes, {}, until_change);
+    expect(first.running, "a plan's waits go round in a circle");
+    const double elapsed = until_change(first);
+    const bool ends = first.left.idle_seconds == 0 || first.left.busy_seconds == 0;
+    now += elapsed;
+    for (Lane& lane : lanes) {
+      const bool idles = lane.left.idle_seconds > 0;
+      double& seconds = idles ? lane.left.idle_seconds : lane.left.busy_seconds;
+      seconds = std::max(0.0, seconds - (idles ? elapsed : elapsed / slowness));
+    }
+    if (!ends) {
+      --done;
+      continue;
+    }
+    const int task = first.tasks[first.next++];
+    first.running = false;
+    finished[stream_of(task)] = task;
+    spans[task].end = now;
+  }
+  return {spans[count_ + plan_.result_op].end - spans[plan_.result_op].end, {spans.begin() + count_, spans.end()}};
+}
+
+}  // namespace
+
+double Deployment::seconds_of(Stream stream, const Cost& cost) const {
+  const Demand demand = demand_of(*this, stream, cost);
+  const double share = static_cast<double>(machine.cores) / ranks_on_host(*this);
+  return demand.idle_seconds + demand.busy_seconds * std::max(1.0, demand.cores / share);
+}
+
+Prediction simulate(const Plan& plan, const Deployment& deployment) {
+  Placement apart{.offsets = std::vector<int64_t>(plan.buffers.size())};
+  for (size_t index = 1; index < plan.buffers.size(); ++index)
+    apart.offsets[index] = apart.offsets[index - 1] + plan.buffers[index - 1].bytes;
+  Runs runs(plan, derive_waits(plan, apart));
+  runs.add_reuse();
+  return runs.play(deployment);
+}
+
+Prediction simulate(const Plan& plan, const Waits& waits, const Deployment& deployment) {
+  return Runs(plan, waits).play(deployment);
+}
+
+}  // namespace shardwise

@@ -1,0 +1,95 @@
+#include "runtime/plan/waits.h"
+
+#include <algorithm>
+#include <array>
+#include <functional>
+#include <map>
+
+namespace shardwise {
+namespace {
+
+// For each stream, the serial number of an op on it, from 1. Zero is none.
+using Clock = std::array<int, stream_count>;
+
+void advance(Clock& clock, const Clock& other) {
+  for (size_t stream = 0; stream < stream_count; ++stream) clock[stream] = std::max(clock[stream], other[stream]);
+}
+
+// The latest accesses to every address of an arena. Both calls advance `needed` to the ops that must come first.
+class History {
+ public:
+  void read(int64_t begin, int64_t end, Stream stream, int serial, Clock& needed) {
+    const auto last = split(end);
+    for (auto segment = split(begin); segment != last; ++segment) {
+      advance(needed, segment->second.writer);
+      segment->second.readers[index_of(stream)] = serial;
+    }
+  }
+
+  void write(int64_t begin, int64_t end, Stream stream, int serial, Clock& needed) {
+    const auto last = split(end);
+    const auto first = split(begin);
+    for (auto segment = first; segment != last; ++segment) {
+      advance(needed, segment->second.writer);
+      advance(needed, segment->second.readers);
+    }
+    segments_.erase(std::next(first), last);
+    first->second = {};
+    first->second.writer[index_of(stream)] = serial;
+  }
+
+ private:
+  struct Accesses {
+    Clock writer{};
+    Clock readers{};  // since that write
+  };
+  using Segments = std::map<int64_t, Accesses>;  // each reaches to the next one's start
+
+  Segments::iterator split(int64_t address) {
+    const auto next = segments_.upper_bound(address);
+    const auto holder = std::prev(next);
+    return holder->first == address ? holder : segments_.emplace_hint(next, address, holder->second);
+  }
+
+  Segments segments_{{0, Accesses{}}};
+};
+
+}  // namespace
+
+Waits derive_waits(const Plan& plan, const Placement& placement) {
+  const int count = static_cast<int>(plan.ops.size());
+  Waits waits(count);
+  std::array<History, space_count> histories;
+  std::array<Clock, stream_count> known{};   // what each stream is already ordered after
+  std::vector<Clock> clocks(2 * count + 1);  // the same, as each op left it
+
+  // The plan is played twice and the second run's waits are kept, so that they cover the run before.
+  for (int serial = 1; serial <= 2 * count; ++serial) {
+    const int index = (serial - 1) % count;
+    const Op& op = plan.ops[index];
+    Clock needed{};
+    for (const Region& region : op.reads) {
+      const int64_t begin = placement.address(region);
+      histories[index_of(region.space)].read(begin, begin + region.bytes(), op.stream, serial, needed);
+    }
+    for (const Region& region : op.writes) {
+      const int64_t begin = placement.address(region);
+      histories[index_of(region.space)].write(begin, begin + region.bytes(), op.stream, serial, needed);
+    }
+
+    Clock& clock = known[index_of(op.stream)];
+    clock[index_of(op.stream)] = serial;
+    std::ranges::sort(needed, std::greater{});  // a later op may imply an earlier one, never the reverse
+    for (const int other : needed) {
+      if (other == 0) break;
+      const int other_index = (other - 1) % count;
+      if (clock[index_of(plan.ops[other_index].stream)] >= other) continue;
+      advance(clock, clocks[other]);
+      if (serial > count) waits[index].push_back(other_index);
+    }
+    clocks[serial] = clock;
+  }
+  return waits;
+}
+
+}  // namespace shardwise

@@ -1,0 +1,362 @@
+// A family is a strategy but for its recompute levels. Those climb a ladder, a block at a time, on which memory falls
+// and time rises; so a family's best is its lowest rung that fits. Families are taken best first by ever better lower
+// bounds on their time, and most are never written as a plan.
+#include "sharding/planner/planner.h"
+
+#include <algorithm>
+#include <queue>
+#include <set>
+
+#include "sharding/engine.h"
+#include "sharding/schedule/passes.h"
+#include "sharding/schedule/schedule.h"
+
+namespace shardwise {
+namespace {
+
+constexpr size_t most_choices = 4;
+constexpr int most_ranks = 1 << 14;
+constexpr int levels = static_cast<int>(Recompute::block) + 1;
+
+// Later waves repeat these.
+Strategy first_waves(Strategy strategy, int64_t waves) {
+  strategy.accumulation =
+      std::min(strategy.accumulation, waves * strategy.wave + strategy.accumulation % strategy.wave);
+  return strategy;
+}
+
+template <class Value>
+std::vector<Value> choices(bool free, Value given, const std::vector<Value>& all) {
+  return free ? all : std::vector{given};
+}
+
+std::vector<int64_t> divisors(int64_t number) {
+  std::set<int64_t> all;
+  for (int64_t divisor = 1; divisor * divisor <= number; ++divisor) {
+    if (number % divisor == 0) all.insert({divisor, number / divisor});
+  }
+  return {all.begin(), all.end()};
+}
+
+// Of many, those that are at least twice the one before, and the last.
+std::vector<int64_t> thinned(const std::vector<int64_t>& numbers, size_t few) {
+  std::vector<int64_t> kept;
+  for (const int64_t number : numbers) {
+    if (numbers.size() <= few || kept.empty() || number >= 2 * kept.back() || number == numbers.back())
+      kept.push_back(number);
+  }
+  return kept;
+}
+
+// What a micro-batch size costs in each unit, at each level.
+struct UnitCosts {
+  std::array<int64_t, levels> saved_bytes{};
+  std::array<double, levels> seconds{};
+  int64_t input_bytes = 0;
+  int64_t scratch_bytes = INT64_MAX;  // the least of any level
+};
+
+class Search {
+ public:
+  // For `ranks` that take `rows` each in a step.
+  Search(const PlanningProblem& problem, int ranks, int64_t rows)
+      : problem_(problem),
+        job_(problem.job),
+        ranks_(ranks),
+        free_blocks_(std::ranges::count(problem.freedom.recompute, true)) {
+    const Strategy& given = job_.strategy;
+    for (const Bucket& bucket : lay_out(job_.model, ranks, given.tensor_fusion, given.reproducible).buckets)
+      elements_ += bucket.elements;
+    for (const int64_t micro : choices(problem.freedom.micro_batch, given.micro_batch, thinned(divisors(rows), 24))) {
+      Strategy strategy = given;
+      strategy.micro_batch = micro;
+      strategy.accumulation = rows / micro;
+      if (rows % micro != 0 || strategy.micro_batch_tokens() > INT32_MAX ||
+          strategy.accumulation > most_accumulation(job_.model.block_count()))
+        continue;
+      add_costs(strategy);
+      for (const int64_t wave :
+           choices(problem.freedom.wave, problem.freedom.one_wave ? strategy.accumulation : given.wave,
+                   thinned(divisors(strategy.accumulation), 6))) {
+        strategy.wave = wave;
+        if (wave <= strategy.accumulation) add_families(strategy);
+      }
+    }
+    // Among equals, the plainest wins.
+    std::ranges::sort(families_, {}, [](const Strategy& s) { return std::tuple(kind_of(s), s.wave, -s.micro_batch); });
+  }
+
+  std::vector<Choice> best() const;
+  std::optional<Alternative> closest(bool only_if_it_fits) const;
+
+ private:
+  static int kind_of(const Strategy& s) {
+    return s.stage + (s.offload_activations ? 4 : 0) + (s.offload_optimizer ? 8 : 0) + (s.offload_parameters ? 16 : 0);
+  }
+  bool trains() const { return job_.task == Task::train; }
+  int64_t top_rung() const { return trains() ? (levels - 1) * free_blocks_ : 0; }
+
+  void add_families(Strategy strategy) {
+    const Freedom& free = problem_.freedom;
+    const Strategy& given = job_.strategy;
+    for (const int stage : choices(free.stage, given.stage, {0, 1, 2, 3})) {
+      for (const bool optimizer : choices(free.offload_optimizer && trains(), given.offload_optimizer, {false, true})) {
+        for (const bool parameters : choices(free.offload_parameters, given.offload_parameters, {false, true})) {
+          for (const bool activations :
+               choices(free.offload_activations && trains(), given.offload_activations, {false, true})) {
+            std::tie(strategy.stage, strategy.offload_optimizer, strategy.offload_parameters,
+                     strategy.offload_activations) = std::tuple(stage, optimizer, parameters, activations);
+            if (stage == 3 || !parameters) families_.push_back(strategy);
+          }
+        }
+      }
+    }
+  }
+
+  void add_costs(Strategy strategy) {
+    std::vector<UnitCosts>& costs = costs_[strategy.micro_batch];
+    const int units = static_cast<int>(job_.model.units.size());
+    costs.resize(units);
+    for (int level = 0; level < levels; ++level) {
+      std::ranges::fill(strategy.recompute, static_cast<Recompute>(level));
+      const Job job = job_with(strategy);
+      for (int unit = 0; unit < units; ++unit) {
+        UnitCosts& cost = costs[unit];
+        for (const Phase phase :
+             trains() ? std::vector{Phase::forward, Phase::backward} : std::vector{Phase::evaluate}) {
+          if (phase == Phase::forward && unit + 1 == units) continue;
+          const Visit visit = plan_visit(job, unit, phase);
+          cost.seconds.at(level) += problem_.deployment.seconds_of(Stream::compute, visit.cost);
+          cost.saved_bytes.at(level) = visit.saved_bytes;
+          if (phase != Phase::forward) cost.scratch_bytes = std::min(cost.scratch_bytes, visit.scratch_bytes);
+        }
+        if (unit > 0)
+          cost.input_bytes = job_.model.units[unit - 1]->traits().output_width * strategy.micro_batch_tokens() *
+                             size_of(strategy.type);
+      }
+    }
+  }
+
+  Job job_with(const Strategy& strategy) const {
+    return {job_.model, strategy, {job_.task, 0, ranks_, problem_.workspace_bytes(strategy)}};
+  }
+
+  // The first blocks climb first: the last are the soonest to be freed again.
+  Strategy at_rung(Strategy strategy, int64_t rung) const {
+    int64_t free = 0;
+    for (size_t block = 0; block < strategy.recompute.size() && trains(); ++block) {
+      if (problem_.freedom.recompute[block])
+        strategy.recompute[block] = static_cast<Recompute>((rung + free_blocks_ - 1 - free++) / free_blocks_);
+    }
+    return strategy;
+  }
+
+  // visit(a unit's costs, its level, whether its input may wait on the host)
+  template <class Visit>
+  void for_units(const Strategy& strategy, const Visit& visit) const {
+    size_t block = 0;
+    const std::vector<UnitCosts>& costs = costs_.at(strategy.micro_batch);
+    for (size_t unit = 0; unit < costs.size(); ++unit) {
+      const bool is_block = job_.model.units[unit]->traits().is_block;
+      visit(costs[unit], is_block ? index_of(strategy.recompute[block++]) : 0,
+            is_block && strategy.offload_activations);
+    }
+  }
+
+  double least_seconds(const Strategy& strategy) const {
+    double seconds = 0;
+    for_units(strategy,
+              [&](const UnitCosts& cost, size_t level, bool /*parks*/) { seconds += cost.seconds.at(level); });
+    return seconds * static_cast<double>(strategy.accumulation) * (1 - 1e-6);
+  }
+
+  // The state, and what is alive when a wave turns from forward to backward.
+  MemoryUse least_memory(const Strategy& strategy) const {
+    MemoryUse memory;
+    const auto add = [&](bool on_host, int64_t bytes) {
+      memory.spaces[index_of(on_host ? Space::host : Space::device)].arena_bytes += bytes;
+    };
+    const auto share = [&](int from_stage) { return strategy.stage >= from_stage ? elements_ / ranks_ : elements_; };
+    add(strategy.offload_parameters, share(3) * size_of(strategy.type));
+    add(false, problem_.workspace_bytes(strategy));
+    int64_t activations = costs_.at(strategy.micro_batch).back().scratch_bytes;
+    if (!trains()) {
+      add(false, activations);
+      return memory;
+    }
+    const bool own_master = strategy.type != DType::fp32 || strategy.offload_parameters != strategy.offload_optimizer;
+    add(strategy.offload_optimizer, share(1) * (own_master ? 12 : 8));
+    for_units(strategy, [&](const UnitCosts& cost, size_t level, bool parks) {
+      if (&cost != &costs_.at(strategy.micro_batch).back())
+        activations += strategy.wave * (cost.saved_bytes.at(level) + (parks ? 0 : cost.input_bytes));
+    });
+    const int64_t gradients = 4 * share(strategy.reproducible ? 1 : 2);
+    if (strategy.offload_optimizer) {
+      add(true, 4 * share(1));
+      add(false, activations);
+    } else {
+      const bool outlast_a_wave = strategy.accumulation >= 2 * strategy.wave && !strategy.reproducible;
+      add(false, outlast_a_wave ? gradients + activations : std::max(4 * share(1), activations));
+    }
+    return memory;
+  }
+
+  bool may_fit(const Strategy& strategy) const { return problem_.limits.excess(least_memory(strategy)) == 0; }
+  MemoryUse memory_of(const Strategy& strategy) const { return forecast(job_with(strategy)).memory; }
+
+  // A level may need more memory than the one below, for its scratch, so whole levels are tried in turn. The same rungs
+  // are asked whatever the limit, so a larger one never ends higher.
+  template <class Fits>
+  int64_t lowest_rung(const Strategy& family, const Fits& fits) const {
+    int64_t low = 0;
+    int64_t high = 0;
+    while (!fits(at_rung(family, high))) {
+      low = high + 1;
+      if (high == top_rung()) return low;
+      high += free_blocks_;
+    }
+    while (low < high) {
+      const int64_t middle = (low + high) / 2;
+      fits(at_rung(family, middle)) ? high = middle : low = middle + 1;
+    }
+    return low;
+  }
+
+  // For the samples of a whole step, so that evaluations with waves of any size compare.
+  double seconds_of(const Strategy& strategy) const {
+    const double waves = trains() ? 1 : static_cast<double>(divide_up(strategy.accumulation, strategy.wave));
+    return waves * predict_step(job_with(strategy), problem_.deployment);
+  }
+
+  const PlanningProblem& problem_;
+  const Job& job_;
+  int ranks_;
+  int64_t free_blocks_;
+  int64_t elements_ = 0;
+  std::map<int64_t, std::vector<UnitCosts>> costs_;  // by micro-batch size
+  std::vector<Strategy> families_;
+};
+
+std::vector<Choice> Search::best() const {
+  // Each stage of knowledge only raises a family's rung and its time.
+  enum class Known : uint8_t { passes, streams, rung };
+  struct Entry {
+    float seconds;  // so that rounding breaks no tie
+    size_t family;
+    Known known;
+    int64_t rung;
+    auto operator<=>(const Entry&) const = default;
+  };
+  std::priority_queue<Entry, std::vector<Entry>, std::greater<>> queue;
+  const auto offer = [&](size_t family, Known known, int64_t rung) {
+    if (rung > top_rung()) return;
+    const Strategy strategy = at_rung(families_[family], rung);
+    queue.push({static_cast<float>(known == Known::passes ? least_seconds(strategy) : seconds_of(strategy)), family,
+                known, rung});
+  };
+  for (size_t family = 0; family < families_.size(); ++family) {
+    offer(family, Known::passes, lowest_rung(families_[family], [&](const Strategy& s) { return may_fit(s); }));
+  }
+
+  std::vector<Choice> found;
+  std::set<int> kinds;
+  while (!queue.empty() && found.size() < most_choices) {
+    const Entry entry = queue.top();
+    queue.pop();
+    const Strategy& family = families_[entry.family];
+    if (kinds.contains(kind_of(family))) continue;
+    if (entry.known == Known::passes) {
+      offer(entry.family, Known::streams, entry.rung);
+    } else if (entry.known == Known::streams) {
+      const auto fits = [&](const Strategy& s) {
+        return may_fit(s) && problem_.limits.excess(memory_of(first_waves(s, 2))) == 0;
+      };
+      offer(entry.family, Known::rung, lowest_rung(family, fits));
+    } else {
+      const Strategy strategy = at_rung(family, entry.rung);
+      // A runner-up is only shown, and is not worth its whole plan.
+      const MemoryUse memory = memory_of(found.empty() ? strategy : first_waves(strategy, 2));
+      if (problem_.limits.excess(memory) > 0) {
+        offer(entry.family, Known::rung, entry.rung + 1);
+        continue;
+      }
+      found.push_back({strategy, memory, predict_step(job_with(strategy), problem_.deployment)});
+      kinds.insert(kind_of(family));
+    }
+  }
+  return found;
+}
+
+std::optional<Alternative> Search::closest(bool only_if_it_fits) const {
+  // Of each kind, the family with the smallest waves and micro-batches.
+  std::map<int, Strategy> leanest;
+  for (const Strategy& family : families_) {
+    const auto size = [](const Strategy& s) { return std::pair(s.wave * s.micro_batch, s.micro_batch); };
+    Strategy& kept = leanest.try_emplace(kind_of(family), family).first->second;
+    if (size(family) < size(kept)) kept = family;
+  }
+  std::optional<Alternative> best;
+  for (const auto& [kind, family] : leanest) {
+    const Strategy strategy = at_rung(family, top_rung());
+    const int64_t to_beat = best ? problem_.limits.excess(best->memory) : (only_if_it_fits ? 1 : INT64_MAX);
+    if (problem_.limits.excess(least_memory(strategy)) >= to_beat) continue;
+    const MemoryUse memory = memory_of(first_waves(strategy, 2));
+    if (problem_.limits.excess(memory) < to_beat) best = {strategy, memory};
+  }
+  return best;
+}
+
+int64_t rows_of(const Strategy& strategy) { return strategy.micro_batch * strategy.accumulation; }
+
+}  // namespace
+
+double predict_step(const Job& job, const Deployment& deployment) {
+  if (job.task == Task::evaluate) return simulate(evaluation_plan(job), deployment).step_seconds;
+  const auto with_waves = [&](int64_t waves) {
+    return simulate(training_plan(Job(job.model, first_waves(job.strategy, waves), job)), deployment).step_seconds;
+  };
+  const int64_t waves = job.strategy.accumulation / job.strategy.wave;
+  const double three = with_waves(3);
+  return waves <= 3 ? three : three + static_cast<double>(waves - 3) * (three - with_waves(2));
+}
+
+bool Freedom::allows(const Strategy& given, const Strategy& other) const {
+  Strategy kept = other;
+  if (stage) kept.stage = given.stage;
+  if (offload_optimizer) kept.offload_optimizer = given.offload_optimizer;
+  if (offload_parameters) kept.offload_parameters = given.offload_parameters;
+  if (offload_activations) kept.offload_activations = given.offload_activations;
+  if (wave || (one_wave && other.wave == other.accumulation)) kept.wave = given.wave;
+  if (micro_batch && rows_of(other) == rows_of(given))
+    std::tie(kept.micro_batch, kept.accumulation) = std::tie(given.micro_batch, given.accumulation);
+  for (size_t block = 0; block < std::min(recompute.size(), kept.recompute.size()); ++block) {
+    if (recompute[block]) kept.recompute[block] = given.recompute[block];
+  }
+  return kept == given;
+}
+
+std::vector<Choice> choose_strategy(const PlanningProblem& problem) {
+  return Search(problem, problem.job.ranks, rows_of(problem.job.strategy)).best();
+}
+
+Shortfall find_shortfall(const PlanningProblem& problem, const std::function<MemoryLimits(int)>& limits_on) {
+  const Job& job = problem.job;
+  Shortfall shortfall{
+      Search(problem, job.ranks, rows_of(job.strategy)).closest(false).value_or(Alternative{job.strategy})};
+  const int64_t least_rows = problem.freedom.micro_batch ? 1 : job.strategy.micro_batch;
+  std::vector<int64_t> counts = divisors(job.batch_size() / least_rows);
+  while (counts.back() < most_ranks) counts.push_back(2 * counts.back());
+  for (const int64_t ranks : counts) {
+    if (ranks <= job.ranks || ranks > most_ranks) continue;
+    PlanningProblem larger = problem;
+    larger.limits = limits_on(static_cast<int>(ranks));
+    if (!Search(larger, static_cast<int>(ranks), std::max(least_rows, job.batch_size() / ranks)).closest(true))
+      continue;
+    shortfall.enough_ranks = static_cast<int>(ranks);
+    shortfall.needs_larger_batch = ranks * least_rows > job.batch_size();
+    break;
+  }
+  return shortfall;
+}
+
+}  // namespace shardwise

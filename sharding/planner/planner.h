@@ -1,0 +1,60 @@
+// Chooses the strategy with the shortest predicted step that fits. The global batch and the precision stay.
+#pragma once
+
+#include <functional>
+#include <optional>
+#include <vector>
+
+#include "runtime/plan/simulator.h"
+#include "sharding/planner/memory_limits.h"
+
+namespace shardwise {
+
+// Of a training step, or of one wave of an evaluation.
+double predict_step(const Job& job, const Deployment& deployment);
+
+// What the planner may choose. It keeps the rest as the job has it.
+struct Freedom {
+  bool stage = false;
+  bool offload_optimizer = false;
+  bool offload_parameters = false;
+  bool offload_activations = false;
+  bool micro_batch = false;
+  bool wave = false;
+  bool one_wave = false;          // the wave is fixed, at whatever the accumulation becomes
+  std::vector<bool> recompute{};  // by block
+
+  // Whether `other` differs from `given` only in what is free.
+  bool allows(const Strategy& given, const Strategy& other) const;
+};
+
+struct PlanningProblem {
+  const Job& job;
+  Freedom freedom;
+  MemoryLimits limits;
+  Deployment deployment;
+  std::function<int64_t(const Strategy&)> workspace_bytes;
+};
+
+struct Choice {
+  Strategy strategy{};
+  MemoryUse memory{};
+  double step_seconds = 0;
+};
+
+// The best, then the best of a few other stages and offloads. None if nothing fits. A larger limit never gives a
+// longer step.
+std::vector<Choice> choose_strategy(const PlanningProblem& problem);
+
+struct Shortfall {
+  Alternative closest{};
+  std::optional<int> enough_ranks{};
+  bool needs_larger_batch = false;  // to give each of those a sample
+};
+// `limits_on` gives the limits of each of so many ranks.
+Shortfall find_shortfall(const PlanningProblem& problem, const std::function<MemoryLimits(int)>& limits_on);
+
+// Every pass of every micro-batch is written into the plan.
+constexpr int64_t most_accumulation(int blocks) { return (1 << 19) / (blocks + 2); }
+
+}  // namespace shardwise

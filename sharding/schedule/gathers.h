@@ -1,0 +1,39 @@
+// Brings whole weights to the device as a schedule comes to need them, a visit ahead of their use.
+#pragma once
+
+#include <cstddef>
+#include <optional>
+#include <vector>
+
+#include "sharding/schedule/plan_builder.h"
+
+namespace shardwise {
+
+// Stage 0: nothing is gathered. Stage 3: a bucket is gathered for each use into a buffer that dies with it.
+// Stages 1 and 2: the others' updated shards are gathered in place before a bucket's first use in a step, which
+// overlaps with the forward pass; after the update there would be nothing to overlap with.
+class Gathers {
+ public:
+  // `needs` lists the buckets that each visit reads. `replicas_stale`: stages 1 and 2 must gather.
+  Gathers(Draft& draft, std::vector<std::vector<int>> needs, bool replicas_stale);
+
+  // The whole buckets for the next visit.
+  std::vector<Region> next();
+
+ private:
+  void supply(size_t visit);
+  Region gather(int bucket);
+
+  Draft& draft_;
+  std::vector<std::vector<int>> needs_;
+  bool replicas_stale_;
+  size_t visit_ = 0;
+  size_t supplied_ = 0;
+  std::vector<Region> whole_;      // by bucket
+  std::vector<size_t> last_need_;  // by bucket
+};
+
+// At stages 1 and 2, completes every rank's weights outside a step. Otherwise it has no ops.
+Plan refresh_plan(const Job& job);
+
+}  // namespace shardwise

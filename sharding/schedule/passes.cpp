@@ -1,0 +1,163 @@
+#include "sharding/schedule/passes.h"
+
+#include <fmt/format.h>
+
+#include <algorithm>
+
+#include "offload/batch.h"
+#include "runtime/plan/step_arguments.h"
+
+namespace shardwise {
+namespace {
+
+Recompute level_of(const Job& job, int unit) {
+  if (!job.model.units[unit]->traits().is_block) return Recompute::none;
+  int block = 0;
+  for (int before = 0; before < unit; ++before) block += job.model.units[before]->traits().is_block ? 1 : 0;
+  return job.strategy.recompute.at(block);
+}
+
+Storage sizes_of(const Job& job, int unit, Phase phase, Recompute level) {
+  Storage sizes{phase, level, job.strategy.type,          job.strategy.micro_batch_tokens(),
+                {},    {},    job.strategy.efficient_rows};
+  job.model.units[unit]->lay_out(sizes);
+  return sizes;
+}
+
+// The bytes of those of a unit's gradients that it can overwrite.
+int64_t overwritten_bytes(const UnitLayout& layout) {
+  int64_t elements = 0;
+  for (const UnitLayout::Slot& slot : layout.slots) elements += slot.overwrites ? slot.elements() : 0;
+  return elements * size_of(DType::fp32);
+}
+
+// Forward writes each of its tensors and reads it again. Backward does so with their gradients, and reads them once
+// more; and it adds to the weights' gradients. A unit without products only looks rows up.
+Cost cost_of(const Job& job, int index, Phase phase, Recompute level) {
+  const Unit& unit = *job.model.units[index];
+  const int64_t tokens = job.strategy.micro_batch_tokens();
+  const int64_t element_bytes = size_of(job.strategy.type);
+  const double flops = static_cast<double>(tokens) * unit.flops_per_token(phase, level, job.strategy.sequence_length);
+  const Storage forward = sizes_of(job, index, Phase::forward, level);
+  const int64_t tensors =
+      (unit.traits().is_block ? forward.saved.used() + forward.scratch.used() : 0) +
+      tokens * (unit.traits().output_width * element_bytes + unit.traits().logits * size_of(DType::fp32));
+  int64_t weights = 0;
+  for (const UnitLayout::Slot& slot : job.layout.units[index].slots) weights += flops > 0 ? slot.elements() : 0;
+  if (phase != Phase::backward) return {flops, 2 * tensors + weights * element_bytes};
+  const int64_t rebuilt = unit.traits().is_block ? forward.scratch.used() : 0;
+  const int64_t unread = flops > 0 ? overwritten_bytes(job.layout.units[index]) : 0;
+  return {flops, 4 * tensors + 2 * rebuilt + weights * (element_bytes + 2 * size_of(DType::fp32)) - unread};
+}
+
+std::vector<Tensor> parameters_in(const Launch& launch, const UnitLayout& layout, const std::vector<Region>& buckets) {
+  std::vector<Tensor> tensors;
+  if (buckets.empty()) return tensors;
+  tensors.reserve(layout.slots.size());
+  for (const UnitLayout::Slot& slot : layout.slots) {
+    tensors.push_back(
+        launch[buckets[slot.bucket].slice(slot.offset, slot.elements())].reshaped(slot.rows, slot.columns));
+  }
+  return tensors;
+}
+
+void clear_unwritten(Kernels& kernels, const std::vector<Tensor>& gradients, const std::vector<bool>& unwritten) {
+  for (size_t index = 0; index < unwritten.size(); ++index) {
+    if (unwritten[index]) kernels.zero(gradients[index]);
+  }
+}
+
+// A pass as it is launched.
+struct PassCall {
+  void operator()(const Launch& launch) const {
+    const auto& step = launch.arguments<StepArguments>();
+    const Rows& rows = step.micro_batches[micro_batch];
+    const UnitLayout& layout = job->layout.units[visit.unit];
+    const std::vector<Tensor> gradients = parameters_in(launch, layout, memory.gradients);
+    if (rows.tokens() == 0) return clear_unwritten(launch.kernels, gradients, memory.unwritten);
+    const auto activation = [&](const Region& region) {
+      return launch[region].reshaped(rows.tokens(), region.count / job->strategy.micro_batch_tokens());
+    };
+    Pass pass{.kernels = launch.kernels,
+              .batch = view_micro_batch(job->model, rows, launch[inputs]),
+              .storage = {visit.phase, visit.level, job->strategy.type, rows.tokens(), Carver(launch[saved]),
+                          Carver(launch[scratch]), job->strategy.efficient_rows},
+              .weights = parameters_in(launch, layout, memory.weights),
+              .gradients = gradients,
+              .input = activation(input),
+              .output = activation(output),
+              .output_gradient = activation(output_gradient),
+              .input_gradient = activation(input_gradient),
+              .loss = launch[loss].row<ExactSum>(),
+              .loss_weight = step.loss_weight,
+              .unwritten = memory.unwritten};
+    launch.kernels.use_workspace(launch[workspace]);
+    launch.kernels.use_tf32(job->strategy.tf32);
+    const Unit& unit = *job->model.units[visit.unit];
+    visit.phase == Phase::backward ? unit.backward(pass) : unit.forward(pass);
+    clear_unwritten(launch.kernels, gradients, pass.unwritten);
+  }
+
+  const Job* job;
+  Visit visit;
+  int64_t micro_batch;
+  UnitMemory memory;
+  Region workspace, inputs, input, loss, saved, scratch, output, output_gradient, input_gradient;
+};
+
+}  // namespace
+
+Visit plan_visit(const Job& job, int unit, Phase phase) {
+  const Recompute level = level_of(job, unit);
+  const Storage sizes = sizes_of(job, unit, phase, level);
+  return {unit, phase, level, sizes.saved.used(), sizes.scratch.used(), cost_of(job, unit, phase, level)};
+}
+
+void write_pass(Draft& draft, const Visit& visit, const UnitMemory& memory, const Region& loss, Trail& trail) {
+  const Job& job = draft.job;
+  const Unit& unit = *job.model.units[visit.unit];
+  const int64_t tokens = job.strategy.micro_batch_tokens();
+  const bool last = visit.unit + 1 == std::ssize(job.model.units);
+  const bool backward = visit.phase == Phase::backward;
+  const auto activations = [&](DType type, int64_t count) {
+    return count > 0 ? draft.plan.buffer(Space::device, Purpose::activations, type, count) : Region{};
+  };
+
+  PassCall call{&job,
+                visit,
+                trail.micro_batch,
+                memory,
+                draft.workspace,
+                trail.inputs,
+                trail.unit_inputs[visit.unit],
+                last ? loss : Region{}};
+  const bool saves = !backward || last;
+  if (saves) trail.saved[visit.unit] = activations(DType::byte, visit.saved_bytes);
+  call.saved = trail.saved[visit.unit];
+  call.scratch = activations(DType::byte, visit.scratch_bytes);
+  if (backward) {
+    call.output_gradient = trail.gradient;
+    call.input_gradient = trail.gradient = activations(job.strategy.type, call.input.count);
+  } else if (!last) {
+    call.output = trail.unit_inputs[visit.unit + 1] =
+        activations(job.strategy.type, tokens * unit.traits().output_width);
+  } else {
+    call.output = trail.predictions = activations(DType::fp32, tokens * unit.traits().output_width);
+  }
+
+  Op op{.name = fmt::format("{} {} #{}", backward ? "backward" : "forward", unit.traits().name, trail.micro_batch),
+        .stream = Stream::compute,
+        .reads = {call.inputs, call.input, call.output_gradient, call.loss},
+        .writes = {call.workspace, call.scratch, call.output, call.input_gradient, call.loss},
+        .cost = visit.cost};
+  if (backward && std::ranges::count(memory.unwritten, true) == 0)
+    op.cost.bytes += overwritten_bytes(job.layout.units[visit.unit]);
+  (saves ? op.writes : op.reads).push_back(call.saved);
+  op.reads.insert(op.reads.end(), memory.weights.begin(), memory.weights.end());
+  op.reads.insert(op.reads.end(), memory.gradients.begin(), memory.gradients.end());
+  op.writes.insert(op.writes.end(), memory.gradients.begin(), memory.gradients.end());
+  op.call = std::move(call);
+  draft.plan.add(std::move(op));
+}
+
+}  // namespace shardwise

@@ -1,0 +1,43 @@
+// The op that takes one micro-batch through one unit, and the activations that it leaves behind.
+#pragma once
+
+#include <cstdint>
+#include <vector>
+
+#include "sharding/schedule/plan_builder.h"
+
+namespace shardwise {
+
+// One stop on a wave's way through the model.
+struct Visit {
+  int unit = 0;
+  Phase phase = Phase::forward;
+  Recompute level = Recompute::none;
+  int64_t saved_bytes = 0;
+  int64_t scratch_bytes = 0;
+  Cost cost{};  // of one micro-batch, if it is the first to write the gradients
+};
+
+Visit plan_visit(const Job& job, int unit, Phase phase);
+
+// What one micro-batch has in memory on its way.
+struct Trail {
+  int64_t micro_batch = 0;
+  Region inputs{};
+  std::vector<Region> unit_inputs{};  // by unit; on the host while offloaded
+  std::vector<Region> saved{};        // by unit
+  Region gradient{};                  // of the next unit's output, on the way back
+  Region predictions{};               // of the last unit, in an evaluation
+};
+
+// Whole buckets, in the order of the unit's layout. Either list may be empty.
+struct UnitMemory {
+  std::vector<Region> weights{};
+  std::vector<Region> gradients{};
+  std::vector<bool> unwritten{};  // as Pass::unwritten
+};
+
+// `loss` is the ExactSum that the last unit adds to.
+void write_pass(Draft& draft, const Visit& visit, const UnitMemory& memory, const Region& loss, Trail& trail);
+
+}  // namespace shardwise

@@ -1,0 +1,15 @@
+// The order of a step's ops, for every stage. Both plans take StepArguments and leave a Verdict as their result.
+#pragma once
+
+#include "runtime/plan/plan.h"
+#include "sharding/job.h"
+
+namespace shardwise {
+
+// strategy.accumulation micro-batches, and the update.
+Plan training_plan(const Job& job);
+
+// One wave, forward only. It has no gradient buffer, and at stages 1 and 2 it relies on refresh_plan.
+Plan evaluation_plan(const Job& job);
+
+}  // namespace shardwise

@@ -1,0 +1,153 @@
+#include "sharding/schedule/weights_io.h"
+
+#include <algorithm>
+#include <optional>
+
+#include "offload/transfer.h"
+#include "sharding/schedule/plan_builder.h"
+
+namespace shardwise {
+namespace {
+
+// Shorter than a step's slices: these are not timed, and their staging counts in every job's host arena.
+int64_t slice_of(const Job& job) { return divide_up(job.strategy.slice, 8); }
+
+// A plan's argument is one source or sink, or with a `kind`, one for each kind of state.
+template <class Call>
+const Call& call_for(const Launch& launch, std::optional<size_t> kind) {
+  return kind ? launch.arguments<std::array<Call, state_kinds>>().at(*kind) : launch.arguments<Call>();
+}
+
+std::array<Region, state_kinds> state_of(const OptimizerShare& share) {
+  return {share.master, share.first_moment, share.second_moment};
+}
+
+void read_values(Plan& plan, const Bucket& bucket, int64_t first, const Region& values,
+                 std::optional<size_t> kind = {}) {
+  plan.add({.name = "read " + bucket.name,
+            .stream = Stream::host,
+            .writes = {values},
+            .call = [=, &bucket](const Launch& launch) {
+              const std::span all(launch[values].row<float>(), values.count);
+              std::ranges::fill(all, 0);  // the padding
+              bucket.for_runs(first, values.count, [&](int parameter, int64_t element, int64_t offset, int64_t count) {
+                call_for<WeightSource>(launch, kind)(parameter, element, all.subspan(offset, count));
+              });
+            }});
+}
+
+// `values` has `parts` equal parts, one from each shard, that start at element `first` of their shards.
+void write_values(Plan& plan, const Bucket& bucket, int64_t first, int64_t parts, const Region& values,
+                  std::optional<size_t> kind = {}) {
+  plan.add({.name = "write " + bucket.name,
+            .stream = Stream::host,
+            .reads = {values},
+            .call = [=, &bucket](const Launch& launch) {
+              const Tensor rows = launch[values].reshaped(parts, values.count / parts);
+              for (int64_t part = 0; part < parts; ++part) {
+                bucket.for_runs(part * bucket.shard + first, rows.columns,
+                                [&](int parameter, int64_t element, int64_t offset, int64_t count) {
+                                  const std::span run(rows.row<const float>(part) + offset, count);
+                                  call_for<WeightSink>(launch, kind)(parameter, element, run);
+                                });
+              }
+            }});
+}
+
+}  // namespace
+
+Plan load_plan(const Job& job) {
+  Draft draft(job);
+  Plan& plan = draft.plan;
+  Staging exact(plan, Space::host, Purpose::workspace);
+  Staging rounded(plan, Space::host, Purpose::workspace);
+  for (size_t index = 0; index < draft.buckets.size(); ++index) {
+    const Bucket& bucket = job.layout.buckets[index];
+    const BucketState& state = draft.buckets[index];
+    const OptimizerShare& owned = state.owned;
+    for_slices(owned.weights.count, slice_of(job), [&](int64_t first, int64_t count) {
+      Region values = exact.next(DType::fp32, count);
+      read_values(plan, bucket, state.first_owned + first, values);
+      if (owned.master && owned.master != owned.weights) {
+        copy(plan, "load master of " + bucket.name, owned.master.slice(first, count), values);
+      }
+      if (owned.weights.type != DType::fp32) {
+        const Region from = std::exchange(values, rounded.next(owned.weights.type, count));
+        plan.add({.name = "round " + bucket.name,
+                  .stream = Stream::host,
+                  .reads = {from},
+                  .writes = {values},
+                  .call = [=](const Launch& launch) { launch.kernels.convert(launch[values], launch[from]); }});
+      }
+      copy(plan, "load " + bucket.name, owned.weights.slice(first, count), values);
+    });
+    for (const Region& moment : {owned.first_moment, owned.second_moment}) {
+      if (moment) clear(plan, "clear moment of " + bucket.name, moment);
+    }
+  }
+  return std::move(plan);
+}
+
+Plan load_moments_plan(const Job& job) {
+  Draft draft(job);
+  Staging on_host(draft.plan, Space::host, Purpose::workspace);
+  for (size_t index = 0; index < draft.buckets.size(); ++index) {
+    const Bucket& bucket = job.layout.buckets[index];
+    for (size_t kind = 1; kind < state_kinds; ++kind) {
+      const Region moment = state_of(draft.buckets[index].owned).at(kind);
+      for_slices(moment.count, slice_of(job), [&](int64_t first, int64_t count) {
+        const Region values = on_host.next(DType::fp32, count);
+        read_values(draft.plan, bucket, draft.buckets[index].first_owned + first, values, kind);
+        copy(draft.plan, "load moment of " + bucket.name, moment.slice(first, count), values);
+      });
+    }
+  }
+  return std::move(draft.plan);
+}
+
+Plan save_state_plan(const Job& job) {
+  Draft draft(job);
+  Staging on_host(draft.plan, Space::host, Purpose::workspace);
+  for (size_t index = 0; index < draft.buckets.size(); ++index) {
+    const Bucket& bucket = job.layout.buckets[index];
+    for (size_t kind = 0; kind < state_kinds; ++kind) {
+      const Region held = state_of(draft.buckets[index].owned).at(kind);
+      const Region shard = job.strategy.stage == 0 ? draft.own_part(held) : held;
+      for_slices(shard.count, slice_of(job), [&](int64_t first, int64_t count) {
+        const Region values = shard.space == Space::host ? shard.slice(first, count) : on_host.next(DType::fp32, count);
+        if (shard.space == Space::device) copy(draft.plan, "fetch " + bucket.name, values, shard.slice(first, count));
+        write_values(draft.plan, bucket, job.rank * bucket.shard + first, 1, values, kind);
+      });
+    }
+  }
+  return std::move(draft.plan);
+}
+
+Plan save_plan(const Job& job) {
+  Draft draft(job);
+  Plan& plan = draft.plan;
+  Staging on_device(plan, Space::device, Purpose::workspace);
+  Staging on_host(plan, Space::host, Purpose::workspace);
+  const int64_t parts = job.strategy.stage == 0 ? 1 : job.ranks;
+  for (size_t index = 0; index < draft.buckets.size(); ++index) {
+    const Bucket& bucket = job.layout.buckets[index];
+    const Region master = draft.buckets[index].owned.master;
+    for_slices(master.count, divide_up(slice_of(job), parts), [&](int64_t first, int64_t count) {
+      Region values = master.slice(first, count);
+      if (parts > 1) {
+        const Region part = std::exchange(values, on_device.next(DType::fp32, parts * count));
+        copy(plan, "stage " + bucket.name, draft.own_part(values), part);
+        draft.all_gather("gather master of " + bucket.name, values, draft.own_part(values));
+      }
+      if (job.rank != 0) return;
+      if (values.space == Space::device) {
+        const Region from = std::exchange(values, on_host.next(DType::fp32, values.count));
+        copy(plan, "fetch " + bucket.name, values, from);
+      }
+      write_values(plan, bucket, first, parts, values);
+    });
+  }
+  return std::move(plan);
+}
+
+}  // namespace shardwise

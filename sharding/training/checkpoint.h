@@ -1,0 +1,75 @@
+// A run's whole state in a folder, in a form that knows nothing of ranks or strategy. docs/checkpoints.md has the
+// format.
+#pragma once
+
+#include <cstdint>
+#include <functional>
+#include <map>
+#include <string>
+#include <vector>
+
+#include "runtime/error.h"
+#include "runtime/io/json.h"
+#include "runtime/io/safetensors.h"
+#include "sharding/training/training.h"
+
+namespace shardwise {
+
+// What a checkpoint holds beside the engine's state.
+struct CheckpointContent {
+  TrainingState state{};
+  std::vector<Parameter> exported{};             // the model's parameters, under the names that an export gives them
+  Json notes{};                                  // the caller's own
+  std::function<void(const Path&)> add_files{};  // rank 0 may put more into the folder
+};
+
+// Every rank calls it. The folder appears whole or not at all; a failure anywhere is a SharedError.
+void write_checkpoint(const Path& folder, Engine& engine, Communicator& communicator, const CheckpointContent& content);
+
+// As against one that is whole, but that this version or this model cannot use.
+class DamagedCheckpoint : public InputError {
+ public:
+  using InputError::InputError;
+};
+
+class Checkpoint {
+ public:
+  // Reads and checks the manifest.
+  explicit Checkpoint(Path folder);
+
+  // Checks this rank's share of the other files.
+  void verify(int rank, int ranks) const;
+
+  const Path& folder() const { return folder_; }
+  const TrainingState& state() const { return state_; }
+  const Json& notes() const { return notes_; }
+  // Its tensors, under their own names or those for an export.
+  std::vector<Parameter> tensors(bool exported) const;
+  // Those that add_files wrote.
+  std::vector<std::string> added_files() const;
+
+  // Refuses parameters that are not this checkpoint's tensors.
+  StateSource source(const std::vector<Parameter>& parameters) const;
+
+ private:
+  struct FileEntry {
+    int64_t bytes = 0;
+    std::string checksum;
+    bool holds_state = false;
+  };
+  struct TensorEntry {
+    std::string name;
+    std::string exported_name;
+    std::vector<int64_t> shape;
+  };
+
+  void read_manifest(const Json& manifest);
+
+  Path folder_;
+  TrainingState state_;
+  Json notes_;
+  std::map<std::string, FileEntry> files_;
+  std::vector<TensorEntry> tensors_;
+};
+
+}  // namespace shardwise

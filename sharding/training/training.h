@@ -1,0 +1,84 @@
+// The training loop: steps, their learning rate and loss scale, and the evaluations and saves between them.
+#pragma once
+
+#include <cstdint>
+#include <functional>
+
+#include "sharding/engine.h"
+#include "sharding/training/learning_rate.h"
+#include "sharding/training/loss_scale.h"
+
+namespace shardwise {
+
+struct AdamSettings {
+  double beta1 = 0.9;
+  double beta2 = 0.999;
+  double epsilon = 1e-8;
+  double weight_decay = 0;
+  bool decoupled = true;  // else the decay is added to the gradient
+  bool bias_correction = true;
+};
+
+struct TrainingSettings {
+  AdamSettings adam{};
+  RateSchedule schedule{};
+  LossScaling loss_scaling{};
+  double clip_norm = 1;  // 0: none
+  uint64_t seed = 42;
+  int64_t eval_steps = 0;  // 0: after the last step only
+  bool eval_on_start = false;
+  int64_t traced_step = 0;          // 0: none
+  int64_t max_skipped_steps = 100;  // in a row, for gradients that are not finite
+};
+
+struct StepReport {
+  int64_t step = 0;  // from 1
+  Outcome outcome{};
+  double rate = 0;
+  double loss_scale = 1;
+  double seconds = 0;
+  int64_t samples = 0;  // of the run so far
+};
+
+// Called on every rank.
+struct Observer {
+  std::function<void(const StepReport&)> on_step = [](const StepReport&) {};
+  std::function<void(int64_t step, double loss)> on_evaluation = [](int64_t, double) {};
+  EvaluationProgress while_evaluating{};
+  std::function<void(const Plan&, const std::vector<Span>&)> on_timeline = [](const Plan&, const std::vector<Span>&) {};
+};
+
+// With the engine's state, all that a run's further steps depend on. Random numbers follow from the place of a sample.
+struct TrainingState {
+  int64_t step = 0;
+  int64_t updates = 0;  // steps that were not skipped: Adam's count, and the schedule's
+  int64_t samples = 0;  // places of the run that have been used
+  int64_t skipped_in_a_row = 0;
+  std::optional<LossScaler::State> loss_scale{};
+};
+
+// Where a run starts, and when it saves and stops.
+struct Continuity {
+  TrainingState start{};
+  bool start_is_evaluated = false;
+  std::function<void(const TrainingState&)> save{};  // called on every rank; without it, the rest has no effect
+  int64_t save_steps = 0;                            // and the last; 0: neither
+  double save_minutes = 0;                           // since the last save; 0: off
+  std::function<bool()> stop_requested = [] { return false; };  // on any one rank; called from any thread
+};
+
+struct TrainingTotals {
+  int64_t steps = 0;    // of this call
+  int64_t updates = 0;  // likewise
+  Traffic traffic{};    // of one step, as the communicator counted it
+  double tokens_per_second = 0;
+  TrainingState reached{};
+  bool stopped = false;  // on request, and saved
+};
+
+// Trains on `run` up to its last sample; the last step may be short. `held_out` may be null.
+// Throws SharedError when skipped steps show that the run cannot go on.
+TrainingTotals train(Engine& engine, const Samples& run, const Samples* held_out, const TrainingSettings& settings,
+                     const Observer& observer, const Continuity& continuity = {});
+
+}  // namespace shardwise

@@ -1,0 +1,169 @@
+// Eight steps under mpirun against PyTorch in float64; tests/fixtures/make_fixtures.py made the expected files.
+// The fixtures' weights are random and asymmetric (F19), their heads tied and untied (F22), and they differ in
+// activation, attention scale and epsilon (F24).
+#include <fmt/format.h>
+
+#include "e2e/program.h"
+#include "support/back_end.h"
+#include "support/catch.h"
+
+namespace shardwise {
+namespace {
+
+void check_against_pytorch(const std::string& name, int ranks, int stage, int micro_batch, const std::string& type,
+                           const Words& more = {}) {
+  CAPTURE(name, ranks, stage, micro_batch, type, more);
+  Words settings{fmt::format("zero_optimization.stage={}", stage),
+                 fmt::format("train_micro_batch_size_per_gpu={}", micro_batch)};
+  if (type != "fp32") settings.push_back(type + ".enabled=true");
+  if (tests_gpu()) settings.emplace_back("device=cuda");
+  const Run run(ranks, {"train", name + "/config.json"}, settings + more);
+  const std::vector<Json> metrics = run.metrics();
+  const std::vector<Json> expected = lines_of(fixtures() / name / "expected/metrics.jsonl");
+  REQUIRE(metrics.size() == expected.size());
+  for (size_t line = 0; line < expected.size(); ++line) {
+    const Json& ours = metrics[line];
+    const Json& theirs = expected[line];
+    const char* key = theirs.contains("loss") ? "loss" : "eval_loss";
+    const double loss = theirs.at(key);
+    CHECK(ours.at("step") == theirs.at("step"));
+    CHECK(std::abs(ours.at(key).get<double>() - loss) < (type == "fp32" ? 2e-5 : 0.02 * loss));
+    if (!theirs.contains("loss")) continue;
+    CHECK(relative_error(ours.at("grad_norm"), theirs.at("grad_norm")) < (type == "fp32" ? 1e-4 : 0.05));
+    CHECK(std::abs(ours.at("lr").get<double>() - theirs.at("lr").get<double>()) < 1e-15);
+    CHECK_FALSE(ours.contains("skipped"));
+  }
+
+  const Json summary = run.json("summary.json");
+  for (const char* key : {"collectives_per_step", "bytes_sent_per_step"})
+    CHECK(summary["measured"].at(key) == summary["plan"].at(key));
+  if (type != "fp32") return;
+  const SavedTensors weights = run.weights();
+  const SavedTensors expected_weights = load_tensors(fixtures() / name / "expected/final");
+  REQUIRE(weights.size() == expected_weights.size());
+  for (const auto& [tensor_name, tensor] : expected_weights) {
+    INFO(tensor_name);
+    CHECK(weights.at(tensor_name).shape == tensor.shape);
+    CHECK(largest_difference(weights.at(tensor_name).values, tensor.values) < 1e-4);
+  }
+}
+
+// The three models take turns, so that each meets every stage and every number of ranks.
+void check_every_layout(const std::string& type, int turn) {
+  const std::array names{"tied", "rows", "relu"};
+  for (int ranks = 1; ranks <= 4; ++ranks) {
+    const std::array micro_batches{12 / ranks, 1, ranks == 3 ? 2 : 3};
+    for (int stage = 0; stage <= 3; ++stage) {
+      check_against_pytorch(names.at((ranks + stage + turn) % 3), ranks, stage,
+                            micro_batches.at((stage + 2 * turn) % 3), type);
+    }
+  }
+}
+
+Words all_savings() {
+  return {"zero_optimization.offload_optimizer.device=cpu",
+          "zero_optimization.offload_param.device=cpu",
+          "offload_activations=true",
+          "accumulation_wave=4",
+          "recompute.level=block",
+          "recompute.no_recompute_layers=[1]",
+          "threads=2"};
+}
+
+// As many of `wanted` as there are GPUs. tests/run.sh counts them.
+int gpu_ranks(int wanted) {
+  return environment("TEST_GPUS").empty() ? wanted : std::min(wanted, std::stoi(environment("TEST_GPUS")));
+}
+
+std::string gpu_type(const std::string& wanted) {
+  return wanted == "bf16" && environment("TEST_BF16") == "no" ? "fp16" : wanted;
+}
+
+}  // namespace
+
+TEST_CASE("F19 F22 F24: fp32 agrees with PyTorch at every stage on 1 to 4 ranks") {
+  check_every_layout("fp32", GENERATE(0, 1, 2));
+}
+
+TEST_CASE("bf16 agrees with PyTorch at every stage on 1 to 4 ranks") { check_every_layout("bf16", 0); }
+
+TEST_CASE("fp16 agrees with PyTorch at every stage on 1 to 4 ranks") { check_every_layout("fp16", 1); }
+
+TEST_CASE("F1: all ways to save memory at once agree with PyTorch", "[any processor]") {
+  check_against_pytorch(GENERATE("tied", "rows"), 2, 3, 1, GENERATE("fp32", "bf16", "fp16"), all_savings());
+}
+
+TEST_CASE("F20: the Llama family agrees with PyTorch", "[any processor][gpu]") {
+  int turn = 0;
+  for (const char* name : {"llama", "mistral", "qwen2", "qwen3"}) {
+    // The emulator is slow, and the tests of single kernels have covered the rest.
+    for (int stage = tests_gpu() ? 3 : 0; stage <= 3; ++stage, ++turn) {
+      check_against_pytorch(name, gpu_ranks(2 + turn % 2), stage, 2, "fp32",
+                            {fmt::format("recompute.level={}", turn % 5)});
+    }
+    if (tests_gpu() && name != std::string("qwen3")) continue;
+    for (const char* type : {"bf16", "fp16"})
+      check_against_pytorch(name, gpu_ranks(2), 3, 1, gpu_type(type), all_savings());
+  }
+}
+
+TEST_CASE("BERT agrees with transformers on rows of unequal length", "[any processor][gpu]") {
+  for (int level = tests_gpu() ? 4 : 0; level <= 4; ++level) {
+    check_against_pytorch("bert", gpu_ranks(1 + level % 3), std::min(level, 3), 2, "fp32",
+                          {fmt::format("recompute.level={}", level)});
+  }
+  check_against_pytorch("bert", gpu_ranks(2), 3, 1, "fp16", all_savings() + Words{"fp16.initial_scale_power=10"});
+  if (!tests_gpu()) check_against_pytorch("bert", 2, 2, 3, "bf16");
+}
+
+TEST_CASE("every stage agrees with PyTorch on GPUs", "[.gpu]") {
+  const std::array names{"tied", "rows", "relu", "wide"};
+  int turn = 0;
+  for (const char* type : {"fp32", "bf16", "fp16"}) {
+    for (int stage = 0; stage <= 3; ++stage) {
+      check_against_pytorch(names.at((stage + turn) % 4), gpu_ranks(1 + (stage + 2 * turn) % 3), stage, 2,
+                            gpu_type(type), {fmt::format("recompute.level={}", (stage + turn) % 5)});
+    }
+    ++turn;
+  }
+}
+
+TEST_CASE("offload and recompute and waves agree with PyTorch on GPUs", "[.gpu]") {
+  check_against_pytorch("rows", gpu_ranks(2), 3, 1, "fp32", all_savings());
+  check_against_pytorch("wide", gpu_ranks(2), 3, 3, gpu_type("bf16"), all_savings());
+  check_against_pytorch("tied", gpu_ranks(3), 3, 1, "fp16", all_savings());
+  for (int stage = 0; stage <= 2; ++stage) {
+    check_against_pytorch("tied", gpu_ranks(2), stage, 2, "fp32",
+                          {"zero_optimization.offload_optimizer.device=cpu", "accumulation_wave=2"});
+  }
+}
+
+TEST_CASE("eight ranks agree with PyTorch on GPUs", "[.gpu]") {
+  check_against_pytorch("wide", gpu_ranks(8) == 8 ? 8 : gpu_ranks(4), 3, 1, "fp32", {"accumulation_wave=all"});
+}
+
+TEST_CASE("eight ranks agree with PyTorch") { check_against_pytorch("wide", 8, 3, 1, "fp32"); }
+
+TEST_CASE("one process without a launcher or fusion agrees with PyTorch") {
+  check_against_pytorch("tied", 0, 3, 4, "fp32", {"tensor_fusion=false"});
+}
+
+TEST_CASE("F32: eval gives PyTorch's loss and writes only eval.json") {
+  const Scratch scratch;
+  const Path model = scratch.copy(fixtures() / "rows/expected/final", "model");
+  copy_file(fixtures() / "rows/model/config.json", model / "config.json");
+  const Run run(GENERATE(0, 4), {"eval", "rows/config.json"},
+                {"model.from=" + model.string(), "zero_optimization.stage=3", "train_micro_batch_size_per_gpu=1",
+                 "data.train=gone.jsonl"});
+  const Json result = run.json("eval.json");
+  const double expected = lines_of(fixtures() / "rows/expected/metrics.jsonl").back().at("eval_loss");
+  CHECK(std::abs(result.at("eval_loss").get<double>() - expected) < 2e-6);
+  CHECK(std::distance(std::filesystem::directory_iterator(run.folder), {}) == 1);
+  CHECK(result["measured"].at("optimizer_launches_per_step") == 0);
+  CHECK(result["measured"].at("bytes_sent_per_step") == result["plan"].at("bytes_sent_per_step"));
+  for (const char* space : {"device", "host"}) {
+    for (const char* purpose : {"gradients", "optimizer"}) CHECK(result["plan"][space].at(purpose) == 0);
+  }
+}
+
+}  // namespace shardwise
