@@ -6,17 +6,17 @@ namespace shardwise {
 namespace {
 
 void adamw(Plan& plan, const std::string& name, const OptimizerShare& share, const Region& gradient,
-           const Region& verdict) {
+           const Region& result) {
   const Region weights = share.weights == share.master ? Region{} : share.weights;
   plan.add({.name = "update " + name,
             .stream = home_stream(share.master.space),
-            .reads = {share.master, share.first_moment, share.second_moment, gradient, verdict},
+            .reads = {share.master, share.first_moment, share.second_moment, gradient, result},
             .writes = {share.master, share.first_moment, share.second_moment, weights},
             .cost = {.bytes = 7 * share.master.bytes() + weights.bytes()},
             .call = [=](const Launch& launch) {
               launch.kernels.adamw({launch[share.master], launch[share.first_moment], launch[share.second_moment],
                                     launch[gradient], launch[weights], share.decayed},
-                                   launch.arguments<StepArguments>().adam, launch[verdict].row<Verdict>());
+                                   launch.arguments<StepArguments>().adam, launch[result].row<StepResult>());
             }});
 }
 
@@ -42,8 +42,8 @@ void OptimizerOps::accumulate_on_host(const std::string& name, Region& sums, con
 }
 
 void OptimizerOps::update(const std::string& name, const OptimizerShare& share, const Region& gradient,
-                          const Region& verdict) {
-  if (share.weights.space == share.master.space) return adamw(plan_, name, share, gradient, verdict);
+                          const Region& result) {
+  if (share.weights.space == share.master.space) return adamw(plan_, name, share, gradient, result);
   for_slices(share.master.count, slice_, [&](int64_t first, int64_t count) {
     const Region leaving = leaving_weights_.next(share.weights.type, count);
     const OptimizerShare part{.master = share.master.slice(first, count),
@@ -51,7 +51,7 @@ void OptimizerOps::update(const std::string& name, const OptimizerShare& share, 
                               .second_moment = share.second_moment.slice(first, count),
                               .weights = leaving,
                               .decayed = std::clamp<int64_t>(share.decayed - first, 0, count)};
-    adamw(plan_, name, part, gradient.slice(first, count), verdict);
+    adamw(plan_, name, part, gradient.slice(first, count), result);
     copy(plan_, "return weights of " + name, share.weights.slice(first, count), leaving);
   });
 }

@@ -27,8 +27,8 @@ class OptimizerOps {
   // sums += gradient, from the device to the host. An absent `sums` is made, and starts as the gradient.
   void accumulate_on_host(const std::string& name, Region& sums, const Region& gradient);
 
-  // `gradient` and `verdict` lie in the state's space. The step's AdamStep comes from the StepArguments.
-  void update(const std::string& name, const OptimizerShare& share, const Region& gradient, const Region& verdict);
+  // `gradient` and `result` lie in the state's space. The step's AdamStep comes from the StepArguments.
+  void update(const std::string& name, const OptimizerShare& share, const Region& gradient, const Region& result);
 
  private:
   Plan& plan_;

@@ -30,7 +30,7 @@ class Communicator {
   virtual int rank() const = 0;
   virtual int ranks() const = 0;
   // The ranks that share this one's memory and cores, itself included.
-  virtual std::vector<int> neighbours() const = 0;
+  virtual std::vector<int> local_ranks() const = 0;
 
   // For the comm stream. `whole` is every rank's `part` in rank order; a part may already lie in its place.
   virtual void all_gather(const Tensor& whole, const Tensor& part) = 0;
@@ -39,10 +39,10 @@ class Communicator {
   virtual void all_to_all(const Tensor& incoming, const Tensor& outgoing) = 0;
 
   // For the launching thread, while no plan runs: every rank's text, in rank order. Not counted as traffic.
-  virtual std::vector<std::string> share(const std::string& text) = 0;
+  virtual std::vector<std::string> all_gather_text(const std::string& text) = 0;
 
   // From now on, a call that has waited so long for another rank throws, and names it.
-  virtual void set_patience(std::chrono::duration<double> /*patience*/) {}
+  virtual void set_timeout(std::chrono::duration<double> /*timeout*/) {}
 
   // Ends every rank, after a failure that the others cannot know of.
   [[noreturn]] virtual void abort(int status) = 0;
@@ -61,12 +61,12 @@ class Communicator {
 };
 
 // One rank, with no library behind it.
-std::unique_ptr<Communicator> make_lone_communicator();
+std::unique_ptr<Communicator> make_single_rank_communicator();
 
 // Runs `work`, which makes no collective call. If it fails on any rank, all throw the first rank's SharedError.
-void together(Communicator& communicator, const std::function<void()>& work);
+void fail_together(Communicator& communicator, const std::function<void()>& work);
 
-std::string from_first_rank(Communicator& communicator, const std::string& text);
-int64_t largest_over_ranks(Communicator& communicator, int64_t value);
+std::string broadcast_text(Communicator& communicator, const std::string& text);
+int64_t all_reduce_max(Communicator& communicator, int64_t value);
 
 }  // namespace shardwise

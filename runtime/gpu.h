@@ -23,7 +23,7 @@ struct Gpu {
   std::string pci_address{};     // "0000:3b:00.0"
   int kernel_architecture = 80;  // what its kernels were compiled for, once it has been opened
 
-  bool bf16_products() const { return capability >= 80; }
+  bool bf16_matmul() const { return capability >= 80; }
 };
 
 class GpuDevice : public Device {
@@ -31,8 +31,8 @@ class GpuDevice : public Device {
   virtual int kernel_architecture() const = 0;
   virtual int64_t free_bytes() const = 0;
   // Every rank calls it. The result sends device memory on this device's comm stream, and leaves the rest to `ranks`.
-  // It ends the process when collectives have stood still for `patience`, and must go before the device does.
-  virtual std::unique_ptr<Communicator> connect(Communicator& ranks, std::chrono::duration<double> patience) = 0;
+  // It ends the process when collectives have stood still for `timeout`, and must go before the device does.
+  virtual std::unique_ptr<Communicator> connect(Communicator& ranks, std::chrono::duration<double> timeout) = 0;
 };
 
 class CudaModule {

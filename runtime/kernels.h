@@ -11,23 +11,23 @@
 namespace shardwise {
 
 // Throws unless the shapes and types of a product go together.
-void check_product(const Tensor& out, const Tensor& a, const Tensor& b, const Product& product);
+void check_matmul(const Tensor& out, const Tensor& a, const Tensor& b, const Product& product);
 
 // What one rank adds up during a step.
-struct Totals {
+struct RankTotals {
   ExactSum loss{};
   ExactSum squares{};   // of its share of the gradient, loss scale included
   uint8_t request = 0;  // what it asks of all ranks after the step, such as to save; the largest number wins
 };
 
-struct Judging {
+struct GradientScaling {
   double loss_scale = 1;
   double clip_norm = 0;  // 0: no clipping
   bool has_targets = true;
 };
 
 // What all ranks' totals say about the step. It stays in the plan's memory, so that no launch waits for it.
-struct Verdict {
+struct StepResult {
   ExactSum loss{};  // summed over targets
   double norm = 0;
   float gradient_factor = 0;  // undoes the loss scale, and clips
@@ -86,8 +86,8 @@ class Kernels : public LayerKernels {
   virtual void sum_parts(const Tensor& sum, const Tensor& parts, const Tensor& own, int64_t own_row,
                          bool accumulate) = 0;
 
-  virtual void judge(Verdict* verdict, std::span<const Totals> ranks, const Judging& judging) = 0;
-  virtual void adamw(const AdamSlice& slice, const AdamStep& step, const Verdict* verdict) = 0;
+  virtual void finalize_step(StepResult* result, std::span<const RankTotals> ranks, const GradientScaling& scaling) = 0;
+  virtual void adamw(const AdamSlice& slice, const AdamStep& step, const StepResult* result) = 0;
 };
 
 }  // namespace shardwise

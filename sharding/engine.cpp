@@ -16,7 +16,7 @@ template <class Compile>
 Programs write_programs(const Job& job, const Compile& finish) {
   Programs programs{
       .load = finish(load_plan(job)), .refresh = finish(refresh_plan(job)), .evaluate = finish(evaluation_plan(job))};
-  if (job.task == Task::train) {
+  if (job.mode == Mode::train) {
     programs.train = finish(training_plan(job));
     programs.save = finish(save_plan(job));
     programs.load_moments = finish(load_moments_plan(job));
@@ -31,7 +31,7 @@ void check_same_collectives(const Programs& programs, Communicator& communicator
   for (const Program* program : {&programs.refresh, &programs.evaluate, &programs.train, &programs.save}) {
     hashes += fmt::format("{:016x}", program->plan.collective_hash());
   }
-  const std::vector<std::string> all = communicator.share(hashes);
+  const std::vector<std::string> all = communicator.all_gather_text(hashes);
   const auto other = std::ranges::find_if(all, [&](const std::string& theirs) { return theirs != all.front(); });
   if (other == all.end()) return;
   throw SharedError(fmt::format("rank {} planned other collectives than rank 0. Give every rank the same configs, "
@@ -73,7 +73,7 @@ Engine::Engine(const Job& job, Programs programs, Device& device, Communicator& 
 
 void Engine::load(const WeightSource& source) {
   check_same_collectives(programs_, communicator_);
-  together(communicator_, [&] {
+  fail_together(communicator_, [&] {
     executor_.run(programs_.load, source);
     finish();
   });
@@ -81,7 +81,7 @@ void Engine::load(const WeightSource& source) {
 
 void Engine::load_state(const StateSource& source) {
   load(source.front());
-  together(communicator_, [&] {
+  fail_together(communicator_, [&] {
     executor_.run(programs_.load_moments, source);
     finish();
   });
@@ -116,33 +116,33 @@ StepArguments Engine::deal(const Batch& batch, int64_t micro_batches, Outcome& o
   return arguments;
 }
 
-Verdict Engine::run(const Program& program, StepArguments arguments, Outcome& outcome, bool timed) {
+StepResult Engine::run(const Program& program, StepArguments arguments, Outcome& outcome, bool timed) {
   const Traffic before = communicator_.traffic();
   executor_.run(program, std::move(arguments), timed);
-  Verdict verdict;
-  std::memcpy(&verdict, executor_.result(), sizeof(verdict));
+  StepResult result;
+  std::memcpy(&result, executor_.result(), sizeof(result));
   outcome.traffic = communicator_.traffic() - before;  // the verdict depends on the last collective
-  request_ = verdict.request;
-  return verdict;
+  request_ = result.request;
+  return result;
 }
 
 Outcome Engine::train(const Batch& batch, const Update& update) {
-  expect(job_.task == Task::train, "this job only evaluates");
+  expect(job_.mode == Mode::train, "this job only evaluates");
   Outcome outcome;
   StepArguments arguments = deal(batch, job_.strategy.accumulation, outcome);
   arguments.noise_key = root_key(update.seed, Draw::dropout);
   arguments.loss_weight =
       static_cast<float>(update.loss_scale / static_cast<double>(std::max<int64_t>(1, outcome.targets)));
-  arguments.judging = {update.loss_scale, update.clip_norm, /*has_targets=*/outcome.targets > 0};
+  arguments.scaling = {update.loss_scale, update.clip_norm, /*has_targets=*/outcome.targets > 0};
   arguments.adam = update.adam;
   arguments.request = update.request;
   arguments.first_is_staged = staged_ == Staged{&batch.samples, arguments.micro_batches.front(), arguments.noise_key};
   arguments.read_ahead = rows_of({batch.samples, batch.first + batch.count, batch.next_count}, job_.rank);
   staged_ = {&batch.samples, arguments.read_ahead, arguments.noise_key};
-  const Verdict verdict = run(programs_.train, std::move(arguments), outcome, update.timed);
-  outcome.loss = mean_loss(verdict.loss, outcome.targets);
-  outcome.gradient_norm = verdict.norm;
-  outcome.skipped = verdict.skip != 0;
+  const StepResult result = run(programs_.train, std::move(arguments), outcome, update.timed);
+  outcome.loss = mean_loss(result.loss, outcome.targets);
+  outcome.gradient_norm = result.norm;
+  outcome.skipped = result.skip != 0;
   return outcome;
 }
 
@@ -169,7 +169,7 @@ Outcome Engine::evaluate(const Samples& samples, const EvaluationProgress& on_pr
 }
 
 void Engine::save(const WeightSink& sink) {
-  expect(job_.task == Task::train, "this job only evaluates");
+  expect(job_.mode == Mode::train, "this job only evaluates");
   executor_.run(programs_.save, sink);
   finish();
 }

@@ -103,7 +103,7 @@ class Engine {
 
   Rows rows_of(const Batch& batch, int64_t micro_batch) const;
   StepArguments deal(const Batch& batch, int64_t micro_batches, Outcome& outcome) const;
-  Verdict run(const Program& program, StepArguments arguments, Outcome& outcome, bool timed = false);
+  StepResult run(const Program& program, StepArguments arguments, Outcome& outcome, bool timed = false);
 
   const Job& job_;
   Communicator& communicator_;

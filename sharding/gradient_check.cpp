@@ -60,7 +60,7 @@ class Probe {
   Batch batch_;
   Job job_;
   std::unique_ptr<Device> device_ = make_cpu_device(1);
-  std::unique_ptr<Communicator> communicator_ = make_lone_communicator();
+  std::unique_ptr<Communicator> communicator_ = make_single_rank_communicator();
   Engine engine_;
 };
 

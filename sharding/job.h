@@ -12,10 +12,10 @@
 namespace shardwise {
 
 // A job that only evaluates has no gradient or optimizer buffer in either space.
-enum class Task : uint8_t { train, evaluate };
+enum class Mode : uint8_t { train, evaluate };
 
-struct Setting {
-  Task task = Task::train;
+struct JobContext {
+  Mode mode = Mode::train;
   int rank = 0;
   int ranks = 1;
   int64_t workspace_bytes = 0;  // what the back end's kernels ask for
@@ -26,9 +26,9 @@ inline KernelNeeds kernel_needs(const Model& model, const Strategy& strategy) {
           strategy.micro_batch_tokens(), strategy.type,   model.head_group};
 }
 
-struct Job : Setting {
-  Job(const Model& its_model, Strategy its_strategy, const Setting& setting)
-      : Setting(setting),
+struct Job : JobContext {
+  Job(const Model& its_model, Strategy its_strategy, const JobContext& setting)
+      : JobContext(setting),
         model(its_model),
         strategy(std::move(its_strategy)),
         layout(lay_out(model, ranks, strategy.tensor_fusion, strategy.reproducible)) {}

@@ -29,7 +29,7 @@ void for_steps(const Json& step, const char* list, const Visit& visit) {
 }
 
 // transformers 5 keeps the template in a file of its own, and 4 may keep the special tokens in one.
-Json read_settings(const Path& folder) {
+Json read_config(const Path& folder) {
   Json settings = Json::object();
   for (const char* name : {"special_tokens_map.json", "tokenizer_config.json"}) {
     if (exists(folder / name)) settings.update(read_json_object(folder / name));
@@ -88,9 +88,9 @@ Tokenizer Tokenizer::open(const Path& folder, std::optional<int32_t> end_token) 
         "Or: {}",
         folder.string(), way_round);
   }
-  if (!has_byte_tokenizer(folder)) return {read_json_object(path), read_settings(folder), end_token, path.string()};
+  if (!has_byte_tokenizer(folder)) return {read_json_object(path), read_config(folder), end_token, path.string()};
   Tokenizer bytes(end_token);
-  bytes.settings_ = read_settings(folder);
+  bytes.settings_ = read_config(folder);
   return bytes;
 }
 

@@ -21,20 +21,22 @@ double median(std::vector<double> values) {
 
 class Bench {
  public:
-  explicit Bench(const Testbed& testbed)
-      : testbed_(testbed), device_(testbed.back_end.device()), ranks_(testbed.back_end.communicator()) {}
+  explicit Bench(const Diagnostics& diagnostics)
+      : diagnostics_(diagnostics),
+        device_(diagnostics.back_end.device()),
+        ranks_(diagnostics.back_end.communicator()) {}
 
   // Bytes a second of AdamW, counted as its op's cost counts them.
   double update_rate(Space space) const {
-    const int64_t count = testbed_.hardware.gpu && space == Space::device ? 32 << 20 : 8 << 20;
-    const Arena arena = device_.allocate(space, 4 * count * size_of(DType::fp32) + sizeof(Verdict));
+    const int64_t count = diagnostics_.hardware.gpu && space == Space::device ? 32 << 20 : 8 << 20;
+    const Arena arena = device_.allocate(space, 4 * count * size_of(DType::fp32) + sizeof(StepResult));
     const Tensor state = Tensor::dense(arena.memory.get(), DType::fp32, 4, count);
     const Stream stream = space == Space::host ? Stream::host : Stream::compute;
     device_.launch(stream,
                    [&](Kernels& kernels) { kernels.zero(Tensor::dense(state.data, DType::byte, 1, arena.bytes)); });
     return static_cast<double>(7 * count * size_of(DType::fp32)) / seconds(stream, 4, [&](Kernels& kernels) {
              kernels.adamw({state.row_range(0, 1), state.row_range(1, 1), state.row_range(2, 1), state.row_range(3, 1)},
-                           {.epsilon = 1}, state.row<Verdict>(4));
+                           {.epsilon = 1}, state.row<StepResult>(4));
            });
   }
 
@@ -77,20 +79,20 @@ class Bench {
     const Strategy strategy{.type = type,
                             .tf32 = tf32,
                             .sequence_length = length,
-                            .micro_batch = testbed_.hardware.gpu && length > 16 ? 8 : 1,
+                            .micro_batch = diagnostics_.hardware.gpu && length > 16 ? 8 : 1,
                             .recompute = {2, Recompute::activation},
-                            .efficient_rows = testbed_.hardware.efficient_rows()};
-    const Job job(
-        model, strategy,
-        {Task::train, 0, 1, testbed_.hardware.workspace_bytes(kernel_needs(model, strategy), testbed_.threads)});
-    const std::unique_ptr<Communicator> alone = make_lone_communicator();
+                            .efficient_rows = diagnostics_.hardware.efficient_rows()};
+    const Job job(model, strategy,
+                  {Mode::train, 0, 1,
+                   diagnostics_.hardware.workspace_bytes(kernel_needs(model, strategy), diagnostics_.threads)});
+    const std::unique_ptr<Communicator> alone = make_single_rank_communicator();
     const CountingRows rows(strategy.micro_batch, length, /*variety=*/1, vocabulary);
     Engine engine(job, compile(job), device_, *alone);
     engine.load(fresh_weights(model, 1));
     Passes all;
     std::vector<double> times;
     for (int step = 0; step <= steps; ++step) {
-      ranks_.share("");
+      ranks_.all_gather_text("");
       engine.train({rows, 0, rows.count()}, {.adam = {.epsilon = 1}, .timed = true});
       const std::vector<Span> spans = engine.timeline();
       all = {};
@@ -110,14 +112,14 @@ class Bench {
  private:
   // A step waits for its slowest rank.
   double slowest(double seconds) const {
-    return static_cast<double>(largest_over_ranks(ranks_, std::llround(seconds * 1e12))) / 1e12;
+    return static_cast<double>(all_reduce_max(ranks_, std::llround(seconds * 1e12))) / 1e12;
   }
 
   double seconds(Stream stream, int repeats, const std::function<void(Kernels&)>& work) const {
     std::vector<double> times;
     for (int round = 0; round < 7; ++round) {
       device_.synchronize();
-      ranks_.share("");
+      ranks_.all_gather_text("");
       const auto start = std::chrono::steady_clock::now();
       for (int repeat = 0; repeat < repeats; ++repeat) device_.launch(stream, work);
       device_.synchronize();
@@ -127,7 +129,7 @@ class Bench {
     return median(times);
   }
 
-  const Testbed& testbed_;
+  const Diagnostics& diagnostics_;
   Device& device_;
   Communicator& ranks_;
 };
@@ -140,7 +142,7 @@ void measure_links(const Bench& bench, Communicator& ranks, Json& file) {
   file.update({{"host_link_bandwidth", copy.bytes_per_s},
                {"host_link_latency_s", copy.latency_s},
                {"interconnect_bandwidth", copy.bytes_per_s}});
-  const auto local = std::ssize(ranks.neighbours());
+  const auto local = std::ssize(ranks.local_ranks());
   if (ranks.ranks() == 1 || local < ranks.ranks())
     file["_assumed"] =
         "interconnect_bandwidth is that of a copy. Calibrate with several ranks on one host to measure it.";
@@ -160,35 +162,35 @@ void measure_links(const Bench& bench, Communicator& ranks, Json& file) {
 }  // namespace
 
 void calibrate_command(const Request& request, Communicator& communicator, Console& console) {
-  together(communicator, [&] {
+  fail_together(communicator, [&] {
     if (communicator.rank() == 0) check_output_file("--output", request.target);
   });
-  const Testbed testbed(request, "calibrate", communicator);
-  const Hardware& hardware = testbed.hardware;
+  const Diagnostics diagnostics(request, "calibrate", communicator);
+  const Hardware& hardware = diagnostics.hardware;
   console.line(fmt::format("Measuring {} with {} x {}.", hardware.describe(), counted(communicator.ranks(), "rank"),
-                           counted(testbed.threads, "thread")));
+                           counted(diagnostics.threads, "thread")));
   if (!hardware.warning.empty()) console.warning(hardware.warning);
-  const Bench bench(testbed);
+  const Bench bench(diagnostics);
   // A CPU's figures are those of a whole host.
-  const auto local = static_cast<double>(communicator.neighbours().size());
+  const auto local = static_cast<double>(communicator.local_ranks().size());
   const double sharers = hardware.gpu ? 1 : local;
   const double memory_rate = bench.update_rate(Space::device);
-  Json file = {
-      {"name", hardware.describe() + ", as calibrated"},
-      {"_source",
-       fmt::format("Measured by shardwise {} on {} x {}. The rates are what its own work reached.", SHARDWISE_VERSION,
-                   counted(communicator.ranks(), "rank"), counted(testbed.threads, "thread"))},
-      {"device", hardware.gpu ? "cuda" : "cpu"},
-      {"cores", std::min<int64_t>(testbed.threads * std::ssize(communicator.neighbours()), testbed.cores.host_cores)},
-      {"memory_bandwidth", memory_rate * sharers},
-      {"host_memory_bandwidth", bench.update_rate(Space::host) * local},
-      {"op_latency_s", bench.op_latency()}};
-  if (const std::optional<int64_t> free = testbed.back_end.free_gpu_bytes()) {
+  Json file = {{"name", hardware.describe() + ", as calibrated"},
+               {"_source", fmt::format("Measured by shardwise {} on {} x {}. The rates are what its own work reached.",
+                                       SHARDWISE_VERSION, counted(communicator.ranks(), "rank"),
+                                       counted(diagnostics.threads, "thread"))},
+               {"device", hardware.gpu ? "cuda" : "cpu"},
+               {"cores", std::min<int64_t>(diagnostics.threads * std::ssize(communicator.local_ranks()),
+                                           diagnostics.cores.host_cores)},
+               {"memory_bandwidth", memory_rate * sharers},
+               {"host_memory_bandwidth", bench.update_rate(Space::host) * local},
+               {"op_latency_s", bench.op_latency()}};
+  if (const std::optional<int64_t> free = diagnostics.back_end.free_gpu_bytes()) {
     file.update({{"memory_bytes", hardware.gpu.value_or(Gpu{}).bytes},
                  {"reserved_bytes", hardware.gpu.value_or(Gpu{}).bytes - *free + gpu_reserve_bytes}});
   }
   if (const std::optional<FreeMemory> free = free_memory()) file["host_memory_bytes"] = free->bytes;
-  measure_links(bench, testbed.back_end.communicator(), file);
+  measure_links(bench, diagnostics.back_end.communicator(), file);
 
   const Bench::Passes tiny = bench.passes(DType::fp32, 64, 2, 21);
   const double latency = tiny.seconds / tiny.count;
@@ -201,11 +203,11 @@ void calibrate_command(const Request& request, Communicator& communicator, Conso
     return sharers * large.cost.flops / std::max(in_products, large.seconds / 4);
   };
   for (const DType type : {DType::fp32, DType::bf16, DType::fp16}) {
-    if (type == DType::bf16 && hardware.gpu && !hardware.bf16_products) continue;
+    if (type == DType::bf16 && hardware.gpu && !hardware.bf16_matmul) continue;
     file["matrix_flops"][std::string(name_of(type))] = matrix_flops(type, /*tf32=*/false);
   }
   if (hardware.has_tf32()) file["matrix_flops"]["tf32"] = matrix_flops(DType::fp32, /*tf32=*/true);
-  together(communicator, [&] {
+  fail_together(communicator, [&] {
     if (communicator.rank() == 0) write_json(request.target, file);
   });
   console.line(fmt::format("{}\nWrote {}, for `shardwise plan --hardware` or the key `hardware`.", file.dump(2),

@@ -117,11 +117,11 @@ int run(const std::vector<std::string>& arguments, const Workload* workload, Com
   try {
     const std::optional<Request> request = parse_arguments(arguments, workload, console);
     if (!request || run_command(*request, communicator, console) == Ending::done) return 0;
-    communicator.share("");  // as below
+    communicator.all_gather_text("");  // as below
     return stopped_status;
   } catch (const SharedError& error) {
     console.error(error.what());
-    communicator.share("");  // mpirun ends all ranks when one exits, so none may before the message is out
+    communicator.all_gather_text("");  // mpirun ends all ranks when one exits, so none may before the message is out
     return error.bad_input() ? bad_input_status : failure_status;
   } catch (const std::exception& error) {
     console.status("");
@@ -143,8 +143,8 @@ int run_command_line(const std::vector<std::string>& arguments, const Workload* 
     if (!communicator) communicator = join_ranks();
     return run(arguments, workload, *communicator);
   } catch (const std::exception& error) {
-    const std::string task = environment("SLURM_PROCID");
-    Console(task.empty() || task == "0").error(error.what());
+    const std::string mode = environment("SLURM_PROCID");
+    Console(mode.empty() || mode == "0").error(error.what());
     return status_of(error);
   }
 }

@@ -5,15 +5,15 @@
 
 namespace shardwise {
 
-Testbed::Testbed(const Request& request, const char* command, Communicator& communicator)
+Diagnostics::Diagnostics(const Request& request, const char* command, Communicator& communicator)
     : cores(share_cores(communicator)),
-      settings(read_settings(request, communicator)),
-      hardware(claim_hardware(settings, installed_cuda(), communicator)),
-      threads(settings.get("threads", cores.threads)),
-      back_end(hardware, threads, communicator, read_stall_timeout(settings)) {
-  communicator.set_patience(read_stall_timeout(settings));
-  together(communicator, [&] {
-    const std::vector<std::string> unused = settings.keys_without_effect();
+      config(read_config(request, communicator)),
+      hardware(claim_hardware(config, installed_cuda(), communicator)),
+      threads(config.get("threads", cores.threads)),
+      back_end(hardware, threads, communicator, read_stall_timeout(config)) {
+  communicator.set_timeout(read_stall_timeout(config));
+  fail_together(communicator, [&] {
+    const std::vector<std::string> unused = config.keys_without_effect();
     if (!unused.empty()) refuse("{} takes only device, threads and stall_timeout, not {}.", command, listed(unused));
   });
 }

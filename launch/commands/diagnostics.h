@@ -7,12 +7,12 @@
 
 namespace shardwise {
 
-struct Testbed {
+struct Diagnostics {
   // Every rank calls it. It refuses any key but device, threads and stall_timeout.
-  Testbed(const Request& request, const char* command, Communicator& communicator);
+  Diagnostics(const Request& request, const char* command, Communicator& communicator);
 
   CoreShare cores;
-  Settings settings;
+  Config config;
   Hardware hardware;
   int threads;
   BackEnd back_end;

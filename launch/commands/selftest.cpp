@@ -31,13 +31,13 @@ std::vector<Finding> check_collectives(const BackEnd& back_end) {
   Finding exchange{"all-to-all"};
   // NCCL has other protocols for short messages than for long ones.
   for (const int64_t words : {int64_t{3}, int64_t{1 << 20} / ranks}) {
-    Rig rig(back_end.device(), 0);
+    KernelHarness harness(back_end.device(), 0);
     std::vector<uint64_t> outgoing;
     for (int peer = 0; peer < ranks; ++peer) std::ranges::copy(message(rank, peer, words), back_inserter(outgoing));
-    const Tensor sent = rig.raw(DType::uint64, outgoing).reshaped(ranks, words);
-    const Tensor gathered = rig.empty(DType::uint64, ranks, words);
-    const Tensor received = rig.empty(DType::uint64, ranks, words);
-    rig.run(
+    const Tensor sent = harness.raw(DType::uint64, outgoing).reshaped(ranks, words);
+    const Tensor gathered = harness.empty(DType::uint64, ranks, words);
+    const Tensor received = harness.empty(DType::uint64, ranks, words);
+    harness.run(
         [&](Kernels& /*kernels*/) {
           communicator.all_gather(gathered, sent.row_range(rank, 1));
           communicator.all_to_all(received, sent);
@@ -45,7 +45,7 @@ std::vector<Finding> check_collectives(const BackEnd& back_end) {
         Stream::comm);
     for (int peer = 0; peer < ranks; ++peer) {
       const auto differs = [&](const Tensor& rows, int to) {
-        return rig.download<uint64_t>(rows.row_range(peer, 1)) != message(peer, to, words) ? 0.5 / ranks : 0;
+        return harness.download<uint64_t>(rows.row_range(peer, 1)) != message(peer, to, words) ? 0.5 / ranks : 0;
       };
       gather.error += differs(gathered, peer);
       if (peer != rank) exchange.error += differs(received, rank);
@@ -74,7 +74,7 @@ std::vector<double> short_run(const BackEnd& back_end, const Hardware& hardware,
   strategy.accumulation = batch_size / communicator.ranks();
   strategy.recompute = {Recompute::block, Recompute::norms, Recompute::none};
   const Job job(model, strategy,
-                {Task::train, communicator.rank(), communicator.ranks(),
+                {Mode::train, communicator.rank(), communicator.ranks(),
                  hardware.workspace_bytes(kernel_needs(model, strategy), threads)});
   const CountingRows samples(steps * batch_size, small_model.context, /*variety=*/5, small_model.vocabulary);
   Engine engine(job, compile(job), back_end.device(), communicator);
@@ -96,8 +96,8 @@ class Findings {
   // Every rank calls it, and the row is the worst rank's. Numbers from 0 up are in the order of their bits.
   void add(Finding finding) {
     const double own = std::isnan(finding.error) ? INFINITY : finding.error;
-    finding.error = std::bit_cast<double>(largest_over_ranks(communicator_, std::bit_cast<int64_t>(own)));
-    const int64_t worst = largest_over_ranks(communicator_, own == finding.error ? communicator_.rank() : 0);
+    finding.error = std::bit_cast<double>(all_reduce_max(communicator_, std::bit_cast<int64_t>(own)));
+    const int64_t worst = all_reduce_max(communicator_, own == finding.error ? communicator_.rank() : 0);
     console_.line(fmt::format("{:<42} {:>9.1e} {:>9.1e}  {}", finding.name, finding.error, finding.limit,
                               finding.passed() ? "ok" : fmt::format("FAILED on rank {}", worst)));
     ++rows_;
@@ -121,9 +121,9 @@ class Findings {
 
 void check_training(Findings& table, const BackEnd& back_end, const Hardware& hardware, int threads, DType type) {
   const int64_t batch_size = 2 * back_end.communicator().ranks();
-  const Hardware processor{.processor = hardware.processor};
-  const std::unique_ptr<Communicator> alone = make_lone_communicator();
-  const std::vector<double> expected = short_run({processor, 1, *alone, {}}, processor, 1, {}, batch_size);
+  const Hardware cpu{.cpu = hardware.cpu};
+  const std::unique_ptr<Communicator> alone = make_single_rank_communicator();
+  const std::vector<double> expected = short_run({cpu, 1, *alone, {}}, cpu, 1, {}, batch_size);
   for (int stage = 0; stage <= 3; ++stage) {
     const Strategy strategy{.stage = stage,
                             .type = type,
@@ -145,30 +145,30 @@ void check_training(Findings& table, const BackEnd& back_end, const Hardware& ha
 }  // namespace
 
 void selftest_command(const Request& request, Communicator& communicator, Console& console) {
-  const Testbed testbed(request, "selftest", communicator);
-  const Hardware& hardware = testbed.hardware;
-  const BackEnd& back_end = testbed.back_end;
-  const int threads = testbed.threads;
+  const Diagnostics diagnostics(request, "selftest", communicator);
+  const Hardware& hardware = diagnostics.hardware;
+  const BackEnd& back_end = diagnostics.back_end;
+  const int threads = diagnostics.threads;
   console.line(fmt::format("shardwise {}, {} x {}, {}{}", SHARDWISE_VERSION, counted(communicator.ranks(), "rank"),
                            counted(threads, "thread"), hardware.gpu ? hardware.module->versions() : "CPU back end",
                            hardware.reason.empty() ? "" : ", since " + hardware.reason));
-  const std::vector<std::string> devices =
-      communicator.share(hardware.describe() + (back_end.locality().empty() ? "" : "; " + back_end.locality()));
+  const std::vector<std::string> devices = communicator.all_gather_text(
+      hardware.describe() + (back_end.locality().empty() ? "" : "; " + back_end.locality()));
   for (size_t rank = 0; rank < devices.size(); ++rank) console.line(fmt::format("rank {}: {}", rank, devices[rank]));
   if (!hardware.warning.empty()) console.warning(hardware.warning);
 
   Findings table(communicator, console);
   for (const DType type : {DType::fp32, DType::bf16, DType::fp16}) {
-    if (type == DType::bf16 && hardware.gpu && !hardware.bf16_products) continue;
+    if (type == DType::bf16 && hardware.gpu && !hardware.bf16_matmul) continue;
     std::vector<Finding> findings;
-    together(communicator,
-             [&] { findings = back_end.check_kernels(type, {20, 64, 80, 128, 256}, hardware.has_tf32()); });
+    fail_together(communicator,
+                  [&] { findings = back_end.check_kernels(type, {20, 64, 80, 128, 256}, hardware.has_tf32()); });
     for (const Finding& finding : findings) table.add(finding);
   }
   if (communicator.ranks() > 1) {
     for (const Finding& finding : check_collectives(back_end)) table.add(finding);
   }
-  for (const DType type : {DType::fp32, hardware.bf16_products ? DType::bf16 : DType::fp16}) {
+  for (const DType type : {DType::fp32, hardware.bf16_matmul ? DType::bf16 : DType::fp16}) {
     check_training(table, back_end, hardware, threads, type);
   }
   table.conclude();

@@ -50,14 +50,15 @@ Json parse_assignment(const std::string& assignment) {
 
 }  // namespace
 
-Settings::Settings(const std::vector<std::string>& files, const std::vector<std::string>& assignments)
+Config::Config(const std::vector<std::string>& files, const std::vector<std::string>& assignments)
     : all_files_(listed(files, "and")) {
-  for (const std::string& file : files) lay("", respelt(read_json_object(file, parse_hjson), file), file);
-  for (const std::string& assignment : assignments) lay("", respelt(parse_assignment(assignment), "--set"), "--set");
+  for (const std::string& file : files) lay("", with_new_spellings(read_json_object(file, parse_hjson), file), file);
+  for (const std::string& assignment : assignments)
+    lay("", with_new_spellings(parse_assignment(assignment), "--set"), "--set");
   check();
 }
 
-void Settings::lay(const std::string& key, const Json& value, const std::string& origin) {
+void Config::lay(const std::string& key, const Json& value, const std::string& origin) {
   if (is_section(key) && value.is_object()) {
     entries_.erase(key);
     for (const auto& [name, member] : value.items()) {
@@ -78,7 +79,7 @@ void Settings::lay(const std::string& key, const Json& value, const std::string&
   }
 }
 
-void Settings::check() {
+void Config::check() {
   std::string problems;
   for (auto& [key, entry] : entries_) {
     const auto known = known_keys().find(key);
@@ -103,7 +104,7 @@ void Settings::check() {
   if (!problems.empty()) throw InputError(problems);
 }
 
-const Json* Settings::use(const std::string& key) {
+const Json* Config::use(const std::string& key) {
   expect(known_keys().contains(key), "a key is read that the table of keys lacks");
   used_.insert(key);
   const auto found = entries_.find(key);
@@ -112,19 +113,19 @@ const Json* Settings::use(const std::string& key) {
   return &found->second.value;
 }
 
-void Settings::resolve(const std::string& key, const Json& value) {
+void Config::resolve(const std::string& key, const Json& value) {
   std::string pointer = "/" + key;
   std::ranges::replace(pointer, '.', '/');
   resolved_[Json::json_pointer(pointer)] = value;
 }
 
-bool Settings::is_auto(const std::string& key) const {
+bool Config::is_auto(const std::string& key) const {
   return entries_.contains(key) && entries_.at(key).value == "auto";
 }
 
-bool Settings::has_section(const std::string& section) const { return has_keys_below(entries_, section); }
+bool Config::has_section(const std::string& section) const { return has_keys_below(entries_, section); }
 
-ModelOverrides Settings::model_overrides() {
+ModelOverrides Config::model_overrides() {
   ModelOverrides overrides;
   for (const auto& [key, entry] : entries_) {
     if (!is_model_key(key)) continue;
@@ -136,16 +137,16 @@ ModelOverrides Settings::model_overrides() {
   return overrides;
 }
 
-void Settings::reject(const std::string& key, const std::string& rest) const {
+void Config::reject(const std::string& key, const std::string& rest) const {
   refuse("{}: {} is {}, but {}", origin(key), key, entries_.contains(key) ? shown(entries_.at(key).value) : "not set",
          rest);
 }
 
-std::string Settings::origin(const std::string& key) const {
+std::string Config::origin(const std::string& key) const {
   return entries_.contains(key) ? entries_.at(key).origin : all_files_;
 }
 
-std::vector<std::string> Settings::keys_without_effect() const {
+std::vector<std::string> Config::keys_without_effect() const {
   std::vector<std::string> keys = passed_over_;
   for (const auto& [key, entry] : entries_) {
     if (!used_.contains(key)) keys.push_back(key);

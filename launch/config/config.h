@@ -13,10 +13,10 @@
 namespace shardwise {
 
 // Keys are dotted paths. "auto" keeps an earlier layer's value, and null removes it.
-class Settings {
+class Config {
  public:
   // Refuses, in one message, every key that is unknown or has a value that it does not take.
-  Settings(const std::vector<std::string>& files, const std::vector<std::string>& assignments);
+  Config(const std::vector<std::string>& files, const std::vector<std::string>& assignments);
 
   // None if the key is missing or "auto".
   template <class Value>

@@ -16,10 +16,11 @@ constexpr int64_t most_steps = int64_t{1} << 32;
 constexpr int64_t largest_batch = int64_t{1} << 24;
 
 struct Table {
-  void add(const std::string& name, const KeyRule& rule, const std::string& meaning, const std::string& fallback = "") {
+  void add(const std::string& name, const ValueRule& rule, const std::string& meaning,
+           const std::string& fallback = "") {
     all.emplace(name, Key{rule, static_cast<int>(all.size()), topic, meaning, fallback});
   }
-  void add(const Names& names, const KeyRule& rule, const std::string& meaning, const std::string& fallback = "") {
+  void add(const Names& names, const ValueRule& rule, const std::string& meaning, const std::string& fallback = "") {
     for (const std::string& name : names) add(name, rule, meaning, fallback);
   }
 
@@ -27,9 +28,9 @@ struct Table {
   std::string topic;
 };
 
-KeyRule path() { return text("it must be a path."); }
+ValueRule path() { return text("it must be a path."); }
 
-KeyRule float_type() {
+ValueRule float_type() {
   return choice({"fp32", "bf16", "fp16"},
                 {{"float32", "fp32"}, {"bfloat16", "bf16"}, {"bfp16", "bf16"}, {"float16", "fp16"}});
 }
@@ -134,8 +135,8 @@ void add_precision(Table& keys) {
 
 void add_strategy(Table& keys) {
   keys.topic = "Strategy";
-  const KeyRule level = numbered({"none", "activation", "norms", "products", "block"},
-                                 "it must be 0 to 4, or none, activation, norms, products or block.");
+  const ValueRule level = numbered({"none", "activation", "norms", "products", "block"},
+                                   "it must be 0 to 4, or none, activation, norms, products or block.");
   keys.add("strategy", choice({"manual", "auto"}),
            "With `auto`, the planner chooses what the config leaves open, in place of the defaults here.", "`manual`");
   keys.add("hardware", path(), "A hardware file to predict times by.");

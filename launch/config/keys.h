@@ -9,7 +9,7 @@
 
 namespace shardwise {
 
-struct Key : KeyRule {
+struct Key : ValueRule {
   int order = 0;  // in the manual
   std::string topic{};
   std::string meaning{};

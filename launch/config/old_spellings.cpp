@@ -19,7 +19,7 @@ Json replace(Json& section, const std::string& within, const char* old_key, cons
 
 }  // namespace
 
-Json respelt(Json config, const std::string& origin) {
+Json with_new_spellings(Json config, const std::string& origin) {
   if (config.contains("bfloat16")) {
     Json section = replace(config, "", "bfloat16", "bf16", origin);
     config["bf16"] = std::move(section);

@@ -8,6 +8,6 @@
 namespace shardwise {
 
 // The config in today's spelling. Refuses one that has a key in both.
-Json respelt(Json config, const std::string& origin);
+Json with_new_spellings(Json config, const std::string& origin);
 
 }  // namespace shardwise

@@ -4,15 +4,15 @@
 
 namespace shardwise {
 
-std::chrono::duration<double> read_stall_timeout(Settings& settings) {
-  return std::chrono::duration<double>(settings.find<double>("stall_timeout").value_or(600));
+std::chrono::duration<double> read_stall_timeout(Config& config) {
+  return std::chrono::duration<double>(config.find<double>("stall_timeout").value_or(600));
 }
 
 BackEnd::BackEnd(const Hardware& hardware, int threads, Communicator& ranks,
                  std::chrono::duration<double> stall_timeout)
     : hardware_(hardware), threads_(threads), ranks_(ranks) {
   if (hardware.gpu) locality_ = bind_near_gpu(hardware.gpu->pci_address, threads, ranks);
-  together(ranks, [&] {
+  fail_together(ranks, [&] {
     cpu_ = make_cpu_device(threads);
     if (hardware.gpu) gpu_ = hardware.module->open(*hardware.gpu, std::move(cpu_));
   });

@@ -14,7 +14,7 @@ namespace shardwise {
 // Kept free on a GPU: kernels load when first used, and NCCL connects further channels for longer messages.
 constexpr int64_t gpu_reserve_bytes = 512 << 20;
 
-std::chrono::duration<double> read_stall_timeout(Settings& settings);
+std::chrono::duration<double> read_stall_timeout(Config& config);
 
 class BackEnd {
  public:

@@ -15,14 +15,14 @@ constexpr int oldest_capability = 75;
 
 // A launcher that shows each rank one GPU has made the choice. Throws why there is none for this rank.
 Gpu own_gpu(const std::vector<Gpu>& visible, const Communicator& communicator) {
-  const std::vector<int> neighbours = communicator.neighbours();
-  if (visible.size() != 1 && visible.size() < neighbours.size()) {
+  const std::vector<int> local_ranks = communicator.local_ranks();
+  if (visible.size() != 1 && visible.size() < local_ranks.size()) {
     throw std::runtime_error(fmt::format("a host has {} for {}, and each rank needs its own",
                                          counted(std::ssize(visible), "visible GPU"),
-                                         counted(std::ssize(neighbours), "rank")));
+                                         counted(std::ssize(local_ranks), "rank")));
   }
   const Gpu& gpu =
-      visible[visible.size() == 1 ? 0 : std::ranges::find(neighbours, communicator.rank()) - neighbours.begin()];
+      visible[visible.size() == 1 ? 0 : std::ranges::find(local_ranks, communicator.rank()) - local_ranks.begin()];
   if (gpu.capability < oldest_capability) {
     throw std::runtime_error(fmt::format("the {} is sm_{}, and shardwise needs sm_{} or later", gpu.name,
                                          gpu.capability, oldest_capability));
@@ -55,10 +55,10 @@ std::string first_obstacle(const std::vector<Json>& claims) {
   return "";
 }
 
-Hardware processor_alone(Settings& settings, std::string reason) {
-  settings.resolve("device", "cpu");
-  const Processor processor = inspect_processor();
-  return {.processor = processor, .bf16_products = processor.bf16_products, .reason = std::move(reason)};
+Hardware cpu_only(Config& config, std::string reason) {
+  config.resolve("device", "cpu");
+  const CpuInfo cpu = inspect_cpu();
+  return {.cpu = cpu, .bf16_matmul = cpu.bf16_matmul, .reason = std::move(reason)};
 }
 
 }  // namespace
@@ -68,40 +68,40 @@ int64_t Hardware::workspace_bytes(const KernelNeeds& needs, int threads) const {
 }
 
 std::string Hardware::describe() const {
-  if (!gpu) return fmt::format("cpu ({})", processor.instructions);
+  if (!gpu) return fmt::format("cpu ({})", cpu.instructions);
   if (module == nullptr) return gpu->name.empty() ? "cuda" : fmt::format("cuda ({})", gpu->name);
   return fmt::format("cuda ({}, sm_{}, {})", gpu->name, gpu->capability, format_bytes(gpu->bytes));
 }
 
-Hardware claim_hardware(Settings& settings, const CudaSource& cuda, Communicator& communicator) {
-  const std::string wanted = settings.find<std::string>("device").value_or("auto");
+Hardware claim_hardware(Config& config, const CudaSource& cuda, Communicator& communicator) {
+  const std::string wanted = config.find<std::string>("device").value_or("auto");
   Hardware hardware;
   Json own = {{"wanted", wanted}};
-  together(communicator, [&] {
-    hardware.processor = inspect_processor();
+  fail_together(communicator, [&] {
+    hardware.cpu = inspect_cpu();
     own["obstacle"] = wanted == "cpu" ? "" : claim(hardware, cuda, communicator);
     own["expects_gpu"] = wanted != "cpu" && cuda.expects_gpu();
     // NCCL lets ranks share a GPU if it takes them to be on different hosts.
     own["uuid"] = hardware.gpu.value_or(Gpu{}).uuid + environment("NCCL_HOSTID");
-    own["bf16"] = hardware.gpu.value_or(Gpu{}).bf16_products();
+    own["bf16"] = hardware.gpu.value_or(Gpu{}).bf16_matmul();
   });
   std::vector<Json> claims;
-  for (const std::string& text : communicator.share(json_text(own))) {
+  for (const std::string& text : communicator.all_gather_text(json_text(own))) {
     claims.push_back(Json::parse(text));
   }
 
   const std::string obstacle = wanted == "cpu" ? "" : first_obstacle(claims);
-  together(communicator, [&] {
+  fail_together(communicator, [&] {
     if (claims.front().at("wanted") != wanted) {
-      settings.reject("device", fmt::format("rank 0 has {}. Give every rank the same configs.",
-                                            shown(claims.front().at("wanted"))));
+      config.reject("device", fmt::format("rank 0 has {}. Give every rank the same configs.",
+                                          shown(claims.front().at("wanted"))));
     }
     if (wanted == "cuda" && !obstacle.empty()) {
-      settings.reject("device", fmt::format("{}.\nMend that, or set device to \"cpu\".", obstacle));
+      config.reject("device", fmt::format("{}.\nMend that, or set device to \"cpu\".", obstacle));
     }
   });
   if (wanted == "cpu" || !obstacle.empty()) {
-    hardware = processor_alone(settings, obstacle);
+    hardware = cpu_only(config, obstacle);
     if (std::ranges::any_of(claims, [](const Json& theirs) { return theirs.at("expects_gpu") == true; })) {
       hardware.warning = fmt::format(
           "there is an NVIDIA driver, but this runs on the CPU, since {}.\n"
@@ -110,32 +110,32 @@ Hardware claim_hardware(Settings& settings, const CudaSource& cuda, Communicator
     }
     return hardware;
   }
-  settings.resolve("device", "cuda");
-  hardware.bf16_products = std::ranges::all_of(claims, [](const Json& theirs) { return theirs.at("bf16") == true; });
+  config.resolve("device", "cuda");
+  hardware.bf16_matmul = std::ranges::all_of(claims, [](const Json& theirs) { return theirs.at("bf16") == true; });
   if (wanted == "auto") hardware.reason = "every rank has a GPU";
   return hardware;
 }
 
-Hardware planned_hardware(Settings& settings, const CudaSource& cuda, const std::optional<HardwareFile>& file) {
-  const std::string wanted = settings.find<std::string>("device").value_or("auto");
+Hardware planned_hardware(Config& config, const CudaSource& cuda, const std::optional<HardwareFile>& file) {
+  const std::string wanted = config.find<std::string>("device").value_or("auto");
   if (file) {
     const Machine& machine = file->machine;
     const char* device = machine.is_gpu ? "cuda" : "cpu";
     if (wanted != "auto" && wanted != device)
-      settings.reject("device", fmt::format("the hardware file is that of {}.", file->name));
-    settings.resolve("device", device);
+      config.reject("device", fmt::format("the hardware file is that of {}.", file->name));
+    config.resolve("device", device);
     // A processor without bf16 products widens the factors, and is no faster than in fp32.
     const bool bf16 =
         machine.flops_per_s.contains(DType::bf16) &&
         (machine.is_gpu || machine.flops_per_s.at(DType::bf16) > 1.25 * machine.flops_per_s.at(DType::fp32));
-    return {.processor = {file->name, bf16},
+    return {.cpu = {file->name, bf16},
             .gpu = machine.is_gpu ? std::optional(Gpu{.name = file->name}) : std::nullopt,
-            .bf16_products = bf16};
+            .bf16_matmul = bf16};
   }
   const std::string obstacle = wanted == "auto" ? cuda.obstacle() : "";
-  if (wanted == "cpu" || !obstacle.empty()) return processor_alone(settings, obstacle);
-  settings.resolve("device", "cuda");
-  return {.gpu = Gpu{}, .bf16_products = true, .reason = wanted == "auto" ? "this host has an NVIDIA driver" : ""};
+  if (wanted == "cpu" || !obstacle.empty()) return cpu_only(config, obstacle);
+  config.resolve("device", "cuda");
+  return {.gpu = Gpu{}, .bf16_matmul = true, .reason = wanted == "auto" ? "this host has an NVIDIA driver" : ""};
 }
 
 }  // namespace shardwise

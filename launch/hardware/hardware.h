@@ -14,15 +14,15 @@
 namespace shardwise {
 
 struct Hardware {
-  Processor processor{};
+  CpuInfo cpu{};
   std::optional<Gpu> gpu{};            // this rank's; a plan's has at most a name
   const CudaModule* module = nullptr;  // loaded only for a run on a GPU
-  bool bf16_products = false;          // on every rank
+  bool bf16_matmul = false;            // on every rank
   std::string reason{};                // for the choice, if it was left to shardwise
   std::string warning{};               // if that choice is the CPU, on a host that seems to have GPUs
 
   // TF32 came with bf16, in sm_80.
-  bool has_tf32() const { return gpu && bf16_products; }
+  bool has_tf32() const { return gpu && bf16_matmul; }
   // A GPU does some 300 FLOPs in the time that it takes to read a byte.
   int64_t efficient_rows() const { return gpu ? 1024 : Storage{}.efficient_rows; }
   int64_t workspace_bytes(const KernelNeeds& needs, int threads) const;
@@ -31,9 +31,9 @@ struct Hardware {
 };
 
 // Every rank calls it, and all take the same back end. `settings` gets the choice as its `device`.
-Hardware claim_hardware(Settings& settings, const CudaSource& cuda, Communicator& communicator);
+Hardware claim_hardware(Config& config, const CudaSource& cuda, Communicator& communicator);
 
 // What `plan` assumes. It asks for a driver at most, and without a file takes a GPU to have bf16.
-Hardware planned_hardware(Settings& settings, const CudaSource& cuda, const std::optional<HardwareFile>& file);
+Hardware planned_hardware(Config& config, const CudaSource& cuda, const std::optional<HardwareFile>& file);
 
 }  // namespace shardwise

@@ -51,16 +51,16 @@ class CsvFiles {
   std::map<std::string, File> files_;
 };
 
-std::optional<Path> folder_of(Settings& settings, const std::string& section) {
-  if (!settings.find<bool>(section + ".enabled").value_or(false)) return std::nullopt;
-  return Path(settings.get<std::string>(section + ".output_path", "")) /
-         settings.get<std::string>(section + ".job_name", "DeepSpeedJobName");
+std::optional<Path> folder_of(Config& config, const std::string& section) {
+  if (!config.find<bool>(section + ".enabled").value_or(false)) return std::nullopt;
+  return Path(config.get<std::string>(section + ".output_path", "")) /
+         config.get<std::string>(section + ".job_name", "DeepSpeedJobName");
 }
 
 }  // namespace
 
-MonitorFolders read_monitor_folders(Settings& settings) {
-  return {folder_of(settings, "tensorboard"), folder_of(settings, "csv_monitor")};
+MonitorFolders read_monitor_folders(Config& config) {
+  return {folder_of(config, "tensorboard"), folder_of(config, "csv_monitor")};
 }
 
 Monitors::Monitors(const MonitorFolders& folders, int64_t samples, Console& console)

@@ -17,7 +17,7 @@ struct MonitorFolders {
   std::optional<Path> tensorboard{};
   std::optional<Path> csv{};
 };
-MonitorFolders read_monitor_folders(Settings& settings);
+MonitorFolders read_monitor_folders(Config& config);
 
 // Only rank 0's have folders. metrics.jsonl holds all that they do, so one that cannot write is dropped with a warning.
 class Monitors {

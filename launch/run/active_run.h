@@ -14,12 +14,12 @@
 namespace shardwise {
 
 // Every rank makes every call, in the order in which they stand here.
-class Runner {
+class ActiveRun {
  public:
   // Reads the configs and the files' headers.
-  Runner(const Request& request, Communicator& communicator, Console& console);
+  ActiveRun(const Request& request, Communicator& communicator, Console& console);
 
-  const Setup& setup() const { return *setup_; }
+  const RunSpec& spec() const { return *spec_; }
 
   // Opens the device, writes the plans, and checks the kernels, the memory and the data. `run` is what will be read of
   // the training set, if that is opened.
@@ -45,7 +45,7 @@ class Runner {
   Communicator& communicator_;
   Console& console_;
   CoreShare cores_;
-  std::unique_ptr<Setup> setup_;
+  std::unique_ptr<RunSpec> spec_;
   std::unique_ptr<StoredWeights> stored_;
   DType save_type_ = DType::fp32;
   Programs programs_;

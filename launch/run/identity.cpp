@@ -82,8 +82,8 @@ Json maths_of(const Json& config) {
 }
 
 // Both are flat.
-Json with_defaults(Json before, const Json& now, const Settings& settings) {
-  for (const auto& item : settings.defaults().items()) {
+Json with_defaults(Json before, const Json& now, const Config& config) {
+  for (const auto& item : config.defaults().items()) {
     if (now.contains(item.key())) before.emplace(item.key(), item.value());
   }
   return before;
@@ -122,20 +122,20 @@ std::string difference(const std::string& key, const Json& own, const Json& othe
 
 }  // namespace
 
-Json recipe_of(const Setup& setup, const StoredWeights* weights) {
-  Json config = setup.settings.resolved();
-  config["model"] = setup.description.config;
-  Json recipe = flat_without(maths_of(config), {of_length, within_digests});
-  if (weights != nullptr) recipe["model.from"] = digest_of(*weights);
-  recipe["data.train"] = setup.data.train ? setup.data.train->fingerprint() : "";
-  recipe[run_end] = setup.steps.value_or(0);
-  return recipe;
+Json identity_of(const RunSpec& spec, const StoredWeights* weights) {
+  Json config = spec.config.resolved();
+  config["model"] = spec.description.config;
+  Json identity = flat_without(maths_of(config), {of_length, within_digests});
+  if (weights != nullptr) identity["model.from"] = digest_of(*weights);
+  identity["data.train"] = spec.data.train ? spec.data.train->fingerprint() : "";
+  identity[run_end] = spec.steps.value_or(0);
+  return identity;
 }
 
-std::vector<std::string> changes_between(const Json& stored, const Json& now, const Settings& settings) {
-  const Json before = with_defaults(stored, now, settings);
-  const auto follows_run = [](const Json& recipe) {
-    return recipe.value(schedule_end, Json()) == recipe.value(run_end, Json());
+std::vector<std::string> changes_between(const Json& stored, const Json& now, const Config& config) {
+  const Json before = with_defaults(stored, now, config);
+  const auto follows_run = [](const Json& identity) {
+    return identity.value(schedule_end, Json()) == identity.value(run_end, Json());
   };
   std::vector<std::string> lines;
   for (const std::string& key : differing_keys(before, now)) {
@@ -145,21 +145,21 @@ std::vector<std::string> changes_between(const Json& stored, const Json& now, co
   return lines;
 }
 
-bool is_same_run(const Json& before, const Settings& settings) {
-  const Json& now = settings.resolved();
+bool is_same_run(const Json& before, const Config& config) {
+  const Json& now = config.resolved();
   constexpr const char* origin = "resume_from_checkpoint";
-  return with_defaults(maths_of(before), maths_of(now), settings) == maths_of(now) &&
+  return with_defaults(maths_of(before), maths_of(now), config) == maths_of(now) &&
          (!now.at(origin).is_string() || now.at(origin) == before.value(origin, Json()));
 }
 
-void check_same_on_all_ranks(const Setup& setup, const Json& recipe, Communicator& communicator) {
-  Json own = flat_without(setup.settings.resolved(), {of_one_host, within_digests});
-  own.update(recipe);
-  own["data.eval"] = setup.data.eval ? setup.data.eval->fingerprint() : "";
+void check_same_on_all_ranks(const RunSpec& spec, const Json& identity, Communicator& communicator) {
+  Json own = flat_without(spec.config.resolved(), {of_one_host, within_digests});
+  own.update(identity);
+  own["data.eval"] = spec.data.eval ? spec.data.eval->fingerprint() : "";
   const std::string text = json_text(own);
-  const Json first = Json::parse(from_first_rank(communicator, text));
+  const Json first = Json::parse(broadcast_text(communicator, text));
   own = Json::parse(text);
-  together(communicator, [&] {
+  fail_together(communicator, [&] {
     std::string lines;
     for (const std::string& key : differing_keys(first, own)) {
       if (key != run_end) lines += "\n  " + difference(key, own, first, "there it is");

@@ -9,18 +9,18 @@
 
 namespace shardwise {
 
-struct Beginning {
+struct ResumePoint {
   std::optional<Checkpoint> checkpoint{};
   bool continues_folder = false;  // the checkpoint is output_dir's own
   bool finished = false;
-  Json recipe{};
+  Json identity{};
 };
 
 // Every rank calls it, and rank 0 with its folder. It moves the runner to the checkpoint's step, refuses what would
 // mix two runs, and changes no file.
-Beginning find_beginning(Runner& runner, const RunFolder* folder, Communicator& communicator, Console& console);
+ResumePoint find_resume_point(ActiveRun& active, const RunFolder* folder, Communicator& communicator, Console& console);
 
 // For a checkpoint's notes.
-Json notes_of(const Setup& setup, const Json& recipe);
+Json notes_of(const RunSpec& spec, const Json& identity);
 
 }  // namespace shardwise

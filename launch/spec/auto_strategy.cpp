@@ -10,20 +10,20 @@ namespace {
 
 MemoryLimits least_over_ranks(MemoryLimits limits, Communicator& communicator) {
   for (std::optional<int64_t>* limit : {&limits.device, &limits.host, &limits.both}) {
-    const int64_t least = -largest_over_ranks(communicator, -limit->value_or(INT64_MAX));
+    const int64_t least = -all_reduce_max(communicator, -limit->value_or(INT64_MAX));
     if (least < INT64_MAX) *limit = least;
   }
   return limits;
 }
 
-[[noreturn]] void refuse_all(const Setup& setup, const Room& room, const PlanningProblem& problem) {
+[[noreturn]] void refuse_all(const RunSpec& spec, const AvailableMemory& available, const PlanningProblem& problem) {
   // Until a host of GPUs is full, more ranks share its memory.
-  const int per_host = setup.figures.machine.ranks_per_host;
-  const bool fills_hosts = setup.hardware_file && per_host < INT32_MAX && room.ranks < per_host;
+  const int per_host = spec.figures.machine.ranks_per_host;
+  const bool fills_hosts = spec.hardware_file && per_host < INT32_MAX && available.ranks < per_host;
   const Shortfall shortfall = find_shortfall(problem, [&](int ranks) {
-    Room shared = room;
+    AvailableMemory shared = available;
     shared.ranks = std::min(ranks, per_host);
-    return fills_hosts ? limits_within(setup, shared) : problem.limits;
+    return fills_hosts ? limits_within(spec, shared) : problem.limits;
   });
   const Alternative& closest = shortfall.closest;
   std::vector<std::string> limits;
@@ -44,24 +44,23 @@ MemoryLimits least_over_ranks(MemoryLimits limits, Communicator& communicator) {
 }
 
 // Free memory differs from start to start, and another strategy would round otherwise.
-std::optional<Strategy> earlier_choice(const Setup& setup, const PlanningProblem& problem) {
-  const Path path = setup.output_dir / "resolved_config.json";
-  if (!exists(path) || exists(setup.output_dir / "final")) return std::nullopt;
+std::optional<Strategy> earlier_choice(const RunSpec& spec, const PlanningProblem& problem) {
+  const Path path = spec.output_dir / "resolved_config.json";
+  if (!exists(path) || exists(spec.output_dir / "final")) return std::nullopt;
   try {
-    Settings earlier({path}, {});
-    Strategy strategy = read_strategy(earlier, setup.job->ranks, setup.job->model.block_count(), setup.hardware);
-    strategy.sequence_length = setup.job->strategy.sequence_length;
-    if (!problem.freedom.allows(setup.job->strategy, strategy)) return std::nullopt;
-    const Job job(setup.job->model, strategy,
-                  {setup.job->task, 0, setup.job->ranks, problem.workspace_bytes(strategy)});
+    Config earlier({path}, {});
+    Strategy strategy = read_strategy(earlier, spec.job->ranks, spec.job->model.block_count(), spec.hardware);
+    strategy.sequence_length = spec.job->strategy.sequence_length;
+    if (!problem.search_space.allows(spec.job->strategy, strategy)) return std::nullopt;
+    const Job job(spec.job->model, strategy, {spec.job->mode, 0, spec.job->ranks, problem.workspace_bytes(strategy)});
     return problem.limits.excess(forecast(job).memory) == 0 ? std::optional(strategy) : std::nullopt;
   } catch (const InputError&) {
     return std::nullopt;  // it was for other ranks, or another model
   }
 }
 
-std::string explain(const Setup& setup, const std::vector<Choice>& choices) {
-  std::string text = fmt::format("the shortest predicted step that fits, by the figures of {}:", setup.figures.name);
+std::string explain(const RunSpec& spec, const std::vector<Choice>& choices) {
+  std::string text = fmt::format("the shortest predicted step that fits, by the figures of {}:", spec.figures.name);
   for (const Choice& choice : choices) {
     text += fmt::format("\n{:<9} {:>9}  {}\n{:<20} {}", &choice == &choices.front() ? "chosen" : "runner-up",
                         format_seconds(choice.step_seconds), describe_choice(choice.strategy), "",
@@ -72,34 +71,34 @@ std::string explain(const Setup& setup, const std::vector<Choice>& choices) {
 
 }  // namespace
 
-void settle_strategy(Setup& setup, const Room& room, Communicator& communicator) {
-  if (!setup.freedom) return;
-  const MemoryLimits limits = least_over_ranks(limits_within(setup, room), communicator);
+void settle_strategy(RunSpec& spec, const AvailableMemory& available, Communicator& communicator) {
+  if (!spec.search_space) return;
+  const MemoryLimits limits = least_over_ranks(limits_within(spec, available), communicator);
   std::string chosen;
-  together(communicator, [&] {
+  fail_together(communicator, [&] {
     if (communicator.rank() != 0) return;
-    const PlanningProblem problem{*setup.job, setup.freedom.value_or(Freedom{}), limits, setup.deployment(),
-                                  std::bind_front(&Setup::workspace_bytes, &setup)};
+    const PlanningProblem problem{*spec.job, spec.search_space.value_or(SearchSpace{}), limits, spec.deployment(),
+                                  std::bind_front(&RunSpec::workspace_bytes, &spec)};
     std::optional<Strategy> strategy =
-        !room.planned && setup.job->task == Task::train ? earlier_choice(setup, problem) : std::nullopt;
-    setup.explanation = "the strategy of this run's earlier start, which still fits";
+        !available.planned && spec.job->mode == Mode::train ? earlier_choice(spec, problem) : std::nullopt;
+    spec.explanation = "the strategy of this run's earlier start, which still fits";
     if (!strategy) {
       const std::vector<Choice> choices = choose_strategy(problem);
-      if (choices.empty()) refuse_all(setup, room, problem);
+      if (choices.empty()) refuse_all(spec, available, problem);
       strategy = choices.front().strategy;
-      setup.explanation = explain(setup, choices);
+      spec.explanation = explain(spec, choices);
     }
     const Strategy& s = *strategy;
     chosen = Json(std::tuple(s.stage, s.micro_batch, s.accumulation, s.wave, s.offload_optimizer, s.offload_parameters,
                              s.offload_activations, s.recompute))
                  .dump();
   });
-  Strategy s = setup.job->strategy;
-  const Json all = Json::parse(from_first_rank(communicator, chosen));
+  Strategy s = spec.job->strategy;
+  const Json all = Json::parse(broadcast_text(communicator, chosen));
   std::apply([&, index = 0](auto&... members) mutable { (all.at(index++).get_to(members), ...); },
              std::tie(s.stage, s.micro_batch, s.accumulation, s.wave, s.offload_optimizer, s.offload_parameters,
                       s.offload_activations, s.recompute));
-  setup.adopt(s);
+  spec.adopt(s);
 }
 
 }  // namespace shardwise

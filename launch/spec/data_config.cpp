@@ -23,73 +23,73 @@ struct Source {
   bool opens;
 };
 
-std::vector<std::string> entries_at(Settings& settings, const std::string& key) {
-  const Json value = settings.find<Json>(key).value_or(Json::array());
+std::vector<std::string> entries_at(Config& config, const std::string& key) {
+  const Json value = config.find<Json>(key).value_or(Json::array());
   return value.is_string() ? std::vector{value.get<std::string>()} : value.get<std::vector<std::string>>();
 }
 
-std::vector<Path> files_of(const Settings& settings, const Source& source, bool needed) {
+std::vector<Path> files_of(const Config& config, const Source& source, bool needed) {
   try {
     return find_files(source.entries);
   } catch (const InputError& error) {
-    if (needed) settings.reject(source.key, error.what());
+    if (needed) config.reject(source.key, error.what());
     return {};
   }
 }
 
-void complete(DataOptions& options, Settings& settings, const ModelDescription& model, TextTools& text) {
+void complete(DataOptions& options, Config& config, const ModelDescription& model, TextTools& text) {
   options.vocabulary = model.vocabulary;
   options.tokenizer = std::bind_front(&TextTools::tokenizer, &text);
   options.chat = std::bind_front(&TextTools::chat, &text);
-  options.cache = settings.find<std::string>("data.cache_dir").value_or("");
+  options.cache = config.find<std::string>("data.cache_dir").value_or("");
   options.token_types = model.token_types;
   if (model.finds_answers()) {
     options.format = RowFormat::answer;
-  } else if (const auto name = settings.find<std::string>("data.format")) {
+  } else if (const auto name = config.find<std::string>("data.format")) {
     options.format = static_cast<RowFormat>(std::ranges::find(row_format_names, *name) - row_format_names.begin());
   }
 }
 
-std::optional<int64_t> length_within_context(Settings& settings, const ModelDescription& model) {
-  const auto length = settings.find<int64_t>("data.sequence_length");
+std::optional<int64_t> length_within_context(Config& config, const ModelDescription& model) {
+  const auto length = config.find<int64_t>("data.sequence_length");
   if (length > model.context) {
-    settings.reject("data.sequence_length", fmt::format("the model's context is {} tokens.", model.context));
+    config.reject("data.sequence_length", fmt::format("the model's context is {} tokens.", model.context));
   }
   return length;
 }
 
 // Holds out data.eval_fraction, and caps the evaluation.
-void choose_evaluation(Settings& settings, std::optional<double> fraction, Data& data) {
-  const int64_t most = data.has_eval ? settings.find<int64_t>("data.max_eval_samples").value_or(INT64_MAX) : INT64_MAX;
+void choose_evaluation(Config& config, std::optional<double> fraction, Data& data) {
+  const int64_t most = data.has_eval ? config.find<int64_t>("data.max_eval_samples").value_or(INT64_MAX) : INT64_MAX;
   if (data.eval && data.eval->count() > most) data.eval = first_samples(std::move(data.eval), most);
   if (!fraction || !data.train) return;
   const int64_t count = data.train->count();
   const int64_t held = std::max<int64_t>(1, std::llround(*fraction * static_cast<double>(count)));
   if (held >= count)
-    settings.reject("data.eval_fraction", fmt::format("that leaves none of {} to train on.", counted(count, "sample")));
-  Split split = hold_out(std::move(data.train), held, most, settings.get("seed", TrainingSettings{}.seed));
+    config.reject("data.eval_fraction", fmt::format("that leaves none of {} to train on.", counted(count, "sample")));
+  Split split = hold_out(std::move(data.train), held, most, config.get("seed", TrainingSettings{}.seed));
   data.train = std::move(split.rest);
   data.eval = std::move(split.held);
 }
 
 }  // namespace
 
-Data open_data(Settings& settings, const ModelDescription& model, Command command, const Path& output_dir,
+Data open_data(Config& config, const ModelDescription& model, Command command, const Path& output_dir,
                DataOptions options) {
-  Data data{.shuffle = settings.get("data.shuffle", true),
-            .text = std::make_unique<TextTools>(settings, model, output_dir)};
-  complete(options, settings, model, *data.text);
-  if (model.finds_answers()) data.longest_answer = settings.get<int64_t>("data.max_answer_length", 30);
-  const auto fraction = settings.find<double>("data.eval_fraction");
-  const std::optional<int64_t> stated_length = length_within_context(settings, model);
+  Data data{.shuffle = config.get("data.shuffle", true),
+            .text = std::make_unique<TextTools>(config, model, output_dir)};
+  complete(options, config, model, *data.text);
+  if (model.finds_answers()) data.longest_answer = config.get<int64_t>("data.max_answer_length", 30);
+  const auto fraction = config.find<double>("data.eval_fraction");
+  const std::optional<int64_t> stated_length = length_within_context(config, model);
   const bool plans = command == Command::plan;
   const std::array sources{
-      Source{"data.train", entries_at(settings, "data.train"), data.train, command != Command::eval || fraction},
-      Source{"data.eval", entries_at(settings, "data.eval"), data.eval, true}};
-  if (fraction && !sources[1].entries.empty()) settings.reject("data.eval_fraction", "data.eval is set too. Keep one.");
+      Source{"data.train", entries_at(config, "data.train"), data.train, command != Command::eval || fraction},
+      Source{"data.eval", entries_at(config, "data.eval"), data.eval, true}};
+  if (fraction && !sources[1].entries.empty()) config.reject("data.eval_fraction", "data.eval is set too. Keep one.");
   data.has_eval = fraction || !sources[1].entries.empty();
   const Source& required = sources[sources[0].opens ? 0 : 1];
-  if (!plans && required.entries.empty()) settings.reject(required.key, "it must name the files to read.");
+  if (!plans && required.entries.empty()) config.reject(required.key, "it must name the files to read.");
 
   // A stream takes the sequence length that it is given. Rows are cut there, and may all be shorter.
   std::array<std::vector<Path>, 2> files;
@@ -97,7 +97,7 @@ Data open_data(Settings& settings, const ModelDescription& model, Command comman
   bool has_rows = false;
   for (size_t i = 0; i < sources.size(); ++i) {
     if (sources[i].entries.empty()) continue;
-    files[i] = files_of(settings, sources[i], /*needed=*/sources[i].opens && !plans);
+    files[i] = files_of(config, sources[i], /*needed=*/sources[i].opens && !plans);
     const Path first = files[i].empty() ? Path(sources[i].entries.front()) : files[i].front();
     if (!stated_length) (model.finds_answers() || holds_rows(first, options) ? has_rows : has_stream) = true;
   }
@@ -114,20 +114,20 @@ Data open_data(Settings& settings, const ModelDescription& model, Command comman
     longest = std::max(longest, sources[i].set->longest_sample());
   }
   if (rows_decide && longest > 0) data.sequence_length = longest;
-  settings.resolve("data.sequence_length", data.sequence_length);
-  choose_evaluation(settings, fraction, data);
+  config.resolve("data.sequence_length", data.sequence_length);
+  choose_evaluation(config, fraction, data);
   if (command == Command::eval) data.train.reset();
   return data;
 }
 
-Data own_data(Settings& settings, const Workload& workload, Command command) {
-  const auto fraction = settings.find<double>("data.eval_fraction");
-  const auto stated_length = settings.find<int64_t>("data.sequence_length");
+Data own_data(Config& config, const Workload& workload, Command command) {
+  const auto fraction = config.find<double>("data.eval_fraction");
+  const auto stated_length = config.find<int64_t>("data.sequence_length");
   if (fraction && workload.eval != nullptr)
-    settings.reject("data.eval_fraction", "the program has samples to evaluate on.");
+    config.reject("data.eval_fraction", "the program has samples to evaluate on.");
   const bool needs_train = command == Command::train || (command == Command::eval && fraction);
   if (needs_train && workload.train == nullptr) refuse("{} has no samples to train on.", workload.name);
-  Data data{.has_eval = fraction || workload.eval != nullptr, .shuffle = settings.get("data.shuffle", true)};
+  Data data{.has_eval = fraction || workload.eval != nullptr, .shuffle = config.get("data.shuffle", true)};
   if (command == Command::eval && !data.has_eval) refuse("{} has no samples to evaluate on.", workload.name);
 
   data.sequence_length = stated_length.value_or(0);
@@ -136,9 +136,9 @@ Data own_data(Settings& settings, const Workload& workload, Command command) {
     *set = as_dataset(*samples, workload.model.inputs, stated_length);
     data.sequence_length = std::max(data.sequence_length, (*set)->longest_sample());
   }
-  if (data.sequence_length == 0) settings.reject("data.sequence_length", "a plan without samples needs it.");
-  settings.resolve("data.sequence_length", data.sequence_length);
-  choose_evaluation(settings, fraction, data);
+  if (data.sequence_length == 0) config.reject("data.sequence_length", "a plan without samples needs it.");
+  config.resolve("data.sequence_length", data.sequence_length);
+  choose_evaluation(config, fraction, data);
   if (command == Command::eval) data.train.reset();
   return data;
 }

@@ -26,8 +26,8 @@ struct Data {
 // `train` opens both sets and `eval` its own. `plan` opens only rows whose length decides the sequence length, and
 // only if they are there.
 // `options` has the threads and the progress for tokenising.
-Data open_data(Settings& settings, const ModelDescription& model, Command command, const Path& output_dir,
+Data open_data(Config& config, const ModelDescription& model, Command command, const Path& output_dir,
                DataOptions options);
-Data own_data(Settings& settings, const Workload& workload, Command command);
+Data own_data(Config& config, const Workload& workload, Command command);
 
 }  // namespace shardwise

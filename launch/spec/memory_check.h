@@ -9,7 +9,7 @@
 namespace shardwise {
 
 // What is free, as far as that is known.
-struct Room {
+struct AvailableMemory {
   std::optional<FreeMemory> host{};
   int64_t ranks = 1;  // that share the host
   std::optional<int64_t> gpu{};
@@ -17,12 +17,12 @@ struct Room {
 };
 
 // Those of the hardware file, if there is one, for the limits that the config does not state.
-Room planned_room(const Setup& setup);
+AvailableMemory planned_memory(const RunSpec& spec);
 
 // The config's limits, or what is free where that is less.
-MemoryLimits limits_within(const Setup& setup, const Room& room);
+MemoryLimits limits_within(const RunSpec& spec, const AvailableMemory& available);
 
 // Against the config's limits and what is free. The error shows the plan and settings that would fit.
-void check_memory(const Setup& setup, const MemoryUse& memory, const Room& room);
+void check_memory(const RunSpec& spec, const MemoryUse& memory, const AvailableMemory& available);
 
 }  // namespace shardwise

@@ -15,45 +15,45 @@ namespace {
 
 constexpr std::array spaces{std::pair{Space::device, "device"}, std::pair{Space::host, "host"}};
 
-std::string describe_precision(const Setup& setup) {
-  const Strategy& strategy = setup.job->strategy;
-  const LossScaling& scaling = setup.training.loss_scaling;
+std::string describe_precision(const RunSpec& spec) {
+  const Strategy& strategy = spec.job->strategy;
+  const LossScaling& scaling = spec.training.loss_scaling;
   std::string text(name_of(strategy.type));
-  const bool native = strategy.type == DType::fp32 || (strategy.type == DType::bf16 && setup.hardware.bf16_products);
-  if (!native && !setup.hardware.gpu) {
+  const bool native = strategy.type == DType::fp32 || (strategy.type == DType::bf16 && spec.hardware.bf16_matmul);
+  if (!native && !spec.hardware.gpu) {
     text += " (widened to fp32 for products)";
   }
   if (strategy.tf32) text += " (TF32 for matrix multiplications)";
-  if (setup.job->task == Task::evaluate) return text;
+  if (spec.job->mode == Mode::evaluate) return text;
   if (strategy.type != DType::fp32) text += ", fp32 master weights";
   if (strategy.type == DType::fp16) {
     text += fmt::format(", {} {}", scaling.dynamic ? "dynamic loss scale from" : "fixed loss scale", scaling.initial);
   }
-  if (setup.job->ranks > 1 || strategy.reproducible)
+  if (spec.job->ranks > 1 || strategy.reproducible)
     text += fmt::format(", gradients sent in {}", name_of(strategy.communication_type));
   return text;
 }
 
 // Nothing where attention is as fast as the device allows.
-std::string describe_slow_attention(const Setup& setup) {
-  const int64_t head_size = setup.description.model.head_size;
-  if (!setup.hardware.gpu || head_size == 0) return "";
+std::string describe_slow_attention(const RunSpec& spec) {
+  const int64_t head_size = spec.description.model.head_size;
+  if (!spec.hardware.gpu || head_size == 0) return "";
   const std::string_view obstacle =
-      cuda::flash_obstacle(setup.job->strategy.type, head_size, setup.hardware.gpu->kernel_architecture);
+      cuda::flash_obstacle(spec.job->strategy.type, head_size, spec.hardware.gpu->kernel_architecture);
   return obstacle.empty() ? "" : fmt::format("the slower kind, a row at a time, since {}", obstacle);
 }
 
-std::string describe_batch(const Setup& setup) {
-  const Job& job = *setup.job;
+std::string describe_batch(const RunSpec& spec) {
+  const Job& job = *spec.job;
   const Strategy& strategy = job.strategy;
   const std::string rows = fmt::format("{} x micro-batch {}", counted(job.ranks, "rank"), strategy.micro_batch);
-  if (job.task == Task::evaluate) return fmt::format("{}, sequence length {}", rows, strategy.sequence_length);
+  if (job.mode == Mode::evaluate) return fmt::format("{}, sequence length {}", rows, strategy.sequence_length);
   return fmt::format("{} = {} x accumulation {}, sequence length {}{}", job.batch_size(), rows, strategy.accumulation,
-                     strategy.sequence_length, setup.steps ? ", " + counted(*setup.steps, "step") : "");
+                     strategy.sequence_length, spec.steps ? ", " + counted(*spec.steps, "step") : "");
 }
 
-std::string describe_rate(const RateSchedule& schedule) {
-  using Shape = RateSchedule::Shape;
+std::string describe_rate(const LearningRateSchedule& schedule) {
+  using Shape = LearningRateSchedule::Shape;
   if (schedule.shape == Shape::constant) return fmt::format("{:g}, constant", schedule.peak);
   const std::string warmup =
       fmt::format("peak {:g} after a {} warm-up of {} steps, then ", schedule.peak,
@@ -84,7 +84,7 @@ std::string describe_offload(const Strategy& strategy, bool trains) {
 
 std::string describe_strategy(const Job& job) {
   const Strategy& strategy = job.strategy;
-  const bool trains = job.task == Task::train;
+  const bool trains = job.mode == Mode::train;
   std::string text =
       fmt::format("stage {}, {}", strategy.stage,
                   counted(std::ssize(job.layout.buckets), strategy.tensor_fusion ? "fused bucket" : "unfused tensor"));
@@ -97,13 +97,13 @@ std::string describe_strategy(const Job& job) {
 // With every row at full length.
 double tokens_of(const Job& job) {
   return static_cast<double>(job.strategy.micro_batch_tokens() * job.ranks *
-                             (job.task == Task::train ? job.strategy.accumulation : job.strategy.wave));
+                             (job.mode == Mode::train ? job.strategy.accumulation : job.strategy.wave));
 }
 
-std::string describe_speed(const Setup& setup, double seconds) {
+std::string describe_speed(const RunSpec& spec, double seconds) {
   return fmt::format("{} a {}, {} tokens/s, for {}", format_seconds(seconds),
-                     setup.job->task == Task::train ? "step" : "wave",
-                     format_count(std::llround(tokens_of(*setup.job) / seconds)), setup.figures.name);
+                     spec.job->mode == Mode::train ? "step" : "wave",
+                     format_count(std::llround(tokens_of(*spec.job) / seconds)), spec.figures.name);
 }
 
 // What the maths needs, without recompute.
@@ -113,7 +113,7 @@ double flops_per_token(const Job& job) {
     const auto of = [&](Phase phase) {
       return unit->flops_per_token(phase, Recompute::none, job.strategy.sequence_length);
     };
-    flops += job.task == Task::evaluate
+    flops += job.mode == Mode::evaluate
                  ? of(Phase::evaluate)
                  : of(Phase::backward) + (unit == job.model.units.back() ? 0 : of(Phase::forward));
   }
@@ -132,32 +132,32 @@ std::string bar(int64_t bytes, int64_t longest) {
 
 }  // namespace
 
-std::string describe_setup(const Setup& setup) {
+std::string describe_setup(const RunSpec& spec) {
   std::string text;
   const auto row = [&](std::string_view label, const std::string& value) {
     text += fmt::format("{}{:<10} {}", text.empty() ? "" : "\n", label, value);
   };
-  const ModelDescription& model = setup.description;
+  const ModelDescription& model = spec.description;
   row("model", model.summary);
-  row("weights", model.folder ? model.folder->string() : fmt::format("fresh, from seed {}", setup.training.seed));
-  if (setup.data.train) row("train", setup.data.train->summary() + (setup.data.shuffle ? ", shuffled" : ""));
-  if (setup.data.eval) row("eval", setup.data.eval->summary());
-  if (const Dataset* set = setup.data.train ? setup.data.train.get() : setup.data.eval.get();
+  row("weights", model.folder ? model.folder->string() : fmt::format("fresh, from seed {}", spec.training.seed));
+  if (spec.data.train) row("train", spec.data.train->summary() + (spec.data.shuffle ? ", shuffled" : ""));
+  if (spec.data.eval) row("eval", spec.data.eval->summary());
+  if (const Dataset* set = spec.data.train ? spec.data.train.get() : spec.data.eval.get();
       set != nullptr && set->has_text()) {
-    row("sample", setup.data.text->show_sample(*set) + "  (⟦targets⟧)");
+    row("sample", spec.data.text->show_sample(*set) + "  (⟦targets⟧)");
   }
-  row("device", fmt::format("{}, {} x {}", setup.hardware.describe(), counted(setup.job->ranks, "rank"),
-                            counted(setup.threads, "thread")));
-  if (!setup.hardware.reason.empty()) row("", "chosen since " + setup.hardware.reason);
-  row("precision", describe_precision(setup));
-  if (const std::string slow = describe_slow_attention(setup); !slow.empty()) row("attention", slow);
-  row("batch", describe_batch(setup));
-  if (setup.job->task == Task::train) row("rate", describe_rate(setup.training.schedule));
-  row("strategy", describe_strategy(*setup.job));
-  if (const std::optional<double> seconds = setup.predicted_step()) row("predicted", describe_speed(setup, *seconds));
-  std::istringstream explanation(setup.explanation);
+  row("device", fmt::format("{}, {} x {}", spec.hardware.describe(), counted(spec.job->ranks, "rank"),
+                            counted(spec.threads, "thread")));
+  if (!spec.hardware.reason.empty()) row("", "chosen since " + spec.hardware.reason);
+  row("precision", describe_precision(spec));
+  if (const std::string slow = describe_slow_attention(spec); !slow.empty()) row("attention", slow);
+  row("batch", describe_batch(spec));
+  if (spec.job->mode == Mode::train) row("rate", describe_rate(spec.training.schedule));
+  row("strategy", describe_strategy(*spec.job));
+  if (const std::optional<double> seconds = spec.predicted_step()) row("predicted", describe_speed(spec, *seconds));
+  std::istringstream explanation(spec.explanation);
   for (std::string line, label = "planner"; std::getline(explanation, line); label = "") row(label, line);
-  if (!setup.keys_without_effect.empty()) row("no effect", listed(setup.keys_without_effect, "and"));
+  if (!spec.keys_without_effect.empty()) row("no effect", listed(spec.keys_without_effect, "and"));
   return text;
 }
 
@@ -190,17 +190,17 @@ std::string arena_sizes(const MemoryUse& memory) {
 
 std::string describe_traffic(const Job& job, const Traffic& traffic) {
   return fmt::format("{} and {} sent, per rank and {}", counted(traffic.collectives, "collective"),
-                     format_bytes(traffic.bytes_sent), job.task == Task::train ? "step" : "wave");
+                     format_bytes(traffic.bytes_sent), job.mode == Mode::train ? "step" : "wave");
 }
 
-Json plan_json(const Setup& setup, const Forecast& forecast) {
-  Json plan = {{"parameters", setup.description.model.parameter_count()},
+Json plan_json(const RunSpec& spec, const Forecast& forecast) {
+  Json plan = {{"parameters", spec.description.model.parameter_count()},
                {"collectives_per_step", forecast.traffic.collectives},
                {"bytes_sent_per_step", forecast.traffic.bytes_sent},
-               {"flops_per_token", flops_per_token(*setup.job)},
+               {"flops_per_token", flops_per_token(*spec.job)},
                {"predicted_step_s", nullptr},
-               {"config", setup.settings.resolved()}};
-  if (const std::optional<double> seconds = setup.predicted_step()) plan["predicted_step_s"] = *seconds;
+               {"config", spec.config.resolved()}};
+  if (const std::optional<double> seconds = spec.predicted_step()) plan["predicted_step_s"] = *seconds;
   for (const auto& [space, name] : spaces) {
     plan[fmt::format("{}_bytes", name)] = forecast.memory[space].arena_bytes;
     for (size_t purpose = 0; purpose < purpose_count; ++purpose) {

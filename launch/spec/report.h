@@ -9,7 +9,7 @@
 namespace shardwise {
 
 // One line each for the model, the data, the device, the precision, the batch, the rate and the strategy.
-std::string describe_setup(const Setup& setup);
+std::string describe_setup(const RunSpec& spec);
 
 // All that the planner chooses, in one line.
 std::string describe_choice(const Strategy& strategy);
@@ -22,6 +22,6 @@ std::string arena_sizes(const MemoryUse& memory);
 
 std::string describe_traffic(const Job& job, const Traffic& traffic);
 
-Json plan_json(const Setup& setup, const Forecast& forecast);
+Json plan_json(const RunSpec& spec, const Forecast& forecast);
 
 }  // namespace shardwise

@@ -38,16 +38,16 @@ struct Request {
 };
 
 // Every rank calls it.
-Settings read_settings(const Request& request, Communicator& communicator);
+Config read_config(const Request& request, Communicator& communicator);
 
 // A rank's place in its job.
-struct Seat {
+struct RankInfo {
   int rank = 0;
   int ranks = 1;
   int cores = 1;       // its share of its host
   int host_cores = 1;  // of all ranks there: one tokenises while the others wait
   Console* console = nullptr;
-  int neighbours = 0;  // ranks on its host, if they are running
+  int local_ranks = 0;  // ranks on its host, if they are running
 };
 
 struct Saving {
@@ -58,14 +58,14 @@ struct Saving {
 };
 
 // It stays where it is, since its parts point to each other.
-struct Setup {
-  Setup(const Request& request, Settings its_settings, std::optional<Hardware> claimed, const Seat& seat);
+struct RunSpec {
+  RunSpec(const Request& request, Config its_config, std::optional<Hardware> claimed, const RankInfo& rank_info);
   // For the hardware that `plan` assumes. Without a file, the ranks share `cores`.
-  Setup(const Request& request, int rank, int ranks, int cores)
-      : Setup(request, {request.files, request.assignments}, std::nullopt,
-              {rank, ranks, std::max(1, cores / ranks), cores}) {}
-  Setup(const Setup&) = delete;
-  Setup& operator=(const Setup&) = delete;
+  RunSpec(const Request& request, int rank, int ranks, int cores)
+      : RunSpec(request, {request.files, request.assignments}, std::nullopt,
+                {rank, ranks, std::max(1, cores / ranks), cores}) {}
+  RunSpec(const RunSpec&) = delete;
+  RunSpec& operator=(const RunSpec&) = delete;
 
   int64_t workspace_bytes(const Strategy& strategy) const;
   Deployment deployment() const;
@@ -77,7 +77,7 @@ struct Setup {
   // Finds the run's length, and with it the schedule, for a run that has come so far.
   void begin_at(const TrainingState& state);
 
-  Settings settings;
+  Config config;
   std::optional<HardwareFile> hardware_file;
   Hardware hardware;
   HardwareFile figures;  // the file's, or else those of the nearest that is built in
@@ -85,8 +85,8 @@ struct Setup {
   Data data;
   int threads = 1;
   std::chrono::duration<double> stall_timeout{};
-  std::optional<Freedom> freedom;  // with `strategy` "auto"
-  std::string explanation;         // of the choice
+  std::optional<SearchSpace> search_space;  // with `strategy` "auto"
+  std::string explanation;                  // of the choice
   std::unique_ptr<const Job> job;
   std::optional<int64_t> run_samples;  // known unless the training set was not opened
   std::optional<int64_t> steps;        // likewise

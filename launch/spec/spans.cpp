@@ -38,8 +38,8 @@ void Spans::add(int64_t row, const Tensor& logits) {
 }
 
 void Spans::write(const Path& path, Communicator& communicator) const {
-  const std::vector<std::string> by_rank = communicator.share(lines_);
-  together(communicator, [&] {
+  const std::vector<std::string> by_rank = communicator.all_gather_text(lines_);
+  fail_together(communicator, [&] {
     if (communicator.rank() != 0) return;
     std::vector<std::string> by_row(rows_.count());
     for (const std::string& text : by_rank) {

@@ -18,7 +18,7 @@ constexpr const char* optimizer_device_key = "zero_optimization.offload_optimize
 constexpr const char* parameter_device_key = "zero_optimization.offload_param.device";
 
 // `known` is what the user fixed beside the total: a micro-batch, an accumulation count, or nothing.
-[[noreturn]] void reject_indivisible(const Settings& settings, int64_t total, int64_t ranks, int64_t known,
+[[noreturn]] void reject_indivisible(const Config& config, int64_t total, int64_t ranks, int64_t known,
                                      const std::string& known_name) {
   const int64_t unit = ranks * known;
   std::vector<std::string> rank_counts;
@@ -30,165 +30,163 @@ constexpr const char* parameter_device_key = "zero_optimization.offload_param.de
   const std::string factors = known_name.empty()
                                   ? counted(ranks, "rank")
                                   : fmt::format("{} x {} {} = {}", counted(ranks, "rank"), known_name, known, unit);
-  settings.reject(total_key,
-                  fmt::format("{} does not divide it.\nUse {}a train_batch_size of {}.", factors,
-                              rank_counts.empty() ? "" : listed(rank_counts) + " ranks, or ", listed(totals)));
+  config.reject(total_key, fmt::format("{} does not divide it.\nUse {}a train_batch_size of {}.", factors,
+                                       rank_counts.empty() ? "" : listed(rank_counts) + " ranks, or ", listed(totals)));
 }
 
 // Two of the three sizes give the third.
-void read_batch(Settings& settings, int64_t ranks, int blocks, const Freedom& freedom, Strategy& strategy) {
-  const auto total = settings.find<int64_t>(total_key);
-  const auto micro = settings.find<int64_t>(micro_key);
-  const auto accumulation = settings.find<int64_t>(accumulation_key);
+void read_batch(Config& config, int64_t ranks, int blocks, const SearchSpace& search_space, Strategy& strategy) {
+  const auto total = config.find<int64_t>(total_key);
+  const auto micro = config.find<int64_t>(micro_key);
+  const auto accumulation = config.find<int64_t>(accumulation_key);
   strategy.micro_batch = micro.value_or(8);
   strategy.accumulation = accumulation.value_or(1);
   if (total && micro && accumulation) {
     if (*total != *micro * *accumulation * ranks) {
-      settings.reject(total_key,
-                      fmt::format("{} x micro-batch {} x accumulation {} = {}.\nLeave out one of {}, {} and {}.",
-                                  counted(ranks, "rank"), *micro, *accumulation, *micro * *accumulation * ranks,
-                                  total_key, micro_key, accumulation_key));
+      config.reject(total_key,
+                    fmt::format("{} x micro-batch {} x accumulation {} = {}.\nLeave out one of {}, {} and {}.",
+                                counted(ranks, "rank"), *micro, *accumulation, *micro * *accumulation * ranks,
+                                total_key, micro_key, accumulation_key));
     }
   } else if (total) {
     const int64_t known = micro.value_or(strategy.accumulation);
     if (*total % (ranks * known) != 0) {
-      reject_indivisible(settings, *total, ranks, known, micro ? "micro-batch" : (accumulation ? "accumulation" : ""));
+      reject_indivisible(config, *total, ranks, known, micro ? "micro-batch" : (accumulation ? "accumulation" : ""));
     }
     (micro ? strategy.accumulation : strategy.micro_batch) = *total / (ranks * known);
   }
-  if (freedom.micro_batch) strategy.accumulation *= std::exchange(strategy.micro_batch, 1);
-  if (strategy.accumulation > most_accumulation(blocks) && !freedom.micro_batch) {
-    settings.reject(accumulation ? accumulation_key : total_key,
-                    fmt::format("a step of this model takes at most {} micro-batches a rank. Raise {}.",
-                                most_accumulation(blocks), micro_key));
+  if (search_space.micro_batch) strategy.accumulation *= std::exchange(strategy.micro_batch, 1);
+  if (strategy.accumulation > most_accumulation(blocks) && !search_space.micro_batch) {
+    config.reject(accumulation ? accumulation_key : total_key,
+                  fmt::format("a step of this model takes at most {} micro-batches a rank. Raise {}.",
+                              most_accumulation(blocks), micro_key));
   }
-  settings.resolve(total_key, strategy.micro_batch * strategy.accumulation * ranks);
-  settings.resolve(micro_key, strategy.micro_batch);
-  settings.resolve(accumulation_key, strategy.accumulation);
+  config.resolve(total_key, strategy.micro_batch * strategy.accumulation * ranks);
+  config.resolve(micro_key, strategy.micro_batch);
+  config.resolve(accumulation_key, strategy.accumulation);
 
-  const Json wave = settings.get<Json>("accumulation_wave", 1);
+  const Json wave = config.get<Json>("accumulation_wave", 1);
   strategy.wave = wave == "all" ? strategy.accumulation : wave.get<int64_t>();
   if (strategy.wave > strategy.accumulation) {
-    settings.reject("accumulation_wave", fmt::format(R"(a step has only {} on each rank. Use at most that, or "all".)",
-                                                     fmt::format("{} micro-batch{}", strategy.accumulation,
-                                                                 strategy.accumulation == 1 ? "" : "es")));
+    config.reject("accumulation_wave", fmt::format(R"(a step has only {} on each rank. Use at most that, or "all".)",
+                                                   fmt::format("{} micro-batch{}", strategy.accumulation,
+                                                               strategy.accumulation == 1 ? "" : "es")));
   }
 }
 
-void read_precision(Settings& settings, const Hardware& hardware, Strategy& strategy) {
-  const bool old_gpu = hardware.gpu && !hardware.bf16_products;
-  if (old_gpu && settings.find<bool>("bf16.enabled").value_or(false)) {
-    settings.reject(
-        "bf16.enabled",
-        fmt::format("{} has no bf16, which needs sm_80.\nSet bf16.enabled to false and fp16.enabled to true, "
-                    "or both to \"auto\".",
-                    hardware.gpu->bf16_products() ? "another rank's GPU" : "the " + hardware.gpu->name));
+void read_precision(Config& config, const Hardware& hardware, Strategy& strategy) {
+  const bool old_gpu = hardware.gpu && !hardware.bf16_matmul;
+  if (old_gpu && config.find<bool>("bf16.enabled").value_or(false)) {
+    config.reject("bf16.enabled",
+                  fmt::format("{} has no bf16, which needs sm_80.\nSet bf16.enabled to false and fp16.enabled to true, "
+                              "or both to \"auto\".",
+                              hardware.gpu->bf16_matmul() ? "another rank's GPU" : "the " + hardware.gpu->name));
   }
-  const bool fp16 = settings.get("fp16.enabled", settings.is_auto("fp16.enabled") && old_gpu);
-  const bool bf16 = settings.get("bf16.enabled", settings.is_auto("bf16.enabled") && hardware.bf16_products && !fp16);
+  const bool fp16 = config.get("fp16.enabled", config.is_auto("fp16.enabled") && old_gpu);
+  const bool bf16 = config.get("bf16.enabled", config.is_auto("bf16.enabled") && hardware.bf16_matmul && !fp16);
   if (fp16 && bf16) {
-    settings.reject("bf16.enabled",
-                    fmt::format("{} enables fp16 too. Switch one of them off.", settings.origin("fp16.enabled")));
+    config.reject("bf16.enabled",
+                  fmt::format("{} enables fp16 too. Switch one of them off.", config.origin("fp16.enabled")));
   }
   if (fp16 || bf16) strategy.type = fp16 ? DType::fp16 : DType::bf16;
-  const bool tf32 = settings.get("tf32", false);
+  const bool tf32 = config.get("tf32", false);
   strategy.tf32 = tf32 && strategy.type == DType::fp32 && hardware.has_tf32();
-  if (tf32 && !strategy.tf32) settings.note_no_effect("tf32");
-  strategy.communication_type =
-      type_named(settings.get("communication_data_type", std::string(name_of(strategy.type))));
+  if (tf32 && !strategy.tf32) config.note_no_effect("tf32");
+  strategy.communication_type = type_named(config.get("communication_data_type", std::string(name_of(strategy.type))));
 }
 
 // Those that are given block by block.
-std::vector<std::optional<Recompute>> stated_levels(Settings& settings, int blocks) {
+std::vector<std::optional<Recompute>> stated_levels(Config& config, int blocks) {
   const auto block_number = [&](const char* key, int64_t block) {
     if (block < 0 || block >= blocks) {
-      settings.reject(key, fmt::format("there is no block {}: the model's are numbered 0 to {}.", block, blocks - 1));
+      config.reject(key, fmt::format("there is no block {}: the model's are numbered 0 to {}.", block, blocks - 1));
     }
     return block;
   };
   std::vector<std::optional<Recompute>> chosen(blocks);
   constexpr const char* layers_key = "recompute.layers";
-  const Json layers = settings.find<Json>(layers_key).value_or(Json::object());
+  const Json layers = config.find<Json>(layers_key).value_or(Json::object());
   if (layers.is_array() && std::ssize(layers) != blocks) {
-    settings.reject(layers_key, fmt::format("the model has {}, and each needs a level.", counted(blocks, "block")));
+    config.reject(layers_key, fmt::format("the model has {}, and each needs a level.", counted(blocks, "block")));
   }
   for (const auto& item : layers.items()) {
     const std::string& name = item.key();
     int64_t block = 0;
     std::from_chars(name.data(), name.data() + name.size(), block);
-    if (std::to_string(block) != name) settings.reject(layers_key, fmt::format("{} is no block number.", shown(name)));
+    if (std::to_string(block) != name) config.reject(layers_key, fmt::format("{} is no block number.", shown(name)));
     chosen[block_number(layers_key, block)] = item.value().get<Recompute>();
   }
   constexpr const char* exempt_key = "recompute.no_recompute_layers";
-  for (const int64_t block : settings.get(exempt_key, std::vector<int64_t>{})) {
+  for (const int64_t block : config.get(exempt_key, std::vector<int64_t>{})) {
     std::optional<Recompute>& level = chosen[block_number(exempt_key, block)];
     if (level.value_or(Recompute::none) != Recompute::none) {
-      settings.reject(exempt_key, fmt::format("{} gives block {} another level.", layers_key, block));
+      config.reject(exempt_key, fmt::format("{} gives block {} another level.", layers_key, block));
     }
     level = Recompute::none;
   }
   return chosen;
 }
 
-std::vector<Recompute> read_recompute(Settings& settings, int blocks) {
-  const std::vector<std::optional<Recompute>> chosen = stated_levels(settings, blocks);
+std::vector<Recompute> read_recompute(Config& config, int blocks) {
+  const std::vector<std::optional<Recompute>> chosen = stated_levels(config, blocks);
   std::vector<Recompute> levels(blocks);
   for (int block = 0; block < blocks; ++block) {
     const std::optional<Recompute> level = chosen[block];
-    levels[block] = level ? *level : settings.get("recompute.level", Recompute::activation);
+    levels[block] = level ? *level : config.get("recompute.level", Recompute::activation);
   }
   return levels;
 }
 
 }  // namespace
 
-std::optional<Freedom> read_freedom(Settings& settings, int blocks) {
+std::optional<SearchSpace> read_search_space(Config& config, int blocks) {
   const bool automatic =
-      settings.find<std::string>("strategy").value_or(settings.is_auto("strategy") ? "auto" : "") == "auto";
-  settings.resolve("strategy", "manual");  // the resolved config has every choice made
+      config.find<std::string>("strategy").value_or(config.is_auto("strategy") ? "auto" : "") == "auto";
+  config.resolve("strategy", "manual");  // the resolved config has every choice made
   if (!automatic) return std::nullopt;
-  const auto unset = [&](const char* key) { return !settings.peek<Json>(key); };
-  Freedom freedom{.stage = unset("zero_optimization.stage"),
-                  .offload_optimizer = unset(optimizer_device_key),
-                  .offload_parameters = unset(parameter_device_key),
-                  .offload_activations = unset("offload_activations"),
-                  .micro_batch = unset(micro_key) && unset(accumulation_key),
-                  .wave = unset("accumulation_wave"),
-                  .one_wave = settings.peek<Json>("accumulation_wave").value_or(Json()) == "all"};
-  for (const std::optional<Recompute>& level : stated_levels(settings, blocks))
-    freedom.recompute.push_back(!level && unset("recompute.level"));
-  return freedom;
+  const auto unset = [&](const char* key) { return !config.peek<Json>(key); };
+  SearchSpace search_space{.stage = unset("zero_optimization.stage"),
+                           .offload_optimizer = unset(optimizer_device_key),
+                           .offload_parameters = unset(parameter_device_key),
+                           .offload_activations = unset("offload_activations"),
+                           .micro_batch = unset(micro_key) && unset(accumulation_key),
+                           .wave = unset("accumulation_wave"),
+                           .one_wave = config.peek<Json>("accumulation_wave").value_or(Json()) == "all"};
+  for (const std::optional<Recompute>& level : stated_levels(config, blocks))
+    search_space.recompute.push_back(!level && unset("recompute.level"));
+  return search_space;
 }
 
-void resolve_strategy(Settings& settings, const Strategy& strategy) {
-  settings.resolve("zero_optimization.stage", strategy.stage);
-  settings.resolve(optimizer_device_key, strategy.offload_optimizer ? "cpu" : "none");
-  settings.resolve(parameter_device_key, strategy.offload_parameters ? "cpu" : "none");
-  settings.resolve("offload_activations", strategy.offload_activations);
-  settings.resolve(micro_key, strategy.micro_batch);
-  settings.resolve(accumulation_key, strategy.accumulation);
-  settings.resolve("accumulation_wave", strategy.wave);
-  settings.resolve("recompute", {{"layers", strategy.recompute},
-                                 {"no_recompute_layers", settings.resolved()["recompute"]["no_recompute_layers"]}});
+void resolve_strategy(Config& config, const Strategy& strategy) {
+  config.resolve("zero_optimization.stage", strategy.stage);
+  config.resolve(optimizer_device_key, strategy.offload_optimizer ? "cpu" : "none");
+  config.resolve(parameter_device_key, strategy.offload_parameters ? "cpu" : "none");
+  config.resolve("offload_activations", strategy.offload_activations);
+  config.resolve(micro_key, strategy.micro_batch);
+  config.resolve(accumulation_key, strategy.accumulation);
+  config.resolve("accumulation_wave", strategy.wave);
+  config.resolve("recompute", {{"layers", strategy.recompute},
+                               {"no_recompute_layers", config.resolved()["recompute"]["no_recompute_layers"]}});
 }
 
-Strategy read_strategy(Settings& settings, int ranks, int blocks, const Hardware& hardware, const Freedom& freedom) {
+Strategy read_strategy(Config& config, int ranks, int blocks, const Hardware& hardware,
+                       const SearchSpace& search_space) {
   Strategy strategy;
-  read_batch(settings, ranks, blocks, freedom, strategy);
-  read_precision(settings, hardware, strategy);
+  read_batch(config, ranks, blocks, search_space, strategy);
+  read_precision(config, hardware, strategy);
   strategy.efficient_rows = hardware.efficient_rows();
-  strategy.stage = settings.get("zero_optimization.stage", freedom.stage ? 3 : 0);
-  strategy.reproducible = settings.get("reproducible", false);
-  strategy.tensor_fusion = settings.get("tensor_fusion", true);
-  strategy.offload_optimizer = settings.get<std::string>(optimizer_device_key, "none") == "cpu";
-  strategy.offload_parameters = settings.get<std::string>(parameter_device_key, "none") == "cpu";
-  strategy.offload_activations = settings.get("offload_activations", false);
+  strategy.stage = config.get("zero_optimization.stage", search_space.stage ? 3 : 0);
+  strategy.reproducible = config.get("reproducible", false);
+  strategy.tensor_fusion = config.get("tensor_fusion", true);
+  strategy.offload_optimizer = config.get<std::string>(optimizer_device_key, "none") == "cpu";
+  strategy.offload_parameters = config.get<std::string>(parameter_device_key, "none") == "cpu";
+  strategy.offload_activations = config.get("offload_activations", false);
   if (strategy.offload_parameters && strategy.stage != 3) {
-    settings.reject(parameter_device_key, fmt::format("at stage {} the parameters stay whole on the device.\n"
-                                                      R"(Use stage 3, or set it to "none".)",
-                                                      strategy.stage));
+    config.reject(parameter_device_key, fmt::format("at stage {} the parameters stay whole on the device.\n"
+                                                    R"(Use stage 3, or set it to "none".)",
+                                                    strategy.stage));
   }
-  strategy.recompute = read_recompute(settings, blocks);
+  strategy.recompute = read_recompute(config, blocks);
   return strategy;
 }
 

@@ -12,14 +12,14 @@
 namespace shardwise {
 
 // With `strategy` "auto", what is left unset.
-std::optional<Freedom> read_freedom(Settings& settings, int blocks);
+std::optional<SearchSpace> read_search_space(Config& config, int blocks);
 
-// All but the sequence length, which may depend on the data. What `freedom` leaves to the planner is only a start.
-Strategy read_strategy(Settings& settings, int ranks, int blocks, const Hardware& hardware,
-                       const Freedom& freedom = {});
+// All but the sequence length, which may depend on the data. What `search_space` leaves to the planner is only a start.
+Strategy read_strategy(Config& config, int ranks, int blocks, const Hardware& hardware,
+                       const SearchSpace& search_space = {});
 
 // Puts the planner's choices into the resolved config.
-void resolve_strategy(Settings& settings, const Strategy& strategy);
+void resolve_strategy(Config& config, const Strategy& strategy);
 
 // The --set arguments that turn one strategy into another.
 std::vector<std::string> assignments_between(const Strategy& from, const Strategy& to, const Json& resolved);

@@ -35,14 +35,14 @@ std::string excerpt(const std::string& bytes) {
 
 }  // namespace
 
-TextTools::TextTools(Settings& settings, const ModelDescription& model, Path output_dir)
-    : settings_(settings), model_(model), output_dir_(std::move(output_dir)) {
-  const std::optional<std::string> name = settings.find<std::string>("data.tokenizer");
+TextTools::TextTools(Config& config, const ModelDescription& model, Path output_dir)
+    : config_(config), model_(model), output_dir_(std::move(output_dir)) {
+  const std::optional<std::string> name = config.find<std::string>("data.tokenizer");
   bytes_ = name == "bytes";
   if (name && !bytes_) {
     folder_ = fetch_model_folder(*name, /*with_weights=*/false);
-    if (!folder_) settings.reject("data.tokenizer", missing_model_advice(*name));
-    if (!has_tokenizer(*folder_)) settings.reject("data.tokenizer", "that folder has no tokenizer.json.");
+    if (!folder_) config.reject("data.tokenizer", missing_model_advice(*name));
+    if (!has_tokenizer(*folder_)) config.reject("data.tokenizer", "that folder has no tokenizer.json.");
   } else if (!name && model.folder && has_tokenizer(*model.folder)) {
     folder_ = model.folder;
   }
@@ -54,7 +54,7 @@ const Tokenizer& TextTools::tokenizer() {
       std::make_unique<Tokenizer>(folder_ ? Tokenizer::open(*folder_, model_.end_token) : Tokenizer(model_.end_token));
   if (!folder_) {
     bytes_ = true;
-    settings_.resolve("data.tokenizer", "bytes");
+    config_.resolve("data.tokenizer", "bytes");
   }
   return *tokenizer_;
 }
@@ -65,16 +65,16 @@ const ChatTemplate& TextTools::chat() {
   // A run that is taken up on another day keeps its date.
   const Path earlier = output_dir_ / "resolved_config.json";
   const Json kept = exists(earlier) ? read_json_object(earlier).flatten().value("/data/chat_date", Json()) : Json();
-  const std::string date = settings_.peek<std::string>("data.chat_date")
-                               .value_or(kept.is_string() ? kept.get<std::string>() : todays_date());
-  const std::string wanted = settings_.find<std::string>("data.chat_template").value_or("");
+  const std::string date =
+      config_.peek<std::string>("data.chat_date").value_or(kept.is_string() ? kept.get<std::string>() : todays_date());
+  const std::string wanted = config_.find<std::string>("data.chat_template").value_or("");
   try {
     chat_ = std::make_unique<ChatTemplate>(loaded, wanted, date);
   } catch (const InputError& error) {
-    settings_.reject("data.chat_template", error.what());
+    config_.reject("data.chat_template", error.what());
   }
-  settings_.resolve("data.chat_template", chat_->name());
-  if (chat_->uses_today()) settings_.get("data.chat_date", date);
+  config_.resolve("data.chat_template", chat_->name());
+  if (chat_->uses_today()) config_.get("data.chat_date", date);
   return *chat_;
 }
 

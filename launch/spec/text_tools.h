@@ -13,7 +13,7 @@ namespace shardwise {
 
 class TextTools {
  public:
-  TextTools(Settings& settings, const ModelDescription& model, Path output_dir);
+  TextTools(Config& config, const ModelDescription& model, Path output_dir);
 
   const Tokenizer& tokenizer();
   const ChatTemplate& chat();
@@ -25,7 +25,7 @@ class TextTools {
   std::string show_sample(const Samples& samples) const;
 
  private:
-  Settings& settings_;
+  Config& config_;
   const ModelDescription& model_;
   Path output_dir_;
   bool bytes_ = false;

@@ -24,52 +24,52 @@ using Results = std::vector<std::vector<double>>;
 struct Check {
   std::string name;
   double roundings;  // the limit, in tolerances of the type: each side may be off by one for each time it rounds
-  std::function<Results(Rig&, DType)> run;
+  std::function<Results(KernelHarness&, DType)> run;
 };
 
-Results results(Rig& rig, std::initializer_list<Tensor> tensors) {
+Results results(KernelHarness& harness, std::initializer_list<Tensor> tensors) {
   Results all;
-  for (const Tensor& tensor : tensors) all.push_back(rig.values(tensor));
+  for (const Tensor& tensor : tensors) all.push_back(harness.values(tensor));
   return all;
 }
 
-Tensor ids_below(Rig& rig, int32_t limit) {
+Tensor ids_below(KernelHarness& harness, int32_t limit) {
   std::vector<int32_t> ids(tokens);
   for (int32_t token = 0; token < tokens; ++token) ids[token] = token * token % limit;
-  return rig.raw(DType::int32, ids);
+  return harness.raw(DType::int32, ids);
 }
 
-Dropout dropout_on(Rig& rig) { return {0.2F, 3, rig.raw(DType::uint64, noise_keys(tokens))}; }
+Dropout dropout_on(KernelHarness& harness) { return {0.2F, 3, harness.raw(DType::uint64, noise_keys(tokens))}; }
 
-Results conversions(Rig& rig, DType type) {
-  const Tensor from = rig.random(DType::fp32, 3, width + 1);
-  const Tensor to = rig.empty(type, 3, width + 1);
-  const Tensor back = rig.empty(DType::fp32, 3, width + 1);
-  const Tensor copy = rig.empty(type, 3, width + 1);
-  rig.run([&](Kernels& kernels) {
+Results conversions(KernelHarness& harness, DType type) {
+  const Tensor from = harness.random(DType::fp32, 3, width + 1);
+  const Tensor to = harness.empty(type, 3, width + 1);
+  const Tensor back = harness.empty(DType::fp32, 3, width + 1);
+  const Tensor copy = harness.empty(type, 3, width + 1);
+  harness.run([&](Kernels& kernels) {
     kernels.convert(to, from);
     kernels.zero(to.column_range(5, 9));
     kernels.convert(back, to);
     kernels.copy(copy, to);
   });
-  return results(rig, {back, copy});
+  return results(harness, {back, copy});
 }
 
 // A linear layer, forward and backward.
 template <bool tf32>
-Results products(Rig& rig, DType type) {
+Results products(KernelHarness& harness, DType type) {
   constexpr int64_t outputs = 72;
-  const Tensor in = rig.random(type, tokens, width);
-  const Tensor weight = rig.random(type, width, outputs);
-  const Tensor bias = rig.random(type, 1, outputs);
-  const Tensor out_gradient = rig.random(type, tokens, outputs);
-  const Tensor out = rig.empty(type, tokens, outputs);
-  const Tensor residual = rig.random(type, tokens, outputs, 10);
-  const Tensor with_residual = rig.empty(type, tokens, outputs);
-  const Tensor in_gradient = rig.empty(type, tokens, width);
-  const Tensor weight_gradient = rig.random(DType::fp32, width, outputs);
-  const Tensor bias_gradient = rig.random(DType::fp32, 1, outputs);
-  rig.run([&](Kernels& kernels) {
+  const Tensor in = harness.random(type, tokens, width);
+  const Tensor weight = harness.random(type, width, outputs);
+  const Tensor bias = harness.random(type, 1, outputs);
+  const Tensor out_gradient = harness.random(type, tokens, outputs);
+  const Tensor out = harness.empty(type, tokens, outputs);
+  const Tensor residual = harness.random(type, tokens, outputs, 10);
+  const Tensor with_residual = harness.empty(type, tokens, outputs);
+  const Tensor in_gradient = harness.empty(type, tokens, width);
+  const Tensor weight_gradient = harness.random(DType::fp32, width, outputs);
+  const Tensor bias_gradient = harness.random(DType::fp32, 1, outputs);
+  harness.run([&](Kernels& kernels) {
     kernels.use_tf32(tf32);
     kernels.matmul(out, in, weight, {.bias = bias});
     kernels.matmul(with_residual, in, weight, {.bias = bias, .residual = residual});
@@ -78,157 +78,158 @@ Results products(Rig& rig, DType type) {
     kernels.use_tf32(false);
     kernels.add_column_sums(bias_gradient, out_gradient);
   });
-  return results(rig, {out, with_residual, in_gradient, weight_gradient, bias_gradient});
+  return results(harness, {out, with_residual, in_gradient, weight_gradient, bias_gradient});
 }
 
 // A language head's: fp32 logits, and their gradient in the model's type within the same rows. The gradient of the
 // states is small and sums over the vocabulary, which makes a GPU split the sum among its blocks.
-Results head_products(Rig& rig, DType type) {
+Results head_products(KernelHarness& harness, DType type) {
   constexpr int64_t rows = 16;
   constexpr int64_t head_width = 24;
   constexpr int64_t vocabulary = 4160;
-  const Tensor states = rig.random(type, rows, head_width);
-  const Tensor table = rig.random(type, vocabulary, head_width);
-  const Tensor logits = rig.empty(DType::fp32, rows, vocabulary);
-  const Tensor gradients = rig.random(type, rows, vocabulary * 4 / size_of(type)).column_range(0, vocabulary);
-  const Tensor table_gradient = rig.empty(DType::fp32, vocabulary, head_width);
-  const Tensor state_gradient = rig.empty(type, rows, head_width);
-  rig.run([&](Kernels& kernels) {
+  const Tensor states = harness.random(type, rows, head_width);
+  const Tensor table = harness.random(type, vocabulary, head_width);
+  const Tensor logits = harness.empty(DType::fp32, rows, vocabulary);
+  const Tensor gradients = harness.random(type, rows, vocabulary * 4 / size_of(type)).column_range(0, vocabulary);
+  const Tensor table_gradient = harness.empty(DType::fp32, vocabulary, head_width);
+  const Tensor state_gradient = harness.empty(type, rows, head_width);
+  harness.run([&](Kernels& kernels) {
     kernels.matmul(logits, states, table, {.transpose_b = true});
     kernels.matmul(table_gradient, gradients, states, {.transpose_a = true});
     kernels.matmul(state_gradient, gradients, table, {});
   });
-  return results(rig, {logits, table_gradient, state_gradient});
+  return results(harness, {logits, table_gradient, state_gradient});
 }
 
 template <int32_t entries>
-Results embeddings(Rig& rig, DType type) {
-  const Tensor table = rig.random(type, entries, width);
-  const Tensor ids = ids_below(rig, entries);
-  const Tensor out = rig.random(type, tokens, width);
-  const Tensor gradient = rig.random(DType::fp32, entries, width);
-  rig.run([&](Kernels& kernels) {
+Results embeddings(KernelHarness& harness, DType type) {
+  const Tensor table = harness.random(type, entries, width);
+  const Tensor ids = ids_below(harness, entries);
+  const Tensor out = harness.random(type, tokens, width);
+  const Tensor gradient = harness.random(DType::fp32, entries, width);
+  harness.run([&](Kernels& kernels) {
     kernels.embed_backward(gradient, ids, out);
     kernels.embed(out, table, ids, /*accumulate=*/true);
   });
-  return results(rig, {out, gradient});
+  return results(harness, {out, gradient});
 }
 
 template <bool rms>
-Results layer_norm(Rig& rig, DType type) {
-  const Tensor in = rig.random(type, tokens, width, 2, 1);
-  const Norm norm{rig.random(type, 1, width), rms ? Tensor{} : rig.random(type, 1, width)};
-  const Norm gradients{rig.random(DType::fp32, 1, width), rms ? Tensor{} : rig.random(DType::fp32, 1, width)};
-  const Tensor out = rig.empty(type, tokens, width);
-  const Tensor statistics = rig.empty(DType::fp32, tokens, 2);
-  const Tensor out_gradient = rig.random(type, tokens, width);
-  const Tensor residual = rig.random(type, tokens, width);
-  rig.run([&](Kernels& kernels) {
+Results layer_norm(KernelHarness& harness, DType type) {
+  const Tensor in = harness.random(type, tokens, width, 2, 1);
+  const Norm norm{harness.random(type, 1, width), rms ? Tensor{} : harness.random(type, 1, width)};
+  const Norm gradients{harness.random(DType::fp32, 1, width), rms ? Tensor{} : harness.random(DType::fp32, 1, width)};
+  const Tensor out = harness.empty(type, tokens, width);
+  const Tensor statistics = harness.empty(DType::fp32, tokens, 2);
+  const Tensor out_gradient = harness.random(type, tokens, width);
+  const Tensor residual = harness.random(type, tokens, width);
+  harness.run([&](Kernels& kernels) {
     kernels.layer_norm(out, statistics, in, norm, 1e-5F);
     kernels.layer_norm_backward(residual, gradients, out_gradient, in, statistics, norm.weight, residual);
   });
-  return results(rig, {out, residual, gradients.weight, gradients.bias});
+  return results(harness, {out, residual, gradients.weight, gradients.bias});
 }
 
-Results activations(Rig& rig, DType type) {
+Results activations(KernelHarness& harness, DType type) {
   Results all;
   for (const Activation activation :
        {Activation::gelu_tanh, Activation::gelu_erf, Activation::relu, Activation::silu}) {
-    const Tensor in = rig.random(type, 9, width, 2);
-    const Tensor out = rig.empty(type, 9, width);
-    const Tensor gradient = rig.random(type, 9, width);
-    const Tensor gated = rig.empty(type, 9, width / 2);
-    const Tensor gate_gradient = rig.empty(type, 9, width);
-    const Tensor rebuilt = rig.empty(type, 9, width + width / 2);
-    rig.run([&](Kernels& kernels) {
+    const Tensor in = harness.random(type, 9, width, 2);
+    const Tensor out = harness.empty(type, 9, width);
+    const Tensor gradient = harness.random(type, 9, width);
+    const Tensor gated = harness.empty(type, 9, width / 2);
+    const Tensor gate_gradient = harness.empty(type, 9, width);
+    const Tensor rebuilt = harness.empty(type, 9, width + width / 2);
+    harness.run([&](Kernels& kernels) {
       kernels.gate(gated, in, activation);
       kernels.gate_backward(gate_gradient, gradient.column_range(0, width / 2), in, activation,
                             rebuilt.column_range(width, width / 2));
       kernels.activate(out, in, activation);
       kernels.activate_backward(gradient, in, activation, rebuilt.column_range(0, width));
     });
-    all.insert(all.end(), {rig.values(out), rig.values(gradient), rig.values(gated), rig.values(gate_gradient),
-                           rig.values(rebuilt)});
+    all.insert(all.end(), {harness.values(out), harness.values(gradient), harness.values(gated),
+                           harness.values(gate_gradient), harness.values(rebuilt)});
   }
   return all;
 }
 
-Results rope(Rig& rig, DType type) {
+Results rope(KernelHarness& harness, DType type) {
   std::vector<float> frequencies(16);
   for (size_t j = 0; j < frequencies.size(); ++j) frequencies[j] = std::exp2(-static_cast<float>(j));
-  const Rope setting{ids_below(rig, 5000), frequencies};
-  const Tensor in = rig.random(type, tokens, 5 * 32);
-  const Tensor out = rig.empty(type, tokens, in.columns);
-  rig.run([&](Kernels& kernels) {
+  const Rope setting{ids_below(harness, 5000), frequencies};
+  const Tensor in = harness.random(type, tokens, 5 * 32);
+  const Tensor out = harness.empty(type, tokens, in.columns);
+  harness.run([&](Kernels& kernels) {
     kernels.rotate(out, in, setting, /*backward=*/false);
     kernels.rotate(in, in, setting, /*backward=*/true);
   });
-  return results(rig, {out, in});
+  return results(harness, {out, in});
 }
 
-Results dropout(Rig& rig, DType type) {
-  const Tensor in = rig.random(type, tokens, width);
-  const Tensor residual = rig.random(type, tokens, width);
-  const Dropout mask = dropout_on(rig);
-  rig.run([&](Kernels& kernels) { kernels.dropout_add(in, in, residual, mask); });
-  return results(rig, {in});
+Results dropout(KernelHarness& harness, DType type) {
+  const Tensor in = harness.random(type, tokens, width);
+  const Tensor residual = harness.random(type, tokens, width);
+  const Dropout mask = dropout_on(harness);
+  harness.run([&](Kernels& kernels) { kernels.dropout_add(in, in, residual, mask); });
+  return results(harness, {in});
 }
 
-Results attention(Rig& rig, DType type, int64_t size, bool causal) {
+Results attention(KernelHarness& harness, DType type, int64_t size, bool causal) {
   const Attention setting{row_offsets,
                           heads,
                           1 / std::sqrt(static_cast<float>(size)),
-                          dropout_on(rig),
+                          dropout_on(harness),
                           /*group=*/2,
                           /*window=*/causal ? 66 : 0,
                           causal};
-  const Tensor qkv = rig.random(type, tokens, (heads + 2) * size);
-  const Tensor out_gradient = rig.random(type, tokens, heads * size);
-  const Tensor out = rig.empty(type, tokens, heads * size);
-  const Tensor log_sums = rig.empty(DType::fp32, tokens, heads);
-  const Tensor qkv_gradient = rig.empty(type, tokens, qkv.columns);
-  rig.run([&](Kernels& kernels) {
+  const Tensor qkv = harness.random(type, tokens, (heads + 2) * size);
+  const Tensor out_gradient = harness.random(type, tokens, heads * size);
+  const Tensor out = harness.empty(type, tokens, heads * size);
+  const Tensor log_sums = harness.empty(DType::fp32, tokens, heads);
+  const Tensor qkv_gradient = harness.empty(type, tokens, qkv.columns);
+  harness.run([&](Kernels& kernels) {
     kernels.attend(out, log_sums, qkv, setting);
     kernels.attend_backward(qkv_gradient, out_gradient, out, log_sums, qkv, setting);
   });
-  return results(rig, {out, log_sums, qkv_gradient});
+  return results(harness, {out, log_sums, qkv_gradient});
 }
 
-Results cross_entropy(Rig& rig, DType type) {
+Results cross_entropy(KernelHarness& harness, DType type) {
   constexpr int32_t classes = 4201;
-  const Tensor logits = rig.random(DType::fp32, 3, classes, 3);
-  const Tensor targets = rig.raw(DType::int32, std::vector{classes - 1, no_target, 7});
-  const Tensor gradient = rig.empty(type, 3, classes);
-  const Tensor losses = rig.empty(DType::fp32, 3, 1);
-  rig.run([&](Kernels& kernels) {
+  const Tensor logits = harness.random(DType::fp32, 3, classes, 3);
+  const Tensor targets = harness.raw(DType::int32, std::vector{classes - 1, no_target, 7});
+  const Tensor gradient = harness.empty(type, 3, classes);
+  const Tensor losses = harness.empty(DType::fp32, 3, 1);
+  harness.run([&](Kernels& kernels) {
     kernels.cross_entropy(losses, logits.narrowed(type), logits, targets, 2);
     kernels.convert(gradient, logits.narrowed(type));
   });
-  return results(rig, {losses, gradient});
+  return results(harness, {losses, gradient});
 }
 
 // From ranks' parts of a gradient, through its norm, to new weights.
-Results update(Rig& rig, DType type) {
+Results update(KernelHarness& harness, DType type) {
   constexpr int64_t length = 4099;
-  const Tensor parts = rig.random(type, 3, length);
-  const Tensor own = rig.random(type, 1, length);
-  const AdamSlice slice{rig.random(DType::fp32, 1, length),
-                        rig.random(DType::fp32, 1, length),
-                        rig.random(DType::fp32, 1, length, 0.1F, 1),
-                        rig.random(DType::fp32, 1, length),
-                        rig.empty(type, 1, length),
+  const Tensor parts = harness.random(type, 3, length);
+  const Tensor own = harness.random(type, 1, length);
+  const AdamSlice slice{harness.random(DType::fp32, 1, length),
+                        harness.random(DType::fp32, 1, length),
+                        harness.random(DType::fp32, 1, length, 0.1F, 1),
+                        harness.random(DType::fp32, 1, length),
+                        harness.empty(type, 1, length),
                         length / 3};
-  const Tensor totals = rig.raw(DType::byte, std::vector<Totals>(1));
-  const Tensor verdict = rig.empty(DType::byte, 1, sizeof(Verdict));
-  rig.run([&](Kernels& kernels) {
+  const Tensor totals = harness.raw(DType::byte, std::vector<RankTotals>(1));
+  const Tensor result = harness.empty(DType::byte, 1, sizeof(StepResult));
+  harness.run([&](Kernels& kernels) {
     kernels.sum_parts(slice.gradient, parts, own, 1, /*accumulate=*/true);
-    kernels.add_sum(&totals.row<Totals>()->loss, slice.second_moment);
-    kernels.add_squares(&totals.row<Totals>()->squares, slice.gradient);
-    kernels.judge(verdict.row<Verdict>(), {totals.row<Totals>(), 1}, {.loss_scale = 2, .clip_norm = 30});
-    kernels.adamw(slice, {0.1, 0.9, 0.95, 1e-8, 0.1, 0.2, 0.1}, verdict.row<Verdict>());
+    kernels.add_sum(&totals.row<RankTotals>()->loss, slice.second_moment);
+    kernels.add_squares(&totals.row<RankTotals>()->squares, slice.gradient);
+    kernels.finalize_step(result.row<StepResult>(), {totals.row<RankTotals>(), 1}, {.loss_scale = 2, .clip_norm = 30});
+    kernels.adamw(slice, {0.1, 0.9, 0.95, 1e-8, 0.1, 0.2, 0.1}, result.row<StepResult>());
   });
-  Results all = results(rig, {slice.gradient, slice.master, slice.first_moment, slice.second_moment, slice.weights});
-  const Verdict judged = rig.download<Verdict>(verdict).front();
+  Results all =
+      results(harness, {slice.gradient, slice.master, slice.first_moment, slice.second_moment, slice.weights});
+  const StepResult judged = harness.download<StepResult>(result).front();
   all.insert(all.end(), {std::vector{judged.loss.value()}, std::vector{judged.norm}});
   return all;
 }
@@ -255,28 +256,30 @@ std::vector<Finding> check_kernels(Device& device, const WorkspaceSize& workspac
   KernelNeeds needs{.longest_row = tokens, .heads = heads, .tokens = tokens, .type = type, .group = 2};
   for (const int64_t size : head_sizes) {
     if (size == 0) continue;  // a model without attention
-    checks.push_back({fmt::format("attention, heads of {}", size), 8, [size](Rig& rig, DType its_type) {
-                        Results all = attention(rig, its_type, size, /*causal=*/true);
-                        std::ranges::move(attention(rig, its_type, size, /*causal=*/false), std::back_inserter(all));
+    checks.push_back({fmt::format("attention, heads of {}", size), 8, [size](KernelHarness& harness, DType its_type) {
+                        Results all = attention(harness, its_type, size, /*causal=*/true);
+                        std::ranges::move(attention(harness, its_type, size, /*causal=*/false),
+                                          std::back_inserter(all));
                         return all;
                       }});
     needs.head_size = std::max(needs.head_size, size);
   }
 
   const std::unique_ptr<Device> cpu = make_cpu_device(1);
-  Rig reference(*cpu, cpu_workspace_bytes(needs, 1));
-  Rig rig(device, workspace_size(needs));
+  KernelHarness reference(*cpu, cpu_workspace_bytes(needs, 1));
+  KernelHarness harness(device, workspace_size(needs));
   std::vector<Finding> findings;
   for (const Check& check : checks) {
     Finding finding{fmt::format("{}, {}", check.name, name_of(type)), 0, check.roundings * tolerance(type)};
     const Results expected = check.run(reference, type);
-    const Results found = check.run(rig, type);
+    const Results found = check.run(harness, type);
     for (size_t index = 0; index < found.size(); ++index) {
       finding.error = std::max(finding.error, scaled_error(found[index], expected[index]));
     }
     findings.push_back(finding);
   }
-  findings.push_back({fmt::format("memory behind the tensors, {}", name_of(type)), rig.guards_are_intact() ? 0. : 1.});
+  findings.push_back(
+      {fmt::format("memory behind the tensors, {}", name_of(type)), harness.guards_are_intact() ? 0. : 1.});
   return findings;
 }
 

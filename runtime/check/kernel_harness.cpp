@@ -25,13 +25,13 @@ double scaled_error(std::span<const double> values, std::span<const double> expe
   return difference == 0 ? 0 : difference / scale;
 }
 
-Rig::Rig(Device& device, int64_t workspace_bytes)
+KernelHarness::KernelHarness(Device& device, int64_t workspace_bytes)
     : device_(device), workspace_(device.allocate(Space::device, workspace_bytes)) {
   // A kernel that read its workspace before writing it would find NaN in a run.
   if (workspace_bytes > 0) upload(bytes_of(workspace_), nullptr);
 }
 
-void Rig::run(const std::function<void(Kernels&)>& work, Stream stream) {
+void KernelHarness::run(const std::function<void(Kernels&)>& work, Stream stream) {
   device_.launch(stream, [&](Kernels& kernels) {
     if (stream == Stream::compute) kernels.use_workspace(bytes_of(workspace_));
     work(kernels);
@@ -39,33 +39,33 @@ void Rig::run(const std::function<void(Kernels&)>& work, Stream stream) {
   device_.synchronize();
 }
 
-Tensor Rig::empty(DType type, int64_t rows, int64_t columns) {
+Tensor KernelHarness::empty(DType type, int64_t rows, int64_t columns) {
   const int64_t bytes = rows * columns * size_of(type);
   const Arena& arena = arenas_.emplace_back(device_.allocate(Space::device, bytes + guard_bytes));
   upload(bytes_of(arena), nullptr);
   return Tensor::dense(arena.memory.get(), type, rows, columns);
 }
 
-Tensor Rig::filled(DType type, int64_t rows, const std::vector<float>& values) {
+Tensor KernelHarness::filled(DType type, int64_t rows, const std::vector<float>& values) {
   std::vector<std::byte> bytes(values.size() * size_of(type));
   narrow(bytes.data(), type, values);
   return raw(type, bytes).reshaped(rows, std::ssize(values) / rows);
 }
 
-Tensor Rig::random(DType type, int64_t rows, int64_t columns, float deviation, float mean) {
+Tensor KernelHarness::random(DType type, int64_t rows, int64_t columns, float deviation, float mean) {
   std::vector<float> values(rows * columns);
   std::normal_distribution<float> normal(mean, deviation);
   for (float& value : values) value = normal(random_);
   return filled(type, rows, values);
 }
 
-std::vector<double> Rig::values(const Tensor& dense) {
+std::vector<double> KernelHarness::values(const Tensor& dense) {
   std::vector<float> wide(dense.elements());
   widen(wide, download<std::byte>(dense).data(), dense.type);
   return {wide.begin(), wide.end()};
 }
 
-bool Rig::guards_are_intact() {
+bool KernelHarness::guards_are_intact() {
   return std::ranges::all_of(arenas_, [&](const Arena& arena) {
     const Tensor guard = bytes_of(arena).column_range(arena.bytes - guard_bytes, guard_bytes);
     return std::ranges::count(download<uint8_t>(guard), nan_byte) == guard_bytes;
@@ -73,7 +73,7 @@ bool Rig::guards_are_intact() {
 }
 
 // Without elements, it writes NaN.
-void Rig::upload(const Tensor& dense, const void* elements) {
+void KernelHarness::upload(const Tensor& dense, const void* elements) {
   constexpr int64_t piece = 1 << 20;
   const Tensor bytes = Tensor::dense(dense.data, DType::byte, 1, dense.bytes());
   for (int64_t first = 0; first < bytes.columns; first += piece) {
@@ -88,14 +88,14 @@ void Rig::upload(const Tensor& dense, const void* elements) {
   }
 }
 
-void Rig::download(void* elements, const Tensor& dense) {
+void KernelHarness::download(void* elements, const Tensor& dense) {
   if (dense.bytes() == 0) return;
   const Tensor to = staging(dense);
   run([&](Kernels& kernels) { kernels.copy(to, dense); }, Stream::to_host);
   std::memcpy(elements, to.data, to.bytes());
 }
 
-Tensor Rig::staging(const Tensor& like) {
+Tensor KernelHarness::staging(const Tensor& like) {
   if (staging_.bytes < like.bytes()) staging_ = device_.allocate(Space::host, like.bytes());
   return Tensor::dense(staging_.memory.get(), like.type, like.rows, like.columns);
 }

@@ -19,9 +19,9 @@ constexpr double tolerance(DType type) {
 double scaled_error(std::span<const double> values, std::span<const double> expected);
 
 // Two rigs that get the same calls draw the same numbers.
-class Rig {
+class KernelHarness {
  public:
-  Rig(Device& device, int64_t workspace_bytes);
+  KernelHarness(Device& device, int64_t workspace_bytes);
 
   void run(const std::function<void(Kernels&)>& work, Stream stream = Stream::compute);
 

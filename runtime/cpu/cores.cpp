@@ -64,9 +64,9 @@ CoreShare share_cores(const Cores& own, const std::vector<Cores>& masks, const C
 
 CoreShare share_cores(Communicator& communicator) {
   const Cores own = cores_of_thread();
-  const std::vector<std::string> all = communicator.share(fmt::format("{}", fmt::join(own, " ")));
+  const std::vector<std::string> all = communicator.all_gather_text(fmt::format("{}", fmt::join(own, " ")));
   std::vector<Cores> masks;
-  for (const int rank : communicator.neighbours()) {
+  for (const int rank : communicator.local_ranks()) {
     std::istringstream numbers(all[rank]);
     masks.emplace_back(std::istream_iterator<int>(numbers), std::istream_iterator<int>());
   }

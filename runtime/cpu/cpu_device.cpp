@@ -80,12 +80,12 @@ class CpuDevice final : public Device {
 
 }  // namespace
 
-Processor inspect_processor() {
+CpuInfo inspect_cpu() {
   if (!__builtin_cpu_supports("avx2") || !__builtin_cpu_supports("fma") || !__builtin_cpu_supports("bmi2")) {
     throw std::runtime_error("this processor lacks AVX2, which shardwise needs.");
   }
   const InstructionSet set = instruction_set();
-  if (set.bf16_products) return {"AVX-512 with bf16", true};
+  if (set.bf16_matmul) return {"AVX-512 with bf16", true};
   return {set.avx512 ? "AVX-512" : "AVX2", false};
 }
 
@@ -96,7 +96,7 @@ std::string cpu_library_versions() {
 }
 
 std::unique_ptr<Device> make_cpu_device(int threads) {
-  inspect_processor();
+  inspect_cpu();
   return std::make_unique<CpuDevice>(threads);
 }
 

@@ -8,13 +8,13 @@
 
 namespace shardwise {
 
-struct Processor {
+struct CpuInfo {
   std::string instructions{};  // for people: "AVX-512 with bf16"
-  bool bf16_products = false;
+  bool bf16_matmul = false;
 };
 
 // Refuses a processor without AVX2.
-Processor inspect_processor();
+CpuInfo inspect_cpu();
 std::string cpu_library_versions();
 
 // `threads` serve the compute stream, and as many the host stream.

@@ -101,13 +101,13 @@ class CpuKernels final : public Kernels {
     kernel::sum_parts(workers_, sum, parts, own, own_row, accumulate);
   }
 
-  void judge(Verdict* verdict, std::span<const Totals> ranks, const Judging& judging) override {
-    reach_verdict(*verdict, ranks.data(), ranks.size(), judging);
+  void finalize_step(StepResult* result, std::span<const RankTotals> ranks, const GradientScaling& scaling) override {
+    compute_step_result(*result, ranks.data(), ranks.size(), scaling);
   }
 
-  void adamw(const AdamSlice& slice, const AdamStep& step, const Verdict* verdict) override {
+  void adamw(const AdamSlice& slice, const AdamStep& step, const StepResult* result) override {
     ++optimizer_launches_;
-    kernel::adamw(workers_, slice, step, *verdict);
+    kernel::adamw(workers_, slice, step, *result);
   }
 
  private:

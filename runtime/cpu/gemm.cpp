@@ -91,11 +91,11 @@ InstructionSet instruction_set() {
   const auto has = [effective = static_cast<unsigned>(dnnl::get_effective_cpu_isa())](dnnl::cpu_isa wanted) {
     return (effective & static_cast<unsigned>(wanted)) == static_cast<unsigned>(wanted);
   };
-  return {.avx512 = has(dnnl::cpu_isa::avx512_core), .bf16_products = has(dnnl::cpu_isa::avx512_core_bf16)};
+  return {.avx512 = has(dnnl::cpu_isa::avx512_core), .bf16_matmul = has(dnnl::cpu_isa::avx512_core_bf16)};
 }
 
 bool Gemm::takes(DType type) {
-  static const bool has_bf16 = instruction_set().bf16_products;
+  static const bool has_bf16 = instruction_set().bf16_matmul;
   return type == DType::bf16 && has_bf16;
 }
 

@@ -12,7 +12,7 @@ namespace shardwise {
 // What oneDNN will use. ONEDNN_MAX_CPU_ISA lowers it, for our own kernels too.
 struct InstructionSet {
   bool avx512 = false;
-  bool bf16_products = false;
+  bool bf16_matmul = false;
 };
 InstructionSet instruction_set();
 

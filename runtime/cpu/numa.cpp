@@ -54,7 +54,7 @@ std::string bind_near_gpu(const std::string& pci_address, int threads, Communica
                hwloc_set_cpubind(topology.get(), near.bits.get(), HWLOC_CPUBIND_PROCESS) == 0;
 
   // A rank's share of the cores depends on where all its neighbours are bound.
-  const bool too_few = largest_over_ranks(communicator, share_cores(communicator).threads < threads ? 1 : 0) > 0;
+  const bool too_few = all_reduce_max(communicator, share_cores(communicator).threads < threads ? 1 : 0) > 0;
   if (bound && too_few) bound = hwloc_set_cpubind(topology.get(), before.bits.get(), HWLOC_CPUBIND_PROCESS) != 0;
 
   if (home == nullptr) return "";

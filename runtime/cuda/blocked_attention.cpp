@@ -82,19 +82,19 @@ class Heads {
   }
 
   void against_keys(const Tensor& buffer, const Tensor& by_query, const ScoreBlock& block, Section section) const {
-    call_.products.multiply(call_.queue, first_square(buffer, block), queries(by_query, block), keys(block, section),
-                            {.transpose_b = true},
-                            {count_, block.queries * blocks_.stride, attention_.group * size_, size_});
+    call_.matmul.multiply(call_.queue, first_square(buffer, block), queries(by_query, block), keys(block, section),
+                          {.transpose_b = true},
+                          {count_, block.queries * blocks_.stride, attention_.group * size_, size_});
   }
   void mix_keys(const Tensor& by_query, const Tensor& buffer, const ScoreBlock& block, Section section) const {
-    call_.products.multiply(call_.queue, queries(by_query, block), first_square(buffer, block), keys(block, section),
-                            {}, {count_, attention_.group * size_, block.queries * blocks_.stride, size_});
+    call_.matmul.multiply(call_.queue, queries(by_query, block), first_square(buffer, block), keys(block, section), {},
+                          {count_, attention_.group * size_, block.queries * blocks_.stride, size_});
   }
   void add_to_keys(const Tensor& sums, const Tensor& buffer, const Tensor& by_query, const ScoreBlock& block) const {
-    call_.products.multiply(call_.queue, sums.row_range(block.first_key, block.keys()).column_range(0, size_),
-                            first_square(buffer, block), queries(by_query, block),
-                            {.transpose_a = true, .accumulate = true},
-                            {count_, size_, block.queries * blocks_.stride, attention_.group * size_});
+    call_.matmul.multiply(call_.queue, sums.row_range(block.first_key, block.keys()).column_range(0, size_),
+                          first_square(buffer, block), queries(by_query, block),
+                          {.transpose_a = true, .accumulate = true},
+                          {count_, size_, block.queries * blocks_.stride, attention_.group * size_});
   }
 
   const BlockedAttention& call_;

@@ -13,7 +13,7 @@ struct BlockedAttention {
                 const Tensor& row_terms) const;
 
   const Queue& queue;
-  Products& products;
+  CublasMatmul& matmul;
   Carver memory;
   const Tensor& qkv;
   const Attention& attention;

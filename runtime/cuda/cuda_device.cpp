@@ -95,8 +95,8 @@ class CudaDevice final : public GpuDevice {
     return static_cast<int64_t>(free);
   }
 
-  std::unique_ptr<Communicator> connect(Communicator& ranks, std::chrono::duration<double> patience) override {
-    return make_nccl_communicator(ranks, {gpu_, handle(Stream::comm), patience});
+  std::unique_ptr<Communicator> connect(Communicator& ranks, std::chrono::duration<double> timeout) override {
+    return make_nccl_communicator(ranks, {gpu_, handle(Stream::comm), timeout});
   }
 
  private:

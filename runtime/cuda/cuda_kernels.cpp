@@ -35,7 +35,7 @@ class CudaKernels final : public Kernels {
     queue_.scratch = attention_memory_.take(DType::byte, 1, scratch_bytes);
   }
 
-  void use_tf32(bool allowed) override { products_.use_tf32(allowed); }
+  void use_tf32(bool allowed) override { matmul_.use_tf32(allowed); }
 
   void copy(const Tensor& to, const Tensor& from) override {
     expect(to.bytes() == from.bytes(), "a copy's two sides differ in size");
@@ -48,7 +48,7 @@ class CudaKernels final : public Kernels {
   void convert(const Tensor& to, const Tensor& from) override { cuda::convert(queue_, to, from); }
 
   void matmul(const Tensor& out, const Tensor& a, const Tensor& b, const Product& product) override {
-    products_.multiply(queue_, out, a, b, product);
+    matmul_.multiply(queue_, out, a, b, product);
   }
   void add_column_sums(const Tensor& sums, const Tensor& matrix) override {
     cuda::add_column_sums(queue_, sums, matrix);
@@ -98,7 +98,7 @@ class CudaKernels final : public Kernels {
 
   void attend(const Tensor& out, const Tensor& log_sums, const Tensor& qkv, const Attention& attention) override {
     if (flash_takes(attention, {qkv, out})) return flash_forward(queue_, out, log_sums, qkv, attention);
-    BlockedAttention{queue_, products_, attention_memory_, qkv, attention}.forward(out, log_sums);
+    BlockedAttention{queue_, matmul_, attention_memory_, qkv, attention}.forward(out, log_sums);
   }
   void attend_backward(const Tensor& qkv_gradient, const Tensor& out_gradient, const Tensor& out,
                        const Tensor& log_sums, const Tensor& qkv, const Attention& attention) override {
@@ -109,8 +109,7 @@ class CudaKernels final : public Kernels {
     }
     const Tensor row_terms = memory.take(DType::fp32, log_sums.rows, log_sums.columns);
     find_row_terms(queue_, row_terms, out_gradient, out);
-    BlockedAttention{queue_, products_, memory, qkv, attention}.backward(qkv_gradient, out_gradient, log_sums,
-                                                                         row_terms);
+    BlockedAttention{queue_, matmul_, memory, qkv, attention}.backward(qkv_gradient, out_gradient, log_sums, row_terms);
   }
 
   void cross_entropy(const Tensor& losses, const Tensor& gradient, const Tensor& logits, const Tensor& targets,
@@ -126,12 +125,12 @@ class CudaKernels final : public Kernels {
     cuda::sum_parts(queue_, sum, parts, own, own_row, accumulate);
   }
 
-  void judge(Verdict* verdict, std::span<const Totals> ranks, const Judging& judging) override {
-    cuda::judge(queue_, verdict, ranks, judging);
+  void finalize_step(StepResult* result, std::span<const RankTotals> ranks, const GradientScaling& scaling) override {
+    cuda::finalize_step(queue_, result, ranks, scaling);
   }
-  void adamw(const AdamSlice& slice, const AdamStep& step, const Verdict* verdict) override {
+  void adamw(const AdamSlice& slice, const AdamStep& step, const StepResult* result) override {
     ++optimizer_launches_;
-    cuda::adamw(queue_, slice, step, verdict);
+    cuda::adamw(queue_, slice, step, result);
   }
 
  private:
@@ -149,7 +148,7 @@ class CudaKernels final : public Kernels {
   Queue queue_;
   cudaMemcpyKind copies_;
   Carver attention_memory_;
-  Products products_;
+  CublasMatmul matmul_;
   int64_t& optimizer_launches_;
 };
 

@@ -50,9 +50,9 @@ uint32_t alignment_of(const Tensor& tensor, int64_t batch_stride = 0) {
 
 }  // namespace
 
-void Products::multiply(const Queue& queue, const Tensor& out, const Tensor& a, const Tensor& b, const Product& product,
-                        const Batches& batches) {
-  check_product(out, a, b, product);
+void CublasMatmul::multiply(const Queue& queue, const Tensor& out, const Tensor& a, const Tensor& b,
+                            const Product& product, const Batches& batches) {
+  check_matmul(out, a, b, product);
   expect(queue.scratch.bytes() == scratch_bytes, "a kernel needs a workspace, and was given none");
   if (out.elements() == 0) return;
 
@@ -69,8 +69,8 @@ void Products::multiply(const Queue& queue, const Tensor& out, const Tensor& a, 
                                        name_of(out.type)));
 }
 
-bool Products::attempt(const Queue& queue, const Tensor& out, const Tensor& a, const Tensor& b, const Product& product,
-                       const Batches& batches) {
+bool CublasMatmul::attempt(const Queue& queue, const Tensor& out, const Tensor& a, const Tensor& b,
+                           const Product& product, const Batches& batches) {
   const auto operand = [&](const Tensor& tensor, int64_t batch_stride) {
     if (batches.count == 1) batch_stride = 0;
     return Operand{tensor.type,   tensor.rows,  tensor.columns,
@@ -107,7 +107,7 @@ bool Products::attempt(const Queue& queue, const Tensor& out, const Tensor& a, c
   return false;
 }
 
-Products::Recipe Products::choose(const Shape& shape, const void* bias) {
+CublasMatmul::Recipe CublasMatmul::choose(const Shape& shape, const void* bias) {
   if (!handle_) {
     cublasLtHandle_t handle = nullptr;
     check(cublasLtCreate(&handle), "starting up");

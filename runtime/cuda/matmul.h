@@ -22,7 +22,7 @@ struct Batches {
   int64_t b = 0;
 };
 
-class Products {
+class CublasMatmul {
  public:
   void use_tf32(bool allowed) { tf32_ = allowed; }
   void multiply(const Queue& queue, const Tensor& out, const Tensor& a, const Tensor& b, const Product& product,

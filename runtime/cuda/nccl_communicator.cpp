@@ -23,10 +23,10 @@ void check_nccl(ncclResult_t result, const char* doing) {
 
 ncclUniqueId shared_id(Communicator& ranks) {
   ncclUniqueId id{};
-  together(ranks, [&] {
+  fail_together(ranks, [&] {
     if (ranks.rank() == 0) check_nccl(ncclGetUniqueId(&id), "starting up");
   });
-  std::ranges::copy(ranks.share(std::string(id.internal, sizeof(id.internal))).front(), id.internal);
+  std::ranges::copy(ranks.all_gather_text(std::string(id.internal, sizeof(id.internal))).front(), id.internal);
   return id;
 }
 
@@ -37,11 +37,11 @@ class NcclCommunicator final : public Communicator {
       : ranks_(ranks),
         connection_(connection),
         deadline_(
-            ranks.rank(), connection.patience,
+            ranks.rank(), connection.timeout,
             fmt::format("NCCL has not connected the ranks in {:g} s (stall_timeout). It may have picked the wrong "
                         "network interface.\nName the right one in NCCL_SOCKET_IFNAME. NCCL_DEBUG=INFO shows what "
                         "NCCL tries.",
-                        connection.patience.count())) {
+                        connection.timeout.count())) {
     check_nccl(ncclCommInitRank(&nccl_, ranks.ranks(), shared_id(ranks), ranks.rank()), "joining the ranks");
     watchdog_ = std::jthread([this](const std::stop_token& stop) { watch(stop); });
   }
@@ -56,8 +56,8 @@ class NcclCommunicator final : public Communicator {
 
   int rank() const override { return ranks_.rank(); }
   int ranks() const override { return ranks_.ranks(); }
-  std::vector<int> neighbours() const override { return ranks_.neighbours(); }
-  std::vector<std::string> share(const std::string& text) override { return ranks_.share(text); }
+  std::vector<int> local_ranks() const override { return ranks_.local_ranks(); }
+  std::vector<std::string> all_gather_text(const std::string& text) override { return ranks_.all_gather_text(text); }
   [[noreturn]] void abort(int status) override {
     ranks_.abort(status);
     std::_Exit(status);
@@ -93,7 +93,7 @@ class NcclCommunicator final : public Communicator {
     check(cudaStreamSynchronize(connection_.stream), "the first collectives");
     deadline_.set_message(
         fmt::format("a collective has not finished in {:g} s (stall_timeout), so another rank or a link has stalled.",
-                    connection_.patience.count()));
+                    connection_.timeout.count()));
   }
 
  private:

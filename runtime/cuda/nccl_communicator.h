@@ -13,7 +13,7 @@ namespace shardwise::cuda {
 struct Connection {
   int gpu;
   cudaStream_t stream;
-  std::chrono::duration<double> patience;
+  std::chrono::duration<double> timeout;
 };
 
 // Every rank calls it. When it returns, NCCL has taken the memory that it takes at first use.

@@ -13,7 +13,7 @@ namespace {
 using Canonical = std::optional<Json>;
 
 template <class Test>
-KeyRule rule(std::string demand, Json schema, const Test& test) {
+ValueRule rule(std::string demand, Json schema, const Test& test) {
   return {[test](const Json& value) { return test(value) ? Canonical(value) : std::nullopt; }, std::move(demand),
           std::move(schema)};
 }
@@ -28,7 +28,7 @@ Json numbers(const char* bound, double least, double below) {
 }
 
 // Applies a rule to each member of a list or an object.
-Canonical each(Json values, const KeyRule& member) {
+Canonical each(Json values, const ValueRule& member) {
   for (Json& value : values) {
     const Canonical accepted = member.canonical(value);
     if (!accepted) return std::nullopt;
@@ -39,15 +39,15 @@ Canonical each(Json values, const KeyRule& member) {
 
 }  // namespace
 
-KeyRule anything() {
+ValueRule anything() {
   return rule("", true, [](const Json& /*value*/) { return true; });
 }
 
-KeyRule flag() {
+ValueRule flag() {
   return rule("it must be true or false.", of_type("boolean"), [](const Json& value) { return value.is_boolean(); });
 }
 
-KeyRule whole(int64_t least, int64_t most) {
+ValueRule whole(int64_t least, int64_t most) {
   return {[=](const Json& value) {
             const std::optional<int64_t> number = as_integer(value);
             return number && *number >= least && *number <= most ? Canonical(*number) : std::nullopt;
@@ -56,32 +56,32 @@ KeyRule whole(int64_t least, int64_t most) {
           {{"type", "integer"}, {"minimum", least}, {"maximum", most}}};
 }
 
-KeyRule at_least(double least, double below) {
+ValueRule at_least(double least, double below) {
   return rule(fmt::format("it must be a number from {}{}.", least,
                           below < unbounded ? fmt::format(" to below {}", below) : " up"),
               numbers("minimum", least, below),
               [=](const Json& value) { return value.is_number() && value >= least && value < below; });
 }
 
-KeyRule positive(double below) {
+ValueRule positive(double below) {
   return rule(
       fmt::format("it must be a number above 0{}.", below < unbounded ? fmt::format(" and below {}", below) : ""),
       numbers("exclusiveMinimum", 0, below),
       [=](const Json& value) { return value.is_number() && value > 0 && value < below; });
 }
 
-KeyRule any_text() {
+ValueRule any_text() {
   return rule("it must be text.", of_type("string"), [](const Json& value) {
     return value.is_string() && value.get<std::string>().find('\0') == std::string::npos;
   });
 }
 
-KeyRule text(std::string demand) {
+ValueRule text(std::string demand) {
   return rule(std::move(demand), {{"type", "string"}, {"minLength", 1}},
               [](const Json& value) { return any_text().canonical(value) && !value.get<std::string>().empty(); });
 }
 
-KeyRule memory_size() {
+ValueRule memory_size() {
   return {[](const Json& value) -> Canonical {
             if (!value.is_string()) return whole(1, int64_t{1} << 60).canonical(value);
             const std::map<std::string, double> units{{"", 1},         {"b", 1},       {"kb", 1e3},     {"mb", 1e6},
@@ -100,7 +100,7 @@ KeyRule memory_size() {
                  {{"type", "string"}, {"pattern", R"(^\s*[0-9.eE+]+\s*([kKmMgGtT][iI]?[bB]|[bB])?\s*$)"}})};
 }
 
-KeyRule choice(const std::vector<std::string>& choices, std::map<std::string, std::string> synonyms) {
+ValueRule choice(const std::vector<std::string>& choices, std::map<std::string, std::string> synonyms) {
   for (const std::string& name : choices) synonyms[lowercase(name)] = name;
   std::string spellings;
   for (const auto& [spelling, name] : synonyms) {
@@ -116,8 +116,8 @@ KeyRule choice(const std::vector<std::string>& choices, std::map<std::string, st
           any_of({{"enum", choices}}, {{"type", "string"}, {"pattern", "^(" + spellings + ")$"}})};
 }
 
-KeyRule numbered(const std::vector<std::string>& names, std::string demand) {
-  const KeyRule number = whole(0, std::ssize(names) - 1);
+ValueRule numbered(const std::vector<std::string>& names, std::string demand) {
+  const ValueRule number = whole(0, std::ssize(names) - 1);
   return {[=](const Json& value) {
             const auto name = value.is_string() ? std::ranges::find(names, value.get<std::string>()) : names.end();
             return name != names.end() ? Canonical(name - names.begin()) : number.canonical(value);
@@ -125,11 +125,11 @@ KeyRule numbered(const std::vector<std::string>& names, std::string demand) {
           std::move(demand), any_of(number.schema, {{"enum", names}})};
 }
 
-KeyRule exactly(const Json& value, std::string demand) {
+ValueRule exactly(const Json& value, std::string demand) {
   return rule(std::move(demand), {{"const", value}}, [value](const Json& given) { return given == value; });
 }
 
-KeyRule unsupported() {
+ValueRule unsupported() {
   const Json off = Json::parse(R"([{"const": false}, {"const": {}},
       {"type": "object", "required": ["enabled"], "properties": {"enabled": {"const": false}}}])");
   return rule("shardwise does not have this feature. Remove the key.", {{"anyOf", off}}, [](const Json& value) {
@@ -137,7 +137,7 @@ KeyRule unsupported() {
   });
 }
 
-KeyRule either(const KeyRule& one, const KeyRule& other, std::string demand) {
+ValueRule either(const ValueRule& one, const ValueRule& other, std::string demand) {
   return {[=](const Json& value) {
             const Canonical first = one.canonical(value);
             return first ? first : other.canonical(value);
@@ -145,7 +145,7 @@ KeyRule either(const KeyRule& one, const KeyRule& other, std::string demand) {
           std::move(demand), any_of(one.schema, other.schema)};
 }
 
-KeyRule list_of(const KeyRule& member, size_t fewest, size_t most, std::string demand) {
+ValueRule list_of(const ValueRule& member, size_t fewest, size_t most, std::string demand) {
   Json schema = {{"type", "array"}, {"items", member.schema}, {"minItems", fewest}};
   if (most < SIZE_MAX) schema["maxItems"] = most;
   return {[=](const Json& value) {
@@ -155,7 +155,7 @@ KeyRule list_of(const KeyRule& member, size_t fewest, size_t most, std::string d
           std::move(demand), schema};
 }
 
-KeyRule object_of(const KeyRule& member) {
+ValueRule object_of(const ValueRule& member) {
   return {[=](const Json& value) { return value.is_object() ? each(value, member) : std::nullopt; },
           "",
           {{"type", "object"}, {"additionalProperties", member.schema}}};

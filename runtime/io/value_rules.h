@@ -13,7 +13,7 @@
 
 namespace shardwise {
 
-struct KeyRule {
+struct ValueRule {
   // The value in its one canonical form, or none if the key does not take it.
   std::function<std::optional<Json>(const Json&)> canonical{};
   // Completes "KEY is VALUE, but ...".
@@ -25,26 +25,26 @@ namespace rules {
 
 constexpr double unbounded = std::numeric_limits<double>::infinity();
 
-KeyRule anything();
-KeyRule flag();
-KeyRule whole(int64_t least, int64_t most);
-KeyRule at_least(double least, double below = unbounded);
-KeyRule positive(double below = unbounded);
-KeyRule any_text();
+ValueRule anything();
+ValueRule flag();
+ValueRule whole(int64_t least, int64_t most);
+ValueRule at_least(double least, double below = unbounded);
+ValueRule positive(double below = unbounded);
+ValueRule any_text();
 // Not empty.
-KeyRule text(std::string demand);
-KeyRule memory_size();
+ValueRule text(std::string demand);
+ValueRule memory_size();
 // In any case. `synonyms` maps further spellings, in lower case, to choices.
-KeyRule choice(const std::vector<std::string>& choices, std::map<std::string, std::string> synonyms = {});
+ValueRule choice(const std::vector<std::string>& choices, std::map<std::string, std::string> synonyms = {});
 // A number from 0, or the name in that place.
-KeyRule numbered(const std::vector<std::string>& names, std::string demand);
-KeyRule exactly(const Json& value, std::string demand = "");
+ValueRule numbered(const std::vector<std::string>& names, std::string demand);
+ValueRule exactly(const Json& value, std::string demand = "");
 // Passes only when switched off.
-KeyRule unsupported();
+ValueRule unsupported();
 
-KeyRule either(const KeyRule& one, const KeyRule& other, std::string demand);
-KeyRule list_of(const KeyRule& member, size_t fewest, size_t most, std::string demand = "");
-KeyRule object_of(const KeyRule& member);
+ValueRule either(const ValueRule& one, const ValueRule& other, std::string demand);
+ValueRule list_of(const ValueRule& member, size_t fewest, size_t most, std::string demand = "");
+ValueRule object_of(const ValueRule& member);
 
 }  // namespace rules
 }  // namespace shardwise

@@ -19,8 +19,8 @@ using namespace std::chrono_literals;
 
 // MPI's own waits spin, and would take half of a core that computes. This one sleeps while nothing moves.
 // Data moves only inside MPI calls, so a call that took long has made progress and is repeated at once.
-// False if the requests are not done within `patience`.
-bool wait_politely(std::vector<MPI_Request>& requests, std::chrono::duration<double> patience) {
+// False if the requests are not done within `timeout`.
+bool wait_politely(std::vector<MPI_Request>& requests, std::chrono::duration<double> timeout) {
   const auto began = std::chrono::steady_clock::now();
   constexpr auto sign_of_progress = 4us;
   constexpr auto longest_nap = 400us;
@@ -31,7 +31,7 @@ bool wait_politely(std::vector<MPI_Request>& requests, std::chrono::duration<dou
     int done = 0;
     MPI_Testall(static_cast<int>(requests.size()), requests.data(), &done, MPI_STATUSES_IGNORE);
     if (done != 0) return true;
-    if (start - began > patience) return false;
+    if (start - began > timeout) return false;
     const bool after_nap = idle_polls > eager_polls;  // a call with cold caches is slow without moving anything
     if (std::chrono::steady_clock::now() - start > sign_of_progress * (after_nap ? 8 : 1)) {
       idle_polls = 0;
@@ -57,8 +57,8 @@ class MpiCommunicator final : public Communicator {
     MPI_Comm_split_type(MPI_COMM_WORLD, MPI_COMM_TYPE_SHARED, rank_, MPI_INFO_NULL, &host);
     int count = 0;
     MPI_Comm_size(host, &count);
-    neighbours_.resize(count);
-    MPI_Allgather(&rank_, 1, MPI_INT, neighbours_.data(), 1, MPI_INT, host);
+    local_ranks_.resize(count);
+    MPI_Allgather(&rank_, 1, MPI_INT, local_ranks_.data(), 1, MPI_INT, host);
     MPI_Comm_free(&host);
   }
   MpiCommunicator(const MpiCommunicator&) = delete;
@@ -67,7 +67,7 @@ class MpiCommunicator final : public Communicator {
 
   int rank() const override { return rank_; }
   int ranks() const override { return ranks_; }
-  std::vector<int> neighbours() const override { return neighbours_; }
+  std::vector<int> local_ranks() const override { return local_ranks_; }
 
   void all_gather(const Tensor& whole, const Tensor& part) override {
     const Tensor parts = whole.reshaped(ranks_, part.elements());
@@ -82,7 +82,7 @@ class MpiCommunicator final : public Communicator {
     count_collective((ranks_ - 1) * bytes);
   }
 
-  std::vector<std::string> share(const std::string& text) override {
+  std::vector<std::string> all_gather_text(const std::string& text) override {
     // Members, since a request that has timed out still points to them.
     if (!stall_.empty()) throw std::runtime_error(stall_);
     lengths_.assign(ranks_, text.size());
@@ -96,7 +96,7 @@ class MpiCommunicator final : public Communicator {
     return texts_;
   }
 
-  void set_patience(std::chrono::duration<double> patience) override { patience_ = patience; }
+  void set_timeout(std::chrono::duration<double> timeout) override { timeout_ = timeout; }
 
   [[noreturn]] void abort(int status) override {
     MPI_Abort(MPI_COMM_WORLD, status);
@@ -122,7 +122,7 @@ class MpiCommunicator final : public Communicator {
         peers_.push_back(to);
       }
     }
-    if (!wait_politely(requests_, patience_)) give_up();
+    if (!wait_politely(requests_, timeout_)) give_up();
   }
 
   [[noreturn]] void give_up() {
@@ -135,18 +135,18 @@ class MpiCommunicator final : public Communicator {
     }
     stall_ =
         fmt::format("no answer from {} in {:g} s (stall_timeout). The same command resumes from the newest checkpoint.",
-                    silent.empty() ? "another rank" : listed(silent), patience_.count());
+                    silent.empty() ? "another rank" : listed(silent), timeout_.count());
     throw std::runtime_error(stall_);
   }
 
   int rank_ = 0;
   int ranks_ = 1;
-  std::vector<int> neighbours_;
+  std::vector<int> local_ranks_;
   std::vector<MPI_Request> requests_;
   std::vector<int> peers_;  // by request
   std::vector<size_t> lengths_;
   std::vector<std::string> texts_;
-  std::chrono::duration<double> patience_ = std::chrono::duration<double>::max();
+  std::chrono::duration<double> timeout_ = std::chrono::duration<double>::max();
   std::string stall_;
 };
 
@@ -167,7 +167,7 @@ std::unique_ptr<Communicator> join_ranks() {
   const bool launched =
       !(environment("OMPI_COMM_WORLD_SIZE") + environment("PMIX_RANK") + environment("PMI_RANK")).empty();
   std::unique_ptr<Communicator> communicator =
-      launched ? std::make_unique<MpiCommunicator>() : make_lone_communicator();
+      launched ? std::make_unique<MpiCommunicator>() : make_single_rank_communicator();
   const std::string variable = task_count_variable();
   if (communicator->ranks() == 1 && !variable.empty()) {
     refuse(

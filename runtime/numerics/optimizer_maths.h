@@ -10,22 +10,23 @@
 namespace shardwise {
 
 // constexpr so that GPU kernels may call it.
-constexpr void reach_verdict(Verdict& verdict, const Totals* ranks, size_t count, const Judging& judging) {
-  const auto digit = [=](ExactSum Totals::* sum, int place) {
+constexpr void compute_step_result(StepResult& result, const RankTotals* ranks, size_t count,
+                                   const GradientScaling& scaling) {
+  const auto digit = [=](ExactSum RankTotals::* sum, int place) {
     int64_t all = 0;
     for (size_t rank = 0; rank < count; ++rank) all += (ranks[rank].*sum).digits[place];
     return all;
   };
-  for (int place = 0; place <= ExactSum::nans; ++place) verdict.loss.digits[place] = digit(&Totals::loss, place);
+  for (int place = 0; place <= ExactSum::nans; ++place) result.loss.digits[place] = digit(&RankTotals::loss, place);
   const double norm =
-      std::sqrt(ExactSum::value_of([&](int place) { return digit(&Totals::squares, place); })) / judging.loss_scale;
-  const double ratio = judging.clip_norm > 0 ? (norm + 1e-6) / judging.clip_norm : 1;
-  verdict.norm = norm;
-  verdict.gradient_factor = static_cast<float>(1 / (judging.loss_scale * (ratio > 1 ? ratio : 1)));
-  verdict.skip = norm < INFINITY && judging.has_targets ? 0 : 1;
+      std::sqrt(ExactSum::value_of([&](int place) { return digit(&RankTotals::squares, place); })) / scaling.loss_scale;
+  const double ratio = scaling.clip_norm > 0 ? (norm + 1e-6) / scaling.clip_norm : 1;
+  result.norm = norm;
+  result.gradient_factor = static_cast<float>(1 / (scaling.loss_scale * (ratio > 1 ? ratio : 1)));
+  result.skip = norm < INFINITY && scaling.has_targets ? 0 : 1;
   uint8_t request = 0;
   for (size_t rank = 0; rank < count; ++rank) request = std::max(request, ranks[rank].request);
-  verdict.request = request;
+  result.request = request;
 }
 
 struct AdamFactors {

@@ -93,7 +93,7 @@ std::vector<Span> Executor::timeline() {
 const std::byte* Executor::result() {
   expect(current_ != nullptr && current_->plan.result_op >= 0, "no program with a result has run");
   const Region& region = current_->plan.ops[current_->plan.result_op].writes.at(0);
-  expect(region.space == Space::host && current_->plan.buffers[region.buffer].lasting,
+  expect(region.space == Space::host && current_->plan.buffers[region.buffer].persistent,
          "a result must lie in a lasting buffer on the host");
   device_.synchronize(current_->plan.result_op);
   return arena(Space::host).memory.get() + current_->placement.address(region);

@@ -142,7 +142,7 @@ SpaceUse place_space(const Plan& plan, Space space, std::vector<int64_t>& offset
   for (int index = 0; index < std::ssize(plan.buffers); ++index) {
     const Buffer& buffer = plan.buffers[index];
     if (buffer.space != space) continue;
-    if (buffer.lasting) {
+    if (buffer.persistent) {
       offsets[index] = use.arena_bytes;
       use.arena_bytes += padded_bytes(buffer);
       use.peaks[index_of(buffer.purpose)] += padded_bytes(buffer);

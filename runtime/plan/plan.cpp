@@ -19,15 +19,15 @@ Region Plan::buffer(Space space, Purpose purpose, DType type, int64_t count) {
   return {static_cast<int>(buffers.size()) - 1, space, type, 0, count};
 }
 
-Region Plan::lasting_buffer(Space space, Purpose purpose, DType type, int64_t count) {
+Region Plan::persistent_buffer(Space space, Purpose purpose, DType type, int64_t count) {
   const Region region = buffer(space, purpose, type, count);
-  buffers.back().lasting = true;
+  buffers.back().persistent = true;
   return region;
 }
 
 Region Plan::reuse(const Region& region, DType type, int64_t count) {
   Buffer& reused = buffers.at(region.buffer);
-  expect(!reused.lasting, "a lasting buffer cannot grow");
+  expect(!reused.persistent, "a lasting buffer cannot grow");
   reused.bytes = std::max(reused.bytes, count * size_of(type));
   return {region.buffer, region.space, type, 0, count};
 }
@@ -39,7 +39,7 @@ void Plan::add(Op op) {
     for (const Region& region : *regions) {
       Buffer& used = buffers.at(region.buffer);
       expect(region.offset >= 0 && region.offset + region.bytes() <= used.bytes, "an op reaches outside a buffer");
-      expect(regions == &op.writes || used.lasting || used.first_op >= 0, "an op reads a buffer that none wrote");
+      expect(regions == &op.writes || used.persistent || used.first_op >= 0, "an op reads a buffer that none wrote");
       if (used.first_op < 0) used.first_op = index;
       used.last_op = index;
     }

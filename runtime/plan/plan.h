@@ -22,8 +22,8 @@ struct Buffer {
   Space space = Space::device;
   Purpose purpose = Purpose::workspace;
   int64_t bytes = 0;
-  bool lasting = false;  // keeps its contents between runs and between plans
-  int first_op = -1;     // the others live from first_op to last_op
+  bool persistent = false;  // keeps its contents between runs and between plans
+  int first_op = -1;        // the others live from first_op to last_op
   int last_op = -1;
 };
 
@@ -92,7 +92,7 @@ struct Plan {
 
   Region buffer(Space space, Purpose purpose, DType type, int64_t count);
   // Plans that share lasting buffers declare them first and in the same order, which gives them the same offsets.
-  Region lasting_buffer(Space space, Purpose purpose, DType type, int64_t count);
+  Region persistent_buffer(Space space, Purpose purpose, DType type, int64_t count);
   // The start of a buffer as `count` elements of `type`. The buffer grows to hold them.
   Region reuse(const Region& region, DType type, int64_t count);
 

@@ -69,7 +69,7 @@ class Runs {
     std::vector<std::vector<int>> deaths(count_);
     for (int index = 0; index < std::ssize(plan_.buffers); ++index) {
       const Buffer& buffer = plan_.buffers[index];
-      if (buffer.lasting || buffer.first_op < 0) continue;
+      if (buffer.persistent || buffer.first_op < 0) continue;
       births[buffer.first_op].push_back(index);
       deaths[buffer.last_op].push_back(index);
     }

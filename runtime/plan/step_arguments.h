@@ -21,7 +21,7 @@ struct Rows {
   int64_t tokens() const { return offsets.back(); }
 };
 
-// Gives this rank's Totals::request. It is called late in a step, from any thread.
+// Gives this rank's RankTotals::request. It is called late in a step, from any thread.
 using RequestSource = std::function<uint8_t()>;
 
 struct StepArguments {
@@ -31,7 +31,7 @@ struct StepArguments {
   Rows read_ahead{};                  // the next step's first, if it is known
   uint64_t noise_key = 0;
   float loss_weight = 0;  // the loss scale over the step's count of targets
-  Judging judging{};
+  GradientScaling scaling{};
   AdamStep adam{};
   PredictionSink on_prediction{};  // optional
   RequestSource request{};         // optional

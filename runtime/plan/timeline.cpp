@@ -27,9 +27,9 @@ std::map<double, Bytes> memory_changes(const Plan& plan, const std::vector<Span>
   std::map<double, Bytes> changes{{whole.start, {}}, {whole.end, {}}};
   for (size_t index = 0; index < plan.buffers.size(); ++index) {
     const Buffer& buffer = plan.buffers[index];
-    if (buffer.space != space || (!buffer.lasting && buffer.first_op < 0)) continue;
-    changes[buffer.lasting ? whole.start : lives[index].start][index_of(buffer.purpose)] += buffer.bytes;
-    if (!buffer.lasting) changes[lives[index].end][index_of(buffer.purpose)] -= buffer.bytes;
+    if (buffer.space != space || (!buffer.persistent && buffer.first_op < 0)) continue;
+    changes[buffer.persistent ? whole.start : lives[index].start][index_of(buffer.purpose)] += buffer.bytes;
+    if (!buffer.persistent) changes[lives[index].end][index_of(buffer.purpose)] -= buffer.bytes;
   }
   return changes;
 }

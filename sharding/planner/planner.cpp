@@ -63,11 +63,12 @@ class Search {
       : problem_(problem),
         job_(problem.job),
         ranks_(ranks),
-        free_blocks_(std::ranges::count(problem.freedom.recompute, true)) {
+        free_blocks_(std::ranges::count(problem.search_space.recompute, true)) {
     const Strategy& given = job_.strategy;
     for (const Bucket& bucket : lay_out(job_.model, ranks, given.tensor_fusion, given.reproducible).buckets)
       elements_ += bucket.elements;
-    for (const int64_t micro : choices(problem.freedom.micro_batch, given.micro_batch, thinned(divisors(rows), 24))) {
+    for (const int64_t micro :
+         choices(problem.search_space.micro_batch, given.micro_batch, thinned(divisors(rows), 24))) {
       Strategy strategy = given;
       strategy.micro_batch = micro;
       strategy.accumulation = rows / micro;
@@ -76,7 +77,7 @@ class Search {
         continue;
       add_costs(strategy);
       for (const int64_t wave :
-           choices(problem.freedom.wave, problem.freedom.one_wave ? strategy.accumulation : given.wave,
+           choices(problem.search_space.wave, problem.search_space.one_wave ? strategy.accumulation : given.wave,
                    thinned(divisors(strategy.accumulation), 6))) {
         strategy.wave = wave;
         if (wave <= strategy.accumulation) add_families(strategy);
@@ -93,11 +94,11 @@ class Search {
   static int kind_of(const Strategy& s) {
     return s.stage + (s.offload_activations ? 4 : 0) + (s.offload_optimizer ? 8 : 0) + (s.offload_parameters ? 16 : 0);
   }
-  bool trains() const { return job_.task == Task::train; }
+  bool trains() const { return job_.mode == Mode::train; }
   int64_t top_rung() const { return trains() ? (levels - 1) * free_blocks_ : 0; }
 
   void add_families(Strategy strategy) {
-    const Freedom& free = problem_.freedom;
+    const SearchSpace& free = problem_.search_space;
     const Strategy& given = job_.strategy;
     for (const int stage : choices(free.stage, given.stage, {0, 1, 2, 3})) {
       for (const bool optimizer : choices(free.offload_optimizer && trains(), given.offload_optimizer, {false, true})) {
@@ -138,14 +139,14 @@ class Search {
   }
 
   Job job_with(const Strategy& strategy) const {
-    return {job_.model, strategy, {job_.task, 0, ranks_, problem_.workspace_bytes(strategy)}};
+    return {job_.model, strategy, {job_.mode, 0, ranks_, problem_.workspace_bytes(strategy)}};
   }
 
   // The first blocks climb first: the last are the soonest to be freed again.
   Strategy at_rung(Strategy strategy, int64_t rung) const {
     int64_t free = 0;
     for (size_t block = 0; block < strategy.recompute.size() && trains(); ++block) {
-      if (problem_.freedom.recompute[block])
+      if (problem_.search_space.recompute[block])
         strategy.recompute[block] = static_cast<Recompute>((rung + free_blocks_ - 1 - free++) / free_blocks_);
     }
     return strategy;
@@ -166,7 +167,7 @@ class Search {
   double least_seconds(const Strategy& strategy) const {
     double seconds = 0;
     for_units(strategy,
-              [&](const UnitCosts& cost, size_t level, bool /*parks*/) { seconds += cost.seconds.at(level); });
+              [&](const UnitCosts& cost, size_t level, bool /*offloads*/) { seconds += cost.seconds.at(level); });
     return seconds * static_cast<double>(strategy.accumulation) * (1 - 1e-6);
   }
 
@@ -186,9 +187,9 @@ class Search {
     }
     const bool own_master = strategy.type != DType::fp32 || strategy.offload_parameters != strategy.offload_optimizer;
     add(strategy.offload_optimizer, share(1) * (own_master ? 12 : 8));
-    for_units(strategy, [&](const UnitCosts& cost, size_t level, bool parks) {
+    for_units(strategy, [&](const UnitCosts& cost, size_t level, bool offloads) {
       if (&cost != &costs_.at(strategy.micro_batch).back())
-        activations += strategy.wave * (cost.saved_bytes.at(level) + (parks ? 0 : cost.input_bytes));
+        activations += strategy.wave * (cost.saved_bytes.at(level) + (offloads ? 0 : cost.input_bytes));
     });
     const int64_t gradients = 4 * share(strategy.reproducible ? 1 : 2);
     if (strategy.offload_optimizer) {
@@ -311,7 +312,7 @@ int64_t rows_of(const Strategy& strategy) { return strategy.micro_batch * strate
 }  // namespace
 
 double predict_step(const Job& job, const Deployment& deployment) {
-  if (job.task == Task::evaluate) return simulate(evaluation_plan(job), deployment).step_seconds;
+  if (job.mode == Mode::evaluate) return simulate(evaluation_plan(job), deployment).step_seconds;
   const auto with_waves = [&](int64_t waves) {
     return simulate(training_plan(Job(job.model, first_waves(job.strategy, waves), job)), deployment).step_seconds;
   };
@@ -320,7 +321,7 @@ double predict_step(const Job& job, const Deployment& deployment) {
   return waves <= 3 ? three : three + static_cast<double>(waves - 3) * (three - with_waves(2));
 }
 
-bool Freedom::allows(const Strategy& given, const Strategy& other) const {
+bool SearchSpace::allows(const Strategy& given, const Strategy& other) const {
   Strategy kept = other;
   if (stage) kept.stage = given.stage;
   if (offload_optimizer) kept.offload_optimizer = given.offload_optimizer;
@@ -343,7 +344,7 @@ Shortfall find_shortfall(const PlanningProblem& problem, const std::function<Mem
   const Job& job = problem.job;
   Shortfall shortfall{
       Search(problem, job.ranks, rows_of(job.strategy)).closest(false).value_or(Alternative{job.strategy})};
-  const int64_t least_rows = problem.freedom.micro_batch ? 1 : job.strategy.micro_batch;
+  const int64_t least_rows = problem.search_space.micro_batch ? 1 : job.strategy.micro_batch;
   std::vector<int64_t> counts = divisors(job.batch_size() / least_rows);
   while (counts.back() < most_ranks) counts.push_back(2 * counts.back());
   for (const int64_t ranks : counts) {

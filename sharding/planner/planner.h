@@ -14,7 +14,7 @@ namespace shardwise {
 double predict_step(const Job& job, const Deployment& deployment);
 
 // What the planner may choose. It keeps the rest as the job has it.
-struct Freedom {
+struct SearchSpace {
   bool stage = false;
   bool offload_optimizer = false;
   bool offload_parameters = false;
@@ -30,7 +30,7 @@ struct Freedom {
 
 struct PlanningProblem {
   const Job& job;
-  Freedom freedom;
+  SearchSpace search_space;
   MemoryLimits limits;
   Deployment deployment;
   std::function<int64_t(const Strategy&)> workspace_bytes;

@@ -15,7 +15,7 @@ namespace shardwise {
 class Gathers {
  public:
   // `needs` lists the buckets that each visit reads. `replicas_stale`: stages 1 and 2 must gather.
-  Gathers(Draft& draft, std::vector<std::vector<int>> needs, bool replicas_stale);
+  Gathers(PlanBuilder& builder, std::vector<std::vector<int>> needs, bool replicas_stale);
 
   // The whole buckets for the next visit.
   std::vector<Region> next();
@@ -24,7 +24,7 @@ class Gathers {
   void supply(size_t visit);
   Region gather(int bucket);
 
-  Draft& draft_;
+  PlanBuilder& builder_;
   std::vector<std::vector<int>> needs_;
   bool replicas_stale_;
   size_t visit_ = 0;

@@ -6,25 +6,25 @@
 
 namespace shardwise {
 
-Gradients::Gradients(Draft& draft, const Region& squares)
-    : draft_(draft),
-      job_(draft.job),
-      optimizer_(draft.plan, draft.optimizer_space, job_.strategy.slice),
+Gradients::Gradients(PlanBuilder& builder, const Region& squares)
+    : builder_(builder),
+      job_(builder.job),
+      optimizer_(builder.plan, builder.optimizer_space, job_.strategy.slice),
       // One rank sends nothing at any stage: backward adds straight to its sums, unless those are on the host.
       keeps_whole_(job_.ranks == 1 ? !job_.strategy.offload_optimizer : job_.strategy.stage < 2),
       squares_(squares),
-      whole_(draft.buckets.size()),
-      unwritten_(draft.buckets.size()),
-      owned_(draft.buckets.size()),
-      by_writer_(draft.buckets.size()) {}
+      whole_(builder.buckets.size()),
+      unwritten_(builder.buckets.size()),
+      owned_(builder.buckets.size()),
+      by_writer_(builder.buckets.size()) {}
 
-void Gradients::fetch(Region& parked, int bucket) {
-  if (parked.space != Space::host) return;
-  parked =
-      copy_across(draft_.plan, "fetch gradient of " + job_.layout.buckets[bucket].name, Purpose::gradients, parked);
+void Gradients::fetch(Region& offloaded, int bucket) {
+  if (offloaded.space != Space::host) return;
+  offloaded = copy_across(builder_.plan, "fetch gradient of " + job_.layout.buckets[bucket].name, Purpose::gradients,
+                          offloaded);
 }
 
-void Gradients::fetch_parked(int unit) {
+void Gradients::fetch_offloaded(int unit) {
   for (const int index : job_.layout.units[unit].buckets) {
     fetch(job_.strategy.reproducible ? by_writer_[index][unit] : whole_[index], index);
   }
@@ -43,7 +43,7 @@ void Gradients::begin_whole(int bucket, int unit) {
   }
 
   const Region whole = whole_[bucket] =
-      draft_.plan.buffer(Space::device, Purpose::gradients, DType::fp32, layout.elements);
+      builder_.plan.buffer(Space::device, Purpose::gradients, DType::fp32, layout.elements);
   std::vector<Region> gaps;
   int64_t first = 0;
   int64_t bytes = 0;
@@ -55,18 +55,18 @@ void Gradients::begin_whole(int bucket, int unit) {
     first = offset + count;
   }
   end_gap(whole.count);
-  draft_.plan.add({.name = "clear gradient of " + layout.name,
-                   .stream = Stream::compute,
-                   .writes = {whole},
-                   .cost = {.bytes = bytes},
-                   .call = [gaps](const Launch& launch) {
-                     for (const Region& gap : gaps) launch.kernels.zero(launch[gap]);
-                   }});
+  builder_.plan.add({.name = "clear gradient of " + layout.name,
+                     .stream = Stream::compute,
+                     .writes = {whole},
+                     .cost = {.bytes = bytes},
+                     .call = [gaps](const Launch& launch) {
+                       for (const Region& gap : gaps) launch.kernels.zero(launch[gap]);
+                     }});
 }
 
 void Gradients::open(int unit, UnitMemory& memory) {
-  fetch_parked(unit);
-  if (unit > 0) fetch_parked(unit - 1);  // during this unit's backward
+  fetch_offloaded(unit);
+  if (unit > 0) fetch_offloaded(unit - 1);  // during this unit's backward
   const UnitLayout& view = job_.layout.units[unit];
   memory.gradients.clear();
   for (const int bucket : view.buckets) {
@@ -79,14 +79,14 @@ void Gradients::open(int unit, UnitMemory& memory) {
 }
 
 void Gradients::after_pass(int unit) {
-  outlast_transfers();
+  keep_in_flight();
   if (!job_.strategy.reproducible) return;
   for (const int index : job_.layout.units[unit].buckets | std::views::reverse) {
     const Bucket& bucket = job_.layout.buckets[index];
     Region& sum = by_writer_[index][unit];
     const bool accumulate = static_cast<bool>(sum);
-    if (!sum) sum = draft_.plan.buffer(Space::device, Purpose::gradients, DType::fp32, bucket.shard);
-    exchange(bucket, sum, whole_[index], accumulate);
+    if (!sum) sum = builder_.plan.buffer(Space::device, Purpose::gradients, DType::fp32, bucket.shard);
+    reduce_scatter(bucket, sum, whole_[index], accumulate);
     in_flight_.push_back(std::exchange(whole_[index], {}));
   }
 }
@@ -103,14 +103,14 @@ void Gradients::close(int unit, bool last_wave) {
       in_flight_.push_back(std::exchange(sum, {}));
     } else if (job_.strategy.offload_optimizer && !last_wave && (last_writer || in_order)) {
       in_flight_.push_back(sum);
-      sum = copy_across(draft_.plan, "park gradient of " + bucket.name, Purpose::gradients, sum);
+      sum = copy_across(builder_.plan, "offload gradient of " + bucket.name, Purpose::gradients, sum);
     }
   }
   if (unit == 0) in_flight_.insert(in_flight_.end(), {std::exchange(outgoing_, {}), std::exchange(incoming_, {})});
 }
 
-void Gradients::outlast_transfers() {
-  for (const Region& region : in_flight_) draft_.plan.keep(region);
+void Gradients::keep_in_flight() {
+  for (const Region& region : in_flight_) builder_.plan.keep(region);
   in_flight_.clear();
 }
 
@@ -120,15 +120,15 @@ void Gradients::reduce(int bucket) {
   Region& owned = owned_[bucket];
   if (!keeps_whole_ && !job_.strategy.offload_optimizer) {
     const bool accumulate = static_cast<bool>(owned);
-    if (!owned) owned = draft_.plan.buffer(Space::device, Purpose::gradients, DType::fp32, layout.shard);
-    return exchange(layout, owned, whole, accumulate);
+    if (!owned) owned = builder_.plan.buffer(Space::device, Purpose::gradients, DType::fp32, layout.shard);
+    return reduce_scatter(layout, owned, whole, accumulate);
   }
 
   // The sum takes the place of this rank's own term.
-  Region sum = draft_.own_part(whole);
-  if (job_.ranks > 1) exchange(layout, sum, whole, /*accumulate=*/false);
+  Region sum = builder_.own_part(whole);
+  if (job_.ranks > 1) reduce_scatter(layout, sum, whole, /*accumulate=*/false);
   if (job_.strategy.stage == 0) {
-    draft_.all_gather("gather gradient of " + layout.name, whole, sum);
+    builder_.all_gather("gather gradient of " + layout.name, whole, sum);
     sum = whole;
   }
   if (job_.strategy.offload_optimizer) return optimizer_.accumulate_on_host(layout.name, owned, sum);
@@ -136,7 +136,7 @@ void Gradients::reduce(int bucket) {
 }
 
 void Gradients::finish_in_order(int bucket) {
-  Plan& plan = draft_.plan;
+  Plan& plan = builder_.plan;
   const Bucket& layout = job_.layout.buckets[bucket];
   Region sum = by_writer_[bucket].at(layout.first_unit);
   for (const Region& term : by_writer_[bucket] | std::views::values) {
@@ -145,7 +145,7 @@ void Gradients::finish_in_order(int bucket) {
   if (job_.strategy.stage == 0 && job_.ranks > 1) {
     const Region part =
         std::exchange(sum, plan.buffer(Space::device, Purpose::gradients, DType::fp32, layout.elements));
-    draft_.all_gather("gather gradient of " + layout.name, sum, part);
+    builder_.all_gather("gather gradient of " + layout.name, sum, part);
     in_flight_.push_back(sum);
   }
   if (job_.strategy.offload_optimizer) return optimizer_.accumulate_on_host(layout.name, owned_[bucket], sum);
@@ -154,8 +154,8 @@ void Gradients::finish_in_order(int bucket) {
 
 // A reduce-scatter as an all-to-all and a local sum. Each term is rounded once, the owner's too, and all are
 // added in fp32 and in rank order: a ring would round at every hop, in an order of its own.
-void Gradients::exchange(const Bucket& bucket, const Region& sum, const Region& whole, bool accumulate) {
-  Plan& plan = draft_.plan;
+void Gradients::reduce_scatter(const Bucket& bucket, const Region& sum, const Region& whole, bool accumulate) {
+  Plan& plan = builder_.plan;
   const DType type = job_.strategy.communication_type;
   const int64_t ranks = job_.ranks;
   if (!incoming_) {
@@ -190,31 +190,31 @@ void Gradients::exchange(const Bucket& bucket, const Region& sum, const Region& 
 
 void Gradients::add_squares(int bucket) {
   // At stage 0 every rank holds the whole gradient, and still counts only its shard.
-  const Region shard = job_.strategy.stage == 0 ? draft_.own_part(owned_[bucket]) : owned_[bucket];
+  const Region shard = job_.strategy.stage == 0 ? builder_.own_part(owned_[bucket]) : owned_[bucket];
   if (shard.space == Space::host && !host_squares_) {
     host_squares_ =
-        zeroed_buffer(draft_.plan, "clear norm", Space::host, Purpose::workspace, DType::byte, sizeof(ExactSum));
+        zeroed_buffer(builder_.plan, "clear norm", Space::host, Purpose::workspace, DType::byte, sizeof(ExactSum));
   }
   const Region total = shard.space == Space::host ? host_squares_ : squares_;
-  draft_.plan.add({.name = "norm of " + job_.layout.buckets[bucket].name,
-                   // On the stream that finished the sum, so that backward does not wait for it.
-                   .stream = shard.space == Space::device && job_.ranks > 1 ? Stream::comm : home_stream(shard.space),
-                   .reads = {shard, total},
-                   .writes = {total},
-                   .cost = {.bytes = shard.bytes()},
-                   .call = [=](const Launch& launch) {
-                     launch.kernels.add_squares(launch[total].row<ExactSum>(), launch[shard]);
-                   }});
+  builder_.plan.add({.name = "norm of " + job_.layout.buckets[bucket].name,
+                     // On the stream that finished the sum, so that backward does not wait for it.
+                     .stream = shard.space == Space::device && job_.ranks > 1 ? Stream::comm : home_stream(shard.space),
+                     .reads = {shard, total},
+                     .writes = {total},
+                     .cost = {.bytes = shard.bytes()},
+                     .call = [=](const Launch& launch) {
+                       launch.kernels.add_squares(launch[total].row<ExactSum>(), launch[shard]);
+                     }});
 }
 
 void Gradients::complete_squares() {
-  if (host_squares_) copy(draft_.plan, "fetch norm", squares_, host_squares_);
+  if (host_squares_) copy(builder_.plan, "fetch norm", squares_, host_squares_);
 }
 
-void Gradients::update(const Region& device_verdict) {
-  const Region verdict = draft_.optimizer_space == Space::host ? draft_.host_verdict : device_verdict;
+void Gradients::update(const Region& device_result) {
+  const Region result = builder_.optimizer_space == Space::host ? builder_.host_result : device_result;
   for (size_t bucket = 0; bucket < owned_.size(); ++bucket) {
-    optimizer_.update(job_.layout.buckets[bucket].name, draft_.buckets[bucket].owned, owned_[bucket], verdict);
+    optimizer_.update(job_.layout.buckets[bucket].name, builder_.buckets[bucket].owned, owned_[bucket], result);
   }
 }
 

@@ -17,7 +17,7 @@ namespace shardwise {
 class Gradients {
  public:
   // `squares` is an ExactSum on the device. It gets this rank's part of the squared norm.
-  Gradients(Draft& draft, const Region& squares);
+  Gradients(PlanBuilder& builder, const Region& squares);
 
   // Gives one backward pass the whole fp32 gradients of its unit's buckets, and says which it is the first to write.
   void open(int unit, UnitMemory& memory);
@@ -25,22 +25,22 @@ class Gradients {
   // After a wave's passes: reduces the buckets that no other unit of the wave will write.
   void close(int unit, bool last_wave);
   // After a forward visit. What was last sent off keeps its memory until here.
-  void outlast_transfers();
+  void keep_in_flight();
 
   // After the last wave.
   void complete_squares();
-  void update(const Region& device_verdict);
+  void update(const Region& device_result);
 
  private:
   void begin_whole(int bucket, int unit);
-  void fetch_parked(int unit);
+  void fetch_offloaded(int unit);
   void reduce(int bucket);
   void finish_in_order(int bucket);
-  void fetch(Region& parked, int bucket);
-  void exchange(const Bucket& bucket, const Region& sum, const Region& whole, bool accumulate);
+  void fetch(Region& offloaded, int bucket);
+  void reduce_scatter(const Bucket& bucket, const Region& sum, const Region& whole, bool accumulate);
   void add_squares(int bucket);
 
-  Draft& draft_;
+  PlanBuilder& builder_;
   const Job& job_;
   OptimizerOps optimizer_;
   bool keeps_whole_;

@@ -113,39 +113,40 @@ Visit plan_visit(const Job& job, int unit, Phase phase) {
   return {unit, phase, level, sizes.saved.used(), sizes.scratch.used(), cost_of(job, unit, phase, level)};
 }
 
-void write_pass(Draft& draft, const Visit& visit, const UnitMemory& memory, const Region& loss, Trail& trail) {
-  const Job& job = draft.job;
+void write_pass(PlanBuilder& builder, const Visit& visit, const UnitMemory& memory, const Region& loss,
+                MicroBatchBuffers& buffers) {
+  const Job& job = builder.job;
   const Unit& unit = *job.model.units[visit.unit];
   const int64_t tokens = job.strategy.micro_batch_tokens();
   const bool last = visit.unit + 1 == std::ssize(job.model.units);
   const bool backward = visit.phase == Phase::backward;
   const auto activations = [&](DType type, int64_t count) {
-    return count > 0 ? draft.plan.buffer(Space::device, Purpose::activations, type, count) : Region{};
+    return count > 0 ? builder.plan.buffer(Space::device, Purpose::activations, type, count) : Region{};
   };
 
   PassCall call{&job,
                 visit,
-                trail.micro_batch,
+                buffers.micro_batch,
                 memory,
-                draft.workspace,
-                trail.inputs,
-                trail.unit_inputs[visit.unit],
+                builder.workspace,
+                buffers.inputs,
+                buffers.unit_inputs[visit.unit],
                 last ? loss : Region{}};
   const bool saves = !backward || last;
-  if (saves) trail.saved[visit.unit] = activations(DType::byte, visit.saved_bytes);
-  call.saved = trail.saved[visit.unit];
+  if (saves) buffers.saved[visit.unit] = activations(DType::byte, visit.saved_bytes);
+  call.saved = buffers.saved[visit.unit];
   call.scratch = activations(DType::byte, visit.scratch_bytes);
   if (backward) {
-    call.output_gradient = trail.gradient;
-    call.input_gradient = trail.gradient = activations(job.strategy.type, call.input.count);
+    call.output_gradient = buffers.gradient;
+    call.input_gradient = buffers.gradient = activations(job.strategy.type, call.input.count);
   } else if (!last) {
-    call.output = trail.unit_inputs[visit.unit + 1] =
+    call.output = buffers.unit_inputs[visit.unit + 1] =
         activations(job.strategy.type, tokens * unit.traits().output_width);
   } else {
-    call.output = trail.predictions = activations(DType::fp32, tokens * unit.traits().output_width);
+    call.output = buffers.predictions = activations(DType::fp32, tokens * unit.traits().output_width);
   }
 
-  Op op{.name = fmt::format("{} {} #{}", backward ? "backward" : "forward", unit.traits().name, trail.micro_batch),
+  Op op{.name = fmt::format("{} {} #{}", backward ? "backward" : "forward", unit.traits().name, buffers.micro_batch),
         .stream = Stream::compute,
         .reads = {call.inputs, call.input, call.output_gradient, call.loss},
         .writes = {call.workspace, call.scratch, call.output, call.input_gradient, call.loss},
@@ -157,7 +158,7 @@ void write_pass(Draft& draft, const Visit& visit, const UnitMemory& memory, cons
   op.reads.insert(op.reads.end(), memory.gradients.begin(), memory.gradients.end());
   op.writes.insert(op.writes.end(), memory.gradients.begin(), memory.gradients.end());
   op.call = std::move(call);
-  draft.plan.add(std::move(op));
+  builder.plan.add(std::move(op));
 }
 
 }  // namespace shardwise

@@ -21,7 +21,7 @@ struct Visit {
 Visit plan_visit(const Job& job, int unit, Phase phase);
 
 // What one micro-batch has in memory on its way.
-struct Trail {
+struct MicroBatchBuffers {
   int64_t micro_batch = 0;
   Region inputs{};
   std::vector<Region> unit_inputs{};  // by unit; on the host while offloaded
@@ -38,6 +38,7 @@ struct UnitMemory {
 };
 
 // `loss` is the ExactSum that the last unit adds to.
-void write_pass(Draft& draft, const Visit& visit, const UnitMemory& memory, const Region& loss, Trail& trail);
+void write_pass(PlanBuilder& builder, const Visit& visit, const UnitMemory& memory, const Region& loss,
+                MicroBatchBuffers& buffers);
 
 }  // namespace shardwise

@@ -7,7 +7,7 @@
 
 namespace shardwise {
 
-Draft::Draft(const Job& its_job)
+PlanBuilder::PlanBuilder(const Job& its_job)
     : job(its_job), optimizer_space(job.strategy.offload_optimizer ? Space::host : Space::device) {
   const Strategy& strategy = job.strategy;
   expect(strategy.stage == 3 || !strategy.offload_parameters, "parameters are offloaded at stage 3 only");
@@ -16,13 +16,13 @@ Draft::Draft(const Job& its_job)
     BucketState& state = buckets.emplace_back();
     const int64_t owned = strategy.stage == 0 ? bucket.elements : bucket.shard;
     state.first_owned = strategy.stage == 0 ? 0 : job.rank * bucket.shard;
-    state.weights = plan.lasting_buffer(weight_space, Purpose::parameters, strategy.type,
-                                        strategy.stage == 3 ? bucket.shard : bucket.elements);
+    state.weights = plan.persistent_buffer(weight_space, Purpose::parameters, strategy.type,
+                                           strategy.stage == 3 ? bucket.shard : bucket.elements);
     state.owned.weights = strategy.stage == 3 ? state.weights : state.weights.slice(state.first_owned, owned);
-    if (job.task == Task::evaluate) continue;
+    if (job.mode == Mode::evaluate) continue;
 
     const auto fp32_share = [&] {
-      return plan.lasting_buffer(optimizer_space, Purpose::optimizer, DType::fp32, owned);
+      return plan.persistent_buffer(optimizer_space, Purpose::optimizer, DType::fp32, owned);
     };
     const bool weights_are_master = strategy.type == DType::fp32 && weight_space == optimizer_space;
     state.owned.master = weights_are_master ? state.owned.weights : fp32_share();
@@ -30,18 +30,18 @@ Draft::Draft(const Job& its_job)
     state.owned.second_moment = fp32_share();
     state.owned.decayed = std::clamp<int64_t>(bucket.decayed - state.first_owned, 0, owned);
   }
-  workspace = plan.lasting_buffer(Space::device, Purpose::workspace, DType::byte, job.workspace_bytes);
-  staged_inputs = plan.lasting_buffer(Space::host, Purpose::inputs, DType::byte,
-                                      micro_batch_bytes(job.model, strategy.micro_batch_tokens()));
-  host_verdict = plan.lasting_buffer(Space::host, Purpose::workspace, DType::byte, sizeof(Verdict));
+  workspace = plan.persistent_buffer(Space::device, Purpose::workspace, DType::byte, job.workspace_bytes);
+  staged_inputs = plan.persistent_buffer(Space::host, Purpose::inputs, DType::byte,
+                                         micro_batch_bytes(job.model, strategy.micro_batch_tokens()));
+  host_result = plan.persistent_buffer(Space::host, Purpose::workspace, DType::byte, sizeof(StepResult));
 }
 
-Region Draft::own_part(const Region& whole) const {
+Region PlanBuilder::own_part(const Region& whole) const {
   const int64_t count = whole.count / job.ranks;
   return whole.slice(job.rank * count, count);
 }
 
-void Draft::all_gather(std::string name, const Region& whole, const Region& part) {
+void PlanBuilder::all_gather(std::string name, const Region& whole, const Region& part) {
   if (job.ranks == 1) return expect(part == whole, "one rank has nothing to gather");
   plan.add({.name = std::move(name),
             .stream = Stream::comm,

@@ -17,8 +17,8 @@ struct BucketState {
   OptimizerShare owned{};   // a job that only evaluates has just the weights
 };
 
-struct Draft {
-  explicit Draft(const Job& its_job);
+struct PlanBuilder {
+  explicit PlanBuilder(const Job& its_job);
 
   // This rank's part of a region that has one for every rank.
   Region own_part(const Region& whole) const;
@@ -31,7 +31,7 @@ struct Draft {
   std::vector<BucketState> buckets;
   Region workspace;      // the kernels'
   Region staged_inputs;  // one micro-batch on its way to the device
-  Region host_verdict;   // what the launching thread reads of a step
+  Region host_result;    // what the launching thread reads of a step
 };
 
 }  // namespace shardwise

@@ -14,7 +14,7 @@ namespace shardwise {
 namespace {
 
 using Route = std::vector<Visit>;
-using Wave = std::vector<Trail>;
+using Wave = std::vector<MicroBatchBuffers>;
 
 int last_unit(const Job& job) { return static_cast<int>(job.model.units.size()) - 1; }
 
@@ -44,37 +44,37 @@ std::vector<std::vector<int>> weight_needs(const Job& job, const Route& route, i
 }
 
 // Copies in the inputs of a wave. The step's last may be shorter than the others.
-Wave bring_wave(Draft& draft, int64_t index) {
-  const Strategy& strategy = draft.job.strategy;
-  const std::vector<Region> by_unit(draft.job.model.units.size());
+Wave bring_wave(PlanBuilder& builder, int64_t index) {
+  const Strategy& strategy = builder.job.strategy;
+  const std::vector<Region> by_unit(builder.job.model.units.size());
   Wave wave;
   for (int64_t micro = index * strategy.wave; micro < std::min((index + 1) * strategy.wave, strategy.accumulation);
        ++micro) {
-    const Region inputs = bring_micro_batch(draft.plan, draft.job.model, draft.staged_inputs, micro);
+    const Region inputs = bring_micro_batch(builder.plan, builder.job.model, builder.staged_inputs, micro);
     wave.push_back({.micro_batch = micro, .inputs = inputs, .unit_inputs = by_unit, .saved = by_unit});
   }
   return wave;
 }
 
-void forward(Draft& draft, const Visit& visit, const UnitMemory& memory, const Region& loss, Wave& wave) {
-  const Job& job = draft.job;
+void forward(PlanBuilder& builder, const Visit& visit, const UnitMemory& memory, const Region& loss, Wave& wave) {
+  const Job& job = builder.job;
   // The last block's input would be fetched again at once.
-  const bool parks = job.strategy.offload_activations && visit.phase == Phase::forward &&
-                     job.model.units[visit.unit]->traits().is_block && visit.unit + 1 < last_unit(job);
-  for (Trail& trail : wave) {
-    Region& input = trail.unit_inputs[visit.unit];
+  const bool offloads = job.strategy.offload_activations && visit.phase == Phase::forward &&
+                        job.model.units[visit.unit]->traits().is_block && visit.unit + 1 < last_unit(job);
+  for (MicroBatchBuffers& buffers : wave) {
+    Region& input = buffers.unit_inputs[visit.unit];
     // The copy reads the input beside the pass.
     const Region kept =
-        parks && input ? copy_across(draft.plan, "park block input", Purpose::activations, input) : input;
-    write_pass(draft, visit, memory, loss, trail);
+        offloads && input ? copy_across(builder.plan, "offload block input", Purpose::activations, input) : input;
+    write_pass(builder, visit, memory, loss, buffers);
     input = kept;
   }
 }
 
-void backward(Draft& draft, const Visit& visit, UnitMemory memory, Gradients& gradients, const Region& loss,
+void backward(PlanBuilder& builder, const Visit& visit, UnitMemory memory, Gradients& gradients, const Region& loss,
               Wave& wave) {
   const auto fetch = [&](Region& input) {
-    if (input.space == Space::host) input = copy_across(draft.plan, "fetch block input", Purpose::activations, input);
+    if (input.space == Space::host) input = copy_across(builder.plan, "fetch block input", Purpose::activations, input);
   };
   for (size_t index = 0; index < wave.size(); ++index) {
     gradients.open(visit.unit, memory);
@@ -84,80 +84,82 @@ void backward(Draft& draft, const Visit& visit, UnitMemory memory, Gradients& gr
     } else if (visit.unit > 0) {
       fetch(wave.front().unit_inputs[visit.unit - 1]);
     }
-    write_pass(draft, visit, memory, loss, wave[index]);
+    write_pass(builder, visit, memory, loss, wave[index]);
     gradients.after_pass(visit.unit);
   }
 }
 
-// Every rank's Totals, of which this rank adds to its own.
-class Tally {
+// Every rank's RankTotals, of which this rank adds to its own.
+class StepTotals {
  public:
-  explicit Tally(Draft& draft)
-      : draft_(draft),
-        all_(zeroed_buffer(draft.plan, "clear totals", Space::device, Purpose::workspace, DType::byte,
-                           draft.job.ranks * static_cast<int64_t>(sizeof(Totals)))) {}
+  explicit StepTotals(PlanBuilder& builder)
+      : builder_(builder),
+        all_(zeroed_buffer(builder.plan, "clear totals", Space::device, Purpose::workspace, DType::byte,
+                           builder.job.ranks * static_cast<int64_t>(sizeof(RankTotals)))) {}
 
-  Region loss() const { return draft_.own_part(all_).slice(offsetof(Totals, loss), sizeof(ExactSum)); }
-  Region squares() const { return draft_.own_part(all_).slice(offsetof(Totals, squares), sizeof(ExactSum)); }
+  Region loss() const { return builder_.own_part(all_).slice(offsetof(RankTotals, loss), sizeof(ExactSum)); }
+  Region squares() const { return builder_.own_part(all_).slice(offsetof(RankTotals, squares), sizeof(ExactSum)); }
 
   // Every rank reaches the same verdict from the same numbers. Its copy on the host is the plan's result.
-  Region judge() {
-    Plan& plan = draft_.plan;
+  Region finalize_step() {
+    Plan& plan = builder_.plan;
     note_request();
-    draft_.all_gather("gather totals", all_, draft_.own_part(all_));
-    const Region verdict = plan.buffer(Space::device, Purpose::workspace, DType::byte, sizeof(Verdict));
-    plan.add({.name = "judge",
+    builder_.all_gather("gather totals", all_, builder_.own_part(all_));
+    const Region result = plan.buffer(Space::device, Purpose::workspace, DType::byte, sizeof(StepResult));
+    plan.add({.name = "finalize step",
               .stream = Stream::compute,
               .reads = {all_},
-              .writes = {verdict},
-              .call = [verdict, all = all_](const Launch& launch) {
-                const std::span totals(launch[all].row<const Totals>(), all.count / sizeof(Totals));
-                launch.kernels.judge(launch[verdict].row<Verdict>(), totals, launch.arguments<StepArguments>().judging);
+              .writes = {result},
+              .call = [result, all = all_](const Launch& launch) {
+                const std::span totals(launch[all].row<const RankTotals>(), all.count / sizeof(RankTotals));
+                launch.kernels.finalize_step(launch[result].row<StepResult>(), totals,
+                                             launch.arguments<StepArguments>().scaling);
               }});
-    copy(plan, "report verdict", draft_.host_verdict, verdict);
+    copy(plan, "report step result", builder_.host_result, result);
     plan.result_op = static_cast<int>(plan.ops.size()) - 1;
-    return verdict;
+    return result;
   }
 
  private:
   // Requests to save or stop travel with the totals, so the ranks agree on them without an exchange of their own.
   void note_request() {
-    const Region request = draft_.own_part(all_).slice(offsetof(Totals, request), 1);
-    draft_.plan.add({.name = "note request",
-                     .stream = draft_.job.ranks > 1 ? Stream::comm : Stream::compute,
-                     .writes = {request},
-                     .call = [request](const Launch& launch) {
-                       const RequestSource& source = launch.arguments<StepArguments>().request;
-                       launch.kernels.set_byte(launch[request].row<uint8_t>(), source ? source() : 0);
-                     }});
+    const Region request = builder_.own_part(all_).slice(offsetof(RankTotals, request), 1);
+    builder_.plan.add({.name = "note request",
+                       .stream = builder_.job.ranks > 1 ? Stream::comm : Stream::compute,
+                       .writes = {request},
+                       .call = [request](const Launch& launch) {
+                         const RequestSource& source = launch.arguments<StepArguments>().request;
+                         launch.kernels.set_byte(launch[request].row<uint8_t>(), source ? source() : 0);
+                       }});
   }
 
-  Draft& draft_;
+  PlanBuilder& builder_;
   Region all_;
 };
 
 }  // namespace
 
 Plan training_plan(const Job& job) {
-  Draft draft(job);
+  PlanBuilder builder(job);
   const Route route = training_route(job);
   const int64_t waves = divide_up(job.strategy.accumulation, job.strategy.wave);
-  Tally tally(draft);
-  Gathers gathers(draft, weight_needs(job, route, waves), /*replicas_stale=*/true);
-  Gradients gradients(draft, tally.squares());
+  StepTotals totals(builder);
+  Gathers gathers(builder, weight_needs(job, route, waves), /*replicas_stale=*/true);
+  Gradients gradients(builder, totals.squares());
 
-  Wave next = bring_wave(draft, 0);
+  Wave next = bring_wave(builder, 0);
   for (int64_t index = 0; index < waves; ++index) {
     Wave wave = std::exchange(next, {});
     for (const Visit& visit : route) {
       const UnitMemory memory{.weights = gathers.next()};
-      if (visit.unit == last_unit(job)) next = bring_wave(draft, index + 1);
-      if (visit.unit == last_unit(job) && index + 1 == waves) read_ahead(draft.plan, job.model, draft.staged_inputs);
+      if (visit.unit == last_unit(job)) next = bring_wave(builder, index + 1);
+      if (visit.unit == last_unit(job) && index + 1 == waves)
+        read_ahead(builder.plan, job.model, builder.staged_inputs);
       if (visit.phase == Phase::forward) {
-        forward(draft, visit, memory, tally.loss(), wave);
-        gradients.outlast_transfers();
+        forward(builder, visit, memory, totals.loss(), wave);
+        gradients.keep_in_flight();
       } else {
-        backward(draft, visit, memory, gradients, tally.loss(), wave);
+        backward(builder, visit, memory, gradients, totals.loss(), wave);
         gradients.close(visit.unit, /*last_wave=*/index + 1 == waves);
       }
     }
@@ -165,25 +167,25 @@ Plan training_plan(const Job& job) {
 
   // No slice is updated before the global norm, and with it the decision to skip, is known.
   gradients.complete_squares();
-  gradients.update(tally.judge());
-  return std::move(draft.plan);
+  gradients.update(totals.finalize_step());
+  return std::move(builder.plan);
 }
 
 Plan evaluation_plan(const Job& job) {
-  Draft draft(job);
+  PlanBuilder builder(job);
   const Route route = evaluation_route(job);
-  Tally tally(draft);
-  Gathers gathers(draft, weight_needs(job, route, 1), /*replicas_stale=*/false);
+  StepTotals totals(builder);
+  Gathers gathers(builder, weight_needs(job, route, 1), /*replicas_stale=*/false);
 
-  Wave wave = bring_wave(draft, 0);
-  for (const Visit& visit : route) forward(draft, visit, {.weights = gathers.next()}, tally.loss(), wave);
-  for (const Trail& trail : wave) {
-    if (!trail.predictions) continue;
-    deliver_predictions(draft.plan, trail.micro_batch, trail.predictions,
+  Wave wave = bring_wave(builder, 0);
+  for (const Visit& visit : route) forward(builder, visit, {.weights = gathers.next()}, totals.loss(), wave);
+  for (const MicroBatchBuffers& buffers : wave) {
+    if (!buffers.predictions) continue;
+    deliver_predictions(builder.plan, buffers.micro_batch, buffers.predictions,
                         job.model.units.back()->traits().output_width);
   }
-  tally.judge();
-  return std::move(draft.plan);
+  totals.finalize_step();
+  return std::move(builder.plan);
 }
 
 }  // namespace shardwise

@@ -1,4 +1,4 @@
-// The order of a step's ops, for every stage. Both plans take StepArguments and leave a Verdict as their result.
+// The order of a step's ops, for every stage. Both plans take StepArguments and leave a StepResult as their result.
 #pragma once
 
 #include "runtime/plan/plan.h"

@@ -57,13 +57,13 @@ void write_values(Plan& plan, const Bucket& bucket, int64_t first, int64_t parts
 }  // namespace
 
 Plan load_plan(const Job& job) {
-  Draft draft(job);
-  Plan& plan = draft.plan;
+  PlanBuilder builder(job);
+  Plan& plan = builder.plan;
   Staging exact(plan, Space::host, Purpose::workspace);
   Staging rounded(plan, Space::host, Purpose::workspace);
-  for (size_t index = 0; index < draft.buckets.size(); ++index) {
+  for (size_t index = 0; index < builder.buckets.size(); ++index) {
     const Bucket& bucket = job.layout.buckets[index];
-    const BucketState& state = draft.buckets[index];
+    const BucketState& state = builder.buckets[index];
     const OptimizerShare& owned = state.owned;
     for_slices(owned.weights.count, slice_of(job), [&](int64_t first, int64_t count) {
       Region values = exact.next(DType::fp32, count);
@@ -89,55 +89,55 @@ Plan load_plan(const Job& job) {
 }
 
 Plan load_moments_plan(const Job& job) {
-  Draft draft(job);
-  Staging on_host(draft.plan, Space::host, Purpose::workspace);
-  for (size_t index = 0; index < draft.buckets.size(); ++index) {
+  PlanBuilder builder(job);
+  Staging on_host(builder.plan, Space::host, Purpose::workspace);
+  for (size_t index = 0; index < builder.buckets.size(); ++index) {
     const Bucket& bucket = job.layout.buckets[index];
     for (size_t kind = 1; kind < state_kinds; ++kind) {
-      const Region moment = state_of(draft.buckets[index].owned).at(kind);
+      const Region moment = state_of(builder.buckets[index].owned).at(kind);
       for_slices(moment.count, slice_of(job), [&](int64_t first, int64_t count) {
         const Region values = on_host.next(DType::fp32, count);
-        read_values(draft.plan, bucket, draft.buckets[index].first_owned + first, values, kind);
-        copy(draft.plan, "load moment of " + bucket.name, moment.slice(first, count), values);
+        read_values(builder.plan, bucket, builder.buckets[index].first_owned + first, values, kind);
+        copy(builder.plan, "load moment of " + bucket.name, moment.slice(first, count), values);
       });
     }
   }
-  return std::move(draft.plan);
+  return std::move(builder.plan);
 }
 
 Plan save_state_plan(const Job& job) {
-  Draft draft(job);
-  Staging on_host(draft.plan, Space::host, Purpose::workspace);
-  for (size_t index = 0; index < draft.buckets.size(); ++index) {
+  PlanBuilder builder(job);
+  Staging on_host(builder.plan, Space::host, Purpose::workspace);
+  for (size_t index = 0; index < builder.buckets.size(); ++index) {
     const Bucket& bucket = job.layout.buckets[index];
     for (size_t kind = 0; kind < state_kinds; ++kind) {
-      const Region held = state_of(draft.buckets[index].owned).at(kind);
-      const Region shard = job.strategy.stage == 0 ? draft.own_part(held) : held;
+      const Region held = state_of(builder.buckets[index].owned).at(kind);
+      const Region shard = job.strategy.stage == 0 ? builder.own_part(held) : held;
       for_slices(shard.count, slice_of(job), [&](int64_t first, int64_t count) {
         const Region values = shard.space == Space::host ? shard.slice(first, count) : on_host.next(DType::fp32, count);
-        if (shard.space == Space::device) copy(draft.plan, "fetch " + bucket.name, values, shard.slice(first, count));
-        write_values(draft.plan, bucket, job.rank * bucket.shard + first, 1, values, kind);
+        if (shard.space == Space::device) copy(builder.plan, "fetch " + bucket.name, values, shard.slice(first, count));
+        write_values(builder.plan, bucket, job.rank * bucket.shard + first, 1, values, kind);
       });
     }
   }
-  return std::move(draft.plan);
+  return std::move(builder.plan);
 }
 
 Plan save_plan(const Job& job) {
-  Draft draft(job);
-  Plan& plan = draft.plan;
+  PlanBuilder builder(job);
+  Plan& plan = builder.plan;
   Staging on_device(plan, Space::device, Purpose::workspace);
   Staging on_host(plan, Space::host, Purpose::workspace);
   const int64_t parts = job.strategy.stage == 0 ? 1 : job.ranks;
-  for (size_t index = 0; index < draft.buckets.size(); ++index) {
+  for (size_t index = 0; index < builder.buckets.size(); ++index) {
     const Bucket& bucket = job.layout.buckets[index];
-    const Region master = draft.buckets[index].owned.master;
+    const Region master = builder.buckets[index].owned.master;
     for_slices(master.count, divide_up(slice_of(job), parts), [&](int64_t first, int64_t count) {
       Region values = master.slice(first, count);
       if (parts > 1) {
         const Region part = std::exchange(values, on_device.next(DType::fp32, parts * count));
-        copy(plan, "stage " + bucket.name, draft.own_part(values), part);
-        draft.all_gather("gather master of " + bucket.name, values, draft.own_part(values));
+        copy(plan, "stage " + bucket.name, builder.own_part(values), part);
+        builder.all_gather("gather master of " + bucket.name, values, builder.own_part(values));
       }
       if (job.rank != 0) return;
       if (values.space == Space::device) {

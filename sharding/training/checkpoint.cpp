@@ -87,7 +87,7 @@ Json manifest_of(const Model& model, const CheckpointContent& content, Json file
                    {"notes", content.notes}};
   if (const auto& scale = state.loss_scale) {
     manifest["loss_scale"] = {
-        {"scale", scale->scale}, {"patience", scale->patience}, {"clean_steps", scale->clean_steps}};
+        {"scale", scale->scale}, {"patience", scale->hysteresis_left}, {"clean_steps", scale->clean_steps}};
   }
   return manifest;
 }
@@ -135,7 +135,7 @@ void write_checkpoint(const Path& folder, Engine& engine, Communicator& communic
   engine.finish();
   try {
     Json files = Json::object();
-    together(communicator, [&] {
+    fail_together(communicator, [&] {
       if (!leads) return;
       create_directory(partial);
       if (content.add_files) content.add_files(partial);
@@ -143,12 +143,12 @@ void write_checkpoint(const Path& folder, Engine& engine, Communicator& communic
         files[path.filename()] = entry_of(path, false);
     });
     std::string own;
-    together(communicator, [&] {
+    fail_together(communicator, [&] {
       write_shard(partial / name_of_rank(communicator.rank()), engine);
       own = entry_of(partial / name_of_rank(communicator.rank()), true).dump();
     });
-    const std::vector<std::string> entries = communicator.share(own);
-    together(communicator, [&] {
+    const std::vector<std::string> entries = communicator.all_gather_text(own);
+    fail_together(communicator, [&] {
       if (!leads) return;
       for (size_t rank = 0; rank < entries.size(); ++rank) files[name_of_rank(rank)] = Json::parse(entries[rank]);
       write_file(partial / manifest_name,

@@ -6,7 +6,7 @@
 
 namespace shardwise {
 
-double RateSchedule::rate(int64_t update) const {
+double LearningRateSchedule::rate(int64_t update) const {
   if (shape == Shape::constant) return peak;
   // DeepSpeed moves its scheduler after each update, starting from -1, so it runs two behind.
   const auto at = static_cast<double>(update - 2);

@@ -5,7 +5,7 @@
 
 namespace shardwise {
 
-struct RateSchedule {
+struct LearningRateSchedule {
   // After the warm-up: stay at the peak, fall in a line to `start`, or fall along a cosine to `end`.
   enum class Shape : uint8_t { constant, warmup, warmup_decay, warmup_cosine };
 

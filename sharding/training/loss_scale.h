@@ -19,7 +19,7 @@ class LossScaler {
  public:
   struct State {
     double scale = 1;
-    int64_t patience = 0;  // overflows left before it halves
+    int64_t hysteresis_left = 0;  // overflows left before it halves
     int64_t clean_steps = 0;
   };
 

@@ -71,17 +71,17 @@ class OverflowWatch {
 };
 
 // Saves when it is time on any rank, and knows whether any has been asked to stop.
-class Keeper {
+class SaveScheduler {
  public:
-  Keeper(Engine& engine, const Continuity& continuity)
-      : engine_(engine), continuity_(continuity), saved_step_(continuity.start.step) {}
+  SaveScheduler(Engine& engine, const SavePolicy& policy)
+      : engine_(engine), policy_(policy), saved_step_(policy.start.step) {}
 
   bool stopping() const { return need_ == Need::stop; }
 
   // What this rank needs by the clock and by signals. It travels with the next step's totals.
   RequestSource request() const {
-    if (!continuity_.save) return {};
-    return [stop_requested = continuity_.stop_requested, every = continuity_.save_minutes, saved_at = saved_at_] {
+    if (!policy_.save) return {};
+    return [stop_requested = policy_.stop_requested, every = policy_.save_minutes, saved_at = saved_at_] {
       const std::chrono::duration<double, std::ratio<60>> minutes = Clock::now() - saved_at;
       const Need by_time = every > 0 && minutes.count() >= every ? Need::save : Need::nothing;
       return static_cast<uint8_t>(stop_requested() ? Need::stop : by_time);
@@ -90,15 +90,15 @@ class Keeper {
 
   // After a step or a wave that carried request(). True on every rank if there is something to save.
   bool is_due(const TrainingState& state, bool last) {
-    if (!continuity_.save) return false;
+    if (!policy_.save) return false;
     need_ = static_cast<Need>(engine_.request());
-    const int64_t every = continuity_.save_steps;
-    const bool by_step = last ? every > 0 || continuity_.save_minutes > 0 : every > 0 && state.step % every == 0;
+    const int64_t every = policy_.save_steps;
+    const bool by_step = last ? every > 0 || policy_.save_minutes > 0 : every > 0 && state.step % every == 0;
     return state.step != saved_step_ && (need_ != Need::nothing || by_step);
   }
 
   void save(const TrainingState& state) {
-    continuity_.save(state);
+    policy_.save(state);
     saved_step_ = state.step;
     saved_at_ = Clock::now();
   }
@@ -107,7 +107,7 @@ class Keeper {
   enum class Need : uint8_t { nothing, save, stop };
 
   Engine& engine_;
-  const Continuity& continuity_;
+  const SavePolicy& policy_;
   int64_t saved_step_;
   Clock::time_point saved_at_ = Clock::now();
   Need need_ = Need::nothing;
@@ -115,44 +115,44 @@ class Keeper {
 
 // A request to stop cuts it short, and the run makes it again when it goes on.
 void evaluate(Engine& engine, const Samples& held_out, const TrainingState& state, const Observer& observer,
-              Keeper& keeper) {
+              SaveScheduler& scheduler) {
   struct CutShort {};
   try {
     const auto on_progress = [&](int64_t done, int64_t samples) {
       if (observer.while_evaluating) observer.while_evaluating(done, samples);
-      if (done < samples) keeper.is_due(state, /*last=*/false);
-      if (keeper.stopping()) throw CutShort{};
+      if (done < samples) scheduler.is_due(state, /*last=*/false);
+      if (scheduler.stopping()) throw CutShort{};
     };
-    observer.on_evaluation(state.step, engine.evaluate(held_out, on_progress, {}, keeper.request()).loss);
+    observer.on_evaluation(state.step, engine.evaluate(held_out, on_progress, {}, scheduler.request()).loss);
   } catch (const CutShort&) {
-    if (keeper.is_due(state, /*last=*/false)) keeper.save(state);
+    if (scheduler.is_due(state, /*last=*/false)) scheduler.save(state);
   }
 }
 
 }  // namespace
 
 TrainingTotals train(Engine& engine, const Samples& run, const Samples* held_out, const TrainingSettings& settings,
-                     const Observer& observer, const Continuity& continuity) {
+                     const Observer& observer, const SavePolicy& policy) {
   const int64_t batch_size = engine.job().batch_size();
-  TrainingTotals totals{.reached = continuity.start};
+  TrainingTotals totals{.reached = policy.start};
   TrainingState& state = totals.reached;
   OverflowWatch watch(settings, state);
-  Keeper keeper(engine, continuity);
+  SaveScheduler scheduler(engine, policy);
   const auto evaluates = [&] {
     const bool by_step =
         state.step == 0 ? settings.eval_on_start : settings.eval_steps > 0 && state.step % settings.eval_steps == 0;
     return held_out != nullptr && (by_step || state.samples >= run.count());
   };
-  if (evaluates() && !continuity.start_is_evaluated) evaluate(engine, *held_out, state, observer, keeper);
+  if (evaluates() && !policy.start_is_evaluated) evaluate(engine, *held_out, state, observer, scheduler);
 
   double all_seconds = 0;
   int64_t all_tokens = 0;
   // A step's outcome comes before its update has finished, so each step is timed from the outcome before it.
   auto since = Clock::now();
-  while (state.samples < run.count() && !keeper.stopping()) {
+  while (state.samples < run.count() && !scheduler.stopping()) {
     const Update update{
         adam_step(settings, state.updates + 1),           settings.clip_norm, watch.loss_scale(), settings.seed,
-        /*timed=*/state.step + 1 == settings.traced_step, keeper.request()};
+        /*timed=*/state.step + 1 == settings.traced_step, scheduler.request()};
     const int64_t left = run.count() - state.samples;
     const Batch batch{run, state.samples, std::min(batch_size, left),
                       std::clamp<int64_t>(left - batch_size, 0, batch_size)};
@@ -170,20 +170,20 @@ TrainingTotals train(Engine& engine, const Samples& run, const Samples* held_out
     watch.note_in(state);
     if (update.timed) observer.on_timeline(engine.training_ops(), engine.timeline());
 
-    const bool saves = keeper.is_due(state, /*last=*/state.samples == run.count());
+    const bool saves = scheduler.is_due(state, /*last=*/state.samples == run.count());
     if (!saves && !evaluates()) continue;
     engine.finish();
     const auto paused = Clock::now();
-    if (saves) keeper.save(state);  // first, since an evaluation may be long
-    if (evaluates() && !keeper.stopping()) evaluate(engine, *held_out, state, observer, keeper);
+    if (saves) scheduler.save(state);  // first, since an evaluation may be long
+    if (evaluates() && !scheduler.stopping()) evaluate(engine, *held_out, state, observer, scheduler);
     since += Clock::now() - paused;
   }
   engine.finish();
   all_seconds += std::chrono::duration<double>(Clock::now() - since).count();
-  totals.steps = state.step - continuity.start.step;
-  totals.updates = state.updates - continuity.start.updates;
+  totals.steps = state.step - policy.start.step;
+  totals.updates = state.updates - policy.start.updates;
   totals.tokens_per_second = static_cast<double>(all_tokens) / all_seconds;
-  totals.stopped = keeper.stopping();
+  totals.stopped = scheduler.stopping();
   if (!totals.stopped) watch.check_end(state.step, state.updates);
   return totals;
 }

@@ -21,7 +21,7 @@ struct AdamSettings {
 
 struct TrainingSettings {
   AdamSettings adam{};
-  RateSchedule schedule{};
+  LearningRateSchedule schedule{};
   LossScaling loss_scaling{};
   double clip_norm = 1;  // 0: none
   uint64_t seed = 42;
@@ -58,7 +58,7 @@ struct TrainingState {
 };
 
 // Where a run starts, and when it saves and stops.
-struct Continuity {
+struct SavePolicy {
   TrainingState start{};
   bool start_is_evaluated = false;
   std::function<void(const TrainingState&)> save{};  // called on every rank; without it, the rest has no effect
@@ -79,6 +79,6 @@ struct TrainingTotals {
 // Trains on `run` up to its last sample; the last step may be short. `held_out` may be null.
 // Throws SharedError when skipped steps show that the run cannot go on.
 TrainingTotals train(Engine& engine, const Samples& run, const Samples* held_out, const TrainingSettings& settings,
-                     const Observer& observer, const Continuity& continuity = {});
+                     const Observer& observer, const SavePolicy& policy = {});
 
 }  // namespace shardwise

@@ -37,7 +37,7 @@ constexpr int peak_chains = 12;
 double multiply_adds(DType type) {
   int flops_each = 16;
   if (type == DType::bf16) {
-    if (!instruction_set().bf16_products) throw std::runtime_error("this processor has no bf16 products");
+    if (!instruction_set().bf16_matmul) throw std::runtime_error("this processor has no bf16 products");
     flops_each = 64;
     SHARDWISE_PEAK("vdpbf16ps", "zmm")
   } else if (instruction_set().avx512) {
@@ -80,10 +80,10 @@ double copy(const Tensor& state) {
 }
 
 double adamw(Kernels& kernels, const Tensor& state) {
-  const Verdict verdict{.gradient_factor = 1};
+  const StepResult result{.gradient_factor = 1};
   kernels.adamw(
       {state.row_range(0, 1), state.row_range(1, 1), state.row_range(2, 1), state.row_range(3, 1), {}, elements},
-      {1e-4, 0.9, 0.999, 1e-8, 0.01}, &verdict);
+      {1e-4, 0.9, 0.999, 1e-8, 0.01}, &result);
   return bytes_of(state, 7);
 }
 

@@ -15,9 +15,9 @@ namespace {
 void profile(int steps, const std::vector<std::string>& files) {
   const std::unique_ptr<Communicator> communicator = join_ranks();
   const Request request{.command = Command::plan, .files = files, .assignments = {"device=cpu", "threads=1"}};
-  const Setup setup(request, communicator->rank(), communicator->ranks(), /*cores=*/1);
-  const Job& job = *setup.job;
-  const int64_t vocabulary = setup.description.vocabulary;
+  const RunSpec spec(request, communicator->rank(), communicator->ranks(), /*cores=*/1);
+  const Job& job = *spec.job;
+  const int64_t vocabulary = spec.description.vocabulary;
   const CountingRows rows(job.batch_size(), job.strategy.sequence_length, /*variety=*/1, vocabulary);
 
   Ledger ledger;
@@ -25,7 +25,7 @@ void profile(int steps, const std::vector<std::string>& files) {
   Engine engine(job, compile(job), *device, *communicator);
   engine.load(fresh_weights(job.model, 1));
   ledger.take();
-  communicator->share("");
+  communicator->all_gather_text("");
   const auto start = std::chrono::steady_clock::now();
   for (int step = 0; step < steps; ++step)
     engine.train({rows, 0, rows.count()}, {.adam = {1e-4, 0.9, 0.999, 1e-8, 0.01}});

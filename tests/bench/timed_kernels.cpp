@@ -136,12 +136,12 @@ class TimedKernels final : public Kernels {
          own, own_row, accumulate);
   }
 
-  void judge(Verdict* verdict, std::span<const Totals> ranks, const Judging& judging) override {
-    time("gradient sums and norm", {}, &Kernels::judge, verdict, ranks, judging);
+  void finalize_step(StepResult* result, std::span<const RankTotals> ranks, const GradientScaling& scaling) override {
+    time("gradient sums and norm", {}, &Kernels::finalize_step, result, ranks, scaling);
   }
-  void adamw(const AdamSlice& slice, const AdamStep& step, const Verdict* verdict) override {
+  void adamw(const AdamSlice& slice, const AdamStep& step, const StepResult* result) override {
     time("AdamW", {.bytes = static_cast<double>(7 * slice.master.bytes() + slice.weights.bytes())}, &Kernels::adamw,
-         slice, step, verdict);
+         slice, step, result);
   }
 
  private:

@@ -44,7 +44,7 @@ TEST_CASE("text is its bytes with the end token after each file") {
         std::vector<Sample>{{{'a', 0xc3, 0xa9, 'b'}, {0xc3, 0xa9, 'b', 'c'}}});
 }
 
-TEST_CASE("F36: ids come back whole") {
+TEST_CASE("ids come back whole") {
   const Scratch scratch;
   const Path wide =
       scratch.write("wide.bin", llmc_header(20240801, 7, 3) + bytes_of(std::vector{65535, 65536, 128255}));
@@ -53,7 +53,7 @@ TEST_CASE("F36: ids come back whole") {
   CHECK(sample_of(*open_dataset({narrow}, {65536, 1}), 0) == Sample{{65535}, {32768}});
 }
 
-TEST_CASE("F36 F37: a file that would be misread is refused by name") {
+TEST_CASE("a file that would be misread is refused by name") {
   const Scratch scratch;
   const auto check = [&](const char* name, const std::string& content, const std::string& cause) {
     const std::string refusal = refusal_of([&] {
@@ -85,7 +85,7 @@ TEST_CASE("F36 F37: a file that would be misread is refused by name") {
       {"cannot be one set"});
 }
 
-TEST_CASE("F37: the last window of a 5 GiB file is read in little memory") {
+TEST_CASE("the last window of a 5 GiB file is read in little memory") {
   const Scratch scratch;
   constexpr int64_t tokens = (int64_t{5} << 29) + 1;
   const std::string marks = uint16s({91, 92, 93, 94, 95});

@@ -31,7 +31,7 @@ Words endless() { return {"max_steps=1000000", "eval_steps=5", "logging_steps=10
 
 }  // namespace
 
-TEST_CASE("F15: a kill at any call of a save leaves the last whole checkpoint") {
+TEST_CASE("a kill at any call of a save leaves the last whole checkpoint") {
   const Words settings{"model.n_layer=1", "data.eval=null", "max_steps=3", "save_steps=1", "save_total_limit=1"};
   const std::string expected = LongRun(settings).run(0).outcome();
   const LongRun begun(settings);
@@ -53,7 +53,7 @@ TEST_CASE("F15: a kill at any call of a save leaves the last whole checkpoint") 
   CHECK(kills > 50);
 }
 
-TEST_CASE("F17: a full disk or a failed call on one rank ends all and spares the only checkpoint") {
+TEST_CASE("a full disk or a failed call on one rank ends all and spares the only checkpoint") {
   const Words settings{"zero_optimization.stage=3", "save_steps=2", "save_total_limit=1"};
   const LongRun run(settings);
   run.run_to(2, 3);
@@ -72,7 +72,7 @@ TEST_CASE("F17: a full disk or a failed call on one rank ends all and spares the
   CHECK(run.run(3).outcome() == LongRun(settings).run(3).outcome());
 }
 
-TEST_CASE("F15: any flipped or missing byte of a checkpoint is found") {
+TEST_CASE("any flipped or missing byte of a checkpoint is found") {
   const Scratch scratch;
   const Path folder = scratch.copy(fixtures() / "checkpoint-v1", "checkpoint");
   const auto complaint = [&]() -> std::string {
@@ -151,7 +151,7 @@ TEST_CASE("save_minutes saves by time") {
   CHECK(LongRun({"save_steps=0"}).run(0).checkpoints().empty());
 }
 
-TEST_CASE("F31: a dead or stalled or starved rank ends the job") {
+TEST_CASE("a dead or stalled or starved rank ends the job") {
   const auto check = [](const char* signal, const std::string& cause) {
     const LongRun run(endless());
     const Exit exit = run_process(with_prelude(3, signal_at(run, "loss", signal)) + run.arguments({"stall_timeout=3"}));

@@ -17,7 +17,7 @@ class OnHosts final : public Communicator {
 
   int rank() const override { return all_.rank(); }
   int ranks() const override { return all_.ranks(); }
-  std::vector<int> neighbours() const override {
+  std::vector<int> local_ranks() const override {
     std::vector<int> found;
     for (int other = 0; other < ranks(); ++other) {
       if (hosts_[other] == hosts_[rank()]) found.push_back(other);
@@ -26,7 +26,7 @@ class OnHosts final : public Communicator {
   }
   void all_gather(const Tensor& whole, const Tensor& part) override { all_.all_gather(whole, part); }
   void all_to_all(const Tensor& incoming, const Tensor& outgoing) override { all_.all_to_all(incoming, outgoing); }
-  std::vector<std::string> share(const std::string& text) override { return all_.share(text); }
+  std::vector<std::string> all_gather_text(const std::string& text) override { return all_.all_gather_text(text); }
   [[noreturn]] void abort(int status) override { std::_Exit(status); }
 
  private:
@@ -52,7 +52,7 @@ std::vector<int> chosen(const std::vector<int>& hosts, const std::vector<std::ve
           {static_cast<int>(module.list.size()), "", fmt::format("{}/{}", hosts[all.rank()], number), 80});
     }
     OnHosts communicator(all, hosts);
-    Settings settings({}, {});
+    Config settings({}, {});
     const CudaSource source{[] { return ""; }, [&]() -> const CudaModule& { return module; }};
     indices[all.rank()] = claim_hardware(settings, source, communicator).gpu.value_or(Gpu{-1}).index;
   });
@@ -77,7 +77,7 @@ void check_trained(const Exit& exit, std::initializer_list<std::string> parts) {
 
 }  // namespace
 
-TEST_CASE("F39: a rank takes the GPU of its local rank or the only one that it sees") {
+TEST_CASE("a rank takes the GPU of its local rank or the only one that it sees") {
   const std::vector<std::vector<int>> both(4, {0, 1});
   CHECK(chosen({0, 0, 1, 1}, both) == std::vector{0, 1, 0, 1});
   CHECK(chosen({0, 1, 0, 1}, both) == std::vector{0, 0, 1, 1});

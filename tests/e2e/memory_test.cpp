@@ -28,7 +28,7 @@ struct LargerModel {
 
 }  // namespace
 
-TEST_CASE_METHOD(LargerModel, "F40: peak RSS is the plan's arenas and plan foretells them") {
+TEST_CASE_METHOD(LargerModel, "peak RSS is the plan's arenas and plan foretells them") {
   const Words strategy = GENERATE(
       Words{"--set", "zero_optimization.stage=0"},
       Words{"--set", "zero_optimization.stage=3", "--set", "recompute.level=4"},
@@ -50,7 +50,7 @@ TEST_CASE_METHOD(LargerModel, "F40: peak RSS is the plan's arenas and plan foret
   CHECK(foretold == summary["plan"]);
 }
 
-TEST_CASE_METHOD(LargerModel, "F38: no rank holds the whole model to load or save or resume or export it") {
+TEST_CASE_METHOD(LargerModel, "no rank holds the whole model to load or save or resume or export it") {
   const Words llama{R"(model={"model_type": "llama", "vocab_size": 16000, "hidden_size": 640, "intermediate_size": 1536,
       "num_hidden_layers": 16, "num_attention_heads": 10, "tie_word_embeddings": true})",
                     "zero_optimization.stage=3", "max_steps=1", "data.sequence_length=4"};

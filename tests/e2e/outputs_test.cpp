@@ -26,7 +26,7 @@ struct TextRun {
 
 }  // namespace
 
-TEST_CASE("F18: a model goes in and out of three ranks unchanged") {
+TEST_CASE("a model goes in and out of three ranks unchanged") {
   const Run run(3, tied(), {"zero_optimization.stage=3", "bf16.enabled=true", "optimizer.params.lr=0", "max_steps=1"});
   CHECK((run.weights() == load_tensors(fixtures() / "tied/model")));
   Json config = run.json("final/config.json");
@@ -51,7 +51,7 @@ TEST_CASE("final has the source's type and names and tokenizer") {
   check_mentions(text_of(wide.folder / "final/model.safetensors").substr(0, 400), {"F32"});
 }
 
-TEST_CASE("F35: padding enters neither the softmax nor the export") {
+TEST_CASE("padding enters neither the softmax nor the export") {
   const Scratch scratch;
   const Path model = scratch.copy(fixtures() / "tied/model", "model");
   SavedTensors tensors = load_tensors(model);
@@ -101,7 +101,7 @@ TEST_CASE("a binding that leaves cores idle is named") {
     const Words output{"--set", "output_dir=" + (scratch / binding).string()};
     return occurrences(run_process(launcher(1, {"--bind-to", binding}) + tied() + output).output, "`--bind-to none`");
   };
-  const CoreShare share = share_cores(*make_lone_communicator());
+  const CoreShare share = share_cores(*make_single_rank_communicator());
   CHECK(warnings("core") == (share.threads + share.idle_cores > 1 ? 1 : 0));
   if (share.idle_cores == 0) CHECK(warnings("none") == 0);
 }
@@ -129,7 +129,7 @@ TEST_CASE("without checkpoints nothing that an earlier run left is lost") {
   CHECK(text_of(first.folder / "interrupted-1/metrics.jsonl") == metrics);
 }
 
-TEST_CASE("F29: each skip is logged and the limit ends the run") {
+TEST_CASE("each skip is logged and the limit ends the run") {
   const Scratch scratch;
   const Path model = scratch.copy(fixtures() / "tied/model", "model");
   SavedTensors tensors = load_tensors(model);

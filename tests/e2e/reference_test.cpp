@@ -1,6 +1,6 @@
 // Eight steps under mpirun against PyTorch in float64; tests/fixtures/make_fixtures.py made the expected files.
-// The fixtures' weights are random and asymmetric (F19), their heads tied and untied (F22), and they differ in
-// activation, attention scale and epsilon (F24).
+// The fixtures' weights are random and asymmetric, their heads tied and untied, and they differ in
+// activation, attention scale and epsilon.
 #include <fmt/format.h>
 
 #include "e2e/program.h"
@@ -81,19 +81,17 @@ std::string gpu_type(const std::string& wanted) {
 
 }  // namespace
 
-TEST_CASE("F19 F22 F24: fp32 agrees with PyTorch at every stage on 1 to 4 ranks") {
-  check_every_layout("fp32", GENERATE(0, 1, 2));
-}
+TEST_CASE("fp32 agrees with PyTorch at every stage on 1 to 4 ranks") { check_every_layout("fp32", GENERATE(0, 1, 2)); }
 
 TEST_CASE("bf16 agrees with PyTorch at every stage on 1 to 4 ranks") { check_every_layout("bf16", 0); }
 
 TEST_CASE("fp16 agrees with PyTorch at every stage on 1 to 4 ranks") { check_every_layout("fp16", 1); }
 
-TEST_CASE("F1: all ways to save memory at once agree with PyTorch", "[any processor]") {
+TEST_CASE("all ways to save memory at once agree with PyTorch", "[any processor]") {
   check_against_pytorch(GENERATE("tied", "rows"), 2, 3, 1, GENERATE("fp32", "bf16", "fp16"), all_savings());
 }
 
-TEST_CASE("F20: the Llama family agrees with PyTorch", "[any processor][gpu]") {
+TEST_CASE("the Llama family agrees with PyTorch", "[any processor][gpu]") {
   int turn = 0;
   for (const char* name : {"llama", "mistral", "qwen2", "qwen3"}) {
     // The emulator is slow, and the tests of single kernels have covered the rest.
@@ -148,7 +146,7 @@ TEST_CASE("one process without a launcher or fusion agrees with PyTorch") {
   check_against_pytorch("tied", 0, 3, 4, "fp32", {"tensor_fusion=false"});
 }
 
-TEST_CASE("F32: eval gives PyTorch's loss and writes only eval.json") {
+TEST_CASE("eval gives PyTorch's loss and writes only eval.json") {
   const Scratch scratch;
   const Path model = scratch.copy(fixtures() / "rows/expected/final", "model");
   copy_file(fixtures() / "rows/model/config.json", model / "config.json");

@@ -8,7 +8,7 @@
 
 namespace shardwise {
 
-TEST_CASE("F11 F12 F13: a run that stops and resumes changes no bit") {
+TEST_CASE("a run that stops and resumes changes no bit") {
   // Step 1 is in the warm-up, 5 in the decay and the second epoch, and with 41 samples a step, 2 ends an epoch.
   const Words settings = GENERATE(Words{}, Words{"zero_optimization.stage=1", "bf16.enabled=true"},
                                   Words{"zero_optimization.stage=3", "zero_optimization.offload_optimizer.device=cpu",
@@ -25,7 +25,7 @@ TEST_CASE("F11 F12 F13: a run that stops and resumes changes no bit") {
   CHECK(stopped.checkpoints() == Words{"10", "5"});
 }
 
-TEST_CASE("F14: the loss scale and the master weights come back") {
+TEST_CASE("the loss scale and the master weights come back") {
   const Words settings{"fp16.enabled=true", "fp16.initial_scale_power=20", "fp16.loss_scale_window=2", "max_steps=24"};
   const LongRun straight(settings);
   const std::string expected = straight.run(0).outcome();
@@ -41,7 +41,7 @@ TEST_CASE("F14: the loss scale and the master weights come back") {
   CHECK(stopped.run(0).outcome() == expected);
 }
 
-TEST_CASE("F10: a checkpoint holds its own step and exports as that step's final") {
+TEST_CASE("a checkpoint holds its own step and exports as that step's final") {
   const Words settings{"zero_optimization.stage=3", "zero_optimization.offload_optimizer.device=cpu", "save_steps=2",
                        "save_total_limit=9", "save_dtype=bf16"};
   const LongRun whole(settings);
@@ -62,7 +62,7 @@ TEST_CASE("F10: a checkpoint holds its own step and exports as that step's final
   check_refused(LongRun().start(0, {"model.from=" + (whole.folder / "checkpoint-2").string()}), {"shardwise export"});
 }
 
-TEST_CASE("F16: a reproducible run goes on with other ranks and strategies to the same bits") {
+TEST_CASE("a reproducible run goes on with other ranks and strategies to the same bits") {
   const Words settings{"reproducible=true", "train_micro_batch_size_per_gpu=1",
                        GENERATE("bf16.enabled=true", "seed=7")};
   const LongRun moved(settings);
@@ -73,7 +73,7 @@ TEST_CASE("F16: a reproducible run goes on with other ranks and strategies to th
   CHECK(moved.run(2, {"zero_optimization.stage=1"}).outcome() == LongRun(settings).run(0).outcome());
 }
 
-TEST_CASE("F16: without reproducible other ranks take the same samples with the same moments") {
+TEST_CASE("without reproducible other ranks take the same samples with the same moments") {
   const Run straight(0, {"train", "qwen3/config.json"}, {"data.shuffle=true"});
   const Run first(3, {"train", "qwen3/config.json"}, {"data.shuffle=true", "max_steps=4", "zero_optimization.stage=3"});
   for (const int ranks : {1, 2, 4}) {
@@ -171,7 +171,7 @@ TEST_CASE("more epochs go on after a short last step") {
   CHECK(read_json_object(run.folder / "checkpoint-8/manifest.json").at("samples") == 82);
 }
 
-TEST_CASE("F17: going back beside a later checkpoint keeps the new saves and the old") {
+TEST_CASE("going back beside a later checkpoint keeps the new saves and the old") {
   const LongRun run({"save_steps=2", "save_total_limit=9"});
   const std::string outcome = run.run(0).outcome();
   const Words back{"resume_from_checkpoint=" + (run.folder / "checkpoint-2").string(), "save_total_limit=1"};

@@ -22,27 +22,28 @@ constexpr std::array<int32_t, 5> row_offsets{0, 64, 128, 192, tokens};
 // Forward and backward, at the default level of recompute.
 std::array<Work, 2> work_of_block(const Model& model) {
   const std::unique_ptr<Device> device = make_test_device(1);
-  Rig rig(*device, test_workspace_bytes({64, model.head_size, heads, tokens, type, model.head_group}, 1));
+  KernelHarness harness(*device, test_workspace_bytes({64, model.head_size, heads, tokens, type, model.head_group}, 1));
   const Unit& block = *model.units.at(1);
   Storage sizes{Phase::backward, Recompute::activation, type, tokens};
   block.lay_out(sizes);
-  const Tensor saved = rig.empty(DType::byte, 1, sizes.saved.used());
-  const Tensor scratch = rig.empty(DType::byte, 1, sizes.scratch.used());
+  const Tensor saved = harness.empty(DType::byte, 1, sizes.saved.used());
+  const Tensor scratch = harness.empty(DType::byte, 1, sizes.scratch.used());
   std::vector<Tensor> weights;
   std::vector<Tensor> gradients;
   for (const int index : block.traits().parameters) {
     const Parameter& parameter = model.parameters[index];
     const int64_t columns = parameter.shape.back();
-    weights.push_back(rig.random(type, parameter.elements() / columns, columns, 0.02F));
-    gradients.push_back(rig.random(DType::fp32, parameter.elements() / columns, columns));
+    weights.push_back(harness.random(type, parameter.elements() / columns, columns, 0.02F));
+    gradients.push_back(harness.random(DType::fp32, parameter.elements() / columns, columns));
   }
-  const MicroBatch batch{.positions = rig.raw(DType::int32, std::vector<int32_t>(tokens)), .row_offsets = row_offsets};
+  const MicroBatch batch{.positions = harness.raw(DType::int32, std::vector<int32_t>(tokens)),
+                         .row_offsets = row_offsets};
   std::array<Tensor, 4> states;
-  for (Tensor& state : states) state = rig.random(type, tokens, width);
+  for (Tensor& state : states) state = harness.random(type, tokens, width);
 
   const auto count = [&](Phase phase) {
     emulator::take_work();
-    rig.run([&](Kernels& kernels) {
+    harness.run([&](Kernels& kernels) {
       const Storage storage{phase, Recompute::activation, type, tokens, Carver(saved), Carver(scratch)};
       Pass pass{kernels, batch, storage, weights, gradients, states[0], states[1], states[2], states[3]};
       phase == Phase::forward ? block.forward(pass) : block.backward(pass);

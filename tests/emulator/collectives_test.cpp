@@ -16,10 +16,10 @@ TEST_CASE("mismatched collectives are caught", "[.two ranks]") {
       const CudaModule& module = installed_cuda().load();
       const auto device = module.open(module.gpus().at(rank), make_cpu_device(1));
       const auto gpus = device->connect(*ranks, std::chrono::minutes(1));
-      Rig rig(*device, 0);
-      const Tensor to = rig.empty(DType::fp32, 2, 8);
-      const Tensor from = rig.random(DType::fp32, 2, 8);
-      rig.run([&](Kernels& /*kernels*/) { call(*gpus, to, from); }, Stream::comm);
+      KernelHarness harness(*device, 0);
+      const Tensor to = harness.empty(DType::fp32, 2, 8);
+      const Tensor from = harness.random(DType::fp32, 2, 8);
+      harness.run([&](Kernels& /*kernels*/) { call(*gpus, to, from); }, Stream::comm);
     } catch (const std::runtime_error& error) {
       check_mentions(error.what(), {"failed in NCCL"});
     }

@@ -168,8 +168,8 @@ TEST_CASE("a wrong leading dimension is caught") {
   const auto multiply = [](Desk& desk, int64_t stride) {
     const DeviceMemory scratch = allocate_on_device(scratch_bytes);
     const Tensor factor{desk.input.get(), DType::fp32, 16, 16, stride};
-    Products().multiply({desk.first.get(), Tensor::dense(scratch.get(), DType::byte, 1, scratch_bytes)},
-                        Tensor::dense(desk.out(), DType::fp32, 16, 16), factor, factor, {});
+    CublasMatmul().multiply({desk.first.get(), Tensor::dense(scratch.get(), DType::byte, 1, scratch_bytes)},
+                            Tensor::dense(desk.out(), DType::fp32, 16, 16), factor, factor, {});
     cudaStreamSynchronize(desk.first.get());
   };
   check_rule("leading dimension of 15", [&](Desk& desk, bool right) { multiply(desk, right ? 16 : 15); });

@@ -22,7 +22,7 @@ Operands& of(const Lanes& lanes, int lane) {
 }
 
 template <class Operands>
-Operands together(unsigned mask, Operands operands) {
+Operands fail_together(unsigned mask, Operands operands) {
   warp_instruction(mask, Operands::carry_out, &operands);
   return operands;
 }
@@ -108,10 +108,10 @@ struct Multiply {
 }  // namespace
 
 uint64_t shuffle_xor(unsigned mask, uint64_t bits, int distance) {
-  return together(mask, Shuffle{bits, distance}).result;
+  return fail_together(mask, Shuffle{bits, distance}).result;
 }
 
-unsigned ballot(unsigned mask, bool vote) { return together(mask, Ballot{vote}).result; }
+unsigned ballot(unsigned mask, bool vote) { return fail_together(mask, Ballot{vote}).result; }
 
 void load_matrices(uint32_t (&to)[4], const void* row, bool transposed) {
   if (reinterpret_cast<uintptr_t>(row) % 16 != 0) kernel_fault("a misaligned address in ldmatrix");
@@ -119,15 +119,15 @@ void load_matrices(uint32_t (&to)[4], const void* row, bool transposed) {
   note_access(row, 16, Use::read);
   std::array<uint16_t, 8> elements{};
   std::memcpy(elements.data(), row, 16);
-  std::ranges::copy(transposed ? together(UINT32_MAX, LoadMatrices<true>{elements}).result
-                               : together(UINT32_MAX, LoadMatrices<false>{elements}).result,
+  std::ranges::copy(transposed ? fail_together(UINT32_MAX, LoadMatrices<true>{elements}).result
+                               : fail_together(UINT32_MAX, LoadMatrices<false>{elements}).result,
                     to);
 }
 
 void multiply_fragments(float (&c)[4], const uint32_t (&a)[4], uint32_t b0, uint32_t b1, bool fp16) {
   if (capability() < 80 && !fp16) kernel_fault("an mma in bf16 needs sm_80");
-  std::ranges::copy(fp16 ? together(UINT32_MAX, Multiply<true>{std::to_array(c), std::to_array(a), {b0, b1}}).c
-                         : together(UINT32_MAX, Multiply<false>{std::to_array(c), std::to_array(a), {b0, b1}}).c,
+  std::ranges::copy(fp16 ? fail_together(UINT32_MAX, Multiply<true>{std::to_array(c), std::to_array(a), {b0, b1}}).c
+                         : fail_together(UINT32_MAX, Multiply<false>{std::to_array(c), std::to_array(a), {b0, b1}}).c,
                     c);
 }
 

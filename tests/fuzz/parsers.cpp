@@ -61,7 +61,7 @@ void tokenize(const Path& path) {
 }
 
 void read_config(const std::string& bytes, const Path& scratch) {
-  const Settings settings({put(scratch / "run.json", bytes)}, {});
+  const Config settings({put(scratch / "run.json", bytes)}, {});
 }
 void read_rows(const std::string& bytes, const Path& scratch) { tokenize(put(scratch / "rows.jsonl", bytes)); }
 void read_text_file(const std::string& bytes, const Path& scratch) { tokenize(put(scratch / "text.txt", bytes)); }

@@ -26,7 +26,7 @@ const CudaModule& load_cuda() {
 void describe_gpus() {
   const std::vector<Gpu> gpus = load_cuda().gpus();
   fmt::print("{} {} {}\n", gpus.size(), gpus.front().bytes >> 20,
-             std::ranges::all_of(gpus, &Gpu::bf16_products) ? "bf16" : "fp16");
+             std::ranges::all_of(gpus, &Gpu::bf16_matmul) ? "bf16" : "fp16");
 }
 
 struct Limits {
@@ -35,12 +35,12 @@ struct Limits {
 
 // On random numbers, since a GPU multiplies zeros faster.
 Limits measure_limits(Device& device, DType type, int64_t side) {
-  Rig rig(device, cuda::workspace_bytes({}));
-  const Tensor matrix = rig.random(type, side, side);
-  const Tensor out = rig.empty(type, side, side);
+  KernelHarness harness(device, cuda::workspace_bytes({}));
+  const Tensor matrix = harness.random(type, side, side);
+  const Tensor out = harness.empty(type, side, side);
   const auto best_seconds = [&](const std::function<void(Kernels&)>& work) {
     constexpr int rounds = 20;
-    rig.run(work);
+    harness.run(work);
     for (int round = 0; round <= rounds; ++round) {
       device.launch(Stream::compute, work);
       device.stamp(Stream::compute);
@@ -77,17 +77,17 @@ void profile(int64_t side, std::span<char*> arguments) {
     argument.starts_with(set) ? request.assignments.emplace_back(argument.substr(set.size()))
                               : request.files.emplace_back(argument);
   }
-  const Setup setup(request, /*rank=*/0, /*ranks=*/1, /*cores=*/1);
-  const Job& job = *setup.job;
+  const RunSpec spec(request, /*rank=*/0, /*ranks=*/1, /*cores=*/1);
+  const Job& job = *spec.job;
   const CudaModule& module = load_cuda();
   std::unique_ptr<Device> gpu = module.open(module.gpus().front(), make_cpu_device(1));
   const Limits limits = measure_limits(*gpu, job.strategy.type, side);
 
-  const int64_t vocabulary = setup.description.vocabulary;
+  const int64_t vocabulary = spec.description.vocabulary;
   const CountingRows rows(job.batch_size(), job.strategy.sequence_length, /*variety=*/1, vocabulary);
   Ledger ledger;
   const std::unique_ptr<Device> device = make_timed_gpu(std::move(gpu), ledger, vocabulary);
-  const std::unique_ptr<Communicator> alone = make_lone_communicator();
+  const std::unique_ptr<Communicator> alone = make_single_rank_communicator();
   Engine engine(job, compile(job), *device, *alone);
   engine.load(fresh_weights(job.model, 1));
   const auto train_for = [&](int steps) {

@@ -10,21 +10,21 @@ namespace shardwise {
 namespace {
 
 // A small fresh model, with `layers` on top, planned for two ranks.
-std::unique_ptr<Setup> setup_of(const Words& layers, const Words& assignments = {}) {
+std::unique_ptr<RunSpec> spec_of(const Words& layers, const Words& assignments = {}) {
   const Scratch scratch;
   Request request{.command = Command::plan, .assignments = assignments};
   request.files.push_back(
       scratch.write("base.json", R"({"model": {"n_layer": 4, "n_embd": 24, "n_positions": 2048}})"));
   for (const std::string& layer : layers)
     request.files.push_back(scratch.write(fmt::format("layer{}.json", request.files.size()), layer));
-  return std::make_unique<Setup>(request, 0, 2, 1);
+  return std::make_unique<RunSpec>(request, 0, 2, 1);
 }
 
 Json resolved(const Words& layers, const Words& assignments = {}) {
-  return setup_of(layers, assignments)->settings.resolved();
+  return spec_of(layers, assignments)->config.resolved();
 }
 std::string refusal(const std::string& layer, const Words& assignments = {}) {
-  return refusal_of([&] { setup_of({layer}, assignments); });
+  return refusal_of([&] { spec_of({layer}, assignments); });
 }
 
 }  // namespace
@@ -76,27 +76,27 @@ TEST_CASE("old spellings mean what the new ones do") {
 }
 
 TEST_CASE("defaults are DeepSpeed's and the Trainer's") {
-  const auto rate = [](const char* layer) { return setup_of({layer})->training.schedule; };
+  const auto rate = [](const char* layer) { return spec_of({layer})->training.schedule; };
   CHECK(rate("{}").peak == 5e-5);
   CHECK(rate(R"({"optimizer": {"type": "adam"}})").peak == 1e-3);
   CHECK(rate(R"({"optimizer": {"type": "Adam", "params": {"lr": "auto"}}})").peak == 5e-5);
-  const RateSchedule decay =
+  const LearningRateSchedule decay =
       rate(R"({"max_steps": 70, "optimizer": {"params": {"lr": 0.5}}, "scheduler": {"type": "WarmupDecayLR",
       "params": {"warmup_max_lr": "auto", "warmup_num_steps": "auto", "total_num_steps": "auto"}}})");
   CHECK(std::tuple(decay.peak, decay.warmup_steps, decay.total_steps) == std::tuple(0.5, 0, 70));
   CHECK(rate(R"({"scheduler": {"type": "WarmupLR"}})").warmup_steps == 1000);
-  CHECK(setup_of({}, {"optimizer.params.torch_adam=true"})->training.adam.weight_decay == 0.01);
+  CHECK(spec_of({}, {"optimizer.params.torch_adam=true"})->training.adam.weight_decay == 0.01);
 
-  const auto plain = setup_of({R"({"bf16": {"enabled": "auto"}, "fp16": {"enabled": "auto"}})"});
-  CHECK(plain->job->strategy.type == (plain->hardware.bf16_products ? DType::bf16 : DType::fp32));
+  const auto plain = spec_of({R"({"bf16": {"enabled": "auto"}, "fp16": {"enabled": "auto"}})"});
+  CHECK(plain->job->strategy.type == (plain->hardware.bf16_matmul ? DType::bf16 : DType::fp32));
   CHECK(plain->training.clip_norm == 1);
   CHECK(plain->data.sequence_length == 1024);
   CHECK(plain->output_dir == "runs/base");
-  CHECK(setup_of({}, {"bf16.enabled=auto", "fp16.enabled=true"})->job->strategy.type == DType::fp16);
+  CHECK(spec_of({}, {"bf16.enabled=auto", "fp16.enabled=true"})->job->strategy.type == DType::fp16);
 }
 
 TEST_CASE("the keys of the loss scale reach the scaler") {
-  const LossScaling scaling = setup_of({R"({"fp16": {"enabled": true, "initial_scale_power": 3, "loss_scale_window": 5,
+  const LossScaling scaling = spec_of({R"({"fp16": {"enabled": true, "initial_scale_power": 3, "loss_scale_window": 5,
       "hysteresis": 7, "consecutive_hysteresis": true, "min_loss_scale": 0.5}})"})
                                   ->training.loss_scaling;
   CHECK(std::tuple(scaling.dynamic, scaling.initial, scaling.window, scaling.hysteresis, scaling.consecutive_hysteresis,
@@ -105,8 +105,8 @@ TEST_CASE("the keys of the loss scale reach the scaler") {
 
 TEST_CASE("two batch sizes give the third") {
   const auto sizes = [](const Words& assignments) {
-    const auto setup = setup_of({}, assignments);
-    return std::array{setup->job->batch_size(), setup->job->strategy.micro_batch, setup->job->strategy.accumulation};
+    const auto spec = spec_of({}, assignments);
+    return std::array{spec->job->batch_size(), spec->job->strategy.micro_batch, spec->job->strategy.accumulation};
   };
   using Sizes = std::array<int64_t, 3>;
   CHECK(sizes({}) == Sizes{16, 8, 1});
@@ -118,7 +118,7 @@ TEST_CASE("two batch sizes give the third") {
 }
 
 TEST_CASE("recompute levels by block") {
-  const auto levels = [](const Words& assignments) { return Json(setup_of({}, assignments)->job->strategy.recompute); };
+  const auto levels = [](const Words& assignments) { return Json(spec_of({}, assignments)->job->strategy.recompute); };
   CHECK(levels({}) == Json{1, 1, 1, 1});
   CHECK(levels({"recompute.level=block", "recompute.no_recompute_layers=[0,3]"}) == Json{0, 4, 4, 0});
   CHECK(levels({R"(recompute.layers=[4,"norms",0,3])"}) == Json{4, 2, 0, 3});
@@ -134,7 +134,7 @@ TEST_CASE("recompute levels by block") {
 }
 
 TEST_CASE("memory limits take units") {
-  const auto limit = [](const std::string& text) { return setup_of({}, {"memory_limit=" + text})->limits.device; };
+  const auto limit = [](const std::string& text) { return spec_of({}, {"memory_limit=" + text})->limits.device; };
   CHECK(limit("16GiB") == int64_t{16} << 30);
   CHECK(limit("1.5 gb") == 1'500'000'000);
   CHECK(limit("5e8") == 500'000'000);
@@ -143,7 +143,7 @@ TEST_CASE("memory limits take units") {
   }
 }
 
-TEST_CASE("F25: a misspelt or repeated or mistyped key is refused with its path") {
+TEST_CASE("a misspelt or repeated or mistyped key is refused with its path") {
   check_mentions(refusal(R"({"max_step": 1})"), {"layer1.json: max_step is not", "Did you mean max_steps?"});
   check_mentions(refusal(R"({"zero_optimisation": {"stage": 1}})"), {"Did you mean zero_optimization?"});
   check_mentions(refusal(R"({"zero_optimization": {"stag": 1}})"),
@@ -160,7 +160,7 @@ TEST_CASE("F25: a misspelt or repeated or mistyped key is refused with its path"
   check_mentions(refusal("[]"), {"layer1.json", "object"});
 }
 
-TEST_CASE("F26: keys that clash or cannot be honoured are refused") {
+TEST_CASE("keys that clash or cannot be honoured are refused") {
   check_mentions(
       refusal(R"({"train_batch_size": 8, "train_micro_batch_size_per_gpu": 2, "gradient_accumulation_steps": 3})"),
       {"train_batch_size is 8", "2 ranks x micro-batch 2 x accumulation 3 = 12"});
@@ -179,15 +179,15 @@ TEST_CASE("F26: keys that clash or cannot be honoured are refused") {
       {"optimizer.type", "amp", "strategy", "save_steps"});
 }
 
-TEST_CASE("F26: a key that does nothing is listed") {
-  const auto setup =
-      setup_of({R"({"steps_per_print": 5, "amp": {"enabled": false}, "fp16": {"loss_scale": 8}, "max_steps": 1,
+TEST_CASE("a key that does nothing is listed") {
+  const auto spec =
+      spec_of({R"({"steps_per_print": 5, "amp": {"enabled": false}, "fp16": {"loss_scale": 8}, "max_steps": 1,
       "num_train_epochs": 2, "zero_optimization": {"reduce_bucket_size": 5e8}, "seed": 1})"});
-  CHECK(setup->keys_without_effect ==
+  CHECK(spec->keys_without_effect ==
         Words{"amp", "fp16.loss_scale", "num_train_epochs", "steps_per_print", "zero_optimization.reduce_bucket_size"});
 }
 
-TEST_CASE("F26: every key that says what is learnt changes the run") {
+TEST_CASE("every key that says what is learnt changes the run") {
   const auto outcome = [](const Words& assignments) {
     const Run run(0, {"train", "tied/config.json"}, assignments);
     return Json(without_speed(run.metrics())).dump();
@@ -241,7 +241,7 @@ TEST_CASE("F26: every key that says what is learnt changes the run") {
   }
 }
 
-TEST_CASE("F26: every key of the strategy changes the plan") {
+TEST_CASE("every key of the strategy changes the plan") {
   std::set<std::string> plans;
   for (const char* change :
        {"seed=1", "zero_optimization.stage=2", "train_micro_batch_size_per_gpu=1", "gradient_accumulation_steps=1",
@@ -249,8 +249,8 @@ TEST_CASE("F26: every key of the strategy changes the plan") {
         "accumulation_wave=all", "recompute.level=3", "recompute.no_recompute_layers=[0]", "recompute.layers=[4,4,4,4]",
         "offload_activations=true", "zero_optimization.offload_optimizer.device=cpu",
         "zero_optimization.offload_param.device=cpu", "threads=5"}) {
-    const Forecast plan = forecast(
-        *setup_of({R"({"zero_optimization": {"stage": 3}, "gradient_accumulation_steps": 4})"}, {change})->job);
+    const Forecast plan =
+        forecast(*spec_of({R"({"zero_optimization": {"stage": 3}, "gradient_accumulation_steps": 4})"}, {change})->job);
     CAPTURE(change);
     CHECK(plans.insert(Json{plan.memory[Space::device].peaks, plan.traffic.collectives, plan.traffic.bytes_sent}.dump())
               .second);

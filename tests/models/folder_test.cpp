@@ -26,7 +26,7 @@ struct TiedFolder {
 
 }  // namespace
 
-TEST_CASE_METHOD(TiedFolder, "F24: a tensor that is missing or misshapen is refused") {
+TEST_CASE_METHOD(TiedFolder, "a tensor that is missing or misshapen is refused") {
   tensors["transformer.h.1.mlp.c_fc.weight"].shape = {84, 21};
   check_mentions(refusal(), {"h.1.mlp.c_fc.weight", "[84,21]", "[21,84]"});
   tensors.erase("transformer.h.0.ln_2.bias");
@@ -42,7 +42,7 @@ TEST_CASE_METHOD(TiedFolder, "names may lack their prefix and buffers are passed
   CHECK(weights.unused() == std::vector<std::string>{"score.weight"});
 }
 
-TEST_CASE_METHOD(TiedFolder, "F22: a stored head must equal the embedding that it is tied to") {
+TEST_CASE_METHOD(TiedFolder, "a stored head must equal the embedding that it is tied to") {
   tensors["lm_head.weight"] = tensors["transformer.wte.weight"];
   CHECK(save_and_open().unused().empty());
   tensors["lm_head.weight"].values.back() += 1;

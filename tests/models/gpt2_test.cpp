@@ -81,7 +81,7 @@ TEST_CASE("the end token lies in the vocabulary") {
   CHECK(fresh({{"vocab_size", 256}, {"eos_token_id", 10}}).end_token == 10);
 }
 
-TEST_CASE("F24: a model option that cannot be honoured is refused") {
+TEST_CASE("a model option that cannot be honoured is refused") {
   const auto refusal = [](const Json& keys) { return refusal_of([&] { fresh(keys); }); };
   check_mentions(refusal({{"activation_function", "mish"}}),
                  {"run.json", "model.activation_function", "mish", "gelu_new"});

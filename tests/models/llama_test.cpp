@@ -42,7 +42,7 @@ TEST_CASE("published shapes have their published sizes") {
         134'515'008);
 }
 
-TEST_CASE("F21: both forms of the rope settings are read and an unknown type is refused") {
+TEST_CASE("both forms of the rope settings are read and an unknown type is refused") {
   const std::string old_form =
       fmt::format(R"({{"rope_theta": 500000, "rope_scaling": {{"type": "llama3", {}}}}})", stretch);
   const std::string new_form =
@@ -82,7 +82,7 @@ TEST_CASE("windows follow each family's keys") {
         Windows{4096, 0});
 }
 
-TEST_CASE("F24: a Llama option that cannot be honoured is refused by name") {
+TEST_CASE("a Llama option that cannot be honoured is refused by name") {
   for (const char* keys :
        {R"({"hidden_act": "mish"})", R"({"num_key_value_heads": 3})", R"({"head_dim": 5})",
         R"({"partial_rotary_factor": 0.5})", R"({"rope_interleaved": true})", R"({"quantization_config": {}})",

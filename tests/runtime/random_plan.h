@@ -17,7 +17,7 @@ inline Plan random_plan(uint32_t seed, int ops) {
     return region.slice(first, 1 + below(region.count - first));
   };
   Plan plan;
-  const Region result = plan.lasting_buffer(Space::host, Purpose::parameters, DType::uint64, 8);
+  const Region result = plan.persistent_buffer(Space::host, Purpose::parameters, DType::uint64, 8);
   std::vector<Region> live{result};
   for (int index = 0; index <= ops; ++index) {
     std::vector<Region> reads{part_of(live[below(live.size())]), part_of(live[below(live.size())])};

@@ -123,7 +123,7 @@ TEST_CASE("a drawn chain of units trains alike under every strategy") {
       if (trial.strategy.reproducible && trial.strategy.micro_batch == 1) CHECK(result.same_bits(in_order));
     }
 
-    const Freedom freedom = all_free(trial.model->block_count());
+    const SearchSpace search_space = all_free(trial.model->block_count());
     const Machine machine{.flops_per_s = {{DType::fp32, 1e9}},
                           .memory_bytes_per_s = 1e9,
                           .core_bytes_per_s = 1e9,
@@ -132,7 +132,7 @@ TEST_CASE("a drawn chain of units trains alike under every strategy") {
     const int64_t workspace = trial.job().workspace_bytes;
     const int64_t limit = forecast(trial.job()).memory[Space::device].arena_bytes;
     const std::vector<Choice> choices =
-        choose_strategy({trial.job(), freedom, {limit}, {machine, DType::fp32, trial.ranks}, [=](const Strategy&) {
+        choose_strategy({trial.job(), search_space, {limit}, {machine, DType::fp32, trial.ranks}, [=](const Strategy&) {
                            return workspace;
                          }});
     REQUIRE_FALSE(choices.empty());

@@ -56,7 +56,7 @@ std::string shared_error_of(const Trial& trial) {
 
 }  // namespace
 
-TEST_CASE("F5: small gradients are not lost in bf16") {
+TEST_CASE("small gradients are not lost in bf16") {
   const int ranks = GENERATE(1, 2);
   ProbeTrial trial(3, int64_t{257} * ranks, DType::bf16);
   trial.on(ranks, GENERATE(0, 1, 2, 3), 1, int64_t{257} * ranks).strategy.offload_optimizer = GENERATE(false, true);
@@ -65,7 +65,7 @@ TEST_CASE("F5: small gradients are not lost in bf16") {
   CHECK(trial.run().norms[0] == 1.5);
 }
 
-TEST_CASE("F5: small updates are not lost in bf16") {
+TEST_CASE("small updates are not lost in bf16") {
   ProbeTrial trial(3, 1000, DType::bf16);
   trial.on(1, 3, 1, 1).settings = {.schedule = {.peak = 1e-5}};
   for (int sample = 0; sample < 1000; ++sample) trial.term(sample)[0] = -0.5F;
@@ -82,7 +82,7 @@ TEST_CASE("each rank's term is rounded once and the sum never") {
   CHECK(trial.run().norms[0] == 1 + 0x1p-8 + 0x1p-10);
 }
 
-TEST_CASE("F27: the norm covers every shard once") {
+TEST_CASE("the norm covers every shard once") {
   const DType type = GENERATE(DType::fp32, DType::fp16);
   const float scale = type == DType::fp16 ? 1024 : 1;
   ProbeTrial trial(128, 2, type);
@@ -97,11 +97,12 @@ TEST_CASE("F27: the norm covers every shard once") {
   CHECK(std::abs(result.weights[127] - (1 - 0.8)) < 1e-6);
 }
 
-TEST_CASE("F28: one infinity makes every rank skip and leaves no trace") {
+TEST_CASE("one infinity makes every rank skip and leaves no trace") {
   const DType type = GENERATE(DType::fp32, DType::bf16, DType::fp16);
   ProbeTrial trial(128, 6, type);
   trial.on(2, GENERATE(0, 1, 2, 3), 1, 2).strategy.offload_optimizer = GENERATE(false, true);
-  trial.settings = {.schedule = {.shape = RateSchedule::Shape::warmup, .peak = 0.1, .start = 0.01, .warmup_steps = 2}};
+  trial.settings = {
+      .schedule = {.shape = LearningRateSchedule::Shape::warmup, .peak = 0.1, .start = 0.01, .warmup_steps = 2}};
   for (int sample = 0; sample < 6; ++sample) std::ranges::fill(trial.term(sample), 2 - sample);
   trial.term(2)[100] = INFINITY;
   const Result result = trial.run();
@@ -121,7 +122,7 @@ TEST_CASE("an overflow of fp16 in the exchange lowers the loss scale") {
   CHECK(result.loss_scales == std::vector<double>{1024, 1024, 512, 512});
 }
 
-TEST_CASE("F29: a run that only skips ends with an error") {
+TEST_CASE("a run that only skips ends with an error") {
   ProbeTrial trial(3, 20, DType::fp16);
   trial.on(2, 3, 1, 2);
   for (int sample = 0; sample < 20; ++sample) trial.term(sample)[0] = NAN;
@@ -145,7 +146,7 @@ TEST_CASE("a matrix that its unit could overwrite, but does not write, has no gr
   CHECK(trial.run().norms == std::vector<double>{4, 4, 4});
 }
 
-TEST_CASE("F33: three elements on four ranks") {
+TEST_CASE("three elements on four ranks") {
   ProbeTrial trial(3, 4, DType::fp32);
   trial.on(4, GENERATE(0, 1, 2, 3), 1, 4).settings.clip_norm = 1.5;
   trial.strategy.offload_optimizer = GENERATE(false, true);

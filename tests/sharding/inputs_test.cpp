@@ -35,12 +35,12 @@ class CountedExchanges final : public Communicator {
 
   int rank() const override { return all_.rank(); }
   int ranks() const override { return all_.ranks(); }
-  std::vector<int> neighbours() const override { return all_.neighbours(); }
+  std::vector<int> local_ranks() const override { return all_.local_ranks(); }
   void all_gather(const Tensor& whole, const Tensor& part) override { all_.all_gather(whole, part); }
   void all_to_all(const Tensor& incoming, const Tensor& outgoing) override { all_.all_to_all(incoming, outgoing); }
-  std::vector<std::string> share(const std::string& text) override {
+  std::vector<std::string> all_gather_text(const std::string& text) override {
     ++exchanges;
-    return all_.share(text);
+    return all_.all_gather_text(text);
   }
   [[noreturn]] void abort(int status) override { std::_Exit(status); }
 

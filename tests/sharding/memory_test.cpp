@@ -176,7 +176,7 @@ TEST_CASE("offload moves the state to the host and evaluation has none of it") {
   CHECK(training[Space::host][Purpose::optimizer] / shard == 12);
   CHECK(training[Space::host][Purpose::gradients] / shard == 4);
   CHECK(training[Space::host][Purpose::parameters] / shard == (trial.strategy.offload_parameters ? 2 : 0));
-  const MemoryUse evaluation = forecast(trial.job(0, Task::evaluate)).memory;
+  const MemoryUse evaluation = forecast(trial.job(0, Mode::evaluate)).memory;
   for (const Space space : {Space::device, Space::host}) {
     CHECK(evaluation[space][Purpose::gradients] + evaluation[space][Purpose::optimizer] == 0);
   }
@@ -201,7 +201,7 @@ TEST_CASE("GPT-2 774M plans into a device arena of 1 GiB") {
   CHECK(on_device(trial).arena_bytes <= 1 << 30);
 }
 
-TEST_CASE("F40: a run reaches the end of its predicted arenas and never passes it") {
+TEST_CASE("a run reaches the end of its predicted arenas and never passes it") {
   Trial trial;
   trial.save_steps = 1;
   std::mt19937 random(GENERATE(range(0U, 16U)));
@@ -244,7 +244,7 @@ TEST_CASE("placement wastes little beyond the most that is alive at once") {
   std::vector<int64_t> alive(plan.ops.size());
   for (const Buffer& buffer : plan.buffers) {
     for (int op = 0; op < std::ssize(alive) && buffer.space == Space::device; ++op) {
-      if (buffer.lasting || (buffer.first_op <= op && op <= buffer.last_op)) alive[op] += buffer.bytes;
+      if (buffer.persistent || (buffer.first_op <= op && op <= buffer.last_op)) alive[op] += buffer.bytes;
     }
   }
   INFO(trial.describe());

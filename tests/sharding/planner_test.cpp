@@ -34,9 +34,10 @@ struct Drawn {
     trial.on(1 + static_cast<int>(seed % 3), 3, 1, 12);
     deployment = draw_deployment(random, trial);
   }
-  Job job_of(const Strategy& strategy) const { return {*trial.model, strategy, {Task::train, 0, trial.ranks, 0}}; }
-  std::vector<Choice> choose(const Freedom& freedom, const MemoryLimits& limits) const {
-    return choose_strategy({job_of(trial.strategy), freedom, limits, deployment, [](const Strategy&) { return 0; }});
+  Job job_of(const Strategy& strategy) const { return {*trial.model, strategy, {Mode::train, 0, trial.ranks, 0}}; }
+  std::vector<Choice> choose(const SearchSpace& search_space, const MemoryLimits& limits) const {
+    return choose_strategy(
+        {job_of(trial.strategy), search_space, limits, deployment, [](const Strategy&) { return 0; }});
   }
 
   std::mt19937 random;
@@ -48,12 +49,12 @@ struct Drawn {
 
 TEST_CASE("the choice never exceeds its limit and more memory is never slower") {
   Drawn drawn(GENERATE(range(0, draws(12))));
-  const Freedom freedom = all_free(3);
+  const SearchSpace search_space = all_free(3);
   const std::optional<int64_t> host = drawn.random() % 3 == 0 ? std::optional(150'000) : std::nullopt;
   double before = INFINITY;
   std::set<double> times;
   for (int64_t limit = 60'000; limit < 4'000'000; limit += limit / 6) {
-    const std::vector<Choice> choices = drawn.choose(freedom, {limit, host});
+    const std::vector<Choice> choices = drawn.choose(search_space, {limit, host});
     CAPTURE(limit);
     if (choices.empty()) {
       CHECK(std::isinf(before));
@@ -72,7 +73,7 @@ TEST_CASE("the choice never exceeds its limit and more memory is never slower") 
 
 TEST_CASE("no drawn strategy that fits is faster than the choice") {
   Drawn drawn(GENERATE(range(0, draws(6))));
-  const Freedom freedom = all_free(3);
+  const SearchSpace search_space = all_free(3);
   for (int draw = 0; draw < 15; ++draw) {
     Trial other = drawn.trial;
     draw_strategy(other, drawn.random);
@@ -86,7 +87,7 @@ TEST_CASE("no drawn strategy that fits is faster than the choice") {
     const MemoryUse memory = forecast(job).memory;
     INFO(other.describe());
     const std::vector<Choice> choices =
-        drawn.choose(freedom, {memory[Space::device].arena_bytes, memory[Space::host].arena_bytes});
+        drawn.choose(search_space, {memory[Space::device].arena_bytes, memory[Space::host].arena_bytes});
     REQUIRE_FALSE(choices.empty());
     CHECK(choices.front().step_seconds <= predict_step(job, drawn.deployment) * (1 + 2e-7));
   }
@@ -95,15 +96,15 @@ TEST_CASE("no drawn strategy that fits is faster than the choice") {
 TEST_CASE("the planner keeps what is fixed") {
   Drawn drawn(1);
   drawn.trial.on(2, 1, 2).strategy.recompute = {Recompute::none, Recompute::block, Recompute::none};
-  const Freedom freedom{.offload_optimizer = true, .one_wave = true, .recompute = {false, false, true}};
-  const std::vector<Choice> choices = drawn.choose(freedom, {});
+  const SearchSpace search_space{.offload_optimizer = true, .one_wave = true, .recompute = {false, false, true}};
+  const std::vector<Choice> choices = drawn.choose(search_space, {});
   CHECK(choices.size() == 2);
   for (const Choice& choice : choices) {
     const Strategy& s = choice.strategy;
     CHECK(std::tuple(s.stage, s.micro_batch, s.wave, s.offload_activations) == std::tuple(1, 2, 3, false));
     CHECK(s.recompute == drawn.trial.strategy.recompute);
-    CHECK(freedom.allows(drawn.trial.strategy, s));
-    CHECK(Freedom{.one_wave = true}.allows(drawn.trial.strategy, s) != s.offload_optimizer);
+    CHECK(search_space.allows(drawn.trial.strategy, s));
+    CHECK(SearchSpace{.one_wave = true}.allows(drawn.trial.strategy, s) != s.offload_optimizer);
   }
 }
 

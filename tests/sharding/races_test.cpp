@@ -49,7 +49,7 @@ Program with_poisoned_deaths(const Plan& plan) {
   for (Buffer& buffer : poisoned.buffers) buffer.first_op = buffer.last_op = -1;
   std::multimap<int, int> deaths;
   for (int index = 0; index < std::ssize(plan.buffers); ++index) {
-    if (!plan.buffers[index].lasting && plan.buffers[index].bytes > 0)
+    if (!plan.buffers[index].persistent && plan.buffers[index].bytes > 0)
       deaths.emplace(plan.buffers[index].last_op, index);
   }
   for (int op = 0; op < std::ssize(plan.ops); ++op) {
@@ -130,7 +130,7 @@ TEST_CASE("random delays and poisoned memory change no bit") {
   CHECK(trial.run().same_bits(calm));
 }
 
-TEST_CASE("F10: a save holds its own step however slow the copies and the writer are") {
+TEST_CASE("a save holds its own step however slow the copies and the writer are") {
   Trial trial = Trial(tiny_gpt2(0.1F, 2)).on(2, GENERATE(0, 3), 2, 4);
   trial.strategy.type = DType::bf16;
   trial.strategy.offload_optimizer = GENERATE(false, true);
@@ -148,7 +148,7 @@ TEST_CASE("F10: a save holds its own step however slow the copies and the writer
   CHECK((trial.run().saved_weights == expected));
 }
 
-TEST_CASE("F7 F8 F9: one slow stream changes no bit") {
+TEST_CASE("one slow stream changes no bit") {
   const int stage = GENERATE(1, 3);
   const bool offload = GENERATE(false, true);
   Trial trial = Trial(tiny_gpt2(0, 3)).on(2, stage, 3);

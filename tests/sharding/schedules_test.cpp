@@ -6,7 +6,7 @@
 namespace shardwise {
 namespace {
 
-std::vector<double> rates(const RateSchedule& schedule, int updates) {
+std::vector<double> rates(const LearningRateSchedule& schedule, int updates) {
   std::vector<double> all;
   for (int update = 1; update <= updates; ++update) all.push_back(schedule.rate(update));
   return all;
@@ -26,8 +26,8 @@ std::vector<double> scales(const LossScaling& settings, std::string_view steps) 
 }  // namespace
 
 TEST_CASE("warm-up schedules") {
-  using Shape = RateSchedule::Shape;
-  const auto check = [](const RateSchedule& schedule, const std::vector<double>& expected) {
+  using Shape = LearningRateSchedule::Shape;
+  const auto check = [](const LearningRateSchedule& schedule, const std::vector<double>& expected) {
     CHECK(largest_difference(rates(schedule, static_cast<int>(expected.size())), expected) < 1e-12);
   };
   check({Shape::constant, 3}, {3, 3, 3});

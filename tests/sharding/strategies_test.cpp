@@ -24,7 +24,7 @@ TEST_CASE("every drawn strategy agrees with the plain run") {
   }
 }
 
-TEST_CASE("F1 F3 F6: one seed gives one run in every layout") {
+TEST_CASE("one seed gives one run in every layout") {
   const Result plain = Trial().run();
   for (int layout = 0; layout < 4 * 4 * 2; ++layout) {
     const int ranks = 1 + layout / 8;
@@ -38,14 +38,14 @@ TEST_CASE("F1 F3 F6: one seed gives one run in every layout") {
   }
 }
 
-TEST_CASE("F6: fresh weights are the same on any number of ranks") {
+TEST_CASE("fresh weights are the same on any number of ranks") {
   Trial trial;
   trial.settings.schedule.peak = 0;
   const Result whole = trial.run();
   CHECK((trial.on(GENERATE(2, 3, 4), 3, 1).run().weights == whole.weights));
 }
 
-TEST_CASE("F2: the loss is the sum over targets divided by their number") {
+TEST_CASE("the loss is the sum over targets divided by their number") {
   Trial trial;
   const auto rows = std::make_shared<TokenRows>(2, 1, 0);
   rows->ids = {{5, 9}, std::vector(30, 7)};
@@ -59,13 +59,13 @@ TEST_CASE("F2: the loss is the sum over targets divided by their number") {
   };
   const double expected = (2 * first_loss(0) + 30 * first_loss(1)) / 32;
   trial.samples = rows;
-  const Result together = trial.on(1, 0, 2, 2).run();
-  CHECK(std::abs(together.losses[0] - expected) < 1e-6);
-  check_agreement(trial.on(1, 3, 1, 2).run(), together);
-  check_agreement(trial.on(2, 3, 1, 2).run(), together);
+  const Result fail_together = trial.on(1, 0, 2, 2).run();
+  CHECK(std::abs(fail_together.losses[0] - expected) < 1e-6);
+  check_agreement(trial.on(1, 3, 1, 2).run(), fail_together);
+  check_agreement(trial.on(2, 3, 1, 2).run(), fail_together);
 }
 
-TEST_CASE("F4: a short last step is divided by its own count") {
+TEST_CASE("a short last step is divided by its own count") {
   Trial trial;
   trial.settings.schedule.peak = 0;  // so that step 3 starts from the first weights
   const auto rows = std::make_shared<TokenRows>(10, 20, 3);
@@ -79,7 +79,7 @@ TEST_CASE("F4: a short last step is divided by its own count") {
   CHECK(relative_error(run.norms[2], tail.norms[0]) < 1e-5);
 }
 
-TEST_CASE("F23: recompute and activation offload change no bit with dropout on") {
+TEST_CASE("recompute and activation offload change no bit with dropout on") {
   Trial trial = Trial(tiny_gpt2(0.5F)).on(2, 3, 2);
   trial.strategy.type = trial.strategy.communication_type = GENERATE(DType::fp32, DType::bf16, DType::fp16);
   const Result kept = trial.run();
@@ -156,7 +156,7 @@ TEST_CASE("the chunks of the head add up to the whole") {
   check_agreement(Trial(config).on(1, 0, 1).run(), chunked);
 }
 
-TEST_CASE("F30: samples without targets") {
+TEST_CASE("samples without targets") {
   Trial trial;
   const auto rows = std::make_shared<TokenRows>(12, 20, 4);
   // Step 1 lacks them in one micro-batch, step 2 on one rank, and step 3 altogether.
@@ -172,13 +172,13 @@ TEST_CASE("F30: samples without targets") {
   CHECK(std::abs(sharded.losses[1] - two_steps.losses[1]) < 2e-5);
 }
 
-TEST_CASE("F32: an evaluation counts each sample once however few there are") {
+TEST_CASE("an evaluation counts each sample once however few there are") {
   const TokenRows rows(GENERATE(5, 1), 30, 6);
   Trial trial;
   const auto loss = [&] {
     double result = 0;
     on_ranks(trial.ranks, [&](Communicator& communicator) {
-      const Job job = trial.job(communicator.rank(), Task::evaluate);
+      const Job job = trial.job(communicator.rank(), Mode::evaluate);
       const auto device = make_cpu_device(1);
       Engine engine(job, compile(job), *device, communicator);
       engine.load(trial.source);

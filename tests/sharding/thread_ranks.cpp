@@ -50,7 +50,7 @@ class ThreadCommunicator final : public Communicator {
 
   int rank() const override { return rank_; }
   int ranks() const override { return static_cast<int>(meeting_.tensors.size()); }
-  std::vector<int> neighbours() const override { return {rank_}; }
+  std::vector<int> local_ranks() const override { return {rank_}; }
 
   void all_gather(const Tensor& whole, const Tensor& part) override {
     const Tensor parts = whole.reshaped(ranks(), part.elements());
@@ -71,7 +71,7 @@ class ThreadCommunicator final : public Communicator {
     count_collective((ranks() - 1) * bytes);
   }
 
-  std::vector<std::string> share(const std::string& text) override {
+  std::vector<std::string> all_gather_text(const std::string& text) override {
     meeting_.texts[rank_] = text;
     meeting_.meet();
     std::vector<std::string> all = meeting_.texts;

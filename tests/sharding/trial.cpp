@@ -79,8 +79,8 @@ Trial& Trial::on(int rank_count, int stage, int64_t micro_batch, int64_t batch) 
   return *this;
 }
 
-Job Trial::job(int rank, Task task) const {
-  return {*model, strategy, {task, rank, ranks, test_workspace_bytes(kernel_needs(*model, strategy), threads)}};
+Job Trial::job(int rank, Mode mode) const {
+  return {*model, strategy, {mode, rank, ranks, test_workspace_bytes(kernel_needs(*model, strategy), threads)}};
 }
 
 Result Trial::run() const {
@@ -111,15 +111,15 @@ Result Trial::run() const {
     const auto device = make_test_device(threads);
     Engine engine(own, std::move(programs), *device, communicator);
     engine.load(source);
-    Continuity continuity{.save_steps = save_steps};
+    SavePolicy policy{.save_steps = save_steps};
     if (save_steps > 0) {
-      continuity.save = [&](const TrainingState& state) {
+      policy.save = [&](const TrainingState& state) {
         const WeightSink ignored = [](int, int64_t, std::span<const float>) {};
         engine.save_state({into(result.saved_weights.at(state.step / save_steps - 1)), ignored, ignored});
       };
     }
     const TrainingTotals totals =
-        train(engine, *samples, held_out.get(), settings, first ? recorder : Observer{}, continuity);
+        train(engine, *samples, held_out.get(), settings, first ? recorder : Observer{}, policy);
     engine.save(into(result.weights));
     if (!first) return;
     result.traffic = totals.traffic;
@@ -139,7 +139,7 @@ std::string Trial::describe() const {
       strategy.offload_activations, levels, strategy.slice);
 }
 
-Freedom all_free(int blocks) { return {true, true, true, true, true, true, false, std::vector(blocks, true)}; }
+SearchSpace all_free(int blocks) { return {true, true, true, true, true, true, false, std::vector(blocks, true)}; }
 
 int draws(int all) { return environment("TEST_DRAWS") == "few" ? (all + 3) / 4 : all; }
 

@@ -46,7 +46,7 @@ struct Trial {
 
   // Keeps the global batch, and takes the accumulation from it.
   Trial& on(int rank_count, int stage, int64_t micro_batch, int64_t batch = 12);
-  Job job(int rank = 0, Task task = Task::train) const;
+  Job job(int rank = 0, Mode mode = Mode::train) const;
   Result run() const;
   std::string describe() const;
 
@@ -63,7 +63,7 @@ struct Trial {
 };
 
 // Leaves every choice to the planner.
-Freedom all_free(int blocks);
+SearchSpace all_free(int blocks);
 
 // How many seeded cases a property test draws: all, or with TEST_DRAWS=few the first quarter, for sanitizers' sake.
 int draws(int all);

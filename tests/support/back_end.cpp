@@ -10,7 +10,7 @@ namespace shardwise {
 
 bool tests_gpu() { return environment("TEST_DEVICE") == "cuda"; }
 
-bool has_bf16() { return !tests_gpu() || installed_cuda().load().gpus().front().bf16_products(); }
+bool has_bf16() { return !tests_gpu() || installed_cuda().load().gpus().front().bf16_matmul(); }
 
 std::unique_ptr<Device> make_test_device(int threads) {
   if (!tests_gpu()) return make_cpu_device(threads);

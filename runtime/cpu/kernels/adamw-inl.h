@@ -50,8 +50,8 @@ void adamw_run(const AdamSlice& slice, const AdamFactors& factors, float gradien
   });
 }
 
-inline void adamw(Workers& workers, const AdamSlice& slice, const AdamStep& step, const Verdict& verdict) {
-  if (verdict.skip != 0) {
+inline void adamw(Workers& workers, const AdamSlice& slice, const AdamStep& step, const StepResult& result) {
+  if (result.skip != 0) {
     if (slice.weights) convert(workers, slice.weights, slice.master);
     return;
   }
@@ -59,8 +59,8 @@ inline void adamw(Workers& workers, const AdamSlice& slice, const AdamStep& step
   with_type(slice.weights.type, [&]<class Element>(Element) {
     workers.for_runs(slice.master, [&](int64_t /*row*/, int64_t first, int64_t count) {
       const int64_t decayed = std::clamp<int64_t>(slice.decayed - first, 0, count);
-      adamw_run<Element>(slice, factors, verdict.gradient_factor, first, decayed, /*decays=*/true);
-      adamw_run<Element>(slice, factors, verdict.gradient_factor, first + decayed, count - decayed, /*decays=*/false);
+      adamw_run<Element>(slice, factors, result.gradient_factor, first, decayed, /*decays=*/true);
+      adamw_run<Element>(slice, factors, result.gradient_factor, first + decayed, count - decayed, /*decays=*/false);
     });
   });
 }

@@ -112,7 +112,7 @@ inline void multiply_tile(Worker& worker, const Output& tile, const Factor& a, c
 }
 
 inline void matmul(Workers& workers, const Tensor& out, const Factor& a, const Factor& b, const Product& product) {
-  check_product(out, a.stored, b.stored, product);
+  check_matmul(out, a.stored, b.stored, product);
   if (out.elements() == 0) return;
   const Output output{out, product.bias, product.residual};
   const Tiling tiling = Gemm::takes(a.stored.type) ? library_tiling(out) : packed_tiling(out, workers.threads());

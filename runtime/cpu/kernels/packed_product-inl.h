@@ -21,18 +21,18 @@ constexpr int64_t packed_row_stride = packed_depth + 16;
 // Cuts `source` [depth, columns] into panels of `step` columns. Each becomes a dense [depth, width] in `packed`.
 template <int64_t step, int64_t width>
 void pack_panels(float* packed, const Tensor& source) {
-  constexpr int64_t together = 8;  // rows, as in fetch_block
+  constexpr int64_t fail_together = 8;  // rows, as in fetch_block
   const int64_t depth = source.rows;
   const int64_t columns = source.columns;
   const int64_t stride = source.stride;
   with_type(source.type, [&]<class Element>(Element) {
-    for (int64_t first = 0; first < depth; first += together) {
+    for (int64_t first = 0; first < depth; first += fail_together) {
       for (int64_t column = 0; column < columns; column += step) {
         const Element* from = source.row<Element>(first) + column;
         float* to = packed + (column / step * depth + first) * width;
         const int64_t left = columns - column;
-        for (int64_t k = std::min(together, depth - first); k > 0; --k, from += stride, to += width) {
-          __builtin_prefetch(from + together * stride);
+        for (int64_t k = std::min(fail_together, depth - first); k > 0; --k, from += stride, to += width) {
+          __builtin_prefetch(from + fail_together * stride);
 #pragma GCC unroll 4
           for (int64_t i = 0; i < width; i += lanes) {
             store(left >= width ? load(from + i) : load(from + i, std::clamp<int64_t>(left - i, 0, lanes)), to + i);

@@ -6,8 +6,9 @@
 namespace shardwise::cuda {
 namespace {
 
-__global__ void judge_kernel(Verdict* verdict, const Totals* ranks, size_t count, Judging judging) {
-  reach_verdict(*verdict, ranks, count, judging);
+__global__ void finalize_step_kernel(StepResult* result, const RankTotals* ranks, size_t count,
+                                     GradientScaling scaling) {
+  compute_step_result(*result, ranks, count, scaling);
 }
 
 template <class Element>
@@ -18,15 +19,15 @@ struct Slice {
 };
 
 template <class Element>
-__global__ void adamw_kernel(Slice<Element> slice, AdamFactors factors, const Verdict* verdict) {
+__global__ void adamw_kernel(Slice<Element> slice, AdamFactors factors, const StepResult* result) {
   const Place place(slice.master);
   if (!place.inside) return;
   Pack master = slice.master.load(place);
-  if (verdict->skip == 0) {
+  if (result->skip == 0) {
     Pack mean = slice.first_moment.load(place);
     Pack square = slice.second_moment.load(place);
     const Pack raw = slice.gradient.load(place);
-    const float gradient_factor = verdict->gradient_factor;
+    const float gradient_factor = result->gradient_factor;
     each([&](int i) {
       const bool decays = place.column + i < slice.decayed;
       const float gradient = fmaf(decays ? factors.penalty : 0, master[i], raw[i] * gradient_factor);
@@ -44,15 +45,16 @@ __global__ void adamw_kernel(Slice<Element> slice, AdamFactors factors, const Ve
 
 }  // namespace
 
-void judge(const Queue& queue, Verdict* verdict, std::span<const Totals> ranks, const Judging& judging) {
-  launch(queue, "judge", judge_kernel, {1, 1}, verdict, ranks.data(), ranks.size(), judging);
+void finalize_step(const Queue& queue, StepResult* result, std::span<const RankTotals> ranks,
+                   const GradientScaling& scaling) {
+  launch(queue, "finalize step", finalize_step_kernel, {1, 1}, result, ranks.data(), ranks.size(), scaling);
 }
 
-void adamw(const Queue& queue, const AdamSlice& slice, const AdamStep& step, const Verdict* verdict) {
+void adamw(const Queue& queue, const AdamSlice& slice, const AdamStep& step, const StepResult* result) {
   with_type(slice.weights.type, [&]<class Element>(Element) {
     launch(queue, "AdamW", adamw_kernel<Element>, pack_grid(slice.master),
            {slice.master, slice.first_moment, slice.second_moment, slice.gradient, slice.weights, slice.decayed},
-           AdamFactors(step), verdict);
+           AdamFactors(step), result);
   });
 }
 

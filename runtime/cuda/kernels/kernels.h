@@ -65,8 +65,9 @@ void sum_parts(const Queue& queue, const Tensor& sum, const Tensor& parts, const
                bool accumulate);
 
 // adamw.cu
-void judge(const Queue& queue, Verdict* verdict, std::span<const Totals> ranks, const Judging& judging);
-void adamw(const Queue& queue, const AdamSlice& slice, const AdamStep& step, const Verdict* verdict);
+void finalize_step(const Queue& queue, StepResult* result, std::span<const RankTotals> ranks,
+                   const GradientScaling& scaling);
+void adamw(const Queue& queue, const AdamSlice& slice, const AdamStep& step, const StepResult* result);
 
 // softmax.cu, for attention by products.
 // Consecutive queries of one row against the keys that any of them sees, for every `group`th head from the first.

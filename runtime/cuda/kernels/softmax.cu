@@ -6,7 +6,7 @@
 namespace shardwise::cuda {
 namespace {
 
-struct Setting {
+struct JobContext {
   ScoreBlock block;
   int64_t group;
   int64_t reach;
@@ -15,12 +15,12 @@ struct Setting {
   Noise noise;
 };
 
-Setting setting_of(const ScoreBlock& block, const Attention& attention) {
+JobContext setting_of(const ScoreBlock& block, const Attention& attention) {
   return {block, attention.group, attention.reach(), attention.causal, attention.scale, attention.dropout};
 }
 
 struct Query {
-  __device__ Query(const Setting& its_setting, int64_t row)
+  __device__ Query(const JobContext& its_setting, int64_t row)
       : setting(its_setting),
         position(setting.block.first_query + row % setting.block.queries),
         token(setting.block.first_token + position),
@@ -35,14 +35,14 @@ struct Query {
     return setting.noise ? setting.noise.apply(weight, noise_key, setting.block.first_key + column) : weight;
   }
 
-  const Setting& setting;
+  const JobContext& setting;
   int64_t position, token, head;
   uint64_t noise_key;
 };
 
 template <class Element>
 __global__ void softmax_kernel(Matrix<Element> weights, Matrix<float> log_sums, Matrix<float> scores,
-                               const __grid_constant__ Setting setting) {
+                               const __grid_constant__ JobContext setting) {
   const int64_t row = warp_row();
   if (row >= scores.rows) return;
   const Query query(setting, row);
@@ -79,7 +79,7 @@ struct Gradient {
 };
 
 template <class Element>
-__global__ void softmax_backward_kernel(Gradient<Element> t, const __grid_constant__ Setting setting) {
+__global__ void softmax_backward_kernel(Gradient<Element> t, const __grid_constant__ JobContext setting) {
   const int64_t row = warp_row();
   if (row >= t.scores.rows) return;
   const Query query(setting, row);

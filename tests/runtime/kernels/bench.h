@@ -21,11 +21,12 @@ struct OpenDevice {
   std::unique_ptr<Device> device;
 };
 
-class Bench : private OpenDevice, public Rig {
+class Bench : private OpenDevice, public KernelHarness {
  public:
   explicit Bench(int threads = 3)
       : OpenDevice{make_test_device(threads)},
-        Rig(*device, test_workspace_bytes({.longest_row = 512, .head_size = 256, .heads = 4, .tokens = 512, .group = 2},
+        KernelHarness(
+            *device, test_workspace_bytes({.longest_row = 512, .head_size = 256, .heads = 4, .tokens = 512, .group = 2},
                                           threads)) {}
   Bench(const Bench&) = delete;
   Bench& operator=(const Bench&) = delete;

@@ -203,7 +203,7 @@ TEST_CASE("a gate against finite differences") {
               }));
 }
 
-TEST_CASE("F20: rope pairs the halves of a head and takes its angles in fp32") {
+TEST_CASE("rope pairs the halves of a head and takes its angles in fp32") {
   const DType type = any_float_type();
   const int64_t half = GENERATE(3, 32);
   const bool backward = GENERATE(false, true);

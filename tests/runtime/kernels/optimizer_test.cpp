@@ -6,8 +6,8 @@
 namespace shardwise {
 namespace {
 
-Totals totals_of(double loss, double squares) {
-  Totals totals;
+RankTotals totals_of(double loss, double squares) {
+  RankTotals totals;
   totals.loss.add(loss);
   totals.squares.add(squares);
   return totals;
@@ -40,44 +40,44 @@ TEST_CASE("sums and squares neither overflow nor lose small terms") {
   const Tensor values = bench.random(DType::fp32, 1, GENERATE(1, 37, 2'200'001), 1e25F, 1e25F);
   const Tensor totals = bench.raw(DType::byte, std::vector{totals_of(1e25, 1e50)});
   bench.run([&](Kernels& kernels) {
-    kernels.add_sum(&totals.row<Totals>()->loss, values);
-    kernels.add_squares(&totals.row<Totals>()->squares, values);
+    kernels.add_sum(&totals.row<RankTotals>()->loss, values);
+    kernels.add_squares(&totals.row<RankTotals>()->squares, values);
   });
   const Values x = bench.values(values);
-  const Totals result = bench.download<Totals>(totals).front();
+  const RankTotals result = bench.download<RankTotals>(totals).front();
   CHECK(relative_error(result.loss.value(), std::accumulate(x.begin(), x.end(), 1e25)) < 1e-12);
   CHECK(relative_error(result.squares.value(), std::inner_product(x.begin(), x.end(), x.begin(), 1e50)) < 1e-12);
 }
 
 TEST_CASE("squares have the same digits on the device and the host however they are split") {
-  const auto digits = [](Rig& rig, int64_t border) {
-    const Tensor values = rig.random(DType::fp32, 1, 70'001);
-    const Tensor sum = rig.raw(DType::byte, std::vector<ExactSum>(1));
-    rig.run([&](Kernels& kernels) {
+  const auto digits = [](KernelHarness& harness, int64_t border) {
+    const Tensor values = harness.random(DType::fp32, 1, 70'001);
+    const Tensor sum = harness.raw(DType::byte, std::vector<ExactSum>(1));
+    harness.run([&](Kernels& kernels) {
       kernels.add_squares(sum.row<ExactSum>(), values.column_range(border, values.columns - border));
       kernels.add_squares(sum.row<ExactSum>(), values.column_range(0, border));
     });
-    return rig.download<ExactSum>(sum).front().digits;
+    return harness.download<ExactSum>(sum).front().digits;
   };
   Bench bench;
   const auto processor = make_cpu_device(1);
-  Rig host(*processor, 0);
+  KernelHarness host(*processor, 0);
   CHECK(digits(bench, 7 * sum_block) == digits(host, 0));
 }
 
 TEST_CASE("the verdict unscales and clips and skips") {
   Bench bench;
-  const auto judged = [&](const std::vector<std::pair<double, double>>& sums, const Judging& judging) {
-    std::vector<Totals> ranks(sums.size());
+  const auto judged = [&](const std::vector<std::pair<double, double>>& sums, const GradientScaling& scaling) {
+    std::vector<RankTotals> ranks(sums.size());
     std::ranges::transform(sums, ranks.begin(), [](auto pair) { return totals_of(pair.first, pair.second); });
     const Tensor totals = bench.raw(DType::byte, ranks);
-    const Tensor verdict = bench.empty(DType::byte, 1, sizeof(Verdict));
+    const Tensor result = bench.empty(DType::byte, 1, sizeof(StepResult));
     bench.run([&](Kernels& kernels) {
-      kernels.judge(verdict.row<Verdict>(), {totals.row<Totals>(), ranks.size()}, judging);
+      kernels.finalize_step(result.row<StepResult>(), {totals.row<RankTotals>(), ranks.size()}, scaling);
     });
-    return bench.download<Verdict>(verdict).front();
+    return bench.download<StepResult>(result).front();
   };
-  const Verdict clipped = judged({{1, 900}, {2, 1600}}, {.loss_scale = 10, .clip_norm = 2});
+  const StepResult clipped = judged({{1, 900}, {2, 1600}}, {.loss_scale = 10, .clip_norm = 2});
   CHECK(clipped.loss.value() == 3);
   CHECK(clipped.norm == 5);
   CHECK(relative_error(clipped.gradient_factor, 0.04) < 1e-6);
@@ -114,8 +114,8 @@ TEST_CASE("AdamW") {
     master[i] =
         master[i] * (decoupled ? 1 - 0.1 * decay : 1) - 0.1 * (mean[i] / 0.4) / (std::sqrt(square[i] / 0.2) + 0.01);
   }
-  const Tensor verdict = bench.raw(DType::byte, std::vector{Verdict{.gradient_factor = 0.25, .skip = skip ? 1 : 0}});
-  bench.run([&](Kernels& kernels) { kernels.adamw(slice, step, verdict.row<Verdict>()); });
+  const Tensor result = bench.raw(DType::byte, std::vector{StepResult{.gradient_factor = 0.25, .skip = skip ? 1 : 0}});
+  bench.run([&](Kernels& kernels) { kernels.adamw(slice, step, result.row<StepResult>()); });
   bench.check(slice.master, master, skip ? 0 : 2e-7);
   bench.check(slice.first_moment, mean, skip ? 0 : 2e-7);
   bench.check(slice.second_moment, square, skip ? 0 : 2e-7);
@@ -123,22 +123,24 @@ TEST_CASE("AdamW") {
 }
 
 TEST_CASE("AdamW has the same bits on the device as on the host") {
-  const auto updated = [](Rig& rig) {
+  const auto updated = [](KernelHarness& harness) {
     constexpr int64_t length = 5003;
-    const AdamSlice slice{rig.random(DType::fp32, 1, length),
-                          rig.random(DType::fp32, 1, length, 1e-3F),
-                          rig.random(DType::fp32, 1, length, 1e-7F, 1e-6F),
-                          rig.random(DType::fp32, 1, length, 1e-3F),
+    const AdamSlice slice{harness.random(DType::fp32, 1, length),
+                          harness.random(DType::fp32, 1, length, 1e-3F),
+                          harness.random(DType::fp32, 1, length, 1e-7F, 1e-6F),
+                          harness.random(DType::fp32, 1, length, 1e-3F),
                           {},
                           length / 2};
-    const Tensor verdict = rig.raw(DType::byte, std::vector{Verdict{.gradient_factor = 0.3F}});
-    rig.run(
-        [&](Kernels& kernels) { kernels.adamw(slice, {0.3, 0.9, 0.99, 1e-8, 0.1, 0.3, 0.1}, verdict.row<Verdict>()); });
-    return std::array{rig.values(slice.master), rig.values(slice.first_moment), rig.values(slice.second_moment)};
+    const Tensor result = harness.raw(DType::byte, std::vector{StepResult{.gradient_factor = 0.3F}});
+    harness.run([&](Kernels& kernels) {
+      kernels.adamw(slice, {0.3, 0.9, 0.99, 1e-8, 0.1, 0.3, 0.1}, result.row<StepResult>());
+    });
+    return std::array{harness.values(slice.master), harness.values(slice.first_moment),
+                      harness.values(slice.second_moment)};
   };
   Bench bench;
   const auto processor = make_cpu_device(1);
-  Rig host(*processor, 0);
+  KernelHarness host(*processor, 0);
   CHECK((updated(bench) == updated(host)));
 }
 

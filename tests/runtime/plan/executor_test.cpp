@@ -14,7 +14,7 @@ namespace {
 std::vector<uint64_t> result_of_three_runs(Plan plan) {
   const Program program = compile(std::move(plan));
   const auto device = make_cpu_device(1);
-  const auto communicator = make_lone_communicator();
+  const auto communicator = make_single_rank_communicator();
   Executor executor(*device, *communicator, program.placement.memory);
   for (int run = 0; run < 3; ++run) executor.run(program, {});
   const auto* result = reinterpret_cast<const uint64_t*>(executor.result());
@@ -49,7 +49,7 @@ TEST_CASE("an op's failure reaches the launching thread") {
   CHECK_THROWS_AS(result_of_three_runs(plan), std::logic_error);
 }
 
-TEST_CASE("F34: a kernel's tasks cover a range beyond 32 bits exactly") {
+TEST_CASE("a kernel's tasks cover a range beyond 32 bits exactly") {
   constexpr int64_t length = (int64_t{1} << 31) + 8;
   std::atomic<int64_t> elements = 0;
   std::atomic<int64_t> index_sum = 0;

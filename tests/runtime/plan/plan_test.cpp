@@ -53,8 +53,8 @@ TEST_CASE("buffers that live at the same time never share memory") {
     REQUIRE(placement.offsets[i] + one.bytes <= placement.memory[one.space].arena_bytes);
     for (size_t j = 0; j < i; ++j) {
       const Buffer& other = plan.buffers[j];
-      const bool together = other.lasting || (one.first_op <= other.last_op && other.first_op <= one.last_op);
-      if (together && one.space == other.space &&
+      const bool fail_together = other.persistent || (one.first_op <= other.last_op && other.first_op <= one.last_op);
+      if (fail_together && one.space == other.space &&
           overlap(placement.offsets[i], one.bytes, placement.offsets[j], other.bytes))
         ++clashes;
     }
@@ -98,7 +98,7 @@ TEST_CASE("a plan refuses an op that reads what nothing wrote or reaches outside
   CHECK_THROWS_AS(plan.add({.writes = {buffer.slice(4, 5)}}), std::logic_error);
 }
 
-TEST_CASE("F34: offsets and message pieces are exact beyond 32 bits") {
+TEST_CASE("offsets and message pieces are exact beyond 32 bits") {
   constexpr int64_t logits = int64_t{64} * 1024 * 50257;
   constexpr int64_t shard = (int64_t{1} << 31) + 8;
   Plan plan;
