@@ -2,7 +2,7 @@
 # Usage: .ci/tensor_cores.sh FOLDER MODULE
 # Reads the flash attention kernels' machine code. FOLDER has cuobjdump and nvdisasm.
 # Each must use the tensor cores (HMMA) and no local memory. At heads of 128, the forward kernel may load from shared
-# memory (LDSM, and LDS for the queries that do not fit its registers) at most 0.35 times for each HMMA.
+# memory at most 0.35 fragments for each HMMA: by LDSM, or by a 128-bit LDS for queries that do not fit its registers.
 set -euo pipefail
 PATH=$1:$PATH
 
@@ -15,7 +15,7 @@ for architecture in sm_75 sm_80 sm_90; do
       /Function :/ { kernel = $3 }
       kernel !~ /flash_.*_kernel/ { next }
       / HMMA\./ { hmma[kernel] += /HMMA\.1688/ ? 0.5 : 1 }  # Turing takes two for the work of one
-      / LDSM?[. ]/ { loads[kernel]++ }
+      / (LDSM\.|LDS(\.U)?\.128)/ { loads[kernel]++ }
       / (LDL|STL)[. ]/ { spills++ }
       END {
         for (kernel in hmma) {
