@@ -3,6 +3,7 @@
 
 #include <vector>
 
+#include "data/dataset.h"
 #include "data/files/row_files.h"
 
 namespace shardwise {
@@ -21,14 +22,14 @@ class AnswerSet final : public Dataset {
   bool has_text() const override { return false; }
   std::string summary() const override;
   std::string fingerprint() const override { return rows_.fingerprint(); }
-  void check(const Samples& /*run*/, int /*rank*/, int /*ranks*/) const override {}  // tokenising has
+  void check(const Samples& /*run*/, int /*rank*/, int /*ranks*/) const override {}  // done while tokenising
 
  private:
   int64_t vocabulary_;
   int64_t token_types_;
   int64_t longest_ = 0;
   int64_t known_rows_ = 0;  // that say where their answer is
-  RowFiles rows_;           // last, since opening it counts the above
+  RowFiles rows_;           // last, since its constructor fills in the counts above
 };
 
 }  // namespace shardwise

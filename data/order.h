@@ -8,7 +8,7 @@
 
 namespace shardwise {
 
-// Any place is found in constant time and memory, so no rank keeps a table or a position.
+// The sample at any position is found in constant time and memory, so no rank keeps a table or a position.
 class SampleOrder final : public Samples {
  public:
   // With a seed, each epoch is a permutation of its own; without, the set's order.

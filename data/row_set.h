@@ -3,6 +3,7 @@
 
 #include <vector>
 
+#include "data/dataset.h"
 #include "data/files/row_files.h"
 
 namespace shardwise {
@@ -19,7 +20,7 @@ class RowSet final : public Dataset {
   bool has_text() const override;
   std::string summary() const override;
   std::string fingerprint() const override { return rows_.fingerprint(); }
-  void check(const Samples& /*run*/, int /*rank*/, int /*ranks*/) const override {}  // tokenising has
+  void check(const Samples& /*run*/, int /*rank*/, int /*ranks*/) const override {}  // done while tokenising
 
  private:
   SampleShape shape_of(const RowFiles::Place& place) const;
@@ -29,7 +30,7 @@ class RowSet final : public Dataset {
   int64_t longest_ = 0;
   int64_t cut_rows_ = 0;
   int64_t idle_rows_ = 0;  // without a target
-  RowFiles rows_;          // last, since opening it counts the above
+  RowFiles rows_;          // last, since its constructor fills in the counts above
 };
 
 }  // namespace shardwise

@@ -8,8 +8,8 @@
 
 namespace shardwise {
 
-// The set is cut into `held` equal stretches, and one sample of each is drawn. So both parts keep the set's order,
-// cover all of it, and need no table. `most` caps the held part, evenly too.
+// hold_out() cuts the set into `held` equal ranges, and draws one sample from each. So both parts keep the set's order,
+// span all of it, and need no table of indices. If `most` is lower, an evenly spaced subset of the drawn is held.
 struct Split {
   std::unique_ptr<Dataset> rest;
   std::unique_ptr<Dataset> held;

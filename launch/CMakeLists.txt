@@ -1,14 +1,18 @@
 shardwise_folder(launch
   trainer.cpp
-  commands/calibrate.cpp commands/command_line.cpp commands/commands.cpp commands/diagnostics.cpp commands/export.cpp
-  commands/selftest.cpp commands/text_commands.cpp commands/train.cpp commands/version.cpp
+  commands/calibrate.cpp commands/command_line.cpp commands/diagnostics.cpp commands/eval.cpp commands/export.cpp
+  commands/generate.cpp commands/mpirun.cpp commands/plan.cpp commands/schema.cpp commands/selftest.cpp
+  commands/tokenize.cpp commands/train.cpp commands/version.cpp
   config/config.cpp config/hjson.cpp config/keys.cpp config/old_spellings.cpp config/schema.cpp
-  hardware/back_end.cpp hardware/hardware.cpp hardware/hardware_file.cpp
+  hardware/back_end.cpp hardware/hardware.cpp hardware/hardware_file.cpp hardware/platform.cpp
   output/console.cpp output/event_file.cpp output/monitors.cpp output/progress.cpp
-  run/active_run.cpp run/identity.cpp run/resume.cpp run/run_folder.cpp run/stop_signals.cpp
-  spec/auto_strategy.cpp spec/data_config.cpp spec/memory_check.cpp spec/report.cpp spec/run_spec.cpp spec/spans.cpp
-  spec/strategy_config.cpp spec/text_tools.cpp spec/training_config.cpp)
+  run/active_run.cpp run/identity.cpp run/prepared_run.cpp run/resume.cpp run/run_folder.cpp run/stop_signals.cpp
+  spec/auto_strategy.cpp spec/data_config.cpp spec/memory_check.cpp spec/output_config.cpp spec/report.cpp
+  spec/run_spec.cpp spec/spans.cpp spec/stated_run.cpp spec/strategy_config.cpp spec/task.cpp spec/text_tools.cpp
+  spec/training_config.cpp)
 target_link_libraries(shardwise_launch PUBLIC shardwise_sharding shardwise_models shardwise_data PRIVATE CLI11::CLI11)
+# None of this runs within a step, and its JSON and its command line are slow to optimise.
+target_compile_options(shardwise_launch PRIVATE $<$<CONFIG:Release>:-O1>)
 
 # The hardware files are built in, so that the planner has figures wherever the program runs.
 foreach(name a100 cpu h100 rtx4090 t4)

@@ -8,6 +8,8 @@ build_packages=(
 )
 # shellcheck disable=SC2034
 emulator_packages=(clang-19 libboost-context-dev)
+# shellcheck disable=SC2034
+sanitizer_packages=(clang-19 libclang-rt-19-dev libomp-19-dev)
 
 install_packages() {
   if ! command -v apt-get >/dev/null; then

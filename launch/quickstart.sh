@@ -31,8 +31,7 @@ for ((number = 2; ; number++)); do
   [[ -e $output ]] || break
   output=runs/quickstart-$number
 done
-mpirun -np 2 --oversubscribe --bind-to none "$root/build/shardwise" train "$root/configs/quickstart.json" \
-  --set "output_dir=$output" "${settings[@]}"
+"$root/build/shardwise" train "$root/configs/quickstart.json" --ranks 2 --set "output_dir=$output" "${settings[@]}"
 
 echo
 echo "A sample, from: shardwise generate --model $output/final --prompt The --temperature 0.7"

@@ -1,4 +1,4 @@
-// Turns a config.json, or its keys alone, into a model. No weights are read.
+// A model with all else that a run must know of it: its config.json, its sizes, and how folders name its tensors.
 #pragma once
 
 #include <cstdint>
@@ -11,29 +11,33 @@
 
 namespace shardwise {
 
+// What a built-in model is trained to do, which decides the rows that it reads.
+enum class Objective : uint8_t { causal_lm, question_answering };
+
 struct ModelDescription {
   Model model{};
   Json config{};                 // complete, as it will be saved
   std::optional<Path> folder{};  // none for a fresh model
-  std::string summary{};         // for people
+  std::string summary{};         // one line, for people
+  Objective objective = Objective::causal_lm;
   int64_t vocabulary = 0;
   int64_t context = 0;
   std::optional<int32_t> end_token{};
-  int64_t token_types = 0;  // of a model that finds answers; any other has none
+  int64_t token_types = 0;  // the number of BERT's segments; 0 in other models
 
-  // How folders name its tensors.
-  std::string optional_prefix{};
-  std::vector<std::string> ignored_suffixes{};  // of buffers that are no parameters
-  std::optional<int> tied_head{};               // the parameter that serves as lm_head.weight too
-  // Parameters that a pre-trained folder may lack altogether. Such a model is saved under its own names, not the
-  // folder's.
+  std::string optional_prefix{};                // that a folder may leave off the tensors' names
+  std::vector<std::string> ignored_suffixes{};  // of stored buffers that are not parameters
+  std::optional<int> tied_head{};               // the parameter that also serves as lm_head.weight
+  // Parameters that a pre-trained folder may lack altogether. A model that has any is saved under its own tensor names,
+  // not the folder's.
   std::vector<int> task_head{};
-
-  bool finds_answers() const { return token_types > 0; }
 };
 
-ModelDescription describe_model(const std::optional<Path>& folder, ModelOverrides overrides);
-// One that a program has brought along.
+// Describes a model that a program has brought along.
 ModelDescription describe_own_model(const std::string& name, const Model& model, const std::optional<Path>& folder);
+
+// For the families' own files.
+std::optional<int32_t> read_end_token(ConfigFile& file, int64_t vocabulary, const Json& fallback);
+std::string summary_of(const std::string& family, const Model& model, int64_t vocabulary);
 
 }  // namespace shardwise

@@ -32,7 +32,7 @@ struct Linear {
 struct LayerNorm {
   size_t first = 0;
   float epsilon = 0;
-  bool rms = false;  // keeps the mean, and has no bias
+  bool rms = false;  // RMSNorm: it does not subtract the mean, and has no bias
 
   void forward(Pass& pass, const Tensor& out, const Tensor& statistics, const Tensor& in) const;
   // in_gradient also gets the optional `residual_gradient`.
@@ -45,7 +45,7 @@ struct UnitBuilder {
   // Returns its number within the unit. Its name gets the prefix.
   size_t add(Parameter parameter);
   LayerNorm norm(const std::string& name, int64_t width, float epsilon, bool rms = false);
-  // Several projections of the same input are one product. Each has its name and its outputs.
+  // Several projections of the same input are one matrix multiplication. Each has a name and a number of outputs.
   Linear linear(const std::vector<Parameter::Part>& projections, int64_t inputs, bool has_bias = true);
 
   Model& model;

@@ -9,11 +9,11 @@
 
 namespace shardwise {
 
-// What a micro-batch of so many tokens takes at most.
+// The most bytes that a micro-batch of so many tokens takes.
 int64_t micro_batch_bytes(const Model& model, int64_t most_tokens);
 
-// Reads micro-batch `index` of the StepArguments into `staging`, a lasting buffer of micro_batch_bytes() on the host,
-// and copies it to a new device buffer.
+// Reads micro-batch `index` of the StepArguments into `staging`, a persistent buffer of micro_batch_bytes() on the
+// host, and copies it to a new device buffer.
 Region bring_micro_batch(Plan& plan, const Model& model, const Region& staging, int64_t index);
 
 // Leaves the next step's first micro-batch in `staging`, so that the step can start without waiting for a disk.

@@ -10,12 +10,12 @@
 
 namespace shardwise {
 
-// One flat share of the model. All but the weights lie in one space.
+// This rank's share of one bucket. All but the weights lie in one space.
 struct OptimizerShare {
   Region master{};
   Region first_moment{};
   Region second_moment{};
-  Region weights{};     // in the model's type; the master itself where it can be
+  Region weights{};     // in the model's type; in fp32 they may be the master weights themselves
   int64_t decayed = 0;  // weight decay applies to this many leading elements
 };
 

@@ -39,7 +39,7 @@ class Staging {
   size_t turn_ = 0;
 };
 
-// body(first, count), for consecutive slices of `total`. They are `length` long, or longer where there would be so
+// Calls body(first, count) for consecutive slices of `total`. They are `length` long, or longer where there would be so
 // many that the plan would grow with the parameter count.
 template <class Body>
 void for_slices(int64_t total, int64_t length, const Body& body) {

@@ -3,7 +3,8 @@ shardwise_folder(runtime
   check/kernel_check.cpp check/kernel_harness.cpp check/model_check.cpp
   cpu/cores.cpp cpu/cpu_device.cpp cpu/cpu_kernels.cpp cpu/gemm.cpp cpu/host_limits.cpp cpu/numa.cpp cpu/streams.cpp
   cpu/thread_pool.cpp
-  io/encoding.cpp io/file.cpp io/hash.cpp io/json.cpp io/safetensors.cpp io/text.cpp io/value_rules.cpp
+  io/encoding.cpp io/file.cpp io/hash.cpp io/json.cpp io/json_reader.cpp io/safetensors.cpp io/text.cpp
+  io/value_rules.cpp
   mpi/mpi_communicator.cpp
   numerics/elements.cpp
   plan/executor.cpp plan/placement.cpp plan/plan.cpp plan/simulator.cpp plan/timeline.cpp plan/waits.cpp)
@@ -13,14 +14,18 @@ target_link_libraries(shardwise_runtime
 target_compile_definitions(shardwise_runtime PRIVATE OMPI_SKIP_MPICXX MPICH_SKIP_MPICXX
   PUBLIC SHARDWISE_VERSION="${PROJECT_VERSION}")
 # AVX2 is the kernels' floor. Highway adds an AVX-512 copy, and the choice is made at run time.
-set_source_files_properties(cpu/cpu_kernels.cpp PROPERTIES
+set_source_files_properties(cpu/cpu_kernels.cpp PROPERTIES SKIP_PRECOMPILE_HEADERS ON
   COMPILE_OPTIONS "-mavx2;-mfma;-mf16c;-mbmi;-mbmi2;-maes;-mpclmul")
 if(CMAKE_CXX_COMPILER_ID STREQUAL "GNU")
   # A loop's body stands twice, for whole vectors and for the tail, and GCC would rather call it than inline it.
   set_property(SOURCE cpu/cpu_kernels.cpp APPEND PROPERTY COMPILE_OPTIONS -finline-limit=1000)
 endif()
-# Its cache holds a private type, which GCC warns of in an included file.
-set_source_files_properties(cpu/gemm.cpp PROPERTIES SKIP_UNITY_BUILD_INCLUSION ON)
+if(SHARDWISE_SANITIZE MATCHES fuzzer)
+  # No parser runs a kernel, and counting their branches would slow the tests that share this build.
+  set_property(SOURCE cpu/cpu_kernels.cpp APPEND PROPERTY COMPILE_OPTIONS -fno-sanitize=fuzzer-no-link)
+endif()
+# The emulator replaces gpu.cpp when it is linked. GCC warns of a private type in gemm.cpp once that file is included.
+set_source_files_properties(gpu.cpp cpu/gemm.cpp PROPERTIES SKIP_UNITY_BUILD_INCLUSION ON)
 
 if(SHARDWISE_HAS_CUDA)
   add_subdirectory(cuda)

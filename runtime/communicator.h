@@ -66,6 +66,15 @@ std::unique_ptr<Communicator> make_single_rank_communicator();
 // Runs `work`, which makes no collective call. If it fails on any rank, all throw the first rank's SharedError.
 void fail_together(Communicator& communicator, const std::function<void()>& work);
 
+// The same for work that has a result.
+template <class Work>
+auto compute_together(Communicator& communicator, const Work& work) {
+  std::unique_ptr<decltype(work())> result;
+  fail_together(communicator, [&] { result = std::make_unique<decltype(work())>(work()); });
+  return std::move(*result);
+}
+
+// Returns rank 0's text.
 std::string broadcast_text(Communicator& communicator, const std::string& text);
 int64_t all_reduce_max(Communicator& communicator, int64_t value);
 

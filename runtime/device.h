@@ -56,7 +56,7 @@ class Device {
   virtual void stamp(Stream stream) = 0;
   virtual std::vector<double> take_stamps() = 0;
 
-  // Counted as they run.
+  // The number of AdamW launches that have run so far.
   virtual int64_t optimizer_launches() const = 0;
 };
 

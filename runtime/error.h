@@ -8,7 +8,7 @@
 
 namespace shardwise {
 
-// The user can mend it: a config, a data file or a model folder.
+// Something that the user can fix: a config, a data file or a model folder.
 class InputError : public std::runtime_error {
  public:
   using std::runtime_error::runtime_error;

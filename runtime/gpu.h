@@ -20,18 +20,18 @@ struct Gpu {
   std::string uuid{};
   int capability = 0;  // 75 for sm_75
   int64_t bytes = 0;
-  std::string pci_address{};     // "0000:3b:00.0"
-  int kernel_architecture = 80;  // what its kernels were compiled for, once it has been opened
+  std::string pci_address{};  // "0000:3b:00.0"
 
   bool bf16_matmul() const { return capability >= 80; }
 };
 
 class GpuDevice : public Device {
  public:
+  // What the kernels that run on this GPU were compiled for: 80 for sm_80.
   virtual int kernel_architecture() const = 0;
   virtual int64_t free_bytes() const = 0;
   // Every rank calls it. The result sends device memory on this device's comm stream, and leaves the rest to `ranks`.
-  // It ends the process when collectives have stood still for `timeout`, and must go before the device does.
+  // It ends the process when collectives have stood still for `timeout`, and must be destroyed before the device is.
   virtual std::unique_ptr<Communicator> connect(Communicator& ranks, std::chrono::duration<double> timeout) = 0;
 };
 
@@ -40,13 +40,13 @@ class CudaModule {
   virtual ~CudaModule() = default;
 
   virtual std::string versions() const = 0;
-  // Throws the reason if there is none.
+  // The visible GPUs. If there is none, it throws the reason.
   virtual std::vector<Gpu> gpus() const = 0;
   // `host` runs the ops of the host stream. Throws if this build has no kernels for the GPU.
   virtual std::unique_ptr<GpuDevice> open(const Gpu& gpu, std::unique_ptr<Device> host) const = 0;
 };
 
-// Where a program gets its module.
+// How a program finds and loads the CUDA module.
 struct CudaSource {
   std::function<std::string()> obstacle{};  // why there can be no GPU, or nothing; it does not load the module
   std::function<const CudaModule&()> load{};

@@ -9,12 +9,13 @@ void check_matmul(const Tensor& out, const Tensor& a, const Tensor& b, const Pro
   expect((product.transpose_a ? a.columns : a.rows) == out.rows &&
              (product.transpose_b ? b.rows : b.columns) == out.columns &&
              (product.transpose_b ? b.columns : b.rows) == depth && depth > 0,
-         "a product's shapes differ");
-  expect(a.type == b.type && (!product.accumulate || out.type == DType::fp32), "a product's types differ");
+         "a matrix multiplication's shapes differ");
+  expect(a.type == b.type && (!product.accumulate || out.type == DType::fp32),
+         "a matrix multiplication's types differ");
   const Tensor& residual = product.residual;
   expect(!residual || (!product.accumulate && residual.data != out.data && residual.type == out.type &&
                        residual.rows == out.rows && residual.columns == out.columns && residual.stride == out.stride),
-         "a product's residual does not match its output");
+         "a matrix multiplication's residual does not match its output");
 }
 
 }  // namespace shardwise

@@ -10,7 +10,7 @@
 
 namespace shardwise {
 
-// Throws unless the shapes and types of a product go together.
+// Throws unless the shapes and types of a matrix multiplication go together.
 void check_matmul(const Tensor& out, const Tensor& a, const Tensor& b, const Product& product);
 
 // What one rank adds up during a step.
@@ -26,7 +26,8 @@ struct GradientScaling {
   bool has_targets = true;
 };
 
-// What all ranks' totals say about the step. It stays in the plan's memory, so that no launch waits for it.
+// The step's loss, gradient norm, clipping and overflow, from all ranks' totals. It stays in the plan's memory, so that
+// no launch waits for it.
 struct StepResult {
   ExactSum loss{};  // summed over targets
   double norm = 0;
@@ -46,7 +47,7 @@ struct AdamStep {
   bool decoupled = true;
 };
 
-// Flat, and equally long.
+// The tensors that one AdamW launch updates. All are flat, and equally long.
 struct AdamSlice {
   Tensor master{};
   Tensor first_moment{};
@@ -68,7 +69,7 @@ struct KernelNeeds {
 
 class Kernels : public LayerKernels {
  public:
-  // Scratch memory for the products and the attention that follow.
+  // Scratch memory for the matrix multiplications and the attention that follow.
   virtual void use_workspace(const Tensor& workspace) = 0;
 
   // Whether the fp32 matrix multiplications that follow may round their factors to TF32. Only a GPU does.

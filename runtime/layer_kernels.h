@@ -1,4 +1,4 @@
-// The operations that layers are made of, on the processor or a GPU. Outputs come first.
+// The operations that layers are made of, on the CPU or a GPU. Outputs come first.
 // Activations and weights have the model's type; statistics and the gradients of weights are fp32.
 // No result depends on the number of threads.
 #pragma once
@@ -23,7 +23,7 @@ struct Product {
   Tensor residual{};        // optional, in place of `accumulate`: of the output's type and stride, but elsewhere
 };
 
-// Without a bias it is an RMS norm, which takes the mean to be 0.
+// LayerNorm, or without a bias RMSNorm, which does not subtract the mean.
 struct Norm {
   Tensor weight{};
   Tensor bias{};
@@ -31,7 +31,8 @@ struct Norm {
 
 enum class Activation : uint8_t { gelu_tanh, gelu_erf, relu, silu };
 
-// Elements j and j + size / 2 of each head turn by position x frequencies[j], a product that is formed in fp32.
+// Rotary position embedding (RoPE). Elements j and j + size / 2 of each head are rotated by the angle
+// position x frequencies[j], which is computed in fp32.
 struct Rope {
   static constexpr int64_t most_frequencies = 256;
 
@@ -52,7 +53,7 @@ struct Attention {
   int64_t heads = 1;
   float scale = 1;
   Dropout dropout{};
-  int64_t group = 1;   // neighbouring query heads that share a key and a value head
+  int64_t group = 1;   // for GQA: adjacent query heads that share a key and a value head
   int64_t window = 0;  // a query sees this many keys, its own included; 0: all before it
   bool causal = true;  // false: it sees those after it too, and there is no window
 
@@ -67,7 +68,7 @@ class LayerKernels {
  public:
   virtual ~LayerKernels() = default;
 
-  // For operations of your own. On a GPU, the cudaStream_t to launch them on. On the processor it is null: tensors are
+  // For operations of your own. On a GPU, the cudaStream_t to launch them on. On the CPU it is null: tensors are
   // plain memory, and each call here has finished when it returns.
   virtual void* gpu_stream() const { return nullptr; }
 
@@ -97,13 +98,13 @@ class LayerKernels {
   virtual void activate_backward(const Tensor& gradient, const Tensor& in, Activation activation,
                                  const Tensor& out = {}) = 0;
 
-  // in: [tokens, 2 * width], as a | b. out = f(a) * b.
+  // in: [tokens, 2 * width], as a | b. out = f(a) * b, which with SiLU is SwiGLU.
   virtual void gate(const Tensor& out, const Tensor& in, Activation activation) = 0;
   // The optional `out` gets gate()'s result likewise.
   virtual void gate_backward(const Tensor& in_gradient, const Tensor& out_gradient, const Tensor& in,
                              Activation activation, const Tensor& out = {}) = 0;
 
-  // Whole heads; out may be in. Backward turns the other way.
+  // Applies RoPE to whole heads; out may be in. Backward rotates the other way.
   virtual void rotate(const Tensor& out, const Tensor& in, const Rope& rope, bool backward) = 0;
 
   // out = dropout(in) + residual. The residual is optional, and out may be in. It is its own backward.
@@ -119,7 +120,7 @@ class LayerKernels {
   virtual void cross_entropy(const Tensor& losses, const Tensor& gradient, const Tensor& logits, const Tensor& targets,
                              float weight) = 0;
 
-  // Of dense fp32 values.
+  // Adds up dense fp32 values.
   virtual void add_sum(ExactSum* total, const Tensor& values) = 0;
 };
 

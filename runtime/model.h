@@ -38,7 +38,8 @@ struct Input {
   int64_t columns = 1;
 };
 
-// What a block's backward pass rebuilds instead of keeping. Each level includes those before it.
+// Activation checkpointing: what a block's backward pass recomputes instead of keeping. Each level includes those
+// before it.
 enum class Recompute : uint8_t { none, activation, norms, products, block };
 
 enum class Phase : uint8_t { evaluate, forward, backward };
@@ -54,7 +55,7 @@ struct Storage {
   int64_t efficient_rows = 256;  // a matrix multiplication of fewer rows is bound by reading its weight
 
   bool rebuilds(Recompute from) const { return level >= from; }
-  // The home of a tensor that backward needs, and that is rebuilt from level `from` on.
+  // Where to take a tensor from that backward needs, and that is recomputed from level `from` on.
   Carver& home(Recompute from) { return phase == Phase::evaluate || rebuilds(from) ? scratch : saved; }
 };
 
@@ -112,8 +113,8 @@ struct Pass {
   }
 };
 
-// The grain at which weights are gathered and gradients reduced. A pass never gets an empty micro-batch.
-// In training the last unit gets only backward(), and runs both directions there.
+// A part of a model whose weights are gathered, and whose gradients are reduced, together, as in FSDP. A pass never
+// gets an empty micro-batch. In training the last unit gets only backward(), and runs both directions there.
 class Unit {
  public:
   struct Traits {
@@ -137,7 +138,8 @@ class Unit {
 
   const Traits& traits() const { return traits_; }
 
-  // Carves what a pass would, so that the storage can be sized. Fewer tokens never need more.
+  // Takes the same tensors from `storage` as a pass would, so that the storage can be sized. Fewer tokens never need
+  // more.
   virtual void lay_out(Storage& storage) const = 0;
   virtual double flops_per_token(Phase phase, Recompute level, int64_t row_length) const = 0;
   virtual void forward(Pass& pass) const = 0;

@@ -1,4 +1,4 @@
-// A model's weights on their way in and out.
+// How a model's weights are loaded, saved and initialised.
 #pragma once
 
 #include <cstdint>
@@ -15,7 +15,7 @@ using WeightSink = std::function<void(int parameter, int64_t first, std::span<co
 
 void read_in_runs(const WeightSource& source, int parameter, int64_t elements, const WeightSink& sink);
 
-// As files hold them: one tensor for each part.
+// Splits fused parameters into the tensors that files hold, one for each part.
 std::vector<Parameter> tensors_of(const std::vector<Parameter>& parameters);
 
 struct PartRun {
@@ -25,11 +25,11 @@ struct PartRun {
   int64_t count = 0;
 };
 
-// For each part that a run of a parameter's elements touches.
+// Calls back for each part that a run of a parameter's elements touches.
 void for_parts(const Parameter& parameter, int64_t first, int64_t count,
                const std::function<void(const PartRun&)>& visit);
 
-// Each element depends on the seed, its parameter and its index alone.
+// The initial weights of a fresh model. Each element depends on the seed, its parameter and its index alone.
 WeightSource fresh_weights(const Model& model, uint64_t seed);
 
 }  // namespace shardwise

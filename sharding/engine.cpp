@@ -80,7 +80,7 @@ void Engine::load(const WeightSource& source) {
 }
 
 void Engine::load_state(const StateSource& source) {
-  load(source.front());
+  load(source.at(master_state));
   fail_together(communicator_, [&] {
     executor_.run(programs_.load_moments, source);
     finish();
@@ -121,7 +121,7 @@ StepResult Engine::run(const Program& program, StepArguments arguments, Outcome&
   executor_.run(program, std::move(arguments), timed);
   StepResult result;
   std::memcpy(&result, executor_.result(), sizeof(result));
-  outcome.traffic = communicator_.traffic() - before;  // the verdict depends on the last collective
+  outcome.traffic = communicator_.traffic() - before;  // the result depends on the last collective
   request_ = result.request;
   return result;
 }

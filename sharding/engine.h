@@ -1,4 +1,4 @@
-// A job made runnable: its plans, the arenas that they share, and the calls that launch them.
+// Runs a job. It holds the job's plans, the arenas that they share, and the calls that launch them.
 #pragma once
 
 #include <cstdint>
@@ -11,7 +11,7 @@
 
 namespace shardwise {
 
-// What a job will take, known before anything is allocated.
+// The memory and traffic that a job will take, known before anything is allocated.
 struct Forecast {
   MemoryUse memory{};
   Traffic traffic{};  // of a training step, or of one wave of an evaluation

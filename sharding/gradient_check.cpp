@@ -44,8 +44,7 @@ class Probe {
     const WeightSink keep = [&](int index, int64_t first, std::span<const float> run) {
       std::ranges::copy(run, &all[index][first]);
     };
-    const WeightSink drop = [](int /*index*/, int64_t /*first*/, std::span<const float> /*run*/) {};
-    engine_.save_state({drop, keep, drop});
+    engine_.save_state({{first_moment_state, keep}});
     return all;
   }
 

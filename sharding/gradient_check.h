@@ -10,8 +10,8 @@
 namespace shardwise {
 
 // Returns a line for each parameter whose gradient is wrong, or changes with the recompute level; none if all is well.
-// A wrong input_gradient shows in the parameters of the units before it, so mend the last line first.
-// It runs on the processor in fp32, with dropout, on the first two samples, and takes about ten steps for each
+// A wrong input_gradient shows in the parameters of the units before it, so fix the last line first.
+// It runs on the CPU in fp32, with dropout, on the first two samples, and takes about ten steps for each
 // parameter. Give it a small copy of the model.
 std::vector<std::string> check_gradients(const Model& model, const Samples& samples);
 

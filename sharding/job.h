@@ -6,6 +6,7 @@
 
 #include "runtime/kernels.h"
 #include "runtime/model.h"
+#include "sharding/bucket_storage.h"
 #include "sharding/layout.h"
 #include "sharding/strategy.h"
 
@@ -27,11 +28,12 @@ inline KernelNeeds kernel_needs(const Model& model, const Strategy& strategy) {
 }
 
 struct Job : JobContext {
-  Job(const Model& its_model, Strategy its_strategy, const JobContext& setting)
-      : JobContext(setting),
+  Job(const Model& its_model, Strategy its_strategy, const JobContext& context)
+      : JobContext(context),
         model(its_model),
         strategy(std::move(its_strategy)),
-        layout(lay_out(model, ranks, strategy.tensor_fusion, strategy.reproducible)) {}
+        layout(lay_out(model, ranks, strategy.tensor_fusion, strategy.reproducible)),
+        storage(storage_of(layout, strategy, /*trained=*/mode == Mode::train)) {}
   Job(const Job&) = delete;
   Job& operator=(const Job&) = delete;
 
@@ -40,6 +42,7 @@ struct Job : JobContext {
   const Model& model;
   const Strategy strategy;
   const Layout layout;
+  const std::vector<BucketStorage> storage;  // by bucket
 };
 
 }  // namespace shardwise

@@ -25,7 +25,7 @@ struct Bucket {
   int64_t elements = 0;  // of all shards, padding included
   int first_unit = 0;    // the last to write its gradient
 
-  // visit(parameter, first element in it, offset from `first`, count), for what lies in a range of the bucket.
+  // Calls visit(parameter, first element in it, offset from `first`, count) for each tensor in a range of the bucket.
   template <class Visit>
   void for_runs(int64_t first, int64_t count, const Visit& visit) const {
     for (const Entry& entry : entries) {

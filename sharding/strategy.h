@@ -4,6 +4,7 @@
 #include <cstdint>
 #include <vector>
 
+#include "runtime/device.h"
 #include "runtime/model.h"
 #include "runtime/tensor.h"
 
@@ -33,6 +34,7 @@ struct Strategy {
   int64_t efficient_rows = Storage{}.efficient_rows;
 
   bool operator==(const Strategy&) const = default;
+  Space optimizer_space() const { return offload_optimizer ? Space::host : Space::device; }
   int64_t micro_batch_tokens() const { return micro_batch * sequence_length; }
 };
 

@@ -10,28 +10,42 @@ target_compile_definitions(test_support PRIVATE FIXTURES="${CMAKE_CURRENT_SOURCE
 target_compile_options(test_support PRIVATE -O0)
 set_target_properties(test_support PROPERTIES UNITY_BUILD OFF)  # main.cpp includes Catch2 in a way of its own
 add_compile_options(-O1)
+if(Catch2_VERSION VERSION_LESS 3)
+  shardwise_precompile(test_headers Catch2::Catch2 HEADERS <catch2/catch.hpp>)
+else()
+  shardwise_precompile(test_headers Catch2::Catch2 HEADERS <catch2/catch_test_macros.hpp>)
+endif()
 
+# shardwise_tests(NAME FOLDER [QUICK] SOURCES...). `ctest -L quick` runs the suites whose cases take a moment each.
 function(shardwise_tests name folder)
-  list(TRANSFORM ARGN PREPEND ${folder}/)
-  add_library(${name}_cases OBJECT ${ARGN})
+  cmake_parse_arguments(PARSE_ARGV 2 suite QUICK "" "")
+  list(TRANSFORM suite_UNPARSED_ARGUMENTS PREPEND ${folder}/)
+  add_library(${name}_cases OBJECT ${suite_UNPARSED_ARGUMENTS})
   target_link_libraries(${name}_cases PUBLIC test_support)
+  shardwise_reuse_headers(${name}_cases test_headers)
   add_executable(${name}_tests)
   target_link_libraries(${name}_tests PRIVATE ${name}_cases)
-  catch_discover_tests(${name}_tests TEST_PREFIX "${name}/" PROPERTIES TIMEOUT 900)
+  set(properties TIMEOUT 900)
+  if(suite_QUICK)
+    list(APPEND properties LABELS quick)
+  endif()
+  catch_discover_tests(${name}_tests TEST_PREFIX "${name}/" PROPERTIES ${properties})
 endfunction()
 
-shardwise_tests(plan runtime/plan executor_test.cpp plan_test.cpp simulator_test.cpp)
-shardwise_tests(kernels runtime/kernels attention_test.cpp layers_test.cpp matmul_test.cpp optimizer_test.cpp)
-shardwise_tests(system runtime cores_test.cpp files_test.cpp)
+shardwise_tests(plan runtime/plan QUICK executor_test.cpp plan_test.cpp simulator_test.cpp)
+shardwise_tests(kernels runtime/kernels QUICK attention_test.cpp layers_test.cpp matmul_test.cpp optimizer_test.cpp)
+shardwise_tests(system runtime QUICK cores_test.cpp files_test.cpp)
 shardwise_tests(sharding sharding
-  chains_test.cpp gradient_check_test.cpp gradients_test.cpp inputs_test.cpp memory_test.cpp planner_test.cpp
-  races_test.cpp reproducible_test.cpp schedules_test.cpp strategies_test.cpp)
-shardwise_tests(models models folder_test.cpp gpt2_test.cpp llama_test.cpp)
-shardwise_tests(data data formats_test.cpp rows_test.cpp stream_test.cpp tokenizer_test.cpp)
+  chains_test.cpp gradient_check_test.cpp gradients_test.cpp inputs_test.cpp memory_test.cpp overruns_test.cpp
+  planner_test.cpp races_test.cpp reproducible_test.cpp schedules_test.cpp strategies_test.cpp)
+shardwise_tests(models models QUICK folder_test.cpp gpt2_test.cpp graph_test.cpp llama_test.cpp)
+shardwise_tests(data data QUICK formats_test.cpp rows_test.cpp stream_test.cpp tokenizer_test.cpp)
+shardwise_tests(launch launch QUICK config_test.cpp)
 shardwise_tests(fuzz fuzz mutations_test.cpp)
-shardwise_tests(launch e2e
-  accidents_test.cpp answers_test.cpp bad_input_test.cpp ../launch/config_test.cpp gpu_test.cpp long_run.cpp memory_test.cpp
-  monitors_test.cpp outputs_test.cpp planning_test.cpp program.cpp reference_test.cpp resume_test.cpp text_test.cpp)
+shardwise_tests(e2e e2e
+  accidents_test.cpp answers_test.cpp bad_input_test.cpp gpu_test.cpp keys_test.cpp long_run.cpp memory_test.cpp
+  monitors_test.cpp once_test.cpp outputs_test.cpp planning_test.cpp program.cpp ranks_test.cpp reference_test.cpp
+  resume_test.cpp text_test.cpp)
 
 add_library(trials STATIC sharding/thread_ranks.cpp sharding/trial.cpp)
 target_link_libraries(trials PUBLIC test_support shardwise_sharding shardwise_models)
@@ -39,20 +53,24 @@ add_library(parsers STATIC fuzz/parsers.cpp)
 target_include_directories(parsers PUBLIC ${CMAKE_CURRENT_SOURCE_DIR})
 target_link_libraries(parsers PUBLIC shardwise_launch)
 target_link_libraries(fuzz_cases PUBLIC parsers)
-add_executable(fuzzer EXCLUDE_FROM_ALL fuzz/fuzzer.cpp)  # the fuzz preset builds it
+add_executable(fuzzer EXCLUDE_FROM_ALL fuzz/fuzzer.cpp)  # the asan preset builds it
 target_compile_definitions(fuzzer PRIVATE FIXTURES="${CMAKE_CURRENT_SOURCE_DIR}/fixtures")
 target_link_libraries(fuzzer PRIVATE parsers -fsanitize=fuzzer)
 
 target_link_libraries(sharding_cases PUBLIC trials)
-target_link_libraries(models_cases PUBLIC shardwise_models)
+target_link_libraries(models_cases PUBLIC trials)
 target_link_libraries(data_cases PUBLIC shardwise_data)
-target_link_libraries(launch_cases PUBLIC shardwise_launch trials)
-target_compile_definitions(launch_cases PRIVATE
-  PROGRAM="$<TARGET_FILE:shardwise>" MPIRUN="${MPIEXEC_EXECUTABLE}" CONFIGS="${PROJECT_SOURCE_DIR}/configs")
-add_library(failing_disk MODULE support/failing_disk.cpp)
-target_link_libraries(failing_disk PRIVATE ${CMAKE_DL_LIBS})
-target_compile_definitions(launch_cases PRIVATE FAILING_DISK="$<TARGET_FILE:failing_disk>")
-add_dependencies(launch_tests shardwise failing_disk)
+target_link_libraries(launch_cases PUBLIC shardwise_launch)
+target_compile_definitions(launch_cases PRIVATE CONFIGS="${PROJECT_SOURCE_DIR}/configs")
+target_link_libraries(e2e_cases PUBLIC shardwise_launch trials)
+foreach(preload call_log failing_disk)
+  add_library(${preload} MODULE support/${preload}.cpp)
+  target_link_libraries(${preload} PRIVATE ${CMAKE_DL_LIBS})
+endforeach()
+target_compile_definitions(e2e_cases PRIVATE
+  PROGRAM="$<TARGET_FILE:shardwise>" MPIRUN="${MPIEXEC_EXECUTABLE}" CONFIGS="${PROJECT_SOURCE_DIR}/configs"
+  CALL_LOG="$<TARGET_FILE:call_log>" FAILING_DISK="$<TARGET_FILE:failing_disk>")
+add_dependencies(e2e_tests shardwise call_log failing_disk)
 add_test(NAME "soak/a short one" COMMAND ${CMAKE_CURRENT_SOURCE_DIR}/soak.py --kills 20 --seed 1 --program $<TARGET_FILE:shardwise>)
 add_test(NAME "installed/the examples" COMMAND ${CMAKE_CURRENT_SOURCE_DIR}/installed.sh ${PROJECT_BINARY_DIR})
 set_tests_properties("soak/a short one" "installed/the examples" PROPERTIES TIMEOUT 900)
@@ -71,8 +89,8 @@ target_link_libraries(own_model_example PRIVATE shardwise::shardwise)
 
 # The same again as a processor without AVX-512 runs it.
 add_test(NAME "kernels/all, with AVX2 only" COMMAND kernels_tests)
-add_test(NAME "launch/PyTorch's numbers, with AVX2 only" COMMAND launch_tests "[any processor]")
-set_tests_properties("kernels/all, with AVX2 only" "launch/PyTorch's numbers, with AVX2 only"
+add_test(NAME "e2e/PyTorch's numbers, with AVX2 only" COMMAND e2e_tests "[any processor]")
+set_tests_properties("kernels/all, with AVX2 only" "e2e/PyTorch's numbers, with AVX2 only"
   PROPERTIES ENVIRONMENT ONEDNN_MAX_CPU_ISA=AVX2 TIMEOUT 900)
 
 if(SHARDWISE_HAS_CUDA)

@@ -7,7 +7,7 @@ endfunction()
 
 file(CREATE_LINK ${PROJECT_BINARY_DIR}/libshardwise_cuda.so ${CMAKE_CURRENT_BINARY_DIR}/libshardwise_cuda.so SYMBOLIC)
 cuda_test("gpu/kernels" CONFIGURATIONS gpu COMMAND kernels_tests)
-cuda_test("gpu/runs" CONFIGURATIONS gpu COMMAND launch_tests "[gpu]")
+cuda_test("gpu/runs" CONFIGURATIONS gpu COMMAND e2e_tests "[gpu]")
 set_tests_properties("gpu/kernels" "gpu/runs" PROPERTIES RESOURCE_LOCK gpus)
 
 add_library(gpu_profile_main OBJECT gpu/profile.cpp)
@@ -18,8 +18,8 @@ target_link_libraries(gpu_profile PRIVATE gpu_profile_main)
 add_library(empty_driver SHARED support/empty_driver.cpp)
 set_target_properties(empty_driver PROPERTIES
   OUTPUT_NAME cuda SUFFIX .so.1 LIBRARY_OUTPUT_DIRECTORY ${CMAKE_CURRENT_BINARY_DIR}/empty_driver)
-add_test(NAME "launch/the real module" COMMAND launch_tests "[module]")
-set_tests_properties("launch/the real module" PROPERTIES ENVIRONMENT "TEST_DRIVER=${CMAKE_CURRENT_BINARY_DIR}/empty_driver")
+add_test(NAME "e2e/the real module" COMMAND e2e_tests "[module]")
+set_tests_properties("e2e/the real module" PROPERTIES ENVIRONMENT "TEST_DRIVER=${CMAKE_CURRENT_BINARY_DIR}/empty_driver")
 
 if(NOT TARGET emulator)
   return()
@@ -41,8 +41,8 @@ cuda_test("emulated/collectives" COMMAND ${MPIEXEC_EXECUTABLE} --oversubscribe -
   WITH OMPI_ALLOW_RUN_AS_ROOT=1 OMPI_ALLOW_RUN_AS_ROOT_CONFIRM=1)
 
 set(emulated TEST_PROGRAM=${PROJECT_BINARY_DIR}/shardwise-emulated)
-cuda_test("emulated/runs" COMMAND launch_tests "[gpu]" WITH ${emulated} TEST_GPUS=8 TEST_BF16=yes)
-cuda_test("emulated/choice and failures" COMMAND launch_tests "[emulated]" WITH ${emulated})
+cuda_test("emulated/runs" COMMAND e2e_tests "[gpu]" WITH ${emulated} TEST_GPUS=8 TEST_BF16=yes)
+cuda_test("emulated/choice and failures" COMMAND e2e_tests "[emulated]" WITH ${emulated})
 
 add_executable(emulated_gpu_profile)
 target_link_libraries(emulated_gpu_profile PRIVATE emulator gpu_profile_main)

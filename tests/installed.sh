@@ -21,18 +21,15 @@ grep -q 'oneDNN [0-9]' version
 grep -q '^mpi .*[0-9]' version
 if [[ -e $build/libshardwise_cuda.so ]]; then grep -q 'NCCL [0-9]' version; fi
 
-echo "== the built-in models need only the public headers"
-mkdir -p models/families
-for file in "$root"/models/families/{gpt2,llama,bert}.{h,cpp} "$root/models/layers.cpp"; do
-  sed -E 's,"(runtime/|models/layers),"shardwise/\1,; s,shardwise/[a-z]+/,shardwise/,' "$file" >"models/families/${file##*/}"
-done
-"${CXX:-c++}" -std=c++20 -fsyntax-only -I . -I "$prefix/include" models/families/*.cpp
+echo "== the public layers need only the public headers"
+sed -E 's,"models/layers.h","shardwise/layers.h",' "$root/models/layers.cpp" >layers.cpp
+"${CXX:-c++}" -std=c++20 -fsyntax-only -I "$prefix/include" layers.cpp
 
 echo "== own_model"
 "$examples/own_model/run.sh" "$prefix" | tee log
 # Two micro-batches of two images of 3 MiB, with their labels.
 [[ $(grep -c '^  batch [0-9]*: 12.0 MiB$' log) == 3 ]]
-own() { mpirun -np "$1" --oversubscribe --bind-to none own_model-build/own_model "$2" "$examples/own_model/config.json" "${@:3}"; }
+own() { own_model-build/own_model "$2" "$examples/own_model/config.json" --ranks "$1" "${@:3}"; }
 own 1 eval --set model.from=runs/own_model/final --set output_dir=loaded >/dev/null
 python3 - <<'END'
 import json
@@ -48,6 +45,11 @@ own 1 train "${same[@]}" --set zero_optimization=null --set output_dir=one >/dev
 own 2 train "${same[@]}" --set max_steps=1 --set recompute.level=4 --set output_dir=two >/dev/null
 own 4 train "${same[@]}" --set zero_optimization=null --set strategy=auto --set output_dir=two | grep resuming
 cmp one/final/model.safetensors two/final/model.safetensors
+
+echo "== own_model as release f132c15 had it"
+mkdir released
+(cd released && "$root/tests/fixtures/own_model-f132c15/run.sh" "$prefix" >log)
+cmp released/runs/own_model/final/model.safetensors runs/own_model/final/model.safetensors
 
 echo "== slurm.sh, with stand-ins for Slurm's commands"
 mkdir slurm

@@ -7,7 +7,7 @@
 #include <string>
 #include <string_view>
 
-#include "data/dataset.h"
+#include "data/files/options.h"
 
 namespace shardwise {
 
@@ -15,7 +15,7 @@ namespace shardwise {
 // files.
 Path default_cache();
 
-// Of all its bytes. The answer is kept in the cache until the file is touched.
+// Hashes all of a file's bytes. The answer is kept in the cache until the file is touched.
 std::string content_hash(const Path& path, const Path& cache);
 
 // A stream is its ids. A row is pairs of an id and a label, and has an entry in an index that follows them all.
@@ -32,7 +32,7 @@ class CachedFile {
 
   const Path& source() const { return source_; }
   const MappedFile& file() const { return *file_; }
-  // Equal for equal ids.
+  // The name in the cache, which is the same whenever the ids are.
   const std::string& key() const { return key_; }
   std::optional<RowFormat> format() const { return format_; }
   int64_t token_bytes() const { return header_.token_bytes; }

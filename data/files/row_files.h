@@ -15,7 +15,7 @@ class RowFiles {
     int32_t label;
   };
   struct Place {
-    // At most its first `most`.
+    // Returns the row's tokens, or the first `most` of them.
     std::vector<Token> tokens(int64_t most) const;
     [[noreturn]] void refuse_as_damaged() const;
 

@@ -10,7 +10,7 @@ namespace shardwise {
 namespace {
 
 // Tables write a column that a row lacks as null.
-bool has(const Json& row, const char* key) { return row.contains(key) && !row[key].is_null(); }
+bool has_field(const Json& row, const char* key) { return row.contains(key) && !row[key].is_null(); }
 
 const std::string& text_at(const Json& row, const char* key, std::string_view within = "") {
   if (!row.contains(key)) refuse("{}{} is missing.", within, key);
@@ -18,7 +18,7 @@ const std::string& text_at(const Json& row, const char* key, std::string_view wi
   return row[key].get_ref<const std::string&>();
 }
 
-std::string optional_text(const Json& row, const char* key) { return has(row, key) ? text_at(row, key) : ""; }
+std::string optional_text(const Json& row, const char* key) { return has_field(row, key) ? text_at(row, key) : ""; }
 
 const Json& list_at(const Json& row, const char* key, const char* members) {
   if (!row.contains(key)) refuse("{} is missing.", key);
@@ -45,7 +45,7 @@ Ids ids_at(const Json& row, const char* key, int64_t limit, int32_t exception) {
 }
 
 LabelledIds without_padding(const Json& row, LabelledIds all) {
-  if (!has(row, "attention_mask")) return all;
+  if (!has_field(row, "attention_mask")) return all;
   const Ids mask = ids_at(row, "attention_mask", 2, 0);
   const auto first = std::ranges::find(mask, 1);
   const auto end = std::find(first, mask.end(), 0);
@@ -60,11 +60,11 @@ LabelledIds without_padding(const Json& row, LabelledIds all) {
 
 LabelledIds tokenised_row(const Json& row, int64_t vocabulary) {
   const Ids ids = ids_at(row, "input_ids", vocabulary, 0);
-  return without_padding(row, {ids, has(row, "labels") ? ids_at(row, "labels", vocabulary, no_target) : ids});
+  return without_padding(row, {ids, has_field(row, "labels") ? ids_at(row, "labels", vocabulary, no_target) : ids});
 }
 
 int64_t position_at(const Json& row, const char* key, int64_t first, int64_t end) {
-  if (!has(row, key)) refuse("{} is missing. A row has both start_positions and end_positions, or neither.", key);
+  if (!has_field(row, key)) refuse("{} is missing. A row has both start_positions and end_positions, or neither.", key);
   const int64_t position = as_integer(row[key]).value_or(-1);
   if (position < first || position >= end) {
     refuse("{} is {}, but it must be a whole number from {} to {}. A row without an answer has 0 in both.", key,
@@ -75,12 +75,12 @@ int64_t position_at(const Json& row, const char* key, int64_t first, int64_t end
 
 LabelledIds answer_row(const Json& row, int64_t vocabulary, int64_t token_types) {
   LabelledIds all{ids_at(row, "input_ids", vocabulary, 0)};
-  all.labels = has(row, "token_type_ids") ? ids_at(row, "token_type_ids", token_types, 0) : Ids(all.ids.size());
-  if (has(row, "attention_mask") && ids_at(row, "attention_mask", 2, 0).front() == 0) {
+  all.labels = has_field(row, "token_type_ids") ? ids_at(row, "token_type_ids", token_types, 0) : Ids(all.ids.size());
+  if (has_field(row, "attention_mask") && ids_at(row, "attention_mask", 2, 0).front() == 0) {
     refuse("attention_mask starts with 0, but positions count from the first token. Pad on the right, or not at all.");
   }
   all = without_padding(row, all);
-  const bool known = has(row, "start_positions") || has(row, "end_positions");
+  const bool known = has_field(row, "start_positions") || has_field(row, "end_positions");
   for (int32_t& label : all.labels) label = label * AnswerLabel::type + (known ? AnswerLabel::known : 0);
   if (!known) return all;
   const int64_t start = position_at(row, "start_positions", 0, std::ssize(all.ids));
@@ -90,7 +90,7 @@ LabelledIds answer_row(const Json& row, int64_t vocabulary, int64_t token_types)
 }
 
 void refuse_tools(const Json& object, const char* key, const std::string& within) {
-  if (!has(object, key) || object[key].empty() || object[key] == Json("") || object[key] == "[]") return;
+  if (!has_field(object, key) || object[key].empty() || object[key] == Json("") || object[key] == "[]") return;
   refuse("{}{} is set, but shardwise does not render tools. Bring such rows as input_ids and labels.", within, key);
 }
 
@@ -107,18 +107,18 @@ void add_messages(std::vector<Message>& messages, const Json& row, const char* k
       refuse("{}{} is {}, but it must be system, user (or human) or assistant (or gpt).", within,
              shared ? "from" : "role", shown(role));
     }
-    if (has(turn, "weight") && turn["weight"] != 0 && turn["weight"] != 1) {
+    if (has_field(turn, "weight") && turn["weight"] != 0 && turn["weight"] != 1) {
       refuse("{}weight is {}, but it must be 0 or 1.", within, shown(turn["weight"]));
     }
     const bool is_target = may_be_targets && role == "assistant" && turn.value("weight", Json()) != 0;
     Message& message =
         messages.emplace_back(Message{role, text_at(turn, shared ? "value" : "content", within), is_target});
-    if (has(turn, "reasoning_content")) message.reasoning = text_at(turn, "reasoning_content", within);
+    if (has_field(turn, "reasoning_content")) message.reasoning = text_at(turn, "reasoning_content", within);
   }
 }
 
 void add_alpaca(std::vector<Message>& messages, const Json& row) {
-  if (has(row, "history") && !row["history"].empty()) {
+  if (has_field(row, "history") && !row["history"].empty()) {
     for (const Json& pair : list_at(row, "history", "pairs of strings")) {
       if (!pair.is_array() || pair.size() != 2 || !pair[0].is_string() || !pair[1].is_string()) {
         refuse("history has {}, but it must be a list of pairs of strings.", shown(pair));
@@ -155,19 +155,19 @@ std::vector<Message> conversation(const Json& row, RowFormat format) {
 
 // Ids are what a row of any other shape has become, and `text` is often what it was made into or from.
 RowFormat format_of(const Json& row) {
-  if (has(row, "input_ids")) return RowFormat::input_ids;
+  if (has_field(row, "input_ids")) return RowFormat::input_ids;
   std::vector<RowFormat> found;
-  if (has(row, "messages")) found.push_back(RowFormat::messages);
-  if (has(row, "conversations")) found.push_back(RowFormat::sharegpt);
-  if (has(row, "instruction") && has(row, "output")) found.push_back(RowFormat::alpaca);
-  if (has(row, "prompt") && has(row, "completion")) {
+  if (has_field(row, "messages")) found.push_back(RowFormat::messages);
+  if (has_field(row, "conversations")) found.push_back(RowFormat::sharegpt);
+  if (has_field(row, "instruction") && has_field(row, "output")) found.push_back(RowFormat::alpaca);
+  if (has_field(row, "prompt") && has_field(row, "completion")) {
     found.push_back(row["prompt"].is_array() ? RowFormat::prompt_messages : RowFormat::prompt_completion);
   }
   if (found.size() > 1) {
     refuse("can be read as {} and as {}. Set data.format to one of them.", name_of(found[0]), name_of(found[1]));
   }
   if (!found.empty()) return found.front();
-  if (has(row, "text")) return RowFormat::text;
+  if (has_field(row, "text")) return RowFormat::text;
   std::vector<std::string> keys;
   for (const auto& item : row.items()) {
     if (keys.size() < 8) keys.push_back(shown(item.key()) + (item.value().is_null() ? " (null)" : ""));

@@ -21,7 +21,7 @@ enum class RowFormat : uint8_t {
   answer
 };
 
-// As data.format takes them. Rows with an answer are no choice: they are what a model that finds answers reads.
+// As data.format takes them. Rows with an answer are not among them, since the model's task decides on those.
 constexpr std::array<std::string_view, 7> row_format_names{"input_ids",         "messages",        "sharegpt", "alpaca",
                                                            "prompt_completion", "prompt_messages", "text"};
 constexpr std::string_view name_of(RowFormat format) {
@@ -51,7 +51,7 @@ struct RowEncoder {
   RowFormat format = RowFormat::input_ids;
   int64_t vocabulary = 0;
   int64_t token_types = 0;
-  const Tokenizer* tokenizer = nullptr;  // as far as the format needs them
+  const Tokenizer* tokenizer = nullptr;  // these are null unless the format needs them
   const ChatTemplate* chat = nullptr;
 };
 

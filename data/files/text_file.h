@@ -2,6 +2,7 @@
 #pragma once
 
 #include <cstdint>
+#include <map>
 #include <optional>
 #include <string>
 #include <string_view>
@@ -11,7 +12,7 @@
 
 namespace shardwise {
 
-// Of a record, and of text with no place to cut it.
+// The most bytes in a record, or in text that has no place where it can be cut.
 constexpr size_t longest_piece = 64 << 20;
 
 class TextFile {
@@ -29,6 +30,23 @@ class TextFile {
   MappedFile file_;
   std::string_view text_;
   const char* released_ = nullptr;
+};
+
+// The text files that are being opened as sets. Several steps look at a file's first rows before it is tokenised, and
+// with this they share one conversion of its encoding.
+class TextFiles {
+ public:
+  std::string_view peek(const Path& path, const Path& scratch) { return open(path, scratch)->second.text(); }
+  // For the last of those steps.
+  TextFile take(const Path& path, const Path& scratch) {
+    return std::move(files_.extract(open(path, scratch)).mapped());
+  }
+
+ private:
+  using Files = std::map<Path, TextFile>;
+  Files::iterator open(const Path& path, const Path& scratch) { return files_.try_emplace(path, path, scratch).first; }
+
+  Files files_;
 };
 
 struct Piece {

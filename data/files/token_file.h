@@ -7,8 +7,9 @@
 #include <string_view>
 #include <vector>
 
-#include "data/dataset.h"
+#include "data/files/options.h"
 #include "runtime/io/file.h"
+#include "runtime/io/hash.h"
 
 namespace shardwise {
 

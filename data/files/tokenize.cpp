@@ -82,7 +82,7 @@ RowFormat first_format(std::string_view text, const Path& path, const DataOption
 Tokenization::Tokenization(const Path& path, const DataOptions& options)
     : path_(path),
       options_(options),
-      file_(path, options.cache),
+      file_(options.texts != nullptr ? options.texts->take(path, options.cache) : TextFile(path, options.cache)),
       encoder_{RowFormat::text, options.vocabulary, options.token_types} {
   if (is_json(path)) format_ = encoder_.format = first_format(file_.text(), path, options);
   if (!is_tokenised(encoder_.format)) encoder_.tokenizer = &options.tokenizer();

@@ -4,7 +4,7 @@
 #include <functional>
 #include <optional>
 
-#include "data/dataset.h"
+#include "data/files/options.h"
 #include "data/files/text_file.h"
 
 namespace shardwise {
@@ -37,9 +37,9 @@ class Tokenization {
   RowEncoder encoder_;
 };
 
-// By its name.
+// Judges by the file's extension.
 bool is_json(const Path& path);
-// That of a JSON file's first row, unless the options state one.
+// The format of a JSON file's first row, unless the options state one.
 RowFormat first_format(std::string_view text, const Path& path, const DataOptions& options);
 
 }  // namespace shardwise

@@ -31,7 +31,7 @@ class ChatTemplate {
   ChatTemplate(const Tokenizer& tokenizer, const std::string& wanted, const std::string& today);
 
   LabelledIds encode(std::vector<Message> messages, PieceCache& cache) const;
-  // With the start of the assistant's answer.
+  // The conversation, followed by the start of the assistant's answer.
   Ids prompt(std::vector<Message> messages) const;
 
   std::string name() const { return llama3_ ? "llama3" : "chatml"; }

@@ -18,7 +18,7 @@ class Pattern {
   std::vector<std::string_view> matches(std::string_view text) const;
 
  private:
-  // The first from `offset` on, or an empty one at the end.
+  // The first match from `offset` on, or if there is none an empty view at the end.
   std::string_view find(std::string_view text, size_t offset) const;
 
   std::shared_ptr<void> code_;

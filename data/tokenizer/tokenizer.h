@@ -21,21 +21,22 @@ class Tokenizer {
  public:
   // The ids 0 to 255 are a text's bytes, whether or not they are UTF-8.
   explicit Tokenizer(std::optional<int32_t> end_token);
-  // Refuses any other kind of tokenizer. `settings` is tokenizer_config.json, whose eos_token wins over `end_token`.
+  // From a tokenizer.json. It refuses any kind but byte-level BPE. `settings` is tokenizer_config.json, whose eos_token
+  // wins over `end_token`.
   Tokenizer(const Json& description, Json settings, std::optional<int32_t> end_token, const std::string& source);
   static Tokenizer open(const Path& folder, std::optional<int32_t> end_token);
 
-  // Appends. Throws InputError, without saying where, for text that is not UTF-8.
+  // Appends the text's ids. Throws InputError, without saying where, for text that is not UTF-8.
   void encode(std::string_view text, Ids& ids, PieceCache& cache) const;
   // The same after the start tokens, unless the text begins with them.
   void encode_start(std::string_view text, Ids& ids, PieceCache& cache) const;
-  // Bytes, which may end inside a character. An id without a token gives none.
+  // Returns bytes, which may end inside a character. An id without a token gives none.
   std::string decode(std::span<const int32_t> ids) const;
 
   // Whether the two sides of `at`, encoded apart, give the ids of the whole.
   bool can_cut(std::string_view text, size_t at) const;
 
-  // Of an added token that takes no white space with it.
+  // The id of an added token, unless that token strips the white space around it.
   std::optional<int32_t> id_of(std::string_view token) const;
   const Ids& start_tokens() const { return start_tokens_; }
   std::optional<int32_t> end_token() const { return end_token_; }
@@ -54,7 +55,7 @@ class Tokenizer {
   };
   // Tokens that are cut out of the text before anything else sees it.
   struct AddedTokens {
-    // plain(text) gets what lies between them.
+    // Calls plain(text) for what lies between those tokens.
     template <class Plain>
     void cut(std::string_view text, Ids& ids, const Plain& plain) const;
 

@@ -7,9 +7,9 @@
 
 namespace shardwise {
 
-// The length of the longest start that is valid.
+// The length of the longest prefix that is valid UTF-8.
 size_t valid_utf8(std::string_view text);
-// With U+FFFD for each byte that is not.
+// Replaces each invalid byte with U+FFFD.
 std::string repaired_utf8(std::string_view text);
 
 // The rest take valid text.

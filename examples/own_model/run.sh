@@ -14,4 +14,4 @@ for batch in 4 8 64 512; do
   own_model-build/own_model plan "$here/config.json" --ranks 2 --set "train_batch_size=$batch" |
     awk -v batch="$batch" '$1 == "inputs" && !seen++ { print "  batch " batch ": " $2, $3 }'
 done
-mpirun -np 2 --oversubscribe --bind-to none own_model-build/own_model train "$here/config.json"
+own_model-build/own_model train "$here/config.json" --ranks 2

@@ -1,15 +1,16 @@
-#include "launch/commands/calibrate.h"
-
+// `shardwise calibrate`: measures the machine with all ranks at work at once, and writes its hardware file.
 #include <algorithm>
 #include <chrono>
 #include <cmath>
 
+#include "launch/commands/commands.h"
 #include "launch/commands/counting_rows.h"
 #include "launch/commands/diagnostics.h"
 #include "models/families/gpt2.h"
 #include "runtime/cpu/host_limits.h"
 #include "runtime/error.h"
 #include "runtime/io/text.h"
+#include "sharding/engine.h"
 
 namespace shardwise {
 namespace {
@@ -163,7 +164,7 @@ void measure_links(const Bench& bench, Communicator& ranks, Json& file) {
 
 void calibrate_command(const Request& request, Communicator& communicator, Console& console) {
   fail_together(communicator, [&] {
-    if (communicator.rank() == 0) check_output_file("--output", request.target);
+    if (communicator.rank() == 0) check_output_file("--output", request.output);
   });
   const Diagnostics diagnostics(request, "calibrate", communicator);
   const Hardware& hardware = diagnostics.hardware;
@@ -208,10 +209,10 @@ void calibrate_command(const Request& request, Communicator& communicator, Conso
   }
   if (hardware.has_tf32()) file["matrix_flops"]["tf32"] = matrix_flops(DType::fp32, /*tf32=*/true);
   fail_together(communicator, [&] {
-    if (communicator.rank() == 0) write_json(request.target, file);
+    if (communicator.rank() == 0) write_json(request.output, file);
   });
   console.line(fmt::format("{}\nWrote {}, for `shardwise plan --hardware` or the key `hardware`.", file.dump(2),
-                           request.target));
+                           request.output));
 }
 
 }  // namespace shardwise

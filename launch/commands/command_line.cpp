@@ -5,7 +5,10 @@
 #include <sstream>
 
 #include "launch/commands/commands.h"
+#include "launch/commands/mpirun.h"
 #include "launch/commands/version.h"
+#include "launch/run/stop_signals.h"
+#include "runtime/cpu/cores.h"
 #include "runtime/error.h"
 #include "runtime/io/text.h"
 #include "runtime/mpi/mpi_communicator.h"
@@ -15,7 +18,6 @@ namespace {
 
 constexpr int failure_status = 1;
 constexpr int bad_input_status = 2;
-constexpr int stopped_status = 75;  // EX_TEMPFAIL
 
 void add_text_commands(CLI::App& program, Request& request) {
   CLI::App* generate = program.add_subcommand("generate", "Continue a text with a model, on the CPU");
@@ -36,7 +38,7 @@ void add_text_commands(CLI::App& program, Request& request) {
   tokenize->add_option("--tokenizer", request.tokenize.tokenizer, "A folder with tokenizer.json, a hub name, or bytes")
       ->required()
       ->type_name("DIR");
-  tokenize->add_option("--output", request.tokenize.output, "The shard to write")->required()->type_name("FILE.bin");
+  tokenize->add_option("--output", request.output, "The shard to write")->required()->type_name("FILE.bin");
   tokenize->add_option("inputs", request.tokenize.inputs, "Text files, or JSON rows of text")
       ->required()
       ->type_name("FILE");
@@ -46,7 +48,7 @@ void add_text_commands(CLI::App& program, Request& request) {
 std::optional<Request> parse_arguments(const std::vector<std::string>& arguments, const Workload* workload,
                                        Console& console) {
   Request request{.workload = workload};
-  CLI::App program("Sharded data-parallel training. Start several ranks with mpirun.",
+  CLI::App program("Sharded data-parallel training. Start several ranks with --ranks, mpirun or srun.",
                    workload != nullptr ? workload->name : "shardwise");
   program.set_version_flag("--version", describe_build, "Show the version, the back ends and the libraries");
   program.require_subcommand(0, 1);
@@ -60,26 +62,30 @@ std::optional<Request> parse_arguments(const std::vector<std::string>& arguments
     parser->add_option("--set", request.assignments, "Override a key; the value is JSON, or else a string")
         ->type_name("KEY.PATH=VALUE")
         ->allow_extra_args(false);
+    parser
+        ->add_option("--ranks", request.ranks,
+                     command == Command::plan ? "The ranks to plan for (default 1)"
+                                              : "Start so many ranks on this host, with mpirun")
+        ->check(CLI::Range(1, 1 << 14));
     parser->callback([&request, command] { request.command = command; });
     return parser;
   };
   add_command(Command::train, "train", "Train a model, and write it to final/ in output_dir");
   add_command(Command::eval, "eval", "Write the model's loss on data.eval to eval.json in output_dir");
   CLI::App* plan = add_command(Command::plan, "plan", "Show a run's memory, traffic and time, without data or weights");
-  plan->add_option("--ranks", request.planned_ranks, "The ranks to plan for (default 1)")
-      ->check(CLI::Range(1, 1 << 14));
-  plan->add_flag("--eval", request.plans_evaluation, "Plan an evaluation instead of training");
-  plan->add_option("--hardware", request.hardware, "A hardware file, or t4, rtx4090, a100 or h100: predict the time")
+  plan->add_flag("--eval", request.plan.evaluation, "Plan an evaluation instead of training");
+  plan->add_option("--hardware", request.plan.hardware,
+                   "A hardware file, or t4, rtx4090, a100 or h100: predict the time")
       ->type_name("FILE");
-  plan->add_option("--trace", request.trace, "Write the predicted step as a Chrome trace")->type_name("FILE");
-  plan->add_flag("--json", request.json, "Print JSON");
+  plan->add_option("--trace", request.plan.trace, "Write the predicted step as a Chrome trace")->type_name("FILE");
+  plan->add_flag("--json", request.plan.json, "Print JSON");
   if (workload == nullptr) add_text_commands(program, request);
   CLI::App* exporter = program.add_subcommand("export", "Make a Hugging Face folder of a checkpoint");
   exporter->callback([&request] { request.command = Command::export_model; });
   exporter->add_option("checkpoint", request.checkpoint, "Such as runs/tune/checkpoint-500")->required();
-  exporter->add_option("dir", request.target, "The folder to make")->required();
+  exporter->add_option("dir", request.output, "The folder to make")->required();
   add_command(Command::calibrate, "calibrate", "Measure this machine, for the planner's predictions")
-      ->add_option("--output", request.target, "The hardware file to write")
+      ->add_option("--output", request.output, "The hardware file to write")
       ->required()
       ->type_name("FILE");
   add_command(Command::selftest, "selftest", "Check the kernels, the collectives and training on this hardware");
@@ -112,10 +118,49 @@ int status_of(const std::exception& error) {
   return dynamic_cast<const InputError*>(&error) != nullptr ? bad_input_status : failure_status;
 }
 
+// Rank 0 does the work of a command that needs one process, with all the cores of its host's ranks.
+void run_on_rank_0(void (*command)(const Request&, int, Console&), const Request& request, Communicator& communicator,
+                   Console& console) {
+  const int cores = share_cores(communicator).host_cores;
+  fail_together(communicator, [&] {
+    if (communicator.rank() == 0) command(request, cores, console);
+  });
+}
+
+Ending run_command(const Request& request, Communicator& communicator, Console& console) {
+  const auto alone = [&](auto* command) { run_on_rank_0(command, request, communicator, console); };
+  // clang-format off
+  switch (request.command) {
+    case Command::train:        return train_command(request, communicator, console);
+    case Command::eval:         eval_command(request, communicator, console); break;
+    case Command::selftest:     selftest_command(request, communicator, console); break;
+    case Command::calibrate:    calibrate_command(request, communicator, console); break;
+    case Command::plan:         alone(plan_command); break;
+    case Command::tokenize:     alone(tokenize_command); break;
+    case Command::generate:     alone(generate_command); break;
+    case Command::export_model: alone(export_command); break;
+    case Command::schema:       alone(schema_command); break;
+  }
+  // clang-format on
+  return Ending::done;
+}
+
+// Whether --ranks asks for more processes than this one. Under a launcher, it must agree with what that has started.
+bool must_start_ranks(const Request& request, const Communicator& communicator) {
+  if (request.command == Command::plan || request.ranks.value_or(communicator.ranks()) == communicator.ranks())
+    return false;
+  if (!started_by_launcher()) return true;
+  throw SharedError(fmt::format("--ranks is {}, but mpirun or srun has already started {}. Leave out one of the two.",
+                                request.ranks.value_or(1), counted(communicator.ranks(), "rank")),
+                    /*bad_input=*/true);
+}
+
 int run(const std::vector<std::string>& arguments, const Workload* workload, Communicator& communicator) {
   Console console(communicator.rank() == 0);
   try {
     const std::optional<Request> request = parse_arguments(arguments, workload, console);
+    if (request && must_start_ranks(*request, communicator))
+      return run_under_mpirun(request->ranks.value_or(1), request->command == Command::train, console);
     if (!request || run_command(*request, communicator, console) == Ending::done) return 0;
     communicator.all_gather_text("");  // as below
     return stopped_status;
@@ -143,8 +188,8 @@ int run_command_line(const std::vector<std::string>& arguments, const Workload* 
     if (!communicator) communicator = join_ranks();
     return run(arguments, workload, *communicator);
   } catch (const std::exception& error) {
-    const std::string mode = environment("SLURM_PROCID");
-    Console(mode.empty() || mode == "0").error(error.what());
+    const std::string task = environment("SLURM_PROCID");
+    Console(task.empty() || task == "0").error(error.what());
     return status_of(error);
   }
 }

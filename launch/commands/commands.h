@@ -1,12 +1,27 @@
-// The commands. Every rank runs them; a failure that all know of is a SharedError.
+// The commands, each of which has a file of its own. A failure that all ranks know of is thrown as a SharedError.
 #pragma once
 
-#include "launch/commands/train.h"
+#include <cstdint>
+
 #include "launch/output/console.h"
+#include "launch/spec/request.h"
 #include "runtime/communicator.h"
 
 namespace shardwise {
 
-Ending run_command(const Request& request, Communicator& communicator, Console& console);
+enum class Ending : uint8_t { done, stopped };
+
+// Every rank calls these.
+Ending train_command(const Request& request, Communicator& communicator, Console& console);
+void eval_command(const Request& request, Communicator& communicator, Console& console);
+void selftest_command(const Request& request, Communicator& communicator, Console& console);
+void calibrate_command(const Request& request, Communicator& communicator, Console& console);
+
+// These are the work of one process, which may use so many cores.
+void plan_command(const Request& request, int cores, Console& console);
+void tokenize_command(const Request& request, int cores, Console& console);
+void generate_command(const Request& whole_request, int cores, Console& console);
+void export_command(const Request& request, int cores, Console& console);
+void schema_command(const Request& request, int cores, Console& console);
 
 }  // namespace shardwise

@@ -7,7 +7,7 @@ namespace shardwise {
 
 Diagnostics::Diagnostics(const Request& request, const char* command, Communicator& communicator)
     : cores(share_cores(communicator)),
-      config(read_config(request, communicator)),
+      config(compute_together(communicator, [&] { return Config(request.files, request.assignments); })),
       hardware(claim_hardware(config, installed_cuda(), communicator)),
       threads(config.get("threads", cores.threads)),
       back_end(hardware, threads, communicator, read_stall_timeout(config)) {

@@ -2,7 +2,7 @@
 #pragma once
 
 #include "launch/hardware/back_end.h"
-#include "launch/spec/run_spec.h"
+#include "launch/spec/request.h"
 #include "runtime/cpu/cores.h"
 
 namespace shardwise {

@@ -1,23 +1,24 @@
-#include "launch/commands/export.h"
-
+// `shardwise export`: writes a checkpoint's master weights as a Hugging Face folder, a slice at a time.
+#include "launch/commands/commands.h"
 #include "models/hf/folder.h"
 #include "sharding/training/checkpoint.h"
 
 namespace shardwise {
 
-void export_command(const Path& checkpoint_folder, Path target, Console& console) {
+void export_command(const Request& request, int /*cores*/, Console& console) {
+  const Path checkpoint_folder = request.checkpoint;
   if (!exists(checkpoint_folder / "manifest.json")) {
     refuse("{}: is no checkpoint, since it has no manifest.json. Name a folder such as OUTPUT_DIR/checkpoint-500.",
            checkpoint_folder.string());
   }
-  target = weakly_canonical(absolute(target));
+  Path target = weakly_canonical(absolute(Path(request.output)));
   if (!target.has_filename()) target = target.parent_path();
   if (exists(target) && !(is_directory(target) && is_empty(target)))
     refuse("{}: exists already. Name a new folder.", target.string());
   const Checkpoint checkpoint(checkpoint_folder);
   checkpoint.verify(0, 1);
   const std::vector<Parameter> tensors = checkpoint.tensors(/*exported=*/false);
-  const WeightSource master = checkpoint.source(tensors).front();
+  const WeightSource master = checkpoint.source(tensors, {master_state}).at(master_state);
   const Json& notes = checkpoint.notes();
   const Json::json_pointer shard_size("/config/max_shard_size");
   const int64_t shard_bytes =

@@ -1,9 +1,10 @@
-#include "launch/commands/selftest.h"
-
+// `shardwise selftest`: checks the kernels, the collectives and short training runs on the chosen hardware against one
+// CPU thread, and prints a table for a bug report.
 #include <algorithm>
 #include <bit>
 #include <cmath>
 
+#include "launch/commands/commands.h"
 #include "launch/commands/counting_rows.h"
 #include "launch/commands/diagnostics.h"
 #include "models/families/gpt2.h"
@@ -11,6 +12,7 @@
 #include "runtime/error.h"
 #include "runtime/io/text.h"
 #include "runtime/numerics/random.h"
+#include "sharding/training/training.h"
 
 namespace shardwise {
 namespace {

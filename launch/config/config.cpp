@@ -3,7 +3,6 @@
 #include <algorithm>
 
 #include "launch/config/hjson.h"
-#include "launch/config/keys.h"
 #include "launch/config/old_spellings.h"
 #include "runtime/error.h"
 #include "runtime/io/text.h"
@@ -21,7 +20,7 @@ bool is_section(const std::string& key) { return key.empty() || has_keys_below(k
 bool is_model_key(const std::string& key) { return key.starts_with("model.") && !known_keys().contains(key); }
 std::string last_part(const std::string& key) { return key.substr(key.rfind('.') + 1); }
 
-// A known key that stands in another section, or else the nearest spelling.
+// Suggests a known key of that name in another section, or else the nearest spelling.
 std::string suggestion(const std::string& key) {
   std::set<std::string> candidates;
   for (const auto& [known, rule] : known_keys()) {
@@ -34,7 +33,7 @@ std::string suggestion(const std::string& key) {
   return nearest(key, {candidates.begin(), candidates.end()});
 }
 
-// key.path=value as the config that says the same.
+// Turns key.path=value into the config that says the same.
 Json parse_assignment(const std::string& assignment) {
   const size_t equals = assignment.find('=');
   if (equals == std::string::npos || equals == 0) refuse("--set {}: must have the form key.path=value.", assignment);
@@ -56,6 +55,14 @@ Config::Config(const std::vector<std::string>& files, const std::vector<std::str
   for (const std::string& assignment : assignments)
     lay("", with_new_spellings(parse_assignment(assignment), "--set"), "--set");
   check();
+}
+
+Config Config::from_values(const Json& values, const std::string& origin) {
+  Config config;
+  config.all_files_ = origin;
+  config.lay("", values, origin);
+  config.check();
+  return config;
 }
 
 void Config::lay(const std::string& key, const Json& value, const std::string& origin) {

@@ -7,6 +7,7 @@
 #include <string>
 #include <vector>
 
+#include "launch/config/keys.h"
 #include "models/hf/config_file.h"
 #include "runtime/io/json.h"
 
@@ -17,6 +18,8 @@ class Config {
  public:
   // Refuses, in one message, every key that is unknown or has a value that it does not take.
   Config(const std::vector<std::string>& files, const std::vector<std::string>& assignments);
+  // The same for values that have already been read from the file `origin`.
+  static Config from_values(const Json& values, const std::string& origin);
 
   // None if the key is missing or "auto".
   template <class Value>
@@ -29,11 +32,16 @@ class Config {
   std::optional<Value> peek(const std::string& key) const {
     return entries_.contains(key) && !is_auto(key) ? std::optional(entries_.at(key).value.get<Value>()) : std::nullopt;
   }
+  // The key's value, or its default from the table of keys.
+  template <class Value>
+  Value get(const std::string& key) {
+    return get(key, default_of(key).get<Value>());
+  }
+  // For a default that depends on the run.
   template <class Value>
   Value get(const std::string& key, const Value& fallback) {
     const Value value = find<Value>(key).value_or(fallback);
     resolve(key, value);
-    defaults_[key] = fallback;
     return value;
   }
   // Notes the value that the run uses, for resolved().
@@ -43,17 +51,15 @@ class Config {
   bool has_section(const std::string& section) const;
   ModelOverrides model_overrides();
 
-  // "FILE: KEY is VALUE, but " + `rest`
+  // Throws "FILE: KEY is VALUE, but " + `rest`.
   [[noreturn]] void reject(const std::string& key, const std::string& rest) const;
-  // The file that gave a key, or all files.
+  // The file that gave a key, or all files if none did.
   std::string origin(const std::string& key) const;
 
   // A config of every value that was used.
   const Json& resolved() const { return resolved_; }
-  // By dotted key, for those that get() has read.
-  const Json& defaults() const { return defaults_; }
 
-  // Lists a key that was read, if the config has it, among those without effect.
+  // Reports a key as having no effect, although it has been read.
   void note_no_effect(const std::string& key) { used_.erase(key); }
   std::vector<std::string> keys_without_effect() const;
 
@@ -62,6 +68,8 @@ class Config {
     Json value;
     std::string origin;
   };
+
+  Config() = default;
 
   void lay(const std::string& key, const Json& value, const std::string& origin);
   void check();
@@ -72,7 +80,6 @@ class Config {
   std::set<std::string> used_;
   std::vector<std::string> passed_over_;
   Json resolved_ = Json::object();
-  Json defaults_ = Json::object();
 };
 
 }  // namespace shardwise

@@ -1,7 +1,8 @@
-// Every key that a config may hold: the one table behind the parser, the JSON Schema and the manual's reference.
-// The model's own keys are checked by the model.
+// Every key that a config may hold. This one table is behind the parser, the defaults, the JSON Schema, the manual's
+// reference and the check on resuming. The keys of a model's config.json are not here: its family checks those.
 #pragma once
 
+#include <cstdint>
 #include <map>
 #include <string>
 
@@ -9,15 +10,38 @@
 
 namespace shardwise {
 
+// What changes when a key's value does. It decides whether a run may resume with another value, and whether ranks may
+// disagree.
+enum class Affects : uint8_t {
+  results,    // what the run computes
+  tokens,     // how files become token ids. A run compares the ids, and not the key
+  rounding,   // only the last bits, which matter with `reproducible`
+  length,     // where the run ends
+  execution,  // speed, memory and what is written beside the model
+  one_host,   // the same, and each host may have its own value
+};
+
+struct Default {
+  Json value{};         // null if the key has none, or if it depends on the run
+  std::string words{};  // for the manual: what stands in for a missing value, or when the value does not apply
+};
+
 struct Key : ValueRule {
-  int order = 0;  // in the manual
-  std::string topic{};
+  Affects affects = Affects::results;
   std::string meaning{};
-  std::string fallback{};  // in words, or empty
+  Default by_default{};
+  std::string topic{};  // these two are its place in the manual
+  int order = 0;
 };
 
 // By dotted path. A key that is here, but that nothing reads, is reported as having no effect.
 const std::map<std::string, Key>& known_keys();
+
+// In canonical form. It is null for a key that has no fixed default, or that the table lacks.
+Json default_of(const std::string& key);
+
+// It also answers for a member of a key's value, such as recompute.layers.0, and for the keys of a model.
+Affects affected_by(const std::string& key);
 
 // The monitors' sections take anything. What is not understood there is reported as having no effect.
 bool is_in_open_section(const std::string& key);

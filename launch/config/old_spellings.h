@@ -7,7 +7,7 @@
 
 namespace shardwise {
 
-// The config in today's spelling. Refuses one that has a key in both.
+// Returns the config in today's spelling. Refuses one that has a key in both.
 Json with_new_spellings(Json config, const std::string& origin);
 
 }  // namespace shardwise

@@ -18,6 +18,19 @@ Json new_section(bool open) {
   return {{"type", "object"}, {"patternProperties", {{"^(_|\\$schema$)", true}}}, {"additionalProperties", open}};
 }
 
+std::string default_in_words(const Default& by_default) {
+  const Json& value = by_default.value;
+  if (value.is_null() || value == "") return by_default.words;
+  const std::string text = value.is_string() ? fmt::format("`{}`", value.get<std::string>()) : value.dump();
+  return by_default.words.empty() ? text : text + ", " + by_default.words;
+}
+
+const char* on_resuming(Affects affects) {
+  if (affects == Affects::results) return "fixed";
+  if (affects == Affects::tokens) return "same tokens";
+  return affects == Affects::rounding ? "fixed if `reproducible`" : "";
+}
+
 }  // namespace
 
 Json config_schema() {
@@ -32,7 +45,9 @@ Json config_schema() {
       section = &inner["anyOf"][0];
     }
     Json& entry = (*section)["properties"][part] = or_unset(key.schema);
-    entry["description"] = key.meaning + (key.fallback.empty() ? "" : fmt::format(" Default: {}.", key.fallback));
+    const std::string by_default = default_in_words(key.by_default);
+    entry["description"] = key.meaning + (by_default.empty() ? "" : fmt::format(" Default: {}.", by_default));
+    if (!key.by_default.value.is_null()) entry["default"] = key.by_default.value;
   }
   // As old_spellings.h has them.
   root["properties"]["bfloat16"] = {{"$ref", "#/properties/bf16"}};
@@ -47,16 +62,18 @@ std::string key_reference() {
   for (const auto& [name, key] : known_keys()) keys[key.order] = {name, &key};
   std::string text =
       "# Keys\n\nMade by `shardwise schema --markdown` from the table that the parser uses. [Config](config.md) says "
-      "how files combine.";
+      "how files combine. The last column says which keys change a run's results, and so must stay as they were when "
+      "it [resumes](checkpoints.md).";
   std::string topic;
   std::string names;
   for (size_t index = 0; index < keys.size(); ++index) {
     const auto& [name, key] = keys[index];
     if (std::exchange(topic, key->topic) != key->topic)
-      text += fmt::format("\n\n## {}\n\n| key | meaning | default |\n|---|---|---|", topic);
+      text += fmt::format("\n\n## {}\n\n| key | meaning | default | on resuming |\n|---|---|---|---|", topic);
     names += fmt::format("{}`{}`", names.empty() ? "" : ", ", name);
     if (index + 1 < keys.size() && keys[index + 1].second->meaning == key->meaning) continue;
-    text += fmt::format("\n| {} | {} | {} |", std::exchange(names, ""), key->meaning, key->fallback);
+    text += fmt::format("\n| {} | {} | {} | {} |", std::exchange(names, ""), key->meaning,
+                        default_in_words(key->by_default), on_resuming(key->affects));
   }
   return text;
 }

@@ -10,7 +10,7 @@ namespace shardwise {
 // It checks each key alone. Whether keys go together, and the model's own keys, are left to `shardwise plan`.
 Json config_schema();
 
-// In Markdown.
+// The manual's page of keys, in Markdown.
 std::string key_reference();
 
 }  // namespace shardwise

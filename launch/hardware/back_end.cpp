@@ -5,7 +5,8 @@
 namespace shardwise {
 
 std::chrono::duration<double> read_stall_timeout(Config& config) {
-  return std::chrono::duration<double>(config.find<double>("stall_timeout").value_or(600));
+  return std::chrono::duration<double>(
+      config.find<double>("stall_timeout").value_or(default_of("stall_timeout").get<double>()));
 }
 
 BackEnd::BackEnd(const Hardware& hardware, int threads, Communicator& ranks,

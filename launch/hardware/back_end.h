@@ -1,4 +1,4 @@
-// The chosen hardware, opened: a device, and the communicator that sends its memory.
+// The chosen hardware once it has been opened: a device, and the communicator for that device's memory.
 #pragma once
 
 #include <chrono>
@@ -38,7 +38,7 @@ class BackEnd {
   std::string locality_;
   std::unique_ptr<Device> cpu_;
   std::unique_ptr<GpuDevice> gpu_;
-  std::unique_ptr<Communicator> between_gpus_;  // last, since it must go first
+  std::unique_ptr<Communicator> between_gpus_;  // last, since it must be destroyed first
 };
 
 }  // namespace shardwise

@@ -30,7 +30,7 @@ Gpu own_gpu(const std::vector<Gpu>& visible, const Communicator& communicator) {
   return gpu;
 }
 
-// Why this rank has no GPU, or nothing.
+// Returns why this rank has no GPU, or nothing if it has one.
 std::string claim(Hardware& hardware, const CudaSource& cuda, const Communicator& communicator) {
   if (std::string obstacle = cuda.obstacle(); !obstacle.empty()) return obstacle;
   try {
@@ -42,7 +42,7 @@ std::string claim(Hardware& hardware, const CudaSource& cuda, const Communicator
   }
 }
 
-// Why the ranks cannot all have a GPU, or nothing.
+// Returns why the ranks cannot all have a GPU, or nothing if they can.
 std::string first_obstacle(const std::vector<Json>& claims) {
   std::map<std::string, size_t> owners;
   for (size_t rank = 0; rank < claims.size(); ++rank) {
@@ -74,7 +74,7 @@ std::string Hardware::describe() const {
 }
 
 Hardware claim_hardware(Config& config, const CudaSource& cuda, Communicator& communicator) {
-  const std::string wanted = config.find<std::string>("device").value_or("auto");
+  const std::string wanted = config.get<std::string>("device");
   Hardware hardware;
   Json own = {{"wanted", wanted}};
   fail_together(communicator, [&] {
@@ -97,7 +97,7 @@ Hardware claim_hardware(Config& config, const CudaSource& cuda, Communicator& co
                                           shown(claims.front().at("wanted"))));
     }
     if (wanted == "cuda" && !obstacle.empty()) {
-      config.reject("device", fmt::format("{}.\nMend that, or set device to \"cpu\".", obstacle));
+      config.reject("device", fmt::format("{}.\nFix that, or set device to \"cpu\".", obstacle));
     }
   });
   if (wanted == "cpu" || !obstacle.empty()) {
@@ -117,14 +117,14 @@ Hardware claim_hardware(Config& config, const CudaSource& cuda, Communicator& co
 }
 
 Hardware planned_hardware(Config& config, const CudaSource& cuda, const std::optional<HardwareFile>& file) {
-  const std::string wanted = config.find<std::string>("device").value_or("auto");
+  const std::string wanted = config.get<std::string>("device");
   if (file) {
     const Machine& machine = file->machine;
     const char* device = machine.is_gpu ? "cuda" : "cpu";
     if (wanted != "auto" && wanted != device)
       config.reject("device", fmt::format("the hardware file is that of {}.", file->name));
     config.resolve("device", device);
-    // A processor without bf16 products widens the factors, and is no faster than in fp32.
+    // A CPU without bf16 instructions converts to fp32 to multiply, and so gains nothing from bf16.
     const bool bf16 =
         machine.flops_per_s.contains(DType::bf16) &&
         (machine.is_gpu || machine.flops_per_s.at(DType::bf16) > 1.25 * machine.flops_per_s.at(DType::fp32));

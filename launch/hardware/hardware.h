@@ -30,7 +30,7 @@ struct Hardware {
   std::string describe() const;
 };
 
-// Every rank calls it, and all take the same back end. `settings` gets the choice as its `device`.
+// Every rank calls it, and all take the same back end. `config` gets the choice as its `device`.
 Hardware claim_hardware(Config& config, const CudaSource& cuda, Communicator& communicator);
 
 // What `plan` assumes. It asks for a driver at most, and without a file takes a GPU to have bf16.

@@ -1,10 +1,10 @@
 #include "launch/hardware/hardware_file.h"
 
 #include <algorithm>
-#include <set>
 
 #include "launch/config/hjson.h"
 #include "runtime/error.h"
+#include "runtime/io/json_reader.h"
 #include "runtime/io/text.h"
 
 namespace shardwise {
@@ -17,45 +17,6 @@ const std::map<std::string, const char*>& built_in() {
   return files;
 }
 
-class Figures {
- public:
-  Figures(const Json& object, std::string source) : object_(object), source_(std::move(source)) {}
-
-  const Json& at(const std::string& key) {
-    static const Json missing;
-    known_.insert(key);
-    return object_.contains(key) ? object_[key] : missing;
-  }
-  double number(const std::string& key, double least, double most, std::optional<double> fallback = {}) {
-    const Json& value = at(key);
-    if (value.is_null() && fallback) return *fallback;
-    if (!value.is_number() || value < least || value > most)
-      reject(key, fmt::format("it must be a number from {:g} to {:g}.", least, most));
-    return value;
-  }
-  double rate(const std::string& key, std::optional<double> fallback = {}) { return number(key, 1, 1e20, fallback); }
-  double latency(const std::string& key) { return number(key, 0, 10, 0); }
-  std::optional<int64_t> bytes(const std::string& key) {
-    return at(key).is_null() ? std::nullopt : std::optional(static_cast<int64_t>(number(key, 0, 1e18)));
-  }
-
-  [[noreturn]] void reject(const std::string& key, const std::string& rest) {
-    refuse("{}{} is {}, but {}", source_, key, at(key).is_null() ? "missing" : shown(at(key)), rest);
-  }
-  void refuse_others() const {
-    for (const auto& item : object_.items()) {
-      if (item.key().starts_with('_') || known_.contains(item.key())) continue;
-      refuse("{}{} is not a key of a hardware file. Did you mean {}?", source_, item.key(),
-             nearest(item.key(), {known_.begin(), known_.end()}));
-    }
-  }
-
- private:
-  const Json& object_;
-  std::string source_;
-  std::set<std::string> known_;
-};
-
 }  // namespace
 
 std::optional<int64_t> HardwareFile::device_limit(int ranks) const {
@@ -64,43 +25,48 @@ std::optional<int64_t> HardwareFile::device_limit(int ranks) const {
 }
 
 HardwareFile read_hardware(const Json& figures, const std::string& source) {
-  Figures file(figures, source + ": ");
-  if (file.at("device") != "cpu" && file.at("device") != "cuda") file.reject("device", "it must be cpu or cuda.");
-  if (!file.at("name").is_string()) file.reject("name", "it must say what machine this is.");
-  HardwareFile hardware{.name = file.at("name"), .machine = {.is_gpu = file.at("device") == "cuda"}};
+  JsonReader file(figures, source + ": ");
+  const ValueRule any_rate = rules::between(1, 1e20);
+  const auto rate = [&](const char* key) -> double { return file.get(key, any_rate); };
+  const auto latency = [&](const char* key) -> double { return file.get(key, rules::between(0, 10), 0); };
+  const auto efficiency = [&](const char* key) -> double { return file.get(key, rules::between(1e-3, 1), 1); };
+  const auto bytes = [&](const char* key) { return file.find<int64_t>(key, rules::between(0, 1e18)); };
+
+  const bool is_gpu = file.get("device", rules::choice({"cpu", "cuda"})) == "cuda";
+  HardwareFile hardware{.name = file.get("name", rules::any_text()), .machine = {.is_gpu = is_gpu}};
   Machine& machine = hardware.machine;
-  machine.cores = static_cast<int>(file.number("cores", 1, 1 << 16));
-  machine.ranks_per_host = static_cast<int>(file.number("ranks_per_host", 1, 1 << 16, INT32_MAX));
-  const double sharers = machine.is_gpu ? 1 : machine.cores;
+  machine.cores = file.get("cores", rules::between(1, 1 << 16));
+  const std::optional<int> ranks_per_host = file.find<int>("ranks_per_host", rules::between(1, 1 << 16));
+  machine.ranks_per_host = ranks_per_host.value_or(INT32_MAX);
+  const double sharers = is_gpu ? 1 : machine.cores;  // a CPU's figures are those of all its cores
 
-  if (!file.at("matrix_flops").is_object())
-    file.reject("matrix_flops", R"(it must be an object such as {"fp32": 8.1e12}.)");
-  Figures rates(file.at("matrix_flops"), source + ": matrix_flops.");
-  const double matrix_share = file.number("matrix_efficiency", 1e-3, 1, 1);
-  for (const DType type : {DType::fp32, DType::bf16, DType::fp16}) {
-    const std::string name(name_of(type));
-    if (type != DType::fp32 && rates.at(name).is_null()) continue;
-    machine.flops_per_s[type] = rates.rate(name) * matrix_share / sharers;
+  JsonReader flops(file.get("matrix_flops", rules::any_object(R"(it must be an object such as {"fp32": 8.1e12}.)")),
+                   source + ": matrix_flops.");
+  const double matrix_share = efficiency("matrix_efficiency") / sharers;
+  machine.flops_per_s[DType::fp32] = matrix_share * flops.get("fp32", any_rate).get<double>();
+  for (const DType type : {DType::bf16, DType::fp16}) {
+    if (const auto peak = flops.find<double>(std::string(name_of(type)), any_rate))
+      machine.flops_per_s[type] = matrix_share * *peak;
   }
-  if (!rates.at("tf32").is_null()) hardware.tf32_flops_per_s = rates.rate("tf32") * matrix_share / sharers;
-  rates.refuse_others();
+  if (const auto peak = flops.find<double>("tf32", any_rate)) hardware.tf32_flops_per_s = matrix_share * *peak;
+  flops.refuse_unknown_keys("a hardware file");
 
-  const double share = file.number("bandwidth_efficiency", 1e-3, 1, 1);
-  machine.memory_bytes_per_s = share * file.rate("memory_bandwidth") / sharers;
-  machine.core_bytes_per_s = share * file.rate("host_memory_bandwidth") / machine.cores;
-  machine.op_latency_s = file.latency("op_latency_s");
-  machine.pass_latency_s = file.latency("pass_latency_s");
-  machine.host_link = {share * file.rate("host_link_bandwidth"), file.latency("host_link_latency_s")};
-  machine.interconnect = {share * file.rate("interconnect_bandwidth"), file.latency("interconnect_latency_s")};
-  const bool one_host = machine.ranks_per_host == INT32_MAX;
-  machine.network = {share * file.rate("network_bandwidth", one_host ? std::optional(1) : std::nullopt),
-                     file.latency("network_latency_s")};
+  const double share = efficiency("bandwidth_efficiency");
+  machine.memory_bytes_per_s = share * rate("memory_bandwidth") / sharers;
+  machine.core_bytes_per_s = share * rate("host_memory_bandwidth") / machine.cores;
+  machine.op_latency_s = latency("op_latency_s");
+  machine.pass_latency_s = latency("pass_latency_s");
+  machine.host_link = {share * rate("host_link_bandwidth"), latency("host_link_latency_s")};
+  machine.interconnect = {share * rate("interconnect_bandwidth"), latency("interconnect_latency_s")};
+  // A file for a single host needs no network.
+  const double network_rate = file.get("network_bandwidth", any_rate, ranks_per_host ? Json() : Json(1));
+  machine.network = {share * network_rate, latency("network_latency_s")};
 
-  hardware.device_bytes = file.bytes("memory_bytes");
-  hardware.reserved_bytes = file.bytes("reserved_bytes").value_or(0);
-  hardware.nccl_reserved_bytes = file.bytes("nccl_reserved_bytes").value_or(0);
-  hardware.host_bytes = file.bytes("host_memory_bytes");
-  file.refuse_others();
+  hardware.device_bytes = bytes("memory_bytes");
+  hardware.reserved_bytes = bytes("reserved_bytes").value_or(0);
+  hardware.nccl_reserved_bytes = bytes("nccl_reserved_bytes").value_or(0);
+  hardware.host_bytes = bytes("host_memory_bytes");
+  file.refuse_unknown_keys("a hardware file");
   return hardware;
 }
 

@@ -19,14 +19,14 @@ struct HardwareFile {
   int64_t nccl_reserved_bytes = 0;      // and so many more with several ranks
   std::optional<int64_t> host_bytes{};  // of a whole host
 
-  // What is left of a GPU for the device arena.
+  // The GPU memory that is left for the device arena.
   std::optional<int64_t> device_limit(int ranks) const;
 };
 
 HardwareFile read_hardware(const Json& figures, const std::string& source);
 // A file, or the name of one of those in configs/hardware, which are built in.
 HardwareFile open_hardware(const std::string& path_or_name);
-// The built-in one that is most like a GPU, or with none, a processor's.
+// The built-in one that is most like a GPU, or without a GPU that of a CPU.
 HardwareFile nearest_hardware(const std::optional<Gpu>& gpu);
 
 }  // namespace shardwise

@@ -1,4 +1,4 @@
-// What people read: printed by rank 0 alone, with one line at the bottom that a terminal may redraw.
+// The console output. Only rank 0 prints it, and on a terminal the bottom line can be redrawn.
 #pragma once
 
 #include <optional>

@@ -53,8 +53,7 @@ class CsvFiles {
 
 std::optional<Path> folder_of(Config& config, const std::string& section) {
   if (!config.find<bool>(section + ".enabled").value_or(false)) return std::nullopt;
-  return Path(config.get<std::string>(section + ".output_path", "")) /
-         config.get<std::string>(section + ".job_name", "DeepSpeedJobName");
+  return Path(config.get<std::string>(section + ".output_path")) / config.get<std::string>(section + ".job_name");
 }
 
 }  // namespace

@@ -19,7 +19,8 @@ struct MonitorFolders {
 };
 MonitorFolders read_monitor_folders(Config& config);
 
-// Only rank 0's have folders. metrics.jsonl holds all that they do, so one that cannot write is dropped with a warning.
+// Only rank 0's monitors have folders. metrics.jsonl holds all that they do, so one that cannot write is dropped with a
+// warning.
 class Monitors {
  public:
   // A run that resumes after `samples` takes back what was logged beyond them.

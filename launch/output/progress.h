@@ -13,7 +13,8 @@ namespace shardwise {
 
 class Progress {
  public:
-  Progress(Console& console, int64_t steps, int64_t logging_steps)
+  // Work other than training has no steps.
+  explicit Progress(Console& console, int64_t steps = 0, int64_t logging_steps = 1)
       : console_(console), steps_(steps), logging_steps_(logging_steps) {}
 
   void step(const StepReport& report);
@@ -26,7 +27,7 @@ class Progress {
 
  private:
   std::string position(int64_t step) const;
-  // True once after each such silence, where there is no terminal to show a bar.
+  // Whether so long has passed without output. It is never true on a terminal, which shows a bar instead.
   bool sign_of_life_due(std::chrono::seconds silence);
   void draw_bar(int64_t done, int64_t total, const std::string& text);
   std::string speed_and_time_left(int64_t step) const;

@@ -1,26 +1,27 @@
-// The settings that decide what a run computes, as against how: what must not differ between two starts of one run,
-// or between its ranks.
+// A run's identity: the settings that decide what it computes, as against how. They must not differ between two starts
+// of one run, or between its ranks. The table of keys says which they are.
 #pragma once
 
 #include <string>
 #include <vector>
 
 #include "launch/spec/run_spec.h"
-#include "models/hf/folder.h"
 
 namespace shardwise {
 
-// By dotted key. Data and starting weights stand as digests of their content, so their files may move.
-Json identity_of(const RunSpec& spec, const StoredWeights* weights);
+// A flat object, by dotted key. Data and starting weights stand in it as digests, so their files may move.
+using RunIdentity = Json;
 
-// A line for each key that differs. A schedule that ends with the run may follow a new length. A key that `stored`
-// lacks, as it does if an older release wrote it, counts as its default in `settings`.
-std::vector<std::string> changes_between(const Json& stored, const Json& now, const Config& config);
+RunIdentity identity_of(const RunSpec& spec);
 
-// For an earlier resolved config, where no checkpoint says more: the same maths, the same files and the same length.
-bool is_same_run(const Json& before, const Config& config);
+// Returns a line for each key in which a run differs from a stored identity. A schedule that ends with the run may
+// follow a new length. A key that is not stored, because an older release wrote the identity, counts as its default.
+std::vector<std::string> changes_since(const RunIdentity& stored, const RunSpec& spec);
 
-// Refuses ranks whose settings, data or starting weights differ.
-void check_same_on_all_ranks(const RunSpec& spec, const Json& identity, Communicator& communicator);
+// Whether the earlier start in output_dir had the same maths, files and length. It is for when there is no checkpoint.
+bool repeats_earlier_start(const RunSpec& spec);
+
+// Every rank calls it. It refuses ranks whose settings, data or starting weights differ.
+void check_same_on_all_ranks(const StatedRun& stated, Communicator& communicator);
 
 }  // namespace shardwise

@@ -8,7 +8,7 @@
 namespace shardwise {
 namespace {
 
-// The ranks share the reading of its files. Returns what is wrong with it, if anything.
+// Opens a checkpoint, whose files the ranks verify between them. Returns what is wrong with it, if anything.
 std::string open_whole(std::optional<Checkpoint>& checkpoint, const Path& path, Communicator& communicator) {
   std::string damage;
   fail_together(communicator, [&] {
@@ -25,20 +25,20 @@ std::string open_whole(std::optional<Checkpoint>& checkpoint, const Path& path, 
   return *first;
 }
 
-std::optional<Checkpoint> newest_whole(const RunSpec& spec, const RunFolder* folder, Communicator& communicator,
+std::optional<Checkpoint> newest_whole(const OutputOptions& output, const RunFolder* folder, Communicator& communicator,
                                        Console& console) {
   const Json steps =
       Json::parse(broadcast_text(communicator, folder != nullptr ? Json(folder->checkpoints()).dump() : ""));
   std::optional<Checkpoint> checkpoint;
   for (auto step = steps.rbegin(); step != steps.rend() && !checkpoint; ++step) {
-    const std::string damage = open_whole(checkpoint, checkpoint_path(spec.output_dir, *step), communicator);
+    const std::string damage = open_whole(checkpoint, checkpoint_path(output.folder, *step), communicator);
     if (!damage.empty())
       console.warning(fmt::format("checkpoint-{} is damaged, and is passed over: {}", step->dump(), damage));
   }
-  if (checkpoint || steps.empty() || spec.resume_from) return checkpoint;
+  if (checkpoint || steps.empty() || output.resuming.from) return checkpoint;
   throw SharedError(
       fmt::format("every checkpoint in {} is damaged. Restore one, or to train anew set another output_dir.",
-                  spec.output_dir.string()),
+                  output.folder.string()),
       /*bad_input=*/true);
 }
 
@@ -47,22 +47,22 @@ Json identity_at(const Checkpoint& checkpoint) {
   return identity.is_object() ? identity : Json::object();
 }
 
-// Rank 0's part of the decision. True if the run is finished.
+// This is rank 0's part of the decision. Returns whether the run is already finished.
 bool check_resume_point(const ResumePoint& point, const RunSpec& spec, const RunFolder& folder, Console& console) {
-  const std::string place = spec.output_dir.string();
+  const std::string place = spec.stated.output.folder.string();
   const std::optional<Checkpoint>& checkpoint = point.checkpoint;
   std::string changes;
-  for (const std::string& line : checkpoint ? changes_between(identity_at(*checkpoint), point.identity, spec.config)
-                                            : std::vector<std::string>{}) {
+  for (const std::string& line :
+       checkpoint ? changes_since(identity_at(*checkpoint), spec) : std::vector<std::string>{}) {
     changes += "\n  " + line;
   }
-  if (checkpoint && !changes.empty() && !spec.resume_with_changes) {
+  if (checkpoint && !changes.empty() && !spec.stated.output.resuming.with_changes) {
     refuse(
         "{} is of a run with other settings:{}\nUndo that to resume, set resume_with_changes to go on regardless, or "
         "set another output_dir.",
         checkpoint->folder().string(), changes);
   }
-  if (folder.has_final() && is_same_run(folder.earlier_config(), spec.config)) return true;
+  if (folder.has_final() && repeats_earlier_start(spec)) return true;
   if (folder.has_final() && !point.continues_folder) {
     refuse(
         "output_dir {} holds the final/ of a run with other settings, and no checkpoint to go on from. Set another "
@@ -75,7 +75,7 @@ bool check_resume_point(const ResumePoint& point, const RunSpec& spec, const Run
            checkpoint->folder().string());
   }
   const int64_t step = checkpoint->state().step;
-  if (folder.has_final() && step == spec.steps && step == folder.checkpoints().back()) return true;
+  if (folder.has_final() && step == spec.training.steps && step == folder.checkpoints().back()) return true;
   if (spec.config.peek<int64_t>("max_steps").value_or(step) < step) {
     spec.config.reject("max_steps", fmt::format("{} is already at step {}.", checkpoint->folder().string(), step));
   }
@@ -85,45 +85,42 @@ bool check_resume_point(const ResumePoint& point, const RunSpec& spec, const Run
 
 }  // namespace
 
-ResumePoint find_resume_point(ActiveRun& active, const RunFolder* folder, Communicator& communicator,
+ResumePoint find_resume_point(const SettledJob& settled, const RunFolder* folder, Communicator& communicator,
                               Console& console) {
-  const RunSpec& spec = active.spec();
-  ResumePoint point;
-  const auto begin_at = [&](std::optional<Checkpoint> checkpoint) {
-    point.checkpoint = std::move(checkpoint);
-    fail_together(communicator, [&] {
-      point.identity = active.begin_at(point.checkpoint ? point.checkpoint->state() : TrainingState{});
-    });
+  const StatedRun& stated = settled.stated;
+  const std::optional<std::string>& named = stated.output.resuming.from;
+  const auto spec_at = [&](const ResumePoint& point) {
+    return compute_together(communicator, [&] { return make_run_spec(settled, point.state()); });
   };
-  const std::optional<Checkpoint> newest = newest_whole(spec, folder, communicator, console);
-  begin_at(newest);
-  point.continues_folder = newest.has_value();
+  ResumePoint point{.checkpoint = newest_whole(stated.output, folder, communicator, console)};
+  point.continues_folder = point.checkpoint.has_value();
 
-  // A named checkpoint is where a run began. The same command again goes on from where that has got to.
-  const bool has_got_on = newest && newest->notes().contains("origin") &&
-                          newest->notes()["origin"] == spec.resume_from.value_or("") &&
-                          changes_between(identity_at(*newest), point.identity, spec.config).empty();
-  if (spec.resume_from && !has_got_on) {
-    std::optional<Checkpoint> named;
-    const std::string damage = open_whole(named, *spec.resume_from, communicator);
+  // A named checkpoint is where a run began. If the same command is given again, it goes on from where that has got to.
+  const bool has_got_on = named && point.checkpoint && point.checkpoint->notes().contains("origin") &&
+                          point.checkpoint->notes()["origin"] == *named &&
+                          changes_since(identity_at(*point.checkpoint), spec_at(point)).empty();
+  if (named && !has_got_on) {
+    std::optional<Checkpoint>& checkpoint = point.checkpoint;
+    const std::string damage = open_whole(checkpoint, *named, communicator);
     fail_together(communicator, [&] {
-      if (!named) spec.config.reject("resume_from_checkpoint", "that is no whole checkpoint: " + damage);
+      if (!checkpoint) stated.config.reject("resume_from_checkpoint", "that is no whole checkpoint: " + damage);
     });
     std::error_code ignored;
     point.continues_folder =
-        named && equivalent(named->folder(), checkpoint_path(spec.output_dir, named->state().step), ignored);
-    begin_at(named);
+        checkpoint &&
+        equivalent(checkpoint->folder(), checkpoint_path(stated.output.folder, checkpoint->state().step), ignored);
   }
+  const RunSpec spec = spec_at(point);
   fail_together(communicator,
                 [&] { point.finished = folder != nullptr && check_resume_point(point, spec, *folder, console); });
   point.finished = all_reduce_max(communicator, point.finished ? 1 : 0) > 0;
   return point;
 }
 
-Json notes_of(const RunSpec& spec, const Json& identity) {
-  return {{"recipe", identity},
+Json notes_of(const RunSpec& spec) {
+  return {{"recipe", identity_of(spec)},
           {"config", spec.config.resolved()},
-          {"origin", spec.resume_from.value_or("")},
+          {"origin", spec.stated.output.resuming.from.value_or("")},
           {"written_by", "shardwise " SHARDWISE_VERSION}};
 }
 

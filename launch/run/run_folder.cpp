@@ -9,6 +9,7 @@
 #include <charconv>
 #include <fstream>
 
+#include "launch/spec/earlier_config.h"
 #include "runtime/error.h"
 
 namespace shardwise {
@@ -16,7 +17,7 @@ namespace {
 
 constexpr std::string_view checkpoint_prefix = "checkpoint-";
 
-// Of a name that is the prefix, a number as it is usually written, and the suffix.
+// Returns N for the name "checkpoint-N" + `suffix`.
 std::optional<int64_t> step_in(const std::string& name, std::string_view suffix) {
   if (!name.starts_with(checkpoint_prefix)) return std::nullopt;
   int64_t step = 0;
@@ -55,10 +56,6 @@ RunFolder::RunFolder(Path folder, bool may_resume) : folder_(std::move(folder)),
   }
 }
 
-Json RunFolder::earlier_config() const {
-  return exists(folder_ / "resolved_config.json") ? read_json_object(folder_ / "resolved_config.json") : Json::object();
-}
-
 std::vector<int64_t> RunFolder::checkpoints() const {
   std::vector<int64_t> steps;
   for (const Path& path : std::filesystem::directory_iterator(folder_)) {
@@ -85,7 +82,7 @@ RunFolder::Start RunFolder::begin(const Json& config, std::optional<int64_t> ste
   for (const Path& path : std::vector<Path>(std::filesystem::directory_iterator(folder_), {})) {
     if (step_in(path.filename(), ".partial") || path == partial_name(folder_ / "final")) remove_all(path);
   }
-  const std::array records{folder_ / "metrics.jsonl", folder_ / "resolved_config.json"};
+  const std::array records{folder_ / "metrics.jsonl", folder_ / resolved_config_name};
   std::vector<Path> replaced{folder_ / "final", folder_ / "summary.json"};
   if (!step) replaced.insert(replaced.end(), records.begin(), records.end());
   for (const int64_t other : checkpoints()) {
@@ -95,13 +92,13 @@ RunFolder::Start RunFolder::begin(const Json& config, std::optional<int64_t> ste
   for (const Path& record : records) {
     if (start.aside && exists(record)) copy_file(record, *start.aside / record.filename());
   }
-  write_json(folder_ / "resolved_config.json", config);
+  write_json(folder_ / resolved_config_name, config);
   start.evaluated = keep_log_up_to(step.value_or(-1));
   return start;
 }
 
-// What follows will be done again, and its last line may have been cut off. True if the last line kept is that
-// step's evaluation.
+// Drops the lines after `step`, since those steps will be done again, and a last line that was cut off. Returns
+// whether the last line that is kept is that step's evaluation.
 bool RunFolder::keep_log_up_to(int64_t step) {
   const File file = metrics_.emplace(File::create(folder_ / "metrics.jsonl", /*keep=*/true));
   bool evaluated = false;
@@ -143,7 +140,7 @@ void RunFolder::sync_log() const {
   if (metrics_) metrics_->sync();
 }
 
-// Renamed first, so that a half-removed one is not taken for a damaged checkpoint.
+// A checkpoint is renamed first, so that a half-removed one is not taken for a damaged one.
 void RunFolder::prune(int64_t kept) const {
   const std::vector<int64_t> steps = checkpoints();
   for (int64_t index = 0; index < std::ssize(steps) - kept; ++index) {

@@ -24,16 +24,14 @@ class RunFolder {
   RunFolder(Path folder, bool may_resume);
 
   bool has_final() const { return exists(folder_ / "final"); }
-  // The resolved config of the latest start, or an empty one.
-  Json earlier_config() const;
-  // Their steps, rising.
+  // The steps of its checkpoints, in rising order.
   std::vector<int64_t> checkpoints() const;
 
   struct Start {
     std::optional<Path> aside{};  // where files were moved
-    bool evaluated = false;       // the step that it goes on from
+    bool evaluated = false;       // the step that it goes on from has its evaluation in the log
   };
-  // Afresh, or after a step of the run that it holds.
+  // Readies the folder for a run that starts afresh, or that goes on after `step` of the run that it holds.
   Start begin(const Json& config, std::optional<int64_t> step);
 
   void log_step(const StepReport& report, bool with_loss_scale);

@@ -1,8 +1,14 @@
 #include "launch/run/stop_signals.h"
 
+#include <fmt/format.h>
+#include <unistd.h>
+
 #include <atomic>
 #include <csignal>
 #include <initializer_list>
+
+#include "runtime/io/file.h"
+#include "runtime/mpi/mpi_communicator.h"
 
 namespace shardwise {
 namespace {
@@ -21,5 +27,14 @@ void catch_stop_signals() {
 }
 
 bool stop_was_requested() { return requested; }
+
+std::string how_to_stop() {
+  if (!started_by_launcher() || !environment(supervised_variable).empty()) return "Ctrl-C saves and stops";
+  if (environment("OMPI_COMM_WORLD_SIZE").empty() && !environment("SLURM_STEP_ID").empty()) {
+    return fmt::format("`scancel --signal=USR1 {}.{}` saves and stops", environment("SLURM_JOB_ID"),
+                       environment("SLURM_STEP_ID"));
+  }
+  return fmt::format("`kill -USR1 {}` on rank 0's host saves and stops; Ctrl-C leaves no time to save", ::getpid());
+}
 
 }  // namespace shardwise

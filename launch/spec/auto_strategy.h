@@ -1,4 +1,4 @@
-// `strategy: "auto"`: the planner's choice made a RunSpec's own, and explained.
+// Settles a run's strategy: the stated one, or with `strategy: "auto"` the planner's choice.
 #pragma once
 
 #include "launch/spec/memory_check.h"
@@ -6,7 +6,8 @@
 
 namespace shardwise {
 
-// Every rank calls it with its own room. Rank 0 chooses, for the least room of any. Throws SharedError if nothing fits.
-void settle_strategy(RunSpec& spec, const AvailableMemory& available, Communicator& communicator);
+// Every rank calls it with what is available to itself, and rank 0 chooses for the rank that has least. It throws
+// SharedError if the planner finds nothing that fits.
+SettledJob settle_strategy(const StatedRun& stated, const AvailableMemory& available, Communicator& communicator);
 
 }  // namespace shardwise

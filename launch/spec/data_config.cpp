@@ -4,11 +4,11 @@
 #include <array>
 #include <cmath>
 
+#include "data/open.h"
 #include "data/own_samples.h"
 #include "data/subset.h"
 #include "runtime/error.h"
 #include "runtime/io/text.h"
-#include "sharding/training/training.h"
 
 namespace shardwise {
 namespace {
@@ -19,7 +19,7 @@ constexpr int64_t usual_stream_length = 1024;
 struct Source {
   std::string key;
   std::vector<std::string> entries;
-  std::unique_ptr<Dataset>& set;
+  std::unique_ptr<const Dataset>& set;
   bool opens;
 };
 
@@ -34,19 +34,6 @@ std::vector<Path> files_of(const Config& config, const Source& source, bool need
   } catch (const InputError& error) {
     if (needed) config.reject(source.key, error.what());
     return {};
-  }
-}
-
-void complete(DataOptions& options, Config& config, const ModelDescription& model, TextTools& text) {
-  options.vocabulary = model.vocabulary;
-  options.tokenizer = std::bind_front(&TextTools::tokenizer, &text);
-  options.chat = std::bind_front(&TextTools::chat, &text);
-  options.cache = config.find<std::string>("data.cache_dir").value_or("");
-  options.token_types = model.token_types;
-  if (model.finds_answers()) {
-    options.format = RowFormat::answer;
-  } else if (const auto name = config.find<std::string>("data.format")) {
-    options.format = static_cast<RowFormat>(std::ranges::find(row_format_names, *name) - row_format_names.begin());
   }
 }
 
@@ -67,19 +54,28 @@ void choose_evaluation(Config& config, std::optional<double> fraction, Data& dat
   const int64_t held = std::max<int64_t>(1, std::llround(*fraction * static_cast<double>(count)));
   if (held >= count)
     config.reject("data.eval_fraction", fmt::format("that leaves none of {} to train on.", counted(count, "sample")));
-  Split split = hold_out(std::move(data.train), held, most, config.get("seed", TrainingSettings{}.seed));
+  Split split = hold_out(std::move(data.train), held, most, config.get<uint64_t>("seed"));
   data.train = std::move(split.rest);
   data.eval = std::move(split.held);
 }
 
 }  // namespace
 
-Data open_data(Config& config, const ModelDescription& model, Command command, const Path& output_dir,
-               DataOptions options) {
-  Data data{.shuffle = config.get("data.shuffle", true),
-            .text = std::make_unique<TextTools>(config, model, output_dir)};
-  complete(options, config, model, *data.text);
-  if (model.finds_answers()) data.longest_answer = config.get<int64_t>("data.max_answer_length", 30);
+Data open_files(Config& config, const DataRequest& request, std::optional<RowFormat> format) {
+  const ModelDescription& model = request.model;
+  const Command command = request.command;
+  Data data{.shuffle = config.get<bool>("data.shuffle")};
+  auto text = std::make_unique<TextTools>(config, model);
+  TextFiles texts;
+  DataOptions options{.vocabulary = model.vocabulary,
+                      .format = format,
+                      .tokenizer = [&]() -> const Tokenizer& { return text->tokenizer(config); },
+                      .chat = [&]() -> const ChatTemplate& { return text->chat(config, request.earlier); },
+                      .cache = config.find<std::string>("data.cache_dir").value_or(""),
+                      .threads = request.threads,
+                      .on_progress = request.on_progress,
+                      .token_types = model.token_types,
+                      .texts = &texts};
   const auto fraction = config.find<double>("data.eval_fraction");
   const std::optional<int64_t> stated_length = length_within_context(config, model);
   const bool plans = command == Command::plan;
@@ -99,7 +95,7 @@ Data open_data(Config& config, const ModelDescription& model, Command command, c
     if (sources[i].entries.empty()) continue;
     files[i] = files_of(config, sources[i], /*needed=*/sources[i].opens && !plans);
     const Path first = files[i].empty() ? Path(sources[i].entries.front()) : files[i].front();
-    if (!stated_length) (model.finds_answers() || holds_rows(first, options) ? has_rows : has_stream) = true;
+    if (!stated_length) (holds_rows(first, options) ? has_rows : has_stream) = true;
   }
   const bool rows_decide = !stated_length && has_rows && !has_stream;
   data.sequence_length =
@@ -117,17 +113,18 @@ Data open_data(Config& config, const ModelDescription& model, Command command, c
   config.resolve("data.sequence_length", data.sequence_length);
   choose_evaluation(config, fraction, data);
   if (command == Command::eval) data.train.reset();
+  data.text = std::move(text);
   return data;
 }
 
-Data own_data(Config& config, const Workload& workload, Command command) {
+Data open_own_samples(Config& config, const Workload& workload, Command command) {
   const auto fraction = config.find<double>("data.eval_fraction");
   const auto stated_length = config.find<int64_t>("data.sequence_length");
   if (fraction && workload.eval != nullptr)
     config.reject("data.eval_fraction", "the program has samples to evaluate on.");
   const bool needs_train = command == Command::train || (command == Command::eval && fraction);
   if (needs_train && workload.train == nullptr) refuse("{} has no samples to train on.", workload.name);
-  Data data{.has_eval = fraction || workload.eval != nullptr, .shuffle = config.get("data.shuffle", true)};
+  Data data{.has_eval = fraction || workload.eval != nullptr, .shuffle = config.get<bool>("data.shuffle")};
   if (command == Command::eval && !data.has_eval) refuse("{} has no samples to evaluate on.", workload.name);
 
   data.sequence_length = stated_length.value_or(0);

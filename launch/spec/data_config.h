@@ -1,33 +1,38 @@
-// The keys under `data`, and the opening of the sets that they name.
+// Reads the keys under `data`, and opens the training and evaluation sets.
 #pragma once
 
-#include <cstdint>
 #include <memory>
 
 #include "data/dataset.h"
+#include "data/files/options.h"
 #include "launch/config/config.h"
-#include "launch/spec/command.h"
+#include "launch/spec/request.h"
 #include "launch/spec/text_tools.h"
-#include "launch/trainer.h"
 #include "models/description.h"
 
 namespace shardwise {
 
 struct Data {
-  std::unique_ptr<Dataset> train{};
-  std::unique_ptr<Dataset> eval{};
-  bool has_eval = false;  // named in the config, opened or not
+  std::unique_ptr<const Dataset> train{};
+  std::unique_ptr<const Dataset> eval{};
+  bool has_eval = false;  // the config names an evaluation set, whether or not it was opened
   int64_t sequence_length = 0;
   bool shuffle = true;
-  std::unique_ptr<TextTools> text{};  // none for a program's own samples
-  int64_t longest_answer = 0;         // in tokens, for a model that finds them
+  std::unique_ptr<const TextTools> text{};  // none for a program's own samples
 };
 
-// `train` opens both sets and `eval` its own. `plan` opens only rows whose length decides the sequence length, and
-// only if they are there.
-// `options` has the threads and the progress for tokenising.
-Data open_data(Config& config, const ModelDescription& model, Command command, const Path& output_dir,
-               DataOptions options);
-Data own_data(Config& config, const Workload& workload, Command command);
+struct DataRequest {
+  Command command;
+  const ModelDescription& model;
+  const EarlierConfig& earlier;
+  int threads = 1;  // these two are for tokenising
+  TokenizingProgress on_progress{};
+};
+
+// `train` opens both sets, and `eval` only its own. `plan` opens only rows whose lengths decide the sequence length,
+// and only if their files exist. Without a `format`, each file's first row decides.
+Data open_files(Config& config, const DataRequest& request, std::optional<RowFormat> format);
+
+Data open_own_samples(Config& config, const Workload& workload, Command command);
 
 }  // namespace shardwise

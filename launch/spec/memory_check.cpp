@@ -1,5 +1,7 @@
 #include "launch/spec/memory_check.h"
 
+#include <fmt/ranges.h>
+
 #include <algorithm>
 
 #include "launch/hardware/back_end.h"
@@ -15,14 +17,14 @@ namespace {
 constexpr int64_t reserve_bytes = 64 << 20;
 
 // What the machine leaves for the arenas. Whoever states a memory_limit has chosen the GPU's reserve.
-MemoryLimits limits_of(const RunSpec& spec, const AvailableMemory& available) {
-  const MemoryLimits& stated = spec.limits;
+MemoryLimits limits_of(const StatedRun& stated, const AvailableMemory& available) {
   MemoryLimits limits;
   if (available.gpu)
-    limits.device = std::max<int64_t>(0, *available.gpu - (stated.device || available.planned ? 0 : gpu_reserve_bytes));
+    limits.device =
+        std::max<int64_t>(0, *available.gpu - (stated.limits.device || available.planned ? 0 : gpu_reserve_bytes));
   // On the CPU back end, the device arena is host memory too.
   if (available.host)
-    (spec.hardware.gpu ? limits.host : limits.both) =
+    (stated.platform.hardware.gpu ? limits.host : limits.both) =
         std::max<int64_t>(0, available.host->bytes / available.ranks - reserve_bytes);
   return limits;
 }
@@ -32,77 +34,117 @@ std::optional<int64_t> tighter(std::optional<int64_t> one, std::optional<int64_t
   return one ? one : other;
 }
 
-std::string what_is_exceeded(const RunSpec& spec, const MemoryUse& memory, const AvailableMemory& available) {
+std::string what_is_exceeded(const StatedRun& stated, const MemoryUse& memory, const AvailableMemory& available) {
   const int64_t device = memory[Space::device].arena_bytes;
   const int64_t host = memory[Space::host].arena_bytes;
   std::string text;
-  const auto stated = [&](const char* key, const char* name, int64_t bytes, std::optional<int64_t> limit) {
+  const auto check_limit = [&](const char* key, const char* name, int64_t bytes, std::optional<int64_t> limit) {
     if (!limit || bytes <= *limit) return;
-    text += fmt::format("{}: {} is {}, but a rank's {} arena needs {}, which is {} more.\n", spec.config.origin(key),
+    text += fmt::format("{}: {} is {}, but a rank's {} arena needs {}, which is {} more.\n", stated.config.origin(key),
                         key, format_bytes(*limit), name, format_bytes(bytes), format_bytes(bytes - *limit));
   };
-  stated("memory_limit", "device", device, spec.limits.device);
-  stated("host_memory_limit", "host", host, spec.limits.host);
+  check_limit("memory_limit", "device", device, stated.limits.device);
+  check_limit("host_memory_limit", "host", host, stated.limits.host);
 
-  const MemoryLimits left = limits_of(spec, available);
+  const MemoryLimits left = limits_of(stated, available);
   if (left.device && device > left.device) {
     text += fmt::format(
         "a rank's device arena needs {}, but only {} is left for it: {} is free on its GPU{}.\n", format_bytes(device),
         format_bytes(left.device.value_or(0)), format_bytes(available.gpu.value_or(0)),
-        spec.limits.device || available.planned ? "" : ", and without a memory_limit some is kept for CUDA and NCCL");
+        stated.limits.device || available.planned ? "" : ", and without a memory_limit some is kept for CUDA and NCCL");
   }
-  const int64_t needed = spec.hardware.gpu ? host : device + host;
+  const int64_t needed = stated.platform.hardware.gpu ? host : device + host;
   if (const int64_t limit = tighter(left.host, left.both).value_or(needed); available.host && needed > limit) {
-    text += fmt::format("a rank's {} {}, but only {} is left for {}: {} is free {}, for {}.\n",
-                        spec.hardware.gpu ? "host arena needs" : "two arenas need", format_bytes(needed),
-                        format_bytes(limit), spec.hardware.gpu ? "it" : "them", format_bytes(available.host->bytes),
-                        available.host->set_by_cgroup
-                            ? "within this job's cgroup limit"
-                            : (available.planned ? "on the hardware file's host" : "on this host"),
-                        counted(available.ranks, "rank"));
+    text += fmt::format(
+        "a rank's {} {}, but only {} is left for {}: {} is free {}, for {}.\n",
+        stated.platform.hardware.gpu ? "host arena needs" : "two arenas need", format_bytes(needed),
+        format_bytes(limit), stated.platform.hardware.gpu ? "it" : "them", format_bytes(available.host->bytes),
+        available.host->set_by_cgroup ? "within this job's cgroup limit"
+                                      : (available.planned ? "on the hardware file's host" : "on this host"),
+        counted(available.ranks, "rank"));
   }
   return text;
 }
 
-std::string advice(const RunSpec& spec, const MemoryLimits& limits) {
-  const auto entry = [&](const Alternative& alternative) {
-    std::string text = "\n ";
-    for (const std::string& assignment :
-         assignments_between(spec.job->strategy, alternative.strategy, spec.config.resolved())) {
-      text += " " + assignment;
-    }
-    return fmt::format("{}\n      ({})", text, arena_sizes(alternative.memory));
-  };
-  const Alternatives found = find_alternatives(*spec.job, limits);
-  if (found.fitting.empty()) {
-    return "No other strategy that was tried fits either. Use more hosts, shorter sequences or a smaller model." +
-           (found.closest ? " The nearest is:" + entry(*found.closest) : "");
+// The planner's fastest strategies that fit, as --set arguments.
+std::string advice(const SettledJob& settled, const AvailableMemory& available, const MemoryLimits& limits) {
+  const StatedRun& stated = settled.stated;
+  const Strategy& given = settled.job->strategy;
+  SearchSpace search_space = SearchSpace::everything(settled.job->model.block_count());
+  search_space.micro_batch = !given.reproducible;  // the bits depend on it
+  const PlanningProblem problem = planning_problem(settled, search_space, limits);
+  std::string entries;
+  for (const Choice& choice : choose_strategy(problem)) {
+    const MemoryUse memory = forecast(*job_with(stated, choice.strategy).job).memory;
+    if (limits.excess(memory) > 0) continue;  // a runner-up's figure was only an estimate
+    entries += fmt::format("\n  {}\n      ({}; predicted {} a {})",
+                           fmt::join(assignments_between(given, choice.strategy, stated.config.resolved()), " "),
+                           arena_sizes(memory), format_seconds(choice.step_seconds),
+                           stated.mode == Mode::train ? "step" : "wave");
   }
-  std::string text = "Each of these fits, with the same batch and precision:";
-  for (const Alternative& alternative : found.fitting) text += entry(alternative);
-  return text;
+  if (entries.empty()) return "Besides, " + describe_shortfall(stated, available, problem);
+  return fmt::format("Each of these fits, with the same batch and precision. The fastest on {} comes first:{}",
+                     stated.platform.figures.name, entries);
 }
 
 }  // namespace
 
-AvailableMemory planned_memory(const RunSpec& spec) {
-  AvailableMemory available{.ranks = std::min(spec.job->ranks, spec.figures.machine.ranks_per_host), .planned = true};
-  if (!spec.hardware_file) return available;
-  if (!spec.limits.device) available.gpu = spec.hardware_file->device_limit(spec.job->ranks);
-  if (const auto bytes = spec.hardware_file->host_bytes; bytes && !spec.limits.host)
-    available.host = FreeMemory{*bytes};
+AvailableMemory planned_memory(const StatedRun& stated) {
+  const Platform& platform = stated.platform;
+  AvailableMemory available{.ranks = std::min(platform.ranks, platform.figures.machine.ranks_per_host),
+                            .planned = true};
+  if (!platform.figures_are_stated) return available;
+  if (!stated.limits.device) available.gpu = platform.figures.device_limit(platform.ranks);
+  if (const auto bytes = platform.figures.host_bytes; bytes && !stated.limits.host) available.host = FreeMemory{*bytes};
   return available;
 }
 
-MemoryLimits limits_within(const RunSpec& spec, const AvailableMemory& available) {
-  const MemoryLimits left = limits_of(spec, available);
-  return {tighter(left.device, spec.limits.device), tighter(left.host, spec.limits.host), left.both};
+MemoryLimits limits_within(const StatedRun& stated, const AvailableMemory& available) {
+  const MemoryLimits left = limits_of(stated, available);
+  return {tighter(left.device, stated.limits.device), tighter(left.host, stated.limits.host), left.both};
 }
 
-void check_memory(const RunSpec& spec, const MemoryUse& memory, const AvailableMemory& available) {
-  const MemoryLimits limits = limits_within(spec, available);
+PlanningProblem planning_problem(const SettledJob& given, const SearchSpace& search_space, const MemoryLimits& limits) {
+  const Platform& platform = given.stated.platform;
+  const Job& job = *given.job;
+  return {job, search_space, limits, platform.deployment(job.strategy),
+          [&platform, &job](const Strategy& strategy) { return platform.workspace_bytes(job.model, strategy); }};
+}
+
+std::string describe_shortfall(const StatedRun& stated, const AvailableMemory& available,
+                               const PlanningProblem& problem) {
+  // Until a host of GPUs is full, more ranks share its memory.
+  const int per_host = stated.platform.figures.machine.ranks_per_host;
+  const bool fills_hosts = stated.platform.figures_are_stated && per_host < INT32_MAX && available.ranks < per_host;
+  const Shortfall shortfall = find_shortfall(problem, [&](int ranks) {
+    AvailableMemory shared = available;
+    shared.ranks = std::min(ranks, per_host);
+    return fills_hosts ? limits_within(stated, shared) : problem.limits;
+  });
+  const Choice& closest = shortfall.closest;
+  std::vector<std::string> limits;
+  const auto name = [&](const char* what, std::optional<int64_t> limit) {
+    if (limit) limits.push_back(fmt::format("{} {}", format_bytes(*limit), what));
+  };
+  name("on the device", problem.limits.device);
+  name("on the host", problem.limits.host);
+  name("for both arenas", problem.limits.both);
+  return fmt::format(
+      "no strategy fits on {}, with {} for each. The nearest is {} over, with {}:\n  {}\n{}",
+      counted(problem.job.ranks, "rank"), listed(limits, "and"), format_bytes(problem.limits.excess(closest.memory)),
+      arena_sizes(closest.memory), describe_choice(closest.strategy),
+      shortfall.enough_ranks
+          ? fmt::format("It would fit on {} ranks {}{}.", *shortfall.enough_ranks,
+                        fills_hosts ? "on such hosts" : "with as much memory each",
+                        shortfall.needs_larger_batch ? ", and a larger train_batch_size" : "")
+          : "More ranks would not help. Use shorter sequences or a smaller model, or leave more to the planner.");
+}
+
+void check_memory(const SettledJob& settled, const MemoryUse& memory, const AvailableMemory& available) {
+  const MemoryLimits limits = limits_within(settled.stated, available);
   if (limits.excess(memory) == 0) return;
-  refuse("{}\n{}\n\n{}", what_is_exceeded(spec, memory, available), memory_table(memory), advice(spec, limits));
+  refuse("{}\n{}\n\n{}", what_is_exceeded(settled.stated, memory, available), memory_table(memory),
+         advice(settled, available, limits));
 }
 
 }  // namespace shardwise

@@ -16,51 +16,51 @@ namespace {
 constexpr std::array spaces{std::pair{Space::device, "device"}, std::pair{Space::host, "host"}};
 
 std::string describe_precision(const RunSpec& spec) {
-  const Strategy& strategy = spec.job->strategy;
-  const LossScaling& scaling = spec.training.loss_scaling;
+  const Strategy& strategy = spec.job.strategy;
+  const LossScaling& scaling = spec.training.settings.loss_scaling;
   std::string text(name_of(strategy.type));
-  const bool native = strategy.type == DType::fp32 || (strategy.type == DType::bf16 && spec.hardware.bf16_matmul);
-  if (!native && !spec.hardware.gpu) {
-    text += " (widened to fp32 for products)";
+  const bool native =
+      strategy.type == DType::fp32 || (strategy.type == DType::bf16 && spec.stated.platform.hardware.bf16_matmul);
+  if (!native && !spec.stated.platform.hardware.gpu) {
+    text += " (converted to fp32 for matrix multiplications)";
   }
   if (strategy.tf32) text += " (TF32 for matrix multiplications)";
-  if (spec.job->mode == Mode::evaluate) return text;
+  if (spec.job.mode == Mode::evaluate) return text;
   if (strategy.type != DType::fp32) text += ", fp32 master weights";
   if (strategy.type == DType::fp16) {
     text += fmt::format(", {} {}", scaling.dynamic ? "dynamic loss scale from" : "fixed loss scale", scaling.initial);
   }
-  if (spec.job->ranks > 1 || strategy.reproducible)
+  if (spec.job.ranks > 1 || strategy.reproducible)
     text += fmt::format(", gradients sent in {}", name_of(strategy.communication_type));
   return text;
 }
 
-// Nothing where attention is as fast as the device allows.
-std::string describe_slow_attention(const RunSpec& spec) {
-  const int64_t head_size = spec.description.model.head_size;
-  if (!spec.hardware.gpu || head_size == 0) return "";
-  const std::string_view obstacle =
-      cuda::flash_obstacle(spec.job->strategy.type, head_size, spec.hardware.gpu->kernel_architecture);
+// Empty where attention is as fast as the device allows.
+std::string describe_slow_attention(const RunSpec& spec, int kernel_architecture) {
+  const int64_t head_size = spec.stated.description.model.head_size;
+  if (!spec.stated.platform.hardware.gpu || head_size == 0) return "";
+  const std::string_view obstacle = cuda::flash_obstacle(spec.job.strategy.type, head_size, kernel_architecture);
   return obstacle.empty() ? "" : fmt::format("the slower kind, a row at a time, since {}", obstacle);
 }
 
 std::string describe_batch(const RunSpec& spec) {
-  const Job& job = *spec.job;
+  const Job& job = spec.job;
   const Strategy& strategy = job.strategy;
   const std::string rows = fmt::format("{} x micro-batch {}", counted(job.ranks, "rank"), strategy.micro_batch);
   if (job.mode == Mode::evaluate) return fmt::format("{}, sequence length {}", rows, strategy.sequence_length);
   return fmt::format("{} = {} x accumulation {}, sequence length {}{}", job.batch_size(), rows, strategy.accumulation,
-                     strategy.sequence_length, spec.steps ? ", " + counted(*spec.steps, "step") : "");
+                     strategy.sequence_length, spec.training.steps ? ", " + counted(*spec.training.steps, "step") : "");
 }
 
-std::string describe_rate(const LearningRateSchedule& schedule) {
+std::string describe_learning_rate(const LearningRateSchedule& schedule) {
   using Shape = LearningRateSchedule::Shape;
   if (schedule.shape == Shape::constant) return fmt::format("{:g}, constant", schedule.peak);
   const std::string warmup =
       fmt::format("peak {:g} after a {} warm-up of {} steps, then ", schedule.peak,
                   schedule.linear_warmup ? "linear" : "logarithmic", std::max<int64_t>(2, schedule.warmup_steps));
   if (schedule.shape == Shape::warmup) return warmup + "constant";
-  return fmt::format("{}{} to {:g} at {}", warmup, schedule.shape == Shape::warmup_cosine ? "a cosine" : "a line",
-                     schedule.end,
+  return fmt::format("{}{} to {:g} at {}", warmup,
+                     schedule.shape == Shape::warmup_cosine ? "cosine decay" : "linear decay", schedule.end,
                      schedule.total_steps > 0 ? fmt::format("step {}", schedule.total_steps) : "the last step");
 }
 
@@ -94,7 +94,7 @@ std::string describe_strategy(const Job& job) {
   return text + describe_offload(strategy, trains);
 }
 
-// With every row at full length.
+// The tokens of a step, or of an evaluation's wave, with every row at full length.
 double tokens_of(const Job& job) {
   return static_cast<double>(job.strategy.micro_batch_tokens() * job.ranks *
                              (job.mode == Mode::train ? job.strategy.accumulation : job.strategy.wave));
@@ -102,11 +102,11 @@ double tokens_of(const Job& job) {
 
 std::string describe_speed(const RunSpec& spec, double seconds) {
   return fmt::format("{} a {}, {} tokens/s, for {}", format_seconds(seconds),
-                     spec.job->mode == Mode::train ? "step" : "wave",
-                     format_count(std::llround(tokens_of(*spec.job) / seconds)), spec.figures.name);
+                     spec.job.mode == Mode::train ? "step" : "wave",
+                     format_count(std::llround(tokens_of(spec.job) / seconds)), spec.stated.platform.figures.name);
 }
 
-// What the maths needs, without recompute.
+// The model FLOPs, which leave out what is recomputed.
 double flops_per_token(const Job& job) {
   double flops = 0;
   for (const auto& unit : job.model.units) {
@@ -132,32 +132,36 @@ std::string bar(int64_t bytes, int64_t longest) {
 
 }  // namespace
 
-std::string describe_setup(const RunSpec& spec) {
+std::string report_row(std::string_view label, std::string_view text) { return fmt::format("{:<10} {}", label, text); }
+
+std::string describe_run(const RunSpec& spec, int kernel_architecture) {
   std::string text;
   const auto row = [&](std::string_view label, const std::string& value) {
-    text += fmt::format("{}{:<10} {}", text.empty() ? "" : "\n", label, value);
+    text += (text.empty() ? "" : "\n") + report_row(label, value);
   };
-  const ModelDescription& model = spec.description;
+  const ModelDescription& model = spec.stated.description;
+  const Data& data = spec.stated.data;
+  const Platform& platform = spec.stated.platform;
+  const TrainingSettings& settings = spec.training.settings;
   row("model", model.summary);
-  row("weights", model.folder ? model.folder->string() : fmt::format("fresh, from seed {}", spec.training.seed));
-  if (spec.data.train) row("train", spec.data.train->summary() + (spec.data.shuffle ? ", shuffled" : ""));
-  if (spec.data.eval) row("eval", spec.data.eval->summary());
-  if (const Dataset* set = spec.data.train ? spec.data.train.get() : spec.data.eval.get();
-      set != nullptr && set->has_text()) {
-    row("sample", spec.data.text->show_sample(*set) + "  (⟦targets⟧)");
-  }
-  row("device", fmt::format("{}, {} x {}", spec.hardware.describe(), counted(spec.job->ranks, "rank"),
-                            counted(spec.threads, "thread")));
-  if (!spec.hardware.reason.empty()) row("", "chosen since " + spec.hardware.reason);
+  row("weights", model.folder ? model.folder->string() : fmt::format("fresh, from seed {}", settings.seed));
+  if (data.train) row("train", data.train->summary() + (data.shuffle ? ", shuffled" : ""));
+  if (data.eval) row("eval", data.eval->summary());
+  if (const Dataset* set = data.train ? data.train.get() : data.eval.get(); set != nullptr && set->has_text())
+    row("sample", data.text->show_sample(*set) + "  (⟦targets⟧)");
+  row("device", fmt::format("{}, {} x {}", platform.hardware.describe(), counted(platform.ranks, "rank"),
+                            counted(platform.threads, "thread")));
+  if (!platform.hardware.reason.empty()) row("", "chosen since " + platform.hardware.reason);
   row("precision", describe_precision(spec));
-  if (const std::string slow = describe_slow_attention(spec); !slow.empty()) row("attention", slow);
+  if (const std::string slow = describe_slow_attention(spec, kernel_architecture); !slow.empty())
+    row("attention", slow);
   row("batch", describe_batch(spec));
-  if (spec.job->mode == Mode::train) row("rate", describe_rate(spec.training.schedule));
-  row("strategy", describe_strategy(*spec.job));
+  if (spec.job.mode == Mode::train) row("lr", describe_learning_rate(settings.schedule));
+  row("strategy", describe_strategy(spec.job));
   if (const std::optional<double> seconds = spec.predicted_step()) row("predicted", describe_speed(spec, *seconds));
   std::istringstream explanation(spec.explanation);
   for (std::string line, label = "planner"; std::getline(explanation, line); label = "") row(label, line);
-  if (!spec.keys_without_effect.empty()) row("no effect", listed(spec.keys_without_effect, "and"));
+  if (const auto keys = spec.config.keys_without_effect(); !keys.empty()) row("no effect", listed(keys, "and"));
   return text;
 }
 
@@ -194,10 +198,10 @@ std::string describe_traffic(const Job& job, const Traffic& traffic) {
 }
 
 Json plan_json(const RunSpec& spec, const Forecast& forecast) {
-  Json plan = {{"parameters", spec.description.model.parameter_count()},
+  Json plan = {{"parameters", spec.stated.description.model.parameter_count()},
                {"collectives_per_step", forecast.traffic.collectives},
                {"bytes_sent_per_step", forecast.traffic.bytes_sent},
-               {"flops_per_token", flops_per_token(*spec.job)},
+               {"flops_per_token", flops_per_token(spec.job)},
                {"predicted_step_s", nullptr},
                {"config", spec.config.resolved()}};
   if (const std::optional<double> seconds = spec.predicted_step()) plan["predicted_step_s"] = *seconds;

@@ -1,4 +1,4 @@
-// What was decided and what it will take, for people and as JSON.
+// Describes what has been decided about a run and what it will take, for people and as JSON.
 #pragma once
 
 #include <string>
@@ -8,18 +8,20 @@
 
 namespace shardwise {
 
-// One line each for the model, the data, the device, the precision, the batch, the rate and the strategy.
-std::string describe_setup(const RunSpec& spec);
+// A line of the table that start-up prints.
+std::string report_row(std::string_view label, std::string_view text);
+
+// The rows for the model, the data, the device, the precision, the batch, the learning rate and the strategy.
+// `kernel_architecture` is what a GPU's kernels were compiled for, which is known only once it has been opened.
+std::string describe_run(const RunSpec& spec, int kernel_architecture = 80);
 
 // All that the planner chooses, in one line.
 std::string describe_choice(const Strategy& strategy);
 
 // Both arenas of the largest rank, purpose by purpose, with bars.
 std::string memory_table(const MemoryUse& memory);
-
 // "device 1.20 GiB + host 3.00 GiB"
 std::string arena_sizes(const MemoryUse& memory);
-
 std::string describe_traffic(const Job& job, const Traffic& traffic);
 
 Json plan_json(const RunSpec& spec, const Forecast& forecast);

@@ -39,8 +39,8 @@ void read_batch(Config& config, int64_t ranks, int blocks, const SearchSpace& se
   const auto total = config.find<int64_t>(total_key);
   const auto micro = config.find<int64_t>(micro_key);
   const auto accumulation = config.find<int64_t>(accumulation_key);
-  strategy.micro_batch = micro.value_or(8);
-  strategy.accumulation = accumulation.value_or(1);
+  strategy.micro_batch = micro.value_or(default_of(micro_key).get<int64_t>());
+  strategy.accumulation = accumulation.value_or(default_of(accumulation_key).get<int64_t>());
   if (total && micro && accumulation) {
     if (*total != *micro * *accumulation * ranks) {
       config.reject(total_key,
@@ -65,7 +65,7 @@ void read_batch(Config& config, int64_t ranks, int blocks, const SearchSpace& se
   config.resolve(micro_key, strategy.micro_batch);
   config.resolve(accumulation_key, strategy.accumulation);
 
-  const Json wave = config.get<Json>("accumulation_wave", 1);
+  const Json wave = config.get<Json>("accumulation_wave");
   strategy.wave = wave == "all" ? strategy.accumulation : wave.get<int64_t>();
   if (strategy.wave > strategy.accumulation) {
     config.reject("accumulation_wave", fmt::format(R"(a step has only {} on each rank. Use at most that, or "all".)",
@@ -82,20 +82,23 @@ void read_precision(Config& config, const Hardware& hardware, Strategy& strategy
                               "or both to \"auto\".",
                               hardware.gpu->bf16_matmul() ? "another rank's GPU" : "the " + hardware.gpu->name));
   }
-  const bool fp16 = config.get("fp16.enabled", config.is_auto("fp16.enabled") && old_gpu);
-  const bool bf16 = config.get("bf16.enabled", config.is_auto("bf16.enabled") && hardware.bf16_matmul && !fp16);
+  const auto enabled = [&](const char* key, bool if_auto) {
+    return config.is_auto(key) ? config.get(key, if_auto) : config.get<bool>(key);
+  };
+  const bool fp16 = enabled("fp16.enabled", old_gpu);
+  const bool bf16 = enabled("bf16.enabled", hardware.bf16_matmul && !fp16);
   if (fp16 && bf16) {
     config.reject("bf16.enabled",
                   fmt::format("{} enables fp16 too. Switch one of them off.", config.origin("fp16.enabled")));
   }
   if (fp16 || bf16) strategy.type = fp16 ? DType::fp16 : DType::bf16;
-  const bool tf32 = config.get("tf32", false);
+  const bool tf32 = config.get<bool>("tf32");
   strategy.tf32 = tf32 && strategy.type == DType::fp32 && hardware.has_tf32();
   if (tf32 && !strategy.tf32) config.note_no_effect("tf32");
   strategy.communication_type = type_named(config.get("communication_data_type", std::string(name_of(strategy.type))));
 }
 
-// Those that are given block by block.
+// The recompute levels that the config gives for single blocks.
 std::vector<std::optional<Recompute>> stated_levels(Config& config, int blocks) {
   const auto block_number = [&](const char* key, int64_t block) {
     if (block < 0 || block >= blocks) {
@@ -117,7 +120,7 @@ std::vector<std::optional<Recompute>> stated_levels(Config& config, int blocks) 
     chosen[block_number(layers_key, block)] = item.value().get<Recompute>();
   }
   constexpr const char* exempt_key = "recompute.no_recompute_layers";
-  for (const int64_t block : config.get(exempt_key, std::vector<int64_t>{})) {
+  for (const int64_t block : config.get<std::vector<int64_t>>(exempt_key)) {
     std::optional<Recompute>& level = chosen[block_number(exempt_key, block)];
     if (level.value_or(Recompute::none) != Recompute::none) {
       config.reject(exempt_key, fmt::format("{} gives block {} another level.", layers_key, block));
@@ -132,7 +135,7 @@ std::vector<Recompute> read_recompute(Config& config, int blocks) {
   std::vector<Recompute> levels(blocks);
   for (int block = 0; block < blocks; ++block) {
     const std::optional<Recompute> level = chosen[block];
-    levels[block] = level ? *level : config.get("recompute.level", Recompute::activation);
+    levels[block] = level ? *level : config.get<Recompute>("recompute.level");
   }
   return levels;
 }
@@ -175,12 +178,13 @@ Strategy read_strategy(Config& config, int ranks, int blocks, const Hardware& ha
   read_batch(config, ranks, blocks, search_space, strategy);
   read_precision(config, hardware, strategy);
   strategy.efficient_rows = hardware.efficient_rows();
-  strategy.stage = config.get("zero_optimization.stage", search_space.stage ? 3 : 0);
-  strategy.reproducible = config.get("reproducible", false);
-  strategy.tensor_fusion = config.get("tensor_fusion", true);
-  strategy.offload_optimizer = config.get<std::string>(optimizer_device_key, "none") == "cpu";
-  strategy.offload_parameters = config.get<std::string>(parameter_device_key, "none") == "cpu";
-  strategy.offload_activations = config.get("offload_activations", false);
+  strategy.stage =
+      search_space.stage ? config.get("zero_optimization.stage", 3) : config.get<int>("zero_optimization.stage");
+  strategy.reproducible = config.get<bool>("reproducible");
+  strategy.tensor_fusion = config.get<bool>("tensor_fusion");
+  strategy.offload_optimizer = config.get<std::string>(optimizer_device_key) == "cpu";
+  strategy.offload_parameters = config.get<std::string>(parameter_device_key) == "cpu";
+  strategy.offload_activations = config.get<bool>("offload_activations");
   if (strategy.offload_parameters && strategy.stage != 3) {
     config.reject(parameter_device_key, fmt::format("at stage {} the parameters stay whole on the device.\n"
                                                     R"(Use stage 3, or set it to "none".)",

@@ -1,4 +1,4 @@
-// The keys that say how a step is carried out: batch sizes, precision, stage, offload, recompute and waves.
+// Reads the keys that say how a step is carried out: batch sizes, precision, stage, offload, recompute and waves.
 #pragma once
 
 #include <optional>
@@ -11,10 +11,10 @@
 
 namespace shardwise {
 
-// With `strategy` "auto", what is left unset.
+// With `strategy` "auto", returns the choices that the config leaves to the planner.
 std::optional<SearchSpace> read_search_space(Config& config, int blocks);
 
-// All but the sequence length, which may depend on the data. What `search_space` leaves to the planner is only a start.
+// Reads all but the sequence length, which may depend on the data. What `search_space` leaves open gets a placeholder.
 Strategy read_strategy(Config& config, int ranks, int blocks, const Hardware& hardware,
                        const SearchSpace& search_space = {});
 

@@ -11,7 +11,7 @@
 namespace shardwise {
 namespace {
 
-// Changes a file's keys, or with `create` also makes it.
+// Changes keys in a JSON file. One that is missing is made only with `create`.
 void update(const Path& path, const Json& changes, bool create) {
   if (!create && !exists(path)) return;
   Json values = exists(path) ? read_json_object(path) : Json::object();
@@ -19,7 +19,7 @@ void update(const Path& path, const Json& changes, bool create) {
   write_json(path, values);
 }
 
-// In one line, and without its middle if it is long.
+// Puts text in one line, and leaves out its middle if it is long.
 std::string excerpt(const std::string& bytes) {
   constexpr size_t end_length = 90;
   std::string text = repaired_utf8(bytes);
@@ -35,8 +35,8 @@ std::string excerpt(const std::string& bytes) {
 
 }  // namespace
 
-TextTools::TextTools(Config& config, const ModelDescription& model, Path output_dir)
-    : config_(config), model_(model), output_dir_(std::move(output_dir)) {
+TextTools::TextTools(Config& config, const ModelDescription& model)
+    : model_folder_(model.folder), end_token_(model.end_token), context_(model.context) {
   const std::optional<std::string> name = config.find<std::string>("data.tokenizer");
   bytes_ = name == "bytes";
   if (name && !bytes_) {
@@ -48,41 +48,39 @@ TextTools::TextTools(Config& config, const ModelDescription& model, Path output_
   }
 }
 
-const Tokenizer& TextTools::tokenizer() {
+const Tokenizer& TextTools::tokenizer(Config& config) {
   if (tokenizer_) return *tokenizer_;
-  tokenizer_ =
-      std::make_unique<Tokenizer>(folder_ ? Tokenizer::open(*folder_, model_.end_token) : Tokenizer(model_.end_token));
+  tokenizer_ = std::make_unique<Tokenizer>(folder_ ? Tokenizer::open(*folder_, end_token_) : Tokenizer(end_token_));
   if (!folder_) {
     bytes_ = true;
-    config_.resolve("data.tokenizer", "bytes");
+    config.resolve("data.tokenizer", "bytes");
   }
   return *tokenizer_;
 }
 
-const ChatTemplate& TextTools::chat() {
+const ChatTemplate& TextTools::chat(Config& config, const EarlierConfig& earlier) {
   if (chat_) return *chat_;
-  const Tokenizer& loaded = tokenizer();
-  // A run that is taken up on another day keeps its date.
-  const Path earlier = output_dir_ / "resolved_config.json";
-  const Json kept = exists(earlier) ? read_json_object(earlier).flatten().value("/data/chat_date", Json()) : Json();
+  const Tokenizer& loaded = tokenizer(config);
+  // A run that resumes on another day keeps its date.
+  const Json kept = earlier.values().value(Json::json_pointer("/data/chat_date"), Json());
   const std::string date =
-      config_.peek<std::string>("data.chat_date").value_or(kept.is_string() ? kept.get<std::string>() : todays_date());
-  const std::string wanted = config_.find<std::string>("data.chat_template").value_or("");
+      config.peek<std::string>("data.chat_date").value_or(kept.is_string() ? kept.get<std::string>() : todays_date());
+  const std::string wanted = config.find<std::string>("data.chat_template").value_or("");
   try {
     chat_ = std::make_unique<ChatTemplate>(loaded, wanted, date);
   } catch (const InputError& error) {
-    config_.reject("data.chat_template", error.what());
+    config.reject("data.chat_template", error.what());
   }
-  config_.resolve("data.chat_template", chat_->name());
-  if (chat_->uses_today()) config_.get("data.chat_date", date);
+  config.resolve("data.chat_template", chat_->name());
+  if (chat_->uses_today()) config.get("data.chat_date", date);
   return *chat_;
 }
 
 void TextTools::write(const Path& folder) const {
   if (bytes_) {
-    write_byte_tokenizer(folder, model_.end_token, model_.context);
-  } else if (folder_ || model_.folder) {
-    copy_tokenizer(folder_ ? *folder_ : *model_.folder, folder);
+    write_byte_tokenizer(folder, end_token_, context_);
+  } else if (folder_ || model_folder_) {
+    copy_tokenizer(folder_ ? *folder_ : *model_folder_, folder);
   }
   const std::optional<int32_t> end = chat_ ? chat_->end_token() : (tokenizer_ ? tokenizer_->end_token() : std::nullopt);
   if (end && (chat_ || !tokenizer_->is_bytes())) declare_end_token(folder, *end);

@@ -1,18 +1,23 @@
-// The keys that say what a run learns: its length, the optimizer, the schedule and the loss scale.
+// Reads the keys that say what a run learns: its length, the optimizer, the learning rate schedule and the loss scale.
 #pragma once
 
-#include <cstdint>
 #include <optional>
 
 #include "launch/config/config.h"
+#include "launch/spec/data_config.h"
 #include "sharding/training/training.h"
 
 namespace shardwise {
 
-// The samples that the run trains on, repeats included. None if that depends on a set of unknown size.
-std::optional<int64_t> read_run_length(Config& config, int64_t batch_size, std::optional<int64_t> set_size,
-                                       const TrainingState& start);
+struct TrainingSpec {
+  // Both count from the run's beginning. They are unknown if they depend on a training set that was not opened.
+  std::optional<int64_t> samples{};
+  std::optional<int64_t> steps{};
+  TrainingSettings settings{};
+};
 
-TrainingSettings read_training(Config& config, DType type, std::optional<int64_t> steps, bool evaluates);
+// The length, and with it the schedule, depends on the `start`, since a run may resume with another batch size.
+TrainingSpec read_training(Config& config, const Data& data, DType type, int64_t batch_size,
+                           const TrainingState& start);
 
 }  // namespace shardwise

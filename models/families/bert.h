@@ -3,7 +3,7 @@
 
 #include <cstdint>
 
-#include "runtime/model.h"
+#include "models/description.h"
 
 namespace shardwise {
 
@@ -26,5 +26,7 @@ struct BertConfig {
 // Its inputs are "input_ids", "token_type_ids" and "answer", all int32. The last has two columns, and on a row's first
 // token holds where the answer starts and ends, or no_target. It predicts each token's logits for those two.
 Model make_bert(const BertConfig& config);
+
+ModelDescription describe_bert(ConfigFile& file);
 
 }  // namespace shardwise

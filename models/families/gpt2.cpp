@@ -1,195 +1,100 @@
 #include "models/families/gpt2.h"
 
-#include <algorithm>
+#include <fmt/format.h>
+
+#include <array>
 #include <cmath>
 
-#include "models/layers.h"
+#include "models/graph/unit_graph.h"
 
 namespace shardwise {
 namespace {
 
-// Parameters: the token table [vocabulary, width] and the position table [context, width].
-class Embedding final : public Unit {
- public:
-  Embedding(Traits traits, const Gpt2Config& config) : Unit(std::move(traits)), config_(config) {}
+void add_gpt2_block(Model& model, const Gpt2Config& c, uint32_t index) {
+  UnitGraph g(model, block_traits(index), fmt::format("transformer.h.{}.", index), c.initial_deviation);
+  const NormOptions norm{c.norm_epsilon};
+  const double divisor = (c.scale_by_head_size ? std::sqrt(c.width / c.heads) : 1) * (c.scale_by_depth ? index + 1 : 1);
+  // Layers that write to the residual stream start smaller, so that its variance does not grow with depth.
+  const auto added_to = [&](Value stream, uint32_t site) {
+    return LinearOptions{.add = stream,
+                         .dropout = {c.residual_dropout, site},
+                         .conv1d = true,
+                         .deviation = c.initial_deviation / std::sqrt(2 * static_cast<float>(c.blocks))};
+  };
 
-  void lay_out(Storage& storage) const override { spare(storage); }
-  double flops_per_token(Phase /*phase*/, Recompute /*level*/, int64_t /*row_length*/) const override { return 0; }
+  const Value x = g.input();
+  Value h = g.linear(g.norm(x, "ln_1", norm), {{"attn.c_attn", 3 * c.width}}, {.conv1d = true});
+  h = g.attention(h, {.heads = c.heads, .scale = 1 / divisor, .dropout = {c.attention_dropout, 3 * index + 1}});
+  const Value residual = g.linear(h, {{"attn.c_proj", c.width}}, added_to(x, 3 * index + 2));
+  h = g.linear(g.norm(residual, "ln_2", norm), {{"mlp.c_fc", c.inner_width}}, {.conv1d = true});
+  g.finish(g.linear(g.activation(h, c.activation), {{"mlp.c_proj", c.width}}, added_to(residual, 3 * index + 3)));
+}
 
-  void forward(Pass& pass) const override {
-    pass.kernels.embed(pass.output, pass.weights[0], pass.batch.inputs["input_ids"], /*accumulate=*/false);
-    pass.kernels.embed(pass.output, pass.weights[1], pass.batch.positions, /*accumulate=*/true);
-    if (dropout(pass).probability > 0) pass.kernels.dropout_add(pass.output, pass.output, {}, dropout(pass));
-  }
-
-  void backward(Pass& pass) const override {
-    const Tensor gradient = through_dropout(pass, pass.output_gradient, spare(pass.storage), dropout(pass));
-    pass.kernels.embed_backward(pass.gradients[0], pass.batch.inputs["input_ids"], gradient);
-    pass.kernels.embed_backward(pass.gradients[1], pass.batch.positions, gradient);
-  }
-
- private:
-  Dropout dropout(const Pass& pass) const { return pass.dropout(config_.embedding_dropout, /*site=*/0); }
-  Tensor spare(Storage& storage) const {
-    const bool needed = storage.phase == Phase::backward && config_.embedding_dropout > 0;
-    return needed ? storage.scratch.take(storage.type, storage.tokens, config_.width) : Tensor{};
-  }
-
-  Gpt2Config config_;
-};
-
-// A block's tensors, [tokens, ...], each kept or rebuilt as its recompute level says.
-struct BlockTensors {
-  BlockTensors(Storage& storage, const Gpt2Config& config) {
-    const auto take = [&](Carver& home, int64_t columns) { return home.take(storage.type, storage.tokens, columns); };
-    const auto take_fp32 = [&](Carver& home, int64_t columns) {
-      return home.take(DType::fp32, storage.tokens, columns);
-    };
-    statistics1 = take_fp32(storage.home(Recompute::norms), 2);
-    normed1 = take(storage.home(Recompute::norms), config.width);
-    qkv = take(storage.home(Recompute::products), 3 * config.width);
-    log_sums = take_fp32(storage.home(Recompute::block), config.heads);
-    mixed = take(storage.home(Recompute::block), config.width);
-    middle = take(storage.home(Recompute::block), config.width);
-    statistics2 = take_fp32(storage.home(Recompute::norms), 2);
-    normed2 = take(storage.home(Recompute::norms), config.width);
-    expanded = take(storage.home(Recompute::products), config.inner_width);
-    activated = take(storage.home(Recompute::activation), config.inner_width);
-    if (storage.phase != Phase::backward) return;
-
-    narrow_gradient = take(storage.scratch, config.width);
-    if (config.residual_dropout > 0) spare = take(storage.scratch, config.width);
-    const Tensor wide = take(storage.scratch, std::max(3 * config.width, config.inner_width));
-    qkv_gradient = wide.reshaped(storage.tokens, 3 * config.width);
-    expanded_gradient = wide.reshaped(storage.tokens, config.inner_width);
-  }
-
-  Tensor statistics1, normed1, qkv, log_sums, mixed, middle, statistics2, normed2, expanded, activated;
-  Tensor narrow_gradient, spare, qkv_gradient, expanded_gradient;
-};
-
-// middle = input + project(attend(norm(input))), and output = middle + contract(activate(expand(norm(middle)))).
-class Block final : public Unit {
- public:
-  Block(Traits traits, const Gpt2Config& config, uint32_t index)
-      : Unit(std::move(traits)), config_(config), index_(index) {}
-
-  void lay_out(Storage& storage) const override { const BlockTensors tensors(storage, config_); }
-
-  double flops_per_token(Phase phase, Recompute level, int64_t row_length) const override {
-    const auto product = [&](int64_t columns) { return 2 * static_cast<double>(config_.width * columns); };
-    // Causal attention is half of two products.
-    return block_flops(phase, level,
-                       {product(3 * config_.width + config_.inner_width), product(row_length + config_.width),
-                        product(config_.inner_width)});
-  }
-
-  void forward(Pass& pass) const override {
-    const BlockTensors t(pass.storage, config_);
-    build(pass, t, Recompute::block);
-    pass.kernels.activate(t.activated, t.expanded, config_.activation);
-    contract_.forward(pass, pass.output, t.activated, t.middle, mlp_dropout(pass));
-  }
-
-  void backward(Pass& pass) const override {
-    const BlockTensors t(pass.storage, config_);
-    build(pass, t, pass.storage.level);
-    const Tensor& middle_gradient = pass.input_gradient;  // until the last line adds the attention branch to it
-
-    Tensor branch = through_dropout(pass, pass.output_gradient, t.spare, mlp_dropout(pass));
-    contract_.backward_to_input(pass, t.expanded_gradient, branch);
-    pass.kernels.activate_backward(t.expanded_gradient, t.expanded, config_.activation,
-                                   pass.storage.rebuilds(Recompute::activation) ? t.activated : Tensor{});
-    contract_.backward_to_weights(pass, branch, t.activated);
-    expand_.backward(pass, t.narrow_gradient, t.expanded_gradient, t.normed2);
-    norm2_.backward(pass, middle_gradient, t.narrow_gradient, t.middle, t.statistics2, pass.output_gradient);
-
-    branch = through_dropout(pass, middle_gradient, t.spare, projection_dropout(pass));
-    project_.backward(pass, t.narrow_gradient, branch, t.mixed);
-    pass.kernels.attend_backward(t.qkv_gradient, t.narrow_gradient, t.mixed, t.log_sums, t.qkv, attention(pass));
-    to_qkv_.backward(pass, t.narrow_gradient, t.qkv_gradient, t.normed1);
-    norm1_.backward(pass, pass.input_gradient, t.narrow_gradient, pass.input, t.statistics1, middle_gradient);
-  }
-
- private:
-  // Computes the tensors that `level` does not keep, up to the activation. Forward and recompute share these lines,
-  // and so their bits.
-  void build(Pass& pass, const BlockTensors& t, Recompute level) const {
-    if (level >= Recompute::norms) norm1_.forward(pass, t.normed1, t.statistics1, pass.input);
-    if (level >= Recompute::products) to_qkv_.forward(pass, t.qkv, t.normed1);
-    if (level >= Recompute::block) {
-      attend(pass, t.mixed, t.log_sums, t.qkv, attention(pass));
-      project_.forward(pass, t.middle, t.mixed, pass.input, projection_dropout(pass));
+// transformers takes the first key of each pair as another name for the second, and lets it win.
+void refuse_aliases(const ConfigFile& file) {
+  constexpr std::array<std::pair<const char*, const char*>, 4> aliases{{{"hidden_size", "n_embd"},
+                                                                        {"num_hidden_layers", "n_layer"},
+                                                                        {"num_attention_heads", "n_head"},
+                                                                        {"max_position_embeddings", "n_positions"}}};
+  for (const auto& [alias, key] : aliases) {
+    if (file.given(alias) && file.values()[alias] != file.values()[key]) {
+      file.reject(alias, fmt::format("GPT-2 calls that {}, which is {}. Set that key instead.", key,
+                                     shown(file.values()[key])));
     }
-    if (level >= Recompute::norms) norm2_.forward(pass, t.normed2, t.statistics2, t.middle);
-    if (level >= Recompute::products) expand_.forward(pass, t.expanded, t.normed2);
   }
+}
 
-  Attention attention(const Pass& pass) const {
-    const int64_t head_size = config_.width / config_.heads;
-    const double divisor =
-        (config_.scale_by_head_size ? std::sqrt(head_size) : 1) * (config_.scale_by_depth ? index_ + 1 : 1);
-    return {pass.batch.row_offsets, config_.heads, static_cast<float>(1 / divisor),
-            pass.dropout(config_.attention_dropout, 3 * index_ + 1)};
-  }
-  Dropout projection_dropout(const Pass& pass) const { return pass.dropout(config_.residual_dropout, 3 * index_ + 2); }
-  Dropout mlp_dropout(const Pass& pass) const { return pass.dropout(config_.residual_dropout, 3 * index_ + 3); }
+Gpt2Config read_gpt2_config(ConfigFile& file) {
+  Gpt2Config config;
+  config.vocabulary = file.integer("vocab_size", config.vocabulary, 1, 1 << 24);
+  config.context = file.integer("n_positions", config.context, 1, 1 << 24);
+  config.width = file.integer("n_embd", config.width, 1, 1 << 17);
+  config.blocks = file.integer("n_layer", config.blocks, 1, 10'000);
+  config.heads = file.integer("n_head", config.heads, 1, 1 << 17);
+  refuse_aliases(file);
+  file.check_divides("n_head", "n_embd");
+  config.inner_width = file.given("n_inner") ? file.integer("n_inner", 0, 1, 1 << 20) : 4 * config.width;
+  config.activation = read_activation(file, "activation_function", "gelu_new");
+  config.norm_epsilon = static_cast<float>(file.number("layer_norm_epsilon", 1e-5, 0, 1e3));
+  config.initial_deviation = static_cast<float>(file.number("initializer_range", 0.02, 0, 1e3));
+  config.scale_by_head_size = file.flag("scale_attn_weights", true);
+  config.scale_by_depth = file.flag("scale_attn_by_inverse_layer_idx", false);
+  config.tied_head = file.flag("tie_word_embeddings", true);
 
-  Gpt2Config config_;
-  uint32_t index_;
-  LayerNorm norm1_{0, config_.norm_epsilon};
-  Linear to_qkv_{2};
-  Linear project_{4};
-  LayerNorm norm2_{6, config_.norm_epsilon};
-  Linear expand_{8};
-  Linear contract_{10};
-};
+  config.embedding_dropout = read_dropout(file, "embd_pdrop");
+  config.attention_dropout = read_dropout(file, "attn_pdrop");
+  config.residual_dropout = read_dropout(file, "resid_pdrop");
 
-// GPT-2 stores its weights [in, out].
-void add_linear(UnitBuilder& block, const std::string& name, int64_t in, int64_t out, float deviation) {
-  block.add({.name = name + ".weight", .shape = {in, out}, .deviation = deviation});
-  block.add({.name = name + ".bias", .shape = {out}});
+  refuse_changed_attention(file);
+  file.allow({"n_inner", "n_ctx", "reorder_and_upcast_attn", "summary_activation", "summary_first_dropout",
+              "summary_proj_to_labels", "summary_type", "summary_use_proj"});
+  file.set("architectures", {"GPT2LMHeadModel"});
+  return config;
 }
 
 }  // namespace
 
 Model make_gpt2(const Gpt2Config& config) {
-  const int64_t width = config.width;
-  const float deviation = config.initial_deviation;
-  Model model{.inputs = {{"input_ids"}, {"targets"}}, .head_size = width / config.heads, .heads = config.heads};
-  const auto add_table = [&](const char* name, int64_t rows) {
-    return model.add_parameter({.name = name, .shape = {rows, width}, .deviation = deviation});
-  };
-
-  const int tokens = add_table("transformer.wte.weight", config.vocabulary);
-  const int positions = add_table("transformer.wpe.weight", config.context);
-  const Unit::Traits embedding{
-      .name = "embedding", .parameters = {tokens, positions}, .output_width = width, .backward_reads_weights = false};
-  model.units.push_back(std::make_unique<Embedding>(embedding, config));
-
-  // The layers that write to the residual stream start smaller, so that its variance does not grow with depth.
-  const float residual_deviation = deviation / std::sqrt(2 * static_cast<float>(config.blocks));
-  for (uint32_t index = 0; index < config.blocks; ++index) {
-    UnitBuilder block{model,
-                      {.name = "block " + std::to_string(index),
-                       .output_width = width,
-                       .is_block = true,
-                       .overwrites_gradients = true},
-                      "transformer.h." + std::to_string(index) + "."};
-    block.norm("ln_1", width, config.norm_epsilon);
-    add_linear(block, "attn.c_attn", width, 3 * width, deviation);
-    add_linear(block, "attn.c_proj", width, width, residual_deviation);
-    block.norm("ln_2", width, config.norm_epsilon);
-    add_linear(block, "mlp.c_fc", width, config.inner_width, deviation);
-    add_linear(block, "mlp.c_proj", config.inner_width, width, residual_deviation);
-    model.units.push_back(std::make_unique<Block>(block.unit, config, index));
-  }
-
-  UnitBuilder head{model, {.name = "head"}};
-  const LayerNorm norm = head.norm("transformer.ln_f", width, config.norm_epsilon);
-  head.unit.parameters.push_back(config.tied_head ? tokens : add_table("lm_head.weight", config.vocabulary));
-  model.units.push_back(make_language_head(head.unit, norm, width, config.vocabulary));
+  Model model{.inputs = {{"input_ids"}, {"targets"}}};
+  UnitGraph g(model, {.name = "embedding"}, "transformer.", config.initial_deviation);
+  const Value sum = g.embedding({{"wte", config.vocabulary, "input_ids"}, {"wpe", config.context}}, config.width);
+  g.finish(g.dropout(sum, {config.embedding_dropout, /*site=*/0}));
+  for (uint32_t index = 0; index < config.blocks; ++index) add_gpt2_block(model, config, index);
+  add_language_head(model, "transformer.ln_f", {config.norm_epsilon}, config.tied_head);
   return model;
+}
+
+ModelDescription describe_gpt2(ConfigFile& file) {
+  const Gpt2Config config = read_gpt2_config(file);
+  const Model model = make_gpt2(config);
+  return {.model = model,
+          .summary = summary_of("GPT-2", model, config.vocabulary),
+          .vocabulary = config.vocabulary,
+          .context = config.context,
+          .end_token = read_end_token(file, config.vocabulary, 50256),
+          .optional_prefix = "transformer.",
+          .ignored_suffixes = {".attn.bias", ".attn.masked_bias"},
+          .tied_head = config.tied_head ? std::optional(token_table) : std::nullopt};
 }
 
 }  // namespace shardwise

@@ -3,7 +3,7 @@
 
 #include <cstdint>
 
-#include "runtime/model.h"
+#include "models/description.h"
 
 namespace shardwise {
 
@@ -27,5 +27,7 @@ struct Gpt2Config {
 
 // Its inputs are "input_ids" and "targets", both int32.
 Model make_gpt2(const Gpt2Config& config);
+
+ModelDescription describe_gpt2(ConfigFile& file);
 
 }  // namespace shardwise

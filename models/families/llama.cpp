@@ -1,255 +1,207 @@
 #include "models/families/llama.h"
 
+#include <fmt/format.h>
+
 #include <algorithm>
 #include <array>
-#include <cmath>
 
-#include "models/layers.h"
+#include "models/graph/unit_graph.h"
+#include "models/hf/rope_config.h"
 
 namespace shardwise {
 namespace {
 
-using SharedConfig = std::shared_ptr<const LlamaConfig>;
+void add_llama_block(Model& model, const LlamaConfig& c, uint32_t index) {
+  UnitGraph g(model, block_traits(index), fmt::format("model.layers.{}.", index), c.initial_deviation);
+  const NormOptions rms{c.norm_epsilon, /*rms=*/true};
+  const int64_t queries = c.heads * c.head_size;
+  const int64_t keys = c.key_heads * c.head_size;
+  RopeOptions rope{c.heads, c.key_heads, c.frequencies};
+  if (c.head_norms) rope.norms = {"self_attn.q_norm", "self_attn.k_norm", rms};
 
-class Embedding final : public Unit {
- public:
-  Embedding(Traits traits, int32_t padding_id) : Unit(std::move(traits)), padding_id_(padding_id) {}
+  const Value x = g.input();
+  Value h = g.norm(x, "input_layernorm", rms);
+  h = g.linear(h, {{"self_attn.q_proj", queries}, {"self_attn.k_proj", keys}, {"self_attn.v_proj", keys}},
+               {.bias = c.qkv_bias});
+  h = g.attention(g.rope(h, rope), {.heads = c.heads,
+                                    .key_heads = c.key_heads,
+                                    .window = c.windows[index],
+                                    .dropout = {c.attention_dropout, index}});
+  const Value residual = g.linear(h, {{"self_attn.o_proj", c.width}}, {.bias = c.projection_bias, .add = x});
+  h = g.norm(residual, "post_attention_layernorm", rms);
+  h = g.linear(h, {{"mlp.gate_proj", c.inner_width}, {"mlp.up_proj", c.inner_width}}, {.bias = c.mlp_bias});
+  g.finish(g.linear(g.gate(h, c.activation), {{"mlp.down_proj", c.width}}, {.bias = c.mlp_bias, .add = residual}));
+}
 
-  void lay_out(Storage& /*storage*/) const override {}
-  double flops_per_token(Phase /*phase*/, Recompute /*level*/, int64_t /*row_length*/) const override { return 0; }
+// Which blocks have sliding-window attention.
+enum class Windows : uint8_t { none, all_blocks, from_max_window_layers };
+// Whether hidden_size must be a multiple of the number of heads.
+enum class EvenHeads : uint8_t { always, without_head_dim, never };
 
-  void forward(Pass& pass) const override {
-    pass.kernels.embed(pass.output, pass.weights[0], pass.batch.inputs["input_ids"], /*accumulate=*/false);
-  }
-  void backward(Pass& pass) const override {
-    pass.kernels.embed_backward(pass.gradients[0], pass.batch.inputs["input_ids"], pass.output_gradient, padding_id_);
-  }
-
- private:
-  int32_t padding_id_;
+// How one model_type's config.json differs from the others'. The numbers are transformers' defaults.
+struct Variant {
+  std::string_view model_type;
+  const char* name;
+  int64_t vocabulary, inner_width, context;
+  int64_t key_heads = 0;  // 0: as many as query heads
+  int64_t head_size = 0;  // 0: hidden_size over the heads
+  std::optional<int> end_token{};
+  Windows windows = Windows::none;
+  EvenHeads even_heads = EvenHeads::without_head_dim;
+  bool reads_attention_bias = false;
+  bool reads_mlp_bias = false;
+  bool qkv_bias = false;
+  bool head_norms = false;
 };
 
-int64_t qkv_width(const LlamaConfig& config) { return (config.heads + 2 * config.key_heads) * config.head_size; }
-
-// The queries or the keys, with a row for each head, as their norms take them.
-struct HeadRows {
-  Tensor in, statistics;
-  int64_t first_column = 0;
-
-  Tensor by_token(const Tensor& rows, int64_t tokens) const { return rows.reshaped(tokens, in.elements() / tokens); }
-  Tensor within(const Tensor& qkv) const { return qkv.column_range(first_column, in.elements() / qkv.rows); }
+constexpr std::array variants{
+    Variant{.model_type = "llama",
+            .name = "Llama",
+            .vocabulary = 32000,
+            .inner_width = 11008,
+            .context = 2048,
+            .end_token = 2,
+            .even_heads = EvenHeads::always,
+            .reads_attention_bias = true,
+            .reads_mlp_bias = true},
+    Variant{.model_type = "mistral",
+            .name = "Mistral",
+            .vocabulary = 32000,
+            .inner_width = 14336,
+            .context = 131072,
+            .key_heads = 8,
+            .end_token = 2,
+            .windows = Windows::all_blocks},
+    Variant{.model_type = "qwen2",
+            .name = "Qwen2",
+            .vocabulary = 151936,
+            .inner_width = 22016,
+            .context = 32768,
+            .key_heads = 32,
+            .windows = Windows::from_max_window_layers,
+            .qkv_bias = true},
+    Variant{.model_type = "qwen3",
+            .name = "Qwen3",
+            .vocabulary = 151936,
+            .inner_width = 22016,
+            .context = 32768,
+            .key_heads = 32,
+            .head_size = 128,
+            .windows = Windows::from_max_window_layers,
+            .even_heads = EvenHeads::never,
+            .reads_attention_bias = true,
+            .head_norms = true},
 };
 
-// A block's tensors, [tokens, ...], each kept or rebuilt as its recompute level says.
-struct BlockTensors {
-  BlockTensors(Storage& storage, const LlamaConfig& config) {
-    const int64_t tokens = storage.tokens;
-    const int64_t mixed_width = config.heads * config.head_size;
-    const auto take = [&](Recompute from, int64_t columns) {
-      return storage.home(from).take(storage.type, tokens, columns);
-    };
-    const auto scratch = [&](int64_t columns) { return storage.scratch.take(storage.type, tokens, columns); };
-    for (Tensor* pair : {&statistics1, &statistics2})
-      *pair = storage.home(Recompute::norms).take(DType::fp32, tokens, 2);
-    for (Tensor* normed : {&normed1, &normed2}) *normed = take(Recompute::norms, config.width);
-    qkv = take(Recompute::products, qkv_width(config));  // after rope
-    log_sums = storage.home(Recompute::block).take(DType::fp32, tokens, config.heads);
-    mixed = take(Recompute::block, mixed_width);
-    middle = take(Recompute::block, config.width);
-    expanded = take(Recompute::products, 2 * config.inner_width);
-    activated = take(Recompute::activation, config.inner_width);
-    if (config.head_norms) {
-      const auto rows_of = [&](int64_t heads, int64_t first_column) {
-        Carver& home = storage.home(Recompute::products);
-        return HeadRows{home.take(storage.type, tokens * heads, config.head_size),
-                        home.take(DType::fp32, tokens * heads, 2), first_column};
-      };
-      head_rows = {rows_of(config.heads, 0), rows_of(config.key_heads, mixed_width)};
-      spare_heads = scratch(mixed_width).reshaped(tokens * config.heads, config.head_size);
+const Variant& variant_of(std::string_view model_type) {
+  return *std::ranges::find(variants, model_type, &Variant::model_type);
+}
+
+std::vector<int64_t> read_windows(ConfigFile& file, Windows kind, int64_t blocks) {
+  const bool by_block = kind == Windows::from_max_window_layers;
+  int64_t window = 0;
+  if (kind != Windows::none) {
+    file.allow({"sliding_window"});
+    const bool wanted = !by_block || file.flag("use_sliding_window", false);
+    const bool null = file.values().contains("sliding_window") && !file.given("sliding_window");
+    if (wanted && !null) window = file.integer("sliding_window", 4096, 1, 1 << 30);
+  }
+  std::vector<int64_t> windows(blocks);
+  const int64_t first = by_block ? file.integer("max_window_layers", 28, 0, 1 << 30) : 0;
+  for (int64_t block = first; block < blocks; ++block) windows[block] = window;
+
+  file.allow({"layer_types"});
+  if (!file.given("layer_types")) return windows;
+  const Json& types = file.values()["layer_types"];
+  if (!types.is_array() || std::ssize(types) != blocks) {
+    file.reject("layer_types", fmt::format("it must be null, or name each of the {} blocks' attention.", blocks));
+  }
+  for (int64_t block = 0; block < blocks; ++block) {
+    const bool slides = types[block] == "sliding_attention";
+    if (!slides && types[block] != "full_attention") {
+      file.reject("layer_types", "shardwise has only full_attention and sliding_attention.");
     }
-    if (storage.phase != Phase::backward) return;
-
-    const Tensor narrow = scratch(std::max({config.width, mixed_width, config.inner_width}));
-    narrow_gradient = narrow.reshaped(tokens, config.width);
-    mixed_gradient = narrow.reshaped(tokens, mixed_width);
-    activated_gradient = narrow.reshaped(tokens, config.inner_width);
-    const Tensor wide = scratch(std::max(qkv.columns, expanded.columns));
-    qkv_gradient = wide.reshaped(tokens, qkv.columns);
-    expanded_gradient = wide.reshaped(tokens, expanded.columns);
+    if (slides && window == 0) file.reject("layer_types", "this model has no sliding_window in use.");
+    if (!by_block && slides != (window > 0)) file.reject("layer_types", "all blocks of this model_type are alike.");
+    windows[block] = slides ? window : 0;
   }
+  return windows;
+}
 
-  Tensor statistics1, normed1, qkv, log_sums, mixed, middle, statistics2, normed2, expanded, activated;
-  std::array<HeadRows, 2> head_rows;
-  Tensor spare_heads, narrow_gradient, mixed_gradient, activated_gradient, qkv_gradient, expanded_gradient;
-};
-
-struct BlockLayers {
-  LayerNorm norm1;
-  Linear to_qkv;
-  std::array<LayerNorm, 2> head_norms;
-  Linear project;
-  LayerNorm norm2;
-  Linear expand;  // the gate, then what it lets through
-  Linear contract;
-};
-
-// middle = input + project(attend(rope(norm(input)))), and output = middle + contract(gate(expand(norm(middle)))).
-class Block final : public Unit {
- public:
-  Block(Traits traits, SharedConfig config, const BlockLayers& layers, uint32_t index)
-      : Unit(std::move(traits)), config_(std::move(config)), layers_(layers), index_(index) {}
-
-  void lay_out(Storage& storage) const override { const BlockTensors tensors(storage, *config_); }
-
-  double flops_per_token(Phase phase, Recompute level, int64_t row_length) const override {
-    const LlamaConfig& c = *config_;
-    const int64_t window = std::min(c.windows[index_] > 0 ? c.windows[index_] : row_length, row_length);
-    const int64_t twice_the_keys = window * (2 * row_length - window) / row_length;  // on average
-    return block_flops(phase, level,
-                       {.first_products = 2.0 * static_cast<double>(c.width * (qkv_width(c) + 2 * c.inner_width)),
-                        .attention = 2.0 * static_cast<double>(c.heads * c.head_size * (twice_the_keys + c.width)),
-                        .last_product = 2.0 * static_cast<double>(c.width * c.inner_width)});
+void read_heads(ConfigFile& file, const Variant& variant, LlamaConfig& config) {
+  config.heads = file.integer("num_attention_heads", 32, 1, 1 << 14);
+  const bool null = file.values().contains("num_key_value_heads") || variant.key_heads == 0;
+  config.key_heads = file.integer("num_key_value_heads", null ? config.heads : variant.key_heads, 1, 1 << 14);
+  if (config.heads % config.key_heads != 0) {
+    file.reject("num_key_value_heads", fmt::format("it must divide num_attention_heads, which is {}.", config.heads));
   }
-
-  void forward(Pass& pass) const override {
-    const BlockTensors t(pass.storage, *config_);
-    build(pass, t, Recompute::block);
-    pass.kernels.gate(t.activated, t.expanded, config_->activation);
-    layers_.contract.forward(pass, pass.output, t.activated, t.middle);
+  const bool must_divide = variant.even_heads == EvenHeads::always ||
+                           (variant.even_heads == EvenHeads::without_head_dim && !file.given("head_dim"));
+  if (must_divide && config.width % config.heads != 0) {
+    file.reject("num_attention_heads", fmt::format("it must divide hidden_size, which is {}.", config.width));
   }
-
-  void backward(Pass& pass) const override {
-    const BlockTensors t(pass.storage, *config_);
-    build(pass, t, pass.storage.level);
-    const Tensor& middle_gradient = pass.input_gradient;  // until the last line adds the attention branch to it
-
-    layers_.contract.backward_to_input(pass, t.activated_gradient, pass.output_gradient);
-    pass.kernels.gate_backward(t.expanded_gradient, t.activated_gradient, t.expanded, config_->activation,
-                               pass.storage.rebuilds(Recompute::activation) ? t.activated : Tensor{});
-    layers_.contract.backward_to_weights(pass, pass.output_gradient, t.activated);
-    layers_.expand.backward(pass, t.narrow_gradient, t.expanded_gradient, t.normed2);
-    layers_.norm2.backward(pass, middle_gradient, t.narrow_gradient, t.middle, t.statistics2, pass.output_gradient);
-
-    layers_.project.backward(pass, t.mixed_gradient, middle_gradient, t.mixed);
-    pass.kernels.attend_backward(t.qkv_gradient, t.mixed_gradient, t.mixed, t.log_sums, t.qkv, attention(pass));
-    position_backward(pass, t);
-    layers_.to_qkv.backward(pass, t.narrow_gradient, t.qkv_gradient, t.normed1);
-    layers_.norm1.backward(pass, pass.input_gradient, t.narrow_gradient, pass.input, t.statistics1, middle_gradient);
-  }
-
- private:
-  // Computes the tensors that `level` does not keep, up to the activation. Forward and recompute share these lines,
-  // and so their bits.
-  void build(Pass& pass, const BlockTensors& t, Recompute level) const {
-    if (level >= Recompute::norms) layers_.norm1.forward(pass, t.normed1, t.statistics1, pass.input);
-    if (level >= Recompute::products) {
-      layers_.to_qkv.forward(pass, t.qkv, t.normed1);
-      position(pass, t);
-    }
-    if (level >= Recompute::block) {
-      attend(pass, t.mixed, t.log_sums, t.qkv, attention(pass));
-      layers_.project.forward(pass, t.middle, t.mixed, pass.input);
-    }
-    if (level >= Recompute::norms) layers_.norm2.forward(pass, t.normed2, t.statistics2, t.middle);
-    if (level >= Recompute::products) layers_.expand.forward(pass, t.expanded, t.normed2);
-  }
-
-  // Rope on the queries and keys, after their norms if they have any.
-  void position(Pass& pass, const BlockTensors& t) const {
-    if (!config_->head_norms) return pass.kernels.rotate(without_v(t.qkv), without_v(t.qkv), rope(pass), false);
-    for (size_t which = 0; which < t.head_rows.size(); ++which) {
-      const HeadRows& heads = t.head_rows[which];
-      const Tensor normed = t.spare_heads.row_range(0, heads.in.rows);
-      pass.kernels.convert(heads.by_token(heads.in, t.qkv.rows), heads.within(t.qkv));
-      layers_.head_norms[which].forward(pass, normed, heads.statistics, heads.in);
-      pass.kernels.rotate(heads.within(t.qkv), heads.by_token(normed, t.qkv.rows), rope(pass), false);
-    }
-  }
-
-  void position_backward(Pass& pass, const BlockTensors& t) const {
-    const Tensor& all = t.qkv_gradient;
-    if (!config_->head_norms) return pass.kernels.rotate(without_v(all), without_v(all), rope(pass), true);
-    for (size_t which = 0; which < t.head_rows.size(); ++which) {
-      const HeadRows& heads = t.head_rows[which];
-      const Tensor gradient = t.spare_heads.row_range(0, heads.in.rows);
-      pass.kernels.rotate(heads.by_token(gradient, all.rows), heads.within(all), rope(pass), true);
-      layers_.head_norms[which].backward(pass, gradient, gradient, heads.in, heads.statistics, {});
-      pass.kernels.convert(heads.within(all), heads.by_token(gradient, all.rows));
-    }
-  }
-
-  Tensor without_v(const Tensor& qkv) const {
-    return qkv.column_range(0, (config_->heads + config_->key_heads) * config_->head_size);
-  }
-  Rope rope(const Pass& pass) const { return {pass.batch.positions, config_->frequencies}; }
-  Attention attention(const Pass& pass) const {
-    return {pass.batch.row_offsets,
-            config_->heads,
-            static_cast<float>(1 / std::sqrt(config_->head_size)),
-            pass.dropout(config_->attention_dropout, index_),
-            config_->heads / config_->key_heads,
-            config_->windows[index_]};
-  }
-
-  SharedConfig config_;
-  BlockLayers layers_;
-  uint32_t index_;
-};
+  const int64_t usual_size = variant.head_size > 0 ? variant.head_size : config.width / config.heads;
+  config.head_size = file.integer("head_dim", usual_size, 2, 2 * Rope::most_frequencies);
+  if (config.head_size % 2 != 0) file.reject("head_dim", "RoPE needs an even number.");
+}
 
 }  // namespace
 
-Model make_llama(const LlamaConfig& config) {
-  const auto shared = std::make_shared<const LlamaConfig>(config);
-  const int64_t width = config.width;
-  const int64_t queries = config.heads * config.head_size;
-  const int64_t keys = config.key_heads * config.head_size;
-  Model model{.inputs = {{"input_ids"}, {"targets"}},
-              .head_size = config.head_size,
-              .heads = config.heads,
-              .head_group = config.heads / config.key_heads};
-  const auto add_table = [&](const char* name, int64_t zero_row) {
-    return model.add_parameter({.name = name,
-                                .shape = {config.vocabulary, width},
-                                .deviation = config.initial_deviation,
-                                .zero_row = zero_row});
-  };
+LlamaConfig read_llama_config(ConfigFile& file, std::string_view model_type) {
+  const Variant& variant = variant_of(model_type);
+  LlamaConfig config;
+  config.vocabulary = file.integer("vocab_size", variant.vocabulary, 1, 1 << 24);
+  config.width = file.integer("hidden_size", 4096, 1, 1 << 17);
+  config.inner_width = file.integer("intermediate_size", variant.inner_width, 1, 1 << 20);
+  config.context = file.integer("max_position_embeddings", variant.context, 1, 1 << 24);
+  read_heads(file, variant, config);
+  config.windows = read_windows(file, variant.windows, file.integer("num_hidden_layers", 32, 1, 10'000));
+  config.frequencies = read_rope_frequencies(file, config.head_size, config.context);
+  if (file.given("is_causal") && file.values()["is_causal"] != true)
+    file.reject("is_causal", "attention here is causal.");
+  file.allow({"pretraining_tp"});  // it only splits the same matrix multiplications
 
-  const int tokens = add_table("model.embed_tokens.weight", config.padding_id);
-  model.units.push_back(std::make_unique<Embedding>(
-      Unit::Traits{.name = "embedding", .parameters = {tokens}, .output_width = width, .backward_reads_weights = false},
-      config.padding_id));
-
-  for (uint32_t index = 0; index < config.windows.size(); ++index) {
-    UnitBuilder block{model,
-                      {.name = "block " + std::to_string(index),
-                       .output_width = width,
-                       .is_block = true,
-                       .overwrites_gradients = true},
-                      "model.layers." + std::to_string(index) + ".",
-                      config.initial_deviation};
-    const auto norm = [&](const char* name, int64_t size) {
-      return block.norm(name, size, config.norm_epsilon, /*rms=*/true);
-    };
-    BlockLayers layers;
-    layers.norm1 = norm("input_layernorm", width);
-    layers.to_qkv =
-        block.linear({{"self_attn.q_proj", queries}, {"self_attn.k_proj", keys}, {"self_attn.v_proj", keys}}, width,
-                     config.qkv_bias);
-    if (config.head_norms) {
-      layers.head_norms = {norm("self_attn.q_norm", config.head_size), norm("self_attn.k_norm", config.head_size)};
-    }
-    layers.project = block.linear({{"self_attn.o_proj", width}}, queries, config.projection_bias);
-    layers.norm2 = norm("post_attention_layernorm", width);
-    layers.expand = block.linear({{"mlp.gate_proj", config.inner_width}, {"mlp.up_proj", config.inner_width}}, width,
-                                 config.mlp_bias);
-    layers.contract = block.linear({{"mlp.down_proj", width}}, config.inner_width, config.mlp_bias);
-    model.units.push_back(std::make_unique<Block>(block.unit, shared, layers, index));
+  config.activation = read_activation(file, "hidden_act", "silu");
+  config.norm_epsilon = static_cast<float>(file.number("rms_norm_eps", 1e-6, 0, 1e3));
+  config.initial_deviation = static_cast<float>(file.number("initializer_range", 0.02, 0, 1e3));
+  config.attention_dropout = static_cast<float>(file.number("attention_dropout", 0, 0, 1));
+  config.tied_head = file.flag("tie_word_embeddings", false);
+  config.projection_bias = variant.reads_attention_bias && file.flag("attention_bias", false);
+  config.qkv_bias = config.projection_bias || variant.qkv_bias;
+  config.mlp_bias = variant.reads_mlp_bias && file.flag("mlp_bias", false);
+  config.head_norms = variant.head_norms;
+  if (file.given("pad_token_id")) {
+    // PyTorch counts a negative id from the end.
+    const int64_t id = file.integer("pad_token_id", 0, -config.vocabulary, config.vocabulary - 1);
+    config.padding_id = static_cast<int32_t>((id + config.vocabulary) % config.vocabulary);
   }
+  return config;
+}
 
-  UnitBuilder head{model, {.name = "head"}, "model."};
-  const LayerNorm norm = head.norm("norm", width, config.norm_epsilon, /*rms=*/true);
-  head.unit.parameters.push_back(config.tied_head ? tokens : add_table("lm_head.weight", -1));
-  model.units.push_back(make_language_head(head.unit, norm, width, config.vocabulary));
+ModelDescription describe_llama(ConfigFile& file) {
+  const Variant& variant = variant_of(file.values().at("model_type").get<std::string>());
+  const LlamaConfig config = read_llama_config(file, variant.model_type);
+  file.set("architectures", {fmt::format("{}ForCausalLM", variant.name)});
+
+  // A fresh model's default lies beyond any vocabulary, since transformers' 2 would be the id of a byte.
+  const std::optional<int> end_token = file.fresh() ? 1 << 24 : variant.end_token;
+  const Model model = make_llama(config);
+  return {.model = model,
+          .summary = summary_of(variant.name, model, config.vocabulary),
+          .vocabulary = config.vocabulary,
+          .context = config.context,
+          .end_token = read_end_token(file, config.vocabulary, end_token ? Json(*end_token) : Json()),
+          .optional_prefix = "model.",
+          .ignored_suffixes = {"rotary_emb.inv_freq"},
+          .tied_head = config.tied_head ? std::optional(token_table) : std::nullopt};
+}
+
+Model make_llama(const LlamaConfig& config) {
+  Model model{.inputs = {{"input_ids"}, {"targets"}}};
+  UnitGraph g(model, {.name = "embedding"}, "model.", config.initial_deviation);
+  g.finish(g.embedding({{"embed_tokens", config.vocabulary, "input_ids", config.padding_id}}, config.width));
+  for (uint32_t index = 0; index < config.windows.size(); ++index) add_llama_block(model, config, index);
+  add_language_head(model, "model.norm", {config.norm_epsilon, /*rms=*/true}, config.tied_head);
   return model;
 }
 

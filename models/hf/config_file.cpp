@@ -1,80 +1,46 @@
 #include "models/hf/config_file.h"
 
-#include <algorithm>
-
 #include "runtime/error.h"
 #include "runtime/io/text.h"
 
 namespace shardwise {
 
-ConfigFile::ConfigFile(const std::optional<Path>& folder, ModelOverrides overrides) : overrides_(std::move(overrides)) {
-  if (folder) {
-    path_ = *folder / "config.json";
-    values_ = read_json_object(*path_);
-    for (const auto& item : values_.items()) known_.insert(item.key());
-  }
-  for (const auto& [key, given] : overrides_) values_[key] = given.value;
-}
-
-const Json& ConfigFile::look_up(const std::string& key, Json fallback) {
-  known_.insert(key);
-  if (!given(key)) values_[key] = std::move(fallback);
-  return values_[key];
-}
-
-int64_t ConfigFile::integer(const std::string& key, int64_t fallback, int64_t least, int64_t most) {
-  const std::optional<int64_t> value = as_integer(look_up(key, fallback));
-  if (!value || *value < least || *value > most) {
-    reject(key, fmt::format("it must be a whole number from {} to {}.", least, most));
-  }
-  values_[key] = *value;  // transformers would not take 768.0
-  return *value;
-}
-
-double ConfigFile::number(const std::string& key, double fallback, double least, double below) {
-  const Json& value = look_up(key, fallback);
-  if (!value.is_number() || value < least || value >= below) {
-    reject(key, fmt::format("it must be a number from {} to below {}.", least, below));
-  }
-  return values_[key] = value.get<double>();
-}
-
-bool ConfigFile::flag(const std::string& key, bool fallback) {
-  const Json& value = look_up(key, fallback);
-  if (!value.is_boolean()) reject(key, "it must be true or false.");
-  return value;
+ConfigFile::ConfigFile(const std::optional<Path>& folder, ModelOverrides overrides)
+    : JsonReader(folder ? read_json_object(*folder / "config.json") : Json::object(),
+                 folder ? (*folder / "config.json").string() + ": " : ""),
+      fresh_(!folder),
+      overrides_(std::move(overrides)) {
+  for (const auto& item : values().items()) allow({item.key()});
+  for (const auto& [key, entry] : overrides_) set(key, entry.value);
 }
 
 std::string ConfigFile::choice(const std::string& key, const std::string& fallback,
                                const std::vector<std::string>& choices) {
-  const Json& value = look_up(key, fallback);
-  if (!value.is_string() || std::ranges::count(choices, value.get<std::string>()) == 0) {
-    reject(key, fmt::format("shardwise has only {}.", listed(choices, "and")));
-  }
-  return value;
+  ValueRule rule = rules::choice(choices);
+  rule.demand = fmt::format("shardwise has only {}.", listed(choices, "and"));
+  return get(key, rule, fallback);
 }
 
 void ConfigFile::check_divides(const std::string& divisor, const std::string& multiple) const {
-  if (values_.at(multiple).get<int64_t>() % values_.at(divisor).get<int64_t>() == 0) return;
+  if (values().at(multiple).get<int64_t>() % values().at(divisor).get<int64_t>() == 0) return;
   if (!overridden(divisor) && overridden(multiple)) {
-    reject(multiple, fmt::format("it must be a multiple of {}, which is {}.", divisor, shown(values_[divisor])));
+    reject(multiple, fmt::format("it must be a multiple of {}, which is {}.", divisor, shown(values()[divisor])));
   }
-  reject(divisor, fmt::format("it must divide {}, which is {}.", multiple, shown(values_[multiple])));
+  reject(divisor, fmt::format("it must divide {}, which is {}.", multiple, shown(values()[multiple])));
 }
 
-void ConfigFile::reject(const std::string& key, const std::string& rest) const {
-  const std::string value = shown(values_.value(key, Json()));
-  if (overridden(key)) refuse("{}: model.{} is {}, but {}", overrides_.at(key).origin, key, value, rest);
-  if (path_) refuse("{}: {} is {}, but {}", path_->string(), key, value, rest);
-  refuse("model.{} is {} by default, but {}", key, value, rest);
+std::string ConfigFile::describe(const std::string& key) const {
+  const std::string value = shown(values().value(key, Json()));
+  if (overridden(key)) return fmt::format("{}: model.{} is {}", overrides_.at(key).origin, key, value);
+  return fresh_ ? fmt::format("model.{} is {} by default", key, value) : JsonReader::describe(key);
 }
 
 void ConfigFile::check_overrides() const {
-  for (const auto& [key, given] : overrides_) {
-    if (known_.contains(key)) continue;
-    std::vector<std::string> candidates(known_.begin(), known_.end());
+  for (const auto& [key, entry] : overrides_) {
+    if (known_keys().contains(key)) continue;
+    std::vector<std::string> candidates(known_keys().begin(), known_keys().end());
     candidates.emplace_back("from");
-    refuse("{}: model.{} is not a key of this model. Did you mean model.{}?", given.origin, key,
+    refuse("{}: model.{} is not a key of this model. Did you mean model.{}?", entry.origin, key,
            nearest(key, candidates));
   }
 }

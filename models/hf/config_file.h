@@ -1,15 +1,13 @@
-// A model's config.json with the user's overrides on top: typed look-ups whose errors say where a value came from.
+// A model's config.json, with the user's `model` keys laid over it. Errors say which of the two gave a value.
 #pragma once
 
-#include <cstdint>
 #include <map>
 #include <optional>
-#include <set>
 #include <string>
 #include <vector>
 
-#include "runtime/io/json.h"
-#include "runtime/kernels.h"
+#include "runtime/io/json_reader.h"
+#include "runtime/layer_kernels.h"
 
 namespace shardwise {
 
@@ -19,47 +17,31 @@ struct ModelOverride {
 };
 using ModelOverrides = std::map<std::string, ModelOverride>;
 
-// A look-up of a missing or null key stores its fallback, so values() ends up complete.
-class ConfigFile {
+class ConfigFile final : public JsonReader {
  public:
   // Without a folder, the overrides describe a fresh model.
   ConfigFile(const std::optional<Path>& folder, ModelOverrides overrides);
 
-  bool fresh() const { return !path_; }
-  const Json& values() const { return values_; }
-  bool given(const std::string& key) const { return values_.contains(key) && !values_[key].is_null(); }
+  bool fresh() const { return fresh_; }
   bool overridden(const std::string& key) const { return overrides_.contains(key); }
-  void set(const std::string& key, Json value) { values_[key] = std::move(value); }
-  void remove(const std::string& key) { values_.erase(key); }
 
-  int64_t integer(const std::string& key, int64_t fallback, int64_t least, int64_t most);
-  // In [least, below).
-  double number(const std::string& key, double fallback, double least, double below);
-  bool flag(const std::string& key, bool fallback);
   std::string choice(const std::string& key, const std::string& fallback, const std::vector<std::string>& choices);
-  // Of two whole numbers that have been looked up. It blames the one that the user gave.
+  // Both keys must have been looked up. The error blames the one that the user gave.
   void check_divides(const std::string& divisor, const std::string& multiple) const;
-  // Keys that may be overridden although nothing here reads them.
-  void allow(const std::vector<std::string>& keys) { known_.insert(keys.begin(), keys.end()); }
-
-  // "FILE: KEY is VALUE, but " + `rest`
-  [[noreturn]] void reject(const std::string& key, const std::string& rest) const;
-  // After all look-ups: refuses an override that none of them, nor the folder's own file, knows.
+  // After all look-ups: refuses an override that neither they nor the folder's own file know.
   void check_overrides() const;
 
  private:
-  const Json& look_up(const std::string& key, Json fallback);
+  std::string describe(const std::string& key) const override;
 
-  std::optional<Path> path_;
+  bool fresh_;
   ModelOverrides overrides_;
-  Json values_ = Json::object();
-  std::set<std::string> known_;
 };
 
 Activation read_activation(ConfigFile& file, const std::string& key, const std::string& fallback);
-// None for a fresh model, and transformers' 0.1 for a folder that does not say.
+// The default is 0 for a fresh model, and transformers' 0.1 for a folder.
 float read_dropout(ConfigFile& file, const std::string& key);
-// Cross-attention and pruned heads.
+// Refuses cross-attention and pruned heads.
 void refuse_changed_attention(ConfigFile& file);
 
 }  // namespace shardwise

@@ -22,7 +22,7 @@ class StoredWeights {
   bool lacks_task_head() const { return lacks_task_head_; }
   // The model's parameters under the folder's names.
   const std::vector<Parameter>& parameters() const { return parameters_; }
-  // That of the largest tensor.
+  // The stored type of the largest tensor.
   DType type() const { return type_; }
   const std::vector<std::string>& unused() const { return unused_; }
 
@@ -58,16 +58,16 @@ class WeightsWriter {
 };
 
 void write_model_config(const Path& folder, const ModelDescription& description, DType type);
-// As write_model_config has stated it.
+// The type that write_model_config() has noted in a folder.
 DType declared_type(const Path& folder);
 
-// Those of a config.json or a generation_config.json. None if it is missing.
+// The eos_token_id values of a config.json or a generation_config.json. None if the file is missing.
 std::vector<int32_t> end_tokens_in(const Path& file);
 // Makes the folder's model stop at this token, if it would not.
 void declare_end_token(const Path& folder, int32_t token);
 
 bool has_tokenizer(const Path& folder);
-// With the generation config, which names the tokenizer's special tokens.
+// It copies the generation config too, which names the tokenizer's special tokens.
 void copy_tokenizer(const Path& from, const Path& to);
 
 }  // namespace shardwise

@@ -100,4 +100,10 @@ std::string missing_model_advice(const std::string& path_or_name) {
                      cache_root().string(), path_or_name);
 }
 
+Path require_model_folder(const char* flag, const std::string& name, bool with_weights) {
+  const std::optional<Path> folder = fetch_model_folder(name, with_weights);
+  if (!folder) refuse("{} is {}, but {}", flag, name, missing_model_advice(name));
+  return *folder;
+}
+
 }  // namespace shardwise

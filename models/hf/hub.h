@@ -17,4 +17,7 @@ std::optional<Path> fetch_model_folder(const std::string& path_or_name, bool wit
 // What to tell a user whose model was not found, to follow "..., but ".
 std::string missing_model_advice(const std::string& path_or_name);
 
+// fetch_model_folder() for a command line's `flag`. It refuses a name that it cannot find.
+Path require_model_folder(const char* flag, const std::string& name, bool with_weights);
+
 }  // namespace shardwise

@@ -239,8 +239,8 @@ Results update(KernelHarness& harness, DType type) {
 std::vector<Finding> check_kernels(Device& device, const WorkspaceSize& workspace_size, DType type,
                                    const std::vector<int64_t>& head_sizes, bool tf32) {
   std::vector<Check> checks{{"copies and conversions", 0, conversions},
-                            {"products", 2, products<false>},
-                            {"the head's products, with a split sum", 2, head_products},
+                            {"matmul", 2, products<false>},
+                            {"the head's matmul, with a split sum", 2, head_products},
                             {"embeddings", 2, embeddings<23>},
                             {"embeddings in a tiny table", 2, embeddings<2>},
                             {"layer norm", 2, layer_norm<false>},
@@ -252,7 +252,7 @@ std::vector<Finding> check_kernels(Device& device, const WorkspaceSize& workspac
                             {"gradient sums, norm and AdamW", 2, update}};
   // TF32 has fp16's mantissa. Both factors lose the rest, and tensor cores may cut it off rather than round.
   if (tf32 && type == DType::fp32)
-    checks.push_back({"products in TF32", 4 * tolerance(DType::fp16) / tolerance(type), products<true>});
+    checks.push_back({"matmul in TF32", 4 * tolerance(DType::fp16) / tolerance(type), products<true>});
   KernelNeeds needs{.longest_row = tokens, .heads = heads, .tokens = tokens, .type = type, .group = 2};
   for (const int64_t size : head_sizes) {
     if (size == 0) continue;  // a model without attention

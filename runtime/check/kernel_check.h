@@ -18,7 +18,7 @@ struct Finding {
   bool passed() const { return error <= limit; }
 };
 
-// What a back end's kernels ask for.
+// Returns the workspace that a back end's kernels ask for.
 using WorkspaceSize = std::function<int64_t(const KernelNeeds&)>;
 
 // Attention is tried with each head size, and with `tf32` the fp32 matrix multiplications in that mode too. It takes a

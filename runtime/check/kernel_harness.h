@@ -9,7 +9,7 @@
 
 namespace shardwise {
 
-// What rounding to a type may cost, relative to the largest value.
+// The error that rounding to a type may cause, relative to the largest value.
 constexpr double tolerance(DType type) {
   if (type == DType::fp32) return 4e-6;
   return type == DType::bf16 ? 0x1p-8 : 0x1p-11;
@@ -18,18 +18,18 @@ constexpr double tolerance(DType type) {
 // The largest difference over the largest expected value. Infinite if either holds a NaN.
 double scaled_error(std::span<const double> values, std::span<const double> expected);
 
-// Two rigs that get the same calls draw the same numbers.
+// Two harnesses that get the same calls draw the same numbers.
 class KernelHarness {
  public:
   KernelHarness(Device& device, int64_t workspace_bytes);
 
   void run(const std::function<void(Kernels&)>& work, Stream stream = Stream::compute);
 
-  // Full of NaN, and followed by a guard of more.
+  // The tensor is full of NaN, and more NaN follows it to show a write past its end.
   Tensor empty(DType type, int64_t rows, int64_t columns);
   Tensor filled(DType type, int64_t rows, const std::vector<float>& values);
   Tensor random(DType type, int64_t rows, int64_t columns, float deviation = 1, float mean = 0);
-  // One column.
+  // Copies values to the device, as a tensor of one column.
   template <class Element>
   Tensor raw(DType type, const std::vector<Element>& elements) {
     const Tensor tensor = empty(type, std::ssize(elements) * static_cast<int64_t>(sizeof(Element)) / size_of(type), 1);

@@ -1,11 +1,11 @@
-// What a user's model must be, before anything is planned for it.
+// Checks a user's model for consistency, before anything is planned for it.
 #pragma once
 
 #include "runtime/model.h"
 
 namespace shardwise {
 
-// Refuses the first thing in it that cannot be trained, by name.
+// Throws an InputError that names the first parameter, input or unit that is wrong.
 void check_model(const Model& model);
 
 }  // namespace shardwise

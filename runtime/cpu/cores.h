@@ -9,7 +9,7 @@
 
 namespace shardwise {
 
-// Physical cores, each named by its first hardware thread. Matrix products gain nothing from a second.
+// Physical cores, each named by its first hardware thread. Matrix multiplication gains nothing from a second.
 using Cores = std::set<int>;
 
 struct CoreShare {
@@ -18,7 +18,7 @@ struct CoreShare {
   int host_cores = 1;  // that the ranks on this host have between them
 };
 
-// `masks` has every rank of the host. `quota` is a cgroup's limit on all of them, in cores.
+// `masks` has the affinity mask of every rank on the host. `quota` is a cgroup's limit on all of them, in cores.
 CoreShare share_cores(const Cores& own, const std::vector<Cores>& masks, const Cores& allowed,
                       std::optional<double> quota);
 

@@ -82,7 +82,7 @@ class CpuDevice final : public Device {
 
 CpuInfo inspect_cpu() {
   if (!__builtin_cpu_supports("avx2") || !__builtin_cpu_supports("fma") || !__builtin_cpu_supports("bmi2")) {
-    throw std::runtime_error("this processor lacks AVX2, which shardwise needs.");
+    throw std::runtime_error("this CPU lacks AVX2, which shardwise needs.");
   }
   const InstructionSet set = instruction_set();
   if (set.bf16_matmul) return {"AVX-512 with bf16", true};

@@ -13,11 +13,11 @@ struct CpuInfo {
   bool bf16_matmul = false;
 };
 
-// Refuses a processor without AVX2.
+// Refuses a CPU without AVX2.
 CpuInfo inspect_cpu();
 std::string cpu_library_versions();
 
-// `threads` serve the compute stream, and as many the host stream.
+// The compute stream gets a pool of so many `threads`, and so does the host stream.
 std::unique_ptr<Device> make_cpu_device(int threads);
 
 }  // namespace shardwise

@@ -132,7 +132,7 @@ std::unique_ptr<Kernels> make_cpu_kernels(int threads, std::atomic<int64_t>& opt
   return N_AVX2::make_kernels(threads, optimizer_launches);
 }
 
-// The most that any processor's kernels carve, so that a plan is the same on all of them.
+// The most that any CPU's kernels carve, so that a plan is the same on all of them.
 int64_t cpu_workspace_bytes(const KernelNeeds& needs, int threads) {
   using namespace N_AVX2;
   const auto bytes = [](const auto& carve) {

@@ -1,4 +1,4 @@
-// The CPU's kernels, in the widest vectors that the processor has. They run on the calling thread and its pool.
+// The CPU's kernels, in the widest vectors that it has. They run on the calling thread and its pool.
 #pragma once
 
 #include <atomic>

@@ -64,7 +64,7 @@ Factor canonical(const Factor& factor) {
   return {factor.stored.reshaped(factor.rows(), factor.columns()), false};
 }
 
-// One column of a wider matrix. oneDNN 3.7 ignores its stride, and returns a wrong product without a word.
+// One column of a wider matrix. oneDNN 3.7 ignores its stride, and silently returns a wrong result.
 bool is_strided_vector(const Tensor& tensor) { return tensor.columns == 1 && tensor.rows > 1 && tensor.stride > 1; }
 
 float element(const Factor& factor, int64_t row, int64_t column) {
@@ -74,7 +74,7 @@ float element(const Factor& factor, int64_t row, int64_t column) {
   return value;
 }
 
-// Only for products with such a vector, which are a thin edge of a larger one.
+// Only for multiplications with such a vector, which are a thin edge of a larger one.
 void multiply_plainly(const Tensor& out, const Factor& a, const Factor& b, bool accumulate) {
   for (int64_t row = 0; row < out.rows; ++row) {
     for (int64_t column = 0; column < out.columns; ++column) {

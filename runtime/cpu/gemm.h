@@ -1,5 +1,5 @@
-// One thread's matrix products through oneDNN, with a cache of primitives by shape. It serves where the processor
-// multiplies bf16 itself.
+// One thread's matrix multiplications (GEMM) through oneDNN, with a cache of primitives by shape. It is used where the
+// CPU has bf16 instructions.
 #pragma once
 
 #include <cstdint>
@@ -16,7 +16,7 @@ struct InstructionSet {
 };
 InstructionSet instruction_set();
 
-// A factor of a product: `stored`, or its transpose.
+// An operand of a matrix multiplication: `stored`, or its transpose.
 struct Factor {
   Tensor stored{};
   bool transposed = false;

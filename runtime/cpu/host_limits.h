@@ -17,7 +17,7 @@ struct FreeMemory {
 // File pages that can be dropped count as free.
 std::optional<FreeMemory> free_memory(const Path& root = "/");
 
-// In cores' worth of time.
+// The cgroup's limit on CPU time, as a number of cores.
 std::optional<double> core_quota(const Path& root = "/");
 
 int64_t peak_resident_bytes();

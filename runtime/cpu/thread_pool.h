@@ -12,7 +12,7 @@
 
 namespace shardwise {
 
-// For every thread that runs kernels: denormal numbers become zero, since they cost some processors a hundred
+// For every thread that runs kernels: denormal numbers become zero, since they cost some CPUs a hundred
 // cycles each, and oneDNN starts no threads of its own.
 void prepare_kernel_thread();
 

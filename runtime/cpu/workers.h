@@ -13,17 +13,17 @@
 
 namespace shardwise {
 
-// What a task has to itself.
+// The oneDNN primitives and the workspace that only one task uses at a time.
 struct Worker {
   Gemm& gemm;
   Carver memory;
 };
 
-// Lets the tasks of one run do the last part of their work in the order of their indices, which is the order they start
-// in.
+// Lets parallel tasks do the last part of their work one at a time, in the order of their indices. Tasks start in that
+// order too, so this cannot deadlock.
 class Turns {
  public:
-  // task(await_turn). Either all tasks of a run call it, or none. A failure lets all the others through.
+  // Calls task(await_turn). Either every task calls await_turn() or none does. If one throws, the others stop waiting.
   template <class Task>
   void run(int64_t index, const Task& task) {
     try {
@@ -43,7 +43,7 @@ class Turns {
   std::atomic<int64_t> ended_ = 0;
 };
 
-// Sums are cut up by their shape alone, so results do not depend on the number of threads.
+// Sums are split into tasks by their shape alone, so results do not depend on the number of threads.
 class Workers {
  public:
   explicit Workers(int threads) : pool_(threads), gemms_(threads) {}
@@ -51,19 +51,19 @@ class Workers {
   int threads() const { return pool_.threads(); }
 
   void use_workspace(const Tensor& workspace) { workspace_ = workspace; }
-  // A kernel first takes what its tasks have in common.
+  // A kernel first takes the memory that its tasks share from here.
   Carver workspace() const {
     expect(static_cast<bool>(workspace_), "a kernel needs a workspace, and was given none");
     return Carver(workspace_);
   }
 
-  // task(index)
+  // Calls task(index) for each index below `count`.
   template <class Task>
   void for_each(int64_t count, const Task& task) {
     pool_.run(count, [&](int64_t index, int /*worker*/) { task(index); });
   }
 
-  // task(index, worker). The threads share out what is left of the workspace.
+  // Calls task(index, worker). The threads share out what is left of the workspace.
   template <class Task>
   void for_each_with_workspace(const Carver& workspace, int64_t count, const Task& task) {
     const int64_t first = round_up(workspace.used(), alignment_bytes);
@@ -75,7 +75,7 @@ class Workers {
     });
   }
 
-  // task(row)
+  // Calls task(row) for each row.
   template <class Task>
   void for_rows(const Tensor& shape, const Task& task) {
     const int64_t rows_per_task = divide_up(grain, std::max<int64_t>(1, shape.columns));
@@ -85,7 +85,7 @@ class Workers {
     });
   }
 
-  // task(row, first column, count), for work on single elements. Long rows are cut up too.
+  // Calls task(row, first column, count), for work on single elements. Long rows are cut up too.
   template <class Task>
   void for_runs(const Tensor& shape, const Task& task) {
     const int64_t runs = divide_up(shape.columns, grain);
@@ -96,7 +96,7 @@ class Workers {
     });
   }
 
-  // task(first column, count), for sums down the rows.
+  // Calls task(first column, count), for sums down the rows.
   template <class Task>
   void for_column_bands(const Tensor& shape, const Task& task) {
     for_each(divide_up(shape.columns, band),

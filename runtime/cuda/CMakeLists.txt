@@ -7,9 +7,21 @@ target_link_libraries(shardwise_cuda_host PUBLIC shardwise_runtime CUDA::cublasL
 
 set(kernels activation adamw copy cross_entropy flash_backward flash_forward layer_norm rope softmax sums)
 list(TRANSFORM kernels REPLACE "(.+)" "${CMAKE_CURRENT_SOURCE_DIR}/kernels/\\1.cu")
+
+# Most of nvcc's time on a small kernel goes into CUDA's headers, so a unity build gives it all of those at once.
+if(CMAKE_UNITY_BUILD)
+  set(small_kernels ${kernels})
+  list(FILTER small_kernels EXCLUDE REGEX "/flash_[a-z]+\\.cu$")
+  list(REMOVE_ITEM kernels ${small_kernels})
+  list(TRANSFORM small_kernels REPLACE ".+" "#include \"\\0\"\n")
+  list(JOIN small_kernels "" includes)
+  file(CONFIGURE OUTPUT small_kernels.cu CONTENT "@includes@" @ONLY)
+  list(APPEND kernels ${CMAKE_CURRENT_BINARY_DIR}/small_kernels.cu)
+endif()
 set_property(GLOBAL PROPERTY SHARDWISE_CUDA_KERNELS ${kernels})
 
 add_library(shardwise_cuda MODULE ${kernels})
+set_target_properties(shardwise_cuda PROPERTIES UNITY_BUILD OFF)
 target_link_libraries(shardwise_cuda PRIVATE shardwise_cuda_host ${NCCL_LIBRARY})
 target_link_options(shardwise_cuda PRIVATE LINKER:--as-needed,--no-undefined,--exclude-libs,ALL)
 set_target_properties(shardwise_cuda PROPERTIES LIBRARY_OUTPUT_DIRECTORY ${PROJECT_BINARY_DIR})

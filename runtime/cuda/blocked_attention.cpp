@@ -5,7 +5,7 @@
 namespace shardwise::cuda {
 namespace {
 
-// Some key heads of one row, which go through each product together.
+// Some key heads of one row, which go through each matrix multiplication together.
 class Heads {
  public:
   Heads(const BlockedAttention& call, const AttentionBlocks& blocks, int64_t row, int64_t first_head)

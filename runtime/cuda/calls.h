@@ -13,7 +13,7 @@ namespace shardwise::cuda {
 // Throws "`doing` failed: ..." for anything but success.
 void check(cudaError_t status, const char* doing);
 
-// A failure to destroy is left unreported: it follows a fault that has been.
+// A failure to destroy a handle is not reported, since it only follows an earlier failure that has been.
 template <auto destroy>
 struct Destroyer {
   void operator()(auto* handle) const { destroy(handle); }

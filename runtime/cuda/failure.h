@@ -1,4 +1,4 @@
-// The first failure of work that runs away from the launching thread, kept until that thread asks.
+// Keeps the first failure of work that runs on another thread, until the launching thread asks for it.
 #pragma once
 
 #include <exception>

@@ -1,4 +1,5 @@
-// What the flash attention kernels take. It needs no CUDA, so a run can be planned anywhere.
+// The types, head sizes and GPUs that the flash attention kernels support. It needs no CUDA, so a run can be planned
+// anywhere.
 #pragma once
 
 #include <cstdint>
@@ -8,11 +9,11 @@
 
 namespace shardwise::cuda {
 
-// What backward notes for each token and head.
+// The backward pass stores this much for each token and head.
 constexpr int64_t query_term_bytes = 16;
 
-// Why attention must run as separate matrix multiplications instead, or nothing. `architecture` is what the GPU's
-// kernels were compiled for: 80 for sm_80.
+// Returns why attention must run as separate matrix multiplications instead, or nothing if it need not. `architecture`
+// is what the GPU's kernels were compiled for: 80 for sm_80.
 constexpr std::string_view flash_obstacle(DType type, int64_t head_size, int architecture) {
   if (type == DType::fp32) return "flash attention needs bf16 or fp16";
   if (head_size > 256 || head_size % 8 != 0)

@@ -11,11 +11,11 @@ namespace shardwise::cuda {
 namespace {
 
 // Rows of any length give ever new shapes.
-constexpr size_t most_recipes = 1 << 14;
+constexpr size_t most_descriptors = 1 << 14;
 // The heuristic may offer an algorithm that the multiplication itself then refuses.
 constexpr int most_algorithms = 4;
 
-void check(cublasStatus_t status, const char* doing) {
+void check_cublas(cublasStatus_t status, const char* doing) {
   if (status == CUBLAS_STATUS_SUCCESS) return;
   throw std::runtime_error(fmt::format("{} failed in cuBLASLt: {}", doing, cublasLtGetStatusString(status)));
 }
@@ -26,16 +26,16 @@ bool is_refusal(cublasStatus_t status) {
 
 template <class Value>
 void set(cublasLtMatmulDescOpaque_t& operation, cublasLtMatmulDescAttributes_t name, const Value& value) {
-  check(cublasLtMatmulDescSetAttribute(&operation, name, static_cast<const void*>(&value), sizeof(Value)),
-        "describing a product");
+  check_cublas(cublasLtMatmulDescSetAttribute(&operation, name, static_cast<const void*>(&value), sizeof(Value)),
+               "describing a matrix multiplication");
 }
 template <class Value>
 void set(cublasLtMatrixLayoutOpaque_t& layout, cublasLtMatrixLayoutAttribute_t name, Value value) {
-  check(cublasLtMatrixLayoutSetAttribute(&layout, name, &value, sizeof(value)), "describing a matrix");
+  check_cublas(cublasLtMatrixLayoutSetAttribute(&layout, name, &value, sizeof(value)), "describing a matrix");
 }
 template <class Value>
 void set(cublasLtMatmulPreferenceOpaque_t& preference, cublasLtMatmulPreferenceAttributes_t name, Value value) {
-  check(cublasLtMatmulPreferenceSetAttribute(&preference, name, &value, sizeof(value)), "stating a preference");
+  check_cublas(cublasLtMatmulPreferenceSetAttribute(&preference, name, &value, sizeof(value)), "stating a preference");
 }
 
 cudaDataType_t library_type(DType type) {
@@ -43,7 +43,7 @@ cudaDataType_t library_type(DType type) {
   return type == DType::bf16 ? CUDA_R_16BF : CUDA_R_16F;
 }
 
-// Of every matrix in a batch. Nothing gains from more than 16 bytes, and fewer cases mean fewer recipes.
+// Of every matrix in a batch. Nothing gains from more than 16 bytes, and fewer cases mean fewer descriptors.
 uint32_t alignment_of(const Tensor& tensor, int64_t batch_stride = 0) {
   return 1U << std::countr_zero(reinterpret_cast<uintptr_t>(tensor.data) | (batch_stride * size_of(tensor.type)) | 16);
 }
@@ -64,9 +64,9 @@ void CublasMatmul::multiply(const Queue& queue, const Tensor& out, const Tensor&
     spread_bias(queue, out, product.bias, product.accumulate || product.residual);
     if (attempt(queue, out, a, b, {product.transpose_a, product.transpose_b, /*accumulate=*/true}, batches)) return;
   }
-  throw std::runtime_error(fmt::format("cuBLASLt has no algorithm on this GPU for a {} product of {} x {} x {} into {}",
-                                       name_of(a.type), out.rows, product.transpose_a ? a.rows : a.columns, out.columns,
-                                       name_of(out.type)));
+  throw std::runtime_error(
+      fmt::format("cuBLASLt has no algorithm on this GPU for a {} matrix multiplication of {} x {} x {} into {}",
+                  name_of(a.type), out.rows, product.transpose_a ? a.rows : a.columns, out.columns, name_of(out.type)));
 }
 
 bool CublasMatmul::attempt(const Queue& queue, const Tensor& out, const Tensor& a, const Tensor& b,
@@ -85,56 +85,58 @@ bool CublasMatmul::attempt(const Queue& queue, const Tensor& out, const Tensor& 
   // The library adds a matrix that is laid out like the output: the residual, or the output itself.
   const Tensor& added = product.residual ? product.residual : out;
   shape.operands[0].alignment = std::min(shape.operands[0].alignment, alignment_of(added));
-  auto found = recipes_.find(shape);
-  if (found == recipes_.end()) {
-    if (recipes_.size() == most_recipes) recipes_.clear();
-    found = recipes_.emplace(shape, choose(shape, product.bias.data)).first;
+  auto found = descriptors_.find(shape);
+  if (found == descriptors_.end()) {
+    if (descriptors_.size() == most_descriptors) descriptors_.clear();
+    found = descriptors_.emplace(shape, choose(shape, product.bias.data)).first;
   }
-  Recipe& recipe = found->second;
+  Descriptors& descriptors = found->second;
 
-  if (product.bias) set(recipe.operation, CUBLASLT_MATMUL_DESC_BIAS_POINTER, product.bias.data);
+  if (product.bias) set(descriptors.operation, CUBLASLT_MATMUL_DESC_BIAS_POINTER, product.bias.data);
   const float one = 1;
   const float kept = product.accumulate || product.residual ? 1 : 0;
-  auto& [out_layout, a_layout, b_layout] = recipe.layouts;
-  for (; !recipe.algorithms.empty(); recipe.algorithms.erase(recipe.algorithms.begin())) {
-    const cublasStatus_t status = cublasLtMatmul(
-        handle_.get(), &recipe.operation, &one, b.data, &b_layout, a.data, &a_layout, &kept, added.data, &out_layout,
-        out.data, &out_layout, recipe.algorithms.data(), queue.scratch.data, scratch_bytes, queue.stream);
+  auto& [out_layout, a_layout, b_layout] = descriptors.layouts;
+  for (; !descriptors.algorithms.empty(); descriptors.algorithms.erase(descriptors.algorithms.begin())) {
+    const cublasStatus_t status =
+        cublasLtMatmul(handle_.get(), &descriptors.operation, &one, b.data, &b_layout, a.data, &a_layout, &kept,
+                       added.data, &out_layout, out.data, &out_layout, descriptors.algorithms.data(),
+                       queue.scratch.data, scratch_bytes, queue.stream);
     if (is_refusal(status)) continue;
-    check(status, "a product");
+    check_cublas(status, "a matrix multiplication");
     return true;
   }
   return false;
 }
 
-CublasMatmul::Recipe CublasMatmul::choose(const Shape& shape, const void* bias) {
+CublasMatmul::Descriptors CublasMatmul::choose(const Shape& shape, const void* bias) {
   if (!handle_) {
     cublasLtHandle_t handle = nullptr;
-    check(cublasLtCreate(&handle), "starting up");
+    check_cublas(cublasLtCreate(&handle), "starting up");
     handle_.reset(handle);
   }
-  Recipe recipe{};
-  check(cublasLtMatmulDescInit(&recipe.operation, shape.tf32 ? CUBLAS_COMPUTE_32F_FAST_TF32 : CUBLAS_COMPUTE_32F,
-                               CUDA_R_32F),
-        "describing a product");
-  set<int32_t>(recipe.operation, CUBLASLT_MATMUL_DESC_TRANSA, shape.transpose_b ? CUBLAS_OP_T : CUBLAS_OP_N);
-  set<int32_t>(recipe.operation, CUBLASLT_MATMUL_DESC_TRANSB, shape.transpose_a ? CUBLAS_OP_T : CUBLAS_OP_N);
+  Descriptors descriptors{};
+  check_cublas(cublasLtMatmulDescInit(&descriptors.operation,
+                                      shape.tf32 ? CUBLAS_COMPUTE_32F_FAST_TF32 : CUBLAS_COMPUTE_32F, CUDA_R_32F),
+               "describing a matrix multiplication");
+  set<int32_t>(descriptors.operation, CUBLASLT_MATMUL_DESC_TRANSA, shape.transpose_b ? CUBLAS_OP_T : CUBLAS_OP_N);
+  set<int32_t>(descriptors.operation, CUBLASLT_MATMUL_DESC_TRANSB, shape.transpose_a ? CUBLAS_OP_T : CUBLAS_OP_N);
   if (shape.bias) {
-    set<uint32_t>(recipe.operation, CUBLASLT_MATMUL_DESC_EPILOGUE, CUBLASLT_EPILOGUE_BIAS);
-    set(recipe.operation, CUBLASLT_MATMUL_DESC_BIAS_POINTER, bias);
+    set<uint32_t>(descriptors.operation, CUBLASLT_MATMUL_DESC_EPILOGUE, CUBLASLT_EPILOGUE_BIAS);
+    set(descriptors.operation, CUBLASLT_MATMUL_DESC_BIAS_POINTER, bias);
   }
   for (size_t index = 0; index < shape.operands.size(); ++index) {
     const Operand& operand = shape.operands[index];
-    cublasLtMatrixLayoutOpaque_t& layout = recipe.layouts[index];
-    check(cublasLtMatrixLayoutInit(&layout, library_type(operand.type), operand.columns, operand.rows, operand.stride),
-          "describing a matrix");
+    cublasLtMatrixLayoutOpaque_t& layout = descriptors.layouts[index];
+    check_cublas(
+        cublasLtMatrixLayoutInit(&layout, library_type(operand.type), operand.columns, operand.rows, operand.stride),
+        "describing a matrix");
     set<int32_t>(layout, CUBLASLT_MATRIX_LAYOUT_BATCH_COUNT, shape.batches);
     set<int64_t>(layout, CUBLASLT_MATRIX_LAYOUT_STRIDED_BATCH_OFFSET, operand.batch_stride);
   }
 
   const auto& [out, a, b] = shape.operands;
   cublasLtMatmulPreferenceOpaque_t preference{};
-  check(cublasLtMatmulPreferenceInit(&preference), "stating a preference");
+  check_cublas(cublasLtMatmulPreferenceInit(&preference), "stating a preference");
   set<uint64_t>(preference, CUBLASLT_MATMUL_PREF_MAX_WORKSPACE_BYTES, scratch_bytes);
   // Otherwise the parts of a split sum may be added in the output's type, where fp16 overflows.
   set<uint32_t>(preference, CUBLASLT_MATMUL_PREF_REDUCTION_SCHEME_MASK, CUBLASLT_REDUCTION_SCHEME_COMPUTE_TYPE);
@@ -143,18 +145,18 @@ CublasMatmul::Recipe CublasMatmul::choose(const Shape& shape, const void* bias) 
   set(preference, CUBLASLT_MATMUL_PREF_MIN_ALIGNMENT_C_BYTES, out.alignment);
   set(preference, CUBLASLT_MATMUL_PREF_MIN_ALIGNMENT_D_BYTES, out.alignment);
 
-  auto& [out_layout, a_layout, b_layout] = recipe.layouts;
+  auto& [out_layout, a_layout, b_layout] = descriptors.layouts;
   std::array<cublasLtMatmulHeuristicResult_t, most_algorithms> offers{};
   int found = 0;
   const cublasStatus_t status =
-      cublasLtMatmulAlgoGetHeuristic(handle_.get(), &recipe.operation, &b_layout, &a_layout, &out_layout, &out_layout,
-                                     &preference, most_algorithms, offers.data(), &found);
-  if (is_refusal(status)) return recipe;
-  check(status, "choosing an algorithm");
+      cublasLtMatmulAlgoGetHeuristic(handle_.get(), &descriptors.operation, &b_layout, &a_layout, &out_layout,
+                                     &out_layout, &preference, most_algorithms, offers.data(), &found);
+  if (is_refusal(status)) return descriptors;
+  check_cublas(status, "choosing an algorithm");
   for (const cublasLtMatmulHeuristicResult_t& offer : std::span(offers).first(found)) {
-    if (offer.state == CUBLAS_STATUS_SUCCESS) recipe.algorithms.push_back(offer.algo);
+    if (offer.state == CUBLAS_STATUS_SUCCESS) descriptors.algorithms.push_back(offer.algo);
   }
-  return recipe;
+  return descriptors;
 }
 
 }  // namespace shardwise::cuda

@@ -1,4 +1,4 @@
-// Matrix products through cuBLASLt, summed in fp32, with the algorithms of each shape looked up once.
+// Matrix multiplications through cuBLASLt, summed in fp32, with the algorithms of each shape looked up once.
 #pragma once
 
 #include <cublasLt.h>
@@ -14,7 +14,7 @@
 
 namespace shardwise::cuda {
 
-// Several products of one shape. Each tensor's next matrix starts so many elements further on.
+// A strided batch of multiplications of one shape. Each tensor's next matrix starts so many elements further on.
 struct Batches {
   int64_t count = 1;
   int64_t out = 0;
@@ -42,7 +42,7 @@ class CublasMatmul {
     bool transpose_a, transpose_b, bias, tf32;
     auto operator<=>(const Shape&) const = default;
   };
-  struct Recipe {
+  struct Descriptors {
     cublasLtMatmulDescOpaque_t operation;
     std::array<cublasLtMatrixLayoutOpaque_t, 3> layouts;
     std::vector<cublasLtMatmulAlgo_t> algorithms;  // the best first; one that is refused is dropped
@@ -51,10 +51,10 @@ class CublasMatmul {
   // False if cuBLASLt has no algorithm for it.
   bool attempt(const Queue& queue, const Tensor& out, const Tensor& a, const Tensor& b, const Product& product,
                const Batches& batches);
-  Recipe choose(const Shape& shape, const void* bias);
+  Descriptors choose(const Shape& shape, const void* bias);
 
-  Owned<cublasLtHandle_t, cublasLtDestroy> handle_;  // made at the first product, since most streams have none
-  std::map<Shape, Recipe> recipes_;
+  Owned<cublasLtHandle_t, cublasLtDestroy> handle_;  // made on first use, since most streams have none
+  std::map<Shape, Descriptors> descriptors_;
   bool tf32_ = false;
 };
 

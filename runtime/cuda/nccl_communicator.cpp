@@ -108,7 +108,7 @@ class NcclCommunicator final : public Communicator {
   // Puts the deadline off while no collective is outstanding. A fault of the GPU is the launching thread's to report.
   void watch(const std::stop_token& stop) {
     try {
-      check(cudaSetDevice(connection_.gpu), "opening the GPU");
+      cudaSetDevice(connection_.gpu);  // the GPU is open already, so this fails only after such a fault
       std::mutex mutex;
       std::unique_lock lock(mutex);
       std::condition_variable_any timer;

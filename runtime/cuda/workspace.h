@@ -9,10 +9,10 @@
 
 namespace shardwise::cuda {
 
-// For one product or one sum at a time. cuBLASLt asks for this much from sm_90 on.
+// For one matrix multiplication or one sum at a time. cuBLASLt asks for this much from sm_90 on.
 constexpr int64_t scratch_bytes = 32 << 20;
 
-// Attention by products takes a block of queries against all their keys, for several heads at once.
+// The slower attention takes a block of queries against all their keys, for several heads at once.
 struct AttentionBlocks {
   AttentionBlocks(Carver& memory, DType type, int64_t length, int64_t key_heads, int64_t head_size)
       : queries(std::clamp<int64_t>(length, 1, most_queries)),

@@ -1,4 +1,4 @@
-// Files, with errors that name them. Failing to open an input is the user's to mend; failing to write is not.
+// Files, with errors that name them. Failing to open an input is an InputError, and failing to write is not.
 #pragma once
 
 #include <cstddef>
@@ -16,9 +16,9 @@ using Path = std::filesystem::path;
 class File {
  public:
   static File open(const Path& path);
-  // Empty, unless it exists and is to be kept.
+  // Opens a file for writing. One that exists is emptied, unless `keep` is set.
   static File create(const Path& path, bool keep = false);
-  // It goes when it is closed.
+  // A temporary file in `folder`, which disappears when it is closed.
   static File nameless(const Path& folder);
 
   const Path& path() const { return path_; }
@@ -39,7 +39,7 @@ class File {
   std::shared_ptr<int> descriptor_;
 };
 
-// Read-only. It holds no descriptor, so a corpus may have thousands of shards.
+// A file mapped read-only into memory. It holds no descriptor, so a corpus may have thousands of shards.
 class MappedFile {
  public:
   explicit MappedFile(const Path& path) : MappedFile(File::open(path)) {}
@@ -93,14 +93,14 @@ class Appender {
 std::string read_file(const Path& path, int64_t limit);
 // As UTF-8, however it was saved. It may have 64 MiB.
 std::string read_text(const Path& path);
-// Under the name stands the old file or the whole new one, whenever the process ends.
+// Replaces a file atomically: if the process dies, the path has either the old content or all of the new.
 void write_file(const Path& path, std::string_view text);
-// Under which a folder is written until it is whole.
+// The temporary name under which a folder is written until it is complete.
 Path partial_name(const Path& path);
 // Renames, and makes the new name durable.
 void publish(const Path& from, const Path& to);
 
-// Refuses a place where no file can come to stand, before the work that would fill it.
+// Refuses a path where no file can be written. Call it before the work that would fill the file.
 void check_output_file(std::string_view option, const Path& path);
 
 std::string lowercase_extension(const Path& path);

@@ -33,4 +33,16 @@ std::string hash_of(const File& file) {
   return hash.digest();
 }
 
+std::string sampled_hash(const MappedFile& file, std::string_view bytes) {
+  const bool whole = bytes.size() <= 64 << 20;
+  const size_t step = whole ? 1 << 20 : bytes.size() / 64;
+  Hash hash;
+  for (size_t first = 0; first < bytes.size(); first += step) {
+    const std::string_view part = bytes.substr(first, whole ? step : 16 << 10);
+    hash.add(part);
+    file.release(part);
+  }
+  return hash.add(std::to_string(bytes.size())).digest();
+}
+
 }  // namespace shardwise

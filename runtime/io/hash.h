@@ -24,5 +24,7 @@ class Hash {
 };
 
 std::string hash_of(const File& file);
+// Hashes a part of a file: all of it up to 64 MiB, and beyond that its size and 64 stretches of 16 KiB.
+std::string sampled_hash(const MappedFile& file, std::string_view bytes);
 
 }  // namespace shardwise

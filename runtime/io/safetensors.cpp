@@ -2,6 +2,7 @@
 
 #include <algorithm>
 #include <array>
+#include <utility>
 
 #include "runtime/error.h"
 #include "runtime/io/json.h"
@@ -24,7 +25,7 @@ std::optional<std::vector<int64_t>> sizes_at(const Json& entry, const char* key)
   return sizes;
 }
 
-StoredTensor describe(const File& file, int64_t data_start, const std::string& name, const Json& entry) {
+StoredTensor stored_tensor(const File& file, int64_t data_start, const std::string& name, const Json& entry) {
   const std::string path = file.path().string();
   const auto shape = sizes_at(entry, "shape");
   const auto range = sizes_at(entry, "data_offsets");
@@ -78,13 +79,15 @@ std::map<std::string, StoredTensor> open_safetensors(const Path& path) {
 
   std::map<std::string, StoredTensor> tensors;
   for (const auto& [name, entry] : header.items()) {
-    if (name != "__metadata__") tensors.emplace(name, describe(file, 8 + std::ssize(text), name, entry));
+    if (name != "__metadata__") tensors.emplace(name, stored_tensor(file, 8 + std::ssize(text), name, entry));
   }
   return tensors;
 }
 
-SafetensorsWriter::SafetensorsWriter(const Path& path, const std::vector<Parameter>& parameters, DType type)
+SafetensorsWriter::SafetensorsWriter(const Path& path, const std::vector<Parameter>& parameters, DType type,
+                                     bool hashed)
     : file_(File::create(path)), type_(type) {
+  if (hashed) hash_.emplace();
   const std::string_view type_name =
       std::ranges::find(type_names, type, [](auto entry) { return entry.first; })->second;
   Json header = {{"__metadata__", {{"format", "pt"}}}};
@@ -98,8 +101,8 @@ SafetensorsWriter::SafetensorsWriter(const Path& path, const std::vector<Paramet
   std::string text = header.dump();
   const int64_t header_bytes = round_up(std::ssize(text), 8);
   text.resize(header_bytes, ' ');
-  file_.write_at(0, std::as_bytes(std::span(&header_bytes, 1)));
-  file_.write_at(8, std::as_bytes(std::span(text)));
+  write_bytes(0, std::as_bytes(std::span(&header_bytes, 1)));
+  write_bytes(8, std::as_bytes(std::span(text)));
   for (int64_t& offset : offsets_) offset += 8 + header_bytes;
 }
 
@@ -109,9 +112,16 @@ void SafetensorsWriter::write(int parameter, int64_t first, std::span<const floa
     const std::span<const float> part = values.subspan(done, std::min(elements_per_call, values.size() - done));
     bytes.resize(part.size() * size_of(type_));
     narrow(bytes.data(), type_, part);
-    file_.write_at(offsets_.at(parameter) + (first + static_cast<int64_t>(done)) * size_of(type_), bytes);
+    write_bytes(offsets_.at(parameter) + (first + static_cast<int64_t>(done)) * size_of(type_), bytes);
   }
   missing_elements_ -= std::ssize(values);
+}
+
+void SafetensorsWriter::write_bytes(int64_t offset, std::span<const std::byte> bytes) {
+  file_.write_at(offset, bytes);
+  if (!hash_) return;
+  expect(std::exchange(hashed_bytes_, offset + std::ssize(bytes)) == offset, "a hashed file is written out of order");
+  hash_->add({reinterpret_cast<const char*>(bytes.data()), bytes.size()});
 }
 
 void SafetensorsWriter::finish() const {

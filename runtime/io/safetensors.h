@@ -9,6 +9,7 @@
 #include <vector>
 
 #include "runtime/io/file.h"
+#include "runtime/io/hash.h"
 #include "runtime/model.h"
 #include "runtime/numerics/elements.h"
 
@@ -29,17 +30,24 @@ std::map<std::string, StoredTensor> open_safetensors(const Path& path);
 
 class SafetensorsWriter {
  public:
-  SafetensorsWriter(const Path& path, const std::vector<Parameter>& parameters, DType type);
+  // A `hashed` file must be written from its first element to its last.
+  SafetensorsWriter(const Path& path, const std::vector<Parameter>& parameters, DType type, bool hashed = false);
 
   void write(int parameter, int64_t first, std::span<const float> values);
   // Checks that every element came, and syncs.
   void finish() const;
+  // Of a hashed file: what hash_of() would give, without reading it back.
+  std::string digest() const { return hash_.value().digest(); }  // NOLINT(bugprone-unchecked-optional-access)
 
  private:
+  void write_bytes(int64_t offset, std::span<const std::byte> bytes);
+
   File file_;
   DType type_;
   std::vector<int64_t> offsets_;
   int64_t missing_elements_ = 0;
+  std::optional<Hash> hash_;
+  int64_t hashed_bytes_ = 0;
 };
 
 }  // namespace shardwise

@@ -63,11 +63,21 @@ ValueRule at_least(double least, double below) {
               [=](const Json& value) { return value.is_number() && value >= least && value < below; });
 }
 
+ValueRule between(double least, double most) {
+  return rule(fmt::format("it must be a number from {:g} to {:g}.", least, most),
+              {{"type", "number"}, {"minimum", least}, {"maximum", most}},
+              [=](const Json& value) { return value.is_number() && value >= least && value <= most; });
+}
+
 ValueRule positive(double below) {
   return rule(
       fmt::format("it must be a number above 0{}.", below < unbounded ? fmt::format(" and below {}", below) : ""),
       numbers("exclusiveMinimum", 0, below),
       [=](const Json& value) { return value.is_number() && value > 0 && value < below; });
+}
+
+ValueRule any_object(std::string demand) {
+  return rule(std::move(demand), of_type("object"), [](const Json& value) { return value.is_object(); });
 }
 
 ValueRule any_text() {

@@ -29,7 +29,9 @@ ValueRule anything();
 ValueRule flag();
 ValueRule whole(int64_t least, int64_t most);
 ValueRule at_least(double least, double below = unbounded);
+ValueRule between(double least, double most);
 ValueRule positive(double below = unbounded);
+ValueRule any_object(std::string demand);
 ValueRule any_text();
 // Not empty.
 ValueRule text(std::string demand);

@@ -163,11 +163,13 @@ std::string task_count_variable() {
 
 }  // namespace
 
+bool started_by_launcher() {
+  return !(environment("OMPI_COMM_WORLD_SIZE") + environment("PMIX_RANK") + environment("PMI_RANK")).empty();
+}
+
 std::unique_ptr<Communicator> join_ranks() {
-  const bool launched =
-      !(environment("OMPI_COMM_WORLD_SIZE") + environment("PMIX_RANK") + environment("PMI_RANK")).empty();
   std::unique_ptr<Communicator> communicator =
-      launched ? std::make_unique<MpiCommunicator>() : make_single_rank_communicator();
+      started_by_launcher() ? std::make_unique<MpiCommunicator>() : make_single_rank_communicator();
   const std::string variable = task_count_variable();
   if (communicator->ranks() == 1 && !variable.empty()) {
     refuse(

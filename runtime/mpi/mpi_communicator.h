@@ -10,6 +10,9 @@
 
 namespace shardwise {
 
+// Whether mpirun or srun has started this process as a rank.
+bool started_by_launcher();
+
 // MPI under a launcher, else one rank. Refuses a launcher whose tasks MPI cannot see, since each of them would
 // train alone. Once per process.
 std::unique_ptr<Communicator> join_ranks();

@@ -61,8 +61,9 @@ struct ExactSum {
   std::array<int64_t, nans + 1> digits{};
 };
 
-// Floats become terms a block at a time. Tensors and shards start at multiples of a block, so every layout has the
-// same blocks. Within one, lane l adds elements l, l + 8 and so on in double precision, and then the lanes are folded.
+// Floats are summed in blocks, and each block's sum is one term. Tensors and shards start at multiples of a block, so
+// every layout has the same blocks. Within one, lane l adds elements l, l + 8 and so on in double precision, and then
+// the lanes are folded.
 constexpr int64_t sum_block = 64;
 using SumLanes = std::array<double, 8>;
 constexpr double folded(const SumLanes& lanes) {

@@ -1,4 +1,5 @@
-// The scalar side of an update, written once so that every back end rounds it alike.
+// The scalar arithmetic of AdamW, gradient clipping and the overflow check, written once so that every back end rounds
+// it alike.
 #pragma once
 
 #include <algorithm>

@@ -6,7 +6,7 @@
 
 namespace shardwise {
 
-// What a run draws numbers for. Each gets its own key from the seed.
+// What a run draws numbers for. Each purpose derives its own key from the seed.
 enum class Draw : uint8_t { weights, dropout, order, held_out };
 
 // A key that is independent of `key` and of its other children (SplitMix64's step and finaliser).

@@ -94,7 +94,7 @@ const std::byte* Executor::result() {
   expect(current_ != nullptr && current_->plan.result_op >= 0, "no program with a result has run");
   const Region& region = current_->plan.ops[current_->plan.result_op].writes.at(0);
   expect(region.space == Space::host && current_->plan.buffers[region.buffer].persistent,
-         "a result must lie in a lasting buffer on the host");
+         "a result must lie in a persistent buffer on the host");
   device_.synchronize(current_->plan.result_op);
   return arena(Space::host).memory.get() + current_->placement.address(region);
 }

@@ -19,7 +19,7 @@ struct Machine {
   std::map<DType, double> flops_per_s{};  // of the types that it can compute in
   double memory_bytes_per_s = 1;
   double op_latency_s = 0;
-  double pass_latency_s = 0;  // of an op with products, which is many kernels
+  double pass_latency_s = 0;  // of a unit's pass, which launches many kernels
 
   int cores = 1;                // of a host
   double core_bytes_per_s = 1;  // of one core, through the host's memory

@@ -1,4 +1,4 @@
-// Lasting buffers come first. The others are placed largest first, each at the lowest offset that is free for its
+// Persistent buffers come first. The others are placed largest first, each at the lowest offset that is free for its
 // whole life. A tree over time keeps that search from looking at every buffer.
 #include "runtime/plan/placement.h"
 

@@ -27,7 +27,7 @@ Region Plan::persistent_buffer(Space space, Purpose purpose, DType type, int64_t
 
 Region Plan::reuse(const Region& region, DType type, int64_t count) {
   Buffer& reused = buffers.at(region.buffer);
-  expect(!reused.persistent, "a lasting buffer cannot grow");
+  expect(!reused.persistent, "a persistent buffer cannot grow");
   reused.bytes = std::max(reused.bytes, count * size_of(type));
   return {region.buffer, region.space, type, 0, count};
 }

@@ -46,7 +46,7 @@ struct Region {
   }
 };
 
-// What an op's call is given.
+// What an op's call gets: its kernels, the communicator, and the memory of its regions.
 class Launch {
  public:
   Launch(Kernels& stream_kernels, Communicator& all_ranks, const std::any& arguments)
@@ -91,7 +91,7 @@ struct Plan {
   int result_op = -1;  // the launching thread may read what this op writes, without waiting for the later ones
 
   Region buffer(Space space, Purpose purpose, DType type, int64_t count);
-  // Plans that share lasting buffers declare them first and in the same order, which gives them the same offsets.
+  // Plans that share persistent buffers declare them first and in the same order, which gives them the same offsets.
   Region persistent_buffer(Space space, Purpose purpose, DType type, int64_t count);
   // The start of a buffer as `count` elements of `type`. The buffer grows to hold them.
   Region reuse(const Region& region, DType type, int64_t count);

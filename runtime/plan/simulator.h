@@ -10,14 +10,14 @@
 
 namespace shardwise {
 
-// A job on a machine.
+// A machine, with the precision, the ranks and the threads that a job uses on it.
 struct Deployment {
   Machine machine{};
   DType type = DType::fp32;
   int ranks = 1;
   int threads = 1;  // of a rank
 
-  // With the machine to itself.
+  // The time that an op takes if nothing else is running.
   double seconds_of(Stream stream, const Cost& cost) const;
 };
 
@@ -26,11 +26,11 @@ struct Prediction {
   std::vector<Span> spans{};  // by op, in the later run
 };
 
-// Waits come from the data, and from taking each new buffer to reuse the memory of all that ended before it. No
-// placement waits for more, and so a prediction does not jump with the luck of one.
+// Ops wait for their data, and each new buffer is assumed to reuse the memory of all buffers that ended before it. No
+// real placement needs more waits than that, so a prediction does not depend on where buffers happen to land.
 Prediction simulate(const Plan& plan, const Deployment& deployment);
 
-// With the waits of one placement instead.
+// The same with the waits of one real placement.
 Prediction simulate(const Plan& plan, const Waits& waits, const Deployment& deployment);
 
 }  // namespace shardwise

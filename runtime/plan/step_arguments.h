@@ -10,7 +10,7 @@
 
 namespace shardwise {
 
-// Consecutive samples, laid end to end. There may be none.
+// The consecutive samples of one micro-batch, packed end to end. There may be none.
 struct Rows {
   int64_t first_sample = 0;
   std::vector<int32_t> offsets{0};

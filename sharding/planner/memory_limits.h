@@ -1,36 +1,27 @@
-// Whether a job fits its memory, and which nearby strategies would.
+// The memory that a rank's arenas may take.
 #pragma once
 
+#include <algorithm>
 #include <cstdint>
 #include <optional>
-#include <vector>
 
 #include "runtime/plan/placement.h"
-#include "sharding/job.h"
 
 namespace shardwise {
 
-// Per rank, in bytes.
+// In bytes.
 struct MemoryLimits {
   std::optional<int64_t> device{};
   std::optional<int64_t> host{};
-  std::optional<int64_t> both{};  // where the two arenas come from the same memory
+  std::optional<int64_t> both{};  // on the CPU, where the two arenas come from the same memory
 
-  // The most by which any limit is exceeded; 0 if none is.
-  int64_t excess(const MemoryUse& memory) const;
+  // The most by which any limit is exceeded, or 0 if none is.
+  int64_t excess(const MemoryUse& memory) const {
+    const auto over = [](int64_t bytes, std::optional<int64_t> limit) { return limit ? bytes - *limit : 0; };
+    const int64_t on_device = memory[Space::device].arena_bytes;
+    const int64_t on_host = memory[Space::host].arena_bytes;
+    return std::max({int64_t{0}, over(on_device, device), over(on_host, host), over(on_device + on_host, both)});
+  }
 };
-
-struct Alternative {
-  Strategy strategy{};
-  MemoryUse memory{};
-};
-
-struct Alternatives {
-  std::vector<Alternative> fitting{};    // the least costly first; none only adds changes to another
-  std::optional<Alternative> closest{};  // where none fits
-};
-
-// Tries other stages, micro-batches, waves, recompute levels and offloads. Precision and global batch stay.
-Alternatives find_alternatives(const Job& job, const MemoryLimits& limits);
 
 }  // namespace shardwise

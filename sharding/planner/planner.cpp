@@ -1,6 +1,6 @@
-// A family is a strategy but for its recompute levels. Those climb a ladder, a block at a time, on which memory falls
-// and time rises; so a family's best is its lowest rung that fits. Families are taken best first by ever better lower
-// bounds on their time, and most are never written as a plan.
+// A candidate is a strategy without its recompute levels. Those form a ladder, whose every rung raises one block by one
+// level: going up, memory falls and time rises, so a candidate's best is its lowest rung that fits. The search is best
+// first, over lower bounds on time that are refined only when needed, so most candidates are never written as a plan.
 #include "sharding/planner/planner.h"
 
 #include <algorithm>
@@ -18,7 +18,7 @@ constexpr size_t most_choices = 4;
 constexpr int most_ranks = 1 << 14;
 constexpr int levels = static_cast<int>(Recompute::block) + 1;
 
-// Later waves repeat these.
+// Cuts a step down to its first waves. The later ones repeat those, and would only make its plan longer.
 Strategy first_waves(Strategy strategy, int64_t waves) {
   strategy.accumulation =
       std::min(strategy.accumulation, waves * strategy.wave + strategy.accumulation % strategy.wave);
@@ -38,7 +38,7 @@ std::vector<int64_t> divisors(int64_t number) {
   return {all.begin(), all.end()};
 }
 
-// Of many, those that are at least twice the one before, and the last.
+// Thins a list of more than `few` numbers to a roughly geometric series, keeping the largest.
 std::vector<int64_t> thinned(const std::vector<int64_t>& numbers, size_t few) {
   std::vector<int64_t> kept;
   for (const int64_t number : numbers) {
@@ -56,6 +56,30 @@ struct UnitCosts {
   int64_t scratch_bytes = INT64_MAX;  // the least of any level
 };
 
+// What a rank holds whatever its batch is.
+struct StateBytes {
+  MemoryUse persistent{};
+  int64_t owned_gradients = 0;
+  int64_t unsharded_gradients = 0;
+};
+
+StateBytes state_bytes_of(const Layout& layout, const std::vector<BucketStorage>& storage) {
+  StateBytes all;
+  const auto add = [&](const StoredArray& array) {
+    all.persistent.spaces[index_of(array.space)].arena_bytes += array.bytes();
+  };
+  for (size_t index = 0; index < storage.size(); ++index) {
+    add(storage[index].weights);
+    for (const OptimizerState& state : storage[index].states) {
+      if (!state.is_weights) add(state);
+    }
+    if (!storage[index].trained) continue;
+    all.owned_gradients += storage[index].owned * size_of(DType::fp32);
+    all.unsharded_gradients += layout.buckets[index].elements * size_of(DType::fp32);
+  }
+  return all;
+}
+
 class Search {
  public:
   // For `ranks` that take `rows` each in a step.
@@ -65,8 +89,6 @@ class Search {
         ranks_(ranks),
         free_blocks_(std::ranges::count(problem.search_space.recompute, true)) {
     const Strategy& given = job_.strategy;
-    for (const Bucket& bucket : lay_out(job_.model, ranks, given.tensor_fusion, given.reproducible).buckets)
-      elements_ += bucket.elements;
     for (const int64_t micro :
          choices(problem.search_space.micro_batch, given.micro_batch, thinned(divisors(rows), 24))) {
       Strategy strategy = given;
@@ -80,15 +102,21 @@ class Search {
            choices(problem.search_space.wave, problem.search_space.one_wave ? strategy.accumulation : given.wave,
                    thinned(divisors(strategy.accumulation), 6))) {
         strategy.wave = wave;
-        if (wave <= strategy.accumulation) add_families(strategy);
+        if (wave <= strategy.accumulation) add_candidates(strategy);
       }
     }
-    // Among equals, the plainest wins.
-    std::ranges::sort(families_, {}, [](const Strategy& s) { return std::tuple(kind_of(s), s.wave, -s.micro_batch); });
+    const Layout layout = lay_out(job_.model, ranks, given.tensor_fusion, given.reproducible);
+    for (const Strategy& candidate : candidates_) {
+      if (!state_bytes_.contains(kind_of(candidate)))
+        state_bytes_[kind_of(candidate)] = state_bytes_of(layout, storage_of(layout, candidate, trains()));
+    }
+    // Of equally fast candidates, the simplest wins.
+    std::ranges::sort(candidates_, {},
+                      [](const Strategy& s) { return std::tuple(kind_of(s), s.wave, -s.micro_batch); });
   }
 
   std::vector<Choice> best() const;
-  std::optional<Alternative> closest(bool only_if_it_fits) const;
+  std::optional<Choice> closest(bool only_if_it_fits) const;
 
  private:
   static int kind_of(const Strategy& s) {
@@ -97,7 +125,7 @@ class Search {
   bool trains() const { return job_.mode == Mode::train; }
   int64_t top_rung() const { return trains() ? (levels - 1) * free_blocks_ : 0; }
 
-  void add_families(Strategy strategy) {
+  void add_candidates(Strategy strategy) {
     const SearchSpace& free = problem_.search_space;
     const Strategy& given = job_.strategy;
     for (const int stage : choices(free.stage, given.stage, {0, 1, 2, 3})) {
@@ -107,7 +135,7 @@ class Search {
                choices(free.offload_activations && trains(), given.offload_activations, {false, true})) {
             std::tie(strategy.stage, strategy.offload_optimizer, strategy.offload_parameters,
                      strategy.offload_activations) = std::tuple(stage, optimizer, parameters, activations);
-            if (stage == 3 || !parameters) families_.push_back(strategy);
+            if (stage == 3 || !parameters) candidates_.push_back(strategy);
           }
         }
       }
@@ -142,7 +170,7 @@ class Search {
     return {job_.model, strategy, {job_.mode, 0, ranks_, problem_.workspace_bytes(strategy)}};
   }
 
-  // The first blocks climb first: the last are the soonest to be freed again.
+  // The first blocks are raised first, since their activations are held the longest.
   Strategy at_rung(Strategy strategy, int64_t rung) const {
     int64_t free = 0;
     for (size_t block = 0; block < strategy.recompute.size() && trains(); ++block) {
@@ -171,33 +199,30 @@ class Search {
     return seconds * static_cast<double>(strategy.accumulation) * (1 - 1e-6);
   }
 
-  // The state, and what is alive when a wave turns from forward to backward.
+  // A lower bound: the persistent state, and what is alive when a wave turns from forward to backward.
   MemoryUse least_memory(const Strategy& strategy) const {
-    MemoryUse memory;
+    const StateBytes& state = state_bytes_.at(kind_of(strategy));
+    MemoryUse memory = state.persistent;
     const auto add = [&](bool on_host, int64_t bytes) {
       memory.spaces[index_of(on_host ? Space::host : Space::device)].arena_bytes += bytes;
     };
-    const auto share = [&](int from_stage) { return strategy.stage >= from_stage ? elements_ / ranks_ : elements_; };
-    add(strategy.offload_parameters, share(3) * size_of(strategy.type));
     add(false, problem_.workspace_bytes(strategy));
     int64_t activations = costs_.at(strategy.micro_batch).back().scratch_bytes;
     if (!trains()) {
       add(false, activations);
       return memory;
     }
-    const bool own_master = strategy.type != DType::fp32 || strategy.offload_parameters != strategy.offload_optimizer;
-    add(strategy.offload_optimizer, share(1) * (own_master ? 12 : 8));
     for_units(strategy, [&](const UnitCosts& cost, size_t level, bool offloads) {
       if (&cost != &costs_.at(strategy.micro_batch).back())
         activations += strategy.wave * (cost.saved_bytes.at(level) + (offloads ? 0 : cost.input_bytes));
     });
-    const int64_t gradients = 4 * share(strategy.reproducible ? 1 : 2);
+    const int64_t gradients = strategy.stage < 2 ? state.unsharded_gradients : state.owned_gradients;
     if (strategy.offload_optimizer) {
-      add(true, 4 * share(1));
+      add(true, state.owned_gradients);
       add(false, activations);
     } else {
       const bool outlast_a_wave = strategy.accumulation >= 2 * strategy.wave && !strategy.reproducible;
-      add(false, outlast_a_wave ? gradients + activations : std::max(4 * share(1), activations));
+      add(false, outlast_a_wave ? gradients + activations : std::max(state.owned_gradients, activations));
     }
     return memory;
   }
@@ -208,17 +233,17 @@ class Search {
   // A level may need more memory than the one below, for its scratch, so whole levels are tried in turn. The same rungs
   // are asked whatever the limit, so a larger one never ends higher.
   template <class Fits>
-  int64_t lowest_rung(const Strategy& family, const Fits& fits) const {
+  int64_t lowest_rung(const Strategy& candidate, const Fits& fits) const {
     int64_t low = 0;
     int64_t high = 0;
-    while (!fits(at_rung(family, high))) {
+    while (!fits(at_rung(candidate, high))) {
       low = high + 1;
       if (high == top_rung()) return low;
       high += free_blocks_;
     }
     while (low < high) {
       const int64_t middle = (low + high) / 2;
-      fits(at_rung(family, middle)) ? high = middle : low = middle + 1;
+      fits(at_rung(candidate, middle)) ? high = middle : low = middle + 1;
     }
     return low;
   }
@@ -233,30 +258,31 @@ class Search {
   const Job& job_;
   int ranks_;
   int64_t free_blocks_;
-  int64_t elements_ = 0;
+  std::map<int, StateBytes> state_bytes_;            // by kind_of()
   std::map<int64_t, std::vector<UnitCosts>> costs_;  // by micro-batch size
-  std::vector<Strategy> families_;
+  std::vector<Strategy> candidates_;
 };
 
 std::vector<Choice> Search::best() const {
-  // Each stage of knowledge only raises a family's rung and its time.
+  // A candidate's time is known from its passes alone, then from a simulation, and last at the rung that really fits.
+  // Each refinement can only raise its rung and its time.
   enum class Known : uint8_t { passes, streams, rung };
   struct Entry {
     float seconds;  // so that rounding breaks no tie
-    size_t family;
+    size_t candidate;
     Known known;
     int64_t rung;
     auto operator<=>(const Entry&) const = default;
   };
   std::priority_queue<Entry, std::vector<Entry>, std::greater<>> queue;
-  const auto offer = [&](size_t family, Known known, int64_t rung) {
+  const auto offer = [&](size_t candidate, Known known, int64_t rung) {
     if (rung > top_rung()) return;
-    const Strategy strategy = at_rung(families_[family], rung);
-    queue.push({static_cast<float>(known == Known::passes ? least_seconds(strategy) : seconds_of(strategy)), family,
+    const Strategy strategy = at_rung(candidates_[candidate], rung);
+    queue.push({static_cast<float>(known == Known::passes ? least_seconds(strategy) : seconds_of(strategy)), candidate,
                 known, rung});
   };
-  for (size_t family = 0; family < families_.size(); ++family) {
-    offer(family, Known::passes, lowest_rung(families_[family], [&](const Strategy& s) { return may_fit(s); }));
+  for (size_t candidate = 0; candidate < candidates_.size(); ++candidate) {
+    offer(candidate, Known::passes, lowest_rung(candidates_[candidate], [&](const Strategy& s) { return may_fit(s); }));
   }
 
   std::vector<Choice> found;
@@ -264,41 +290,41 @@ std::vector<Choice> Search::best() const {
   while (!queue.empty() && found.size() < most_choices) {
     const Entry entry = queue.top();
     queue.pop();
-    const Strategy& family = families_[entry.family];
-    if (kinds.contains(kind_of(family))) continue;
+    const Strategy& candidate = candidates_[entry.candidate];
+    if (kinds.contains(kind_of(candidate))) continue;
     if (entry.known == Known::passes) {
-      offer(entry.family, Known::streams, entry.rung);
+      offer(entry.candidate, Known::streams, entry.rung);
     } else if (entry.known == Known::streams) {
       const auto fits = [&](const Strategy& s) {
         return may_fit(s) && problem_.limits.excess(memory_of(first_waves(s, 2))) == 0;
       };
-      offer(entry.family, Known::rung, lowest_rung(family, fits));
+      offer(entry.candidate, Known::rung, lowest_rung(candidate, fits));
     } else {
-      const Strategy strategy = at_rung(family, entry.rung);
+      const Strategy strategy = at_rung(candidate, entry.rung);
       // A runner-up is only shown, and is not worth its whole plan.
       const MemoryUse memory = memory_of(found.empty() ? strategy : first_waves(strategy, 2));
       if (problem_.limits.excess(memory) > 0) {
-        offer(entry.family, Known::rung, entry.rung + 1);
+        offer(entry.candidate, Known::rung, entry.rung + 1);
         continue;
       }
       found.push_back({strategy, memory, predict_step(job_with(strategy), problem_.deployment)});
-      kinds.insert(kind_of(family));
+      kinds.insert(kind_of(candidate));
     }
   }
   return found;
 }
 
-std::optional<Alternative> Search::closest(bool only_if_it_fits) const {
-  // Of each kind, the family with the smallest waves and micro-batches.
+std::optional<Choice> Search::closest(bool only_if_it_fits) const {
+  // Of each kind, the candidate with the smallest waves and micro-batches.
   std::map<int, Strategy> leanest;
-  for (const Strategy& family : families_) {
+  for (const Strategy& candidate : candidates_) {
     const auto size = [](const Strategy& s) { return std::pair(s.wave * s.micro_batch, s.micro_batch); };
-    Strategy& kept = leanest.try_emplace(kind_of(family), family).first->second;
-    if (size(family) < size(kept)) kept = family;
+    Strategy& kept = leanest.try_emplace(kind_of(candidate), candidate).first->second;
+    if (size(candidate) < size(kept)) kept = candidate;
   }
-  std::optional<Alternative> best;
-  for (const auto& [kind, family] : leanest) {
-    const Strategy strategy = at_rung(family, top_rung());
+  std::optional<Choice> best;
+  for (const auto& [kind, candidate] : leanest) {
+    const Strategy strategy = at_rung(candidate, top_rung());
     const int64_t to_beat = best ? problem_.limits.excess(best->memory) : (only_if_it_fits ? 1 : INT64_MAX);
     if (problem_.limits.excess(least_memory(strategy)) >= to_beat) continue;
     const MemoryUse memory = memory_of(first_waves(strategy, 2));
@@ -319,6 +345,16 @@ double predict_step(const Job& job, const Deployment& deployment) {
   const int64_t waves = job.strategy.accumulation / job.strategy.wave;
   const double three = with_waves(3);
   return waves <= 3 ? three : three + static_cast<double>(waves - 3) * (three - with_waves(2));
+}
+
+SearchSpace SearchSpace::everything(int blocks) {
+  return {.stage = true,
+          .offload_optimizer = true,
+          .offload_parameters = true,
+          .offload_activations = true,
+          .micro_batch = true,
+          .wave = true,
+          .recompute = std::vector(blocks, true)};
 }
 
 bool SearchSpace::allows(const Strategy& given, const Strategy& other) const {
@@ -342,8 +378,7 @@ std::vector<Choice> choose_strategy(const PlanningProblem& problem) {
 
 Shortfall find_shortfall(const PlanningProblem& problem, const std::function<MemoryLimits(int)>& limits_on) {
   const Job& job = problem.job;
-  Shortfall shortfall{
-      Search(problem, job.ranks, rows_of(job.strategy)).closest(false).value_or(Alternative{job.strategy})};
+  Shortfall shortfall{Search(problem, job.ranks, rows_of(job.strategy)).closest(false).value_or(Choice{job.strategy})};
   const int64_t least_rows = problem.search_space.micro_batch ? 1 : job.strategy.micro_batch;
   std::vector<int64_t> counts = divisors(job.batch_size() / least_rows);
   while (counts.back() < most_ranks) counts.push_back(2 * counts.back());

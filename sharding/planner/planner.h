@@ -1,4 +1,5 @@
-// Chooses the strategy with the shortest predicted step that fits. The global batch and the precision stay.
+// The search for the strategy with the shortest predicted step that fits. It serves `strategy: "auto"`, and the advice
+// when a stated strategy does not fit. The global batch and the precision never change.
 #pragma once
 
 #include <functional>
@@ -6,6 +7,7 @@
 #include <vector>
 
 #include "runtime/plan/simulator.h"
+#include "sharding/job.h"
 #include "sharding/planner/memory_limits.h"
 
 namespace shardwise {
@@ -24,6 +26,7 @@ struct SearchSpace {
   bool one_wave = false;          // the wave is fixed, at whatever the accumulation becomes
   std::vector<bool> recompute{};  // by block
 
+  static SearchSpace everything(int blocks);
   // Whether `other` differs from `given` only in what is free.
   bool allows(const Strategy& given, const Strategy& other) const;
 };
@@ -42,19 +45,20 @@ struct Choice {
   double step_seconds = 0;
 };
 
-// The best, then the best of a few other stages and offloads. None if nothing fits. A larger limit never gives a
-// longer step.
+// Returns the best strategy, and then a few runners-up with other stages or offloads; none if nothing fits. A larger
+// limit never gives a longer step. A runner-up's memory is that of its first waves, which can be a little too low.
 std::vector<Choice> choose_strategy(const PlanningProblem& problem);
 
+// Why nothing fits, and what would help.
 struct Shortfall {
-  Alternative closest{};
+  Choice closest{};  // the strategy that exceeds the limits least
   std::optional<int> enough_ranks{};
   bool needs_larger_batch = false;  // to give each of those a sample
 };
-// `limits_on` gives the limits of each of so many ranks.
+// limits_on(n) gives each rank's limits when there are n of them.
 Shortfall find_shortfall(const PlanningProblem& problem, const std::function<MemoryLimits(int)>& limits_on);
 
-// Every pass of every micro-batch is written into the plan.
+// The most micro-batches in a step, since the plan holds an op for every pass of each.
 constexpr int64_t most_accumulation(int blocks) { return (1 << 19) / (blocks + 2); }
 
 }  // namespace shardwise

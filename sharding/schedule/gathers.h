@@ -1,4 +1,4 @@
-// Brings whole weights to the device as a schedule comes to need them, a visit ahead of their use.
+// The all-gathers that bring unsharded weights to the device. Each is prefetched one unit ahead of its use.
 #pragma once
 
 #include <cstddef>
@@ -17,7 +17,7 @@ class Gathers {
   // `needs` lists the buckets that each visit reads. `replicas_stale`: stages 1 and 2 must gather.
   Gathers(PlanBuilder& builder, std::vector<std::vector<int>> needs, bool replicas_stale);
 
-  // The whole buckets for the next visit.
+  // Returns the unsharded buckets for the next visit, and starts to gather those for the one after.
   std::vector<Region> next();
 
  private:

@@ -1,4 +1,5 @@
-// A step's gradients, from the buffers that backward adds to, through their owners, to the update.
+// A step's gradients: the buffers that backward writes, their reduce-scatter to the ranks that own them, the global
+// norm, and the optimizer step. When to reduce is left to the policies in gradient_policies.h.
 #pragma once
 
 #include <map>
@@ -9,50 +10,65 @@
 
 namespace shardwise {
 
-// Stages 0 and 1 add up whole gradients on each rank, and reduce them once, in the last wave. With an offloaded
-// optimizer, they wait on the host between waves.
-// Stages 2 and 3 reduce in every wave, and only the owner's sum outlives it.
-// With `reproducible`, every stage reduces each micro-batch's gradient alone. Owners add them in the order of the
-// step's micro-batches, in one sum for each unit that writes the bucket.
 class Gradients {
  public:
-  // `squares` is an ExactSum on the device. It gets this rank's part of the squared norm.
-  Gradients(PlanBuilder& builder, const Region& squares);
+  // `squares` is an ExactSum on the device. It gets this rank's part of the squared gradient norm.
+  Gradients(PlanBuilder& its_builder, const Region& squares);
+  Gradients(const Gradients&) = delete;
+  Gradients& operator=(const Gradients&) = delete;
+  virtual ~Gradients() = default;
 
-  // Gives one backward pass the whole fp32 gradients of its unit's buckets, and says which it is the first to write.
+  // Before each backward pass. It gives the pass the unsharded fp32 gradients of its unit's buckets, and says which of
+  // their tensors the pass is the first to write.
   void open(int unit, UnitMemory& memory);
   void after_pass(int unit);
-  // After a wave's passes: reduces the buckets that no other unit of the wave will write.
+  // After all of a wave's backward passes through a unit.
   void close(int unit, bool last_wave);
-  // After a forward visit. What was last sent off keeps its memory until here.
+  // Buffers that were last sent off keep their memory up to here. If it were reused at once, the next pass would have
+  // to wait for their transfers, and nothing would overlap.
   void keep_in_flight();
 
-  // After the last wave.
+  // After the last wave, in this order.
   void complete_squares();
   void update(const Region& device_result);
 
- private:
-  void begin_whole(int bucket, int unit);
-  void fetch_offloaded(int unit);
-  void reduce(int bucket);
-  void finish_in_order(int bucket);
-  void fetch(Region& offloaded, int bucket);
-  void reduce_scatter(const Bucket& bucket, const Region& sum, const Region& whole, bool accumulate);
+ protected:
+  // A policy's part, for each bucket of a unit: in time for its next backward pass, after one, and after a wave's.
+  virtual void prefetch(int /*bucket*/, int /*unit*/) {}
+  virtual void after_micro_batch(int /*bucket*/, int /*unit*/) {}
+  virtual void after_wave(int bucket, int unit, bool last_wave) = 0;
+
+  const Bucket& layout_of(int bucket) const { return job.layout.buckets[bucket]; }
+  Region new_shard(int bucket);
+  // Gives up a buffer once the ops that have been added for it are done.
+  void release(Region& region);
+  // Moves a running sum to the host between waves, and back.
+  void offload(Region& sum, int bucket);
+  void fetch(Region& sum, int bucket);
+
+  // sum = this rank's shard of the sum of all ranks' `unsharded`, or += with `accumulate`.
+  void reduce_scatter(int bucket, const Region& sum, bool accumulate);
+  // Reduces `unsharded` within its own memory, and passes the result to give_to_optimizer().
+  void reduce_in_place(int bucket);
+  // Makes `sum` the optimizer's gradient, or adds it to that on the host if the optimizer is offloaded.
+  void give_to_optimizer(int bucket, const Region& sum);
   void add_squares(int bucket);
 
-  PlanBuilder& builder_;
-  const Job& job_;
+  PlanBuilder& builder;
+  const Job& job;
+  std::vector<Region> unsharded;  // by bucket: what this rank's backward passes have added up
+  std::vector<Region> owned;      // by bucket: this rank's share of the sum over all ranks
+
+ private:
+  void begin_unsharded(int bucket, int unit);
+
   OptimizerOps optimizer_;
-  bool keeps_whole_;
   Region squares_;
   Region host_squares_;
-  Region outgoing_;  // the comm stream's scratch, for one wave
+  Region outgoing_;  // these two are the comm stream's scratch memory, for one wave
   Region incoming_;
-  std::vector<Region> whole_;  // by bucket: what this rank's backward has added up
-  std::vector<std::map<int64_t, int64_t>>
-      unwritten_;                                 // by bucket: the offset and size of each tensor not cleared there
-  std::vector<Region> owned_;                     // by bucket: the sum over all ranks, of this rank's share
-  std::vector<std::map<int, Region>> by_writer_;  // by bucket and unit: with `reproducible`, what becomes that sum
+  // By bucket: the offset and size of each tensor in `unsharded` that has been neither cleared nor written.
+  std::vector<std::map<int64_t, int64_t>> unwritten_;
   std::vector<Region> in_flight_;
 };
 

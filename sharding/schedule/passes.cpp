@@ -31,21 +31,24 @@ int64_t overwritten_bytes(const UnitLayout& layout) {
   return elements * size_of(DType::fp32);
 }
 
-// Forward writes each of its tensors and reads it again. Backward does so with their gradients, and reads them once
-// more; and it adds to the weights' gradients. A unit without products only looks rows up.
+// Estimates the memory traffic of a pass. Forward writes each activation and reads it again. Backward does the same
+// with its gradient, reads the activation once more, and adds to the weights' gradients. A unit without FLOPs only
+// looks up rows, and so does not read its whole weights.
 Cost cost_of(const Job& job, int index, Phase phase, Recompute level) {
   const Unit& unit = *job.model.units[index];
   const int64_t tokens = job.strategy.micro_batch_tokens();
   const int64_t element_bytes = size_of(job.strategy.type);
   const double flops = static_cast<double>(tokens) * unit.flops_per_token(phase, level, job.strategy.sequence_length);
-  const Storage forward = sizes_of(job, index, Phase::forward, level);
+  const auto kept_at = [&](Recompute kept) {
+    return unit.traits().is_block ? sizes_of(job, index, Phase::forward, kept).saved.used() : 0;
+  };
+  const int64_t inner = kept_at(Recompute::none);
   const int64_t tensors =
-      (unit.traits().is_block ? forward.saved.used() + forward.scratch.used() : 0) +
-      tokens * (unit.traits().output_width * element_bytes + unit.traits().logits * size_of(DType::fp32));
+      inner + tokens * (unit.traits().output_width * element_bytes + unit.traits().logits * size_of(DType::fp32));
   int64_t weights = 0;
   for (const UnitLayout::Slot& slot : job.layout.units[index].slots) weights += flops > 0 ? slot.elements() : 0;
   if (phase != Phase::backward) return {flops, 2 * tensors + weights * element_bytes};
-  const int64_t rebuilt = unit.traits().is_block ? forward.scratch.used() : 0;
+  const int64_t rebuilt = inner - kept_at(level);
   const int64_t unread = flops > 0 ? overwritten_bytes(job.layout.units[index]) : 0;
   return {flops, 4 * tensors + 2 * rebuilt + weights * (element_bytes + 2 * size_of(DType::fp32)) - unread};
 }

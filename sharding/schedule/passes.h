@@ -8,7 +8,7 @@
 
 namespace shardwise {
 
-// One stop on a wave's way through the model.
+// A wave's passes through one unit, in one direction.
 struct Visit {
   int unit = 0;
   Phase phase = Phase::forward;
@@ -20,7 +20,7 @@ struct Visit {
 
 Visit plan_visit(const Job& job, int unit, Phase phase);
 
-// What one micro-batch has in memory on its way.
+// The buffers that one micro-batch holds between passes.
 struct MicroBatchBuffers {
   int64_t micro_batch = 0;
   Region inputs{};
@@ -30,7 +30,7 @@ struct MicroBatchBuffers {
   Region predictions{};               // of the last unit, in an evaluation
 };
 
-// Whole buckets, in the order of the unit's layout. Either list may be empty.
+// A unit's unsharded buckets, in the order of the unit's layout. Either list may be empty.
 struct UnitMemory {
   std::vector<Region> weights{};
   std::vector<Region> gradients{};

@@ -1,38 +1,27 @@
 #include "sharding/schedule/plan_builder.h"
 
-#include <algorithm>
-
 #include "offload/batch.h"
 #include "runtime/error.h"
 
 namespace shardwise {
 
-PlanBuilder::PlanBuilder(const Job& its_job)
-    : job(its_job), optimizer_space(job.strategy.offload_optimizer ? Space::host : Space::device) {
-  const Strategy& strategy = job.strategy;
-  expect(strategy.stage == 3 || !strategy.offload_parameters, "parameters are offloaded at stage 3 only");
-  const Space weight_space = strategy.offload_parameters ? Space::host : Space::device;
-  for (const Bucket& bucket : job.layout.buckets) {
-    BucketState& state = buckets.emplace_back();
-    const int64_t owned = strategy.stage == 0 ? bucket.elements : bucket.shard;
-    state.first_owned = strategy.stage == 0 ? 0 : job.rank * bucket.shard;
-    state.weights = plan.persistent_buffer(weight_space, Purpose::parameters, strategy.type,
-                                           strategy.stage == 3 ? bucket.shard : bucket.elements);
-    state.owned.weights = strategy.stage == 3 ? state.weights : state.weights.slice(state.first_owned, owned);
-    if (job.mode == Mode::evaluate) continue;
-
-    const auto fp32_share = [&] {
-      return plan.persistent_buffer(optimizer_space, Purpose::optimizer, DType::fp32, owned);
-    };
-    const bool weights_are_master = strategy.type == DType::fp32 && weight_space == optimizer_space;
-    state.owned.master = weights_are_master ? state.owned.weights : fp32_share();
-    state.owned.first_moment = fp32_share();
-    state.owned.second_moment = fp32_share();
-    state.owned.decayed = std::clamp<int64_t>(bucket.decayed - state.first_owned, 0, owned);
+PlanBuilder::PlanBuilder(const Job& its_job) : job(its_job) {
+  const auto allocate = [&](Purpose purpose, const StoredArray& array) {
+    return plan.persistent_buffer(array.space, purpose, array.type, array.count);
+  };
+  for (size_t index = 0; index < job.storage.size(); ++index) {
+    const BucketStorage& storage = job.storage[index];
+    BucketBuffers& bucket = buckets.emplace_back();
+    bucket.first_owned = job.strategy.stage == 0 ? 0 : job.rank * storage.owned;
+    bucket.weights = allocate(Purpose::parameters, storage.weights);
+    bucket.owned_weights =
+        job.strategy.stage == 3 ? bucket.weights : bucket.weights.slice(bucket.first_owned, storage.owned);
+    for (const OptimizerState& state : storage.states)
+      bucket.states[state.name] = state.is_weights ? bucket.owned_weights : allocate(Purpose::optimizer, state);
   }
   workspace = plan.persistent_buffer(Space::device, Purpose::workspace, DType::byte, job.workspace_bytes);
   staged_inputs = plan.persistent_buffer(Space::host, Purpose::inputs, DType::byte,
-                                         micro_batch_bytes(job.model, strategy.micro_batch_tokens()));
+                                         micro_batch_bytes(job.model, job.strategy.micro_batch_tokens()));
   host_result = plan.persistent_buffer(Space::host, Purpose::workspace, DType::byte, sizeof(StepResult));
 }
 

@@ -1,20 +1,23 @@
-// A plan being written, which starts with the job's lasting state: what each stage shards, and where it lives.
+// A plan being written. Every plan of a job starts by declaring the same persistent buffers, and so finds them at the
+// same addresses.
 #pragma once
 
 #include <cstdint>
+#include <map>
 #include <string>
 #include <vector>
 
-#include "offload/optimizer.h"
 #include "runtime/plan/plan.h"
 #include "sharding/job.h"
 
 namespace shardwise {
 
-struct BucketState {
-  Region weights{};         // the whole bucket, or at stage 3 this rank's shard
-  int64_t first_owned = 0;  // where in the bucket this rank's share starts; at stage 0 it owns all
-  OptimizerShare owned{};   // a job that only evaluates has just the weights
+// The buffers that a BucketStorage describes.
+struct BucketBuffers {
+  Region weights{};
+  Region owned_weights{};   // the part that this rank updates
+  int64_t first_owned = 0;  // where that starts in the bucket
+  std::map<std::string_view, Region> states{};
 };
 
 struct PlanBuilder {
@@ -27,11 +30,10 @@ struct PlanBuilder {
 
   const Job& job;
   Plan plan;
-  Space optimizer_space;
-  std::vector<BucketState> buckets;
-  Region workspace;      // the kernels'
+  std::vector<BucketBuffers> buckets;
+  Region workspace;      // of the kernels
   Region staged_inputs;  // one micro-batch on its way to the device
-  Region host_result;    // what the launching thread reads of a step
+  Region host_result;    // the StepResult that the launching thread reads
 };
 
 }  // namespace shardwise

@@ -6,7 +6,7 @@
 #include "offload/transfer.h"
 #include "runtime/plan/step_arguments.h"
 #include "sharding/schedule/gathers.h"
-#include "sharding/schedule/gradients.h"
+#include "sharding/schedule/gradient_policies.h"
 #include "sharding/schedule/passes.h"
 #include "sharding/schedule/plan_builder.h"
 
@@ -100,7 +100,8 @@ class StepTotals {
   Region loss() const { return builder_.own_part(all_).slice(offsetof(RankTotals, loss), sizeof(ExactSum)); }
   Region squares() const { return builder_.own_part(all_).slice(offsetof(RankTotals, squares), sizeof(ExactSum)); }
 
-  // Every rank reaches the same verdict from the same numbers. Its copy on the host is the plan's result.
+  // Every rank computes the same norm and overflow flag from the same numbers. Its copy on the host is the plan's
+  // result.
   Region finalize_step() {
     Plan& plan = builder_.plan;
     note_request();
@@ -139,13 +140,17 @@ class StepTotals {
 
 }  // namespace
 
+// One step at any ZeRO stage. Stage 3, which is FSDP, reads: for each unit on the way forward, all-gather its weights
+// and run it; on the way back, all-gather them again, run backward, and reduce-scatter its gradients; then clip by the
+// global norm and update this rank's shard. Lower stages leave gathers and reductions out. Nothing here waits: ops
+// overlap wherever their data allows, since the waits are derived afterwards.
 Plan training_plan(const Job& job) {
   PlanBuilder builder(job);
   const Route route = training_route(job);
   const int64_t waves = divide_up(job.strategy.accumulation, job.strategy.wave);
   StepTotals totals(builder);
   Gathers gathers(builder, weight_needs(job, route, waves), /*replicas_stale=*/true);
-  Gradients gradients(builder, totals.squares());
+  const std::unique_ptr<Gradients> gradients = make_gradients(builder, totals.squares());
 
   Wave next = bring_wave(builder, 0);
   for (int64_t index = 0; index < waves; ++index) {
@@ -157,17 +162,17 @@ Plan training_plan(const Job& job) {
         read_ahead(builder.plan, job.model, builder.staged_inputs);
       if (visit.phase == Phase::forward) {
         forward(builder, visit, memory, totals.loss(), wave);
-        gradients.keep_in_flight();
+        gradients->keep_in_flight();
       } else {
-        backward(builder, visit, memory, gradients, totals.loss(), wave);
-        gradients.close(visit.unit, /*last_wave=*/index + 1 == waves);
+        backward(builder, visit, memory, *gradients, totals.loss(), wave);
+        gradients->close(visit.unit, /*last_wave=*/index + 1 == waves);
       }
     }
   }
 
   // No slice is updated before the global norm, and with it the decision to skip, is known.
-  gradients.complete_squares();
-  gradients.update(totals.finalize_step());
+  gradients->complete_squares();
+  gradients->update(totals.finalize_step());
   return std::move(builder.plan);
 }
 

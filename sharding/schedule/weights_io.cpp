@@ -1,9 +1,9 @@
 #include "sharding/schedule/weights_io.h"
 
 #include <algorithm>
-#include <optional>
 
 #include "offload/transfer.h"
+#include "runtime/error.h"
 #include "sharding/schedule/plan_builder.h"
 
 namespace shardwise {
@@ -12,43 +12,44 @@ namespace {
 // Shorter than a step's slices: these are not timed, and their staging counts in every job's host arena.
 int64_t slice_of(const Job& job) { return divide_up(job.strategy.slice, 8); }
 
-// A plan's argument is one source or sink, or with a `kind`, one for each kind of state.
+// A plan's argument is one source or sink, or with a `state`, one for each state.
 template <class Call>
-const Call& call_for(const Launch& launch, std::optional<size_t> kind) {
-  return kind ? launch.arguments<std::array<Call, state_kinds>>().at(*kind) : launch.arguments<Call>();
+const Call* call_for(const Launch& launch, std::string_view state) {
+  if (state.empty()) return &launch.arguments<Call>();
+  const auto& calls = launch.arguments<std::map<std::string_view, Call>>();
+  return calls.contains(state) ? &calls.at(state) : nullptr;
 }
 
-std::array<Region, state_kinds> state_of(const OptimizerShare& share) {
-  return {share.master, share.first_moment, share.second_moment};
-}
-
-void read_values(Plan& plan, const Bucket& bucket, int64_t first, const Region& values,
-                 std::optional<size_t> kind = {}) {
+void read_values(Plan& plan, const Bucket& bucket, int64_t first, const Region& values, std::string_view state = {}) {
   plan.add({.name = "read " + bucket.name,
             .stream = Stream::host,
             .writes = {values},
             .call = [=, &bucket](const Launch& launch) {
               const std::span all(launch[values].row<float>(), values.count);
+              const auto* source = call_for<WeightSource>(launch, state);
+              expect(source != nullptr, "an optimizer state has no source");
               std::ranges::fill(all, 0);  // the padding
               bucket.for_runs(first, values.count, [&](int parameter, int64_t element, int64_t offset, int64_t count) {
-                call_for<WeightSource>(launch, kind)(parameter, element, all.subspan(offset, count));
+                (*source)(parameter, element, all.subspan(offset, count));
               });
             }});
 }
 
 // `values` has `parts` equal parts, one from each shard, that start at element `first` of their shards.
 void write_values(Plan& plan, const Bucket& bucket, int64_t first, int64_t parts, const Region& values,
-                  std::optional<size_t> kind = {}) {
+                  std::string_view state = {}) {
   plan.add({.name = "write " + bucket.name,
             .stream = Stream::host,
             .reads = {values},
             .call = [=, &bucket](const Launch& launch) {
+              const auto* sink = call_for<WeightSink>(launch, state);
+              if (sink == nullptr) return;
               const Tensor rows = launch[values].reshaped(parts, values.count / parts);
               for (int64_t part = 0; part < parts; ++part) {
                 bucket.for_runs(part * bucket.shard + first, rows.columns,
                                 [&](int parameter, int64_t element, int64_t offset, int64_t count) {
                                   const std::span run(rows.row<const float>(part) + offset, count);
-                                  call_for<WeightSink>(launch, kind)(parameter, element, run);
+                                  (*sink)(parameter, element, run);
                                 });
               }
             }});
@@ -63,26 +64,25 @@ Plan load_plan(const Job& job) {
   Staging rounded(plan, Space::host, Purpose::workspace);
   for (size_t index = 0; index < builder.buckets.size(); ++index) {
     const Bucket& bucket = job.layout.buckets[index];
-    const BucketState& state = builder.buckets[index];
-    const OptimizerShare& owned = state.owned;
-    for_slices(owned.weights.count, slice_of(job), [&](int64_t first, int64_t count) {
+    const BucketBuffers& buffers = builder.buckets[index];
+    const Region weights = buffers.owned_weights;
+    const Region master = job.storage[index].trained ? buffers.states.at(master_state) : weights;
+    for_slices(weights.count, slice_of(job), [&](int64_t first, int64_t count) {
       Region values = exact.next(DType::fp32, count);
-      read_values(plan, bucket, state.first_owned + first, values);
-      if (owned.master && owned.master != owned.weights) {
-        copy(plan, "load master of " + bucket.name, owned.master.slice(first, count), values);
-      }
-      if (owned.weights.type != DType::fp32) {
-        const Region from = std::exchange(values, rounded.next(owned.weights.type, count));
+      read_values(plan, bucket, buffers.first_owned + first, values);
+      if (master != weights) copy(plan, "load master of " + bucket.name, master.slice(first, count), values);
+      if (weights.type != DType::fp32) {
+        const Region from = std::exchange(values, rounded.next(weights.type, count));
         plan.add({.name = "round " + bucket.name,
                   .stream = Stream::host,
                   .reads = {from},
                   .writes = {values},
                   .call = [=](const Launch& launch) { launch.kernels.convert(launch[values], launch[from]); }});
       }
-      copy(plan, "load " + bucket.name, owned.weights.slice(first, count), values);
+      copy(plan, "load " + bucket.name, weights.slice(first, count), values);
     });
-    for (const Region& moment : {owned.first_moment, owned.second_moment}) {
-      if (moment) clear(plan, "clear moment of " + bucket.name, moment);
+    for (const auto& [name, moment] : buffers.states) {
+      if (name != master_state) clear(plan, "clear moment of " + bucket.name, moment);
     }
   }
   return std::move(plan);
@@ -93,11 +93,12 @@ Plan load_moments_plan(const Job& job) {
   Staging on_host(builder.plan, Space::host, Purpose::workspace);
   for (size_t index = 0; index < builder.buckets.size(); ++index) {
     const Bucket& bucket = job.layout.buckets[index];
-    for (size_t kind = 1; kind < state_kinds; ++kind) {
-      const Region moment = state_of(builder.buckets[index].owned).at(kind);
+    for (const OptimizerState& state : job.storage[index].states) {
+      if (state.name == master_state) continue;
+      const Region moment = builder.buckets[index].states.at(state.name);
       for_slices(moment.count, slice_of(job), [&](int64_t first, int64_t count) {
         const Region values = on_host.next(DType::fp32, count);
-        read_values(builder.plan, bucket, builder.buckets[index].first_owned + first, values, kind);
+        read_values(builder.plan, bucket, builder.buckets[index].first_owned + first, values, state.name);
         copy(builder.plan, "load moment of " + bucket.name, moment.slice(first, count), values);
       });
     }
@@ -110,13 +111,13 @@ Plan save_state_plan(const Job& job) {
   Staging on_host(builder.plan, Space::host, Purpose::workspace);
   for (size_t index = 0; index < builder.buckets.size(); ++index) {
     const Bucket& bucket = job.layout.buckets[index];
-    for (size_t kind = 0; kind < state_kinds; ++kind) {
-      const Region held = state_of(builder.buckets[index].owned).at(kind);
+    for (const OptimizerState& state : job.storage[index].states) {
+      const Region held = builder.buckets[index].states.at(state.name);
       const Region shard = job.strategy.stage == 0 ? builder.own_part(held) : held;
       for_slices(shard.count, slice_of(job), [&](int64_t first, int64_t count) {
         const Region values = shard.space == Space::host ? shard.slice(first, count) : on_host.next(DType::fp32, count);
         if (shard.space == Space::device) copy(builder.plan, "fetch " + bucket.name, values, shard.slice(first, count));
-        write_values(builder.plan, bucket, job.rank * bucket.shard + first, 1, values, kind);
+        write_values(builder.plan, bucket, job.rank * bucket.shard + first, 1, values, state.name);
       });
     }
   }
@@ -131,7 +132,7 @@ Plan save_plan(const Job& job) {
   const int64_t parts = job.strategy.stage == 0 ? 1 : job.ranks;
   for (size_t index = 0; index < builder.buckets.size(); ++index) {
     const Bucket& bucket = job.layout.buckets[index];
-    const Region master = builder.buckets[index].owned.master;
+    const Region master = builder.buckets[index].states.at(master_state);
     for_slices(master.count, divide_up(slice_of(job), parts), [&](int64_t first, int64_t count) {
       Region values = master.slice(first, count);
       if (parts > 1) {

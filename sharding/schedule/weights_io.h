@@ -1,7 +1,9 @@
-// The plans that fill a job's state and empty it again, a slice at a time: no rank holds more than its share.
+// The plans that load and save a job's weights and optimizer state. They go a slice at a time, so no rank ever holds
+// more than its share.
 #pragma once
 
-#include <array>
+#include <map>
+#include <string_view>
 
 #include "runtime/plan/plan.h"
 #include "runtime/weights.h"
@@ -9,18 +11,19 @@
 
 namespace shardwise {
 
-// Takes a WeightSource, and asks it for this rank's share only. The moments start at zero.
+// By the name of an OptimizerState.
+using StateSource = std::map<std::string_view, WeightSource>;
+using StateSink = std::map<std::string_view, WeightSink>;
+
+// Takes a WeightSource, and asks it for this rank's share only. That becomes the weights and the master weights; the
+// other states start at zero.
 Plan load_plan(const Job& job);
 
-// The master weights, then Adam's two moments.
-constexpr int64_t state_kinds = 3;
-using StateSource = std::array<WeightSource, state_kinds>;
-using StateSink = std::array<WeightSink, state_kinds>;
-
-// Takes a StateSource, and follows load_plan.
+// Takes a StateSource, and loads those other states after load_plan.
 Plan load_moments_plan(const Job& job);
 
-// Takes a StateSink. Each rank's gets its own shard of every bucket, at any stage. It has no collective.
+// Takes a StateSink, and passes over the states that it lacks. At any stage, each rank gets its own shard: bucket after
+// bucket, within that state after state, and each from its first element on. It makes no collective call.
 Plan save_state_plan(const Job& job);
 
 // Takes a WeightSink. Rank 0's gets every master weight once.

@@ -1,7 +1,7 @@
 #include "sharding/training/checkpoint.h"
 
 #include <algorithm>
-#include <array>
+#include <tuple>
 
 #include "runtime/io/hash.h"
 
@@ -10,7 +10,6 @@ namespace {
 
 constexpr int format_version = 1;
 constexpr const char* manifest_name = "manifest.json";
-constexpr std::array<const char*, state_kinds> kind_names{"master", "first_moment", "second_moment"};
 
 // The manifest's first member is a checksum of all the text after it. That holds for every version.
 constexpr std::string_view manifest_opening = "{\"checksum\": \"";
@@ -27,44 +26,46 @@ bool is_sealed(std::string_view text) {
          text.substr(0, rest) == std::string(manifest_opening) + Hash().add(text.substr(rest)).digest();
 }
 
-Json entry_of(const Path& path, bool holds_state) {
-  return {{"bytes", file_size(path)}, {"checksum", hash_of(File::open(path))}, {"holds_state", holds_state}};
+Json entry_of(const Path& path, const std::string& checksum, bool holds_state) {
+  return {{"bytes", file_size(path)}, {"checksum", checksum}, {"holds_state", holds_state}};
 }
 
-// This rank's shard of each bucket, as one piece of each tensor that it touches.
-void write_shard(const Path& path, Engine& engine) {
+// Writes this rank's shard of each bucket, as one piece for each state of each tensor that it touches, and returns the
+// file's checksum. The pieces lie in the order in which the engine hands them over, so the file is hashed as it grows.
+std::string write_shard(const Path& path, Engine& engine) {
   const Job& job = engine.job();
   struct Piece {
-    int index;  // of the master; the moments follow it
+    int index;
     int64_t first;
   };
-  std::map<std::pair<int, size_t>, Piece> places;  // by parameter and part
+  std::map<std::tuple<std::string_view, int, size_t>, Piece> places;  // by state, parameter and part
   std::vector<Parameter> pieces;
-  for (const Bucket& bucket : job.layout.buckets) {
-    bucket.for_runs(
-        job.rank * bucket.shard, bucket.shard, [&](int index, int64_t first, int64_t /*offset*/, int64_t count) {
-          for_parts(job.model.parameters[index], first, count, [&](const PartRun& run) {
-            places[{index, run.part}] = {static_cast<int>(pieces.size()), run.first};
-            for (const char* kind : kind_names) {
-              pieces.push_back(
-                  {fmt::format("{}/{}@{}", kind, tensors_of({job.model.parameters[index]})[run.part].name, run.first),
-                   {run.count}});
-            }
-          });
+  for (size_t index = 0; index < job.layout.buckets.size(); ++index) {
+    const Bucket& bucket = job.layout.buckets[index];
+    for (const OptimizerState& state : job.storage[index].states) {
+      const auto add_pieces = [&](int parameter, int64_t first, int64_t /*offset*/, int64_t count) {
+        const std::vector<Parameter> tensors = tensors_of({job.model.parameters[parameter]});
+        for_parts(job.model.parameters[parameter], first, count, [&](const PartRun& run) {
+          places[{state.name, parameter, run.part}] = {static_cast<int>(pieces.size()), run.first};
+          pieces.push_back({fmt::format("{}/{}@{}", state.name, tensors[run.part].name, run.first), {run.count}});
         });
+      };
+      bucket.for_runs(job.rank * bucket.shard, bucket.shard, add_pieces);
+    }
   }
-  SafetensorsWriter writer(path, pieces, DType::fp32);
+  SafetensorsWriter writer(path, pieces, DType::fp32, /*hashed=*/true);
   StateSink sink;
-  for (int kind = 0; kind < std::ssize(sink); ++kind) {
-    sink[kind] = [&, kind](int index, int64_t first, std::span<const float> values) {
-      for_parts(job.model.parameters[index], first, std::ssize(values), [&](const PartRun& run) {
-        const Piece& piece = places.at({index, run.part});
-        writer.write(piece.index + kind, run.first - piece.first, values.subspan(run.offset, run.count));
+  for (const std::string_view state : state_names(job.storage)) {
+    sink[state] = [&, state](int parameter, int64_t first, std::span<const float> values) {
+      for_parts(job.model.parameters[parameter], first, std::ssize(values), [&](const PartRun& run) {
+        const Piece& piece = places.at({state, parameter, run.part});
+        writer.write(piece.index, run.first - piece.first, values.subspan(run.offset, run.count));
       });
     };
   }
   engine.save_state(sink);
   writer.finish();
+  return writer.digest();
 }
 
 Json manifest_of(const Model& model, const CheckpointContent& content, Json files) {
@@ -98,7 +99,7 @@ int64_t count_at(const Json& object, const char* key) {
   return count;
 }
 
-// The pieces of one kind of one tensor, by their first element.
+// The pieces of one state of one tensor, by their first element.
 using Pieces = std::map<int64_t, StoredTensor>;
 
 void read_pieces(const Pieces& pieces, int64_t first, std::span<float> values) {
@@ -111,14 +112,14 @@ void read_pieces(const Pieces& pieces, int64_t first, std::span<float> values) {
 }
 
 // Takes the tensor's pieces out of `stored`, from its first element to its last.
-Pieces take_pieces(std::map<std::string, StoredTensor>& stored, const char* kind, const Parameter& tensor,
+Pieces take_pieces(std::map<std::string, StoredTensor>& stored, std::string_view state, const Parameter& tensor,
                    const Path& folder) {
   Pieces pieces;
   for (int64_t first = 0; first < tensor.elements();) {
-    const auto piece = stored.extract(fmt::format("{}/{}@{}", kind, tensor.name, first));
+    const auto piece = stored.extract(fmt::format("{}/{}@{}", state, tensor.name, first));
     if (!piece || piece.mapped().type != DType::fp32 || piece.mapped().shape.size() != 1) {
       throw DamagedCheckpoint(
-          fmt::format("{}: lacks element {} of the {} of {}.", folder.string(), first, kind, tensor.name));
+          fmt::format("{}: lacks element {} of the {} of {}.", folder.string(), first, state, tensor.name));
     }
     first += pieces.emplace(first, piece.mapped()).first->second.shape.front();
   }
@@ -126,6 +127,15 @@ Pieces take_pieces(std::map<std::string, StoredTensor>& stored, const char* kind
 }
 
 }  // namespace
+
+int64_t checkpoint_bytes(const Job& job) {
+  int64_t bytes = 0;
+  for (size_t index = 0; index < job.storage.size(); ++index) {
+    for (const OptimizerState& state : job.storage[index].states)
+      bytes += job.layout.buckets[index].elements * size_of(state.type);
+  }
+  return bytes;
+}
 
 void write_checkpoint(const Path& folder, Engine& engine, Communicator& communicator,
                       const CheckpointContent& content) {
@@ -140,12 +150,13 @@ void write_checkpoint(const Path& folder, Engine& engine, Communicator& communic
       create_directory(partial);
       if (content.add_files) content.add_files(partial);
       for (const Path& path : std::filesystem::directory_iterator(partial))
-        files[path.filename()] = entry_of(path, false);
+        files[path.filename()] = entry_of(path, hash_of(File::open(path)), /*holds_state=*/false);
     });
     std::string own;
     fail_together(communicator, [&] {
-      write_shard(partial / name_of_rank(communicator.rank()), engine);
-      own = entry_of(partial / name_of_rank(communicator.rank()), true).dump();
+      const Path path = partial / name_of_rank(communicator.rank());
+      const std::string checksum = write_shard(path, engine);
+      own = entry_of(path, checksum, /*holds_state=*/true).dump();
     });
     const std::vector<std::string> entries = communicator.all_gather_text(own);
     fail_together(communicator, [&] {
@@ -239,7 +250,8 @@ std::vector<std::string> Checkpoint::added_files() const {
   return names;
 }
 
-StateSource Checkpoint::source(const std::vector<Parameter>& parameters) const {
+StateSource Checkpoint::source(const std::vector<Parameter>& parameters,
+                               const std::vector<std::string_view>& states) const {
   std::map<std::string, std::vector<int64_t>> shapes;
   for (const TensorEntry& tensor : tensors_) shapes[tensor.name] = tensor.shape;
   for (const Parameter& tensor : tensors_of(parameters)) {
@@ -255,14 +267,14 @@ StateSource Checkpoint::source(const std::vector<Parameter>& parameters) const {
     if (entry.holds_state) stored.merge(open_safetensors(folder_ / name));
   }
   StateSource sources;
-  for (size_t kind = 0; kind < sources.size(); ++kind) {
+  for (const std::string_view state : states) {
     auto pieces = std::make_shared<std::vector<std::vector<Pieces>>>();  // by parameter and part
     for (const Parameter& parameter : parameters) {
       pieces->emplace_back();
       for (const Parameter& tensor : tensors_of({parameter}))
-        pieces->back().push_back(take_pieces(stored, kind_names.at(kind), tensor, folder_));
+        pieces->back().push_back(take_pieces(stored, state, tensor, folder_));
     }
-    sources.at(kind) = [pieces, parameters](int index, int64_t first, std::span<float> values) {
+    sources[state] = [pieces, parameters](int index, int64_t first, std::span<float> values) {
       for_parts(parameters[index], first, std::ssize(values), [&](const PartRun& run) {
         read_pieces((*pieces)[index][run.part], run.first, values.subspan(run.offset, run.count));
       });

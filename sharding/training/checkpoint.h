@@ -23,10 +23,13 @@ struct CheckpointContent {
   std::function<void(const Path&)> add_files{};  // rank 0 may put more into the folder
 };
 
+// About the size on disk of one of this job's checkpoints.
+int64_t checkpoint_bytes(const Job& job);
+
 // Every rank calls it. The folder appears whole or not at all; a failure anywhere is a SharedError.
 void write_checkpoint(const Path& folder, Engine& engine, Communicator& communicator, const CheckpointContent& content);
 
-// As against one that is whole, but that this version or this model cannot use.
+// A file is missing or fails its checksum. One that is intact but does not suit this version or model is an InputError.
 class DamagedCheckpoint : public InputError {
  public:
   using InputError::InputError;
@@ -45,11 +48,11 @@ class Checkpoint {
   const Json& notes() const { return notes_; }
   // Its tensors, under their own names or those for an export.
   std::vector<Parameter> tensors(bool exported) const;
-  // Those that add_files wrote.
+  // The files that CheckpointContent::add_files wrote.
   std::vector<std::string> added_files() const;
 
   // Refuses parameters that are not this checkpoint's tensors.
-  StateSource source(const std::vector<Parameter>& parameters) const;
+  StateSource source(const std::vector<Parameter>& parameters, const std::vector<std::string_view>& states) const;
 
  private:
   struct FileEntry {

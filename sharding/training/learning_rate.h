@@ -6,7 +6,7 @@
 namespace shardwise {
 
 struct LearningRateSchedule {
-  // After the warm-up: stay at the peak, fall in a line to `start`, or fall along a cosine to `end`.
+  // After the warm-up: stay at the peak, decay linearly to `start`, or decay along a cosine to `end`.
   enum class Shape : uint8_t { constant, warmup, warmup_decay, warmup_cosine };
 
   Shape shape = Shape::constant;
@@ -17,7 +17,7 @@ struct LearningRateSchedule {
   int64_t total_steps = 0;
   bool linear_warmup = false;  // else logarithmic
 
-  // Updates count from 1. A skipped step is none.
+  // The learning rate of an update. Updates count from 1, and a skipped step does not count.
   double rate(int64_t update) const;
 };
 

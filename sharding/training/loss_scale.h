@@ -1,4 +1,4 @@
-// The factor that keeps fp16 gradients in range, moved as DeepSpeed's dynamic loss scaler moves it.
+// The loss scale, which keeps fp16 gradients in range. It changes as in DeepSpeed's dynamic loss scaler.
 #pragma once
 
 #include <cstdint>

@@ -40,7 +40,7 @@ struct StepReport {
   int64_t samples = 0;  // of the run so far
 };
 
-// Called on every rank.
+// Callbacks from the training loop, which are made on every rank.
 struct Observer {
   std::function<void(const StepReport&)> on_step = [](const StepReport&) {};
   std::function<void(int64_t step, double loss)> on_evaluation = [](int64_t, double) {};

@@ -105,7 +105,8 @@ def has_bf16() -> bool:
 def describe_machine() -> str:
     lines = Path("/proc/cpuinfo").read_text().splitlines()
     name = next((line.split(":")[1].strip() for line in lines if line.startswith("model name")), platform.machine())
-    return f"{name}, {len(os.sched_getaffinity(0))} hardware threads, {'with' if has_bf16() else 'no'} bf16 products"
+    threads = len(os.sched_getaffinity(0))
+    return f"{name}, {threads} hardware threads, {'with' if has_bf16() else 'no'} bf16 instructions"
 
 
 def print_table(header: Sequence[str], rows: Sequence[Sequence[str]]) -> None:

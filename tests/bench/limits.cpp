@@ -37,7 +37,7 @@ constexpr int peak_chains = 12;
 double multiply_adds(DType type) {
   int flops_each = 16;
   if (type == DType::bf16) {
-    if (!instruction_set().bf16_matmul) throw std::runtime_error("this processor has no bf16 products");
+    if (!instruction_set().bf16_matmul) throw std::runtime_error("this CPU has no bf16 instructions");
     flops_each = 64;
     SHARDWISE_PEAK("vdpbf16ps", "zmm")
   } else if (instruction_set().avx512) {

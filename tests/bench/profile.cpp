@@ -8,6 +8,7 @@
 #include "launch/commands/counting_rows.h"
 #include "launch/spec/run_spec.h"
 #include "runtime/mpi/mpi_communicator.h"
+#include "sharding/engine.h"
 
 namespace shardwise {
 namespace {
@@ -15,9 +16,10 @@ namespace {
 void profile(int steps, const std::vector<std::string>& files) {
   const std::unique_ptr<Communicator> communicator = join_ranks();
   const Request request{.command = Command::plan, .files = files, .assignments = {"device=cpu", "threads=1"}};
-  const RunSpec spec(request, communicator->rank(), communicator->ranks(), /*cores=*/1);
-  const Job& job = *spec.job;
-  const int64_t vocabulary = spec.description.vocabulary;
+  const auto stated = read_planned_run(request, communicator->rank(), communicator->ranks(), /*cores=*/1);
+  const SettledJob settled = job_with(*stated, stated->strategy);
+  const Job& job = *settled.job;
+  const int64_t vocabulary = stated->description.vocabulary;
   const CountingRows rows(job.batch_size(), job.strategy.sequence_length, /*variety=*/1, vocabulary);
 
   Ledger ledger;

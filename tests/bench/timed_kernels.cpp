@@ -56,8 +56,8 @@ class TimedKernels final : public Kernels {
   void matmul(const Tensor& out, const Tensor& a, const Tensor& b, const Product& product) override {
     const int64_t depth = product.transpose_a ? a.rows : a.columns;
     const bool of_head = out.rows == vocabulary_ || out.columns == vocabulary_ || depth == vocabulary_;
-    const char* of_block = product.transpose_a ? "products: weight gradients" : "products: outputs and input gradients";
-    time(of_head ? "products: the head" : of_block,
+    const char* of_block = product.transpose_a ? "matmul: weight gradients" : "matmul: outputs and input gradients";
+    time(of_head ? "matmul: the head" : of_block,
          moving({out, a, b, product.accumulate ? out : product.residual},
                 2 * static_cast<double>(out.elements() * depth)),
          &Kernels::matmul, out, a, b, product);
@@ -103,7 +103,7 @@ class TimedKernels final : public Kernels {
   }
 
   void rotate(const Tensor& out, const Tensor& in, const Rope& rope, bool backward) override {
-    time("rope", moving({out, in}), &Kernels::rotate, out, in, rope, backward);
+    time("RoPE", moving({out, in}), &Kernels::rotate, out, in, rope, backward);
   }
   void dropout_add(const Tensor& out, const Tensor& in, const Tensor& residual, const Dropout& dropout) override {
     time("dropout", moving({out, in, residual}), &Kernels::dropout_add, out, in, residual, dropout);

@@ -2,6 +2,7 @@
 #include <fmt/format.h>
 
 #include "data/files/token_file.h"
+#include "data/open.h"
 #include "data/reading.h"
 #include "data/subset.h"
 #include "runtime/cpu/host_limits.h"

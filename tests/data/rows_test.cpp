@@ -1,4 +1,4 @@
-#include "data/dataset.h"
+#include "data/open.h"
 #include "data/reading.h"
 #include "support/catch.h"
 #include "support/folders.h"

@@ -1,7 +1,7 @@
 #include <numeric>
 #include <set>
 
-#include "data/dataset.h"
+#include "data/open.h"
 #include "data/order.h"
 #include "data/reading.h"
 #include "runtime/cpu/host_limits.h"

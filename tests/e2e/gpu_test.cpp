@@ -154,7 +154,7 @@ TEST_CASE("a GPU that computes wrongly trains nothing and fails selftest", "[.em
   const Words defective = launcher_with_odd_rank("export EMULATED_DEFECT=products");
   const Exit training = train_under(defective, {});
   CHECK(training.status == 1);
-  check_mentions(training.output, {"differs from the CPU's", "products, fp32", "shardwise selftest"});
+  check_mentions(training.output, {"differs from the CPU's", "matmul, fp32", "shardwise selftest"});
   CHECK(occurrences(training.output, "loss") == 0);
   const Exit selftest =
       run_process(Words{"EMULATED_DEFECT=products", "EMULATED_SM=75"} + launcher(0) + Words{"selftest"});

@@ -93,7 +93,8 @@ TEST_CASE_METHOD(LargerModel, "a refusal shows the plan and settings that fit") 
   std::istringstream lines(run.exit.output);
   for (std::string line; std::getline(lines, line);) {
     std::istringstream text(line);
-    const Words words{std::istream_iterator<std::string>(text), {}};
+    Words words{std::istream_iterator<std::string>(text), {}};
+    for (std::string& word : words) std::erase(word, '\'');
     if (words.empty() || words.front() != "--set") continue;
     CHECK(plan(2, limit + words)["config"].at("train_batch_size") == 8);
     ++suggestions;
@@ -101,10 +102,22 @@ TEST_CASE_METHOD(LargerModel, "a refusal shows the plan and settings that fit") 
   CHECK(suggestions > 0);
 }
 
+TEST_CASE_METHOD(LargerModel, "the first advice on running out of memory is the planner's choice") {
+  const Words limit{"--hardware", "t4", "--set", "memory_limit=400MiB", "--set", "train_micro_batch_size_per_gpu=null"};
+  const std::string refusal = run_process(launcher(0) + Words{"plan", config, "--ranks", "2"} + limit).output;
+  check_mentions(refusal, {"The fastest on", "predicted"});
+  const size_t first = refusal.find("--set", refusal.find("The fastest on"));
+  std::istringstream advice(refusal.substr(first, refusal.find('\n', first) - first));
+  Words words{std::istream_iterator<std::string>(advice), {}};
+  for (std::string& word : words) std::erase(word, '\'');
+  CHECK(plan(2, limit + words).at("predicted_step_s") ==
+        plan(2, limit + Words{"--set", "strategy=auto"}).at("predicted_step_s"));
+}
+
 TEST_CASE_METHOD(LargerModel, "a run beyond the host's memory is refused before it allocates") {
   const Run run(2, {"train", config}, {"model.n_embd=100000", "model.n_layer=10"});
   CHECK(run.exit.status == 2);
-  check_mentions(run.exit.output, {"TiB", "is free", "for 2 ranks", "No other strategy"});
+  check_mentions(run.exit.output, {"TiB", "is free", "for 2 ranks", "no strategy fits"});
 }
 
 TEST_CASE_METHOD(LargerModel, "memory that cannot be locked is reported once") {

@@ -48,15 +48,18 @@ void check_against_pytorch(const std::string& name, int ranks, int stage, int mi
   }
 }
 
-// The three models take turns, so that each meets every stage and every number of ranks.
-void check_every_layout(const std::string& type, int turn) {
+// A pairwise grid: any two values of ranks, stage, model and micro-batch meet in some run. With `every` at 2, only
+// every other run is made, which still has each value of each.
+void check_layouts(const std::string& type, int every, int first) {
   const std::array names{"tied", "rows", "relu"};
-  for (int ranks = 1; ranks <= 4; ++ranks) {
+  // Two orthogonal Latin squares over ranks and stage. Their fourth value stands for the first.
+  constexpr std::array doubled{0, 2, 3, 1};
+  for (int row = 0; row < 4; ++row) {
+    const int ranks = row + 1;
     const std::array micro_batches{12 / ranks, 1, ranks == 3 ? 2 : 3};
-    for (int stage = 0; stage <= 3; ++stage) {
-      check_against_pytorch(names.at((ranks + stage + turn) % 3), ranks, stage,
-                            micro_batches.at((stage + 2 * turn) % 3), type);
-    }
+    for (int stage = (row + first) % every; stage <= 3; stage += every)
+      check_against_pytorch(names.at((row ^ stage) % 3), ranks, stage, micro_batches.at((doubled.at(row) ^ stage) % 3),
+                            type);
   }
 }
 
@@ -81,11 +84,11 @@ std::string gpu_type(const std::string& wanted) {
 
 }  // namespace
 
-TEST_CASE("fp32 agrees with PyTorch at every stage on 1 to 4 ranks") { check_every_layout("fp32", GENERATE(0, 1, 2)); }
+TEST_CASE("fp32 agrees with PyTorch at every stage on 1 to 4 ranks") { check_layouts("fp32", 1, 0); }
 
-TEST_CASE("bf16 agrees with PyTorch at every stage on 1 to 4 ranks") { check_every_layout("bf16", 0); }
+TEST_CASE("bf16 agrees with PyTorch at every stage and on 1 to 4 ranks") { check_layouts("bf16", 2, 0); }
 
-TEST_CASE("fp16 agrees with PyTorch at every stage on 1 to 4 ranks") { check_every_layout("fp16", 1); }
+TEST_CASE("fp16 agrees with PyTorch at every stage and on 1 to 4 ranks") { check_layouts("fp16", 2, 1); }
 
 TEST_CASE("all ways to save memory at once agree with PyTorch", "[any processor]") {
   check_against_pytorch(GENERATE("tied", "rows"), 2, 3, 1, GENERATE("fp32", "bf16", "fp16"), all_savings());

@@ -151,7 +151,7 @@ TEST_CASE("a finished run trains nothing and a longer one goes on") {
   const std::string weights = text_of(run.folder / "final/model.safetensors");
   // Update 7 of a cosine over 12 steps, after 3 of warm-up.
   check_mentions(run.start(2, {"max_steps=12"}).output,
-                 {"after step 6 of 12, at a rate of 0.003875", "Trained 6 steps", "earlier-1"});
+                 {"after step 6 of 12, at a learning rate of 0.003875", "Trained 6 steps", "earlier-1"});
   CHECK((text_of(run.folder / "earlier-1/final/model.safetensors") == weights));
   CHECK(lines_of(run.folder / "metrics.jsonl").size() == 24);
 }

@@ -11,10 +11,10 @@ extern "C" const char __executable_start, _end;  // NOLINT: the linker's names f
 namespace shardwise::emulator {
 namespace {
 
-constexpr size_t page_bytes = 1024;
+constexpr size_t cell_page_bytes = 1024;
 constexpr size_t cell_bytes = 2;
 constexpr uint32_t several = 1U << 31;  // marks a reader who is not alone in its phase
-using Page = std::array<Accesses::Cell, page_bytes / cell_bytes>;
+using Page = std::array<Accesses::Cell, cell_page_bytes / cell_bytes>;
 
 // Kept from kernel to kernel, since allocating them would take most of the time.
 std::vector<std::unique_ptr<Page>> pages;
@@ -30,7 +30,7 @@ bool holds(std::span<const std::byte> range, const void* address) {
 }  // namespace
 
 Accesses::Accesses(const KernelMemory& memory) : memory_(memory) {
-  pages.resize(std::max(pages.size(), memory.device.size() / page_bytes + 1));
+  pages.resize(std::max(pages.size(), memory.device.size() / cell_page_bytes + 1));
   shared_cells.assign(memory.shared.size() / cell_bytes + 1, {});
 }
 
@@ -107,7 +107,7 @@ void Accesses::report(const Operation& operation) const {
   Use run_use = Use::read;
   size_t cells = 0;
   for (const size_t page : in_order) {
-    const std::byte* address = memory_.device.data() + page * page_bytes;
+    const std::byte* address = memory_.device.data() + page * cell_page_bytes;
     for (const Cell& cell : *pages[page]) {
       if (cell.writer != 0 || cell.reader != 0) {
         cells += cell.writer != 0 && cell.reader != 0 ? 2 : 1;

@@ -78,10 +78,11 @@ struct Problem {
     depth = transpose_a ? a.rows : a.columns;
     require((transpose_a ? a.columns : a.rows) == d.rows && (transpose_b ? b.rows : b.columns) == d.columns &&
                 (transpose_b ? b.columns : b.rows) == depth && c.rows == d.rows && c.columns == d.columns,
-            "a product's shapes differ");
+            "a matrix multiplication's shapes differ");
     require(a.type == b.type && c.type == d.type && (d.type == a.type || d.type == DType::fp32),
-            "a product's types do not go together");
-    require(a.batches == d.batches && b.batches == d.batches && c.batches == d.batches, "a product's batches differ");
+            "a matrix multiplication's types do not go together");
+    require(a.batches == d.batches && b.batches == d.batches && c.batches == d.batches,
+            "a matrix multiplication's batches differ");
   }
 
   // What an algorithm is valid for.
@@ -224,8 +225,8 @@ cublasStatus_t cublasLtMatmul(cublasLtHandle_t /*handle*/, cublasLtMatmulDesc_t 
             "a product is given an algorithm that was chosen for another");
     require(c != d || problem.c == problem.d, "a product in place has two layouts");
     require(workspace_bytes >= algorithm->data[workspace_word] && reinterpret_cast<uintptr_t>(workspace) % 256 == 0,
-            "a product's workspace is too small or misaligned");
-    const Operation operation = enqueue(stream, "a product");
+            "a matrix multiplication's workspace is too small or misaligned");
+    const Operation operation = enqueue(stream, "a matrix multiplication");
     count_product(problem.d.rows, problem.d.columns, problem.depth);
     const DeviceAccess access;
     touch(operation, Use::write, Kind::device, workspace, workspace_bytes);

@@ -21,23 +21,23 @@ struct FirstFault {
 
   std::mutex mutex;
   std::string message;
-} first;
+} first_fault;
 
 }  // namespace
 
 void record(const Fault& fault) {
-  const std::lock_guard lock(first.mutex);
-  if (first.message.empty()) first.message = std::string("emulator: ") + fault.what();
+  const std::lock_guard lock(first_fault.mutex);
+  if (first_fault.message.empty()) first_fault.message = std::string("emulator: ") + fault.what();
 }
 
 const char* fault_message() {
-  const std::lock_guard lock(first.mutex);
-  return first.message.empty() ? nullptr : first.message.c_str();
+  const std::lock_guard lock(first_fault.mutex);
+  return first_fault.message.empty() ? nullptr : first_fault.message.c_str();
 }
 
 std::string take_fault() {
-  const std::lock_guard lock(first.mutex);
-  return std::exchange(first.message, "");
+  const std::lock_guard lock(first_fault.mutex);
+  return std::exchange(first_fault.message, "");
 }
 
 }  // namespace shardwise::emulator

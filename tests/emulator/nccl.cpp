@@ -102,7 +102,7 @@ void carry_out(ncclComm& communicator, cudaStream_t stream, const std::vector<Pa
 }
 
 template <class Body>
-ncclResult_t call(const Body& body) {
+ncclResult_t nccl_call(const Body& body) {
   return attempt(body) ? ncclSuccess : ncclInvalidUsage;
 }
 
@@ -141,7 +141,7 @@ ncclResult_t ncclGetUniqueId(ncclUniqueId* id) {
 
 ncclResult_t ncclCommInitRank(ncclComm_t* result, int ranks, ncclUniqueId id, int rank) {
   while (has_defect("network")) std::this_thread::sleep_for(std::chrono::seconds(1));
-  return call([&] {
+  return nccl_call([&] {
     auto& communicator = *(*result = new ncclComm{.gpu = current_gpu()});
     MPI_Comm_dup(MPI_COMM_WORLD, &communicator.mpi);
     MPI_Comm_rank(communicator.mpi, &communicator.rank);
@@ -167,7 +167,7 @@ ncclResult_t ncclCommDestroy(ncclComm_t communicator) {
 
 ncclResult_t ncclAllGather(const void* part, void* whole, size_t count, ncclDataType_t type, ncclComm_t communicator,
                            cudaStream_t stream) {
-  return call([&] {
+  return nccl_call([&] {
     require(group.depth == 0, "an all-gather in a group is not emulated");
     const Message message{Message::Call::all_gather, type, count};
     std::vector<Pairing> pairings;
@@ -180,11 +180,11 @@ ncclResult_t ncclAllGather(const void* part, void* whole, size_t count, ncclData
 }
 
 ncclResult_t ncclGroupStart() {
-  return call([] { ++group.depth; });
+  return nccl_call([] { ++group.depth; });
 }
 ncclResult_t ncclSend(const void* from, size_t count, ncclDataType_t type, int peer, ncclComm_t communicator,
                       cudaStream_t stream) {
-  return call([&] {
+  return nccl_call([&] {
     Pairing& pairing = grouped(communicator, stream, peer);
     require(std::exchange(pairing.from, from) == nullptr, "two sends to one rank in a group are not emulated");
     pairing.sent = {Message::Call::send_and_receive, type, count};
@@ -192,14 +192,14 @@ ncclResult_t ncclSend(const void* from, size_t count, ncclDataType_t type, int p
 }
 ncclResult_t ncclRecv(void* to, size_t count, ncclDataType_t type, int peer, ncclComm_t communicator,
                       cudaStream_t stream) {
-  return call([&] {
+  return nccl_call([&] {
     Pairing& pairing = grouped(communicator, stream, peer);
     require(std::exchange(pairing.to, to) == nullptr, "two receives from one rank in a group are not emulated");
     pairing.received = {Message::Call::send_and_receive, type, count};
   });
 }
 ncclResult_t ncclGroupEnd() {
-  return call([] {
+  return nccl_call([] {
     require(group.depth > 0, "a group ends that has not begun");
     if (--group.depth > 0) return;
     const Group ended = std::exchange(group, {});

@@ -56,7 +56,9 @@ TEST_CASE("a step holds up the launching thread once") {
 }
 
 TEST_CASE("a wait removed from a training step is caught") {
-  REQUIRE(fault_without(std::nullopt) == std::string());
+  const std::string control = fault_without(std::nullopt);
+  INFO(control);
+  REQUIRE(control.empty());
   const Trial trial = offloaded_trial(3);
   const Job job = trial.job();
   const std::vector<Wait> waits = necessary_waits(compile(job).train);

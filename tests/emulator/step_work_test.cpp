@@ -22,12 +22,12 @@ Work work_of_step(Model model, std::shared_ptr<const Samples> samples, int64_t l
   return emulator::take_work();
 }
 
-Work work_of_llama(int64_t heads, int64_t key_heads, int64_t head_size, int64_t rows) {
+Work work_of_llama(int64_t query_heads, int64_t key_heads, int64_t head_size, int64_t rows) {
   constexpr int64_t longest = 12;
   return work_of_step(make_llama({.vocabulary = 53,
                                   .width = 64,
                                   .inner_width = 64,
-                                  .heads = heads,
+                                  .heads = query_heads,
                                   .key_heads = key_heads,
                                   .head_size = head_size,
                                   .windows = {0},

@@ -3,9 +3,11 @@
 #include <fstream>
 
 #include "data/files/tokenize.h"
+#include "data/open.h"
 #include "launch/config/config.h"
 #include "launch/hardware/hardware_file.h"
 #include "models/description.h"
+#include "models/families/table.h"
 #include "runtime/error.h"
 #include "runtime/io/safetensors.h"
 

@@ -80,7 +80,7 @@ section_kernels() {
 section_fixtures() {
   local cases='[gpu]'
   if $tiny; then cases='eight ranks agree with PyTorch on GPUs'; fi
-  "$bundle/libexec/launch_tests" "$cases"
+  "$bundle/libexec/e2e_tests" "$cases"
 }
 
 # Start-up tries every kernel, so two steps are enough. NVIDIA's own kernels are left out of the search for races.
@@ -159,7 +159,7 @@ section_race() {
     echo "-- $name"
     fits "$name" || { echo "It does not fit this GPU." && continue; }
     choose_workload "$name"
-    python3 -u "$here/race.py" "${options[@]}" --rows "$([[ $name == *chats ]] && echo chats || echo full)" \
+    python3 -u "$here/race_pytorch.py" "${options[@]}" --rows "$([[ $name == *chats ]] && echo chats || echo full)" \
       "$bundle/bin/shardwise" "${workload[@]}" || status=$(($? != skipped_status || status == 1 ? 1 : skipped_status))
   done
   return "$status"

@@ -11,6 +11,7 @@
 #include "runtime/check/kernel_harness.h"
 #include "runtime/cuda/workspace.h"
 #include "runtime/error.h"
+#include "sharding/engine.h"
 
 namespace shardwise {
 namespace {
@@ -77,13 +78,14 @@ void profile(int64_t side, std::span<char*> arguments) {
     argument.starts_with(set) ? request.assignments.emplace_back(argument.substr(set.size()))
                               : request.files.emplace_back(argument);
   }
-  const RunSpec spec(request, /*rank=*/0, /*ranks=*/1, /*cores=*/1);
-  const Job& job = *spec.job;
+  const auto stated = read_planned_run(request, /*rank=*/0, /*ranks=*/1, /*cores=*/1);
+  const SettledJob settled = job_with(*stated, stated->strategy);
+  const Job& job = *settled.job;
   const CudaModule& module = load_cuda();
   std::unique_ptr<Device> gpu = module.open(module.gpus().front(), make_cpu_device(1));
   const Limits limits = measure_limits(*gpu, job.strategy.type, side);
 
-  const int64_t vocabulary = spec.description.vocabulary;
+  const int64_t vocabulary = stated->description.vocabulary;
   const CountingRows rows(job.batch_size(), job.strategy.sequence_length, /*variety=*/1, vocabulary);
   Ledger ledger;
   const std::unique_ptr<Device> device = make_timed_gpu(std::move(gpu), ledger, vocabulary);

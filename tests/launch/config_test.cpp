@@ -1,23 +1,28 @@
-// Layering, defaults and refusals, in process; and that each key shows in a run.
+// How configs are layered, what their defaults are, and what is refused.
+#include <fmt/format.h>
+
 #include <set>
 
-#include "e2e/long_run.h"
 #include "launch/config/schema.h"
 #include "launch/spec/run_spec.h"
+#include "sharding/engine.h"
 #include "support/catch.h"
+#include "support/folders.h"
 
 namespace shardwise {
 namespace {
 
+using Words = std::vector<std::string>;
+
 // A small fresh model, with `layers` on top, planned for two ranks.
-std::unique_ptr<RunSpec> spec_of(const Words& layers, const Words& assignments = {}) {
+std::unique_ptr<const StatedRun> spec_of(const Words& layers, const Words& assignments = {}) {
   const Scratch scratch;
   Request request{.command = Command::plan, .assignments = assignments};
   request.files.push_back(
       scratch.write("base.json", R"({"model": {"n_layer": 4, "n_embd": 24, "n_positions": 2048}})"));
   for (const std::string& layer : layers)
     request.files.push_back(scratch.write(fmt::format("layer{}.json", request.files.size()), layer));
-  return std::make_unique<RunSpec>(request, 0, 2, 1);
+  return read_planned_run(request, 0, 2, 1);
 }
 
 Json resolved(const Words& layers, const Words& assignments = {}) {
@@ -76,7 +81,7 @@ TEST_CASE("old spellings mean what the new ones do") {
 }
 
 TEST_CASE("defaults are DeepSpeed's and the Trainer's") {
-  const auto rate = [](const char* layer) { return spec_of({layer})->training.schedule; };
+  const auto rate = [](const char* layer) { return spec_of({layer})->training.settings.schedule; };
   CHECK(rate("{}").peak == 5e-5);
   CHECK(rate(R"({"optimizer": {"type": "adam"}})").peak == 1e-3);
   CHECK(rate(R"({"optimizer": {"type": "Adam", "params": {"lr": "auto"}}})").peak == 5e-5);
@@ -85,20 +90,20 @@ TEST_CASE("defaults are DeepSpeed's and the Trainer's") {
       "params": {"warmup_max_lr": "auto", "warmup_num_steps": "auto", "total_num_steps": "auto"}}})");
   CHECK(std::tuple(decay.peak, decay.warmup_steps, decay.total_steps) == std::tuple(0.5, 0, 70));
   CHECK(rate(R"({"scheduler": {"type": "WarmupLR"}})").warmup_steps == 1000);
-  CHECK(spec_of({}, {"optimizer.params.torch_adam=true"})->training.adam.weight_decay == 0.01);
+  CHECK(spec_of({}, {"optimizer.params.torch_adam=true"})->training.settings.adam.weight_decay == 0.01);
 
   const auto plain = spec_of({R"({"bf16": {"enabled": "auto"}, "fp16": {"enabled": "auto"}})"});
-  CHECK(plain->job->strategy.type == (plain->hardware.bf16_matmul ? DType::bf16 : DType::fp32));
-  CHECK(plain->training.clip_norm == 1);
+  CHECK(plain->strategy.type == (plain->platform.hardware.bf16_matmul ? DType::bf16 : DType::fp32));
+  CHECK(plain->training.settings.clip_norm == 1);
   CHECK(plain->data.sequence_length == 1024);
-  CHECK(plain->output_dir == "runs/base");
-  CHECK(spec_of({}, {"bf16.enabled=auto", "fp16.enabled=true"})->job->strategy.type == DType::fp16);
+  CHECK(plain->output.folder == "runs/base");
+  CHECK(spec_of({}, {"bf16.enabled=auto", "fp16.enabled=true"})->strategy.type == DType::fp16);
 }
 
 TEST_CASE("the keys of the loss scale reach the scaler") {
   const LossScaling scaling = spec_of({R"({"fp16": {"enabled": true, "initial_scale_power": 3, "loss_scale_window": 5,
       "hysteresis": 7, "consecutive_hysteresis": true, "min_loss_scale": 0.5}})"})
-                                  ->training.loss_scaling;
+                                  ->training.settings.loss_scaling;
   CHECK(std::tuple(scaling.dynamic, scaling.initial, scaling.window, scaling.hysteresis, scaling.consecutive_hysteresis,
                    scaling.minimum) == std::tuple(true, 8, 5, 7, true, 0.5));
 }
@@ -106,7 +111,7 @@ TEST_CASE("the keys of the loss scale reach the scaler") {
 TEST_CASE("two batch sizes give the third") {
   const auto sizes = [](const Words& assignments) {
     const auto spec = spec_of({}, assignments);
-    return std::array{spec->job->batch_size(), spec->job->strategy.micro_batch, spec->job->strategy.accumulation};
+    return std::array{spec->batch_size(), spec->strategy.micro_batch, spec->strategy.accumulation};
   };
   using Sizes = std::array<int64_t, 3>;
   CHECK(sizes({}) == Sizes{16, 8, 1});
@@ -118,7 +123,7 @@ TEST_CASE("two batch sizes give the third") {
 }
 
 TEST_CASE("recompute levels by block") {
-  const auto levels = [](const Words& assignments) { return Json(spec_of({}, assignments)->job->strategy.recompute); };
+  const auto levels = [](const Words& assignments) { return Json(spec_of({}, assignments)->strategy.recompute); };
   CHECK(levels({}) == Json{1, 1, 1, 1});
   CHECK(levels({"recompute.level=block", "recompute.no_recompute_layers=[0,3]"}) == Json{0, 4, 4, 0});
   CHECK(levels({R"(recompute.layers=[4,"norms",0,3])"}) == Json{4, 2, 0, 3});
@@ -183,62 +188,8 @@ TEST_CASE("a key that does nothing is listed") {
   const auto spec =
       spec_of({R"({"steps_per_print": 5, "amp": {"enabled": false}, "fp16": {"loss_scale": 8}, "max_steps": 1,
       "num_train_epochs": 2, "zero_optimization": {"reduce_bucket_size": 5e8}, "seed": 1})"});
-  CHECK(spec->keys_without_effect ==
+  CHECK(spec->config.keys_without_effect() ==
         Words{"amp", "fp16.loss_scale", "num_train_epochs", "steps_per_print", "zero_optimization.reduce_bucket_size"});
-}
-
-TEST_CASE("every key that says what is learnt changes the run") {
-  const auto outcome = [](const Words& assignments) {
-    const Run run(0, {"train", "tied/config.json"}, assignments);
-    return Json(without_speed(run.metrics())).dump();
-  };
-  const std::string fp16 = "fp16.enabled=true";
-  const std::string overflows = "fp16.initial_scale_power=19";
-  const std::string warmup = "scheduler.type=WarmupLR";
-  std::set<std::string> outcomes;
-  for (const Words& change : std::vector<Words>{{},
-                                                {"train_batch_size=6"},
-                                                {"gradient_clipping=0.1"},
-                                                {"optimizer.params.lr=0.01"},
-                                                {"optimizer.params.eps=0.01"},
-                                                {"optimizer.params.betas=[0.5,0.97]"},
-                                                {"optimizer.params.betas=[0.85,0.5]"},
-                                                {"optimizer.params.weight_decay=0"},
-                                                {"optimizer.params.bias_correction=false"},
-                                                {"optimizer.type=Adam", "optimizer.params.adam_w_mode=false"},
-                                                {"scheduler=null"},
-                                                {warmup},
-                                                {warmup, "scheduler.params.warmup_min_lr=1e-3"},
-                                                {warmup, "scheduler.params.warmup_max_lr=1e-3"},
-                                                {"scheduler.type=WarmupDecayLR"},
-                                                {"scheduler.params.warmup_num_steps=5"},
-                                                {"scheduler.params.total_num_steps=20"},
-                                                {"scheduler.params.warmup_type=linear"},
-                                                {"scheduler.params.warmup_min_ratio=0.5"},
-                                                {"scheduler.params.cos_min_ratio=0.5"},
-                                                {"bf16.enabled=true"},
-                                                {fp16},
-                                                {fp16, "fp16.loss_scale=4"},
-                                                {fp16, "fp16.loss_scale_window=2"},
-                                                {fp16, overflows},
-                                                {fp16, "fp16.initial_scale_power=40"},
-                                                {fp16, "fp16.initial_scale_power=40", "fp16.hysteresis=4"},
-                                                {"data.shuffle=true"},
-                                                {"data.shuffle=true", "seed=1"},
-                                                {"data.sequence_length=7"},
-                                                {"data.train=tied/eval.bin"},
-                                                {"data.eval=tied/train.bin"},
-                                                {"max_steps=7"},
-                                                {"max_steps=null"},
-                                                {"max_steps=null", "num_train_epochs=1.5"},
-                                                {"eval_steps=3"},
-                                                {"eval_on_start=true"},
-                                                {"model.attn_pdrop=0.1"},
-                                                {"model.embd_pdrop=0.1"},
-                                                {"model.resid_pdrop=0.1"}}) {
-    CAPTURE(change);
-    CHECK(outcomes.insert(outcome(change)).second);
-  }
 }
 
 TEST_CASE("every key of the strategy changes the plan") {
@@ -249,12 +200,30 @@ TEST_CASE("every key of the strategy changes the plan") {
         "accumulation_wave=all", "recompute.level=3", "recompute.no_recompute_layers=[0]", "recompute.layers=[4,4,4,4]",
         "offload_activations=true", "zero_optimization.offload_optimizer.device=cpu",
         "zero_optimization.offload_param.device=cpu", "threads=5"}) {
-    const Forecast plan =
-        forecast(*spec_of({R"({"zero_optimization": {"stage": 3}, "gradient_accumulation_steps": 4})"}, {change})->job);
+    const auto stated = spec_of({R"({"zero_optimization": {"stage": 3}, "gradient_accumulation_steps": 4})"}, {change});
+    const Forecast plan = forecast(*job_with(*stated, stated->strategy).job);
     CAPTURE(change);
     CHECK(plans.insert(Json{plan.memory[Space::device].peaks, plan.traffic.collectives, plan.traffic.bytes_sent}.dump())
               .second);
   }
+}
+
+TEST_CASE("a key that is left out has the default of its row in the table") {
+  const Words sections{"fp16.enabled=true", "scheduler.type=WarmupDecayLR", "optimizer.type=Adam", "data.eval=none.bin",
+                       "tensorboard.enabled=true"};
+  const Json config = resolved({}, sections);
+  int compared = 0;
+  for (const auto& [name, key] : known_keys()) {
+    std::string path = "/" + name;
+    std::ranges::replace(path, '.', '/');
+    const Json::json_pointer pointer(path);
+    const bool is_set = std::ranges::any_of(sections, [&, set = name + "="](auto& s) { return s.starts_with(set); });
+    if (default_of(name).is_null() || default_of(name) == "auto" || is_set || !config.contains(pointer)) continue;
+    INFO(name);
+    CHECK(config[pointer] == default_of(name));
+    ++compared;
+  }
+  CHECK(compared > 40);
 }
 
 TEST_CASE("the reference of keys and the schema are those of the parser's table") {

@@ -1,4 +1,5 @@
 #include "models/hf/folder.h"
+#include "models/families/table.h"
 
 #include <cstdlib>
 

@@ -1,6 +1,7 @@
 #include <numeric>
 
 #include "models/description.h"
+#include "models/families/table.h"
 #include "runtime/weights.h"
 #include "support/catch.h"
 #include "support/folders.h"

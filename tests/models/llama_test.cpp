@@ -2,7 +2,8 @@
 
 #include <fstream>
 
-#include "models/families/llama_config.h"
+#include "models/families/llama.h"
+#include "models/families/table.h"
 #include "models/generator.h"
 #include "models/hf/folder.h"
 #include "support/catch.h"
@@ -23,7 +24,7 @@ LlamaConfig read(const std::string& folder_keys, const std::string& overrides = 
   const Scratch folder;
   folder.write("config.json", folder_keys);
   ConfigFile file(folder.path(), overrides_of(overrides));
-  return read_llama_config(file, type).config;
+  return read_llama_config(file, type);
 }
 
 constexpr const char* stretch =

@@ -123,7 +123,7 @@ TEST_CASE("a drawn chain of units trains alike under every strategy") {
       if (trial.strategy.reproducible && trial.strategy.micro_batch == 1) CHECK(result.same_bits(in_order));
     }
 
-    const SearchSpace search_space = all_free(trial.model->block_count());
+    const SearchSpace search_space = SearchSpace::everything(trial.model->block_count());
     const Machine machine{.flops_per_s = {{DType::fp32, 1e9}},
                           .memory_bytes_per_s = 1e9,
                           .core_bytes_per_s = 1e9,

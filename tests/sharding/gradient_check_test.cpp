@@ -52,7 +52,12 @@ struct Questions final : Samples {
 
 }  // namespace
 
-TEST_CASE("the checker of gradients passes GPT-2 and BERT with dropout") {
+TEST_CASE("the checker of gradients passes every family with dropout") {
+  LlamaConfig llama = tiny_llama(0.1F, 1);
+  CHECK(check_gradients(make_llama(llama), TokenRows(2, 9, 1)).empty());
+  llama.head_norms = llama.qkv_bias = false;
+  llama.tied_head = llama.projection_bias = llama.mlp_bias = true;
+  CHECK(check_gradients(make_llama(llama), TokenRows(2, 9, 1)).empty());
   CHECK(faults_after([](Pass& /*pass*/) {}).empty());
   const BertConfig bert{.vocabulary = 5,
                         .context = 7,

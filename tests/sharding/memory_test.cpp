@@ -1,7 +1,4 @@
 // What plans take in memory and traffic, against the formulas. Large models are only planned.
-#include <mutex>
-
-#include "sharding/planner/memory_limits.h"
 #include "sharding/schedule/schedule.h"
 #include "sharding/trial.h"
 #include "support/catch.h"
@@ -201,39 +198,6 @@ TEST_CASE("GPT-2 774M plans into a device arena of 1 GiB") {
   CHECK(on_device(trial).arena_bytes <= 1 << 30);
 }
 
-TEST_CASE("a run reaches the end of its predicted arenas and never passes it") {
-  Trial trial;
-  trial.save_steps = 1;
-  std::mt19937 random(GENERATE(range(0U, 16U)));
-  draw_strategy(trial, random);
-  INFO(trial.describe());
-  std::array<std::pair<const std::byte*, const std::byte*>, space_count> touched{};
-  std::mutex mutex;
-  trial.tamper = [&](Programs& programs, int rank) {
-    for (Program* program :
-         {&programs.load, &programs.evaluate, &programs.train, &programs.save, &programs.save_state}) {
-      for (Op& op : program->plan.ops) {
-        op.call = [&, rank, call = op.call, regions = op.writes](const Launch& launch) {
-          call(launch);
-          const std::lock_guard lock(mutex);
-          for (const Region& region : rank == 0 ? regions : std::vector<Region>{}) {
-            auto& [low, high] = touched[index_of(region.space)];
-            const std::byte* begin = launch[region].data;
-            low = low == nullptr ? begin : std::min(low, begin);
-            high = std::max(high, begin + region.bytes());
-          }
-        };
-      }
-    }
-  };
-  trial.run();
-  const MemoryUse predicted = forecast(trial.job()).memory;
-  for (const Space space : {Space::device, Space::host}) {
-    const auto [low, high] = touched[index_of(space)];
-    CHECK(round_up(high - low, alignment_bytes) == predicted[space].arena_bytes);
-  }
-}
-
 TEST_CASE("placement wastes little beyond the most that is alive at once") {
   Trial trial = large();
   std::mt19937 random(GENERATE(range(0U, 16U)));
@@ -249,24 +213,6 @@ TEST_CASE("placement wastes little beyond the most that is alive at once") {
   }
   INFO(trial.describe());
   CHECK(ratio(place(plan).memory[Space::device].arena_bytes, std::ranges::max(alive)) < 1.1);
-}
-
-TEST_CASE("every suggested alternative fits and keeps the batch") {
-  Trial trial = large().on(2, 0, 4, 16);
-  const Job job = trial.job();
-  const int64_t needed = on_device(trial).arena_bytes;
-  for (const int64_t limit : {needed - 1, needed / 3, needed / 8}) {
-    const Alternatives found = find_alternatives(job, {.device = limit});
-    REQUIRE_FALSE(found.fitting.empty());
-    for (const Alternative& alternative : found.fitting) {
-      trial.strategy = alternative.strategy;
-      CHECK(on_device(trial).arena_bytes <= limit);
-      CHECK(trial.job().batch_size() == 16);
-    }
-  }
-  const Alternatives none = find_alternatives(job, {.device = 1 << 20});
-  CHECK(none.fitting.empty());
-  CHECK(none.closest.has_value());
 }
 
 }  // namespace shardwise

@@ -49,7 +49,7 @@ struct Drawn {
 
 TEST_CASE("the choice never exceeds its limit and more memory is never slower") {
   Drawn drawn(GENERATE(range(0, draws(12))));
-  const SearchSpace search_space = all_free(3);
+  const SearchSpace search_space = SearchSpace::everything(3);
   const std::optional<int64_t> host = drawn.random() % 3 == 0 ? std::optional(150'000) : std::nullopt;
   double before = INFINITY;
   std::set<double> times;
@@ -73,7 +73,7 @@ TEST_CASE("the choice never exceeds its limit and more memory is never slower") 
 
 TEST_CASE("no drawn strategy that fits is faster than the choice") {
   Drawn drawn(GENERATE(range(0, draws(6))));
-  const SearchSpace search_space = all_free(3);
+  const SearchSpace search_space = SearchSpace::everything(3);
   for (int draw = 0; draw < 15; ++draw) {
     Trial other = drawn.trial;
     draw_strategy(other, drawn.random);

@@ -78,33 +78,50 @@ void disturb(Programs& programs, const std::function<std::chrono::microseconds(c
   }
 }
 
-// Removes one wait and, once, holds its producer back until the consumer has run. With `amid`, the producer runs
-// when the consumer has only just begun to write.
-void swap_order(Program& program, int producer, int consumer, bool amid) {
+// How a wait is put to the test. In each case its producer begins to write, and is then held back until its consumer
+// has run.
+enum class Swap : uint8_t {
+  control,  // the wait stays, so the producer soon gives up holding back
+  after,    // the wait is removed, and the producer runs after the consumer
+  amid,     // the wait is removed, and the producer runs when the consumer has only just begun to write
+};
+
+void swap_order(Program& program, const Wait& wait, Swap swap) {
   struct Signals {
+    std::promise<void> begun;
     std::promise<void> consumed;
     std::promise<void> produced;
     int producer_runs = 0;
     int consumer_runs = 0;
   };
   const auto signals = std::make_shared<Signals>();
-  const auto await = [](std::promise<void>& signal) { signal.get_future().wait_for(std::chrono::seconds(10)); };
-  std::erase(program.waits[consumer], producer);
-  Op& early = program.plan.ops[producer];
-  Op& late = program.plan.ops[consumer];
-  early.call = [=, call = early.call](const Launch& launch) {
+  const auto await = [=](std::promise<void>& signal) {
+    signal.get_future().wait_for(std::chrono::milliseconds(swap == Swap::control ? 5 : 10'000));
+  };
+  if (swap != Swap::control) std::erase(program.waits[wait.consumer], wait.producer);
+  Op& early = program.plan.ops[wait.producer];
+  Op& late = program.plan.ops[wait.consumer];
+  early.call = [=, call = early.call, poisoner = output_poisoner(early)](const Launch& launch) {
     if (signals->producer_runs++ > 0) return call(launch);
+    poisoner(launch);
+    signals->begun.set_value();
     await(signals->consumed);
     call(launch);
     signals->produced.set_value();
   };
-  const int run = producer < consumer ? 0 : 1;
+  const int run = wait.producer < wait.consumer ? 0 : 1;
   late.call = [=, call = late.call, poisoner = output_poisoner(late)](const Launch& launch) {
     if (signals->consumer_runs++ != run) return call(launch);
-    amid ? poisoner(launch) : call(launch);
+    await(signals->begun);
+    try {
+      swap == Swap::amid ? poisoner(launch) : call(launch);
+    } catch (...) {
+      signals->consumed.set_value();
+      throw;
+    }
     signals->consumed.set_value();
     await(signals->produced);
-    if (amid) call(launch);
+    if (swap == Swap::amid) call(launch);
   };
 }
 
@@ -113,7 +130,7 @@ void swap_order(Program& program, int producer, int consumer, bool amid) {
 TEST_CASE("random delays and poisoned memory change no bit") {
   const uint32_t seed = GENERATE(range(0, draws(16)));
   std::mt19937 random(seed);
-  Trial trial(tiny_gpt2(0.1F));
+  Trial trial = (seed + seed / 2) % 2 == 0 ? Trial(tiny_gpt2(0.1F)) : Trial(tiny_llama(0.1F));
   trial.strategy.type = trial.strategy.communication_type = seed % 4 < 2 ? DType::fp32 : DType::bf16;
   trial.settings.eval_steps = 2;
   draw_strategy(trial, random);
@@ -151,17 +168,13 @@ TEST_CASE("a save holds its own step however slow the copies and the writer are"
 TEST_CASE("one slow stream changes no bit") {
   const int stage = GENERATE(1, 3);
   const bool offload = GENERATE(false, true);
-  Trial trial = Trial(tiny_gpt2(0, 3)).on(2, stage, 3);
+  Trial trial = (offload == (stage == 3) ? Trial(tiny_llama(0, 3)) : Trial(tiny_gpt2(0, 3))).on(2, stage, 3);
   trial.strategy.slice = 640;  // several pieces in each reduction and copy
   trial.strategy.offload_optimizer = trial.strategy.offload_activations = offload;
   trial.strategy.offload_parameters = offload && stage == 3;
   trial.settings.eval_steps = 1;
-  // Without overlap: every op waits for the one before it.
   trial.tamper = [](Programs& programs, int) {
-    for (Program* program : {&programs.evaluate, &programs.train, &programs.save}) {
-      const int count = static_cast<int>(program->waits.size());
-      for (int op = 0; op < count; ++op) program->waits[op] = {(op + count - 1) % count};
-    }
+    for (Program* program : {&programs.evaluate, &programs.train, &programs.save}) run_serially(*program);
   };
   const Result serial = trial.run();
   for (size_t slow = 0; slow < stream_count; ++slow) {
@@ -174,7 +187,8 @@ TEST_CASE("one slow stream changes no bit") {
 }
 
 TEST_CASE("removing any one wait is caught", "[races on purpose]") {
-  Trial trial = Trial(tiny_gpt2(0.1F, 2)).on(2, 3, 1, 4);
+  const bool offload = GENERATE(true, false);
+  Trial trial = (offload ? Trial(tiny_gpt2(0.1F, 2)) : Trial(tiny_llama(0.1F, 2))).on(2, 3, 1, 4);
   const auto full_rows = std::make_shared<TokenRows>(12, 1, 0);  // short ones would leave parts of buffers unused
   for (int32_t row = 0; row < 12; ++row) {
     full_rows->ids[row].resize(trial.strategy.sequence_length);
@@ -182,25 +196,29 @@ TEST_CASE("removing any one wait is caught", "[races on purpose]") {
     full_rows->targets[row] = full_rows->ids[row];
   }
   trial.samples = full_rows;
-  trial.strategy.offload_optimizer = trial.strategy.offload_parameters = trial.strategy.offload_activations =
-      GENERATE(true, false);
+  trial.strategy.offload_optimizer = trial.strategy.offload_parameters = trial.strategy.offload_activations = offload;
   const Result intact = trial.run();
   const Job job = trial.job();
   const std::vector<Wait> waits = necessary_waits(compile(job).train);
   for (const Wait& wait : waits) {
-    const auto caught = [&](bool amid) {
+    const auto changes_result = [&](Swap swap) {
       trial.tamper = [&](Programs& programs, int rank) {
         disturb(programs, [](const Op&) { return std::chrono::microseconds(0); });
-        if (rank == 0) swap_order(programs.train, wait.producer, wait.consumer, amid);
+        if (rank == 0) swap_order(programs.train, wait, swap);
       };
       try {
         return !trial.run().same_bits(intact);
-      } catch (const std::exception&) {
+      } catch (const std::exception& error) {
+        // Poison that is read ends as an id out of range, or as a gradient of NaN. Any other failure proves nothing.
+        const std::string message = error.what();
+        CAPTURE(message);
+        CHECK((message.find("outside") != std::string::npos || message.find("not finite") != std::string::npos));
         return true;
       }
     };
     INFO(wait.description);
-    CHECK((caught(false) || caught(true)));
+    CHECK_FALSE(changes_result(Swap::control));
+    CHECK((changes_result(Swap::after) || changes_result(Swap::amid)));
   }
   CHECK(waits.size() > 20);
 }

@@ -1,33 +1,12 @@
-#include "models/families/llama.h"
 #include "sharding/trial.h"
 #include "support/catch.h"
 
 namespace shardwise {
-namespace {
-
-Trial tiny_llama() {
-  Trial trial;
-  trial.model = std::make_shared<Model>(make_llama({.vocabulary = 53,
-                                                    .width = 18,
-                                                    .inner_width = 41,
-                                                    .heads = 4,
-                                                    .key_heads = 2,
-                                                    .head_size = 4,
-                                                    .windows = {0, 5, 0, 0},
-                                                    .frequencies = {1, 0.1F},
-                                                    .qkv_bias = true,
-                                                    .head_norms = true,
-                                                    .tied_head = true,
-                                                    .attention_dropout = 0.1F,
-                                                    .initial_deviation = 0.25F}));
-  trial.source = fresh_weights(*trial.model, 5);
-  return trial;
-}
-
-}  // namespace
 
 TEST_CASE("reproducible runs have the same bits under every strategy") {
-  Trial trial = GENERATE(false, true) ? tiny_llama() : Trial(tiny_gpt2(0.1F));
+  LlamaConfig llama = tiny_llama(0.1F);
+  llama.tied_head = true;
+  Trial trial = GENERATE(false, true) ? Trial(llama) : Trial(tiny_gpt2(0.1F));
   const DType type = GENERATE(DType::fp32, DType::bf16);
   trial.strategy.type = type;
   trial.strategy.communication_type = DType::fp32;

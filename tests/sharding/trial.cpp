@@ -55,14 +55,35 @@ Gpt2Config tiny_gpt2(float dropout, int64_t blocks) {
           .initial_deviation = 0.25F};
 }
 
+LlamaConfig tiny_llama(float dropout, int64_t blocks) {
+  std::vector<int64_t> windows(blocks);
+  windows.front() = 5;
+  return {.vocabulary = vocabulary,
+          .context = context,
+          .width = 18,
+          .inner_width = 41,
+          .heads = 4,
+          .key_heads = 2,
+          .head_size = 6,
+          .windows = windows,
+          .frequencies = {1, 0.1F, 0.01F},
+          .qkv_bias = true,
+          .head_norms = true,
+          .attention_dropout = dropout,
+          .initial_deviation = 0.25F};
+}
+
 bool Result::same_bits(const Result& other) const {
   return equal_bytes(losses, other.losses) && equal_bytes(norms, other.norms) && equal_bytes(weights, other.weights);
 }
 
-Trial::Trial(const Gpt2Config& config) : Trial(make_gpt2(config)) {
-  strategy.sequence_length = config.context;
-  samples = std::make_shared<TokenRows>(36, config.context, 1);
-  held_out = std::make_shared<TokenRows>(5, config.context, 2);
+Trial::Trial(const Gpt2Config& config) : Trial(make_gpt2(config), config.context) {}
+Trial::Trial(const LlamaConfig& config) : Trial(make_llama(config), config.context) {}
+
+Trial::Trial(Model its_model, int64_t longest_row) : Trial(std::move(its_model)) {
+  strategy.sequence_length = longest_row;
+  samples = std::make_shared<TokenRows>(36, longest_row, 1);
+  held_out = std::make_shared<TokenRows>(5, longest_row, 2);
 }
 
 Trial::Trial(Model its_model)
@@ -114,8 +135,7 @@ Result Trial::run() const {
     SavePolicy policy{.save_steps = save_steps};
     if (save_steps > 0) {
       policy.save = [&](const TrainingState& state) {
-        const WeightSink ignored = [](int, int64_t, std::span<const float>) {};
-        engine.save_state({into(result.saved_weights.at(state.step / save_steps - 1)), ignored, ignored});
+        engine.save_state({{master_state, into(result.saved_weights.at(state.step / save_steps - 1))}});
       };
     }
     const TrainingTotals totals =
@@ -138,8 +158,6 @@ std::string Trial::describe() const {
       strategy.wave, strategy.tensor_fusion, strategy.offload_optimizer, strategy.offload_parameters,
       strategy.offload_activations, levels, strategy.slice);
 }
-
-SearchSpace all_free(int blocks) { return {true, true, true, true, true, true, false, std::vector(blocks, true)}; }
 
 int draws(int all) { return environment("TEST_DRAWS") == "few" ? (all + 3) / 4 : all; }
 
@@ -169,6 +187,11 @@ std::vector<bool> ordered_after(const Program& program, int first) {
     follows[op] = after;
   }
   return follows;
+}
+
+void run_serially(Program& program) {
+  const int count = static_cast<int>(program.waits.size());
+  for (int op = 0; op < count; ++op) program.waits[op] = {(op + count - 1) % count};
 }
 
 std::vector<Wait> necessary_waits(const Program& program) {

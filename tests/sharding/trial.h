@@ -7,6 +7,7 @@
 #include <vector>
 
 #include "models/families/gpt2.h"
+#include "models/families/llama.h"
 #include "sharding/planner/planner.h"
 #include "sharding/training/training.h"
 
@@ -27,6 +28,9 @@ struct TokenRows final : Samples {
 // Odd sizes, large weights, and deep enough that stage 3 gathers some blocks twice.
 Gpt2Config tiny_gpt2(float dropout = 0, int64_t blocks = 4);
 
+// The same sizes, with grouped-query attention, QK-norm, biases and a sliding window in the first block.
+LlamaConfig tiny_llama(float dropout = 0, int64_t blocks = 4);
+
 struct Result {
   std::vector<double> losses;  // of the steps, then of the evaluation
   std::vector<double> norms;
@@ -42,6 +46,7 @@ struct Result {
 
 struct Trial {
   explicit Trial(const Gpt2Config& config = tiny_gpt2());
+  explicit Trial(const LlamaConfig& config);
   explicit Trial(Model its_model);
 
   // Keeps the global batch, and takes the accumulation from it.
@@ -60,10 +65,10 @@ struct Trial {
   std::shared_ptr<const Samples> held_out;
   WeightSource source;
   std::function<void(Programs&, int rank)> tamper = [](Programs&, int) {};
-};
 
-// Leaves every choice to the planner.
-SearchSpace all_free(int blocks);
+ private:
+  Trial(Model its_model, int64_t longest_row);
+};
 
 // How many seeded cases a property test draws: all, or with TEST_DRAWS=few the first quarter, for sanitizers' sake.
 int draws(int all);
@@ -73,6 +78,9 @@ void draw_strategy(Trial& trial, std::mt19937& random);
 
 // For each op, whether streams and waits put it after op `first` of the same run.
 std::vector<bool> ordered_after(const Program& program, int first);
+
+// Takes away all overlap: every op waits for the one before it.
+void run_serially(Program& program);
 
 struct Wait {
   int consumer, producer;

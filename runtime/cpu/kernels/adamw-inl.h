@@ -29,7 +29,7 @@ void adamw_run(const AdamSlice& slice, const AdamFactors& factors, float gradien
   const float* gradients = slice.gradient.row<float>() + first;
   Element* weights = slice.weights ? slice.weights.row<Element>() + first : nullptr;
 
-  constexpr int64_t ahead = 128;  // elements; four streams are more than the processor follows well by itself
+  constexpr int64_t ahead = 128;  // elements; four streams are more than the CPU's prefetcher follows well by itself
   for_vectors(count, [=](int64_t i, int64_t n) {
     __builtin_prefetch(masters + i + ahead);
     __builtin_prefetch(means + i + ahead);

@@ -24,7 +24,7 @@ inline void convert_block(const Tensor& to, const Tensor& from) {
   });
 }
 
-// The same, for short rows that lie far apart in memory. The processor cannot guess those, so several are read at once
+// The same, for short rows that lie far apart in memory. The CPU cannot prefetch those, so several are read at once
 // while the next are asked for.
 inline void fetch_block(const Tensor& to, const Tensor& from) {
   constexpr int64_t fail_together = 4;

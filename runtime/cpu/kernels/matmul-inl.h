@@ -1,4 +1,5 @@
-// Matrix products, cut into tiles for one thread each. Bias and residual are added while the sums are in the cache.
+// Matrix multiplications, cut into tiles for one thread each. Bias and residual are added while the sums are in the
+// cache.
 #if defined(SHARDWISE_KERNELS_MATMUL_TOGGLE) == defined(HWY_TARGET_TOGGLE)
 #ifdef SHARDWISE_KERNELS_MATMUL_TOGGLE
 #undef SHARDWISE_KERNELS_MATMUL_TOGGLE

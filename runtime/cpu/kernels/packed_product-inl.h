@@ -1,5 +1,5 @@
-// One thread's large product in fp32, after Goto and van de Geijn. Its factors are copied piece by piece into the order
-// in which patches read them. That copy also widens and transposes them, so neither costs anything more.
+// One thread's large matrix multiplication in fp32, after Goto and van de Geijn. Its factors are copied piece by piece
+// into the order in which patches read them. That copy also widens and transposes them, so neither costs anything more.
 #if defined(SHARDWISE_KERNELS_PACKED_PRODUCT_TOGGLE) == defined(HWY_TARGET_TOGGLE)
 #ifdef SHARDWISE_KERNELS_PACKED_PRODUCT_TOGGLE
 #undef SHARDWISE_KERNELS_PACKED_PRODUCT_TOGGLE

@@ -1,5 +1,6 @@
-// The innermost loop of every fp32 product: a patch of the output, held in registers while the depth runs through.
-// Each element is one chain of multiply-adds in the order of the depth, so its bits do not depend on where it lies.
+// The innermost loop of every fp32 matrix multiplication: a patch of the output, held in registers while the depth runs
+// through. Each element is one chain of multiply-adds in the order of the depth, so its bits do not depend on where it
+// lies.
 #if defined(SHARDWISE_KERNELS_PATCH_TOGGLE) == defined(HWY_TARGET_TOGGLE)
 #ifdef SHARDWISE_KERNELS_PATCH_TOGGLE
 #undef SHARDWISE_KERNELS_PATCH_TOGGLE

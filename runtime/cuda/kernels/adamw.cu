@@ -1,5 +1,5 @@
-// The verdict on a step, and AdamW in one pass. Each operation is the CPU kernel's, in its order, so that an
-// offloaded optimizer rounds as this one does.
+// The step's norm, clipping and overflow check, and AdamW in one pass. Each operation is the CPU kernel's, in its
+// order, so that an offloaded optimizer rounds as this one does.
 #include "runtime/cuda/kernels/packs.cuh"
 #include "runtime/numerics/optimizer_maths.h"
 

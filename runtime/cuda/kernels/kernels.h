@@ -69,7 +69,7 @@ void finalize_step(const Queue& queue, StepResult* result, std::span<const RankT
                    const GradientScaling& scaling);
 void adamw(const Queue& queue, const AdamSlice& slice, const AdamStep& step, const StepResult* result);
 
-// softmax.cu, for attention by products.
+// softmax.cu, for the slower attention.
 // Consecutive queries of one row against the keys that any of them sees, for every `group`th head from the first.
 struct ScoreBlock {
   int64_t first_token = 0;  // of the row; queries and keys count from there

@@ -1,4 +1,4 @@
-// What lies between the products of blocked attention: a warp for each query of each head.
+// What lies between the matrix multiplications of blocked attention: a warp for each query of each head.
 #include <cfloat>
 
 #include "runtime/cuda/kernels/packs.cuh"
@@ -6,7 +6,7 @@
 namespace shardwise::cuda {
 namespace {
 
-struct JobContext {
+struct SoftmaxProblem {
   ScoreBlock block;
   int64_t group;
   int64_t reach;
@@ -15,46 +15,46 @@ struct JobContext {
   Noise noise;
 };
 
-JobContext setting_of(const ScoreBlock& block, const Attention& attention) {
+SoftmaxProblem problem_of(const ScoreBlock& block, const Attention& attention) {
   return {block, attention.group, attention.reach(), attention.causal, attention.scale, attention.dropout};
 }
 
 struct Query {
-  __device__ Query(const JobContext& its_setting, int64_t row)
-      : setting(its_setting),
-        position(setting.block.first_query + row % setting.block.queries),
-        token(setting.block.first_token + position),
-        head(setting.block.first_head + row / setting.block.queries * setting.group),
-        noise_key(setting.noise.key(token, head)) {}
+  __device__ Query(const SoftmaxProblem& its_problem, int64_t row)
+      : problem(its_problem),
+        position(problem.block.first_query + row % problem.block.queries),
+        token(problem.block.first_token + position),
+        head(problem.block.first_head + row / problem.block.queries * problem.group),
+        noise_key(problem.noise.key(token, head)) {}
 
   __device__ bool sees(int64_t column) const {
-    const int64_t key = setting.block.first_key + column;
-    return setting.causal ? key <= position && position - key < setting.reach : key < setting.block.end_key;
+    const int64_t key = problem.block.first_key + column;
+    return problem.causal ? key <= position && position - key < problem.reach : key < problem.block.end_key;
   }
   __device__ float dropped(float weight, int64_t column) const {
-    return setting.noise ? setting.noise.apply(weight, noise_key, setting.block.first_key + column) : weight;
+    return problem.noise ? problem.noise.apply(weight, noise_key, problem.block.first_key + column) : weight;
   }
 
-  const JobContext& setting;
+  const SoftmaxProblem& problem;
   int64_t position, token, head;
   uint64_t noise_key;
 };
 
 template <class Element>
 __global__ void softmax_kernel(Matrix<Element> weights, Matrix<float> log_sums, Matrix<float> scores,
-                               const __grid_constant__ JobContext setting) {
+                               const __grid_constant__ SoftmaxProblem problem) {
   const int64_t row = warp_row();
   if (row >= scores.rows) return;
-  const Query query(setting, row);
+  const Query query(problem, row);
   float maximum = -FLT_MAX;
   for_packs(scores.columns, warp_size, [&](int64_t column) {
     const Pack x = scores.load(row, column);
-    each([&](int i) { maximum = query.sees(column + i) ? fmaxf(maximum, x[i] * setting.scale) : maximum; });
+    each([&](int i) { maximum = query.sees(column + i) ? fmaxf(maximum, x[i] * problem.scale) : maximum; });
   });
   maximum = across_lanes(maximum, Larger{});
   const auto exponentials = [&](int64_t column) {
     Pack x = scores.load(row, column);
-    each([&](int i) { x[i] = query.sees(column + i) ? expf(fmaf(x[i], setting.scale, -maximum)) : 0; });
+    each([&](int i) { x[i] = query.sees(column + i) ? expf(fmaf(x[i], problem.scale, -maximum)) : 0; });
     return x;
   };
   float sum = 0;
@@ -79,10 +79,10 @@ struct Gradient {
 };
 
 template <class Element>
-__global__ void softmax_backward_kernel(Gradient<Element> t, const __grid_constant__ JobContext setting) {
+__global__ void softmax_backward_kernel(Gradient<Element> t, const __grid_constant__ SoftmaxProblem problem) {
   const int64_t row = warp_row();
   if (row >= t.scores.rows) return;
-  const Query query(setting, row);
+  const Query query(problem, row);
   const float log_sum = t.log_sums(query.token, query.head);
   const float row_term = t.row_terms(query.token, query.head);
   for_packs(t.scores.columns, warp_size, [&](int64_t column) {
@@ -90,9 +90,9 @@ __global__ void softmax_backward_kernel(Gradient<Element> t, const __grid_consta
     Pack gradient = t.weight_gradients.load(row, column);
     each([&](int i) {
       const bool seen = query.sees(column + i);
-      const float weight = seen ? expf(fmaf(kept[i], setting.scale, -log_sum)) : 0;
+      const float weight = seen ? expf(fmaf(kept[i], problem.scale, -log_sum)) : 0;
       kept[i] = query.dropped(weight, column + i);
-      gradient[i] = seen ? fmaf(kept[i], gradient[i], -weight * row_term) * setting.scale : 0;
+      gradient[i] = seen ? fmaf(kept[i], gradient[i], -weight * row_term) * problem.scale : 0;
     });
     t.weights.store(row, column, kept);
     t.score_gradients.store(row, column, gradient);
@@ -126,7 +126,7 @@ void softmax(const Queue& queue, const Tensor& weights, const Tensor& log_sums, 
              const ScoreBlock& block, const Attention& attention) {
   with_type(weights.type, [&]<class Element>(Element) {
     launch(queue, "softmax", softmax_kernel<Element>, warp_grid(scores.rows), weights, log_sums, scores,
-           setting_of(block, attention));
+           problem_of(block, attention));
   });
 }
 
@@ -136,7 +136,7 @@ void softmax_backward(const Queue& queue, const SoftmaxGradient& tensors, const 
     launch(queue, "softmax backward", softmax_backward_kernel<Element>, warp_grid(tensors.scores.rows),
            {tensors.weights, tensors.score_gradients, tensors.scores, tensors.weight_gradients, tensors.log_sums,
             tensors.row_terms},
-           setting_of(block, attention));
+           problem_of(block, attention));
   });
 }
 

@@ -48,11 +48,11 @@ __global__ void partial_powers_kernel(ExactSum* partials, int64_t warps, Matrix<
   partials[warp].digits[threadIdx.x] = digit;
 }
 
-using Slots = int64_t[warp_size][warp_size];
+using WarpDigits = int64_t[warp_size][warp_size];
 
 __global__ void __launch_bounds__(warp_size* warp_size)
     add_partials_kernel(ExactSum* total, const ExactSum* partials, int64_t count) {
-  Slots& slots = shared_memory<Slots>();
+  WarpDigits& slots = shared_memory<WarpDigits>();
   int64_t digit = 0;
   for (int64_t index = threadIdx.y; index < count; index += blockDim.y) digit += partials[index].digits[threadIdx.x];
   slots[threadIdx.y][threadIdx.x] = digit;
@@ -84,7 +84,8 @@ void add_powers(const Queue& queue, ExactSum* total, const Tensor& values, bool 
   launch(queue, "partial sums", partial_powers_kernel, warp_grid(warps), partials, warps,
          values.reshaped(1, values.elements()), squared);
   launch(queue, "total", add_partials_kernel,
-         {1, {warp_size, block_count(std::min<int64_t>(warps, warp_size))}, sizeof(Slots)}, total, partials, warps);
+         {1, {warp_size, block_count(std::min<int64_t>(warps, warp_size))}, sizeof(WarpDigits)}, total, partials,
+         warps);
 }
 
 }  // namespace shardwise::cuda

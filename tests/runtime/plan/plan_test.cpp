@@ -53,8 +53,8 @@ TEST_CASE("buffers that live at the same time never share memory") {
     REQUIRE(placement.offsets[i] + one.bytes <= placement.memory[one.space].arena_bytes);
     for (size_t j = 0; j < i; ++j) {
       const Buffer& other = plan.buffers[j];
-      const bool fail_together = other.persistent || (one.first_op <= other.last_op && other.first_op <= one.last_op);
-      if (fail_together && one.space == other.space &&
+      const bool coexist = other.persistent || (one.first_op <= other.last_op && other.first_op <= one.last_op);
+      if (coexist && one.space == other.space &&
           overlap(placement.offsets[i], one.bytes, placement.offsets[j], other.bytes))
         ++clashes;
     }

@@ -1,11 +1,12 @@
-#include "launch/commands/text_commands.h"
-
+// `shardwise generate`: continues a text on the CPU. Standard output gets the text alone: the prompt with its
+// continuation, or with --chat the answer.
 #include <algorithm>
 #include <cstdio>
 
-#include "data/files/token_file.h"
+#include "data/tokenizer/chat.h"
 #include "data/tokenizer/unicode.h"
-#include "launch/output/progress.h"
+#include "launch/commands/commands.h"
+#include "models/families/table.h"
 #include "models/generator.h"
 #include "models/hf/folder.h"
 #include "models/hf/hub.h"
@@ -15,12 +16,6 @@
 
 namespace shardwise {
 namespace {
-
-Path folder_of(const char* flag, const std::string& name, bool with_weights) {
-  const std::optional<Path> folder = fetch_model_folder(name, with_weights);
-  if (!folder) refuse("{} is {}, but {}", flag, name, missing_model_advice(name));
-  return *folder;
-}
 
 void note(const std::string& text) { std::fputs(fmt::format("note: {}\n", text).c_str(), stderr); }
 
@@ -88,34 +83,11 @@ DType generating_type(const Model& model, DType stored) {
 
 }  // namespace
 
-void tokenize_command(const TokenizeRequest& request, int threads, Console& console) {
-  std::optional<Path> folder;
-  if (request.tokenizer != "bytes") folder = folder_of("--tokenizer", request.tokenizer, /*with_weights=*/false);
-  const Ids ends = folder ? end_tokens_in(*folder / "config.json") : Ids{};
-  const Tokenizer tokenizer =
-      folder ? Tokenizer::open(*folder, ends.empty() ? std::nullopt : std::optional(ends.front())) : Tokenizer(256);
-  if (!tokenizer.end_token()) console.warning("the tokenizer names no end token, so nothing separates the documents.");
-  const Path output = request.output;
-  check_output_file("--output", output);
-
-  Progress progress(console, /*steps=*/0, /*logging_steps=*/1);
-  const DataOptions options{
-      .tokenizer = [&]() -> const Tokenizer& { return tokenizer; },
-      .chat = []() -> const ChatTemplate& {
-        refuse("a shard holds a stream of text, not conversations. Train on their file as it is.");
-      },
-      .cache = absolute(output).parent_path(),
-      .threads = threads,
-      .on_progress = std::bind_front(&Progress::tokenizing, &progress)};
-  const int64_t count = write_shard(output, find_files(request.inputs), options);
-  progress.finish();
-  console.line(fmt::format("Wrote {} to {}.", counted(count, "token"), request.output));
-}
-
-void generate_command(const GenerateRequest& request, int threads) {
-  const Path folder = folder_of("--model", request.model, /*with_weights=*/true);
+void generate_command(const Request& whole_request, int cores, Console& /*console*/) {
+  const GenerateRequest& request = whole_request.generate;
+  const Path folder = require_model_folder("--model", request.model, /*with_weights=*/true);
   const ModelDescription description = describe_model(folder, {});
-  if (description.finds_answers())
+  if (description.objective != Objective::causal_lm)
     refuse("--model {} finds answers and writes no text. Use `shardwise eval`.", request.model);
   const Tokenizer tokenizer = Tokenizer::open(folder, description.end_token);
   Ids stops = end_tokens_in(folder / "generation_config.json");
@@ -130,7 +102,7 @@ void generate_command(const GenerateRequest& request, int threads) {
 
   const StoredWeights weights(folder, description);
   Generator generator(description.model, weights.source(), generating_type(description.model, weights.type()),
-                      description.vocabulary, threads);
+                      description.vocabulary, cores);
   std::mt19937_64 random(request.seed);
   Printer printer;
   if (!request.chat) printer.add(request.prompt);

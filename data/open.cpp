@@ -1,4 +1,4 @@
-#include "data/dataset.h"
+#include "data/open.h"
 
 #include <glob.h>
 
@@ -10,7 +10,6 @@
 #include "data/row_set.h"
 #include "data/token_stream.h"
 #include "runtime/error.h"
-#include "runtime/io/hash.h"
 
 namespace shardwise {
 namespace {
@@ -47,20 +46,11 @@ std::vector<Path> find_files(const std::vector<std::string>& entries) {
 }
 
 bool holds_rows(const Path& path, const DataOptions& options) {
+  if (options.format == RowFormat::answer) return true;
   if (!is_json(path) || !exists(path)) return is_json(path) && options.format != RowFormat::text;
-  return first_format(TextFile(path, options.cache).text(), path, options) != RowFormat::text;
-}
-
-std::string sampled_hash(const MappedFile& file, std::string_view bytes) {
-  const bool whole = bytes.size() <= 64 << 20;
-  const size_t step = whole ? 1 << 20 : bytes.size() / 64;
-  Hash hash;
-  for (size_t first = 0; first < bytes.size(); first += step) {
-    const std::string_view part = bytes.substr(first, whole ? step : 16 << 10);
-    hash.add(part);
-    file.release(part);
-  }
-  return hash.add(std::to_string(bytes.size())).digest();
+  TextFiles own;
+  TextFiles& texts = options.texts != nullptr ? *options.texts : own;
+  return first_format(texts.peek(path, options.cache), path, options) != RowFormat::text;
 }
 
 std::unique_ptr<Dataset> open_dataset(const std::vector<Path>& files, const DataOptions& options) {
@@ -72,6 +62,8 @@ std::unique_ptr<Dataset> open_dataset(const std::vector<Path>& files, const Data
         other->string());
   }
   DataOptions complete = options;
+  TextFiles texts;
+  if (complete.texts == nullptr) complete.texts = &texts;
   const Tokenizer bytes(options.end_token);
   if (!complete.tokenizer) complete.tokenizer = [&]() -> const Tokenizer& { return bytes; };
   if (complete.cache.empty() &&
@@ -81,7 +73,7 @@ std::unique_ptr<Dataset> open_dataset(const std::vector<Path>& files, const Data
   // A JSON file without a row is of either kind.
   std::vector<Path> used = files;
   std::erase_if(used, [&](const Path& path) {
-    return is_json(path) && exists(path) && !Records(TextFile(path, complete.cache).text(), path.string()).next();
+    return is_json(path) && exists(path) && !Records(complete.texts->peek(path, complete.cache), path.string()).next();
   });
   if (used.empty()) refuse("{}: has no rows.", files.at(0).string());
   if (complete.format == RowFormat::answer) return std::make_unique<AnswerSet>(used, complete);

@@ -1,0 +1,31 @@
+// How files are turned into samples.
+#pragma once
+
+#include <cstdint>
+#include <functional>
+#include <optional>
+
+#include "data/files/row_formats.h"
+#include "data/files/text_file.h"
+
+namespace shardwise {
+
+using TokenizingProgress = std::function<void(const Path&, int64_t bytes_done, int64_t bytes)>;
+
+struct DataOptions {
+  int64_t vocabulary = 0;
+  int64_t sequence_length = 0;         // a stream's T, and where rows are cut
+  std::optional<int32_t> end_token{};  // of the byte tokenizer that serves where none is given
+  std::optional<RowFormat> format{};   // of JSON rows; else each file's first row decides
+  // Asked for only by files that need them.
+  std::function<const Tokenizer&()> tokenizer{};
+  std::function<const ChatTemplate&()> chat{};
+  Path cache{};
+  int threads = 1;
+  TokenizingProgress on_progress{};
+  int64_t token_types = 0;  // these two are for RowFormat::answer
+  bool for_training = true;
+  TextFiles* texts = nullptr;  // optional, for files that the caller has already looked at
+};
+
+}  // namespace shardwise

@@ -1,0 +1,107 @@
+#include "launch/commands/mpirun.h"
+
+#include <fcntl.h>
+#include <sys/prctl.h>
+#include <sys/wait.h>
+#include <unistd.h>
+
+#include <csignal>
+#include <fstream>
+#include <system_error>
+#include <vector>
+
+#include "launch/run/stop_signals.h"
+#include "runtime/error.h"
+#include "runtime/io/file.h"
+
+namespace shardwise {
+namespace {
+
+constexpr int not_found_status = 127;
+
+// Ranks are not bound, since each takes its own share of the cores. mpirun is quiet, since it would report the status
+// of a saved and stopped run, or of bad input, as a crash.
+std::vector<std::string> mpirun_command(int ranks) {
+  const Path program = read_symlink(Path("/proc/self/exe"));
+  // A bundle or a conda environment has its own beside the program.
+  const Path sibling = program.parent_path() / "mpirun";
+  std::vector<std::string> words{exists(sibling) ? sibling.string() : "mpirun",
+                                 "-np",
+                                 std::to_string(ranks),
+                                 "--bind-to",
+                                 "none",
+                                 "--oversubscribe",
+                                 "--quiet"};
+  if (::geteuid() == 0) words.emplace_back("--allow-run-as-root");
+  words.insert(words.end(), {"-x", std::string(supervised_variable) + "=1", program.string()});
+  std::ifstream own("/proc/self/cmdline");
+  std::string word;
+  for (std::getline(own, word, '\0'); std::getline(own, word, '\0');) {
+    if (word == ":")
+      refuse("mpirun would take the argument : as the start of another program. Write it as ./: instead.");
+    words.push_back(word);
+  }
+  return words;
+}
+
+// mpirun answers Ctrl-C by killing the ranks a second later. In a process group of its own, the terminal's signals
+// do not reach it.
+pid_t start(std::vector<std::string> words, const sigset_t& mask) {
+  std::vector<char*> arguments;
+  arguments.reserve(words.size() + 1);
+  for (std::string& word : words) arguments.push_back(word.data());
+  arguments.push_back(nullptr);
+  const pid_t child = ::fork();
+  if (child < 0) throw std::system_error(errno, std::generic_category(), "mpirun cannot be started");
+  if (child > 0) return child;
+  ::setpgid(0, 0);
+  ::prctl(PR_SET_PDEATHSIG, SIGTERM);
+  ::dup2(::open("/dev/null", O_RDONLY | O_CLOEXEC), STDIN_FILENO);
+  ::pthread_sigmask(SIG_SETMASK, &mask, nullptr);
+  ::execvp(arguments.front(), arguments.data());
+  ::_exit(not_found_status);
+}
+
+}  // namespace
+
+int run_under_mpirun(int ranks, bool can_save, Console& console) {
+  sigset_t awaited;
+  sigset_t before;
+  sigemptyset(&awaited);
+  for (const int number : {SIGCHLD, SIGINT, SIGTERM, SIGUSR1, SIGTSTP}) sigaddset(&awaited, number);
+  std::signal(SIGCHLD, SIG_DFL);
+  ::pthread_sigmask(SIG_BLOCK, &awaited, &before);
+  const pid_t mpirun = start(mpirun_command(ranks), before);
+
+  int stop_signal = 0;
+  int state = 0;
+  while (::waitpid(mpirun, &state, WNOHANG) == 0) {
+    int number = 0;
+    ::sigwait(&awaited, &number);
+    if (number == SIGCHLD) continue;
+    if (number == SIGTSTP) {  // Ctrl-Z; mpirun passes both signals on to the ranks
+      ::kill(mpirun, SIGTSTP);
+      ::raise(SIGSTOP);
+      ::kill(mpirun, SIGCONT);
+      continue;
+    }
+    const bool saves = can_save && (stop_signal == 0 || number != SIGINT);
+    if (saves && stop_signal == 0)
+      console.line("\nStopping after this step, to save. Press Ctrl-C again to quit at once.");
+    ::kill(mpirun, saves ? SIGUSR1 : SIGTERM);
+    stop_signal = number;
+  }
+  ::pthread_sigmask(SIG_SETMASK, &before, nullptr);
+
+  const int status = WIFEXITED(state) ? WEXITSTATUS(state) : 128 + WTERMSIG(state);
+  if (status == not_found_status) refuse("--ranks needs Open MPI's mpirun, and there is none on the PATH.");
+  if (stop_signal != 0 && status != 0 && status != stopped_status) {
+    console.line("Ended without saving. The same command resumes from the newest checkpoint, if there is one.");
+    return 128 + stop_signal;
+  }
+  if (status <= 128) return status;
+  throw std::runtime_error(fmt::format("a rank was killed by signal {}.{}", status - 128,
+                                       status - 128 == SIGKILL ? " The system does that when memory runs out." : ""));
+}
+
+}  // namespace shardwise

@@ -1,0 +1,34 @@
+// `shardwise plan`: a run's memory, traffic and predicted time, without its data or weights.
+#include <fmt/format.h>
+
+#include "launch/commands/commands.h"
+#include "launch/spec/auto_strategy.h"
+#include "launch/spec/report.h"
+#include "sharding/schedule/schedule.h"
+
+namespace shardwise {
+
+void plan_command(const Request& request, int cores, Console& console) {
+  const std::string& trace = request.plan.trace;
+  if (!trace.empty()) check_output_file("--trace", trace);
+  // Rank 0 is the largest, since it alone stages what is saved.
+  const std::unique_ptr<const StatedRun> stated = read_planned_run(request, 0, request.ranks.value_or(1), cores);
+  const AvailableMemory available = planned_memory(*stated);
+  const SettledJob settled = settle_strategy(*stated, available, *make_single_rank_communicator());
+  const Job& job = *settled.job;
+  const Forecast planned = forecast(job);
+  check_memory(settled, planned.memory, available);
+  if (!trace.empty()) {
+    const Plan plan = job.mode == Mode::evaluate ? evaluation_plan(job) : training_plan(job);
+    write_timeline(trace, "predicted for " + stated->platform.figures.name, plan,
+                   simulate(plan, stated->platform.deployment(job.strategy)).spans);
+  }
+
+  const RunSpec spec = make_run_spec(settled);
+  if (request.plan.json) return console.line(json_text(plan_json(spec, planned), /*indent=*/2));
+  console.line(fmt::format("{}\n{}\n\n{}", describe_run(spec),
+                           report_row("traffic", describe_traffic(job, planned.traffic)),
+                           memory_table(planned.memory)));
+}
+
+}  // namespace shardwise

@@ -1,0 +1,12 @@
+// `shardwise schema`: the table of keys, for an editor or for the manual.
+#include "launch/config/schema.h"
+
+#include "launch/commands/commands.h"
+
+namespace shardwise {
+
+void schema_command(const Request& request, int /*cores*/, Console& console) {
+  console.line(request.markdown ? key_reference() : config_schema().dump(2));
+}
+
+}  // namespace shardwise

@@ -1,0 +1,42 @@
+#include "launch/hardware/platform.h"
+
+#include <algorithm>
+
+#include "launch/hardware/back_end.h"
+#include "sharding/job.h"
+
+namespace shardwise {
+
+int64_t Platform::workspace_bytes(const Model& model, const Strategy& strategy) const {
+  return hardware.workspace_bytes(kernel_needs(model, strategy), threads);
+}
+
+Deployment Platform::deployment(const Strategy& strategy) const {
+  Machine machine = figures.machine;
+  if (strategy.tf32 && figures.tf32_flops_per_s) machine.flops_per_s[DType::fp32] = *figures.tf32_flops_per_s;
+  return {machine, strategy.type, ranks, threads};
+}
+
+Platform read_platform(Config& config, const std::optional<Hardware>& claimed, const std::string& hardware_file,
+                       const RankInfo& info) {
+  const std::string in_config = config.find<std::string>("hardware").value_or("");
+  const std::string name = hardware_file.empty() ? in_config : hardware_file;
+  const std::optional<HardwareFile> file = name.empty() ? std::nullopt : std::optional(open_hardware(name));
+  const Hardware hardware = claimed ? *claimed : planned_hardware(config, installed_cuda(), file);
+  HardwareFile figures = file ? *file : nearest_hardware(hardware.gpu);
+
+  Machine& machine = figures.machine;
+  const bool running = info.local_ranks > 0;
+  if (running) machine.ranks_per_host = info.local_ranks;
+  if (!file && (running || !machine.is_gpu)) machine.cores = info.host_cores;
+  const int planned_cores = std::max(1, machine.cores / std::min(info.ranks, machine.ranks_per_host));
+  return {.rank = info.rank,
+          .ranks = info.ranks,
+          .hardware = hardware,
+          .figures = figures,
+          .figures_are_stated = file.has_value(),
+          .threads = config.get("threads", running ? info.cores : planned_cores),
+          .stall_timeout = read_stall_timeout(config)};
+}
+
+}  // namespace shardwise

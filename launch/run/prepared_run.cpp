@@ -1,0 +1,80 @@
+#include "launch/run/prepared_run.h"
+
+#include "data/order.h"
+#include "launch/output/progress.h"
+#include "launch/run/identity.h"
+#include "launch/spec/auto_strategy.h"
+
+namespace shardwise {
+namespace {
+
+std::unique_ptr<const StatedRun> read_on_all_ranks(const Request& request, const CoreShare& cores,
+                                                   Communicator& communicator, Console& console) {
+  Config config = compute_together(communicator, [&] { return Config(request.files, request.assignments); });
+  const Hardware hardware = claim_hardware(config, installed_cuda(), communicator);
+  if (!hardware.warning.empty()) console.warning(hardware.warning);
+  const RankInfo info{communicator.rank(), communicator.ranks(), cores.threads, cores.host_cores,
+                      static_cast<int>(communicator.local_ranks().size())};
+  Progress progress(console);
+  std::unique_ptr<const StatedRun> stated;
+  // Rank 0 goes first, so that it is the one that downloads and tokenises, and shows how far it is.
+  for (const bool first : {true, false}) {
+    fail_together(communicator, [&] {
+      if (first != (info.rank == 0)) return;
+      stated = read_run(request, config, hardware, info, std::bind_front(&Progress::tokenizing, &progress));
+      progress.finish();
+    });
+  }
+  return stated;
+}
+
+void check_gpu_kernels(const BackEnd& back_end, const StatedRun& stated) {
+  const Strategy& strategy = stated.strategy;
+  for (const Finding& finding :
+       back_end.check_kernels(strategy.type, {stated.description.model.head_size}, strategy.tf32)) {
+    if (finding.passed()) continue;
+    throw std::runtime_error(
+        fmt::format("the GPU's result differs from the CPU's by {:.1e}, where {:.1e} is allowed, in: {}.\n"
+                    "Nothing was trained. Run `shardwise selftest`, and put its table into a bug report.",
+                    finding.error, finding.limit, finding.name));
+  }
+}
+
+void check_data(const StatedRun& stated) {
+  const Data& data = stated.data;
+  const Platform& platform = stated.platform;
+  if (data.train) data.train->check(*training_order(stated, stated.training), platform.rank, platform.ranks);
+  if (data.eval) data.eval->check(*data.eval, platform.rank, platform.ranks);
+}
+
+}  // namespace
+
+PreparedRun prepare_run(const Request& request, Communicator& communicator, Console& console) {
+  const CoreShare cores = share_cores(communicator);
+  std::unique_ptr<const StatedRun> stated = read_on_all_ranks(request, cores, communicator, console);
+  const Platform& platform = stated->platform;
+  communicator.set_timeout(platform.stall_timeout);
+  check_same_on_all_ranks(*stated, communicator);
+
+  auto back_end = std::make_unique<BackEnd>(platform.hardware, platform.threads, communicator, platform.stall_timeout);
+  const AvailableMemory available = compute_together(communicator, [&] {
+    // This comes first, so that cuBLASLt has taken its own memory before the rest is counted.
+    if (platform.hardware.gpu) check_gpu_kernels(*back_end, *stated);
+    return AvailableMemory{free_memory(), std::ssize(communicator.local_ranks()), back_end->free_gpu_bytes()};
+  });
+  SettledJob settled = settle_strategy(*stated, available, communicator);
+  Programs programs;
+  fail_together(communicator, [&] {
+    programs = compile(*settled.job);
+    check_memory(settled, programs.forecast().memory, available);
+  });
+  fail_together(communicator, [&] { check_data(*stated); });
+  return {cores, std::move(stated), std::move(back_end), std::move(settled), std::move(programs)};
+}
+
+std::unique_ptr<const Samples> training_order(const StatedRun& stated, const TrainingSpec& training) {
+  return std::make_unique<SampleOrder>(*stated.data.train, training.samples.value_or(0),
+                                       stated.data.shuffle ? std::optional(training.settings.seed) : std::nullopt);
+}
+
+}  // namespace shardwise

@@ -1,0 +1,50 @@
+// What the command line asks for.
+#pragma once
+
+#include <cstdint>
+#include <optional>
+#include <string>
+#include <vector>
+
+#include "launch/trainer.h"
+
+namespace shardwise {
+
+enum class Command : uint8_t { train, eval, plan, selftest, tokenize, generate, export_model, calibrate, schema };
+
+struct PlanRequest {
+  bool evaluation = false;  // plan an evaluation instead of training
+  bool json = false;
+  std::string hardware{};
+  std::string trace{};
+};
+
+struct TokenizeRequest {
+  std::string tokenizer{};
+  std::vector<std::string> inputs{};
+};
+
+struct GenerateRequest {
+  std::string model{};
+  std::string prompt{};
+  bool chat = false;
+  int64_t max_new_tokens = 100;
+  double temperature = 0;
+  uint64_t seed = 42;
+};
+
+struct Request {
+  Command command = Command::train;
+  std::vector<std::string> files{};        // the configs
+  std::vector<std::string> assignments{};  // of --set
+  std::optional<int> ranks{};              // to start, or to plan for
+  PlanRequest plan{};
+  TokenizeRequest tokenize{};
+  GenerateRequest generate{};
+  std::string checkpoint{};            // that `export` reads
+  std::string output{};                // that `export`, `calibrate` or `tokenize` writes
+  bool markdown = false;               // for `schema`
+  const Workload* workload = nullptr;  // of a program that brings its own model and samples
+};
+
+}  // namespace shardwise

@@ -1,0 +1,103 @@
+#include "launch/spec/stated_run.h"
+
+#include <algorithm>
+
+#include "launch/spec/strategy_config.h"
+#include "models/families/table.h"
+#include "models/hf/hub.h"
+#include "runtime/error.h"
+#include "runtime/io/hash.h"
+
+namespace shardwise {
+namespace {
+
+ModelDescription open_model(Config& config, const Request& request) {
+  if (!config.has_section("model") && request.workload == nullptr) {
+    config.reject("model.from", "a config needs a model: a Hugging Face folder there, or the sizes of a fresh one.");
+  }
+  std::optional<Path> folder;
+  if (const auto from = config.find<std::string>("model.from")) {
+    folder = fetch_model_folder(*from, /*with_weights=*/request.command != Command::plan);
+    if (!folder) config.reject("model.from", missing_model_advice(*from));
+  }
+  if (request.workload != nullptr) return describe_own_model(request.workload->name, request.workload->model, folder);
+  ModelDescription description = describe_model(folder, config.model_overrides());
+  if (!folder) config.resolve("model", description.config);
+  return description;
+}
+
+void check_strategy(const Config& config, const Strategy& strategy, const Platform& platform) {
+  if (strategy.micro_batch_tokens() > INT32_MAX) {
+    refuse(
+        "{}: a micro-batch of {} rows x {} tokens is above the limit of {} tokens. Lower "
+        "train_micro_batch_size_per_gpu.",
+        config.origin("train_micro_batch_size_per_gpu"), strategy.micro_batch, strategy.sequence_length, INT32_MAX);
+  }
+  const Machine& machine = platform.figures.machine;
+  if (machine.is_gpu != platform.hardware.gpu.has_value() || !machine.flops_per_s.contains(strategy.type)) {
+    config.reject("hardware", fmt::format("{} has no figures for {} on {}.", platform.figures.name,
+                                          name_of(strategy.type), platform.hardware.describe()));
+  }
+}
+
+// It hashes the start of each tensor.
+std::string digest_of(const StoredWeights& weights) {
+  Hash hash;
+  for (int index = 0; index < std::ssize(weights.parameters()); ++index) {
+    std::vector<float> values(std::min<int64_t>(256, weights.parameters()[index].elements()));
+    weights.source()(index, 0, values);
+    hash.add({reinterpret_cast<const char*>(values.data()), values.size() * sizeof(float)});
+  }
+  return hash.digest();
+}
+
+Digests digests_of(const StoredWeights* weights, const Data& data) {
+  return {weights != nullptr ? digest_of(*weights) : "", data.train ? data.train->fingerprint() : "",
+          data.eval ? data.eval->fingerprint() : ""};
+}
+
+}  // namespace
+
+std::unique_ptr<const StatedRun> read_run(const Request& request, Config config, const std::optional<Hardware>& claimed,
+                                          const RankInfo& info, const TokenizingProgress& on_progress) {
+  const bool plans = request.command == Command::plan;
+  const Mode mode = request.command == Command::eval || request.plan.evaluation ? Mode::evaluate : Mode::train;
+  Platform platform = read_platform(config, claimed, request.plan.hardware, info);
+  ModelDescription description = open_model(config, request);
+  const int blocks = description.model.block_count();
+  std::optional<SearchSpace> search_space = read_search_space(config, blocks);
+  Strategy strategy =
+      read_strategy(config, info.ranks, blocks, platform.hardware, search_space.value_or(SearchSpace{}));
+  // The bits depend on the micro-batch size, so it must not follow the ranks or the memory. It stays at 1.
+  if (search_space && strategy.reproducible) search_space->micro_batch = false;
+
+  OutputOptions output = read_output_options(config, mode, request.files.front());
+  EarlierConfig earlier_config(output.folder);
+  std::unique_ptr<const Task> task = read_task(config, description, request.workload);
+  Data data = task->open_data(config, {request.command, description, earlier_config, info.host_cores, on_progress});
+  strategy.sequence_length = data.sequence_length;
+  check_strategy(config, strategy, platform);
+  const MemoryLimits limits{.device = config.find<int64_t>("memory_limit"),
+                            .host = config.find<int64_t>("host_memory_limit")};
+  const TrainingSpec training =
+      read_training(config, data, strategy.type, strategy.micro_batch * strategy.accumulation * info.ranks, {});
+
+  std::unique_ptr<const StoredWeights> weights;
+  if (description.folder && !plans) weights = std::make_unique<StoredWeights>(*description.folder, description);
+  const std::string source_type(name_of(weights ? weights->type() : DType::fp32));
+  const DType save_type = type_named(plans ? config.find<std::string>("save_dtype").value_or(source_type)
+                                           : config.get("save_dtype", source_type));
+  Digests digests = plans ? Digests{} : digests_of(weights.get(), data);
+
+  return std::make_unique<StatedRun>(StatedRun{std::move(config), mode, std::move(platform), std::move(description),
+                                               std::move(output), std::move(earlier_config), std::move(task),
+                                               std::move(data), std::move(strategy), std::move(search_space), limits,
+                                               training, std::move(weights), save_type, std::move(digests)});
+}
+
+std::unique_ptr<const StatedRun> read_planned_run(const Request& request, int rank, int ranks, int cores) {
+  return read_run(request, {request.files, request.assignments}, std::nullopt,
+                  {rank, ranks, std::max(1, cores / ranks), cores});
+}
+
+}  // namespace shardwise

@@ -1,0 +1,53 @@
+// A run as its configs and files state it: the first of three steps to a RunSpec, which run_spec.h lists.
+#pragma once
+
+#include <memory>
+#include <optional>
+#include <string>
+
+#include "launch/hardware/platform.h"
+#include "launch/spec/output_config.h"
+#include "launch/spec/task.h"
+#include "launch/spec/training_config.h"
+#include "models/hf/folder.h"
+#include "sharding/planner/planner.h"
+
+namespace shardwise {
+
+// They stand for the content of files, so a run recognises those after they have moved. Each is empty without its file.
+struct Digests {
+  std::string weights{};
+  std::string train{};
+  std::string eval{};
+};
+
+struct StatedRun {
+  int64_t batch_size() const { return strategy.micro_batch * strategy.accumulation * platform.ranks; }
+
+  Config config;
+  Mode mode;
+  Platform platform;
+  ModelDescription description;
+  OutputOptions output;
+  EarlierConfig earlier_config;
+  std::unique_ptr<const Task> task;
+  Data data;
+  Strategy strategy;                        // where the search space leaves a choice open, this is only a placeholder
+  std::optional<SearchSpace> search_space;  // with `strategy: "auto"`
+  MemoryLimits limits;
+  TrainingSpec training;  // of a run that starts at step 0
+  // `plan` has none of these three.
+  std::unique_ptr<const StoredWeights> weights;  // nor has a fresh model
+  DType save_type;
+  Digests digests;
+};
+
+// Downloads the model and tokenises the data if need be, and reads the headers of the weights. It makes no collective
+// call. Without `claimed` hardware, it assumes what `plan` does.
+std::unique_ptr<const StatedRun> read_run(const Request& request, Config config, const std::optional<Hardware>& claimed,
+                                          const RankInfo& info, const TokenizingProgress& on_progress = {});
+
+// For a job that is only planned. Unless a hardware file says otherwise, its ranks share this host's `cores`.
+std::unique_ptr<const StatedRun> read_planned_run(const Request& request, int rank, int ranks, int cores);
+
+}  // namespace shardwise

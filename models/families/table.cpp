@@ -1,0 +1,45 @@
+#include "models/families/table.h"
+
+#include <algorithm>
+#include <array>
+
+#include "models/families/bert.h"
+#include "models/families/gpt2.h"
+#include "models/families/llama.h"
+
+namespace shardwise {
+namespace {
+
+struct Family {
+  std::string_view model_type;
+  // It reads or refuses every key that changes the maths.
+  ModelDescription (*describe)(ConfigFile& file);
+};
+
+constexpr std::array families{
+    Family{"gpt2", describe_gpt2},    //
+    Family{"llama", describe_llama},  //
+    Family{"mistral", describe_llama}, Family{"qwen2", describe_llama},
+    Family{"qwen3", describe_llama},   Family{"bert", describe_bert},
+};
+
+}  // namespace
+
+ModelDescription describe_model(const std::optional<Path>& folder, ModelOverrides overrides) {
+  ConfigFile file(folder, std::move(overrides));
+  std::vector<std::string> types(families.size());
+  std::ranges::transform(families, types.begin(), &Family::model_type);
+  const std::string type = file.choice("model_type", "gpt2", types);
+  if (file.given("quantization_config")) {
+    file.reject("quantization_config", "shardwise cannot train quantised weights. Use the model that they came from.");
+  }
+  ModelDescription description = std::ranges::find(families, type, &Family::model_type)->describe(file);
+  file.allow({"architectures", "bos_token_id", "dtype", "eos_token_id", "pad_token_id", "torch_dtype",
+              "transformers_version", "use_cache"});
+  file.check_overrides();
+  description.config = file.values();
+  description.folder = folder;
+  return description;
+}
+
+}  // namespace shardwise

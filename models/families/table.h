@@ -1,0 +1,13 @@
+// The built-in model families, by the model_type of their config.json.
+#pragma once
+
+#include <optional>
+
+#include "models/description.h"
+
+namespace shardwise {
+
+// Builds the model that a folder's config.json describes, or the overrides alone. It reads no weights.
+ModelDescription describe_model(const std::optional<Path>& folder, ModelOverrides overrides);
+
+}  // namespace shardwise

@@ -1,0 +1,38 @@
+// The Unit that runs a list of layers. Its memory, recomputation, backward pass and FLOPs all follow from the list.
+#pragma once
+
+#include <array>
+#include <memory>
+#include <mutex>
+
+#include "models/graph/schedule.h"
+
+namespace shardwise {
+
+class GraphUnit final : public Unit {
+ public:
+  GraphUnit(Traits traits, LayerList list) : Unit(std::move(traits)), list_(std::move(list)) {}
+
+  const PassSchedule& schedule(Phase phase, Recompute level) const;
+
+  void lay_out(Storage& storage) const override { schedule(storage.phase, storage.level).carve(storage); }
+  double flops_per_token(Phase phase, Recompute level, int64_t row_length) const override {
+    return schedule(phase, level).flops_per_token(row_length);
+  }
+  void forward(Pass& pass) const override { run(pass); }
+  void backward(Pass& pass) const override { run(pass); }
+
+ private:
+  // A run uses few of the fifteen schedules, so each is made when it is first asked for.
+  struct LazySchedule {
+    std::once_flag made;
+    std::unique_ptr<const PassSchedule> schedule;
+  };
+
+  void run(Pass& pass) const;
+
+  LayerList list_;
+  mutable std::array<std::array<LazySchedule, 5>, 3> schedules_;  // by phase and level
+};
+
+}  // namespace shardwise

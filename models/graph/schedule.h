@@ -1,0 +1,40 @@
+// One pass through a list of layers at one recompute level: the steps that it runs, and where each value lives.
+#pragma once
+
+#include <cstdint>
+#include <vector>
+
+#include "models/graph/layer.h"
+
+namespace shardwise {
+
+class PassSchedule {
+ public:
+  PassSchedule(const LayerList& list, Phase phase, Recompute level);
+
+  const std::vector<Step>& steps() const { return steps_; }
+  double flops_per_token(int64_t row_length) const;
+
+  // Carves the pass's memory, and returns a tensor for each value. The pass's own four tensors are left absent.
+  std::vector<Tensor> carve(Storage& storage) const;
+  Frame open_frame(Pass& pass) const;
+
+ private:
+  void write_backward(Recompute level);
+  void assign_slots();
+
+  const LayerList& list_;
+  Phase phase_;
+  std::vector<ValueShape> shapes_;  // of the list's values, and then of those that backward adds
+  std::vector<Step> steps_;
+  std::vector<const Layer*> rebuilt_;  // the layers that backward runs forward again
+  std::vector<Value> kept_;            // from forward to backward
+  Value output_gradient_;
+  Value result_;  // forward's output, or backward's gradient of the input
+
+  // Values whose lives do not overlap share a slot of scratch memory, which is as wide as the first of them.
+  std::vector<std::vector<Value>> slots_;
+  std::vector<Value> in_result_;  // those that use the result's memory, the result among them
+};
+
+}  // namespace shardwise

@@ -1,0 +1,46 @@
+// What one rank stores of a bucket for a whole run, and where. This is the one statement of ZeRO's partitioning: the
+// plans, checkpoints and the planner's lower bound on memory all read it.
+#pragma once
+
+#include <cstdint>
+#include <string_view>
+#include <vector>
+
+#include "runtime/device.h"
+#include "sharding/layout.h"
+#include "sharding/strategy.h"
+
+namespace shardwise {
+
+// AdamW's states, by their names in a checkpoint.
+constexpr std::string_view master_state = "master";
+constexpr std::string_view first_moment_state = "first_moment";
+constexpr std::string_view second_moment_state = "second_moment";
+
+struct StoredArray {
+  DType type = DType::fp32;
+  int64_t count = 0;
+  Space space = Space::device;
+
+  int64_t bytes() const { return count * size_of(type); }
+};
+
+struct OptimizerState : StoredArray {
+  std::string_view name{};
+  bool is_weights = false;  // the rank's share of the weights serves as this state, so it takes no memory of its own
+};
+
+struct BucketStorage {
+  StoredArray weights{};  // the whole bucket, or at stage 3 this rank's shard
+  int64_t owned = 0;      // the elements that this rank updates: its shard, or at stage 0 all
+  bool trained = false;
+  std::vector<OptimizerState> states{};  // none unless it is trained
+};
+
+// By bucket.
+std::vector<BucketStorage> storage_of(const Layout& layout, const Strategy& strategy, bool trained);
+
+// Each name once.
+std::vector<std::string_view> state_names(const std::vector<BucketStorage>& storage);
+
+}  // namespace shardwise
