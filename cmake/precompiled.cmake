@@ -1,5 +1,4 @@
 # Precompiled headers, for a build that compiles file by file. A unity build reads each header only a few times anyway.
-add_custom_target(precompiled_headers)
 
 # shardwise_precompile(NAME LIBRARIES... HEADERS ...) precompiles a set of headers for other targets to reuse.
 function(shardwise_precompile name)
@@ -12,7 +11,6 @@ function(shardwise_precompile name)
   target_link_libraries(${name} PRIVATE fmt::fmt nlohmann_json::nlohmann_json ${set_UNPARSED_ARGUMENTS})
   target_precompile_headers(${name} PRIVATE <algorithm> <chrono> <filesystem> <functional> <map> <memory> <random>
     <fmt/format.h> <nlohmann/json.hpp> ${set_HEADERS})
-  add_dependencies(precompiled_headers ${name})
 endfunction()
 
 function(shardwise_reuse_headers target name)

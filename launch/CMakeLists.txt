@@ -12,7 +12,9 @@ shardwise_folder(launch
   spec/training_config.cpp)
 target_link_libraries(shardwise_launch PUBLIC shardwise_sharding shardwise_models shardwise_data PRIVATE CLI11::CLI11)
 # None of this runs within a step, and its JSON and its command line are slow to optimise.
-target_compile_options(shardwise_launch PRIVATE $<$<CONFIG:Release>:-O1>)
+if(CMAKE_UNITY_BUILD)
+  target_compile_options(shardwise_launch PRIVATE $<$<CONFIG:Release>:-O1>)
+endif()
 
 # The hardware files are built in, so that the planner has figures wherever the program runs.
 foreach(name a100 cpu h100 rtx4090 t4)

@@ -2,7 +2,8 @@
 function(cuda_test name)
   cmake_parse_arguments(PARSE_ARGV 1 test "" "" "WITH")
   add_test(NAME "${name}" ${test_UNPARSED_ARGUMENTS})
-  set_tests_properties("${name}" PROPERTIES ENVIRONMENT "TEST_DEVICE=cuda;${test_WITH}" TIMEOUT 1200)
+  # These are among the longest, and a cost makes CTest start them first.
+  set_tests_properties("${name}" PROPERTIES ENVIRONMENT "TEST_DEVICE=cuda;${test_WITH}" TIMEOUT 1200 COST 60)
 endfunction()
 
 file(CREATE_LINK ${PROJECT_BINARY_DIR}/libshardwise_cuda.so ${CMAKE_CURRENT_BINARY_DIR}/libshardwise_cuda.so SYMBOLIC)
@@ -41,12 +42,14 @@ cuda_test("emulated/collectives" COMMAND ${MPIEXEC_EXECUTABLE} --oversubscribe -
   WITH OMPI_ALLOW_RUN_AS_ROOT=1 OMPI_ALLOW_RUN_AS_ROOT_CONFIRM=1)
 
 set(emulated TEST_PROGRAM=${PROJECT_BINARY_DIR}/shardwise-emulated)
-cuda_test("emulated/runs" COMMAND e2e_tests "[gpu]" WITH ${emulated} TEST_GPUS=8 TEST_BF16=yes)
+set(eight_gpus ${emulated} TEST_GPUS=8 TEST_BF16=yes)
+cuda_test("emulated/PyTorch's numbers" COMMAND e2e_tests "[gpu][any processor]" WITH ${eight_gpus})
+cuda_test("emulated/other runs" COMMAND e2e_tests "[gpu]~[any processor]" WITH ${eight_gpus})
 cuda_test("emulated/choice and failures" COMMAND e2e_tests "[emulated]" WITH ${emulated})
 
 add_executable(emulated_gpu_profile)
 target_link_libraries(emulated_gpu_profile PRIVATE emulator gpu_profile_main)
 if(can_bundle)
   add_test(NAME "emulated/the GPU check" COMMAND ${CMAKE_CURRENT_SOURCE_DIR}/gpu/rehearse.sh ${PROJECT_BINARY_DIR})
-  set_tests_properties("emulated/the GPU check" PROPERTIES TIMEOUT 1200 PROCESSORS 2)
+  set_tests_properties("emulated/the GPU check" PROPERTIES TIMEOUT 1200 COST 60)
 endif()

@@ -18,6 +18,8 @@ jobs:
       - run: apt-get update -qq && apt-get install -qq --yes git
       - uses: actions/checkout@v4
       - run: git config --global --add safe.directory "$PWD" && .ci/run
+      # A unity build can hide a missing include.
+      - run: cmake --preset dev -B build-dev && cmake --build build-dev
 
   # A runner with the CUDA toolkit, NCCL and a GPU of 16 GB or more. Pull requests do not reach it.
   gpu:

@@ -9,8 +9,7 @@ PlanBuilder::PlanBuilder(const Job& its_job) : job(its_job) {
   const auto allocate = [&](Purpose purpose, const StoredArray& array) {
     return plan.persistent_buffer(array.space, purpose, array.type, array.count);
   };
-  for (size_t index = 0; index < job.storage.size(); ++index) {
-    const BucketStorage& storage = job.storage[index];
+  for (const BucketStorage& storage : job.storage) {
     BucketBuffers& bucket = buckets.emplace_back();
     bucket.first_owned = job.strategy.stage == 0 ? 0 : job.rank * storage.owned;
     bucket.weights = allocate(Purpose::parameters, storage.weights);

@@ -92,7 +92,7 @@ inline Json record_pass(const Model& model, const Unit& unit, Phase phase, Recom
   const Tensor half = tensor(1, 2 << 20);
   Pass pass{recorder, {}, {phase, level, DType::bf16, tokens, Carver(half), Carver(tensor(1, 2 << 20, 4 << 20))}};
   for (const Input& input : model.inputs)
-    pass.batch.inputs.tensors.push_back({input.name, tensor(tokens, input.columns)});
+    pass.batch.inputs.tensors.emplace_back(input.name, tensor(tokens, input.columns));
   pass.batch.positions = tensor(tokens, 1);
   for (const int index : unit.traits().parameters) {
     const Parameter& parameter = model.parameters[index];

@@ -182,7 +182,9 @@ TEST_CASE("each family makes the kernel calls of a hand-written block, in no mor
 TEST_CASE("random graphs have the right gradients at every recompute level, with dead memory poisoned") {
   const uint32_t seed = GENERATE(range(0, draws(60)));
   CAPTURE(seed);
-  CHECK(faults_of_random_graph(seed) == std::vector<std::string>{});
+  const std::vector<std::string> faults = faults_of_random_graph(seed);
+  CAPTURE(faults);
+  CHECK(faults.empty());
 }
 
 TEST_CASE("the poison finds a step that reads more than it declares") {
