@@ -1,6 +1,8 @@
 # The folders mirror the sources. CTest runs each test case as a process of its own.
 find_package(Catch2 REQUIRED)
 include(Catch)
+# clang-tidy looks for its settings beside the unity files.
+configure_file(.clang-tidy .clang-tidy COPYONLY)
 
 add_library(test_support STATIC support/back_end.cpp support/folders.cpp support/main.cpp)
 target_include_directories(test_support PUBLIC ${CMAKE_CURRENT_SOURCE_DIR})
