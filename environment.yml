@@ -19,4 +19,5 @@ dependencies:
   - pcre2
   - libutf8proc
   - libiconv
+  - jinja2
   - catch2>=3

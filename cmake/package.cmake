@@ -29,7 +29,7 @@ set(CPACK_DEBIAN_FILE_NAME DEB-DEFAULT)
 set(CPACK_DEBIAN_PACKAGE_SECTION science)
 set(CPACK_DEBIAN_MAIN_PACKAGE_NAME shardwise)
 set(CPACK_DEBIAN_MAIN_PACKAGE_SHLIBDEPS ON)
-set(CPACK_DEBIAN_MAIN_PACKAGE_DEPENDS openmpi-bin)
+set(CPACK_DEBIAN_MAIN_PACKAGE_DEPENDS "openmpi-bin, python3-jinja2")
 set(CPACK_DEBIAN_MAIN_PACKAGE_SUGGESTS shardwise-cuda)
 set(CPACK_DEBIAN_CUDA_PACKAGE_DEPENDS "shardwise (= ${PROJECT_VERSION})")
 # These are the names in NVIDIA's own repository. Other ways to install the libraries have other names, or none.

@@ -1,7 +1,15 @@
 shardwise_folder(data
   answer_set.cpp open.cpp order.cpp own_samples.cpp row_set.cpp subset.cpp token_stream.cpp
-  files/cache.cpp files/megatron.cpp files/row_files.cpp files/row_formats.cpp files/text_file.cpp files/token_file.cpp
-  files/tokenize.cpp
-  tokenizer/bpe.cpp tokenizer/byte_tokenizer.cpp tokenizer/chat.cpp tokenizer/pattern.cpp tokenizer/tokenizer.cpp
-  tokenizer/unicode.cpp)
+  chat/jinja.cpp chat/template.cpp
+  files/cache.cpp files/glob.cpp files/megatron.cpp files/row_files.cpp files/text_file.cpp files/token_file.cpp
+  files/tokenize.cpp files/write.cpp
+  rows/conversation.cpp rows/encoder.cpp rows/fields.cpp rows/formats.cpp rows/id_rows.cpp
+  tokenizer/added_tokens.cpp tokenizer/bpe.cpp tokenizer/byte_tokenizer.cpp tokenizer/charsmap.cpp tokenizer/decoder.cpp
+  tokenizer/normalizer.cpp tokenizer/pattern.cpp tokenizer/pre_tokenizer.cpp tokenizer/subwords.cpp
+  tokenizer/tokenizer.cpp tokenizer/tokenizer_config.cpp tokenizer/trie.cpp tokenizer/unicode.cpp tokenizer/unigram.cpp)
 target_link_libraries(shardwise_data PUBLIC shardwise_runtime PRIVATE pcre2 utf8proc)
+
+# The script that runs Jinja2 is built into the program, as a string literal.
+set_property(DIRECTORY APPEND PROPERTY CMAKE_CONFIGURE_DEPENDS chat/render.py)
+file(READ chat/render.py script)
+file(CONFIGURE OUTPUT ${PROJECT_BINARY_DIR}/include/data/render_script.inc CONTENT [[R"python(@script@)python"]] @ONLY)

@@ -7,19 +7,11 @@
 #include "runtime/kernels.h"
 
 namespace shardwise {
-namespace {
-
-bool is_known(const RowFiles::Place& place) {
-  if (place.row.tokens == 0) place.refuse_as_damaged();
-  return (place.tokens(1).front().label & AnswerLabel::known) != 0;
-}
-
-}  // namespace
 
 AnswerSet::AnswerSet(const std::vector<Path>& paths, const DataOptions& options)
     : vocabulary_(options.vocabulary),
       token_types_(options.token_types),
-      rows_(paths, options, [&](const RowFiles::Place& place) {
+      rows_(paths, options, [&](const RowFiles::Place& place, int32_t first_target) {
         if (place.row.tokens > options.sequence_length) {
           refuse(
               "{}: row {} has {} tokens, but data.sequence_length, or the model's context, is {}. Cut its passage into "
@@ -27,7 +19,7 @@ AnswerSet::AnswerSet(const std::vector<Path>& paths, const DataOptions& options)
               place.file.source().string(), place.number + 1, place.row.tokens, options.sequence_length);
         }
         longest_ = std::max<int64_t>(longest_, place.row.tokens);
-        known_rows_ += is_known(place) ? 1 : 0;
+        known_rows_ += first_target != CachedFile::never ? 1 : 0;
       }) {
   if (options.for_training && known_rows_ == 0) {
     refuse("{}: no row has start_positions and end_positions, so there is nothing to train on.",
@@ -37,7 +29,7 @@ AnswerSet::AnswerSet(const std::vector<Path>& paths, const DataOptions& options)
 
 SampleShape AnswerSet::shape(int64_t index) const {
   const RowFiles::Place place = rows_.find(index);
-  return {place.row.tokens, is_known(place) ? 2 : 0};
+  return {place.row.tokens, place.file.read_first_targets(place.number, 1).front() != CachedFile::never ? 2 : 0};
 }
 
 void AnswerSet::read(int64_t index, const NamedTensors& inputs) const {
@@ -51,7 +43,7 @@ void AnswerSet::read(int64_t index, const NamedTensors& inputs) const {
     const auto [id, label] = tokens[at];
     ids[at] = id;
     types[at] = label / AnswerLabel::type;
-    if (id < 0 || id >= vocabulary_ || label < 0 || types[at] >= token_types_) place.refuse_as_damaged();
+    if (id < 0 || id >= vocabulary_ || label < 0 || types[at] >= token_types_) place.file.refuse_as_damaged();
     if ((label & AnswerLabel::starts) != 0) answer[0] = at;
     if ((label & AnswerLabel::ends) != 0) answer[1] = at;
   }

@@ -19,7 +19,7 @@ class AnswerSet final : public Dataset {
   void read(int64_t index, const NamedTensors& inputs) const override;
 
   int64_t longest_sample() const override { return longest_; }
-  bool has_text() const override { return false; }
+  bool is_worth_showing() const override { return false; }
   std::string summary() const override;
   std::string fingerprint() const override { return rows_.fingerprint(); }
   void check(const Samples& /*run*/, int /*rank*/, int /*ranks*/) const override {}  // done while tokenising

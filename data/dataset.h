@@ -11,7 +11,8 @@ namespace shardwise {
 class Dataset : public Samples {
  public:
   virtual int64_t longest_sample() const = 0;
-  virtual bool has_text() const = 0;
+  // Whether a sample shows how the files were read: true for text, and for rows with their targets.
+  virtual bool is_worth_showing() const = 0;
   // One line, for people.
   virtual std::string summary() const = 0;
   // A digest of its ids, whatever files they came from. It reads them, so keep the result.

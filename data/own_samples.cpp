@@ -30,7 +30,7 @@ class OwnSamples final : public Dataset {
   void read(int64_t index, const NamedTensors& inputs) const override { samples_.read(index, inputs); }
 
   int64_t longest_sample() const override { return longest_; }
-  bool has_text() const override { return false; }
+  bool is_worth_showing() const override { return false; }
   std::string summary() const override {
     return fmt::format("{} of up to {} tokens, from the program", counted(count(), "sample"), longest_);
   }

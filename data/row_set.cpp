@@ -12,11 +12,10 @@ namespace shardwise {
 RowSet::RowSet(const std::vector<Path>& paths, const DataOptions& options)
     : vocabulary_(options.vocabulary),
       length_(options.sequence_length),
-      rows_(paths, options, [this](const RowFiles::Place& place) {
-        const SampleShape kept = shape_of(place);
-        longest_ = std::max(longest_, kept.tokens);
+      rows_(paths, options, [this](const RowFiles::Place& place, int32_t first_target) {
+        longest_ = std::clamp<int64_t>(place.row.tokens - 1, longest_, length_);
         cut_rows_ += place.row.tokens > length_ + 1 ? 1 : 0;
-        idle_rows_ += kept.targets == 0 ? 1 : 0;
+        idle_rows_ += first_target > length_ ? 1 : 0;
       }) {
   if (idle_rows_ == count()) {
     refuse(
@@ -24,9 +23,16 @@ RowSet::RowSet(const std::vector<Path>& paths, const DataOptions& options)
         "turns, a completion, or labels other than -100 after the first.",
         paths.front().string(), length_ + 1);
   }
+  if (options.notes != nullptr && 2 * cut_rows_ > count()) {
+    options.notes->warn(
+        fmt::format("{} of the {} in {}{} are cut at {} tokens, and so lose their ends. Raise data.sequence_length.",
+                    format_count(cut_rows_), counted(count(), "row"), paths.front().string(),
+                    paths.size() > 1 ? " and the files after it" : "", length_ + 1));
+  }
 }
 
-SampleShape RowSet::shape_of(const RowFiles::Place& place) const {
+SampleShape RowSet::shape(int64_t index) const {
+  const RowFiles::Place place = rows_.find(index);
   const auto shape = [](int64_t tokens, int64_t targets) {
     return SampleShape{tokens, targets, std::max<int64_t>(0, tokens - targets)};
   };
@@ -44,14 +50,9 @@ void RowSet::read(int64_t index, const NamedTensors& inputs) const {
     ids[at] = tokens[at].id;
     targets[at] = tokens[at + 1].label;
     if (ids[at] < 0 || std::max(ids[at], targets[at]) >= vocabulary_ || (targets[at] < 0 && targets[at] != no_target)) {
-      place.refuse_as_damaged();
+      place.file.refuse_as_damaged();
     }
   }
-}
-
-bool RowSet::has_text() const {
-  return std::ranges::any_of(rows_.files(),
-                             [](const CachedFile& file) { return file.format() != RowFormat::input_ids; });
 }
 
 std::string RowSet::summary() const {

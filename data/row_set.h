@@ -13,18 +13,16 @@ class RowSet final : public Dataset {
   RowSet(const std::vector<Path>& paths, const DataOptions& options);
 
   int64_t count() const override { return rows_.count(); }
-  SampleShape shape(int64_t index) const override { return shape_of(rows_.find(index)); }
+  SampleShape shape(int64_t index) const override;
   void read(int64_t index, const NamedTensors& inputs) const override;
 
   int64_t longest_sample() const override { return longest_; }
-  bool has_text() const override;
+  bool is_worth_showing() const override { return true; }
   std::string summary() const override;
   std::string fingerprint() const override { return rows_.fingerprint(); }
   void check(const Samples& /*run*/, int /*rank*/, int /*ranks*/) const override {}  // done while tokenising
 
  private:
-  SampleShape shape_of(const RowFiles::Place& place) const;
-
   int64_t vocabulary_;
   int64_t length_;
   int64_t longest_ = 0;

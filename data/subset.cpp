@@ -20,7 +20,7 @@ class Subset final : public Dataset {
   void read(int64_t index, const NamedTensors& inputs) const override { set_->read(sample_at_(index), inputs); }
 
   int64_t longest_sample() const override { return set_->longest_sample(); }
-  bool has_text() const override { return set_->has_text(); }
+  bool is_worth_showing() const override { return set_->is_worth_showing(); }
   std::string summary() const override { return summary_; }
   std::string fingerprint() const override { return set_->fingerprint(); }
   void check(const Samples& run, int rank, int ranks) const override { set_->check(run, rank, ranks); }

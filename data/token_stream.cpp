@@ -37,7 +37,7 @@ void TokenStream::read(int64_t index, const NamedTensors& inputs) const {
   std::copy_n(window.begin() + 1, length_, inputs["targets"].row<int32_t>());
 }
 
-bool TokenStream::has_text() const { return std::ranges::any_of(files_, &TokenFile::has_text); }
+bool TokenStream::is_worth_showing() const { return std::ranges::any_of(files_, &TokenFile::has_text); }
 
 std::string TokenStream::fingerprint() const {
   Hash hash;

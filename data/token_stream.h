@@ -18,7 +18,7 @@ class TokenStream final : public Dataset {
   void read(int64_t index, const NamedTensors& inputs) const override;
 
   int64_t longest_sample() const override { return length_; }
-  bool has_text() const override;
+  bool is_worth_showing() const override;
   std::string summary() const override;
   std::string fingerprint() const override;
   void check(const Samples& run, int rank, int ranks) const override;

@@ -8,8 +8,8 @@ shardwise_folder(launch
   output/console.cpp output/event_file.cpp output/monitors.cpp output/progress.cpp
   run/active_run.cpp run/identity.cpp run/prepared_run.cpp run/resume.cpp run/run_folder.cpp run/stop_signals.cpp
   spec/auto_strategy.cpp spec/data_config.cpp spec/memory_check.cpp spec/output_config.cpp spec/report.cpp
-  spec/run_spec.cpp spec/spans.cpp spec/stated_run.cpp spec/strategy_config.cpp spec/task.cpp spec/text_tools.cpp
-  spec/training_config.cpp)
+  spec/run_spec.cpp spec/sample_text.cpp spec/spans.cpp spec/stated_run.cpp spec/strategy_config.cpp spec/task.cpp
+  spec/text_tools.cpp spec/training_config.cpp spec/warnings.cpp)
 target_link_libraries(shardwise_launch PUBLIC shardwise_sharding shardwise_models shardwise_data PRIVATE CLI11::CLI11)
 # None of this runs within a step, and its JSON and its command line are slow to optimise.
 if(CMAKE_UNITY_BUILD)

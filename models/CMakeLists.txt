@@ -2,5 +2,5 @@ shardwise_folder(models
   description.cpp generator.cpp layers.cpp
   families/bert.cpp families/gpt2.cpp families/llama.cpp families/table.cpp
   graph/attention.cpp graph/graph_unit.cpp graph/layer.cpp graph/schedule.cpp graph/unit_graph.cpp
-  hf/config_file.cpp hf/folder.cpp hf/hub.cpp hf/rope_config.cpp)
+  hf/config_file.cpp hf/folder.cpp hf/hub.cpp hf/text_files.cpp hf/rope_config.cpp)
 target_link_libraries(shardwise_models PUBLIC shardwise_runtime)

@@ -3,8 +3,8 @@ shardwise_folder(runtime
   check/kernel_check.cpp check/kernel_harness.cpp check/model_check.cpp
   cpu/cores.cpp cpu/cpu_device.cpp cpu/cpu_kernels.cpp cpu/gemm.cpp cpu/host_limits.cpp cpu/numa.cpp cpu/streams.cpp
   cpu/thread_pool.cpp
-  io/encoding.cpp io/file.cpp io/hash.cpp io/json.cpp io/json_reader.cpp io/safetensors.cpp io/text.cpp
-  io/value_rules.cpp
+  io/encoding.cpp io/file.cpp io/hash.cpp io/json.cpp io/json_reader.cpp io/python.cpp io/safetensors.cpp
+  io/steady_file.cpp io/text.cpp io/value_rules.cpp
   mpi/mpi_communicator.cpp
   numerics/elements.cpp
   plan/executor.cpp plan/placement.cpp plan/plan.cpp plan/simulator.cpp plan/timeline.cpp plan/waits.cpp)

@@ -48,8 +48,12 @@ double mean_loss(const ExactSum& sum, int64_t targets) {
 
 Forecast Programs::forecast() const {
   Forecast all{.traffic = (train.plan.ops.empty() ? evaluate : train).plan.traffic()};
-  for (const Program* program : {&load, &refresh, &evaluate, &train, &save, &load_moments, &save_state})
+  for (const Program* program : {&load, &refresh, &evaluate, &train, &save, &load_moments, &save_state}) {
+    // An op with its name, regions, call and waits, as the peak resident size grows with the number of ops.
+    constexpr int64_t bytes_per_op = 1100;
     all.memory.cover(program->placement.memory);
+    all.plan_bytes += std::ssize(program->plan.ops) * bytes_per_op;
+  }
   return all;
 }
 

@@ -14,7 +14,8 @@ namespace shardwise {
 // The memory and traffic that a job will take, known before anything is allocated.
 struct Forecast {
   MemoryUse memory{};
-  Traffic traffic{};  // of a training step, or of one wave of an evaluation
+  Traffic traffic{};       // of a training step, or of one wave of an evaluation
+  int64_t plan_bytes = 0;  // about what the plans themselves take of host memory, beside the arenas
 };
 
 Forecast forecast(const Job& job);

@@ -2,10 +2,9 @@
 #pragma once
 
 #include <cstdint>
-#include <memory>
 #include <optional>
 #include <string>
-#include <string_view>
+#include <vector>
 
 #include "data/files/options.h"
 
@@ -16,9 +15,10 @@ namespace shardwise {
 Path default_cache();
 
 // Hashes all of a file's bytes. The answer is kept in the cache until the file is touched.
-std::string content_hash(const Path& path, const Path& cache);
+std::string content_hash(const SteadyFile& file, const Path& cache);
 
-// A stream is its ids. A row is pairs of an id and a label, and has an entry in an index that follows them all.
+// Its parts are a header, the tokens, a Row for each row, the place of each row's first target, the notes as JSON, and
+// a checksum. A stream's token is an id, and a row's is an id with its label.
 class CachedFile {
  public:
   struct Row {
@@ -26,20 +26,28 @@ class CachedFile {
     int32_t tokens;
     int32_t targets;  // after the first token
   };
+  struct Part {
+    int64_t offset;
+    int64_t bytes;
+  };
+  static constexpr int32_t never = INT32_MAX;  // the first target of a row that has none
 
   // Tokenises the file unless that has been done. Of processes that ask at once, one does it.
   CachedFile(const Path& source, const DataOptions& options);
 
   const Path& source() const { return source_; }
-  const MappedFile& file() const { return *file_; }
-  // The name in the cache, which is the same whenever the ids are.
-  const std::string& key() const { return key_; }
+  const SteadyFile& file() const {
+    return file_.value();
+  }  // NOLINT(bugprone-unchecked-optional-access): set once constructed
   std::optional<RowFormat> format() const { return format_; }
   int64_t token_bytes() const { return header_.token_bytes; }
-  std::string_view tokens() const;
   int64_t rows() const { return header_.rows; }
-  std::string_view index() const;
-  Row row(int64_t number) const;
+  Part tokens() const { return {sizeof(Header), header_.tokens * header_.token_bytes}; }
+  Part index() const { return {tokens().offset + tokens().bytes, header_.rows * int64_t{sizeof(Row)}}; }
+
+  std::vector<Row> read_rows(int64_t first, int64_t count) const;
+  std::vector<int32_t> read_first_targets(int64_t first, int64_t count) const;
+  [[noreturn]] void refuse_as_damaged() const;
 
  private:
   struct Header {
@@ -48,13 +56,12 @@ class CachedFile {
     int64_t rows;
   };
 
-  bool open(const Path& path);
-  static void write(const Path& path, class Tokenization& tokenization);
+  bool open(const Path& path, const DataOptions& options);
+  static void write(const NewFile& file, const class Tokenization& tokenization);
 
   Path source_;
-  std::string key_;
   std::optional<RowFormat> format_;
-  std::unique_ptr<MappedFile> file_;
+  std::optional<SteadyFile> file_;
   Header header_{};
 };
 

@@ -5,8 +5,8 @@
 #include <functional>
 #include <optional>
 
-#include "data/files/row_formats.h"
 #include "data/files/text_file.h"
+#include "data/rows/encoder.h"
 
 namespace shardwise {
 
@@ -17,6 +17,7 @@ struct DataOptions {
   int64_t sequence_length = 0;         // a stream's T, and where rows are cut
   std::optional<int32_t> end_token{};  // of the byte tokenizer that serves where none is given
   std::optional<RowFormat> format{};   // of JSON rows; else each file's first row decides
+  std::vector<std::string> ignore_fields{};
   // Asked for only by files that need them.
   std::function<const Tokenizer&()> tokenizer{};
   std::function<const ChatTemplate&()> chat{};
@@ -26,6 +27,7 @@ struct DataOptions {
   int64_t token_types = 0;  // these two are for RowFormat::answer
   bool for_training = true;
   TextFiles* texts = nullptr;  // optional, for files that the caller has already looked at
+  DataNotes* notes = nullptr;  // optional; it gets those of every file
 };
 
 }  // namespace shardwise

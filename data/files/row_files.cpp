@@ -8,13 +8,16 @@
 namespace shardwise {
 
 RowFiles::RowFiles(const std::vector<Path>& paths, const DataOptions& options,
-                   const std::function<void(const Place&)>& visit) {
+                   const std::function<void(const Place&, int32_t)>& visit) {
+  constexpr int64_t step = 1 << 16;
   for (const Path& path : paths) {
     const CachedFile& file = files_.emplace_back(path, options);
     starts_.push_back(starts_.back() + file.rows());
-    for (int64_t number = 0; number < file.rows(); ++number) {
-      visit({file, number, file.row(number)});
-      if (number % (1 << 17) == 0 || number + 1 == file.rows()) file.file().release(file.index());
+    for (int64_t first = 0; first < file.rows(); first += step) {
+      const int64_t count = std::min(step, file.rows() - first);
+      const std::vector<CachedFile::Row> rows = file.read_rows(first, count);
+      const std::vector<int32_t> first_targets = file.read_first_targets(first, count);
+      for (int64_t at = 0; at < count; ++at) visit({file, first + at, rows[at]}, first_targets[at]);
     }
   }
   if (count() == 0) refuse("{}: has no rows.", paths.front().string());
@@ -22,27 +25,23 @@ RowFiles::RowFiles(const std::vector<Path>& paths, const DataOptions& options,
 
 RowFiles::Place RowFiles::find(int64_t index) const {
   const auto which = std::ranges::upper_bound(starts_, index) - starts_.begin() - 1;
-  const CachedFile& file = files_[which];
   const int64_t number = index - starts_[which];
-  const CachedFile::Row row = file.row(number);
-  if (file.index().size() > 1 << 20) file.file().release(file.index().substr(number * sizeof(row), 1));
-  return {file, number, row};
+  return {files_[which], number, files_[which].read_rows(number, 1).front()};
 }
 
 std::vector<RowFiles::Token> RowFiles::Place::tokens(int64_t most) const {
   std::vector<Token> all(std::min<int64_t>(row.tokens, most));
-  const std::string_view bytes = file.tokens().substr(row.first * sizeof(Token), all.size() * sizeof(Token));
-  std::ranges::copy(bytes, reinterpret_cast<char*>(all.data()));
-  file.file().release(bytes);
+  file.file().read_at(file.tokens().offset + row.first * int64_t{sizeof(Token)},
+                      std::as_writable_bytes(std::span(all)));
   return all;
 }
 
-void RowFiles::Place::refuse_as_damaged() const { refuse("{}: is damaged. Remove it.", file.file().path().string()); }
-
 std::string RowFiles::fingerprint() const {
   Hash hash;
-  for (const CachedFile& file : files_)
-    hash.add(sampled_hash(file.file(), file.tokens())).add(sampled_hash(file.file(), file.index()));
+  for (const CachedFile& file : files_) {
+    for (const CachedFile::Part part : {file.tokens(), file.index()})
+      hash.add(sampled_hash(file.file(), part.offset, part.bytes));
+  }
   return hash.digest();
 }
 

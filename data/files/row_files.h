@@ -17,15 +17,15 @@ class RowFiles {
   struct Place {
     // Returns the row's tokens, or the first `most` of them.
     std::vector<Token> tokens(int64_t most) const;
-    [[noreturn]] void refuse_as_damaged() const;
 
     const CachedFile& file;
     int64_t number;  // within the file
     CachedFile::Row row;
   };
 
-  // `visit` gets each row once.
-  RowFiles(const std::vector<Path>& paths, const DataOptions& options, const std::function<void(const Place&)>& visit);
+  // `visit` gets each row once, with the place of its first target.
+  RowFiles(const std::vector<Path>& paths, const DataOptions& options,
+           const std::function<void(const Place&, int32_t first_target)>& visit);
 
   int64_t count() const { return starts_.back(); }
   Place find(int64_t index) const;

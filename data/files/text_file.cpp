@@ -9,23 +9,24 @@
 namespace shardwise {
 namespace {
 
-MappedFile as_utf8_file(const Path& path, const Path& scratch) {
-  MappedFile original(path);
-  if (!is_wide_text(original.bytes())) return original;
-  const File converted = File::nameless(is_directory(scratch) ? scratch : std::filesystem::temp_directory_path());
-  int64_t size = 0;
-  narrow_text(original.bytes(), path.string(), [&](std::string_view piece, std::string_view read) {
-    converted.write_at(std::exchange(size, size + std::ssize(piece)), std::as_bytes(std::span(piece)));
-    original.release(read);
-  });
-  return MappedFile(converted);
-}
+constexpr int64_t read_step = 1 << 20;
+constexpr int64_t inspected_start = 1 << 16;
+constexpr std::string_view blanks = " \t\r\n";
 
 }  // namespace
 
-TextFile::TextFile(const Path& path, const Path& scratch)
-    : file_(as_utf8_file(path, scratch)), text_(without_byte_order_mark(file_.bytes())), released_(text_.data()) {
-  if (text_.substr(0, 1 << 16).find('\0') != std::string_view::npos) {
+TextFile::TextFile(const Path& path, const Path& scratch) : original_(path) {
+  if (is_wide_text(original_.read(0, 4))) {
+    const File file = File::nameless(is_directory(scratch) ? scratch : std::filesystem::temp_directory_path());
+    Appender narrow(file);
+    narrow_text([&](int64_t offset) { return original_.read(offset, read_step); }, path.string(),
+                [&](std::string_view piece) { narrow.add(piece.data(), piece.size()); });
+    narrow.flush();
+    converted_.emplace(file);
+  }
+  const std::string start = utf8().read(0, inspected_start);
+  start_ = std::ssize(start) - std::ssize(without_byte_order_mark(start));
+  if (start.find('\0') != std::string::npos) {
     refuse(
         "{}: is not text, since it holds zero bytes. Unpack a compressed file, save UTF-16 with a byte order mark, "
         "and end the name of a file of uint16 ids with .bin.",
@@ -33,106 +34,170 @@ TextFile::TextFile(const Path& path, const Path& scratch)
   }
 }
 
-void TextFile::release_up_to(std::string_view part) {
-  const char* end = part.data() + part.size();
-  file_.release({std::exchange(released_, end), end});
-}
-
-std::string_view TextFile::line_end() {
-  constexpr size_t step = 4 << 20;
+std::string_view TextFile::line_end() const {
   bool has_pairs = false;
   bool has_returns = false;
-  for (size_t first = 0; first < text_.size(); first += step) {
-    const std::string_view part = text_.substr(first, step);
-    for (size_t at = part.find('\n'); at != std::string_view::npos; at = part.find('\n', at + 1)) {
-      if (first + at == 0 || text_[first + at - 1] != '\r') return "\n";
+  char before = 0;
+  for (int64_t first = 0; first < size(); first += read_step) {
+    const std::string part = read(first, read_step);
+    for (size_t at = part.find('\n'); at != std::string::npos; at = part.find('\n', at + 1)) {
+      if ((at > 0 ? part[at - 1] : before) != '\r') return "\n";
       has_pairs = true;
     }
-    has_returns = has_returns || part.find('\r') != std::string_view::npos;
-    file_.release(part);
+    has_returns = has_returns || part.find('\r') != std::string::npos;
+    before = part.back();
   }
   if (has_pairs) return "\r\n";
   return has_returns ? "\r" : "\n";
 }
 
-Records::Records(std::string_view text, std::string source) : rest_(text), source_(std::move(source)) {
+bool TextFile::starts_like_json() const {
+  std::string start = read(0, 4096);
+  std::erase_if(start, [](char letter) { return blanks.find(letter) != std::string_view::npos; });
+  return start.starts_with("{\"") || start.starts_with("[{\"");
+}
+
+TextFile TextFiles::open(const Path& path, const Path& scratch) {
+  constexpr size_t most_kept = 8;
+  if (const auto kept = converted_.find(path); kept != converted_.end()) return kept->second;
+  TextFile file(path, scratch);
+  if (file.is_converted() && converted_.size() < most_kept) converted_.emplace(path, file);
+  return file;
+}
+
+std::string_view TextWindow::ahead(size_t count) {
+  if (buffer_.size() - passed_ < count && read_ < file_.size()) {
+    buffer_.erase(0, std::exchange(passed_, 0));
+    const std::string more =
+        file_.read(read_, std::max(static_cast<int64_t>(count), std::clamp(read_, inspected_start, read_step)));
+    buffer_ += more;
+    read_ += std::ssize(more);
+  }
+  return std::string_view(buffer_).substr(passed_);
+}
+
+// A line ends with LF, CRLF or CR.
+Piece TextWindow::take(size_t count) {
+  Piece piece{buffer_.substr(passed_, count), line_};
+  passed_ += piece.text.size();
+  piece.end = read_ - static_cast<int64_t>(buffer_.size() - passed_);
+  for (const char letter : piece.text) {
+    line_ += letter == '\r' || (letter == '\n' && !after_return_) ? 1 : 0;
+    after_return_ = letter == '\r';
+  }
+  return piece;
+}
+
+void TextWindow::fail(const std::string& what) const {
+  refuse("{}: line {}: {}", file_.original().path().string(), line_, what);
+}
+
+Records::Records(TextFile file) : window_(std::move(file)) { in_array_ = skip('['); }
+
+// Files that have been joined keep the byte order mark of each.
+void Records::skip_blank() {
+  for (size_t count = 1; count > 0;) {
+    const std::string_view text = window_.ahead(3);
+    count = std::max(std::min(text.find_first_not_of(blanks), text.size()),
+                     text.size() - without_byte_order_mark(text).size());
+    window_.take(count);
+  }
+}
+
+bool Records::skip(char letter) {
   skip_blank();
-  in_array_ = rest_.starts_with('[');
-  if (in_array_) skip(1);
+  if (!window_.ahead(1).starts_with(letter)) return false;
+  window_.take(1);
+  return true;
 }
 
-// A line ends with LF, CRLF or CR; JSON allows none of them inside a string.
-void Records::skip(size_t count) {
-  count = std::min(count, rest_.size());
-  for (size_t at = 0; at < count; ++at)
-    line_ += rest_[at] == '\n' || (rest_[at] == '\r' && rest_.substr(at + 1, 1) != "\n") ? 1 : 0;
-  rest_.remove_prefix(count);
+// False at the end of the array.
+bool Records::reach_next_member() {
+  const bool separated = skip(',') || at_first_;
+  at_first_ = false;
+  in_array_ = !skip(']');
+  skip_blank();
+  const bool at_end = window_.ahead(1).empty();
+  if (!in_array_ && !at_end)
+    window_.fail("follows the end of the array. A file is one array of rows, or has one row in each line.");
+  if (in_array_ && at_end) window_.fail("the file ends inside its array. Was it copied in full?");
+  if (in_array_ && !separated) window_.fail("a comma is missing between two rows.");
+  return in_array_;
 }
-
-void Records::skip_blank() { skip(rest_.find_first_not_of(" \t\r\n")); }
-
-void Records::fail(const std::string& what) const { refuse("{}: line {}: {}", source_, line_, what); }
 
 std::optional<Piece> Records::next() {
+  if (in_array_ && !reach_next_member()) return std::nullopt;
   skip_blank();
-  if (in_array_) return next_member();
-  if (rest_.empty()) return std::nullopt;
-  const std::string_view reach = rest_.substr(0, longest_piece + 1);
-  const Piece record{{reach.begin(), std::ranges::find_if(reach, [](char c) { return c == '\n' || c == '\r'; })},
-                     line_};
-  if (record.text.size() > longest_piece) fail(fmt::format("is longer than {}.", format_bytes(longest_piece)));
-  rest_.remove_prefix(record.text.size());
+  if (window_.ahead(1).empty()) return std::nullopt;
+  if (window_.ahead(1).front() != '{') {
+    window_.fail(fmt::format(R"(is no JSON object. Each {} must be one row, such as {{"text": "..."}}.)",
+                             in_array_ ? "member of the array" : "line"));
+  }
+  return take_object();
+}
+
+Piece Records::take_object() {
+  std::vector<std::pair<size_t, size_t>> non_numbers;  // where each starts, and its length
+  std::string_view text;
+  size_t at = 0;
+  bool in_string = false;
+  bool closed = false;
+  for (int depth = 0;; ++at) {
+    constexpr std::string_view infinity = "-Infinity";
+    if (at + infinity.size() > text.size()) text = window_.ahead(at + infinity.size());
+    if (at > longest_piece)
+      window_.fail(fmt::format("the row that starts here does not end within {}.", format_bytes(longest_piece)));
+    if (at >= text.size() && !closed && !in_string)
+      window_.fail("the row that starts here is not valid JSON, since it does not end before the file does.");
+    if (at >= text.size()) break;
+    const char letter = text[at];
+    // The parser judges a string that its line leaves open, and whatever follows a row in its line.
+    if ((closed || in_string) && (letter == '\n' || letter == '\r')) break;
+    if (closed) {
+      if (in_array_ || (text[at - 1] == '}' &&
+                        (letter == '{' || without_byte_order_mark(text.substr(at)).size() < text.size() - at)))
+        break;
+    } else if (in_string) {
+      in_string = letter != '"';
+      at += letter == '\\' ? 1 : 0;
+    } else if (letter == '"') {
+      in_string = true;
+    } else if (letter == '{' || letter == '}') {
+      depth += letter == '{' ? 1 : -1;
+      closed = depth == 0;
+    } else if (letter == 'N' || letter == 'I' || letter == '-') {
+      for (const std::string_view word : {std::string_view("NaN"), infinity, infinity.substr(1)}) {
+        if (!text.substr(at).starts_with(word)) continue;
+        non_numbers.emplace_back(at, word.size());
+        at += word.size() - 1;
+        break;
+      }
+    }
+  }
+  Piece record = window_.take(at);
+  if (non_numbers.empty()) return record;
+  std::string repaired;
+  size_t done = 0;
+  for (const auto& [start, length] : non_numbers) {
+    repaired.append(record.text, done, start - done).append("null");
+    done = start + length;
+  }
+  record.text = repaired.append(record.text, done);
   return record;
 }
 
-std::optional<Piece> Records::next_member() {
-  const bool separated = std::exchange(at_first_, false) || rest_.starts_with(',');
-  if (rest_.starts_with(',')) skip(1);
-  skip_blank();
-  if (rest_.starts_with(']')) {
-    skip(1);
-    skip_blank();
-    if (!rest_.empty()) fail("follows the end of the array. A file is one array of rows, or has one row in each line.");
-    in_array_ = false;
-    return std::nullopt;
-  }
-  if (rest_.empty()) fail("the file ends inside its array. Was it copied in full?");
-  if (!separated) fail("a comma is missing between two rows.");
-  if (rest_.front() != '{')
-    fail(R"(is no JSON object. Each member of the array must be one row, such as {"text": "..."}.)");
-
-  bool in_string = false;
-  for (size_t at = 0, depth = 0; at < std::min(rest_.size(), longest_piece); ++at) {
-    const char letter = rest_[at];
-    if (letter == '"') in_string = !in_string;
-    if (in_string) {
-      at += letter == '\\' ? 1 : 0;
-    } else if (letter == '{') {
-      ++depth;
-    } else if (letter == '}' && --depth == 0) {
-      const Piece record{rest_.substr(0, at + 1), line_};
-      skip(at + 1);
-      return record;
-    }
-  }
-  fail(fmt::format("the row that starts here does not end {}.",
-                   rest_.size() > longest_piece ? "within " + format_bytes(longest_piece) : "before the file does"));
-}
-
 std::optional<Piece> Runs::next() {
-  if (rest_.empty()) return std::nullopt;
+  constexpr size_t margin = 1024;  // more than Tokenizer::can_cut() looks at
   size_t length = 64 << 10;
+  std::string_view text = window_.ahead(length + margin);
+  if (text.empty()) return std::nullopt;
   // Never inside a CRLF, which may become one LF.
-  while (length < rest_.size() && (rest_[length - 1] == '\r' || !tokenizer_.can_cut(rest_, length))) {
-    if (++length > longest_piece) {
-      refuse("{}: line {}: runs on for {} with no space or line end to cut it at.", source_, line_,
-             format_bytes(longest_piece));
-    }
+  while (length < text.size() && (text[length - 1] == '\r' || !tokenizer_.can_cut(text, length))) {
+    if (++length > longest_piece)
+      window_.fail(fmt::format("runs on for {} with no space or line end to cut it at.", format_bytes(longest_piece)));
+    text = window_.ahead(length + margin);
   }
-  const Piece run{rest_.substr(0, length), line_};
-  rest_.remove_prefix(run.text.size());
-  line_ += std::ranges::count(run.text, '\n');
-  return run;
+  return window_.take(length);
 }
 
 }  // namespace shardwise

@@ -1,4 +1,4 @@
-// A file of text as UTF-8, mapped, and the two ways to cut it up: into JSON records, or into runs to tokenise.
+// A file of text as UTF-8, and the two ways to cut it up: into JSON records, or into runs to tokenise.
 #pragma once
 
 #include <cstdint>
@@ -8,7 +8,7 @@
 #include <string_view>
 
 #include "data/tokenizer/tokenizer.h"
-#include "runtime/io/file.h"
+#include "runtime/io/steady_file.h"
 
 namespace shardwise {
 
@@ -20,56 +20,76 @@ class TextFile {
   // UTF-16 and UTF-32 are converted to a nameless file in `scratch`, or if that is no folder among the temporary files.
   TextFile(const Path& path, const Path& scratch);
 
-  std::string_view text() const { return text_; }
-  // Hands back the memory of all that lies before `part`'s end.
-  void release_up_to(std::string_view part);
+  const SteadyFile& original() const { return original_; }
+  bool is_converted() const { return converted_.has_value(); }
+  // These two leave out a byte order mark.
+  int64_t size() const { return utf8().size() - start_; }
+  std::string read(int64_t offset, int64_t count) const { return utf8().read(start_ + offset, count); }
+
   // "\r\n" or "\r" if every line ends so, else "\n".
-  std::string_view line_end();
+  std::string_view line_end() const;
+  // Whether it starts as JSON rows do: with {" or [{", and any white space.
+  bool starts_like_json() const;
 
  private:
-  MappedFile file_;
-  std::string_view text_;
-  const char* released_ = nullptr;
+  const SteadyFile& utf8() const { return converted_ ? *converted_ : original_; }
+
+  SteadyFile original_;
+  std::optional<SteadyFile> converted_;
+  int64_t start_ = 0;
 };
 
-// The text files that are being opened as sets. Several steps look at a file's first rows before it is tokenised, and
-// with this they share one conversion of its encoding.
+// Several steps look at a file's first rows before it is tokenised. With this they share one conversion of its
+// encoding.
 class TextFiles {
  public:
-  std::string_view peek(const Path& path, const Path& scratch) { return open(path, scratch)->second.text(); }
-  // For the last of those steps.
-  TextFile take(const Path& path, const Path& scratch) {
-    return std::move(files_.extract(open(path, scratch)).mapped());
-  }
+  TextFile open(const Path& path, const Path& scratch);
 
  private:
-  using Files = std::map<Path, TextFile>;
-  Files::iterator open(const Path& path, const Path& scratch) { return files_.try_emplace(path, path, scratch).first; }
-
-  Files files_;
+  std::map<Path, TextFile> converted_;  // a few, since each holds a descriptor and disk space
 };
 
 struct Piece {
-  std::string_view text{};
+  std::string text{};
   int64_t line = 0;  // where it starts
+  int64_t end = 0;   // as an offset in the file
 };
 
-// The records of JSON Lines, or the members of one JSON array. They are found, not parsed.
+// Reads a file from start to end, and keeps only what has not been passed yet.
+class TextWindow {
+ public:
+  explicit TextWindow(TextFile file) : file_(std::move(file)) {}
+
+  // What comes next: `count` bytes or more, unless the file ends sooner. It is valid until the next call.
+  std::string_view ahead(size_t count);
+  // Passes over text that ahead() has returned.
+  Piece take(size_t count);
+  [[noreturn]] void fail(const std::string& what) const;
+
+ private:
+  TextFile file_;
+  std::string buffer_;
+  size_t passed_ = 0;  // of the buffer
+  int64_t read_ = 0;   // of the file
+  int64_t line_ = 1;
+  bool after_return_ = false;
+};
+
+// The objects of JSON Lines, or the members of one JSON array. They are found, not parsed. NaN and Infinity, which
+// Python writes for a missing number, become null.
 class Records {
  public:
-  Records(std::string_view text, std::string source);
+  explicit Records(TextFile file);
 
   std::optional<Piece> next();
 
  private:
-  void skip(size_t count);
   void skip_blank();
-  std::optional<Piece> next_member();
-  [[noreturn]] void fail(const std::string& what) const;
+  bool skip(char letter);
+  bool reach_next_member();
+  Piece take_object();
 
-  std::string_view rest_;
-  std::string source_;
-  int64_t line_ = 1;
+  TextWindow window_;
   bool in_array_ = false;
   bool at_first_ = true;
 };
@@ -77,16 +97,13 @@ class Records {
 // Runs of about 64 KiB that give the same ids as the whole text does.
 class Runs {
  public:
-  Runs(std::string_view text, std::string source, const Tokenizer& tokenizer)
-      : rest_(text), source_(std::move(source)), tokenizer_(tokenizer) {}
+  Runs(TextFile file, const Tokenizer& tokenizer) : window_(std::move(file)), tokenizer_(tokenizer) {}
 
   std::optional<Piece> next();
 
  private:
-  std::string_view rest_;
-  std::string source_;
+  TextWindow window_;
   const Tokenizer& tokenizer_;
-  int64_t line_ = 1;
 };
 
 }  // namespace shardwise

@@ -1,22 +1,17 @@
 #include "data/files/token_file.h"
 
 #include <algorithm>
-#include <array>
 #include <cstring>
 #include <utility>
 
 #include "data/files/cache.h"
 #include "data/files/megatron.h"
-#include "data/files/tokenize.h"
 #include "runtime/error.h"
 #include "runtime/io/text.h"
 
 namespace shardwise {
 namespace {
 
-constexpr uint32_t llmc_magic_16 = 20240520;
-constexpr uint32_t llmc_magic_32 = 20240801;
-constexpr size_t llmc_header_bytes = 1024;
 constexpr size_t inspected_bytes = 1 << 16;  // of a file's start, to tell what it holds
 
 template <class Word>
@@ -34,9 +29,6 @@ void decode(std::string_view bytes, std::span<int32_t> ids) {
     ids[i] = std::in_range<int32_t>(id) ? static_cast<int32_t>(id) : -1;
   }
 }
-
-uint32_t magic_of(std::string_view bytes) { return bytes.size() >= 4 ? word_at<uint32_t>(bytes, 0) : 0; }
-bool is_llmc(std::string_view bytes) { return magic_of(bytes) == llmc_magic_16 || magic_of(bytes) == llmc_magic_32; }
 
 // Wider ids read as uint16 show as real values with their tiny upper halves in between.
 bool looks_wider_than_uint16(std::string_view bytes) {
@@ -60,49 +52,46 @@ bool looks_like_text(std::string_view bytes) {
 }  // namespace
 
 TokenFile::TokenFile(const Path& path, const DataOptions& options)
-    : path_(path), file_(path), vocabulary_(options.vocabulary), data_(file_.bytes()) {
+    : path_(path), file_(path), vocabulary_(options.vocabulary), bytes_(file_.size()) {
   const bool is_bin = lowercase_extension(path) == ".bin";
   if (const Path index = Path(path).replace_extension(".idx"); is_bin && exists(index)) {
     open_megatron(index);
-  } else if (is_llmc(data_)) {
-    open_llmc();
+  } else if (const LlmcHeader header = LlmcHeader::of(file_); header.is_llmc()) {
+    open_llmc(header);
   } else if (is_bin) {
     open_bare();
   } else {
     open_text(options);
   }
   if (width_ <= 2 && !is_signed_) possible_ids_ = std::min(possible_ids_, int64_t{1} << (8 * width_));
-  file_.release(file_.bytes().substr(0, inspected_bytes));
 }
 
-void TokenFile::open_llmc() {
+void TokenFile::open_llmc(const LlmcHeader& header) {
   format_ = Format::llmc;
-  if (data_.size() < llmc_header_bytes) refuse("{}: ends inside its llm.c header.", path_.string());
-  width_ = word_at<uint32_t>(data_, 0) == llmc_magic_16 ? 2 : 4;
-  const uint32_t version = word_at<uint32_t>(data_, 1);
-  const uint32_t known_version = width_ == 2 ? 1 : 7;
-  const int64_t stated = word_at<uint32_t>(data_, 2);
-  if (version != known_version) {
-    refuse("{}: is an llm.c shard of version {}, but its magic number goes with version {}.", path_.string(), version,
-           known_version);
+  offset_ = sizeof(header);
+  bytes_ -= offset_;
+  width_ = header.width();
+  if (bytes_ < 0) refuse("{}: ends inside its llm.c header.", path_.string());
+  if (header.version != header.known_version()) {
+    refuse("{}: is an llm.c shard of version {}, but its magic number goes with version {}.", path_.string(),
+           header.version, header.known_version());
   }
-  data_.remove_prefix(llmc_header_bytes);
-  if (std::ssize(data_) != stated * width_) {
+  if (bytes_ != header.tokens * width_) {
     refuse(
         "{}: its header promises {} of {} bytes each, but {} follow. It is cut short, or its ids have another width.",
-        path_.string(), counted(stated, "token"), width_, counted(std::ssize(data_), "byte"));
+        path_.string(), counted(header.tokens, "token"), width_, counted(bytes_, "byte"));
   }
 }
 
 void TokenFile::open_bare() {
   format_ = Format::bare;
-  if (looks_like_text(data_.substr(0, inspected_bytes))) {
+  const std::string start = file_.read(0, inspected_bytes);
+  if (looks_like_text(start)) {
     refuse("{}: holds text, but a .bin file is read as uint16 ids. Give it another ending, such as .txt.",
            path_.string());
   }
-  if (data_.size() % 2 != 0)
-    refuse("{}: has an odd number of bytes, but a .bin file holds uint16 ids.", path_.string());
-  if (looks_wider_than_uint16(data_.substr(0, inspected_bytes))) {
+  if (bytes_ % 2 != 0) refuse("{}: has an odd number of bytes, but a .bin file holds uint16 ids.", path_.string());
+  if (looks_wider_than_uint16(start)) {
     refuse(
         "{}: seems to hold 32- or 64-bit ids, but a .bin file without a header holds uint16. Save them as uint16, "
         "or as an llm.c shard of uint32.",
@@ -112,7 +101,7 @@ void TokenFile::open_bare() {
 
 void TokenFile::open_megatron(const Path& index) {
   format_ = Format::megatron;
-  const MegatronIds ids = read_megatron_index(index, std::ssize(data_));
+  const MegatronIds ids = read_megatron_index(index, bytes_);
   width_ = ids.width;
   is_signed_ = ids.is_signed;
 }
@@ -121,56 +110,25 @@ void TokenFile::open_text(const DataOptions& options) {
   const CachedFile cached(path_, options);
   format_ = cached.format() ? Format::json_text : Format::text;
   file_ = cached.file();
-  data_ = cached.tokens();
+  offset_ = cached.tokens().offset;
+  bytes_ = cached.tokens().bytes;
   width_ = cached.token_bytes();
   possible_ids_ = options.tokenizer().size();
 }
 
 void TokenFile::read(int64_t first, std::span<int32_t> ids) const {
-  const std::string_view bytes = data_.substr(first * width_, ids.size() * width_);
+  const std::string bytes = file_.read(offset_ + first * width_, std::ssize(ids) * width_);
   switch (width_) {
     case 1: (is_signed_ ? decode<int8_t> : decode<uint8_t>)(bytes, ids); break;
     case 2: (is_signed_ ? decode<int16_t> : decode<uint16_t>)(bytes, ids); break;
     default: (width_ == 4 ? decode<int32_t> : decode<int64_t>)(bytes, ids);
   }
-  file_.release(bytes);
   const auto bad = std::ranges::find_if(ids, [&](int32_t id) { return id < 0 || id >= vocabulary_; });
   if (bad == ids.end()) return;
   refuse("{}: token {} has {}, but the model's vocabulary has only {} entries. {}", path_.string(),
          first + (bad - ids.begin()), *bad < 0 ? "a negative or huge id" : fmt::format("id {}", *bad), vocabulary_,
          has_text() ? fmt::format("The tokenizer needs {}.", possible_ids_)
                     : "Was it made with another tokenizer, or in another width?");
-}
-
-int64_t write_shard(const Path& output, const std::vector<Path>& inputs, const DataOptions& options) {
-  if (exists(output) && !is_llmc(MappedFile(output).bytes())) {
-    refuse("{}: exists and is no llm.c shard, so it is not replaced. Name another output.", output.string());
-  }
-  const bool narrow = options.tokenizer().size() <= 1 << 16;
-  NewFile file(output);
-  Appender tokens(file.file(), llmc_header_bytes);
-  int64_t count = 0;
-  for (const Path& input : inputs) {
-    if (lowercase_extension(input) == ".bin") refuse("{}: a .bin file holds ids already.", input.string());
-    if (file_size(input) == 0) refuse("{}: is empty.", input.string());
-    Tokenization tokenization(input, options);
-    if (!tokenization.is_stream()) {
-      refuse("{}: a shard holds a stream of text, not rows that are samples of their own. Train on this file as it is.",
-             input.string());
-    }
-    tokenization.run([&](const LabelledIds& run) {
-      for (const int32_t id : run.ids) tokens.add(&id, narrow ? 2 : 4);
-      count += std::ssize(run.ids);
-      if (count > INT32_MAX)
-        refuse("{}: a shard holds {} tokens at most. Split the input.", input.string(), format_count(INT32_MAX));
-    });
-  }
-  tokens.flush();
-  const std::array<uint32_t, llmc_header_bytes / 4> header{narrow ? llmc_magic_16 : llmc_magic_32, narrow ? 1U : 7U,
-                                                           static_cast<uint32_t>(count)};
-  file.file().write_at(0, std::as_bytes(std::span(header)));
-  file.publish();
-  return count;
 }
 
 }  // namespace shardwise

@@ -14,6 +14,7 @@ class Tokenization {
   // Looks at the first row, and loads the tokenizer and the chat template if that needs them.
   Tokenization(const Path& path, const DataOptions& options);
 
+  const SteadyFile& source() const { return file_.original(); }
   // None for plain text.
   std::optional<RowFormat> format() const { return format_; }
   // Ids that join others in a stream, as against rows that are samples.
@@ -23,12 +24,13 @@ class Tokenization {
   // All but the file's content that the ids depend on.
   std::string fingerprint() const;
 
-  // `take` gets rows, or runs of a stream, in the file's order.
-  void run(const std::function<void(const LabelledIds&)>& take);
+  // `take` gets samples, or runs of a stream, in the file's order.
+  DataNotes run(const std::function<void(const LabelledIds&)>& take) const;
 
  private:
-  LabelledIds encode_run(const Piece& run, std::string_view line_end, PieceCache& cache) const;
-  LabelledIds encode_record(const Piece& record, PieceCache& cache) const;
+  DataNotes run_on_text(const std::function<void(const LabelledIds&)>& take) const;
+  LabelledIds encode_run(const Piece& run, std::string_view line_end, WordCache& words) const;
+  void report_progress(int64_t done) const;
 
   Path path_;
   const DataOptions& options_;
@@ -37,9 +39,9 @@ class Tokenization {
   RowEncoder encoder_;
 };
 
-// Judges by the file's extension.
-bool is_json(const Path& path);
-// The format of a JSON file's first row, unless the options state one.
-RowFormat first_format(std::string_view text, const Path& path, const DataOptions& options);
+// A file holds JSON rows if its ending says so, or if the options state a format and it starts as such rows do.
+bool is_json(const Path& path, const DataOptions& options);
+// The format of a JSON file's first row, unless the options state one. None if it has no row.
+std::optional<RowFormat> first_format(const Path& path, const DataOptions& options);
 
 }  // namespace shardwise

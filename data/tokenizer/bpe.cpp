@@ -1,117 +1,127 @@
 #include "data/tokenizer/bpe.h"
 
 #include <algorithm>
-#include <optional>
+#include <bitset>
 #include <span>
 
+#include "data/tokenizer/unicode.h"
 #include "runtime/error.h"
 
 namespace shardwise {
 namespace {
 
-// None if it has a character that stands for no byte, as a special token may.
-std::optional<std::string> bytes_spelt(std::string_view symbols, const StringMap<char>& bytes) {
-  std::string text;
-  while (!symbols.empty()) {
-    const auto found = bytes.find(symbols.substr(0, symbols.front() >= 0 ? 1 : 2));
-    if (found == bytes.end()) return std::nullopt;
-    text += found->second;
-    symbols.remove_prefix(found->first.size());
-  }
-  return text;
-}
+constexpr std::string_view space_mark = "▁";  // SentencePiece's
 
-void check_options(const Json& model) {
-  if (model.value("type", Json("BPE")) != "BPE" || !model.contains("merges")) {
-    refuse("its model is {}", shown(model.value("type", Json("of another kind"))));
-  }
-  for (const char* key : {"dropout", "continuing_subword_prefix", "end_of_word_suffix", "byte_fallback"}) {
-    const Json value = model.value(key, Json());
-    if (!value.is_null() && value != Json("") && value != false && value != 0)
-      refuse("its model has {} {}", key, shown(value));
-  }
-}
+class Bpe final : public Subwords {
+ public:
+  explicit Bpe(const Json& model);
 
-}  // namespace
+  void encode(std::string_view word, Ids& ids) const override {
+    if (const auto whole = ignore_merges_ ? id_of(word) : std::nullopt) return ids.push_back(*whole);
+    const size_t start = ids.size();
+    append_characters(word, ids);
+    join_pairs(ids, start);
+  }
+  size_t first_part(std::string_view word) const override;
 
-std::vector<std::string> byte_symbols() {
-  std::vector<std::string> symbols;
-  int stand_in = 256;
-  for (int byte = 0; byte < 256; ++byte) {
-    const bool printable = (byte >= 33 && byte <= 126) || (byte >= 161 && byte != 173);
-    const int point = printable ? byte : stand_in++;
-    if (point < 128) {
-      symbols.push_back({static_cast<char>(point)});
-    } else {
-      symbols.push_back({static_cast<char>(0xc0 | point >> 6), static_cast<char>(0x80 | (point & 0x3f))});
+ private:
+  struct Merge {
+    int32_t rank;
+    int32_t id;
+  };
+
+  static uint64_t key_of(int32_t left, int32_t right) { return static_cast<uint64_t>(left) << 32 | right; }
+  void read_merge(const std::string& left, const std::string& right, int32_t rank);
+  void append_characters(std::string_view word, Ids& ids) const;
+  void join_pairs(Ids& ids, size_t start) const;
+
+  std::string prefix_;  // of each character but a word's first
+  std::string suffix_;  // of its last
+  std::optional<std::string> unknown_;
+  bool fuse_unknown_;
+  bool byte_fallback_;
+  bool ignore_merges_;  // for a word that is a token
+  Ids character_ids_;   // by code point, or -1
+  std::unordered_map<uint64_t, Merge> merges_;
+  std::bitset<256> joins_space_;  // the bytes that some merge joins to a space behind them
+};
+
+Bpe::Bpe(const Json& model)
+    : Subwords(model.at("vocab")),
+      prefix_(option_in<std::string>(model, "continuing_subword_prefix", "")),
+      suffix_(option_in<std::string>(model, "end_of_word_suffix", "")),
+      fuse_unknown_(option_in(model, "fuse_unk", false)),
+      byte_fallback_(option_in(model, "byte_fallback", false)),
+      ignore_merges_(option_in(model, "ignore_merges", false)) {
+  if (option_in(model, "dropout", 0.0) != 0) refuse("its model has dropout, which gives other ids each time");
+  if (model.value("unk_token", Json()).is_string()) unknown_ = model["unk_token"].get<std::string>();
+  for (std::string_view spelling : spellings()) {
+    const std::string_view whole = spelling;
+    const int32_t point = spelling.empty() ? -1 : take_character(spelling);
+    if (point < 0 || !spelling.empty()) continue;
+    if (point >= std::ssize(character_ids_)) character_ids_.resize(point + 1, -1);
+    character_ids_[point] = required_id(whole);
+  }
+  if (ignore_merges_ || !prefix_.empty() || !suffix_.empty() || !id_of(space_mark)) joins_space_.set();
+
+  merges_.reserve(model.at("merges").size());
+  int32_t rank = 0;
+  for (const Json& merge : model.at("merges").get_ref<const Json::array_t&>()) {
+    if (merge.is_array()) {
+      read_merge(merge.at(0), merge.at(1), rank++);
+    } else if (const auto& pair = merge.get_ref<const std::string&>(); !pair.starts_with("#version")) {
+      read_merge(pair.substr(0, pair.find(' ')), pair.substr(pair.find(' ') + 1), rank++);
     }
   }
-  return symbols;
 }
 
-Bpe::Bpe() {
-  for (int byte = 0; byte < 256; ++byte) {
-    tokens_.emplace_back(1, static_cast<char>(byte));
-    byte_ids_[byte] = byte;
-  }
+void Bpe::read_merge(const std::string& left, const std::string& right, int32_t rank) {
+  const int32_t joined = required_id(left + right.substr(std::min(prefix_.size(), right.size())));
+  merges_[key_of(required_id(left), required_id(right))] = {rank, joined};
+  if (!right.starts_with(space_mark)) return;
+  // A token such as <0x0A> or <unk> stands for other bytes than it is spelt with.
+  if (left.empty() || left == unknown_ || left.find("<0x") != std::string::npos) return void(joins_space_.set());
+  joins_space_.set(static_cast<unsigned char>(left.back()));
 }
 
-Bpe::Bpe(const Json& model) {
-  check_options(model);
-  const std::vector<std::string> symbols = byte_symbols();
-  StringMap<char> bytes;
-  for (size_t byte = 0; byte < symbols.size(); ++byte) bytes[symbols[byte]] = static_cast<char>(byte);
-  const bool whole_pieces = model.value("ignore_merges", Json()) == true;
-
-  StringMap<int32_t> ids;
-  for (const auto& [spelling, number] : model.at("vocab").get_ref<const Json::object_t&>()) {
-    const int64_t id = as_integer(number).value_or(-1);
-    if (id < 0 || id >= largest_vocabulary) refuse("its token {} has the id {}", shown(spelling), shown(number));
-    ids[spelling] = static_cast<int32_t>(id);
-    if (id >= std::ssize(tokens_)) tokens_.resize(id + 1);
-    const std::optional<std::string> text = bytes_spelt(spelling, bytes);
-    tokens_[id] = text.value_or(spelling);
-    if (text && whole_pieces) whole_pieces_[*text] = static_cast<int32_t>(id);
-  }
-
-  const Json unknown = model.value("unk_token", Json());
-  const auto stand_in = unknown.is_string() ? ids.find(unknown.get<std::string>()) : ids.end();
-  for (size_t byte = 0; byte < symbols.size(); ++byte) {
-    const auto found = ids.contains(symbols[byte]) ? ids.find(symbols[byte]) : stand_in;
-    byte_ids_[byte] = found == ids.end() ? -1 : found->second;
-    if (found != ids.end() && found == stand_in && model.value("fuse_unk", Json()) == true)
-      refuse("its model has fuse_unk");
-  }
-  read_merges(model.at("merges"), ids);
+// A tokenizer in the manner of Llama 2 does not split a text into words, but hardly any of its tokens spans two.
+size_t Bpe::first_part(std::string_view word) const {
+  if (joins_space_.all()) return word.size();
+  size_t at = word.find(space_mark, 1);
+  while (at < word.size() && joins_space_[static_cast<unsigned char>(word[at - 1])]) at = word.find(space_mark, at + 1);
+  return std::min(at, word.size());
 }
 
-void Bpe::read_merges(const Json& merges, const StringMap<int32_t>& ids) {
-  merges_.reserve(merges.size());
-  int32_t rank = 0;
-  for (const Json& merge : merges.get_ref<const Json::array_t&>()) {
-    std::string left = merge.is_string() ? merge : merge.at(0);
-    const size_t space = merge.is_string() ? std::min(left.find(' '), left.size()) : left.size();
-    const std::string right =
-        merge.is_string() ? left.substr(std::min(space + 1, left.size())) : merge.at(1).get<std::string>();
-    left.resize(space);
-    const auto id_of = [&](const std::string& spelling) {
-      const auto found = ids.find(spelling);
-      if (found == ids.end()) refuse("its merge {} needs a token that the vocabulary lacks", shown(merge));
-      return found->second;
-    };
-    merges_[key_of(id_of(left), id_of(right))] = {rank++, id_of(left + right)};
+// As in the tokenizers library, a character is dropped if it has no token and the model has no unk_token.
+void Bpe::append_characters(std::string_view word, Ids& ids) const {
+  int32_t waiting = -1;  // the token for unknown characters, once there has been one
+  const auto flush = [&] {
+    if (waiting >= 0) ids.push_back(std::exchange(waiting, -1));
+  };
+  std::string marked;
+  for (std::string_view rest = word; !rest.empty();) {
+    const char* begin = rest.data();
+    const int32_t point = take_character(rest);
+    std::string_view symbol(begin, rest.data());
+    int32_t id = point < std::ssize(character_ids_) ? character_ids_[point] : -1;
+    if (!prefix_.empty() || !suffix_.empty()) {
+      symbol = marked = fmt::format("{}{}{}", begin == word.data() ? "" : prefix_, symbol, rest.empty() ? suffix_ : "");
+      id = id_of(symbol).value_or(-1);
+    }
+    if (id >= 0) {
+      flush();
+      ids.push_back(id);
+    } else if (!(byte_fallback_ && append_byte_tokens(symbol, ids)) && unknown_) {
+      if (!fuse_unknown_) flush();
+      waiting = id_of(*unknown_).value_or(-1);
+      if (waiting < 0) refuse("has {}, for which the tokenizer has no token.", shown(symbol));
+    }
   }
+  flush();
 }
 
-// Joins the earliest-listed pair again and again, the leftmost first. With a heap, a long piece takes n log n.
-void Bpe::encode(std::string_view piece, Ids& ids) const {
-  if (const auto whole = whole_pieces_.find(piece); whole != whole_pieces_.end()) return ids.push_back(whole->second);
-  const auto start = std::ssize(ids);
-  for (const unsigned char byte : piece) {
-    if (byte_ids_[byte] >= 0) ids.push_back(byte_ids_[byte]);
-  }
-  if (merges_.empty()) return;
-
+// Joins the earliest-listed pair again and again, the leftmost first. With a heap, a long word takes n log n.
+void Bpe::join_pairs(Ids& ids, size_t start) const {
   const std::span symbols = std::span(ids).subspan(start);  // -1 once joined to the one before
   const auto end = static_cast<int32_t>(symbols.size());
   struct Link {
@@ -147,7 +157,11 @@ void Bpe::encode(std::string_view piece, Ids& ids) const {
     offer(links[left].previous);
     offer(left);
   }
-  ids.erase(std::remove(ids.begin() + start, ids.end(), -1), ids.end());
+  ids.erase(std::remove(ids.begin() + static_cast<ptrdiff_t>(start), ids.end(), -1), ids.end());
 }
+
+}  // namespace
+
+std::unique_ptr<Subwords> read_bpe(const Json& model) { return std::make_unique<Bpe>(model); }
 
 }  // namespace shardwise

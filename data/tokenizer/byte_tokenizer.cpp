@@ -1,17 +1,22 @@
 #include "data/tokenizer/byte_tokenizer.h"
 
-#include <algorithm>
 #include <string>
-#include <vector>
 
-#include "data/tokenizer/bpe.h"
+#include "data/tokenizer/unicode.h"
 
 namespace shardwise {
+namespace {
+
+Json byte_vocabulary() {
+  Json vocabulary = Json::object();
+  for (int byte = 0; byte < 256; ++byte) vocabulary[spell_bytes(std::string(1, static_cast<char>(byte)))] = byte;
+  return vocabulary;
+}
+
+}  // namespace
 
 void write_byte_tokenizer(const Path& folder, std::optional<int32_t> end_token, int64_t context) {
-  const std::vector<std::string> symbols = byte_symbols();
-  Json vocabulary = Json::object();
-  for (size_t byte = 0; byte < symbols.size(); ++byte) vocabulary[symbols[byte]] = byte;
+  Json vocabulary = byte_vocabulary();
   Json added = Json::array();
   Json settings = {{"tokenizer_class", "PreTrainedTokenizerFast"}, {"model_max_length", context}};
   if (end_token && *end_token >= 256) {
@@ -37,15 +42,15 @@ void write_byte_tokenizer(const Path& folder, std::optional<int32_t> end_token, 
   write_json(folder / "tokenizer_config.json", settings);
 }
 
-bool has_byte_tokenizer(const Path& folder) {
-  const Path path = folder / "tokenizer.json";
-  constexpr uintmax_t larger_than_ours = 1 << 16;
-  if (!exists(path) || file_size(path) > larger_than_ours) return false;
-  Json model = read_json_object(path)["model"];
-  if (!model.is_object() || !model["merges"].empty() || !model["vocab"].is_object()) return false;
-  int byte = 0;
-  return std::ranges::all_of(byte_symbols(),
-                             [&](const std::string& symbol) { return model["vocab"][symbol] == byte++; });
+bool is_byte_tokenizer(const Json& description) {
+  const Json& model = description.at("model");
+  if (model.at("vocab").size() > 257 || !model.at("vocab").is_object()) return false;
+  Json vocabulary = model.at("vocab");
+  vocabulary.erase(byte_end_text);
+  const Json steps = description.value("pre_tokenizer", Json());
+  return vocabulary == byte_vocabulary() && model.value("merges", Json()).empty() &&
+         description.value("normalizer", Json()).is_null() && steps.is_object() &&
+         steps.value("add_prefix_space", Json()) == false;
 }
 
 }  // namespace shardwise

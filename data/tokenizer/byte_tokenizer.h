@@ -4,7 +4,7 @@
 #include <cstdint>
 #include <optional>
 
-#include "runtime/io/file.h"
+#include "runtime/io/json.h"
 
 namespace shardwise {
 
@@ -12,6 +12,7 @@ constexpr const char* byte_end_text = "<|endoftext|>";
 
 void write_byte_tokenizer(const Path& folder, std::optional<int32_t> end_token, int64_t context);
 
-bool has_byte_tokenizer(const Path& folder);
+// Whether a tokenizer.json has the model that write_byte_tokenizer() writes.
+bool is_byte_tokenizer(const Json& description);
 
 }  // namespace shardwise

@@ -5,6 +5,7 @@
 
 #include <array>
 
+#include "data/tokenizer/unicode.h"
 #include "runtime/error.h"
 
 namespace shardwise {
@@ -16,15 +17,31 @@ std::string message_of(int error) {
   return reinterpret_cast<const char*>(text.data());
 }
 
-// tokenizers uses Oniguruma, whose \s is Unicode's white space. PCRE2's own also has U+180E.
-std::string in_pcre2(const std::string& expression) {
+std::string escape_in_pcre2(char letter) {
+  if (letter == 'h' || letter == 'H') refuse("its pattern has \\{}, which means something else in PCRE2", letter);
+  if (letter == 's' || letter == 'S') return letter == 's' ? "\\p{White_Space}" : "\\P{White_Space}";
+  return {'\\', letter};
+}
+
+// The tokenizers library uses Oniguruma. Its \s lacks PCRE2's U+180E, and its classes may hold further classes.
+std::string in_pcre2(std::string_view rest) {
   std::string text;
-  for (size_t at = 0; at < expression.size(); ++at) {
-    text += expression[at];
-    if (expression[at] != '\\' || at + 1 == expression.size()) continue;
-    const char letter = expression[++at];
-    if (letter == 'h' || letter == 'H') refuse("\\{} means something else in PCRE2", letter);
-    text += letter == 's' ? "p{White_Space}" : (letter == 'S' ? "P{White_Space}" : std::string(1, letter));
+  for (int classes = 0; !rest.empty();) {
+    size_t length = 1;
+    if (classes > 0 && (rest.starts_with("&&") || rest.starts_with("[^")))
+      refuse("its pattern intersects classes of characters, which PCRE2 cannot");
+    if (rest.front() == '\\' && rest.size() > 1) {
+      text += escape_in_pcre2(rest[length++]);
+    } else if (classes > 0 && rest.starts_with("[:") && rest.find(":]") < 12) {
+      text += rest.substr(0, length = rest.find(":]") + 2);
+    } else if (rest.front() == '[') {
+      text += classes++ == 0 ? "[" : "";
+    } else if (rest.front() == ']' && classes > 0) {
+      text += --classes == 0 ? "]" : "";
+    } else {
+      text += rest.front();
+    }
+    rest.remove_prefix(length);
   }
   return text;
 }
@@ -38,41 +55,57 @@ Pattern::Pattern(const std::string& expression) {
   pcre2_code* code =
       pcre2_compile(reinterpret_cast<PCRE2_SPTR>(text.data()), text.size(),
                     PCRE2_UTF | PCRE2_UCP | PCRE2_MULTILINE | PCRE2_NEVER_BACKSLASH_C, &error, &offset, nullptr);
-  if (code == nullptr) throw InputError(message_of(error));
+  if (code == nullptr) refuse("its pattern {} does not compile: {}", shown(expression), message_of(error));
   code_ = std::shared_ptr<pcre2_code>(code, pcre2_code_free);
   pcre2_jit_compile(code, PCRE2_JIT_COMPLETE);  // without it, matching is slower and the same
 }
 
-std::string_view Pattern::find(std::string_view text, size_t offset) const {
+Pattern Pattern::literal(std::string_view text) {
+  std::string expression;
+  while (!text.empty()) expression += fmt::format("\\x{{{:x}}}", take_character(text));
+  return Pattern(expression);
+}
+
+Pattern Pattern::read(const Json& pattern) {
+  return pattern.contains("Regex") ? Pattern(pattern.at("Regex")) : literal(pattern.at("String").get<std::string>());
+}
+
+std::pair<size_t, size_t> Pattern::find(std::string_view text, size_t offset) const {
   thread_local const std::unique_ptr<pcre2_match_data, void (*)(pcre2_match_data*)> match(
       pcre2_match_data_create(1, nullptr), pcre2_match_data_free);
   const int status = pcre2_match(static_cast<pcre2_code*>(code_.get()), reinterpret_cast<PCRE2_SPTR>(text.data()),
-                                 text.size(), offset, PCRE2_NO_UTF_CHECK | PCRE2_NOTEMPTY, match.get(), nullptr);
-  if (status == PCRE2_ERROR_NOMATCH) return text.substr(text.size());
+                                 text.size(), offset, PCRE2_NO_UTF_CHECK, match.get(), nullptr);
+  if (status == PCRE2_ERROR_NOMATCH) return {SIZE_MAX, SIZE_MAX};
   if (status < 0) refuse("a regular expression gives up on this text: {}.", message_of(status));
   const size_t* found = pcre2_get_ovector_pointer(match.get());
-  if (found[0] < offset || found[1] <= found[0]) refuse("a regular expression does not move forward in this text.");
-  return text.substr(found[0], found[1] - found[0]);
+  if (found[0] < offset || found[1] < found[0]) refuse("a regular expression does not move forward in this text.");
+  return {found[0], found[1]};
 }
 
-void Pattern::split(std::string_view text, std::vector<std::string_view>& pieces) const {
-  for (size_t done = 0; done < text.size();) {
-    const std::string_view match = find(text, done);
-    const auto start = static_cast<size_t>(match.data() - text.data());
-    if (start > done) pieces.push_back(text.substr(done, start - done));
-    if (!match.empty()) pieces.push_back(match);
-    done = start + match.size();
+void Pattern::partition(std::string_view text, std::vector<Part>& parts) const {
+  size_t done = 0;
+  for (size_t from = 0; !text.empty() && from <= text.size();) {
+    const auto [start, end] = find(text, from);
+    if (start > text.size()) break;
+    if (start > done) parts.push_back({text.substr(done, start - done), false});
+    // An empty match right behind another does not count.
+    if (end > done || from == 0) parts.push_back({text.substr(start, end - start), true});
+    from = done = end;
+    while (start == end && ++from < text.size() && is_continuation(text[from])) {
+    }
   }
+  if (done < text.size()) parts.push_back({text.substr(done), false});
 }
 
-std::vector<std::string_view> Pattern::matches(std::string_view text) const {
-  std::vector<std::string_view> all;
-  for (size_t done = 0; done < text.size();) {
-    const std::string_view match = find(text, done);
-    if (!match.empty()) all.push_back(match);
-    done = match.data() + match.size() - text.data();
+std::string Pattern::replaced(std::string_view text, std::string_view replacement) const {
+  std::vector<Part> parts;
+  partition(text, parts);
+  std::string result;
+  for (const Part& part : parts) {
+    result += part.is_match ? replacement : part.text;
+    if (result.size() > longest_normalized_text) refuse("grows without bound when it is normalised.");
   }
-  return all;
+  return result;
 }
 
 }  // namespace shardwise

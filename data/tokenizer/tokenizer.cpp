@@ -2,8 +2,11 @@
 
 #include <algorithm>
 
+#include "data/tokenizer/bpe.h"
 #include "data/tokenizer/byte_tokenizer.h"
+#include "data/tokenizer/tokenizer_config.h"
 #include "data/tokenizer/unicode.h"
+#include "data/tokenizer/unigram.h"
 #include "runtime/error.h"
 #include "runtime/io/hash.h"
 
@@ -12,72 +15,56 @@ namespace {
 
 constexpr const char* way_round =
     "Tokenise the data with transformers instead, and give each sample as a JSON Lines row of input_ids.";
-constexpr const char* gpt2_pattern = R"('s|'t|'re|'ve|'m|'ll|'d| ?\p{L}+| ?\p{N}+| ?[^\s\p{L}\p{N}]+|\s+(?!\S)|\s+)";
 
-int32_t token_id(const Json& value) {
-  const int64_t id = as_integer(value).value_or(-1);
-  if (id < 0 || id >= largest_vocabulary) refuse("it has a token with the id {}", shown(value));
-  return static_cast<int32_t>(id);
+// Older files do not state their model's type, and the tokenizers library goes by its keys.
+std::unique_ptr<Subwords> read_subwords(const Json& model) {
+  const std::string type = option_in<std::string>(model, "type", "");
+  if (type == "BPE" || (type.empty() && model.contains("merges"))) return read_bpe(model);
+  if (type == "Unigram" || (type.empty() && model.at("vocab").is_array())) return read_unigram(model);
+  if (type == "WordPiece" || (type.empty() && model.contains("max_input_chars_per_word")))
+    return read_word_piece(model);
+  if (type == "WordLevel" || type.empty()) return read_word_level(model);
+  refuse("its model is {}", shown(type));
 }
 
-// A step alone, or those of a sequence.
-template <class Visit>
-void for_steps(const Json& step, const char* list, const Visit& visit) {
-  if (step.is_null()) return;
-  if (step.at("type") != "Sequence") return visit(step);
-  for (const Json& member : step.at(list)) for_steps(member, list, visit);
+void check_utf8(std::string_view text) {
+  if (valid_utf8(text) != text.size()) refuse("is not valid UTF-8. Save the file as UTF-8.");
 }
 
-// transformers 5 keeps the template in a file of its own, and 4 may keep the special tokens in one.
-Json read_config(const Path& folder) {
-  Json settings = Json::object();
-  for (const char* name : {"special_tokens_map.json", "tokenizer_config.json"}) {
-    if (exists(folder / name)) settings.update(read_json_object(folder / name));
-  }
-  if (exists(folder / "chat_template.jinja")) settings["chat_template"] = read_text(folder / "chat_template.jinja");
-  return settings;
+TextPlace place_of(std::string_view part, std::string_view whole, TextPlace place) {
+  return part.data() == whole.data() ? place : TextPlace::inside;
 }
 
 }  // namespace
 
-std::string special_token(const Json& settings, const char* key) {
-  Json token = settings.value(key, Json());
-  if (token.is_object()) token = token.value("content", Json());
-  return token.is_string() ? token : "";
-}
-
 Tokenizer::Tokenizer(std::optional<int32_t> end_token)
-    : is_bytes_(true), end_token_(end_token), fingerprint_(fmt::format("bytes {}", end_token.value_or(-1))) {
-  if (end_token && *end_token >= 256) added_texts_[*end_token] = byte_end_text;
+    : end_token_(end_token), fingerprint_(fmt::format("bytes {}", end_token.value_or(-1))) {
+  if (end_token && *end_token >= 256) added_[*end_token] = {.text = byte_end_text, .id = *end_token};
 }
 
-Tokenizer::Tokenizer(const Json& description, Json settings, std::optional<int32_t> end_token,
-                     const std::string& source)
-    : end_token_(end_token), settings_(std::move(settings)) {
+Tokenizer::Tokenizer(const Json& description, Json config, std::optional<int32_t> end_token, const std::string& source)
+    : end_token_(end_token), config_(std::move(config)) {
   try {
-    for_steps(description.value("pre_tokenizer", Json()), "pretokenizers",
-              [&](const Json& step) { read_pre_tokenizer(step); });
-    bpe_ = Bpe(description.at("model"));
-    if (!byte_level_) refuse("it has no ByteLevel pre-tokenizer");
-    for_steps(description.value("normalizer", Json()), "normalizers", [&](const Json& step) { read_normalizer(step); });
-    for_steps(description.value("post_processor", Json()), "processors",
-              [&](const Json& step) { read_post_processor(step); });
-    read_added_tokens(description.value("added_tokens", Json::array()));
+    const auto part = [&](const char* key) { return description.value(key, Json()); };
+    normalizer_ = Normalizer(part("normalizer"));
+    pre_tokenizer_ = PreTokenizer(part("pre_tokenizer"));
+    subwords_ = read_subwords(description.at("model"));
+    decoder_ = Decoder(part("decoder").is_null() && pre_tokenizer_.leaves_bytes() ? Json{{"type", "ByteLevel"}}
+                                                                                  : part("decoder"));
+    for_steps(part("post_processor"), "processors", [&](const Json& step) { read_post_processor(step); });
+    read_added_tokens(part("added_tokens"));
+    if (const AddedToken* named = added(special_tokens_in(config_)["eos_token"])) end_token_ = named->id;
   } catch (const InputError& error) {
-    refuse("{}: shardwise runs only byte-level BPE, and {}.\n{}", source, error.what(), way_round);
+    refuse("{}: shardwise cannot run this tokenizer, since {}.\n{}", source, error.what(), way_round);
   } catch (const Json::exception& error) {
-    refuse("{}: is damaged, or of a kind that shardwise does not run: {}.\n{}", source, error.what(), way_round);
+    refuse("{}: it or its tokenizer_config.json is damaged: {}.\n{}", source, error.what(), way_round);
   }
-
-  if (const std::string end = special_token(settings_, "eos_token"); !end.empty()) {
-    const auto added = std::ranges::find(added_texts_, end, [](const auto& entry) { return entry.second; });
-    const auto plain = std::ranges::find(bpe_.tokens(), end);
-    if (added == added_texts_.end() && plain == bpe_.tokens().end()) {
-      refuse("{}: has no token {}, which tokenizer_config.json names as eos_token.", source, shown(end));
-    }
-    end_token_ = added != added_texts_.end() ? added->first : static_cast<int32_t>(plain - bpe_.tokens().begin());
-  }
-  fingerprint_ = Hash().add(description.dump()).add(std::to_string(end_token_.value_or(-1))).digest();
+  Hash hash;
+  hash.add(description.dump()).add(std::to_string(end_token_.value_or(-1)));
+  for (const auto& [id, token] : added_)
+    hash.add(fmt::format("{} {} {} {} {} {}", id, token.text, token.normalized, token.strips_left, token.strips_right,
+                         token.single_word));
+  fingerprint_ = hash.digest();
 }
 
 Tokenizer Tokenizer::open(const Path& folder, std::optional<int32_t> end_token) {
@@ -88,162 +75,202 @@ Tokenizer Tokenizer::open(const Path& folder, std::optional<int32_t> end_token) 
         "Or: {}",
         folder.string(), way_round);
   }
-  if (!has_byte_tokenizer(folder)) return {read_json_object(path), read_config(folder), end_token, path.string()};
-  Tokenizer bytes(end_token);
-  bytes.settings_ = read_config(folder);
+  const Json description = read_json_object(path);
+  Tokenizer tokenizer(description, read_tokenizer_config(folder), end_token, path.string());
+  const bool adds_only_end =
+      std::ranges::all_of(tokenizer.added_, [&](const auto& entry) { return entry.first == tokenizer.end_token_; });
+  if (!is_byte_tokenizer(description) || !adds_only_end || !tokenizer.start_tokens_.empty()) return tokenizer;
+  Tokenizer bytes(tokenizer.end_token_);
+  bytes.config_ = tokenizer.config_;
   return bytes;
 }
 
-void Tokenizer::read_pre_tokenizer(const Json& step) {
-  const Json& type = step.at("type");
-  if (byte_level_) refuse("it has the pre-tokenizer {} after ByteLevel", shown(type));
-  if (type == "ByteLevel") {
-    byte_level_ = true;
-    prefix_space_ = step.value("add_prefix_space", true);
-    if (prefix_space_ && !patterns_.empty()) refuse("it adds a space before each piece");
-    if (step.value("use_regex", true)) patterns_.emplace_back(gpt2_pattern);
-  } else if (type == "Digits") {
-    patterns_.emplace_back(step.value("individual_digits", false) ? R"(\p{N})" : R"(\p{N}+)");
-  } else if (type == "Split" && step.at("behavior") == "Isolated" && step.at("pattern").contains("Regex")) {
-    patterns_.emplace_back(step.at("pattern").at("Regex"));
-  } else {
-    refuse("it has the pre-tokenizer {}", shown(step));
-  }
-}
-
-void Tokenizer::read_normalizer(const Json& normalizer) {
-  if (normalizer.at("type") != "NFC") refuse("it has the normalizer {}", shown(normalizer.at("type")));
-  composes_ = true;
-}
-
-// What a template puts after the text is left out: the end token takes its place.
+// Of what a post-processor puts behind a text, the last token becomes the end token.
 void Tokenizer::read_post_processor(const Json& step) {
   const Json& type = step.at("type");
-  if (type == "RobertaProcessing") return start_tokens_.push_back(token_id(step.at("cls").at(1)));
-  if (type == "ByteLevel") return;
-  if (type != "TemplateProcessing") refuse("it has the post-processor {}", shown(type));
-  for (const Json& item : step.at("single")) {
-    if (!item.contains("SpecialToken")) break;
-    const std::string name = item.at("SpecialToken").at("id");
-    for (const Json& id : step.at("special_tokens").at(name).at("ids")) start_tokens_.push_back(token_id(id));
-  }
-}
-
-void Tokenizer::read_added_tokens(const Json& tokens) {
-  for (const Json& token : tokens) {
-    std::string text = token.at("content");
-    const Added added{token_id(token.at("id")), token.value("lstrip", false), token.value("rstrip", false)};
-    if (token.value("single_word", false)) refuse("its token {} is a single_word", shown(text));
-    if (text.empty()) continue;
-    added_texts_[added.id] = text;
-    const bool normalized = token.value("normalized", false);
-    if (normalized && composes_) text = composed(text);
-    AddedTokens& set = normalized ? normalized_added_ : raw_added_;
-    set.lengths.insert(text.size());
-    set.first_bytes.set(static_cast<unsigned char>(text.front()));
-    set.tokens[text] = added;
-  }
-}
-
-template <class Plain>
-void Tokenizer::AddedTokens::cut(std::string_view text, Ids& ids, const Plain& plain) const {
-  for (size_t at = 0; at < text.size(); ++at) {
-    if (!first_bytes[static_cast<unsigned char>(text[at])]) continue;
-    for (const size_t length : lengths) {
-      const auto found = tokens.find(text.substr(at, length));
-      if (found == tokens.end()) continue;
-      const Added& added = found->second;
-      plain(added.strips_left ? without_trailing_space(text.substr(0, at)) : text.substr(0, at));
-      ids.push_back(added.id);
-      text.remove_prefix(at + found->first.size());
-      if (added.strips_right) text = without_leading_space(text);
-      at = -1;
-      break;
+  if (type == "RobertaProcessing" || type == "BertProcessing") {
+    start_tokens_.push_back(read_token_id(step.at("cls").at(1)));
+    end_token_ = read_token_id(step.at("sep").at(1));
+  } else if (type == "TemplateProcessing") {
+    bool behind = false;
+    for (const Json& item : step.at("single")) {
+      behind = behind || item.contains("Sequence");
+      if (!item.contains("SpecialToken")) continue;
+      for (const Json& id : step.at("special_tokens").at(item.at("SpecialToken").at("id").get<std::string>()).at("ids"))
+        behind ? void(end_token_ = read_token_id(id)) : start_tokens_.push_back(read_token_id(id));
     }
+  } else if (type != "ByteLevel") {
+    refuse("it has the post-processor {}", shown(type));
   }
-  plain(text);
 }
 
-void Tokenizer::encode(std::string_view text, Ids& ids, PieceCache& cache) const {
-  if (is_bytes_) return bpe_.encode(text, ids);
-  if (valid_utf8(text) != text.size()) refuse("is not valid UTF-8. Save the file as UTF-8.");
-  raw_added_.cut(text, ids, [&](std::string_view between) {
-    const std::string normalized = composes_ ? composed(between) : "";
-    normalized_added_.cut(composes_ ? normalized : between, ids,
-                          [&](std::string_view plain) { encode_plain(plain, ids, cache); });
-  });
+// As in the tokenizers library, a token that the vocabulary lacks gets the next free id, whatever id its entry states.
+void Tokenizer::read_added_tokens(const Json& listed) {
+  StringMap<int32_t> new_ids;
+  for (AddedToken& token : added_tokens_in(listed, config_)) {
+    if (token.text.empty()) continue;
+    const auto next = static_cast<int32_t>(subwords_->token_count() + std::ssize(new_ids));
+    const std::optional<int32_t> known = subwords_->id_of(token.text);
+    token.id = known ? *known : new_ids.emplace(token.text, next).first->second;
+    added_[token.id] = token;
+  }
+  index_added_tokens();
 }
 
-void Tokenizer::encode_plain(std::string_view text, Ids& ids, PieceCache& cache) const {
-  constexpr size_t longest_cached = 64;
-  constexpr size_t most_cached = 1 << 16;
-  if (text.empty()) return;
-  const std::string spaced = prefix_space_ && text.front() != ' ' ? " " + std::string(text) : "";
-  std::vector<std::string_view> pieces{spaced.empty() ? text : spaced};
-  for (const Pattern& pattern : patterns_) {
-    for (const std::string_view piece : std::exchange(pieces, {})) pattern.split(piece, pieces);
+void Tokenizer::index_added_tokens() {
+  std::vector<AddedToken> raw;
+  std::vector<AddedToken> normalized;
+  for (const auto& [id, token] : added_) {
+    (token.normalized ? normalized : raw).push_back(token);
+    if (token.normalized) normalized.back().text = normalizer_(token.text, TextPlace::start);
   }
-  for (const std::string_view piece : pieces) {
-    if (piece.size() == 1 || piece.size() > longest_cached) {
-      bpe_.encode(piece, ids);
+  raw_added_ = AddedTokens(std::move(raw));
+  normalized_added_ = AddedTokens(std::move(normalized));
+}
+
+void Tokenizer::encode(std::string_view text, Ids& ids, WordCache& cache, TextPlace place) const {
+  if (!is_bytes()) check_utf8(text);
+  for (const AddedTokens::Segment& segment : raw_added_.cut(text))
+    encode_segment(segment, place_of(segment.text, text, place), ids, cache);
+}
+
+void Tokenizer::encode_segment(const AddedTokens::Segment& segment, TextPlace place, Ids& ids, WordCache& cache) const {
+  if (segment.id >= 0) return ids.push_back(segment.id);
+  if (is_bytes()) {
+    for (const unsigned char byte : segment.text) ids.push_back(byte);
+    return;
+  }
+  const std::string normalized = normalizer_.is_empty() ? "" : normalizer_(segment.text, place);
+  const std::string_view text = normalizer_.is_empty() ? segment.text : normalized;
+  for (const auto& [part, id] : normalized_added_.cut(text)) {
+    if (id >= 0) {
+      ids.push_back(id);
       continue;
     }
-    auto known = cache.find(piece);
-    if (known == cache.end()) {
-      if (cache.size() == most_cached) cache.clear();
-      known = cache.emplace(piece, Ids{}).first;
-      bpe_.encode(piece, known->second);
-    }
-    ids.insert(ids.end(), known->second.begin(), known->second.end());
+    const WordList words = pre_tokenizer_(part, place_of(part, text, place));
+    for (const WordList::Word& word : words.list) encode_word(word.text, ids, cache);
   }
 }
 
-void Tokenizer::encode_start(std::string_view text, Ids& ids, PieceCache& cache) const {
-  if (!text.starts_with(decode(start_tokens_))) ids.insert(ids.end(), start_tokens_.begin(), start_tokens_.end());
-  encode(text, ids, cache);
+void Tokenizer::encode_word(std::string_view word, Ids& ids, WordCache& cache) const {
+  constexpr size_t longest_cached = 64;
+  constexpr size_t most_cached = 1 << 16;
+  const bool is_raw = pre_tokenizer_.leaves_bytes();
+  while (!word.empty()) {
+    const std::string_view part = word.substr(0, is_raw ? word.size() : subwords_->first_part(word));
+    word.remove_prefix(part.size());
+    if (const auto known = part.size() <= longest_cached ? cache.find(part) : cache.end(); known != cache.end()) {
+      ids.insert(ids.end(), known->second.begin(), known->second.end());
+      continue;
+    }
+    const auto start = std::ssize(ids);
+    is_raw ? subwords_->encode(spell_bytes(part), ids) : subwords_->encode(part, ids);
+    if (cache.size() == most_cached) cache.clear();
+    if (part.size() <= longest_cached) cache.emplace(part, Ids(ids.begin() + start, ids.end()));
+  }
 }
 
-std::string Tokenizer::decode(std::span<const int32_t> ids) const {
+void Tokenizer::encode_start(std::string_view text, Ids& ids, WordCache& cache) const {
+  const auto start = std::ssize(ids);
+  encode(text, ids, cache);
+  if (std::ranges::mismatch(start_tokens_, std::span(ids).subspan(start)).in1 != start_tokens_.end())
+    ids.insert(ids.begin() + start, start_tokens_.begin(), start_tokens_.end());
+}
+
+// A normalizer loses track of offsets, so an offset between two added tokens is found by encoding the text up to it.
+std::vector<TokenBoundary> Tokenizer::encode_and_locate(std::string_view text, std::span<const size_t> offsets,
+                                                        Ids& ids, WordCache& cache) const {
+  if (!is_bytes()) check_utf8(text);
+  std::vector<TokenBoundary> boundaries;
+  for (const AddedTokens::Segment& segment : raw_added_.cut(text)) {
+    const size_t first = ids.size();
+    const auto begin = static_cast<size_t>(segment.text.data() - text.data());
+    const TextPlace place = place_of(segment.text, text, TextPlace::start);
+    encode_segment(segment, place, ids, cache);
+    for (; !offsets.empty() && offsets.front() < begin + segment.text.size(); offsets = offsets.subspan(1)) {
+      const std::string_view before = segment.text.substr(0, offsets.front() - begin);
+      TokenBoundary found{0, 0, without_leading_space(before).empty() ? 0U : 1U};
+      if (segment.id < 0) {
+        Ids start;
+        if (!before.empty()) encode_segment({before, -1}, place, start, cache);
+        found = boundary_of(start, std::span(ids).subspan(first));
+      } else if (found.started == 1 && without_leading_space(segment.text.substr(before.size())).empty()) {
+        found = {1, 1, 1};  // in the white space that the token strips
+      }
+      boundaries.push_back({first + found.unchanged, first + found.before, first + found.started});
+    }
+  }
+  boundaries.insert(boundaries.end(), offsets.size(), {ids.size(), ids.size(), ids.size()});
+  return boundaries;
+}
+
+// From where the two differ, it goes by the lengths of their tokens' texts.
+TokenBoundary Tokenizer::boundary_of(std::span<const int32_t> start, std::span<const int32_t> whole) const {
+  const auto shared = static_cast<size_t>(std::ranges::mismatch(start, whole).in1 - start.begin());
+  TokenBoundary boundary{shared, shared, shared};
+  for (auto left = std::ssize(decode(start.subspan(shared), TextPlace::inside));
+       left > 0 && boundary.started < whole.size();) {
+    left -= std::ssize(decode(whole.subspan(boundary.started++, 1), TextPlace::inside));
+    if (left >= 0) ++boundary.before;
+  }
+  return boundary;
+}
+
+std::string Tokenizer::decode(std::span<const int32_t> ids, TextPlace place) const {
   std::string text;
   for (const int32_t id : ids) {
-    if (added_texts_.contains(id)) {
-      text += added_texts_.at(id);
-    } else if (id >= 0 && id < std::ssize(bpe_.tokens())) {
-      text += bpe_.tokens()[id];
+    const bool is_first = std::exchange(place, TextPlace::inside) == TextPlace::start;
+    if (const AddedToken* token = added(id)) {
+      text += is_bytes() || pre_tokenizer_.leaves_bytes() ? token->text : decoder_(token->text, is_first);
+    } else if (is_bytes()) {
+      text.append(id >= 0 && id < 256 ? 1 : 0, static_cast<char>(id));
+    } else if (id >= 0 && id < std::ssize(subwords_->spellings())) {
+      text += decoder_(subwords_->spellings()[id], is_first);
     }
   }
   return text;
 }
 
-// No known pattern looks across the start of a word or of a line. Any pattern is then tried on the text around it.
+// No known tokenizer looks far across the start of a word or of a line. Each such place is tried on the text around it.
 bool Tokenizer::can_cut(std::string_view text, size_t at) const {
-  if (is_bytes_) return true;
+  if (is_bytes()) return true;
   const auto blank = [&](size_t index) { return static_cast<unsigned char>(text[index]) <= ' '; };
-  if (at == 0 || at >= text.size() || blank(at - 1) == blank(at)) return false;
-  if ((blank(at - 1) && text[at - 1] != '\n') || (patterns_.empty() && bpe_.has_merges())) return false;
+  if (at == 0 || at >= text.size() || blank(at - 1) == blank(at) || (blank(at - 1) && text[at - 1] != '\n'))
+    return false;
   constexpr size_t reach = 256;
   const std::string left = repaired_utf8(text.substr(at - std::min(at, reach), std::min(at, reach)));
   const std::string right = repaired_utf8(text.substr(at, reach));
-  PieceCache cache;
+  WordCache cache;
   Ids whole;
   Ids apart;
   encode(left + right, whole, cache);
-  for (const std::string& side : {left, right}) encode(side, apart, cache);
+  encode(left, apart, cache);
+  encode(right, apart, cache, TextPlace::continued);
   return whole == apart;
 }
 
-std::optional<int32_t> Tokenizer::id_of(std::string_view token) const {
-  for (const AddedTokens* set : {&raw_added_, &normalized_added_}) {
-    const auto found = set->tokens.find(token);
-    if (found != set->tokens.end() && !found->second.strips_left && !found->second.strips_right)
-      return found->second.id;
-  }
-  return std::nullopt;
+const AddedToken* Tokenizer::added(std::string_view text) const {
+  const auto found = std::ranges::find_if(added_, [&](const auto& entry) { return entry.second.text == text; });
+  return found == added_.end() ? nullptr : &found->second;
+}
+
+const AddedToken* Tokenizer::added(int32_t id) const { return added_.contains(id) ? &added_.at(id) : nullptr; }
+
+std::string Tokenizer::text_of(int32_t id) const {
+  return added(id) != nullptr ? added(id)->text : repaired_utf8(decode({&id, 1}));
+}
+
+Tokenizer Tokenizer::with_end_token_added() const {
+  Tokenizer copy = *this;
+  if (!end_token_ || (!is_bytes() && added(*end_token_) != nullptr)) return copy;
+  copy.added_[*end_token_] = {.text = text_of(*end_token_), .id = *end_token_};
+  copy.index_added_tokens();
+  return copy;
 }
 
 int64_t Tokenizer::size() const {
-  int64_t count = std::max<int64_t>(std::ssize(bpe_.tokens()), end_token_.value_or(0) + 1);
-  for (const auto& [id, text] : added_texts_) count = std::max<int64_t>(count, id + 1);
+  int64_t count = std::max<int64_t>(is_bytes() ? 256 : std::ssize(subwords_->spellings()), end_token_.value_or(0) + 1);
+  if (!added_.empty()) count = std::max<int64_t>(count, added_.rbegin()->first + 1);
   for (const int32_t id : start_tokens_) count = std::max<int64_t>(count, id + 1);
   return count;
 }

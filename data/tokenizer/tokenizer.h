@@ -1,91 +1,88 @@
-// Text to ids and back: byte-level BPE from a tokenizer.json, or plain bytes.
+// Text to ids and back: by the pipeline of a tokenizer.json, or as plain bytes.
 #pragma once
 
-#include <bitset>
 #include <cstdint>
+#include <map>
+#include <memory>
 #include <optional>
-#include <set>
 #include <span>
 #include <string>
 #include <vector>
 
-#include "data/tokenizer/bpe.h"
-#include "data/tokenizer/pattern.h"
+#include "data/tokenizer/added_tokens.h"
+#include "data/tokenizer/decoder.h"
+#include "data/tokenizer/pre_tokenizer.h"
+#include "data/tokenizer/subwords.h"
 
 namespace shardwise {
 
-// Pieces that one thread has encoded before.
-using PieceCache = StringMap<Ids>;
+// Words that one thread has encoded before.
+using WordCache = StringMap<Ids>;
+
+// Where an offset of a text lies among its tokens. If it lies between two, and the text before it has the same tokens
+// alone, all three are equal.
+struct TokenBoundary {
+  size_t unchanged;  // the tokens that the text before it shares with the whole
+  size_t before;     // those that end at it or earlier
+  size_t started;    // those that start before it
+};
 
 class Tokenizer {
  public:
   // The ids 0 to 255 are a text's bytes, whether or not they are UTF-8.
   explicit Tokenizer(std::optional<int32_t> end_token);
-  // From a tokenizer.json. It refuses any kind but byte-level BPE. `settings` is tokenizer_config.json, whose eos_token
-  // wins over `end_token`.
-  Tokenizer(const Json& description, Json settings, std::optional<int32_t> end_token, const std::string& source);
+  // From a tokenizer.json and its tokenizer_config.json. `end_token` is for when neither names one.
+  Tokenizer(const Json& description, Json config, std::optional<int32_t> end_token, const std::string& source);
   static Tokenizer open(const Path& folder, std::optional<int32_t> end_token);
+  // A copy that finds the end token's text in a text, as a chat template needs, even if that is no added token.
+  Tokenizer with_end_token_added() const;
 
   // Appends the text's ids. Throws InputError, without saying where, for text that is not UTF-8.
-  void encode(std::string_view text, Ids& ids, PieceCache& cache) const;
+  void encode(std::string_view text, Ids& ids, WordCache& cache, TextPlace place = TextPlace::start) const;
   // The same after the start tokens, unless the text begins with them.
-  void encode_start(std::string_view text, Ids& ids, PieceCache& cache) const;
+  void encode_start(std::string_view text, Ids& ids, WordCache& cache) const;
+  // Appends a text's ids, and finds offsets of it, which must be in rising order, among all of `ids`.
+  std::vector<TokenBoundary> encode_and_locate(std::string_view text, std::span<const size_t> offsets, Ids& ids,
+                                               WordCache& cache) const;
   // Returns bytes, which may end inside a character. An id without a token gives none.
-  std::string decode(std::span<const int32_t> ids) const;
+  std::string decode(std::span<const int32_t> ids, TextPlace place = TextPlace::start) const;
 
   // Whether the two sides of `at`, encoded apart, give the ids of the whole.
   bool can_cut(std::string_view text, size_t at) const;
 
-  // The id of an added token, unless that token strips the white space around it.
-  std::optional<int32_t> id_of(std::string_view token) const;
+  // The added token with this text or id, or null.
+  const AddedToken* added(std::string_view text) const;
+  const AddedToken* added(int32_t id) const;
+  // How a text names a token: an added token's own text, or else what it decodes to.
+  std::string text_of(int32_t id) const;
   const Ids& start_tokens() const { return start_tokens_; }
   std::optional<int32_t> end_token() const { return end_token_; }
   int64_t size() const;
-  bool is_bytes() const { return is_bytes_; }
-  // tokenizer_config.json, with the folder's chat template.
-  const Json& settings() const { return settings_; }
+  bool is_bytes() const { return !subwords_; }
+  // tokenizer_config.json, as read_tokenizer_config() returns it.
+  const Json& config() const { return config_; }
   // Differs for tokenizers that encode differently.
   const std::string& fingerprint() const { return fingerprint_; }
 
  private:
-  struct Added {
-    int32_t id = 0;
-    bool strips_left = false;
-    bool strips_right = false;
-  };
-  // Tokens that are cut out of the text before anything else sees it.
-  struct AddedTokens {
-    // Calls plain(text) for what lies between those tokens.
-    template <class Plain>
-    void cut(std::string_view text, Ids& ids, const Plain& plain) const;
-
-    StringMap<Added> tokens;
-    std::set<size_t, std::greater<>> lengths;
-    std::bitset<256> first_bytes;
-  };
-
-  void read_added_tokens(const Json& tokens);
-  void read_normalizer(const Json& normalizer);
-  void read_pre_tokenizer(const Json& step);
+  void read_added_tokens(const Json& listed);
+  void index_added_tokens();
   void read_post_processor(const Json& step);
-  void encode_plain(std::string_view text, Ids& ids, PieceCache& cache) const;
+  void encode_segment(const AddedTokens::Segment& segment, TextPlace place, Ids& ids, WordCache& cache) const;
+  void encode_word(std::string_view word, Ids& ids, WordCache& cache) const;
+  TokenBoundary boundary_of(std::span<const int32_t> start, std::span<const int32_t> whole) const;
 
-  Bpe bpe_;
-  bool is_bytes_ = false;
-  bool composes_ = false;
-  bool byte_level_ = false;
-  bool prefix_space_ = false;
-  std::vector<Pattern> patterns_;
   AddedTokens raw_added_;
+  Normalizer normalizer_;
   AddedTokens normalized_added_;
-  std::unordered_map<int32_t, std::string> added_texts_;
+  PreTokenizer pre_tokenizer_;
+  std::shared_ptr<const Subwords> subwords_;  // none for bytes
+  Decoder decoder_;
+  std::map<int32_t, AddedToken> added_;
   Ids start_tokens_;
   std::optional<int32_t> end_token_;
-  Json settings_ = Json::object();
+  Json config_ = Json::object();
   std::string fingerprint_;
 };
-
-// A special token's text in tokenizer_config.json, or nothing.
-std::string special_token(const Json& settings, const char* key);
 
 }  // namespace shardwise

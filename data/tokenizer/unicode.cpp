@@ -3,6 +3,7 @@
 #include <utf8proc.h>
 
 #include <algorithm>
+#include <array>
 #include <cstdlib>
 #include <memory>
 
@@ -20,11 +21,15 @@ ssize_t first_character(std::string_view text, int32_t& point) {
 size_t space_at(std::string_view text) {
   int32_t point = 0;
   const ssize_t length = first_character(text, point);
-  if (length <= 0) return 0;
-  const utf8proc_category_t category = utf8proc_category(point);
-  const bool separator = category >= UTF8PROC_CATEGORY_ZS && category <= UTF8PROC_CATEGORY_ZP;
-  return separator || (point >= '\t' && point <= '\r') || point == 0x85 ? length : 0;
+  return length > 0 && is_white_space(point) ? length : 0;
 }
+
+constexpr std::array<int32_t, 256> byte_points = [] {
+  std::array<int32_t, 256> points{};
+  for (int byte = 0, stand_in = 256; byte < 256; ++byte)
+    points.at(byte) = (byte >= 33 && byte <= 126) || (byte >= 161 && byte != 173) ? byte : stand_in++;
+  return points;
+}();
 
 }  // namespace
 
@@ -47,12 +52,50 @@ std::string repaired_utf8(std::string_view text) {
   return repaired.append(text);
 }
 
-std::string composed(std::string_view text) {
-  // Nothing below U+0300 changes.
-  if (std::ranges::all_of(text, [](unsigned char byte) { return byte < 0xcc; })) return std::string(text);
+std::string spell_bytes(std::string_view bytes) {
+  std::string symbols;
+  for (const unsigned char byte : bytes) append_character(symbols, byte_points[byte]);
+  return symbols;
+}
+
+std::optional<std::string> bytes_spelt(std::string_view symbols) {
+  std::string bytes;
+  while (!symbols.empty()) {
+    const auto* const found = std::ranges::find(byte_points, take_character(symbols));
+    if (found == byte_points.end()) return std::nullopt;
+    bytes += static_cast<char>(found - byte_points.begin());
+  }
+  return bytes;
+}
+
+int32_t take_character(std::string_view& text) {
+  int32_t point = static_cast<unsigned char>(text.front());
+  text.remove_prefix(point < 0x80 ? 1 : std::max<ssize_t>(1, first_character(text, point)));
+  return point < 0 ? 0xfffd : point;
+}
+
+void append_character(std::string& text, int32_t point) {
+  if (point < 0x80) return text.push_back(static_cast<char>(point));
+  std::array<uint8_t, 4> bytes{};
+  const ssize_t length = utf8proc_encode_char(point, bytes.data());
+  text.append(reinterpret_cast<const char*>(bytes.data()), length);
+}
+
+bool is_white_space(int32_t point) {
+  if (point <= 0x85) return point == ' ' || (point >= '\t' && point <= '\r') || point == 0x85;
+  const utf8proc_category_t category = utf8proc_category(point);
+  return category >= UTF8PROC_CATEGORY_ZS && category <= UTF8PROC_CATEGORY_ZP;
+}
+
+std::string normal_form(std::string_view text, std::string_view form) {
+  // No form changes ASCII, and NFC changes nothing below U+0300.
+  const int first_changed = form == "NFC" ? 0xcc : 0x80;
+  if (std::ranges::all_of(text, [=](unsigned char byte) { return byte < first_changed; })) return std::string(text);
+  const int options = UTF8PROC_STABLE | (form.ends_with('C') ? UTF8PROC_COMPOSE : UTF8PROC_DECOMPOSE) |
+                      (form.starts_with("NFK") ? UTF8PROC_COMPAT : 0);
   uint8_t* result = nullptr;
   const ssize_t length = utf8proc_map(reinterpret_cast<const uint8_t*>(text.data()), std::ssize(text), &result,
-                                      static_cast<utf8proc_option_t>(UTF8PROC_STABLE | UTF8PROC_COMPOSE));
+                                      static_cast<utf8proc_option_t>(options));
   const std::unique_ptr<void, void (*)(void*)> owner(result, std::free);
   if (length < 0) refuse("the text cannot be normalised: {}", utf8proc_errmsg(length));
   return {reinterpret_cast<const char*>(result), static_cast<size_t>(length)};
@@ -66,7 +109,7 @@ std::string_view without_leading_space(std::string_view text) {
 std::string_view without_trailing_space(std::string_view text) {
   while (!text.empty()) {
     size_t last = text.size() - 1;
-    while (last > 0 && (text[last] & 0xc0) == 0x80) --last;
+    while (last > 0 && is_continuation(text[last])) --last;
     if (space_at(text.substr(last)) == 0) break;
     text = text.substr(0, last);
   }

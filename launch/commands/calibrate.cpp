@@ -164,7 +164,7 @@ void measure_links(const Bench& bench, Communicator& ranks, Json& file) {
 
 void calibrate_command(const Request& request, Communicator& communicator, Console& console) {
   fail_together(communicator, [&] {
-    if (communicator.rank() == 0) check_output_file("--output", request.output);
+    if (communicator.rank() == 0) check_json_output("--output", request.output, "matrix_flops");
   });
   const Diagnostics diagnostics(request, "calibrate", communicator);
   const Hardware& hardware = diagnostics.hardware;

@@ -1,9 +1,13 @@
 #include "launch/commands/command_line.h"
 
+#include <fcntl.h>
+#include <unistd.h>
+
 #include <CLI/CLI.hpp>
 #include <csignal>
 #include <sstream>
 
+#include "data/rows/formats.h"
 #include "launch/commands/commands.h"
 #include "launch/commands/mpirun.h"
 #include "launch/commands/version.h"
@@ -33,15 +37,33 @@ void add_text_commands(CLI::App& program, Request& request) {
       ->check(CLI::Range(0.0, 1000.0));
   generate->add_option("--seed", request.generate.seed, "Of the draws above temperature 0 (default 42)");
 
-  CLI::App* tokenize = program.add_subcommand("tokenize", "Write text as an llm.c shard of token ids");
+  CLI::App* tokenize = program.add_subcommand("tokenize", "Write text as an llm.c shard, or rows as ids and labels");
   tokenize->callback([&request] { request.command = Command::tokenize; });
   tokenize->add_option("--tokenizer", request.tokenize.tokenizer, "A folder with tokenizer.json, a hub name, or bytes")
       ->required()
       ->type_name("DIR");
-  tokenize->add_option("--output", request.output, "The shard to write")->required()->type_name("FILE.bin");
-  tokenize->add_option("inputs", request.tokenize.inputs, "Text files, or JSON rows of text")
+  tokenize->add_option("--output", request.output, "The shard to write, or with the ending .jsonl the rows")
       ->required()
       ->type_name("FILE");
+  tokenize->add_option("--chat-template", request.tokenize.chat_template,
+                       "chatml, llama3 or a Jinja file (default: the tokenizer's)");
+  tokenize
+      ->add_option("--format", request.tokenize.format, "The format of the rows (default: that of each file's first)")
+      ->check(CLI::IsMember(std::vector<std::string>(row_format_names.begin(), row_format_names.end())));
+  tokenize->add_option("--ignore-field", request.tokenize.ignore_fields, "Pass over a field that would change the loss")
+      ->type_name("NAME")
+      ->allow_extra_args(false);
+  tokenize->add_option("inputs", request.tokenize.inputs, "Text files, or JSON rows")->required()->type_name("FILE");
+}
+
+// A shell leaves the ~ in --output=~/file as it is, and so does a job script that quotes it.
+void expand_homes(Request& request) {
+  for (std::string* path :
+       {&request.plan.hardware, &request.plan.trace, &request.tokenize.tokenizer, &request.tokenize.chat_template,
+        &request.generate.model, &request.checkpoint, &request.output})
+    *path = with_home_expanded(*path);
+  for (std::vector<std::string>* paths : {&request.files, &request.tokenize.inputs})
+    std::ranges::transform(*paths, paths->begin(), with_home_expanded);
 }
 
 // None after --help or --version.
@@ -111,6 +133,7 @@ std::optional<Request> parse_arguments(const std::vector<std::string>& arguments
       names.push_back(command->get_name());
     throw SharedError(fmt::format("name a command: {}. See --help.", listed(names)), /*bad_input=*/true);
   }
+  expand_homes(request);
   return request;
 }
 
@@ -124,6 +147,8 @@ void run_on_rank_0(void (*command)(const Request&, int, Console&), const Request
   const int cores = share_cores(communicator).host_cores;
   fail_together(communicator, [&] {
     if (communicator.rank() == 0) command(request, cores, console);
+    // What these two print is their result.
+    if (request.command == Command::plan || request.command == Command::schema) console.check_written();
   });
 }
 
@@ -181,6 +206,10 @@ int run(const std::vector<std::string>& arguments, const Workload* workload, Com
 
 int run_command_line(const std::vector<std::string>& arguments, const Workload* workload,
                      std::unique_ptr<Communicator>& communicator) {
+  // A file that took the place of a closed standard stream would get the console's output.
+  for (const int stream : {STDIN_FILENO, STDOUT_FILENO, STDERR_FILENO}) {
+    if (::fcntl(stream, F_GETFD) < 0) ::open("/dev/null", O_RDWR);
+  }
   // A closed pager, or a limit on file sizes, must not end a run without a word.
   std::signal(SIGPIPE, SIG_IGN);
   std::signal(SIGXFSZ, SIG_IGN);

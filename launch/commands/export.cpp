@@ -32,7 +32,7 @@ void export_command(const Request& request, int /*cores*/, Console& console) {
   }
   try {
     for (const std::string& name : checkpoint.added_files())
-      write_file(partial / name, MappedFile(checkpoint_folder / name).bytes());
+      write_file(partial / name, read_file(checkpoint_folder / name, INT32_MAX));
     WeightsWriter writer(partial, checkpoint.tensors(/*exported=*/true), declared_type(partial), shard_bytes);
     for (int index = 0; index < std::ssize(tensors); ++index) {
       read_in_runs(master, index, tensors[index].elements(), std::bind_front(&WeightsWriter::write, &writer));

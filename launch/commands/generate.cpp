@@ -1,15 +1,18 @@
 // `shardwise generate`: continues a text on the CPU. Standard output gets the text alone: the prompt with its
 // continuation, or with --chat the answer.
 #include <algorithm>
+#include <cmath>
 #include <cstdio>
 
-#include "data/tokenizer/chat.h"
+#include "data/chat/template.h"
+#include "data/tokenizer/tokenizer_config.h"
 #include "data/tokenizer/unicode.h"
 #include "launch/commands/commands.h"
 #include "models/families/table.h"
 #include "models/generator.h"
 #include "models/hf/folder.h"
 #include "models/hf/hub.h"
+#include "models/hf/text_files.h"
 #include "runtime/cpu/host_limits.h"
 #include "runtime/error.h"
 #include "runtime/io/text.h"
@@ -36,8 +39,7 @@ class Printer {
   void print(size_t count) {
     std::string text = repaired_utf8(waiting_.substr(0, count));
     waiting_.erase(0, count);
-    if (on_terminal_)
-      std::ranges::replace_if(text, [](unsigned char c) { return c < ' ' && c != '\n' && c != '\t'; }, '?');
+    if (on_terminal_) text = printable(text);
     if (std::fwrite(text.data(), 1, text.size(), stdout) != text.size() || std::fflush(stdout) != 0) {
       throw std::runtime_error("standard output cannot be written.");
     }
@@ -53,20 +55,18 @@ Ids encode_prompt(const GenerateRequest& request, const Tokenizer& tokenizer, Id
     refuse("--prompt is not valid UTF-8.");
   Ids ids;
   if (!request.chat) {
-    PieceCache cache;
+    WordCache cache;
     tokenizer.encode_start(request.prompt, ids, cache);
     // Between documents stands the end token, so after it one starts.
     if (const auto end = tokenizer.end_token(); ids.empty() && end) ids.push_back(*end);
     if (ids.empty()) refuse("--prompt is empty, and this model has no token to start a text with.");
     return ids;
   }
-  try {
-    const ChatTemplate chat(tokenizer, "", todays_date());
-    stops.push_back(chat.end_token());
-    return chat.prompt({{"user", repaired_utf8(request.prompt)}});
-  } catch (const InputError&) {
-    refuse("--chat needs a ChatML or Llama 3 template, and {} has neither. Leave --chat out.", request.model);
-  }
+  if (!chat_templates_in(tokenizer.config()).contains("default"))
+    refuse("--chat needs a chat template, and {} has none. Leave --chat out.", request.model);
+  const ChatTemplate chat(tokenizer, {.today = todays_date()});
+  if (const std::optional<int32_t> end = chat.end_token()) stops.push_back(*end);
+  return chat.prompt(repaired_utf8(request.prompt));
 }
 
 // fp32 where that takes half of the free memory at most.
@@ -85,7 +85,8 @@ DType generating_type(const Model& model, DType stored) {
 
 void generate_command(const Request& whole_request, int cores, Console& /*console*/) {
   const GenerateRequest& request = whole_request.generate;
-  const Path folder = require_model_folder("--model", request.model, /*with_weights=*/true);
+  if (std::isnan(request.temperature)) refuse("--temperature is not a number.");
+  const Path folder = require_model_folder("--model", request.model, Needs::weights);
   const ModelDescription description = describe_model(folder, {});
   if (description.objective != Objective::causal_lm)
     refuse("--model {} finds answers and writes no text. Use `shardwise eval`.", request.model);
@@ -108,9 +109,13 @@ void generate_command(const Request& whole_request, int cores, Console& /*consol
   if (!request.chat) printer.add(request.prompt);
   int64_t made = 0;
   for (; made < std::min(room, request.max_new_tokens); ++made) {
-    next = {choose_token(generator.feed(next), request.temperature, random)};
+    const auto& logits = generator.feed(next);
+    if (std::ranges::any_of(logits, [](float logit) { return std::isnan(logit); }))
+      throw std::runtime_error("the model's logits are not finite. Its training has probably diverged.");
+    next = {choose_token(logits, request.temperature, random)};
     if (std::ranges::count(stops, next.front()) > 0) break;
-    printer.add(tokenizer.decode(next));
+    printer.add(tokenizer.decode(
+        next, made == 0 && (request.chat || request.prompt.empty()) ? TextPlace::start : TextPlace::inside));
   }
   printer.finish();
   if (made == room && room < request.max_new_tokens) {

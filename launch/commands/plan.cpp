@@ -4,20 +4,21 @@
 #include "launch/commands/commands.h"
 #include "launch/spec/auto_strategy.h"
 #include "launch/spec/report.h"
+#include "launch/spec/warnings.h"
 #include "sharding/schedule/schedule.h"
 
 namespace shardwise {
 
 void plan_command(const Request& request, int cores, Console& console) {
   const std::string& trace = request.plan.trace;
-  if (!trace.empty()) check_output_file("--trace", trace);
+  if (!trace.empty()) check_json_output("--trace", trace, "traceEvents");
   // Rank 0 is the largest, since it alone stages what is saved.
   const std::unique_ptr<const StatedRun> stated = read_planned_run(request, 0, request.ranks.value_or(1), cores);
   const AvailableMemory available = planned_memory(*stated);
   const SettledJob settled = settle_strategy(*stated, available, *make_single_rank_communicator());
   const Job& job = *settled.job;
   const Forecast planned = forecast(job);
-  check_memory(settled, planned.memory, available);
+  check_memory(settled, planned, available);
   if (!trace.empty()) {
     const Plan plan = job.mode == Mode::evaluate ? evaluation_plan(job) : training_plan(job);
     write_timeline(trace, "predicted for " + stated->platform.figures.name, plan,
@@ -29,6 +30,9 @@ void plan_command(const Request& request, int cores, Console& console) {
   console.line(fmt::format("{}\n{}\n\n{}", describe_run(spec),
                            report_row("traffic", describe_traffic(job, planned.traffic)),
                            memory_table(planned.memory)));
+  if (!describe_plan_bytes(planned).empty())
+    console.line("That is for the arenas" + describe_plan_bytes(planned) + ".");
+  for (const std::string& warning : warnings_about(spec)) console.warning(warning);
 }
 
 }  // namespace shardwise

@@ -1,38 +1,55 @@
-// `shardwise tokenize`: writes text as an llm.c shard of token ids.
-#include "data/files/token_file.h"
-#include "data/open.h"
+// `shardwise tokenize`: writes text as an llm.c shard of token ids, or rows as JSON Lines of ids and labels.
+#include "data/files/tokenize.h"
+#include "data/files/glob.h"
+#include "data/files/write.h"
 #include "launch/commands/commands.h"
 #include "launch/output/progress.h"
-#include "models/hf/folder.h"
+#include "launch/spec/report.h"
 #include "models/hf/hub.h"
+#include "models/hf/text_files.h"
 #include "runtime/error.h"
 #include "runtime/io/text.h"
 
 namespace shardwise {
 
-void tokenize_command(const Request& request, int cores, Console& console) {
-  const std::string& name = request.tokenize.tokenizer;
+void tokenize_command(const Request& whole_request, int cores, Console& console) {
+  const TokenizeRequest& request = whole_request.tokenize;
   std::optional<Path> folder;
-  if (name != "bytes") folder = require_model_folder("--tokenizer", name, /*with_weights=*/false);
+  if (request.tokenizer != "bytes") folder = require_model_folder("--tokenizer", request.tokenizer, Needs::tokenizer);
   const Ids ends = folder ? end_tokens_in(*folder / "config.json") : Ids{};
   const Tokenizer tokenizer =
       folder ? Tokenizer::open(*folder, ends.empty() ? std::nullopt : std::optional(ends.front())) : Tokenizer(256);
   if (!tokenizer.end_token()) console.warning("the tokenizer names no end token, so nothing separates the documents.");
-  const Path output = request.output;
+  const Path output = whole_request.output;
   check_output_file("--output", output);
 
+  std::optional<ChatTemplate> chat;
+  const auto load_chat = [&]() -> const ChatTemplate& {
+    try {
+      return chat ? *chat : chat.emplace(tokenizer, ChatChoice{.name = request.chat_template, .today = todays_date()});
+    } catch (const InputError& error) {
+      refuse("--chat-template is {}, but {}", request.chat_template.empty() ? "not set" : request.chat_template,
+             error.what());
+    }
+  };
   Progress progress(console);
-  const DataOptions options{
-      .tokenizer = [&]() -> const Tokenizer& { return tokenizer; },
-      .chat = []() -> const ChatTemplate& {
-        refuse("a shard holds a stream of text, not conversations. Train on their file as it is.");
-      },
-      .cache = absolute(output).parent_path(),
-      .threads = cores,
-      .on_progress = std::bind_front(&Progress::tokenizing, &progress)};
-  const int64_t count = write_shard(output, find_files(request.tokenize.inputs), options);
+  DataNotes notes;
+  const DataOptions options{.vocabulary = INT32_MAX,
+                            .format = row_format_named(request.format),
+                            .ignore_fields = request.ignore_fields,
+                            .tokenizer = [&]() -> const Tokenizer& { return tokenizer; },
+                            .chat = load_chat,
+                            .cache = absolute(output).parent_path(),
+                            .threads = cores,
+                            .on_progress = std::bind_front(&Progress::tokenizing, &progress),
+                            .notes = &notes};
+  const std::vector<Path> inputs = find_files(request.inputs);
+  const std::string written = is_json(output, {}) ? counted(write_id_rows(output, inputs, options), "row")
+                                                  : counted(write_shard(output, inputs, options), "token");
   progress.finish();
-  console.line(fmt::format("Wrote {} to {}.", counted(count, "token"), request.output));
+  if (!notes.ignored_fields.empty()) console.line(fmt::format("Ignored {}.", describe_ignored_fields(notes)));
+  for (const std::string& warning : notes.warnings) console.warning(warning);
+  console.line(fmt::format("Wrote {} to {}.", written, output.string()));
 }
 
 }  // namespace shardwise

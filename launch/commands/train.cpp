@@ -4,6 +4,7 @@
 #include "launch/commands/commands.h"
 #include "launch/output/progress.h"
 #include "launch/run/active_run.h"
+#include "launch/run/identity.h"
 #include "launch/run/resume.h"
 #include "launch/run/stop_signals.h"
 #include "launch/spec/report.h"
@@ -86,7 +87,7 @@ Observer observer_for(const RunSpec& spec, RunFolder* folder, Monitors& monitors
               [=, &spec](const Plan& plan, const std::vector<Span>& spans) {
                 const int64_t step = spec.training.settings.traced_step;
                 if (folder != nullptr)
-                  write_timeline(spec.stated.output.folder / fmt::format("trace-{}.json", step),
+                  write_timeline(folder->place() / fmt::format("trace-{}.json", step),
                                  fmt::format("step {} of rank 0, measured", step), plan, spans);
               }};
 }
@@ -96,11 +97,17 @@ SavePolicy save_policy_for(const ActiveRun& run, const RunSpec& spec, const RunF
   const OutputOptions& output = spec.stated.output;
   const auto save = [&, folder](const TrainingState& state) {
     if (folder != nullptr) folder->sync_log();
-    const Path path = checkpoint_path(output.folder, state.step);
+    const Path place = compute_together(communicator, [&] { return folder != nullptr ? folder->place() : Path(); });
+    // A host may have its own name for output_dir, which holds until the folder is moved.
+    const std::string moved = broadcast_text(communicator, place == output.folder ? "" : place.string());
+    const Path path = checkpoint_path(moved.empty() ? output.folder : Path(moved), state.step);
     write_checkpoint(
         path, run.engine(), communicator,
         {state, run.exported_parameters(), notes_of(spec), std::bind_front(&ActiveRun::describe_model_in, &run)});
-    if (folder != nullptr) folder->prune(output.saving.kept);
+    // While every gradient is infinite, older checkpoints may be the only sound ones. A dynamic scale overflows by
+    // design.
+    const bool is_sound = state.skipped_in_a_row == 0 || spec.training.settings.loss_scaling.dynamic;
+    if (folder != nullptr && is_sound) folder->prune(output.saving.kept);
     progress.saved(state.step, path);
   };
   return {.save = save,
@@ -109,18 +116,20 @@ SavePolicy save_policy_for(const ActiveRun& run, const RunSpec& spec, const RunF
           .stop_requested = stop_was_requested};
 }
 
-void write_final(const ActiveRun& run, const Path& output_dir, const RunFolder* folder, const TrainingTotals& totals,
+void write_final(const ActiveRun& run, const RunSpec& spec, const RunFolder* folder, const TrainingTotals& totals,
                  Console& console) {
   Json summary;
   const auto fill = [&](const Path* partial) {
     run.save(partial);
-    return summary = run.summary(totals.traffic, std::max<int64_t>(1, totals.steps), totals.tokens_per_second);
+    summary = run.summary(totals.traffic, std::max<int64_t>(1, totals.steps), totals.tokens_per_second);
+    summary[identity_in_summary] = identity_of(spec);
+    return summary;
   };
   if (folder == nullptr) return void(fill(nullptr));
   folder->write_final([&](const Path& partial) { return fill(&partial); });
   if (totals.reached.updates == 0)
     console.warning("every step was skipped, so the weights are those that the run started with.");
-  const std::string place = fmt::format("The model is in {}.", (output_dir / "final").string());
+  const std::string place = fmt::format("The model is in {}.", (folder->place() / "final").string());
   if (totals.steps == 0) return console.line("No step was left to train. " + place);
   console.line(
       fmt::format("Trained {}{} at {} tokens/s, in {} a rank. {}", counted(totals.steps, "step"),
@@ -141,10 +150,10 @@ Ending train_command(const Request& request, Communicator& communicator, Console
   const bool saves = can_save(output, communicator, console);
   const ResumePoint point = find_resume_point(prepared.settled, folder.get(), communicator, console);
   if (point.finished) {
-    console.line(
-        fmt::format("This run is already finished in {}, so nothing was trained. To go on, raise max_steps; to "
-                    "train anew, set another output_dir.",
-                    output.folder.string()));
+    console.line(fmt::format(
+        "This run is already finished in {}, so nothing was trained. {} train anew, set another output_dir.",
+        output.folder.string(),
+        point.continues_folder ? "To go on, raise max_steps; to" : "It left no checkpoint to go on from. To"));
     return Ending::done;
   }
 
@@ -163,7 +172,7 @@ Ending train_command(const Request& request, Communicator& communicator, Console
   SavePolicy policy = saves ? save_policy_for(run, spec, folder.get(), communicator, progress) : SavePolicy{};
   policy.start = spec.start;
   policy.start_is_evaluated = all_reduce_max(communicator, evaluated ? 1 : 0) > 0;
-  Monitors monitors(folder ? output.monitors : MonitorFolders{}, spec.start.samples, console);
+  Monitors monitors(folder ? output.monitors : MonitorFolders{}, output.folder, spec.start.samples, console);
   const TrainingTotals totals = train(run.engine(), *samples, spec.stated.data.eval.get(), spec.training.settings,
                                       observer_for(spec, folder.get(), monitors, progress), policy);
   progress.finish();
@@ -173,7 +182,7 @@ Ending train_command(const Request& request, Communicator& communicator, Console
                     totals.reached.step));
     return Ending::stopped;
   }
-  write_final(run, output.folder, folder.get(), totals, console);
+  write_final(run, spec, folder.get(), totals, console);
   return Ending::done;
 }
 

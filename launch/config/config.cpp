@@ -20,17 +20,18 @@ bool is_section(const std::string& key) { return key.empty() || has_keys_below(k
 bool is_model_key(const std::string& key) { return key.starts_with("model.") && !known_keys().contains(key); }
 std::string last_part(const std::string& key) { return key.substr(key.rfind('.') + 1); }
 
-// Suggests a known key of that name in another section, or else the nearest spelling.
+// Suggests a close spelling within the key's own section, or else the one known key of that name in another.
 std::string suggestion(const std::string& key) {
-  std::set<std::string> candidates;
+  const std::string section = key.substr(0, key.rfind('.') + 1);
+  std::set<std::string> neighbours;
+  std::vector<std::string> namesakes;
   for (const auto& [known, rule] : known_keys()) {
-    if (last_part(known) == last_part(key) && key.find('.') == std::string::npos) return known;
-    candidates.insert(known);
-    for (size_t dot = known.find('.'); dot != std::string::npos; dot = known.find('.', dot + 1)) {
-      candidates.insert(known.substr(0, dot));
-    }
+    if (last_part(known) == last_part(key)) namesakes.push_back(known);
+    if (known.starts_with(section))
+      neighbours.insert(known.substr(section.size(), known.find('.', section.size()) - section.size()));
   }
-  return nearest(key, {candidates.begin(), candidates.end()});
+  if (namesakes.size() == 1) return fmt::format(" Did you mean {}?", namesakes.front());
+  return did_you_mean(last_part(key), {neighbours.begin(), neighbours.end()}, section);
 }
 
 // Turns key.path=value into the config that says the same.
@@ -40,6 +41,10 @@ Json parse_assignment(const std::string& assignment) {
   const std::string text = assignment.substr(equals + 1);
   Json value = Json::accept(text) ? parse_json(text, "--set " + assignment.substr(0, equals)) : Json(text);
   std::string key = assignment.substr(0, equals);
+  // A folder may well be called 2024.
+  if (const auto known = known_keys().find(key); value.is_number() && known != known_keys().end() &&
+                                                 !known->second.canonical(value) && known->second.canonical(text))
+    value = text;
   for (size_t dot = key.rfind('.'); dot != std::string::npos; dot = key.rfind('.')) {
     value = Json::object({{key.substr(dot + 1), std::move(value)}});
     key.resize(dot);
@@ -94,7 +99,7 @@ void Config::check() {
     if (is_section(key)) {
       problem = fmt::format("is {}, but it must be an object in braces.", shown(entry.value));
     } else if (known == known_keys().end()) {
-      if (!is_model_key(key)) problem = fmt::format("is not a known key. Did you mean {}?", suggestion(key));
+      if (!is_model_key(key)) problem = "is not a known key." + suggestion(key);
     } else if (entry.value != "auto") {
       const std::optional<Json> canonical = known->second.canonical(entry.value);
       if (!canonical) problem = fmt::format("is {}, but {}", shown(entry.value), known->second.demand);

@@ -43,6 +43,7 @@ class Rewriter {
     }
     for (const char letter : take(length)) {
       new_line_ = new_line_ || letter == '\n' || letter == '\r';
+      opened_in_line_ = opened_in_line_ && !new_line_;
       json_ += letter == '\n' ? '\n' : ' ';
     }
     return length > 0;
@@ -60,7 +61,10 @@ class Rewriter {
     if ((std::exchange(comma_, false) || (after_value && new_line_ && !nesting_.empty())) && !closes) json_ += ',';
     const bool is_key = !nesting_.empty() && nesting_.back().object && !std::exchange(after_colon_, first == ':');
     if (closes && !nesting_.empty()) nesting_.pop_back();
-    if (first == '{' || first == '[') nesting_.push_back({first == '{'});
+    if (first == '{' || first == '[') {
+      nesting_.push_back({first == '{'});
+      opened_in_line_ = true;
+    }
     if (std::string_view("{}[]:,").find(first) != std::string_view::npos) {
       json_ += take(1);
       after_value_ = closes;
@@ -83,23 +87,58 @@ class Rewriter {
     return take(1).empty() ? text : text + '"';
   }
 
+  static bool starts_comment(std::string_view text) {
+    return text.starts_with('#') || text.starts_with("//") || text.starts_with("/*");
+  }
+  static std::string_view trimmed(std::string_view text) { return text.substr(0, text.find_last_not_of(" \t") + 1); }
+  static bool is_literal(std::string_view text) { return text.size() < 400 && Json::accept(text); }
+
+  size_t key_length() const {
+    size_t length = 1;
+    while (length < rest_.size() && std::string_view(":, \t\r\n{}[]").find(rest_[length]) == std::string_view::npos &&
+           !starts_comment(rest_.substr(length)))
+      ++length;
+    return length;
+  }
+
+  // Whether the text after a comma is no more of a string: nothing, a comment, a bracket that closes, or the next key.
+  static bool follows_value(std::string_view text) {
+    text.remove_prefix(std::min(text.find_first_not_of(" \t"), text.size()));
+    const size_t word_end = text.find_first_of(":,/ \t\r\n");
+    return text.empty() || starts_comment(text) ||
+           std::string_view("\"'}]\r\n").find(text.front()) != std::string_view::npos ||
+           (word_end != std::string_view::npos && text[word_end] == ':');
+  }
+
+  // As in Hjson, a string without quotes runs to the end of its line, so // and /* may stand in a path. It stops short
+  // only of what nobody means as a part of it: a comment after a space, a comma between values, and a bracket that it
+  // did not open.
+  size_t value_length() const {
+    constexpr size_t longest = 1 << 16;
+    const std::string_view line = rest_.substr(0, longest);
+    int open_brackets = 0;
+    for (size_t at = 1; at < line.size(); ++at) {
+      const char letter = line[at];
+      if (letter == '\r' || letter == '\n') return at;
+      const bool comment = starts_comment(line.substr(at));
+      const bool closes = letter == '}' || letter == ']';
+      if ((comment || closes || letter == ',') && is_literal(line.substr(0, at))) return at;
+      if (comment && (line[at - 1] == ' ' || line[at - 1] == '\t')) return at;
+      if (letter == ',' && open_brackets == 0 && (opened_in_line_ || follows_value(line.substr(at + 1)))) return at;
+      if (closes && open_brackets-- == 0) return at;
+      open_brackets += letter == '{' || letter == '[' ? 1 : 0;
+    }
+    return line.size();
+  }
+
   std::string word(bool is_key) {
-    const bool placeholder = !is_key && rest_.starts_with("${");
-    size_t length = placeholder ? std::min(rest_.find_first_of("}\n"), rest_.size()) + 1 : 1;
-    const auto ends_at = [&](std::string_view tail) {
-      return std::string_view(is_key ? ":, \t\r\n{}[]" : ",\r\n}]#").find(tail.front()) != std::string_view::npos ||
-             tail.starts_with("//") || tail.starts_with("/*");
-    };
-    while (length < rest_.size() && !ends_at(rest_.substr(length))) ++length;
-    std::string text(take(length));
-    text.erase(text.find_last_not_of(" \t") + 1);
-    if (placeholder && placeholders_.size() < 4096) {
+    std::string text(trimmed(take(is_key ? key_length() : value_length())));
+    if (!is_key && text.starts_with("${") && placeholders_.size() < 4096) {
       placeholders_ +=
           fmt::format("\n{}: {} is {}, a placeholder that was never filled in.", source_, path(), shown(text));
     }
-    // A word that would swallow another key is no string, and neither is a mistyped number.
-    const bool literal = text == "true" || text == "false" || text == "null" || text.find_first_of("-0123456789") == 0;
-    if (!is_key && (literal || nesting_.empty() || text.find_first_of("\":") != std::string::npos)) return text;
+    // A word that would swallow another key is no string.
+    if (!is_key && (is_literal(text) || nesting_.empty() || text.find("\":") != std::string::npos)) return text;
     return json_text(Json(text));
   }
 
@@ -120,6 +159,7 @@ class Rewriter {
   bool after_colon_ = false;
   bool comma_ = false;  // read, and not yet written
   bool new_line_ = false;
+  bool opened_in_line_ = false;  // a list or an object
 };
 
 }  // namespace

@@ -5,7 +5,7 @@
 #include <set>
 #include <vector>
 
-#include "data/files/row_formats.h"
+#include "data/rows/formats.h"
 #include "runtime/error.h"
 
 namespace shardwise {
@@ -31,7 +31,15 @@ struct Table {
 Default is(Json value, const char* exception = "") { return {std::move(value), exception}; }
 Default described(const char* words) { return {nullptr, words}; }
 
-ValueRule a_path() { return text("it must be a path."); }
+// The same rule, with a leading ~ expanded in what it takes.
+ValueRule with_home(ValueRule rule) {
+  rule.canonical = [plain = rule.canonical](const Json& value) {
+    return plain(value.is_string() ? Json(with_home_expanded(value)) : value);
+  };
+  return rule;
+}
+
+ValueRule a_path() { return with_home(text("it must be a path.")); }
 
 ValueRule float_type() {
   return choice({"fp32", "bf16", "fp16"},
@@ -42,6 +50,7 @@ void add_data(Table& keys) {
   keys.topic = "Model and data";
   const ValueRule files =
       either(a_path(), list_of(a_path(), 1, SIZE_MAX), "it must be a file, a glob, or a list of them.");
+  const ValueRule field = text("it must be the name of a field.");
   keys.add("model.from", a_path(), results,
            "A Hugging Face folder with safetensors weights, or a hub name. The other keys of `model` override its "
            "`config.json`.",
@@ -53,12 +62,15 @@ void add_data(Table& keys) {
   keys.add("data.shuffle", flag(), results, "Takes the samples in a seeded random order, which is new in each epoch.",
            is(true));
   keys.add("data.tokenizer", a_path(), tokens, "A folder, a hub name or `bytes`.",
-           described("the model's, or else `bytes`"));
+           described("the model's; `bytes` for a fresh model"));
   keys.add("data.format", choice({row_format_names.begin(), row_format_names.end()}), tokens,
            "Which fields JSON rows have. [Data](data.md) lists the formats.",
            described("that of each file's first row"));
-  keys.add("data.chat_template", choice({"chatml", "llama3"}), tokens, "`chatml` or `llama3`.",
-           described("the model's"));
+  keys.add("data.chat_template",
+           either(choice({"chatml", "llama3"}), a_path(), "it must be chatml, llama3 or the path of a Jinja file."),
+           tokens, "`chatml`, `llama3` or the path of a Jinja file.", described("the model's"));
+  keys.add("data.ignore_fields", either(field, list_of(field, 0, SIZE_MAX), "it must be a list of names of fields."),
+           tokens, "Fields of rows or of turns that are passed over, although they would change the loss.");
   keys.add("data.chat_date", text(R"(it must be a date as text, such as "26 Jul 2024".)"), tokens,
            "The date for a chat template that states today's.", described("the day on which the run began"));
   keys.add("data.eval_fraction", positive(1), results,
@@ -238,7 +250,8 @@ void add_output(Table& keys) {
       keys.add(monitor + name, rule, execution, meaning, value);
   };
   add_to_monitors("enabled", flag(), "Writes the curves as TensorBoard events, or as CSV files.", is(false));
-  add_to_monitors("output_path", any_text(), "They go into a folder within this one.", is("", "the working directory"));
+  add_to_monitors("output_path", with_home(any_text()), "They go into a folder within this one.",
+                  is("", "the working directory"));
   add_to_monitors("job_name", any_text(), "The name of that folder.", is("DeepSpeedJobName"));
 }
 
@@ -253,13 +266,25 @@ void add_keys_without_effect(Table& keys) {
            "data_types.grad_accum_dtype", "disable_allgather", "dump_state", "flops_profiler", "fp16.auto_cast",
            "gradient_predivide_factor", "memory_breakdown", "prescale_gradients", "steps_per_print",
            "wall_clock_breakdown", "wandb", "zero_allow_untested_optimizer", "zero_force_ds_cpu_optimizer"});
+  add("", {"bf16.check_grad_overflow", "bf16.immediate_grad_update", "comet", "data_types.buffer_dtype", "datastates",
+           "disable_python_gc", "graph_harvesting", "log_level", "managed_gradient_accumulation", "nebula",
+           "optimizer.legacy_fusion", "optimizer.params.foreach", "optimizer.params.fp32_optimizer_states",
+           "optimizer.params.fused", "seq_parallel_communication_data_type", "sparse_gradients", "timers",
+           "use_data_before_expert_parallelism", "vocabulary_size"});
   add("zero_optimization.",
       {"allgather_bucket_size", "allgather_partitions", "contiguous_gradients", "cpu_offload_use_pin_memory",
        "ignore_unused_parameters", "memory_efficient_linear", "overlap_comm", "reduce_bucket_size", "reduce_scatter",
        "round_robin_gradients", "sub_group_size", "zero_hpz_partition_size"});
+  add("zero_optimization.",
+      {"compute_grad_norm", "elastic_checkpoint", "enable_sanity_checks", "leaf_module", "legacy_stage1",
+       "load_from_fp32_weights", "log_trace_cache_warnings", "mics_hierarchical_params_gather", "mics_shard_size",
+       "offload_optimizer.cpuadam_cores_perc", "offload_optimizer.super_offload", "override_module_apply",
+       "parameter_alignment", "pipeline_loading_checkpoint", "reflow", "retain_gpu_grad_partition_until_step",
+       "save_muon_momentum_buffer_in_memory", "use_multi_rank_bucket_allreduce", "zeropp_loco_param"});
   for (const char* section : {"zero_optimization.", "zero_optimization.stage3_"}) {
     add(section, {"gather_16bit_weights_on_model_save", "gather_fp16_weights_on_model_save", "max_live_parameters",
-                  "max_reuse_distance", "param_persistence_threshold", "prefetch_bucket_size"});
+                  "max_reuse_distance", "param_persistence_threshold", "prefetch_bucket_size", "allgather_sequential",
+                  "model_persistence_threshold", "module_granularity_threshold", "use_all_reduce_for_fetch_params"});
   }
   for (const char* section : {"zero_optimization.offload_optimizer.", "zero_optimization.offload_param."}) {
     add(section, {"buffer_count", "buffer_size", "fast_init", "max_in_cpu", "nvme_path", "pin_memory", "pipeline_read",
@@ -277,12 +302,15 @@ void add_unsupported_keys(Table& keys) {
            "curriculum_learning", "data_efficiency", "elasticity", "fp16.fp16_master_weights_and_grads",
            "optimizer.params.amsgrad", "optimizer.params.max_grad_norm", "pipeline", "progressive_layer_drop",
            "quantize_training", "sparse_attention", "tensor_parallel", "torch_autocast"});
+  add("", {"autotuning", "dataloader_drop_last", "eigenvalue", "expert_parallel", "hybrid_engine", "quantization",
+           "weight_quantization"});
   add("zero_optimization.",
       {"zenflow", "zero_quantized_gradients", "zero_quantized_nontrainable_weights", "zero_quantized_weights"});
   const auto add_fixed = [&](const std::string& name, const Json& harmless, const std::string& reason) {
     keys.add(name, exactly(harmless, fmt::format("{} Remove it, or set it to {}.", reason, harmless.dump())), execution,
              fmt::format("Accepted only as {}.", harmless.dump()).c_str());
   };
+  add_fixed("data_types.param_dtype", nullptr, "bf16.enabled and fp16.enabled choose the type of the parameters.");
   add_fixed("sequence_parallel_size", 1, "shardwise does not split sequences.");
   add_fixed("gradient_allreduce_op", "mean", "shardwise averages gradients.");
   add_fixed("scheduler.params.last_batch_iteration", -1, "a schedule cannot start in its middle.");

@@ -5,10 +5,13 @@
 #include <sys/ioctl.h>
 #include <unistd.h>
 
+#include <cerrno>
 #include <cstdio>
 #include <fstream>
+#include <system_error>
 
 #include "runtime/io/file.h"
+#include "runtime/io/text.h"
 
 namespace shardwise {
 namespace {
@@ -75,16 +78,19 @@ void Console::status(std::string text) {
 void Console::print(bool to_errors, std::string_view label, std::string_view text) {
   if (!speaks_) return;
   std::string output = fmt::format("{}{}", status_.empty() ? "" : erase_line, label);
-  for (const char letter : text) {
-    // Messages quote users' files, whose control characters must not steer the terminal.
-    const bool control = static_cast<unsigned char>(letter) < ' ' && letter != '\n';
-    output += control ? '?' : letter;
+  // Messages quote users' files, whose control characters must not steer the terminal.
+  for (const char letter : printable(text)) {
+    output += letter;
     if (letter == '\n') output.append(label.size(), ' ');
   }
   output += "\n" + status_;
   std::FILE* stream = to_errors ? stderr : stdout;
-  std::fputs(output.c_str(), stream);
-  std::fflush(stream);
+  if (std::fputs(output.c_str(), stream) == EOF || std::fflush(stream) == EOF) write_error_ = errno;
+}
+
+void Console::check_written() const {
+  if (write_error_ != 0 && write_error_ != EPIPE)
+    throw std::system_error(write_error_, std::generic_category(), "standard output cannot be written");
 }
 
 }  // namespace shardwise

@@ -22,6 +22,8 @@ class Console {
   void error(std::string_view text);
   // Replaces the bottom line. Later lines appear above it; an empty text removes it.
   void status(std::string text);
+  // Throws if a line could not be written, unless that was because its reader had left.
+  void check_written() const;
 
  private:
   void print(bool to_errors, std::string_view label, std::string_view text);
@@ -29,6 +31,7 @@ class Console {
   bool speaks_;
   std::optional<int> width_;
   std::string status_;
+  int write_error_ = 0;
 };
 
 }  // namespace shardwise

@@ -6,32 +6,57 @@
 
 #include "launch/output/event_file.h"
 #include "runtime/error.h"
+#include "runtime/io/steady_file.h"
 
 namespace shardwise {
 namespace {
 
-// A file for each tag, with a header before each run's rows.
+// A file for each tag. Several runs may share one, so a header stands before each stretch of one run's rows. A note in
+// output_dir says where this run's last stretch starts, and a run that resumes takes back rows only from that.
 class CsvFiles {
  public:
-  CsvFiles(Path folder, int64_t resumed_at) : folder_(std::move(folder)), resumed_at_(resumed_at) {}
+  CsvFiles(Path folder, const Path& output_dir, int64_t resumed_at)
+      : folder_(std::move(folder)), note_(output_dir / ".csv_monitor.json"), resumed_at_(resumed_at) {
+    if (resumed_at > 0 && exists(note_)) starts_ = Json::parse(read_text(note_), nullptr, /*allow_exceptions=*/false);
+    if (!starts_.is_object()) starts_ = Json::object();
+  }
 
   void write(const std::string& tag, int64_t samples, double value) {
-    const File& file = files_.contains(tag) ? files_.at(tag) : open(tag);
-    append(file, fmt::format("{},{}\n", samples, value));
+    Open& open = files_.contains(tag) ? files_.at(tag) : open_file(tag);
+    if (open.file.size() != open.own_end) {
+      starts_[open.file.path().string()] = open.file.size();
+      write_note(note_, json_text(starts_));
+      open.append(header_of(tag));
+    }
+    open.append(fmt::format("{},{}\n", samples, value));
   }
 
  private:
-  static void append(const File& file, const std::string& line) {
-    file.write_at(file.size(), std::as_bytes(std::span(line)));
+  struct Open {
+    void append(const std::string& line) {
+      own_end = file.size() + std::ssize(line);
+      file.write_at(own_end - std::ssize(line), std::as_bytes(std::span(line)));
+    }
+
+    File file;
+    int64_t own_end = -1;  // of this run's rows, if they are the last
+  };
+
+  static std::string header_of(const std::string& tag) {
+    return fmt::format("step,{}\n", tag.substr(tag.rfind('/') + 1));
   }
 
-  const File& open(const std::string& tag) {
+  Open& open_file(const std::string& tag) {
     std::string name = tag + ".csv";
     std::ranges::replace(name, '/', '_');
-    const File& file = files_.emplace(tag, File::create(folder_ / name, /*keep=*/true)).first->second;
-    if (resumed_at_ > 0) file.truncate(bytes_kept(MappedFile(file.path()).bytes()));
-    if (resumed_at_ == 0 || file.size() == 0) append(file, fmt::format("step,{}\n", tag.substr(tag.rfind('/') + 1)));
-    return file;
+    Open& open = files_.emplace(tag, Open{File::create(folder_ / name, /*keep=*/true)}).first->second;
+    const int64_t start = as_integer(starts_.value(open.file.path().string(), Json())).value_or(-1);
+    const std::string last = start < 0 ? "" : SteadyFile(open.file.path()).read(start, INT64_MAX);
+    if (last.starts_with(header_of(tag)) && last.find(header_of(tag), 1) == std::string::npos) {
+      open.own_end = start + bytes_kept(last);
+      open.file.truncate(open.own_end);
+    }
+    return open;
   }
 
   // Without a line that was cut off, and the last rows as far as they will be logged again.
@@ -47,13 +72,19 @@ class CsvFiles {
   }
 
   Path folder_;
+  Path note_;
   int64_t resumed_at_;
-  std::map<std::string, File> files_;
+  Json starts_;  // by file
+  std::map<std::string, Open> files_;
 };
 
 std::optional<Path> folder_of(Config& config, const std::string& section) {
   if (!config.find<bool>(section + ".enabled").value_or(false)) return std::nullopt;
-  return Path(config.get<std::string>(section + ".output_path")) / config.get<std::string>(section + ".job_name");
+  const Path base = config.get<std::string>(section + ".output_path");
+  const Path name = config.get<std::string>(section + ".job_name");
+  if (!base.empty() && (name.is_absolute() || std::ranges::count(name.lexically_normal(), "..") > 0))
+    config.reject(section + ".job_name", fmt::format("it must name a folder within {}.output_path.", section));
+  return base / name;
 }
 
 }  // namespace
@@ -62,7 +93,7 @@ MonitorFolders read_monitor_folders(Config& config) {
   return {folder_of(config, "tensorboard"), folder_of(config, "csv_monitor")};
 }
 
-Monitors::Monitors(const MonitorFolders& folders, int64_t samples, Console& console)
+Monitors::Monitors(const MonitorFolders& folders, const Path& output_dir, int64_t samples, Console& console)
     : samples_(samples), console_(console) {
   const auto start = [&](const char* key, const std::optional<Path>& folder, const auto& make) {
     if (!folder) return;
@@ -76,7 +107,7 @@ Monitors::Monitors(const MonitorFolders& folders, int64_t samples, Console& cons
   start("tensorboard", folders.tensorboard,
         [=](const Path& place) { return std::bind_front(&EventFile::write, EventFile(place, samples)); });
   start("csv_monitor", folders.csv,
-        [=](const Path& place) { return std::bind_front(&CsvFiles::write, CsvFiles(place, samples)); });
+        [=](const Path& place) { return std::bind_front(&CsvFiles::write, CsvFiles(place, output_dir, samples)); });
 }
 
 void Monitors::log_step(const StepReport& report, bool with_loss_scale) {

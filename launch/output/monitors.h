@@ -24,7 +24,7 @@ MonitorFolders read_monitor_folders(Config& config);
 class Monitors {
  public:
   // A run that resumes after `samples` takes back what was logged beyond them.
-  Monitors(const MonitorFolders& folders, int64_t samples, Console& console);
+  Monitors(const MonitorFolders& folders, const Path& output_dir, int64_t samples, Console& console);
 
   void log_step(const StepReport& report, bool with_loss_scale);
   void log_evaluation(double loss) { log("Eval/Samples/eval_loss", loss); }

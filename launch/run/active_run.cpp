@@ -1,6 +1,7 @@
 #include "launch/run/active_run.h"
 
 #include "launch/spec/report.h"
+#include "launch/spec/warnings.h"
 #include "runtime/cpu/host_limits.h"
 #include "runtime/io/text.h"
 
@@ -20,7 +21,7 @@ ActiveRun::ActiveRun(PreparedRun& prepared, const RunSpec& spec, const Checkpoin
   });
   console.line(describe_run(spec, back_end.kernel_architecture()));
   if (!back_end.locality().empty()) console.line(report_row("host", "on rank 0, " + back_end.locality()));
-  console.line(report_row("memory", arena_sizes(forecast_.memory) + " per rank"));
+  console.line(report_row("memory", arena_sizes(forecast_.memory) + " per rank" + describe_plan_bytes(forecast_)));
   fail_together(communicator, [&] {
     engine_ = std::make_unique<Engine>(spec.job, std::move(prepared.programs), device_, back_end.communicator());
   });
@@ -38,6 +39,7 @@ void ActiveRun::load_starting_weights(Console& console) const {
 }
 
 void ActiveRun::warn(const CoreShare& cores, Console& console) const {
+  for (const std::string& warning : warnings_about(spec_)) console.warning(warning);
   const int64_t idle = all_reduce_max(communicator_, cores.idle_cores);
   if (idle > 0 && !environment("OMPI_COMM_WORLD_SIZE").empty()) {
     console.warning(fmt::format(

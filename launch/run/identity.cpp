@@ -92,8 +92,10 @@ bool repeats_earlier_start(const RunSpec& spec) {
   const Json& before = spec.stated.earlier_config.values();
   const Json now = keys_that_affect(kinds, spec.config.resolved());
   const std::optional<std::string>& origin = spec.stated.output.resuming.from;
-  return with_defaults(keys_that_affect(kinds, before), now) == now &&
-         (!origin || before.value("resume_from_checkpoint", Json()) == *origin);
+  Json earlier = with_defaults(keys_that_affect(kinds, before), now);
+  // The first release noted the kind of the model's own template, although the config had named none.
+  if (!now.contains("data.chat_template")) earlier.erase("data.chat_template");
+  return earlier == now && (!origin || before.value("resume_from_checkpoint", Json()) == *origin);
 }
 
 void check_same_on_all_ranks(const StatedRun& stated, Communicator& communicator) {

@@ -12,6 +12,8 @@ namespace shardwise {
 // A flat object, by dotted key. Data and starting weights stand in it as digests, so their files may move.
 using RunIdentity = Json;
 
+constexpr const char* identity_in_summary = "identity";  // its key in summary.json
+
 RunIdentity identity_of(const RunSpec& spec);
 
 // Returns a line for each key in which a run differs from a stored identity. A schedule that ends with the run may

@@ -66,7 +66,7 @@ PreparedRun prepare_run(const Request& request, Communicator& communicator, Cons
   Programs programs;
   fail_together(communicator, [&] {
     programs = compile(*settled.job);
-    check_memory(settled, programs.forecast().memory, available);
+    check_memory(settled, programs.forecast(), available);
   });
   fail_together(communicator, [&] { check_data(*stated); });
   return {cores, std::move(stated), std::move(back_end), std::move(settled), std::move(programs)};

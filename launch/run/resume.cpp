@@ -47,27 +47,44 @@ Json identity_at(const Checkpoint& checkpoint) {
   return identity.is_object() ? identity : Json::object();
 }
 
+// Returns an indented line for each change.
+std::string changes_text(const RunIdentity& stored, const RunSpec& spec) {
+  std::string text;
+  for (const std::string& line : changes_since(stored, spec)) text += "\n  " + line;
+  return text;
+}
+
+// How this run's final/ would differ from the one that is there.
+std::string changes_to_final(const RunSpec& spec, const RunFolder& folder) {
+  const RunIdentity stored = folder.summary().value(identity_in_summary, Json());
+  std::string text = stored.is_object() ? changes_text(stored, spec) : "";
+  const Path final_folder = spec.stated.output.folder / "final";
+  const DType wanted = spec.stated.save_type;
+  if (spec.config.peek<std::string>("save_dtype") && exists(final_folder / "config.json") &&
+      declared_type(final_folder) != wanted)
+    text += fmt::format("\n  save_dtype is {}, but was {}", name_of(wanted), name_of(declared_type(final_folder)));
+  return text;
+}
+
 // This is rank 0's part of the decision. Returns whether the run is already finished.
 bool check_resume_point(const ResumePoint& point, const RunSpec& spec, const RunFolder& folder, Console& console) {
   const std::string place = spec.stated.output.folder.string();
   const std::optional<Checkpoint>& checkpoint = point.checkpoint;
-  std::string changes;
-  for (const std::string& line :
-       checkpoint ? changes_since(identity_at(*checkpoint), spec) : std::vector<std::string>{}) {
-    changes += "\n  " + line;
-  }
+  const std::string changes = checkpoint ? changes_text(identity_at(*checkpoint), spec) : "";
   if (checkpoint && !changes.empty() && !spec.stated.output.resuming.with_changes) {
     refuse(
         "{} is of a run with other settings:{}\nUndo that to resume, set resume_with_changes to go on regardless, or "
         "set another output_dir.",
         checkpoint->folder().string(), changes);
   }
-  if (folder.has_final() && repeats_earlier_start(spec)) return true;
+  const std::string final_changes = folder.has_final() ? changes_to_final(spec, folder) : "";
+  const bool final_stands = folder.has_final() && final_changes.empty();
+  if (final_stands && repeats_earlier_start(spec)) return true;
   if (folder.has_final() && !point.continues_folder) {
     refuse(
-        "output_dir {} holds the final/ of a run with other settings, and no checkpoint to go on from. Set another "
+        "output_dir {} holds the final/ of a run with other settings, and no checkpoint to go on from{}Set another "
         "output_dir, or remove that one.",
-        place);
+        place, final_changes.empty() ? ". " : ":" + final_changes + "\n");
   }
   if (!checkpoint) return false;
   if (!point.continues_folder && !folder.checkpoints().empty()) {
@@ -75,7 +92,7 @@ bool check_resume_point(const ResumePoint& point, const RunSpec& spec, const Run
            checkpoint->folder().string());
   }
   const int64_t step = checkpoint->state().step;
-  if (folder.has_final() && step == spec.training.steps && step == folder.checkpoints().back()) return true;
+  if (final_stands && step == spec.training.steps && step == folder.checkpoints().back()) return true;
   if (spec.config.peek<int64_t>("max_steps").value_or(step) < step) {
     spec.config.reject("max_steps", fmt::format("{} is already at step {}.", checkpoint->folder().string(), step));
   }

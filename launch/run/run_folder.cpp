@@ -1,6 +1,7 @@
 #include "launch/run/run_folder.h"
 
 #include <sys/file.h>
+#include <sys/stat.h>
 #include <unistd.h>
 
 #include <algorithm>
@@ -11,6 +12,7 @@
 
 #include "launch/spec/earlier_config.h"
 #include "runtime/error.h"
+#include "sharding/training/checkpoint.h"
 
 namespace shardwise {
 namespace {
@@ -25,14 +27,35 @@ std::optional<int64_t> step_in(const std::string& name, std::string_view suffix)
   return name == fmt::format("{}{}{}", checkpoint_prefix, step, suffix) ? std::optional(step) : std::nullopt;
 }
 
-File lock(const Path& folder) {
-  prepare_output_dir(folder);
-  File file = File::create(folder / ".lock");
+File locked(File file, const Path& folder) {
   // A file system without locks answers with another error, and then runs are not kept apart.
   if (::flock(file.descriptor(), LOCK_EX | LOCK_NB) != 0 && errno == EWOULDBLOCK) {
     refuse("output_dir {} is in use by a run that is still going. Set another output_dir.", folder.string());
   }
   return file;
+}
+
+File lock_file_in(const Path& folder) {
+  prepare_output_dir(folder);
+  return locked(File::create(folder / ".lock"), folder);
+}
+
+std::vector<int64_t> checkpoints_in(const Path& folder) {
+  std::vector<int64_t> steps;
+  for (const Path& path : std::filesystem::directory_iterator(folder)) {
+    if (const std::optional<int64_t> step = step_in(path.filename(), "")) steps.push_back(*step);
+  }
+  std::ranges::sort(steps);
+  return steps;
+}
+
+// The manifest comes first. There are none if the folder is no checkpoint that this run could have written.
+std::vector<std::string> files_of_checkpoint(const Path& folder) {
+  try {
+    return is_symlink(folder) ? std::vector<std::string>{} : Checkpoint(folder).files();
+  } catch (const InputError&) {
+    return {};
+  }
 }
 
 }  // namespace
@@ -48,7 +71,9 @@ Path checkpoint_path(const Path& output_dir, int64_t step) {
   return output_dir / fmt::format("{}{}", checkpoint_prefix, step);
 }
 
-RunFolder::RunFolder(Path folder, bool may_resume) : folder_(std::move(folder)), lock_(lock(folder_)) {
+// A lock on the folder outlasts the removal of .lock, but a network file system honours only one on a file.
+RunFolder::RunFolder(Path folder, bool may_resume)
+    : folder_(std::move(folder)), lock_(lock_file_in(folder_)), handle_(locked(File::open_folder(folder_), folder_)) {
   if (!may_resume && (has_final() || exists(folder_ / "metrics.jsonl") || !checkpoints().empty())) {
     refuse(
         "output_dir {} holds a run, and resume_from_checkpoint is false. Set another output_dir, or remove that one.",
@@ -56,14 +81,27 @@ RunFolder::RunFolder(Path folder, bool may_resume) : folder_(std::move(folder)),
   }
 }
 
-std::vector<int64_t> RunFolder::checkpoints() const {
-  std::vector<int64_t> steps;
-  for (const Path& path : std::filesystem::directory_iterator(folder_)) {
-    if (const std::optional<int64_t> step = step_in(path.filename(), "")) steps.push_back(*step);
+Path RunFolder::place() const {
+  const Path handle = fmt::format("/proc/self/fd/{}", handle_.descriptor());
+  std::error_code ignored;
+  for (const Path& candidate : {folder_, read_symlink(handle, ignored)}) {
+    struct stat own{};
+    struct stat found{};
+    if (::fstat(handle_.descriptor(), &own) == 0 && ::stat(candidate.c_str(), &found) == 0 &&
+        own.st_dev == found.st_dev && own.st_ino == found.st_ino)
+      return candidate;
   }
-  std::ranges::sort(steps);
-  return steps;
+  throw std::runtime_error(fmt::format(
+      "output_dir {} was removed while the run was going, so nothing more is written there.", folder_.string()));
 }
+
+Json RunFolder::summary() const {
+  const Path path = folder_ / "summary.json";
+  const Json summary = exists(path) ? Json::parse(read_text(path), nullptr, /*allow_exceptions=*/false) : Json();
+  return summary.is_object() ? summary : Json::object();
+}
+
+std::vector<int64_t> RunFolder::checkpoints() const { return checkpoints_in(folder_); }
 
 std::optional<Path> RunFolder::put_aside(const std::vector<Path>& paths, const char* name) const {
   std::optional<Path> aside;
@@ -140,22 +178,36 @@ void RunFolder::sync_log() const {
   if (metrics_) metrics_->sync();
 }
 
-// A checkpoint is renamed first, so that a half-removed one is not taken for a damaged one.
 void RunFolder::prune(int64_t kept) const {
-  const std::vector<int64_t> steps = checkpoints();
-  for (int64_t index = 0; index < std::ssize(steps) - kept; ++index) {
-    const Path path = checkpoint_path(folder_, steps[index]);
-    publish(path, partial_name(path));
-    remove_all(partial_name(path));
+  const Path folder = place();
+  const std::vector<int64_t> steps = checkpoints_in(folder);
+  for (auto step = steps.rbegin(); step != steps.rend(); ++step) {
+    const Path path = checkpoint_path(folder, *step);
+    const std::vector<std::string> files = files_of_checkpoint(path);
+    if (files.empty() || kept-- > 0) continue;
+    const auto is_listed = [&](const Path& file) { return std::ranges::count(files, file.filename().string()) > 0; };
+    if (std::ranges::all_of(std::vector<Path>(std::filesystem::directory_iterator(path), {}), is_listed)) {
+      publish(path, partial_name(path));  // so that a half-removed checkpoint is not taken for a damaged one
+      remove_all(partial_name(path));
+    } else {
+      for (const std::string& name : files) remove(path / name);
+    }
   }
 }
 
 void RunFolder::write_final(const std::function<Json(const Path&)>& fill) const {
-  const Path partial = partial_name(folder_ / "final");
+  const Path folder = place();
+  const Path partial = partial_name(folder / "final");
   create_directory(partial);
-  write_json(folder_ / "summary.json", fill(partial));
+  try {
+    write_json(folder / "summary.json", fill(partial));
+  } catch (const std::exception&) {
+    std::error_code ignored;
+    remove_all(partial, ignored);
+    throw;
+  }
   sync_log();
-  publish(partial, folder_ / "final");
+  publish(partial, folder / "final");
 }
 
 }  // namespace shardwise

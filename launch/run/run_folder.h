@@ -23,7 +23,13 @@ class RunFolder {
   // Locks the folder against other runs. Unless `may_resume`, it refuses one that holds a run.
   RunFolder(Path folder, bool may_resume);
 
+  // Where the folder is now. A run follows one that is moved, and leaves alone whatever takes its place. It throws if
+  // the folder has been removed.
+  Path place() const;
+
   bool has_final() const { return exists(folder_ / "final"); }
+  // That of the run that wrote final/. Empty if it is missing or damaged.
+  Json summary() const;
   // The steps of its checkpoints, in rising order.
   std::vector<int64_t> checkpoints() const;
 
@@ -38,6 +44,7 @@ class RunFolder {
   void log_evaluation(int64_t step, double loss);
   void sync_log() const;
 
+  // Removes the files of all but the newest checkpoints, and no file that a checkpoint's manifest does not list.
   void prune(int64_t kept) const;
 
   // `fill` writes the folder that becomes final/, and returns the summary.
@@ -50,6 +57,7 @@ class RunFolder {
 
   Path folder_;
   File lock_;
+  File handle_;  // of the folder itself
   std::optional<File> metrics_;
   int64_t metrics_bytes_ = 0;
 };

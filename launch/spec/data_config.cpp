@@ -3,7 +3,11 @@
 #include <algorithm>
 #include <array>
 #include <cmath>
+#include <set>
 
+#include "data/files/cache.h"
+#include "data/files/glob.h"
+#include "data/files/tokenize.h"
 #include "data/open.h"
 #include "data/own_samples.h"
 #include "data/subset.h"
@@ -45,6 +49,33 @@ std::optional<int64_t> length_within_context(Config& config, const ModelDescript
   return length;
 }
 
+using SourceFiles = std::array<std::vector<Path>, 2>;  // for training and for evaluation
+
+// A format of rows is refused unless some file has them, and is never passed over in silence.
+void check_format_applies(const Config& config, const SourceFiles& files, const DataOptions& options) {
+  if (options.format.value_or(RowFormat::text) == RowFormat::text || options.format == RowFormat::answer) return;
+  std::vector<Path> others;
+  for (const std::vector<Path>& set : files) {
+    if (!set.empty() && !is_json(set.front(), options)) others.push_back(set.front());
+  }
+  if (others.empty()) return;
+  if (std::ssize(others) == std::ranges::count(files, false, &std::vector<Path>::empty))
+    config.reject("data.format", fmt::format("{} holds no JSON rows.", others.front().string()));
+  options.notes->warn(
+      fmt::format("{} holds no JSON rows, so data.format does not apply to it.", others.front().string()));
+}
+
+void warn_of_shared_files(const SourceFiles& files, DataNotes& notes) {
+  if (files[1].empty()) return;
+  std::set<Path> trained;
+  for (const Path& path : files[0]) trained.insert(weakly_canonical(path));
+  const auto shared =
+      std::ranges::find_if(files[1], [&](const Path& path) { return trained.contains(weakly_canonical(path)); });
+  if (shared != files[1].end())
+    notes.warn(fmt::format("{} is in both data.train and data.eval, so the evaluation is not of held-out data.",
+                           shared->string()));
+}
+
 // Holds out data.eval_fraction, and caps the evaluation.
 void choose_evaluation(Config& config, std::optional<double> fraction, Data& data) {
   const int64_t most = data.has_eval ? config.find<int64_t>("data.max_eval_samples").value_or(INT64_MAX) : INT64_MAX;
@@ -66,16 +97,21 @@ Data open_files(Config& config, const DataRequest& request, std::optional<RowFor
   const Command command = request.command;
   Data data{.shuffle = config.get<bool>("data.shuffle")};
   auto text = std::make_unique<TextTools>(config, model);
+  const Path cache = config.find<std::string>("data.cache_dir").value_or("");
   TextFiles texts;
   DataOptions options{.vocabulary = model.vocabulary,
                       .format = format,
+                      .ignore_fields = entries_at(config, "data.ignore_fields"),
                       .tokenizer = [&]() -> const Tokenizer& { return text->tokenizer(config); },
-                      .chat = [&]() -> const ChatTemplate& { return text->chat(config, request.earlier); },
-                      .cache = config.find<std::string>("data.cache_dir").value_or(""),
+                      .chat = [&]() -> const ChatTemplate& {
+                        return text->chat(config, request.earlier, cache.empty() ? default_cache() : cache);
+                      },
+                      .cache = cache,
                       .threads = request.threads,
                       .on_progress = request.on_progress,
                       .token_types = model.token_types,
-                      .texts = &texts};
+                      .texts = &texts,
+                      .notes = &data.notes};
   const auto fraction = config.find<double>("data.eval_fraction");
   const std::optional<int64_t> stated_length = length_within_context(config, model);
   const bool plans = command == Command::plan;
@@ -88,7 +124,7 @@ Data open_files(Config& config, const DataRequest& request, std::optional<RowFor
   if (!plans && required.entries.empty()) config.reject(required.key, "it must name the files to read.");
 
   // A stream takes the sequence length that it is given. Rows are cut there, and may all be shorter.
-  std::array<std::vector<Path>, 2> files;
+  SourceFiles files;
   bool has_stream = false;
   bool has_rows = false;
   for (size_t i = 0; i < sources.size(); ++i) {
@@ -97,6 +133,8 @@ Data open_files(Config& config, const DataRequest& request, std::optional<RowFor
     const Path first = files[i].empty() ? Path(sources[i].entries.front()) : files[i].front();
     if (!stated_length) (holds_rows(first, options) ? has_rows : has_stream) = true;
   }
+  check_format_applies(config, files, options);
+  if (command != Command::eval) warn_of_shared_files(files, data.notes);
   const bool rows_decide = !stated_length && has_rows && !has_stream;
   data.sequence_length =
       stated_length.value_or(rows_decide ? model.context : std::min(model.context, usual_stream_length));
@@ -113,6 +151,11 @@ Data open_files(Config& config, const DataRequest& request, std::optional<RowFor
   config.resolve("data.sequence_length", data.sequence_length);
   choose_evaluation(config, fraction, data);
   if (command == Command::eval) data.train.reset();
+  const Dataset* shown = data.shown_set();
+  if ((shown != nullptr && shown->is_worth_showing()) ||
+      (command == Command::train && config.peek<std::string>("data.tokenizer")))
+    text->load_tokenizer_if_possible();
+  text->finish_reading(/*will_write=*/command == Command::train);
   data.text = std::move(text);
   return data;
 }

@@ -13,12 +13,16 @@
 namespace shardwise {
 
 struct Data {
+  // The set of which start-up shows a sample, or null.
+  const Dataset* shown_set() const { return train ? train.get() : eval.get(); }
+
   std::unique_ptr<const Dataset> train{};
   std::unique_ptr<const Dataset> eval{};
   bool has_eval = false;  // the config names an evaluation set, whether or not it was opened
   int64_t sequence_length = 0;
   bool shuffle = true;
   std::unique_ptr<const TextTools> text{};  // none for a program's own samples
+  DataNotes notes{};
 };
 
 struct DataRequest {

@@ -15,9 +15,12 @@ class EarlierConfig {
   explicit EarlierConfig(const Path& output_dir) : path_(output_dir / resolved_config_name) {}
 
   const Path& path() const { return path_; }
-  // Empty if there is none. The file is read once, and only if something asks for it.
+  // Empty if there is none, or if it is damaged: a checkpoint has all that resuming needs, and each start writes this
+  // file anew. It is read once, and only if something asks for it.
   const Json& values() const {
-    if (!values_) values_ = exists(path_) ? read_json_object(path_) : Json::object();
+    if (!values_)
+      values_ = exists(path_) ? Json::parse(read_file(path_, 64 << 20), nullptr, /*allow_exceptions=*/false) : Json();
+    if (!values_->is_object()) values_ = Json::object();
     return *values_;
   }
 

@@ -140,7 +140,10 @@ std::string describe_shortfall(const StatedRun& stated, const AvailableMemory& a
           : "More ranks would not help. Use shorter sequences or a smaller model, or leave more to the planner.");
 }
 
-void check_memory(const SettledJob& settled, const MemoryUse& memory, const AvailableMemory& available) {
+void check_memory(const SettledJob& settled, const Forecast& forecast, AvailableMemory available) {
+  const MemoryUse& memory = forecast.memory;
+  if (available.host)
+    available.host->bytes = std::max<int64_t>(0, available.host->bytes - forecast.plan_bytes * available.ranks);
   const MemoryLimits limits = limits_within(settled.stated, available);
   if (limits.excess(memory) == 0) return;
   refuse("{}\n{}\n\n{}", what_is_exceeded(settled.stated, memory, available), memory_table(memory),

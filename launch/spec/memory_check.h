@@ -30,6 +30,6 @@ std::string describe_shortfall(const StatedRun& stated, const AvailableMemory& a
                                const PlanningProblem& problem);
 
 // The error shows the plan's memory, and the planner's fastest strategies that fit.
-void check_memory(const SettledJob& settled, const MemoryUse& memory, const AvailableMemory& available);
+void check_memory(const SettledJob& settled, const Forecast& forecast, AvailableMemory available);
 
 }  // namespace shardwise

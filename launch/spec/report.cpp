@@ -7,6 +7,7 @@
 #include <cmath>
 #include <sstream>
 
+#include "launch/spec/sample_text.h"
 #include "runtime/cuda/flash_limits.h"
 #include "runtime/io/text.h"
 
@@ -147,8 +148,9 @@ std::string describe_run(const RunSpec& spec, int kernel_architecture) {
   row("weights", model.folder ? model.folder->string() : fmt::format("fresh, from seed {}", settings.seed));
   if (data.train) row("train", data.train->summary() + (data.shuffle ? ", shuffled" : ""));
   if (data.eval) row("eval", data.eval->summary());
-  if (const Dataset* set = data.train ? data.train.get() : data.eval.get(); set != nullptr && set->has_text())
-    row("sample", data.text->show_sample(*set) + "  (⟦targets⟧)");
+  if (const Dataset* set = data.shown_set(); set != nullptr && set->is_worth_showing())
+    row("sample", show_sample(*set, data.text->loaded_tokenizer()) + "  (⟦targets⟧)");
+  if (!data.notes.ignored_fields.empty()) row("ignored", describe_ignored_fields(data.notes));
   row("device", fmt::format("{}, {} x {}", platform.hardware.describe(), counted(platform.ranks, "rank"),
                             counted(platform.threads, "thread")));
   if (!platform.hardware.reason.empty()) row("", "chosen since " + platform.hardware.reason);
@@ -163,6 +165,11 @@ std::string describe_run(const RunSpec& spec, int kernel_architecture) {
   for (std::string line, label = "planner"; std::getline(explanation, line); label = "") row(label, line);
   if (const auto keys = spec.config.keys_without_effect(); !keys.empty()) row("no effect", listed(keys, "and"));
   return text;
+}
+
+std::string describe_ignored_fields(const DataNotes& notes) {
+  const std::set<std::string>& fields = notes.ignored_fields;
+  return fmt::format("the field{} {}", fields.size() > 1 ? "s" : "", listed({fields.begin(), fields.end()}, "and"));
 }
 
 std::string describe_choice(const Strategy& strategy) {
@@ -190,6 +197,13 @@ std::string memory_table(const MemoryUse& memory) {
 std::string arena_sizes(const MemoryUse& memory) {
   return fmt::format("device {} + host {}", format_bytes(memory[Space::device].arena_bytes),
                      format_bytes(memory[Space::host].arena_bytes));
+}
+
+std::string describe_plan_bytes(const Forecast& forecast) {
+  constexpr int64_t worth_a_word = 16 << 20;
+  if (forecast.plan_bytes < worth_a_word) return "";
+  return fmt::format(", and the plan itself takes about {} of host memory, which grows with the accumulation",
+                     format_bytes(forecast.plan_bytes));
 }
 
 std::string describe_traffic(const Job& job, const Traffic& traffic) {

@@ -15,6 +15,9 @@ std::string report_row(std::string_view label, std::string_view text);
 // `kernel_architecture` is what a GPU's kernels were compiled for, which is known only once it has been opened.
 std::string describe_run(const RunSpec& spec, int kernel_architecture = 80);
 
+// "the fields id and source"
+std::string describe_ignored_fields(const DataNotes& notes);
+
 // All that the planner chooses, in one line.
 std::string describe_choice(const Strategy& strategy);
 
@@ -22,6 +25,8 @@ std::string describe_choice(const Strategy& strategy);
 std::string memory_table(const MemoryUse& memory);
 // "device 1.20 GiB + host 3.00 GiB"
 std::string arena_sizes(const MemoryUse& memory);
+// A clause that starts with a comma, or nothing if the plan is small.
+std::string describe_plan_bytes(const Forecast& forecast);
 std::string describe_traffic(const Job& job, const Traffic& traffic);
 
 Json plan_json(const RunSpec& spec, const Forecast& forecast);

@@ -22,6 +22,10 @@ struct PlanRequest {
 struct TokenizeRequest {
   std::string tokenizer{};
   std::vector<std::string> inputs{};
+  // As the keys of these names under `data`.
+  std::string chat_template{};
+  std::string format{};
+  std::vector<std::string> ignore_fields{};
 };
 
 struct GenerateRequest {

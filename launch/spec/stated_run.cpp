@@ -17,7 +17,7 @@ ModelDescription open_model(Config& config, const Request& request) {
   }
   std::optional<Path> folder;
   if (const auto from = config.find<std::string>("model.from")) {
-    folder = fetch_model_folder(*from, /*with_weights=*/request.command != Command::plan);
+    folder = fetch_model_folder(*from, request.command == Command::plan ? Needs::config : Needs::weights);
     if (!folder) config.reject("model.from", missing_model_advice(*from));
   }
   if (request.workload != nullptr) return describe_own_model(request.workload->name, request.workload->model, folder);

@@ -2,8 +2,6 @@
 
 #include <fmt/format.h>
 
-#include <algorithm>
-
 #include "launch/spec/spans.h"
 
 namespace shardwise {
@@ -12,10 +10,7 @@ namespace {
 class LanguageModelling final : public Task {
  public:
   Data open_data(Config& config, const DataRequest& request) const override {
-    std::optional<RowFormat> format;
-    if (const auto name = config.find<std::string>("data.format"))
-      format = static_cast<RowFormat>(std::ranges::find(row_format_names, *name) - row_format_names.begin());
-    return open_files(config, request, format);
+    return open_files(config, request, row_format_named(config.find<std::string>("data.format").value_or("")));
   }
 };
 

@@ -1,15 +1,17 @@
 #include "launch/spec/text_tools.h"
 
-#include <algorithm>
-
 #include "data/tokenizer/byte_tokenizer.h"
-#include "data/tokenizer/unicode.h"
-#include "models/hf/folder.h"
+#include "data/tokenizer/tokenizer_config.h"
 #include "models/hf/hub.h"
+#include "models/hf/text_files.h"
 #include "runtime/error.h"
+#include "runtime/io/text.h"
 
 namespace shardwise {
 namespace {
+
+// The 256 bytes and a few special tokens, padded to a multiple of 64.
+constexpr int64_t largest_byte_vocabulary = 320;
 
 // Changes keys in a JSON file. One that is missing is made only with `create`.
 void update(const Path& path, const Json& changes, bool create) {
@@ -19,28 +21,35 @@ void update(const Path& path, const Json& changes, bool create) {
   write_json(path, values);
 }
 
-// Puts text in one line, and leaves out its middle if it is long.
-std::string excerpt(const std::string& bytes) {
-  constexpr size_t end_length = 90;
-  std::string text = repaired_utf8(bytes);
-  if (text.size() > 2 * end_length + 20) {
-    size_t tail = text.size() - end_length;
-    while ((text[tail] & 0xc0) == 0x80) ++tail;
-    text = text.substr(0, valid_utf8(text.substr(0, end_length))) + " … " + text.substr(tail);
+// The template in a checkpoint of the run that this one resumes, or nothing.
+std::string earlier_template(const Config& config, const EarlierConfig& earlier) {
+  std::vector<Path> folders;
+  if (const Json named = config.peek<Json>("resume_from_checkpoint").value_or(true); named.is_string())
+    folders.emplace_back(named.get<std::string>());
+  std::error_code none;
+  for (const Path& folder : std::filesystem::directory_iterator(earlier.path().parent_path(), none))
+    folders.push_back(folder);
+  for (const Path& folder : folders) {
+    if (exists(folder / "manifest.json", none) && exists(folder / "chat_template.jinja", none))
+      return read_text(folder / "chat_template.jinja");
   }
-  std::string line;
-  for (const char letter : text) line += letter == '\n' ? "\\n" : (letter == '\t' ? "\\t" : std::string(1, letter));
-  return line;
+  return "";
+}
+
+std::optional<int32_t> start_token_of(const Tokenizer& tokenizer) {
+  if (!tokenizer.start_tokens().empty()) return tokenizer.start_tokens().front();
+  const AddedToken* named = tokenizer.added(special_tokens_in(tokenizer.config())["bos_token"]);
+  return named != nullptr ? std::optional(named->id) : std::nullopt;
 }
 
 }  // namespace
 
 TextTools::TextTools(Config& config, const ModelDescription& model)
-    : model_folder_(model.folder), end_token_(model.end_token), context_(model.context) {
+    : model_folder_(model.folder), end_token_(model.end_token), context_(model.context), vocabulary_(model.vocabulary) {
   const std::optional<std::string> name = config.find<std::string>("data.tokenizer");
   bytes_ = name == "bytes";
   if (name && !bytes_) {
-    folder_ = fetch_model_folder(*name, /*with_weights=*/false);
+    folder_ = fetch_model_folder(*name, Needs::tokenizer);
     if (!folder_) config.reject("data.tokenizer", missing_model_advice(*name));
     if (!has_tokenizer(*folder_)) config.reject("data.tokenizer", "that folder has no tokenizer.json.");
   } else if (!name && model.folder && has_tokenizer(*model.folder)) {
@@ -50,6 +59,12 @@ TextTools::TextTools(Config& config, const ModelDescription& model)
 
 const Tokenizer& TextTools::tokenizer(Config& config) {
   if (tokenizer_) return *tokenizer_;
+  if (!folder_ && !bytes_ && model_folder_ && vocabulary_ > largest_byte_vocabulary) {
+    config.reject("data.tokenizer", fmt::format("text needs a tokenizer, and {} has none for its {} tokens.\nSet it to "
+                                                "the folder or hub name of the model's tokenizer, or to "
+                                                "bytes if the model really reads those.",
+                                                model_folder_->string(), format_count(vocabulary_)));
+  }
   tokenizer_ = std::make_unique<Tokenizer>(folder_ ? Tokenizer::open(*folder_, end_token_) : Tokenizer(end_token_));
   if (!folder_) {
     bytes_ = true;
@@ -58,62 +73,83 @@ const Tokenizer& TextTools::tokenizer(Config& config) {
   return *tokenizer_;
 }
 
-const ChatTemplate& TextTools::chat(Config& config, const EarlierConfig& earlier) {
+void TextTools::load_tokenizer_if_possible() {
+  try {
+    if (!tokenizer_ && (folder_ || bytes_))
+      tokenizer_ = std::make_unique<Tokenizer>(folder_ ? Tokenizer::open(*folder_, end_token_) : Tokenizer(end_token_));
+  } catch (const InputError&) {
+    tokenizer_.reset();
+  }
+}
+
+const ChatTemplate& TextTools::chat(Config& config, const EarlierConfig& earlier, const Path& cache) {
   if (chat_) return *chat_;
   const Tokenizer& loaded = tokenizer(config);
   // A run that resumes on another day keeps its date.
   const Json kept = earlier.values().value(Json::json_pointer("/data/chat_date"), Json());
-  const std::string date =
-      config.peek<std::string>("data.chat_date").value_or(kept.is_string() ? kept.get<std::string>() : todays_date());
-  const std::string wanted = config.find<std::string>("data.chat_template").value_or("");
+  const ChatChoice choice{.name = config.find<std::string>("data.chat_template").value_or(""),
+                          .today = config.peek<std::string>("data.chat_date")
+                                       .value_or(kept.is_string() ? kept.get<std::string>() : todays_date()),
+                          .cache = cache,
+                          .earlier_source = earlier_template(config, earlier)};
   try {
-    chat_ = std::make_unique<ChatTemplate>(loaded, wanted, date);
+    chat_ = std::make_unique<ChatTemplate>(loaded, choice);
   } catch (const InputError& error) {
     config.reject("data.chat_template", error.what());
   }
-  config.resolve("data.chat_template", chat_->name());
-  if (chat_->uses_today()) config.get("data.chat_date", date);
+  if (chat_->uses_today()) config.get("data.chat_date", choice.today);
   return *chat_;
 }
 
-void TextTools::write(const Path& folder) const {
-  if (bytes_) {
-    write_byte_tokenizer(folder, end_token_, context_);
-  } else if (folder_ || model_folder_) {
-    copy_tokenizer(folder_ ? *folder_ : *model_folder_, folder);
+void TextTools::finish_reading(bool will_write) {
+  if (chat_) chat_->rest();
+  if (!will_write) return;
+  if (folder_) files_ = read_tokenizer_files(*folder_);
+  // How to sample is a matter of the model, so the model's file comes last.
+  for (const std::optional<Path>& folder : {folder_, model_folder_}) {
+    if (!folder || !exists(*folder / generation_config_name)) continue;
+    end_tokens_in(*folder / generation_config_name);  // refuses now what could not be written later
+    files_[generation_config_name] = read_text(*folder / generation_config_name);
   }
-  const std::optional<int32_t> end = chat_ ? chat_->end_token() : (tokenizer_ ? tokenizer_->end_token() : std::nullopt);
-  if (end && (chat_ || !tokenizer_->is_bytes())) declare_end_token(folder, *end);
-  if (!chat_) return;
-  const std::string end_text = repaired_utf8(tokenizer_->decode({&*end, 1}));
-  update(folder / "tokenizer_config.json", {{"eos_token", end_text}, {"chat_template", chat_->source()}}, true);
-  update(folder / "special_tokens_map.json", {{"eos_token", end_text}}, false);
-  write_file(folder / "chat_template.jinja", chat_->source());
+  if (chat_) {
+    templates_ = chat_->sources();
+  } else if (folder_ && exists(*folder_ / "additional_chat_templates")) {
+    templates_ = chat_templates_in(read_tokenizer_config(*folder_));
+  }
 }
 
-std::string TextTools::show_sample(const Samples& samples) const {
-  constexpr int most_runs = 6;
-  int64_t index = 0;
-  while (tokenizer_ && index < samples.count() && samples.shape(index).targets == 0) ++index;
-  if (!tokenizer_ || index == samples.count()) return "";
-  const int64_t count = samples.shape(index).tokens;
-  Ids ids(count + 1);
-  Ids labels(count + 1, no_target);
-  samples.read(index, {{{"input_ids", Tensor::dense(ids.data(), DType::int32, count, 1)},
-                        {"targets", Tensor::dense(labels.data() + 1, DType::int32, count, 1)}}});
-  ids.back() = labels.back();
-  std::string text;
-  int64_t first = 0;
-  for (int run = 0; first <= count && run < most_runs; ++run) {
-    const bool targets = labels[first] != no_target;
-    const int64_t end = std::find_if(labels.begin() + first, labels.end(),
-                                     [&](int32_t label) { return (label != no_target) != targets; }) -
-                        labels.begin();
-    const std::string part = excerpt(tokenizer_->decode(std::span(ids).subspan(first, end - first)));
-    text += targets ? "⟦" + part + "⟧" : part;
-    first = end;
-  }
-  return first <= count ? text + " …" : text;
+void TextTools::write(const Path& folder) const {
+  for (const auto& [name, content] : files_) write_file(folder / name, content);
+  if (bytes_) write_byte_tokenizer(folder, end_token_, context_);
+  if (!templates_.empty()) write_templates(folder);
+  if (tokenizer_ && (chat_ || !tokenizer_->is_bytes())) declare_tokens(folder);
+}
+
+// A checkpoint has no folders in it, so several templates go into tokenizer_config.json.
+void TextTools::write_templates(const Path& folder) const {
+  Json listed = Json::array();
+  for (const auto& [name, source] : templates_) listed.push_back({{"name", name}, {"template", source}});
+  const bool is_single = templates_.size() == 1 && templates_.contains("default");
+  update(folder / "tokenizer_config.json", {{"chat_template", is_single ? Json(templates_.at("default")) : listed}},
+         true);
+  is_single ? write_file(folder / "chat_template.jinja", templates_.at("default"))
+            : void(remove(folder / "chat_template.jinja"));
+}
+
+// The ids in a fresh model's config are its family's defaults, and mean nothing to this tokenizer.
+void TextTools::declare_tokens(const Path& folder) const {
+  const bool keeps_others = model_folder_.has_value();
+  const std::optional<int32_t> start = start_token_of(*tokenizer_);
+  if (start ? *start < vocabulary_ : !keeps_others) declare_start_token(folder, start);
+  const std::optional<int32_t> end = tokenizer_->end_token();
+  if (end && *end < vocabulary_) declare_end_token(folder, *end, keeps_others);
+  const std::optional<int32_t> turn_end = chat_ ? chat_->end_token() : std::nullopt;
+  if (!turn_end) return;
+  declare_end_token(folder, *turn_end, /*keeps_others=*/true);
+  // A template that writes eos_token would change with it.
+  if (turn_end != end && chat_->uses_end_token()) return;
+  update(folder / "tokenizer_config.json", {{"eos_token", tokenizer_->text_of(*turn_end)}}, true);
+  update(folder / "special_tokens_map.json", {{"eos_token", tokenizer_->text_of(*turn_end)}}, false);
 }
 
 }  // namespace shardwise

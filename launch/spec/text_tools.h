@@ -1,11 +1,12 @@
 // A run's tokenizer and chat template. Each is loaded only when the data needs it, so rows of ids work with any model.
 #pragma once
 
+#include <map>
 #include <memory>
 #include <optional>
 #include <string>
 
-#include "data/tokenizer/chat.h"
+#include "data/chat/template.h"
 #include "launch/config/config.h"
 #include "launch/spec/earlier_config.h"
 #include "models/description.h"
@@ -18,21 +19,33 @@ class TextTools {
 
   // The first call of each loads it, and notes in `config` what was chosen.
   const Tokenizer& tokenizer(Config& config);
-  const ChatTemplate& chat(Config& config, const EarlierConfig& earlier);
+  const ChatTemplate& chat(Config& config, const EarlierConfig& earlier, const Path& cache);
+  // For data that came as ids. The tokenizer only serves to show them and to name the end token, so it may be missing,
+  // or be of a kind that shardwise cannot run.
+  void load_tokenizer_if_possible();
+  // Reads the files that write() needs, since their folder may be gone by then. It also ends the template's processes.
+  void finish_reading(bool will_write);
 
-  // Adds the tokenizer, the template and the token that ends an answer to a folder that has its config.json.
+  // Adds the tokenizer, the template and the generation config to a folder that has its config.json, and makes the
+  // start and end tokens agree among them.
   void write(const Path& folder) const;
-  // The first sample that has a target, as text with its targets marked. Empty if no text was read.
-  std::string show_sample(const Samples& samples) const;
+  // Null unless it has been loaded.
+  const Tokenizer* loaded_tokenizer() const { return tokenizer_.get(); }
 
  private:
+  void write_templates(const Path& folder) const;
+  void declare_tokens(const Path& folder) const;
+
   std::optional<Path> model_folder_;
   std::optional<int32_t> end_token_;
   int64_t context_;
+  int64_t vocabulary_;
   bool bytes_ = false;
-  std::optional<Path> folder_;
+  std::optional<Path> folder_;  // of the tokenizer
   std::unique_ptr<Tokenizer> tokenizer_;
   std::unique_ptr<ChatTemplate> chat_;
+  std::map<std::string, std::string> files_;      // by name
+  std::map<std::string, std::string> templates_;  // that replace those in the files
 };
 
 }  // namespace shardwise

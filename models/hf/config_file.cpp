@@ -40,8 +40,7 @@ void ConfigFile::check_overrides() const {
     if (known_keys().contains(key)) continue;
     std::vector<std::string> candidates(known_keys().begin(), known_keys().end());
     candidates.emplace_back("from");
-    refuse("{}: model.{} is not a key of this model. Did you mean model.{}?", entry.origin, key,
-           nearest(key, candidates));
+    refuse("{}: model.{} is not a key of this model.{}", entry.origin, key, did_you_mean(key, candidates, "model."));
   }
 }
 

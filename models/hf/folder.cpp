@@ -2,7 +2,9 @@
 
 #include <algorithm>
 #include <array>
+#include <cmath>
 #include <cstring>
+#include <limits>
 #include <set>
 
 #include "runtime/error.h"
@@ -13,9 +15,6 @@ namespace {
 using Tensors = std::map<std::string, StoredTensor>;
 
 constexpr std::array torch_names{"float32", "bfloat16", "float16"};
-constexpr std::array vocabulary_files{"tokenizer.json", "vocab.json", "vocab.txt", "tokenizer.model"};
-constexpr std::array companion_files{"merges.txt",        "tokenizer_config.json", "special_tokens_map.json",
-                                     "added_tokens.json", "chat_template.jinja",   "generation_config.json"};
 
 Tensors open_shards(const Path& index_path) {
   const Json index = read_json_object(index_path);
@@ -49,19 +48,27 @@ Tensors open_tensors(const Path& folder) {
                  : " If it lies in the Hugging Face cache, `hf download` with its name completes it.");
 }
 
-// By a few runs spread over them: no rank reads a whole tensor.
-bool look_alike(const StoredTensor& one, const StoredTensor& other, int64_t elements) {
-  if (one.shape != other.shape) return false;
-  constexpr int64_t probes = 16;
-  std::vector<float> ours(std::min<int64_t>(elements, 1024));
-  std::vector<float> theirs(ours.size());
-  for (int64_t probe = 0; probe <= probes; ++probe) {
-    const int64_t first = (elements - std::ssize(ours)) * probe / probes;
+bool are_equal(const StoredTensor& one, const StoredTensor& other, int64_t elements) {
+  if (one.shape != other.shape || !one.type) return false;
+  std::vector<float> ours;
+  std::vector<float> theirs;
+  for (int64_t first = 0; first < elements; first += std::ssize(ours)) {
+    ours.resize(std::min<int64_t>(elements - first, 1 << 18));
+    theirs.resize(ours.size());
     one.read(first, ours);
     other.read(first, theirs);
-    if (!std::ranges::equal(std::as_bytes(std::span(ours)), std::as_bytes(std::span(theirs)))) return false;
+    if (std::memcmp(ours.data(), theirs.data(), ours.size() * sizeof(float)) != 0) return false;
   }
   return true;
+}
+
+// Of two names for one tensor, safetensors' save_model keeps the first in the alphabet, which is the head's.
+void name_tied_head_as_embedding(Tensors& stored, const std::string& embedding, const std::string& optional_prefix) {
+  if (stored.contains(embedding) || stored.contains(embedding.substr(optional_prefix.size()))) return;
+  Tensors::node_type head = stored.extract("lm_head.weight");
+  if (!head) return;
+  head.key() = embedding;
+  stored.insert(std::move(head));
 }
 
 // Checkpoints that came from TensorFlow call a norm's weight and bias gamma and beta.
@@ -100,6 +107,8 @@ StoredWeights::StoredWeights(const Path& folder, const ModelDescription& descrip
   Tensors stored = open_tensors(folder);
   const std::vector<int>& head = description.task_head;
   if (!head.empty()) rename_old_tensors(stored);
+  if (description.tied_head)
+    name_tied_head_as_embedding(stored, parameters_[*description.tied_head].name, description.optional_prefix);
   lacks_task_head_ =
       !head.empty() && std::ranges::none_of(head, [&](int index) { return stored.contains(parameters_[index].name); });
   int64_t largest = 0;
@@ -118,7 +127,7 @@ StoredWeights::StoredWeights(const Path& folder, const ModelDescription& descrip
   for (const auto& [name, tensor] : stored) {
     if (name == "lm_head.weight" && description.tied_head) {
       const Parameter& tied = parameters_[*description.tied_head];
-      if (look_alike(tensor, tensors_[*description.tied_head].front(), tied.elements())) continue;
+      if (are_equal(tensor, tensors_[*description.tied_head].front(), tied.elements())) continue;
       refuse("{}: lm_head.weight differs from {}, but the model ties them. Set model.tie_word_embeddings to false.",
              tensor.file.path().string(), tied.name);
     }
@@ -138,7 +147,7 @@ WeightSource StoredWeights::source(WeightSource fresh) const {
 }
 
 WeightsWriter::WeightsWriter(Path folder, std::vector<Parameter> parameters, DType type, int64_t shard_bytes)
-    : folder_(std::move(folder)), parameters_(std::move(parameters)) {
+    : folder_(std::move(folder)), type_(type), parameters_(std::move(parameters)) {
   std::vector<std::vector<Parameter>> contents(1);
   int64_t in_shard = 0;
   int64_t total = 0;
@@ -167,14 +176,25 @@ WeightsWriter::WeightsWriter(Path folder, std::vector<Parameter> parameters, DTy
 }
 
 void WeightsWriter::write(int parameter, int64_t first, std::span<const float> values) {
+  // The least magnitude that is rounded to infinity, by type.
+  constexpr std::array overflows{std::numeric_limits<float>::infinity(), 0x1.ffp127F, 65520.0F};
+  const auto overflows_type = [limit = overflows.at(static_cast<size_t>(type_))](float value) {
+    return !(std::abs(value) < limit);
+  };
+  if (const auto bad = std::ranges::find_if(values, overflows_type); bad != values.end()) {
+    throw std::runtime_error(
+        fmt::format("{} has the value {:g}, so the model was not written. {}", parameters_[parameter].name, *bad,
+                    std::isfinite(*bad) ? fmt::format("It does not fit {}: set save_dtype to fp32.", name_of(type_))
+                                        : "The run has diverged: lower the learning rate."));
+  }
   for_parts(parameters_[parameter], first, std::ssize(values), [&](const PartRun& run) {
     const Place& place = places_[parameter][run.part];
     shards_[place.shard].write(place.tensor, run.first, values.subspan(run.offset, run.count));
   });
 }
 
-void WeightsWriter::finish() const {
-  for (const SafetensorsWriter& shard : shards_) shard.finish();
+void WeightsWriter::finish() {
+  for (SafetensorsWriter& shard : shards_) shard.finish();
   if (shards_.size() > 1) write_json(folder_ / "model.safetensors.index.json", index_);
 }
 
@@ -188,43 +208,6 @@ DType declared_type(const Path& folder) {
   const Json name = read_json_object(folder / "config.json").value("dtype", Json());
   const auto* const found = std::ranges::find_if(torch_names, [&](const char* known) { return name == known; });
   return found == torch_names.end() ? DType::fp32 : static_cast<DType>(found - torch_names.begin());
-}
-
-std::vector<int32_t> end_tokens_in(const Path& file) {
-  std::vector<int32_t> tokens;
-  if (!exists(file)) return tokens;
-  // A single value is walked as a list of one, and null as an empty one.
-  for (const Json& value : read_json_object(file).value("eos_token_id", Json())) {
-    const int64_t id = as_integer(value).value_or(-1);
-    if (id < 0 || id > INT32_MAX) refuse("{}: eos_token_id has {}, which is no id.", file.string(), shown(value));
-    tokens.push_back(static_cast<int32_t>(id));
-  }
-  return tokens;
-}
-
-void declare_end_token(const Path& folder, int32_t token) {
-  for (const Path& file : {folder / "config.json", folder / "generation_config.json"}) {
-    std::vector<int32_t> tokens = end_tokens_in(file);
-    if (!exists(file) || std::ranges::count(tokens, token) > 0) continue;
-    tokens.insert(tokens.begin(), token);
-    Json config = read_json_object(file);
-    config["eos_token_id"] = file.filename() == "config.json" ? Json(token) : Json(tokens);
-    config.erase("_from_model_config");  // or transformers may take the model's config instead
-    write_json(file, config);
-  }
-}
-
-bool has_tokenizer(const Path& folder) {
-  return std::ranges::any_of(vocabulary_files, [&](const char* name) { return exists(folder / name); });
-}
-
-void copy_tokenizer(const Path& from, const Path& to) {
-  // By content: the hub cache holds links to read-only files.
-  const auto copy_if_there = [&](const char* name) {
-    if (exists(from / name)) write_file(to / name, MappedFile(from / name).bytes());
-  };
-  std::ranges::for_each(vocabulary_files, copy_if_there);
-  std::ranges::for_each(companion_files, copy_if_there);
 }
 
 }  // namespace shardwise

@@ -41,8 +41,9 @@ class WeightsWriter {
  public:
   WeightsWriter(Path folder, std::vector<Parameter> parameters, DType type, int64_t shard_bytes);
 
+  // Refuses a value that is not finite in the type that it is stored in.
   void write(int parameter, int64_t first, std::span<const float> values);
-  void finish() const;
+  void finish();
 
  private:
   struct Place {
@@ -51,6 +52,7 @@ class WeightsWriter {
   };
 
   Path folder_;
+  DType type_;
   std::vector<Parameter> parameters_;
   std::vector<std::vector<Place>> places_;  // by parameter and part
   std::vector<SafetensorsWriter> shards_;
@@ -60,14 +62,5 @@ class WeightsWriter {
 void write_model_config(const Path& folder, const ModelDescription& description, DType type);
 // The type that write_model_config() has noted in a folder.
 DType declared_type(const Path& folder);
-
-// The eos_token_id values of a config.json or a generation_config.json. None if the file is missing.
-std::vector<int32_t> end_tokens_in(const Path& file);
-// Makes the folder's model stop at this token, if it would not.
-void declare_end_token(const Path& folder, int32_t token);
-
-bool has_tokenizer(const Path& folder);
-// It copies the generation config too, which names the tokenizer's special tokens.
-void copy_tokenizer(const Path& from, const Path& to);
 
 }  // namespace shardwise

@@ -9,6 +9,7 @@
 #include <cctype>
 #include <fstream>
 
+#include "models/hf/text_files.h"
 #include "runtime/error.h"
 #include "runtime/io/json.h"
 #include "runtime/io/text.h"
@@ -29,7 +30,7 @@ Path cache_root() {
   constexpr std::array<std::pair<const char*, const char*>, 4> places{
       {{"HF_HUB_CACHE", ""}, {"HUGGINGFACE_HUB_CACHE", ""}, {"HF_HOME", "hub"}, {"XDG_CACHE_HOME", "huggingface/hub"}}};
   for (const auto& [variable, below] : places) {
-    if (!environment(variable).empty()) return Path(environment(variable)) / below;
+    if (!environment(variable).empty()) return Path(with_home_expanded(environment(variable))) / below;
   }
   return Path(environment("HOME")) / ".cache/huggingface/hub";
 }
@@ -42,8 +43,9 @@ bool has_weights(const Path& folder) {
       shards, [&](const Json& name) { return !name.is_string() || exists(folder / name.get<std::string>()); });
 }
 
-// False if there is no such program. One pattern a call, since versions of it take several in different ways.
-bool download(const std::string& name, const char* pattern) {
+// Returns its exit status, or none if there is no such program. One pattern a call, since versions of it take several
+// in different ways.
+std::optional<int> download(const std::string& name, const char* pattern) {
   std::array<std::string, 5> words{"hf", "download", name, "--include", pattern};
   std::array<char*, words.size() + 1> arguments{};
   std::ranges::transform(words, arguments.begin(), [](std::string& word) { return word.data(); });
@@ -53,12 +55,11 @@ bool download(const std::string& name, const char* pattern) {
   pid_t process = 0;
   const int error = ::posix_spawnp(&process, "hf", &actions, nullptr, arguments.data(), environ);
   ::posix_spawn_file_actions_destroy(&actions);
-  if (error != 0) return false;
+  if (error != 0) return std::nullopt;
   int status = 0;
   while (::waitpid(process, &status, 0) < 0 && errno == EINTR) {
   }
-  if (status != 0) refuse("{} is no folder, and `hf download {}` failed, for the reason above.", name, name);
-  return true;
+  return status;
 }
 
 }  // namespace
@@ -76,19 +77,28 @@ std::optional<Path> find_model_folder(const std::string& path_or_name) {
   return snapshot;
 }
 
-std::optional<Path> fetch_model_folder(const std::string& path_or_name, bool with_weights) {
+std::optional<Path> fetch_model_folder(const std::string& path_or_name, Needs needs) {
   std::optional<Path> folder = find_model_folder(path_or_name);
-  const bool complete = folder && (exists(*folder / "config.json") || exists(*folder / "tokenizer.json")) &&
-                        (!with_weights || has_weights(*folder));
+  const bool is_usable = folder && (exists(*folder / "config.json") || exists(*folder / "tokenizer.json")) &&
+                         (needs != Needs::weights || has_weights(*folder));
+  // Loading a model alone in transformers leaves a snapshot without its tokenizer.
+  const bool is_complete =
+      is_usable && (needs == Needs::config || (has_tokenizer(*folder) && exists(*folder / "tokenizer_config.json")));
   const std::string offline = lowercase(environment("HF_HUB_OFFLINE"));
   const bool online = offline != "1" && offline != "true" && offline != "yes" && offline != "on";
   std::error_code ignored;
   // A name whose first part exists here is a path, if perhaps a mistyped one, and is not sent anywhere.
-  if (complete || !online || !is_hub_name(path_or_name) || exists(*Path(path_or_name).begin(), ignored)) return folder;
-  for (const char* pattern : {"*.json", "*.jinja", "merges.txt", "tokenizer.model"}) {
-    if (!download(path_or_name, pattern)) return folder;
+  if (is_complete || !online || !is_hub_name(path_or_name) || exists(*Path(path_or_name).begin(), ignored))
+    return folder;
+  std::vector patterns{"*.json", "*.jinja", "merges.txt", "tokenizer.model"};
+  if (needs == Needs::weights) patterns.push_back("model*.safetensors");
+  for (const char* pattern : patterns) {
+    const std::optional<int> status = download(path_or_name, pattern);
+    if (status == 0) continue;
+    if (status && !is_usable)
+      refuse("{0} is no folder, and `hf download {0}` failed, for the reason above.", path_or_name);
+    return folder;  // whatever needs the missing files says so
   }
-  if (with_weights) download(path_or_name, "model*.safetensors");
   return find_model_folder(path_or_name);
 }
 
@@ -100,8 +110,8 @@ std::string missing_model_advice(const std::string& path_or_name) {
                      cache_root().string(), path_or_name);
 }
 
-Path require_model_folder(const char* flag, const std::string& name, bool with_weights) {
-  const std::optional<Path> folder = fetch_model_folder(name, with_weights);
+Path require_model_folder(const char* flag, const std::string& name, Needs needs) {
+  const std::optional<Path> folder = fetch_model_folder(name, needs);
   if (!folder) refuse("{} is {}, but {}", flag, name, missing_model_advice(name));
   return *folder;
 }

@@ -16,13 +16,13 @@ Deadline::Deadline(int rank, std::chrono::duration<double> timeout, std::string 
         std::condition_variable_any alarm;
         std::unique_lock lock(mutex_);
         while (!alarm.wait_for(lock, stop, std::chrono::milliseconds(200), [&] { return stop.stop_requested(); })) {
-          if (std::chrono::steady_clock::now() - start_ >= timeout) exit_with_error(rank, message_);
+          if (waited_.so_far() >= timeout) exit_with_error(rank, message_);
         }
       }) {}
 
 void Deadline::restart() {
   const std::lock_guard lock(mutex_);
-  start_ = std::chrono::steady_clock::now();
+  waited_ = {};
 }
 
 void Deadline::set_message(std::string message) {

@@ -8,6 +8,8 @@
 #include <string>
 #include <thread>
 
+#include "runtime/io/waiting_time.h"
+
 namespace shardwise::cuda {
 
 // Prints an error, and exits with status 1 without unwinding. The launcher then ends the other ranks.
@@ -23,7 +25,7 @@ class Deadline {
 
  private:
   std::mutex mutex_;
-  std::chrono::steady_clock::time_point start_ = std::chrono::steady_clock::now();
+  WaitingTime waited_;
   std::string message_;
   std::jthread timer_;
 };

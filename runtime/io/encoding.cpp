@@ -24,26 +24,29 @@ bool is_wide_text(std::string_view bytes) {
   return bytes.starts_with("\xff\xfe") || bytes.starts_with("\xfe\xff") || is_utf32(bytes);
 }
 
-void narrow_text(std::string_view bytes, const std::string& source,
-                 const std::function<void(std::string_view, std::string_view)>& take) {
+void narrow_text(const std::function<std::string(int64_t)>& read, const std::string& source,
+                 const std::function<void(std::string_view)>& take) {
+  std::string bytes = read(0);
   const char* encoding = is_utf32(bytes) ? "UTF-32" : "UTF-16";  // iconv reads the mark, and drops it
   iconv_t opened = ::iconv_open("UTF-8", encoding);
   if (reinterpret_cast<intptr_t>(opened) == -1) {
     throw std::system_error(errno, std::generic_category(), fmt::format("{}: cannot convert {}", source, encoding));
   }
   const std::unique_ptr<void, int (*)(iconv_t)> converter(opened, ::iconv_close);
-  std::string buffer(1 << 18, '\0');
-  for (int64_t line = 1; !bytes.empty();) {
-    char* in = const_cast<char*>(bytes.data());
+  for (int64_t line = 1, offset = 0; !bytes.empty(); bytes = read(offset)) {
+    std::string buffer(2 * bytes.size(), '\0');
+    char* in = bytes.data();
     char* out = buffer.data();
     size_t unread = bytes.size();
     size_t room = buffer.size();
-    const bool broken = ::iconv(opened, &in, &unread, &out, &room) == static_cast<size_t>(-1) && errno != E2BIG;
+    ::iconv(opened, &in, &unread, &out, &room);
+    // It stops before a character that is cut off or broken. The next round tells the two apart.
+    if (unread == bytes.size())
+      refuse("{}: line {}: is not valid {}, which the file's first bytes announce.", source, line, encoding);
     const std::string_view piece(buffer.data(), out);
     line += std::ranges::count(piece, '\n');
-    if (broken) refuse("{}: line {}: is not valid {}, which the file's first bytes announce.", source, line, encoding);
-    take(piece, bytes.substr(0, bytes.size() - unread));
-    bytes.remove_prefix(bytes.size() - unread);
+    take(piece);
+    offset += in - bytes.data();
   }
 }
 
@@ -54,7 +57,8 @@ std::string_view without_byte_order_mark(std::string_view utf8) {
 std::string as_utf8(std::string bytes, const std::string& source) {
   if (!is_wide_text(bytes)) return bytes.erase(0, bytes.size() - without_byte_order_mark(bytes).size());
   std::string text;
-  narrow_text(bytes, source, [&](std::string_view piece, std::string_view /*read*/) { text += piece; });
+  narrow_text([&](int64_t offset) { return bytes.substr(offset); }, source,
+              [&](std::string_view piece) { text += piece; });
   return text;
 }
 

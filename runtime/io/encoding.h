@@ -1,6 +1,7 @@
 // Text as editors save it: with a byte order mark, or in UTF-16 or UTF-32.
 #pragma once
 
+#include <cstdint>
 #include <functional>
 #include <string>
 #include <string_view>
@@ -10,9 +11,10 @@ namespace shardwise {
 // Whether a byte order mark announces UTF-16 or UTF-32.
 bool is_wide_text(std::string_view bytes);
 
-// Hands such a text to `take` in pieces of UTF-8, each with the bytes that it came from. `source` opens any error.
-void narrow_text(std::string_view bytes, const std::string& source,
-                 const std::function<void(std::string_view piece, std::string_view read)>& take);
+// Converts such a text. `read` returns its bytes from an offset on, as many as it likes, and none at the end. `take`
+// gets pieces of UTF-8. `source` opens any error.
+void narrow_text(const std::function<std::string(int64_t offset)>& read, const std::string& source,
+                 const std::function<void(std::string_view piece)>& take);
 
 std::string_view without_byte_order_mark(std::string_view utf8);
 

@@ -1,11 +1,12 @@
 #include "runtime/io/file.h"
 
 #include <fcntl.h>
-#include <sys/mman.h>
+#include <pwd.h>
 #include <sys/stat.h>
 #include <unistd.h>
 
 #include <algorithm>
+#include <array>
 #include <cerrno>
 #include <cstdlib>
 #include <random>
@@ -43,8 +44,20 @@ File File::open(const Path& path) {
   return file;
 }
 
+File File::open_folder(const Path& path) {
+  const int descriptor = ::open(path.c_str(), O_RDONLY | O_CLOEXEC | O_DIRECTORY);
+  if (descriptor < 0) fail("open", path);
+  return {path, descriptor};
+}
+
 File File::create(const Path& path, bool keep) {
   const int descriptor = ::open(path.c_str(), O_WRONLY | O_CREAT | (keep ? 0 : O_TRUNC) | O_CLOEXEC, 0666);
+  if (descriptor < 0) fail("create", path);
+  return {path, descriptor};
+}
+
+File File::create_new(const Path& path) {
+  const int descriptor = ::open(path.c_str(), O_WRONLY | O_CREAT | O_EXCL | O_CLOEXEC, 0666);
   if (descriptor < 0) fail("create", path);
   return {path, descriptor};
 }
@@ -99,7 +112,7 @@ void File::truncate(int64_t size) const {
 
 NewFile::NewFile(Path path)
     : path_(std::move(path)),
-      file_(File::create(fmt::format("{}.{:08x}.partial", path_.string(), std::random_device()()))) {}
+      file_(File::create_new(fmt::format("{}.{:08x}.partial", path_.string(), std::random_device()()))) {}
 
 NewFile::~NewFile() { ::unlink(file_.path().c_str()); }
 
@@ -112,21 +125,6 @@ void Appender::flush() {
   file_.write_at(offset_, std::as_bytes(std::span(buffer_)));
   offset_ += std::ssize(buffer_);
   buffer_.clear();
-}
-
-MappedFile::MappedFile(const File& file) : path_(file.path()), size_(file.size()) {
-  if (size_ == 0) return;
-  void* memory = ::mmap(nullptr, size_, PROT_READ, MAP_SHARED, file.descriptor(), 0);
-  if (memory == MAP_FAILED) fail("map", path_);
-  memory_ = {static_cast<char*>(memory), [size = size_](char* mapped) { ::munmap(mapped, size); }};
-}
-
-void MappedFile::release(std::string_view part) const {
-  constexpr int64_t reach = 2 << 20;  // a page fault may map its neighbours, up to a huge page
-  const int64_t offset = part.data() - memory_.get();
-  const int64_t begin = std::max<int64_t>(0, offset / reach - 1) * reach;
-  const int64_t end = std::min(offset + std::ssize(part) + reach, std::ssize(bytes()));
-  ::madvise(memory_.get() + begin, end - begin, MADV_DONTNEED);
 }
 
 std::string read_file(const Path& path, int64_t limit) {
@@ -148,6 +146,13 @@ void write_file(const Path& path, std::string_view text) {
   file.publish();
 }
 
+void write_note(const Path& path, std::string_view text) {
+  try {
+    write_file(path, text);
+  } catch (const std::system_error&) {  // NOLINT(bugprone-empty-catch): the next reader works it out again
+  }
+}
+
 Path partial_name(const Path& path) { return path.string() + ".partial"; }
 
 void publish(const Path& from, const Path& to) {
@@ -163,6 +168,18 @@ void check_output_file(std::string_view option, const Path& path) {
   if (path.empty() || is_directory(path) || !is_directory(absolute(path).parent_path())) {
     refuse("{} is {}, but it must name a file in a folder that exists.", option, path.string());
   }
+}
+
+std::string with_home_expanded(const std::string& path) {
+  if (!path.starts_with('~')) return path;
+  const size_t slash = std::min(path.find('/'), path.size());
+  if (slash == 1 && !environment("HOME").empty()) return environment("HOME") + path.substr(1);
+  passwd entry{};
+  passwd* found = nullptr;
+  std::array<char, 4096> strings{};
+  slash == 1 ? ::getpwuid_r(::getuid(), &entry, strings.data(), strings.size(), &found)
+             : ::getpwnam_r(path.substr(1, slash - 1).c_str(), &entry, strings.data(), strings.size(), &found);
+  return found == nullptr ? path : found->pw_dir + path.substr(slash);
 }
 
 std::string lowercase_extension(const Path& path) { return lowercase(path.extension().string()); }

@@ -16,8 +16,12 @@ using Path = std::filesystem::path;
 class File {
  public:
   static File open(const Path& path);
+  // Only to lock it, or to know it again.
+  static File open_folder(const Path& path);
   // Opens a file for writing. One that exists is emptied, unless `keep` is set.
   static File create(const Path& path, bool keep = false);
+  // The same, but it fails if the file exists.
+  static File create_new(const Path& path);
   // A temporary file in `folder`, which disappears when it is closed.
   static File nameless(const Path& folder);
 
@@ -37,23 +41,6 @@ class File {
 
   Path path_;
   std::shared_ptr<int> descriptor_;
-};
-
-// A file mapped read-only into memory. It holds no descriptor, so a corpus may have thousands of shards.
-class MappedFile {
- public:
-  explicit MappedFile(const Path& path) : MappedFile(File::open(path)) {}
-  explicit MappedFile(const File& file);
-
-  const Path& path() const { return path_; }
-  std::string_view bytes() const { return {memory_.get(), size_}; }
-  // Hands back the pages of a part that has been read, so that resident memory does not grow with the file.
-  void release(std::string_view part) const;
-
- private:
-  Path path_;
-  size_t size_ = 0;
-  std::shared_ptr<char> memory_;
 };
 
 // A file that gets its name once it is whole, and is removed if it never is.
@@ -95,6 +82,8 @@ std::string read_file(const Path& path, int64_t limit);
 std::string read_text(const Path& path);
 // Replaces a file atomically: if the process dies, the path has either the old content or all of the new.
 void write_file(const Path& path, std::string_view text);
+// The same for a file that only saves work, such as a remembered hash. A full or read-only disk is no error.
+void write_note(const Path& path, std::string_view text);
 // The temporary name under which a folder is written until it is complete.
 Path partial_name(const Path& path);
 // Renames, and makes the new name durable.
@@ -103,6 +92,8 @@ void publish(const Path& from, const Path& to);
 // Refuses a path where no file can be written. Call it before the work that would fill the file.
 void check_output_file(std::string_view option, const Path& path);
 
+// Replaces a leading ~ or ~USER as a shell does.
+std::string with_home_expanded(const std::string& path);
 std::string lowercase_extension(const Path& path);
 
 // Empty where the variable is not set.

@@ -22,27 +22,21 @@ std::string Hash::digest() const {
   return fmt::format("{:016x}{:016x}", hash.high64, hash.low64);
 }
 
-std::string hash_of(const File& file) {
+std::string hash_of(const SteadyFile& file, int64_t bytes) {
+  constexpr int64_t step = 1 << 20;
   Hash hash;
-  std::string part;
-  for (int64_t first = 0, size = file.size(); first < size; first += std::ssize(part)) {
-    part.resize(std::min<int64_t>(1 << 20, size - first));
-    file.read_at(first, std::as_writable_bytes(std::span(part)));
-    hash.add(part);
-  }
+  for (int64_t first = 0; first < std::min(bytes, file.size()); first += step)
+    hash.add(file.read(first, std::min(step, bytes - first)));
   return hash.digest();
 }
 
-std::string sampled_hash(const MappedFile& file, std::string_view bytes) {
-  const bool whole = bytes.size() <= 64 << 20;
-  const size_t step = whole ? 1 << 20 : bytes.size() / 64;
+std::string sampled_hash(const SteadyFile& file, int64_t offset, int64_t bytes) {
+  const bool whole = bytes <= 64 << 20;
+  const int64_t step = whole ? 1 << 20 : bytes / 64;
   Hash hash;
-  for (size_t first = 0; first < bytes.size(); first += step) {
-    const std::string_view part = bytes.substr(first, whole ? step : 16 << 10);
-    hash.add(part);
-    file.release(part);
-  }
-  return hash.add(std::to_string(bytes.size())).digest();
+  for (int64_t first = 0; first < bytes; first += step)
+    hash.add(file.read(offset + first, std::min(whole ? step : 16 << 10, bytes - first)));
+  return hash.add(std::to_string(bytes)).digest();
 }
 
 }  // namespace shardwise

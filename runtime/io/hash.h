@@ -5,7 +5,7 @@
 #include <string>
 #include <string_view>
 
-#include "runtime/io/file.h"
+#include "runtime/io/steady_file.h"
 
 struct XXH3_state_s;
 
@@ -23,8 +23,9 @@ class Hash {
   std::shared_ptr<XXH3_state_s> state_;
 };
 
-std::string hash_of(const File& file);
+// Hashes a file, or its first `bytes`.
+std::string hash_of(const SteadyFile& file, int64_t bytes = INT64_MAX);
 // Hashes a part of a file: all of it up to 64 MiB, and beyond that its size and 64 stretches of 16 KiB.
-std::string sampled_hash(const MappedFile& file, std::string_view bytes);
+std::string sampled_hash(const SteadyFile& file, int64_t offset, int64_t bytes);
 
 }  // namespace shardwise

@@ -1,6 +1,8 @@
 #include "runtime/io/json.h"
 
+#include <algorithm>
 #include <cmath>
+#include <fstream>
 #include <limits>
 #include <vector>
 
@@ -16,6 +18,7 @@ std::string shortened(std::string text, size_t limit) {
 }
 
 // Builds the value, and refuses what the library's own parser lets through.
+template <class Value>
 class Builder {
  public:
   Builder(const std::string& source, bool one_line) : source_(source), one_line_(one_line) {}
@@ -27,15 +30,13 @@ class Builder {
   bool number_float(double value, const std::string& /*text*/) { return add(value); }
   bool string(std::string& value) { return add(std::move(value)); }
   bool binary(Json::binary_t& /*value*/) { return add(nullptr); }
-  bool start_object(size_t /*size*/) { return open(Json::object()); }
-  bool start_array(size_t /*size*/) { return open(Json::array()); }
+  bool start_object(size_t /*size*/) { return open(Value::object()); }
+  bool start_array(size_t /*size*/) { return open(Value::array()); }
   bool end_object() { return close(); }
   bool end_array() { return close(); }
 
   bool key(std::string& name) {
-    Level& level = levels_.back();
-    level.key = std::move(name);
-    if (level.value.contains(level.key)) refuse("{}: {} is given twice. Keep one.", source_, path());
+    levels_.back().members.emplace_back(std::move(name), nullptr);
     return true;
   }
 
@@ -46,39 +47,58 @@ class Builder {
     refuse("{}: is not valid JSON{}: {}.", source_, path().empty() ? "" : " near " + path(), shortened(reason, 240));
   }
 
-  Json result;
+  Value result;
 
  private:
+  using Member = std::pair<std::string, Value>;
   struct Level {
-    Json value;
-    std::string key{};  // the latest
+    Value value;
+    std::vector<Member> members{};  // of an object, until it is closed
   };
 
-  bool add(Json value) {
+  bool add(Value value) {
     if (levels_.empty()) {
       result = std::move(value);
     } else if (Level& level = levels_.back(); level.value.is_array()) {
       level.value.push_back(std::move(value));
     } else {
-      level.value[level.key] = std::move(value);
+      level.members.back().second = std::move(value);
     }
     return true;
   }
-  bool open(Json empty) {
+  bool open(Value empty) {
     if (levels_.size() > deepest_json) refuse("{}: is nested more than {} deep.", source_, deepest_json);
     levels_.push_back({std::move(empty)});
     return true;
   }
   bool close() {
-    Json value = std::move(levels_.back().value);
+    Level level = std::move(levels_.back());
     levels_.pop_back();
-    return add(std::move(value));
+    if (level.value.is_object()) fill(level.value.template get_ref<typename Value::object_t&>(), level.members);
+    return add(std::move(level.value));
+  }
+
+  void fill(Json::object_t& object, std::vector<Member>& members) const {
+    for (auto& [name, value] : members) {
+      if (const auto [place, is_new] = object.emplace(std::move(name), std::move(value)); !is_new) twice(place->first);
+    }
+  }
+  void fill(OrderedJson::object_t& object, std::vector<Member>& members) const {
+    std::vector<std::string_view> names;
+    object.reserve(members.size());
+    for (auto& [name, value] : members) names.push_back(object.emplace_back(std::move(name), std::move(value)).first);
+    std::ranges::sort(names);
+    if (const auto repeated = std::ranges::adjacent_find(names); repeated != names.end()) twice(*repeated);
+  }
+  [[noreturn]] void twice(std::string_view name) const {
+    refuse("{}: {}{}{} is given twice. Keep one.", source_, path(), path().empty() ? "" : ".",
+           shortened(std::string(name), 240));
   }
 
   std::string path() const {
     std::string text;
     for (const Level& level : levels_) {
-      if (!level.key.empty()) text += (text.empty() ? "" : ".") + level.key;
+      if (!level.members.empty()) text += (text.empty() ? "" : ".") + level.members.back().first;
     }
     return shortened(text, 240);
   }
@@ -88,14 +108,21 @@ class Builder {
   std::vector<Level> levels_;
 };
 
-}  // namespace
-
-Json parse_json(std::string_view text, const std::string& source) {
+template <class Value>
+Value build(std::string_view text, const std::string& source) {
   // The library takes a zero byte for the end of its input, and would drop the rest in silence.
   if (text.find('\0') != std::string_view::npos) refuse("{}: holds zero bytes, so it is not JSON in UTF-8.", source);
-  Builder builder(source, text.find('\n') == std::string_view::npos);
+  Builder<Value> builder(source, text.find('\n') == std::string_view::npos);
   Json::sax_parse(text, &builder, Json::input_format_t::json, /*strict=*/true, /*ignore_comments=*/true);
   return std::move(builder.result);
+}
+
+}  // namespace
+
+Json parse_json(std::string_view text, const std::string& source) { return build<Json>(text, source); }
+
+OrderedJson parse_ordered_json(std::string_view text, const std::string& source) {
+  return build<OrderedJson>(text, source);
 }
 
 Json read_json_object(const Path& path, Json (*parse)(std::string_view, const std::string&)) {
@@ -109,6 +136,21 @@ std::string json_text(const Json& value, int indent) {
 }
 
 void write_json(const Path& path, const Json& value) { write_file(path, json_text(value, /*indent=*/2) + "\n"); }
+
+void check_json_output(std::string_view option, const Path& path, const char* key) {
+  check_output_file(option, path);
+  if (!is_regular_file(path) || is_empty(path)) return;
+  bool has_key = false;
+  // Nothing is kept, since the file may be large.
+  const auto look = [&](int depth, Json::parse_event_t event, const Json& value) {
+    has_key = has_key || (depth == 1 && event == Json::parse_event_t::key && value == key);
+    return depth == 0;
+  };
+  std::ignore = Json::parse(std::ifstream(path), look, /*allow_exceptions=*/false);
+  if (!has_key)
+    refuse("{} {}: exists and was not written by this command, so it is not replaced. Name another file.", option,
+           path.string());
+}
 
 std::optional<int64_t> as_integer(const Json& value) {
   if (value.is_number_unsigned() && value.get<uint64_t>() > std::numeric_limits<int64_t>::max()) return std::nullopt;

@@ -12,16 +12,22 @@
 namespace shardwise {
 
 using Json = nlohmann::json;
+// Its objects keep the order of their keys, and are searched from end to end.
+using OrderedJson = nlohmann::ordered_json;
 
 constexpr size_t deepest_json = 64;
 
 // Comments pass. `source` opens any error message.
 Json parse_json(std::string_view text, const std::string& source);
+OrderedJson parse_ordered_json(std::string_view text, const std::string& source);
 // A file of at most 64 MiB that holds one object.
 Json read_json_object(const Path& path, Json (*parse)(std::string_view, const std::string&) = parse_json);
 // In one line, unless indented. Bytes that are not UTF-8, as a path may have, become U+FFFD.
 std::string json_text(const Json& value, int indent = -1);
 void write_json(const Path& path, const Json& value);
+
+// As check_output_file(), and it refuses to replace a file that is no JSON object with this key.
+void check_json_output(std::string_view option, const Path& path, const char* key);
 
 // Also for a whole number written as 5e8 or 8.0.
 std::optional<int64_t> as_integer(const Json& value);

@@ -28,8 +28,8 @@ bool JsonReader::flag(const std::string& key, bool fallback) { return get(key, r
 void JsonReader::refuse_unknown_keys(const std::string& what) const {
   for (const auto& item : values_.items()) {
     if (item.key().starts_with('_') || known_.contains(item.key())) continue;
-    refuse("{}{} is not a key of {}. Did you mean {}?", source_, item.key(), what,
-           nearest(item.key(), {known_.begin(), known_.end()}));
+    refuse("{}{} is not a key of {}.{}", source_, item.key(), what,
+           did_you_mean(item.key(), {known_.begin(), known_.end()}));
   }
 }
 

@@ -25,7 +25,7 @@ std::optional<std::vector<int64_t>> sizes_at(const Json& entry, const char* key)
   return sizes;
 }
 
-StoredTensor stored_tensor(const File& file, int64_t data_start, const std::string& name, const Json& entry) {
+StoredTensor stored_tensor(const SteadyFile& file, int64_t data_start, const std::string& name, const Json& entry) {
   const std::string path = file.path().string();
   const auto shape = sizes_at(entry, "shape");
   const auto range = sizes_at(entry, "data_offsets");
@@ -65,15 +65,14 @@ void StoredTensor::read(int64_t first, std::span<float> values) const {
 }
 
 std::map<std::string, StoredTensor> open_safetensors(const Path& path) {
-  const File file = File::open(path);
+  const SteadyFile file(path);
   uint64_t header_bytes = largest_header + 1;
   if (file.size() >= 8) file.read_at(0, std::as_writable_bytes(std::span(&header_bytes, 1)));
   if (header_bytes > largest_header || static_cast<int64_t>(header_bytes) > file.size() - 8) {
     refuse("{}: is not a safetensors file, or is cut short. If it came through git, run `git lfs pull`.",
            path.string());
   }
-  std::string text(header_bytes, '\0');
-  file.read_at(8, std::as_writable_bytes(std::span(text)));
+  const std::string text = file.read(8, static_cast<int64_t>(header_bytes));
   const Json header = parse_json(text, path.string() + ": the header");
   if (!header.is_object()) refuse("{}: the header is {}, not an object.", path.string(), shown(header));
 
@@ -86,7 +85,7 @@ std::map<std::string, StoredTensor> open_safetensors(const Path& path) {
 
 SafetensorsWriter::SafetensorsWriter(const Path& path, const std::vector<Parameter>& parameters, DType type,
                                      bool hashed)
-    : file_(File::create(path)), type_(type) {
+    : path_(path), type_(type) {
   if (hashed) hash_.emplace();
   const std::string_view type_name =
       std::ranges::find(type_names, type, [](auto entry) { return entry.first; })->second;
@@ -98,12 +97,18 @@ SafetensorsWriter::SafetensorsWriter(const Path& path, const std::vector<Paramet
                               {"shape", parameter.shape},
                               {"data_offsets", {offsets_.back(), missing_elements_ * size_of(type)}}};
   }
-  std::string text = header.dump();
-  const int64_t header_bytes = round_up(std::ssize(text), 8);
-  text.resize(header_bytes, ' ');
-  write_bytes(0, std::as_bytes(std::span(&header_bytes, 1)));
-  write_bytes(8, std::as_bytes(std::span(text)));
-  for (int64_t& offset : offsets_) offset += 8 + header_bytes;
+  header_ = header.dump();
+  header_.resize(round_up(std::ssize(header_), 8), ' ');
+  for (int64_t& offset : offsets_) offset += 8 + std::ssize(header_);
+}
+
+const File& SafetensorsWriter::file() {
+  if (file_) return *file_;
+  const File& created = file_.emplace(File::create(path_));
+  const int64_t header_bytes = std::ssize(header_);
+  write_bytes(created, 0, std::as_bytes(std::span(&header_bytes, 1)));
+  write_bytes(created, 8, std::as_bytes(std::span(header_)));
+  return created;
 }
 
 void SafetensorsWriter::write(int parameter, int64_t first, std::span<const float> values) {
@@ -112,21 +117,22 @@ void SafetensorsWriter::write(int parameter, int64_t first, std::span<const floa
     const std::span<const float> part = values.subspan(done, std::min(elements_per_call, values.size() - done));
     bytes.resize(part.size() * size_of(type_));
     narrow(bytes.data(), type_, part);
-    write_bytes(offsets_.at(parameter) + (first + static_cast<int64_t>(done)) * size_of(type_), bytes);
+    write_bytes(file(), offsets_.at(parameter) + (first + static_cast<int64_t>(done)) * size_of(type_), bytes);
   }
   missing_elements_ -= std::ssize(values);
+  if (missing_elements_ == 0 && !values.empty()) file().finish();
 }
 
-void SafetensorsWriter::write_bytes(int64_t offset, std::span<const std::byte> bytes) {
-  file_.write_at(offset, bytes);
+void SafetensorsWriter::write_bytes(const File& file, int64_t offset, std::span<const std::byte> bytes) {
+  file.write_at(offset, bytes);
   if (!hash_) return;
   expect(std::exchange(hashed_bytes_, offset + std::ssize(bytes)) == offset, "a hashed file is written out of order");
   hash_->add({reinterpret_cast<const char*>(bytes.data()), bytes.size()});
 }
 
-void SafetensorsWriter::finish() const {
+void SafetensorsWriter::finish() {
   expect(missing_elements_ == 0, "a safetensors file did not get each element once");
-  file_.finish();
+  if (!file_) file().finish();  // it has no element
 }
 
 }  // namespace shardwise

@@ -16,7 +16,7 @@
 namespace shardwise {
 
 struct StoredTensor {
-  File file;
+  SteadyFile file;
   std::string type_name{};      // as the file spells it
   std::optional<DType> type{};  // none unless it is fp32, bf16 or fp16
   std::vector<int64_t> shape{};
@@ -30,19 +30,23 @@ std::map<std::string, StoredTensor> open_safetensors(const Path& path);
 
 class SafetensorsWriter {
  public:
-  // A `hashed` file must be written from its first element to its last.
+  // A `hashed` file must be written from its first element to its last. The file is open only from the first element
+  // that comes to the last, so a model may have any number of shards.
   SafetensorsWriter(const Path& path, const std::vector<Parameter>& parameters, DType type, bool hashed = false);
 
   void write(int parameter, int64_t first, std::span<const float> values);
-  // Checks that every element came, and syncs.
-  void finish() const;
+  // Checks that every element came. The file has then been synced.
+  void finish();
   // Of a hashed file: what hash_of() would give, without reading it back.
   std::string digest() const { return hash_.value().digest(); }  // NOLINT(bugprone-unchecked-optional-access)
 
  private:
-  void write_bytes(int64_t offset, std::span<const std::byte> bytes);
+  const File& file();
+  void write_bytes(const File& file, int64_t offset, std::span<const std::byte> bytes);
 
-  File file_;
+  Path path_;
+  std::string header_;
+  std::optional<File> file_;
   DType type_;
   std::vector<int64_t> offsets_;
   int64_t missing_elements_ = 0;

@@ -20,7 +20,12 @@ std::string counted(int64_t count, std::string_view noun);
 std::string listed(const std::vector<std::string>& items, std::string_view conjunction = "or");
 // For ASCII letters.
 std::string lowercase(std::string text);
-// The candidate that the fewest edits turn `word` into.
-std::string nearest(std::string_view word, const std::vector<std::string>& candidates);
+// " Did you mean NAME?" for the candidate that `word` looks like a slip for, or nothing if none is close. `section`
+// goes before the name.
+std::string did_you_mean(std::string_view word, const std::vector<std::string>& candidates,
+                         std::string_view section = "");
+// Replaces what could steer a terminal or reorder a line: control characters but the line feed and the tab, and
+// Unicode's marks of direction.
+std::string printable(std::string_view text);
 
 }  // namespace shardwise

@@ -11,6 +11,7 @@
 #include "runtime/error.h"
 #include "runtime/io/file.h"
 #include "runtime/io/text.h"
+#include "runtime/io/waiting_time.h"
 
 namespace shardwise {
 namespace {
@@ -21,7 +22,7 @@ using namespace std::chrono_literals;
 // Data moves only inside MPI calls, so a call that took long has made progress and is repeated at once.
 // False if the requests are not done within `timeout`.
 bool wait_politely(std::vector<MPI_Request>& requests, std::chrono::duration<double> timeout) {
-  const auto began = std::chrono::steady_clock::now();
+  WaitingTime waited;
   constexpr auto sign_of_progress = 4us;
   constexpr auto longest_nap = 400us;
   constexpr int eager_polls = 16;
@@ -31,7 +32,7 @@ bool wait_politely(std::vector<MPI_Request>& requests, std::chrono::duration<dou
     int done = 0;
     MPI_Testall(static_cast<int>(requests.size()), requests.data(), &done, MPI_STATUSES_IGNORE);
     if (done != 0) return true;
-    if (start - began > timeout) return false;
+    if (waited.so_far() > timeout) return false;
     const bool after_nap = idle_polls > eager_polls;  // a call with cold caches is slow without moving anything
     if (std::chrono::steady_clock::now() - start > sign_of_progress * (after_nap ? 8 : 1)) {
       idle_polls = 0;

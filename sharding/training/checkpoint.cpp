@@ -150,7 +150,7 @@ void write_checkpoint(const Path& folder, Engine& engine, Communicator& communic
       create_directory(partial);
       if (content.add_files) content.add_files(partial);
       for (const Path& path : std::filesystem::directory_iterator(partial))
-        files[path.filename()] = entry_of(path, hash_of(File::open(path)), /*holds_state=*/false);
+        files[path.filename()] = entry_of(path, hash_of(SteadyFile(path)), /*holds_state=*/false);
     });
     std::string own;
     fail_together(communicator, [&] {
@@ -224,7 +224,7 @@ void Checkpoint::verify(int rank, int ranks) const {
   for (const auto& [name, entry] : files_) {
     if (index++ % ranks != rank) continue;
     try {
-      const File file = File::open(folder_ / name);
+      const SteadyFile file(folder_ / name);
       if (file.size() != entry.bytes)
         refuse("{}: has {} bytes, but had {}.", file.path().string(), file.size(), entry.bytes);
       if (hash_of(file) != entry.checksum) refuse("{}: does not match its checksum.", file.path().string());
@@ -240,6 +240,12 @@ std::vector<Parameter> Checkpoint::tensors(bool exported) const {
   for (const TensorEntry& tensor : tensors_)
     all.push_back({exported ? tensor.exported_name : tensor.name, tensor.shape});
   return all;
+}
+
+std::vector<std::string> Checkpoint::files() const {
+  std::vector<std::string> names{manifest_name};
+  for (const auto& [name, entry] : files_) names.push_back(name);
+  return names;
 }
 
 std::vector<std::string> Checkpoint::added_files() const {

@@ -48,6 +48,8 @@ class Checkpoint {
   const Json& notes() const { return notes_; }
   // Its tensors, under their own names or those for an export.
   std::vector<Parameter> tensors(bool exported) const;
+  // The names of all its files, with the manifest first.
+  std::vector<std::string> files() const;
   // The files that CheckpointContent::add_files wrote.
   std::vector<std::string> added_files() const;
 

@@ -52,6 +52,14 @@ class OverflowWatch {
     }
   }
 
+  // After the last step. A finite loss with a gradient that overflows now and then is no sign of divergence.
+  void check_last_step(int64_t step, int64_t updates, const Outcome& outcome) const {
+    if (updates == 0 && !settings_.loss_scaling.dynamic) return;  // check_end() says that better
+    const bool loss_is_lost = outcome.targets > 0 && !std::isfinite(outcome.loss);
+    if (in_a_row_ > 0 && (loss_is_lost || (in_a_row_ > 1 && !settings_.loss_scaling.dynamic)))
+      give_up(step, fmt::format("in the last {}, so the run has diverged", counted(in_a_row_, "step")));
+  }
+
   // A dynamic scale may rightly spend a short run on finding its level.
   void check_end(int64_t step, int64_t updates) const {
     if (updates == 0 && in_a_row_ > 0 && !settings_.loss_scaling.dynamic) give_up(step, "in any step");
@@ -115,7 +123,7 @@ class SaveScheduler {
 
 // A request to stop cuts it short, and the run makes it again when it goes on.
 void evaluate(Engine& engine, const Samples& held_out, const TrainingState& state, const Observer& observer,
-              SaveScheduler& scheduler) {
+              SaveScheduler& scheduler, bool is_last) {
   struct CutShort {};
   try {
     const auto on_progress = [&](int64_t done, int64_t samples) {
@@ -123,7 +131,15 @@ void evaluate(Engine& engine, const Samples& held_out, const TrainingState& stat
       if (done < samples) scheduler.is_due(state, /*last=*/false);
       if (scheduler.stopping()) throw CutShort{};
     };
-    observer.on_evaluation(state.step, engine.evaluate(held_out, on_progress, {}, scheduler.request()).loss);
+    const Outcome outcome = engine.evaluate(held_out, on_progress, {}, scheduler.request());
+    if (is_last && outcome.targets > 0 && !std::isfinite(outcome.loss)) {
+      throw SharedError(
+          fmt::format(
+              "the evaluation loss after the last step is {}, so the run has diverged. Lower the learning rate.",
+              outcome.loss),
+          /*bad_input=*/false);
+    }
+    observer.on_evaluation(state.step, outcome.loss);
   } catch (const CutShort&) {
     if (scheduler.is_due(state, /*last=*/false)) scheduler.save(state);
   }
@@ -143,7 +159,8 @@ TrainingTotals train(Engine& engine, const Samples& run, const Samples* held_out
         state.step == 0 ? settings.eval_on_start : settings.eval_steps > 0 && state.step % settings.eval_steps == 0;
     return held_out != nullptr && (by_step || state.samples >= run.count());
   };
-  if (evaluates() && !policy.start_is_evaluated) evaluate(engine, *held_out, state, observer, scheduler);
+  if (evaluates() && !policy.start_is_evaluated)
+    evaluate(engine, *held_out, state, observer, scheduler, state.samples >= run.count());
 
   double all_seconds = 0;
   int64_t all_tokens = 0;
@@ -167,6 +184,7 @@ TrainingTotals train(Engine& engine, const Samples& run, const Samples* held_out
     all_tokens += outcome.tokens;
     observer.on_step({state.step, outcome, update.adam.rate, update.loss_scale, seconds, state.samples});
     watch.observe(state.step, outcome);
+    if (state.samples == run.count()) watch.check_last_step(state.step, state.updates, outcome);
     watch.note_in(state);
     if (update.timed) observer.on_timeline(engine.training_ops(), engine.timeline());
 
@@ -175,7 +193,8 @@ TrainingTotals train(Engine& engine, const Samples& run, const Samples* held_out
     engine.finish();
     const auto paused = Clock::now();
     if (saves) scheduler.save(state);  // first, since an evaluation may be long
-    if (evaluates() && !scheduler.stopping()) evaluate(engine, *held_out, state, observer, scheduler);
+    if (evaluates() && !scheduler.stopping())
+      evaluate(engine, *held_out, state, observer, scheduler, state.samples >= run.count());
     since += Clock::now() - paused;
   }
   engine.finish();

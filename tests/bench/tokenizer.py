@@ -21,7 +21,15 @@ from huggingface_hub import snapshot_download
 from tokenizers import Tokenizer
 
 FIXTURES = Path(__file__).resolve().parents[1] / "fixtures/text"
-MODELS = ["openai-community/gpt2", "HuggingFaceTB/SmolLM2-135M-Instruct", FIXTURES / "llama3", FIXTURES / "qwen"]
+MODELS = [
+    "openai-community/gpt2",
+    "HuggingFaceTB/SmolLM2-135M-Instruct",
+    "allenai/OLMo-2-0425-1B-Instruct",
+    "google-bert/bert-base-uncased",
+    "google-t5/t5-small",
+    "FacebookAI/xlm-roberta-base",
+    *(FIXTURES / name for name in ("llama3", "qwen", "llama2", "mistral")),
+]
 PART_BYTES = 5 << 20
 
 
@@ -64,6 +72,11 @@ def shardwise_ids(folder: Path, source: Path) -> tuple[list[int], float]:
     return array.array("H" if shard[4] == 1 else "I", shard[1024:]).tolist(), seconds
 
 
+def closed(ids: list[int], end: int) -> list[int]:
+    """With the end token that shardwise puts after a document, unless it is there."""
+    return ids if ids[-1:] == [end] else [*ids, end]
+
+
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("models", nargs="*", default=MODELS, help="folders or hub names")
@@ -78,11 +91,12 @@ def main() -> None:
             folder = Path(model if Path(model).is_dir() else snapshot_download(model, allow_patterns="*.json"))
             ours, our_seconds = shardwise_ids(folder, Path(name) / "rows.jsonl")
             library = Tokenizer.from_file(str(folder / "tokenizer.json"))
+            library.no_truncation()
             start = time.perf_counter()
             encodings = library.encode_batch_fast(documents)
             speeds = megabytes / our_seconds, megabytes / (time.perf_counter() - start)
-            same = ours == [token for encoding in encodings for token in (*encoding.ids, ours[-1])]
-            same &= shardwise_ids(folder, Path(name) / "whole.txt")[0][:-1] == library.encode(whole).ids
+            same = ours == [token for encoding in encodings for token in closed(encoding.ids, ours[-1])]
+            same &= shardwise_ids(folder, Path(name) / "whole.txt")[0] == closed(library.encode(whole).ids, ours[-1])
             figures = [f"{speeds[0]:.1f}", f"{speeds[1]:.1f}", f"{speeds[0] / speeds[1]:.1f}x"]
             rows.append([Path(model).name, f"{len(ours):,}", "yes" if same else "NO", *figures])
     print(f"{describe_machine()}; {megabytes:.1f} MB")

@@ -1,9 +1,12 @@
 // Text, conversations and Megatron sets: what each becomes, however it was saved.
 #include <fmt/format.h>
+#include <sys/resource.h>
 
-#include "data/files/token_file.h"
-#include "data/open.h"
-#include "data/reading.h"
+#include <fstream>
+
+#include "data/files/glob.h"
+#include "data/files/write.h"
+#include "data/reader.h"
 #include "data/subset.h"
 #include "runtime/cpu/host_limits.h"
 #include "support/catch.h"
@@ -13,47 +16,6 @@ namespace shardwise {
 namespace {
 
 using namespace std::string_literals;
-
-struct Reader {
-  std::unique_ptr<Dataset> open(const Path& name, const std::string& content) {
-    return open_dataset({scratch.write(name, content)}, options);
-  }
-  // Each sample's text, with brackets around each run of targets.
-  std::string shown(const Path& name, const std::string& content) {
-    std::string text;
-    for (const auto& [ids, targets] : all_of(*open(name, content))) {
-      text += (text.empty() ? "" : " / ") + tokenizer.decode({ids.data(), 1});
-      for (size_t at = 0; at < targets.size(); ++at) {
-        if (targets[at] >= 0 && (at == 0 || targets[at - 1] < 0)) text += '[';
-        if (targets[at] >= 0 || at + 1 < ids.size())
-          text += tokenizer.decode({targets[at] < 0 ? &ids[at + 1] : &targets[at], 1});
-        if (targets[at] >= 0 && (at + 1 == targets.size() || targets[at + 1] < 0)) text += ']';
-      }
-    }
-    return text;
-  }
-  Ids stream(const Path& name, const std::string& content) {
-    const TokenFile file(scratch.write(name, content), options);
-    Ids ids(file.count());
-    file.read(0, ids);
-    return ids;
-  }
-  std::string refusal(const Path& name, const std::string& content) {
-    return refusal_of([&] { open(name, content); });
-  }
-
-  Scratch scratch;
-  Tokenizer tokenizer = Tokenizer::open(fixtures() / "text/qwen", std::nullopt);
-  ChatTemplate chat{tokenizer, "chatml", ""};
-  int passes = 0;  // over a file, to tokenise it
-  DataOptions options{.vocabulary = 500,
-                      .sequence_length = 200,
-                      .tokenizer = [this]() -> const Tokenizer& { return tokenizer; },
-                      .chat = [this]() -> const ChatTemplate& { return chat; },
-                      .cache = scratch / "the cache",
-                      .threads = 3,
-                      .on_progress = [this](const Path&, int64_t, int64_t) { ++passes; }};
-};
 
 std::string with_line_ends(const std::string& text, const std::string& end) {
   std::string changed;
@@ -123,7 +85,7 @@ TEST_CASE_METHOD(Reader, "files as people save them read the same") {
   for (int line = 0; line < 9000; ++line)
     text += fmt::format("line {} of the café\n{}", line, line % 7 == 0 ? "\n" : "");
   Ids whole;
-  PieceCache cache;
+  WordCache cache;
   tokenizer.encode(text + "<|endoftext|>", whole, cache);
   for (const std::string& saved : as_people_save(text)) CHECK((stream("my text.txt", saved) == whole));
 
@@ -132,9 +94,104 @@ TEST_CASE_METHOD(Reader, "files as people save them read the same") {
   const std::string expected = shown("clean.jsonl", first + "\n" + second + "\n");
   for (const std::string& rows :
        {fmt::format("\n{}\n \n{}", first, second), fmt::format("[\n  {},\n  {}\n]\n", first, second),
-        fmt::format("[{},{}]", first, std::string(second).insert(1, "\n"))}) {
+        fmt::format("[{},{}]", first, std::string(second).insert(1, "\n")),
+        std::string(first).insert(1, "\n  ") + second,
+        R"({"Prompt": "café ]}\"", "COMPLETION": "b", "n": [NaN, -Infinity]})" + ("\n" + second)}) {
     for (const std::string& saved : as_people_save(rows)) CHECK(shown("My Rows.JSON", saved) == expected);
   }
+  CHECK(shown("joined.jsonl", fmt::format("{0}{1}\n{0}{2}", "\xef\xbb\xbf", first, second)) == expected);
+}
+
+TEST_CASE_METHOD(Reader, "a document that ends with the end token gets no second one") {
+  CHECK(tokenizer.decode(stream("a.jsonl", R"({"text": "a<|endoftext|>"}{"text": "b"})")) ==
+        "a<|endoftext|>b<|endoftext|>");
+  CHECK(tokenizer.decode(stream("a.txt", "a<|endoftext|>")) == "a<|endoftext|>");
+}
+
+TEST_CASE_METHOD(Reader, "rows under another ending are rows with a format and text with a warning without") {
+  const std::string row = R"({"prompt": "a", "completion": "b"})";
+  CHECK(tokenizer.decode(stream("rows.txt", row)) == row + "<|endoftext|>");
+  check_mentions(warnings(), {"plain text", "data.format"});
+  options.format = RowFormat::prompt_completion;
+  CHECK(shown("rows.txt", row) == "a[b<|endoftext|>]");
+  options.format = RowFormat::text;
+  CHECK(tokenizer.decode(stream("play.txt", "[Enter]")) == "[Enter]<|endoftext|>");
+}
+
+TEST_CASE("two stars in a glob stand for any number of folders") {
+  const Scratch scratch;
+  for (const char* name : {"d/1.txt", "d/a [x]/2.txt", "d/a [x]/b/3.txt", "d/a [x]/b/4.bin", "d/.git/5.txt"})
+    scratch.write(name, "a");
+  create_directory_symlink(scratch / "d", scratch / "d/a [x]/circle");
+  const auto found = [&](const char* pattern) {
+    std::string names;
+    for (const Path& path : find_files({scratch / pattern})) names += path.stem();
+    return names;
+  };
+  CHECK(found("d/**/*.txt") == "123");
+  CHECK(found("**.txt") == "123");
+  CHECK(found("d/**") == "1234");
+  CHECK(found("**/b/**/*.bin") == "4");
+  CHECK(found("d/*/*.txt") == "2");
+}
+
+TEST_CASE_METHOD(Reader, "a file that changes while it is tokenised is an error and stays out of the cache") {
+  const bool keeps_its_time = GENERATE(false, true);
+  const Path path = scratch.write("a.txt", "The ranks");
+  const auto time = last_write_time(path) - std::chrono::hours(1);
+  last_write_time(path, time);
+  options.on_progress = [&](const Path&, int64_t, int64_t) {
+    File::create(path, /*keep=*/true).write_at(4, std::as_bytes(std::span("b", 1)));
+    if (keeps_its_time) last_write_time(path, time);
+  };
+  check_mentions(refusal_of([&] { TokenFile(path, options); }), {"a.txt", "was changed"});
+  CHECK(std::filesystem::is_empty(options.cache));
+}
+
+TEST_CASE_METHOD(Reader, "ids that are cut short or overwritten under a run are an error that names their file") {
+  options.sequence_length = 2;
+  const Path path = scratch.write("a.bin", bytes_of<uint16_t>({400, 401, 402}));
+  last_write_time(path, last_write_time(path) - std::chrono::hours(1));
+  const auto set = open_dataset({path}, options);
+  const File file = File::create(path, /*keep=*/true);
+  GENERATE(false, true) ? file.truncate(0) : file.write_at(0, std::as_bytes(std::span("\1", 1)));
+  check_mentions(refusal_of([&] { sample_of(*set, 0); }), {"a.bin", "was changed"});
+}
+
+TEST_CASE_METHOD(Reader, "a cache file with a changed byte is made anew") {
+  const Ids first = stream("a.txt", "The ranks");
+  for (const Path& path : std::filesystem::directory_iterator(options.cache))
+    File::create(path, /*keep=*/true).write_at(24, std::as_bytes(std::span("\0\0", 2)));
+  CHECK(stream("a.txt", "The ranks") == first);
+  CHECK(passes == 2);
+}
+
+TEST_CASE_METHOD(Reader, "a set may have more files than a process may have open or mapped") {
+  rlimit limit{};
+  ::getrlimit(RLIMIT_NOFILE, &limit);
+  const rlimit few{64, limit.rlim_max};
+  std::vector<Path> paths;
+  for (uint16_t id = 300; id < 500; ++id)
+    paths.push_back(scratch.write(fmt::format("{}.bin", id), bytes_of<uint16_t>({id})));
+  options.sequence_length = 199;
+  REQUIRE(::setrlimit(RLIMIT_NOFILE, &few) == 0);
+  const auto set = open_dataset(paths, options);
+  const Sample sample = sample_of(*set, 0);
+  ::setrlimit(RLIMIT_NOFILE, &limit);
+  CHECK(sample.second.back() == 499);
+  std::ifstream maps("/proc/self/maps");
+  for (std::string line; std::getline(maps, line);) CHECK(!line.ends_with(".bin"));
+}
+
+TEST_CASE_METHOD(Reader, "rows that are written as ids train as the rows themselves do") {
+  const std::string rows = R"({"instruction": "a", "output": "b"})";
+  const Path input = scratch.write("rows.jsonl", rows);
+  for (int time = 0; time < 2; ++time) CHECK(write_id_rows(scratch / "ids.jsonl", {input}, options) == 1);
+  CHECK(shown("again.jsonl", text_of(scratch / "ids.jsonl")) == shown("rows.jsonl", rows));
+  check_mentions(refusal_of([&] { write_id_rows(input, {scratch / "ids.jsonl"}, options); }), {"not replaced"});
+  check_mentions(refusal_of([&] { write_id_rows(scratch / "ids.jsonl", {scratch / "ids.jsonl"}, options); }),
+                 {"is an input too"});
+  check_mentions(refusal_of([&] { write_shard(scratch / "a.bin", {input}, options); }), {".jsonl"});
 }
 
 TEST_CASE_METHOD(Reader, "what is ambiguous or broken is refused with file and line") {
@@ -145,18 +202,19 @@ TEST_CASE_METHOD(Reader, "what is ambiguous or broken is refused with file and l
   check(R"({"messages": [], "conversations": []})", "data.format");
   check(R"({"text": "a"})", "a file of its own");
   check(R"({"question": "a"})", "\"question\"");
-  check(R"({"messages": [{"role": "tool", "content": "a"}]})", "messages[0].role is \"tool\"");
+  check(R"({"messages": [{"role": 1, "content": "a"}]})", "messages[0].role is 1");
+  check(R"({"messages": ["a"]})", "messages[0] is \"a\"");
   check(R"({"messages": [{"role": "user", "content": null}]})", "messages[0].content is null");
-  check(R"({"messages": [{"role": "assistant", "content": "", "tool_calls": [1]}]})", "tool_calls");
+  check(R"({"messages": [{"role": "assistant", "tool_calls": "[{"}]})", "messages[0].tool_calls");
+  check(R"({"messages": [)", "does not end");
   check("{\"messages\": \"caf\xe9\"}", "UTF-8");
   check_mentions(refusal("a.json", "[\n" + good + "\n" + good + "]"), {"a.json: line 3", "comma"});
   check_mentions(refusal("a.json", "[\n" + good + ",\n"), {"line 3", "ends inside"});
   check_mentions(refusal("a.json", "[" + good + "]\n[]"), {"line 2", "follows the end"});
-  check_mentions(refusal("a.json", "{\n  \"text\": \"a\"\n}"), {"line 1", "one line"});
   check_mentions(refusal("a.txt", std::string(70'000, '\n') + "a b\ncaf\xe9"), {"a.txt: line 70002", "UTF-8"});
   check_mentions(refusal("a.txt", "\xff\xfe\n\0\0\xd8x\0"s), {"a.txt: line 2", "UTF-16"});
   check_mentions(refusal("a.jsonl", "{\"text\": \"" + std::string(65 << 20, 'a')), {"line 1", "64.0 MiB"});
-  check_mentions(refusal("a.jsonl", "{\"text\": " + std::string(1 << 20, '[')), {"line 1", "64 deep"});
+  check_mentions(refusal("a.jsonl", "{\"text\": " + std::string(1 << 20, '[') + "}"), {"line 1", "64 deep"});
   CHECK(std::filesystem::is_empty(options.cache));
 
   options.format = RowFormat::text;

@@ -1,6 +1,7 @@
 #include <numeric>
 #include <set>
 
+#include "data/files/glob.h"
 #include "data/open.h"
 #include "data/order.h"
 #include "data/reading.h"

@@ -151,6 +151,19 @@ TEST_CASE("save_minutes saves by time") {
   CHECK(LongRun({"save_steps=0"}).run(0).checkpoints().empty());
 }
 
+TEST_CASE("time that all ranks spend suspended is no stall") {
+  const LongRun run(endless());
+  // Rank 1 stops first and goes on last, so the others are suspended while they wait for it.
+  const std::string prelude = fmt::format(
+      "(until grep -qs loss '{}'; do sleep 0.02; done; kill -STOP $$; sleep 0.3; others=$(pgrep -P $PPID | grep -vx "
+      "$$); kill -STOP $others; sleep 4; "
+      "kill -CONT $others; sleep 0.3; kill -CONT $$; sleep 0.5; kill -USR1 $$) & :",
+      (run.folder / "metrics.jsonl").string());
+  const Exit exit = run_process(with_prelude(2, prelude) + run.arguments({"stall_timeout=3"}));
+  INFO(exit.output);
+  CHECK(exit.status == 75);
+}
+
 TEST_CASE("a dead or stalled or starved rank ends the job") {
   const auto check = [](const char* signal, const std::string& cause) {
     const LongRun run(endless());

@@ -34,7 +34,7 @@ void LongRun::run_to(int step, int ranks, const Words& more) const {
 
 std::string LongRun::outcome() const {
   return Json(without_speed(lines_of(folder / "metrics.jsonl"))).dump() +
-         hash_of(File::open(folder / "final/model.safetensors"));
+         hash_of(SteadyFile(folder / "final/model.safetensors"));
 }
 
 Words LongRun::checkpoints() const {

@@ -21,6 +21,19 @@ TEST_CASE("csv_monitor holds each step's loss once after a resume") {
   CHECK(occurrences(text_of(run.scratch / "job/Eval_Samples_eval_loss.csv"), "\n") == 11);
 }
 
+TEST_CASE("a run that resumes leaves another's rows in a shared CSV file") {
+  const Scratch logs;
+  const Words settings{"csv_monitor.enabled=true", "csv_monitor.output_path=" + logs.path().string()};
+  const Path file = logs / "DeepSpeedJobName/Train_Samples_train_loss.csv";
+  const LongRun first(settings);
+  first.run_to(3, 0);
+  LongRun(settings).run(0, {"seed=7"});
+  const std::string before = text_of(file);
+  first.run(0, {"max_steps=4"});
+  CHECK(text_of(file).starts_with(before + "step,train_loss\n48,"));
+  check_refused(first.start(0, {"csv_monitor.job_name=../up"}), {"csv_monitor.job_name", "within"});
+}
+
 TEST_CASE("a monitor never costs a run") {
   const Run run(0, {"train", "tied/config.json"},
                 {R"(tensorboard={"enabled": true, "output_path": "/dev/null/a", "flush": 3})", "csv_monitor=1"});

@@ -7,7 +7,7 @@ namespace {
 
 std::string calls_of(const LongRun& run, const Words& more) {
   const Scratch scratch;
-  const Words logged{std::string("LD_PRELOAD=") + CALL_LOG, "CALL_LOG=" + (scratch / "calls").string()};
+  const Words logged{"LD_PRELOAD=" CALL_LOG, "CALL_LOG=" + (scratch / "calls").string()};
   require_success(run_process(logged + launcher(0) + run.arguments(more)));
   return text_of(scratch / "calls");
 }

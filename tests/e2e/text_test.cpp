@@ -37,6 +37,18 @@ TEST_CASE_METHOD(TinyLlama, "a model learns conversations and then answers and s
   CHECK(Run(0, {"train", run.folder / "resolved_config.json"}, {"train_batch_size=2", "max_steps=1"}).exit.status == 0);
 }
 
+// Both checkpoints were saved after step 2 of 4 by the release f132c15, and expected.json has that release's later
+// losses.
+TEST_CASE("a run on conversations that the first release saved goes on") {
+  const std::string kind = GENERATE("own", "plain");
+  const Run run(2, {"train", "chats-f132c15/" + kind + ".json"}, {"resume_from_checkpoint=chats-f132c15/" + kind});
+  const Json expected = read_json_object(fixtures() / "chats-f132c15/expected.json").at(kind);
+  const std::vector<Json> lines = run.metrics();
+  REQUIRE(lines.size() == 2);
+  for (size_t at = 0; at < lines.size(); ++at)
+    CHECK(std::abs(lines[at].at("loss").get<double>() - expected.at(at).get<double>()) < 1e-5);
+}
+
 TEST_CASE_METHOD(TinyLlama, "text trains as its shard does and is continued") {
   std::string lines;
   for (int line = 0; line < 200; ++line) lines += "The ranks share their weights.\n";
@@ -73,7 +85,7 @@ TEST_CASE_METHOD(TinyLlama, "a hub name is downloaded with hf once") {
     [ "$2" = org/tiny ] || exit 1
     entry=$HF_HUB_CACHE/models--org--tiny
     mkdir -p "$entry/refs" "$entry/snapshots/abc" && echo abc > "$entry/refs/main"
-    cp llama/model/$4 "$entry/snapshots/abc" 2>/dev/null || true)sh");
+    cp llama/model/$4 text/qwen/$4 "$entry/snapshots/abc" 2>/dev/null || true)sh");
   permissions(fake, std::filesystem::perms::owner_all);
   const auto with_hub = [&](const char* command, const std::string& name) {
     return run_process(Words{"HF_HUB_OFFLINE=0", "HF_HUB_CACHE=" + scratch.path().string(),
@@ -87,6 +99,10 @@ TEST_CASE_METHOD(TinyLlama, "a hub name is downloaded with hf once") {
   CHECK(calls("safetensors") == 0);
   for (int time = 0; time < 2; ++time) CHECK(with_hub("eval", "org/tiny").status == 0);
   CHECK(calls("safetensors") == 1);
+  const Path tokenizer = scratch / "models--org--tiny/snapshots/abc/tokenizer.json";
+  remove(tokenizer);
+  CHECK(with_hub("eval", "org/tiny").status == 0);
+  CHECK(exists(tokenizer));
   check_refused(with_hub("eval", "org/absent"), {"`hf download org/absent` failed"});
   for (const char* path : {"llama/modle", "--help", "a b;c"}) check_refused(with_hub("eval", path), {"no such folder"});
   CHECK(calls("modle") + calls("help") + calls(";") == 0);

@@ -4,6 +4,7 @@
 
 #include "data/files/tokenize.h"
 #include "data/open.h"
+#include "data/tokenizer/tokenizer_config.h"
 #include "launch/config/config.h"
 #include "launch/hardware/hardware_file.h"
 #include "models/description.h"
@@ -51,12 +52,15 @@ void use(const Dataset& set) {
 
 void tokenize(const Path& path) {
   static const Tokenizer tokenizer = tokenizer_with(Json::object());
-  static const ChatTemplate chat(tokenizer, "chatml", "");
+  const auto plain_chat = []() -> const ChatTemplate& {
+    static const ChatTemplate chat(tokenizer, {"chatml"});
+    return chat;
+  };
   const DataOptions options{.vocabulary = vocabulary,
                             .tokenizer = []() -> const Tokenizer& { return tokenizer; },
-                            .chat = []() -> const ChatTemplate& { return chat; },
+                            .chat = plain_chat,
                             .cache = path.parent_path()};
-  Tokenization tokenization(path, options);
+  const Tokenization tokenization(path, options);
   tokenization.run([&](const LabelledIds& row) {
     expect(tokenization.is_stream() || row.ids.size() == row.labels.size(), "a row's labels do not fit its ids");
   });
@@ -77,18 +81,22 @@ void read_index(const std::string& bytes, const Path& scratch) {
   use(*open_dataset({put(scratch / "set.bin", "\1\0\2\0\3\0\4\0"s)}, {vocabulary, 2}));
 }
 
-void read_tokenizer(const std::string& bytes, const Path& /*scratch*/) {
-  const Tokenizer tokenizer(parse_json(bytes, "tokenizer.json"), Json::object(), std::nullopt, "tokenizer.json");
+void try_out(const Tokenizer& tokenizer) {
+  constexpr std::string_view text = "ab abbb  12 e\u0301!\u00bd <|im_end|>\n";
   Ids ids;
-  PieceCache cache;
-  tokenizer.encode_start("ab abbb  12 e\u0301! <|im_end|>\n", ids, cache);
+  WordCache cache;
+  tokenizer.encode_start(text, ids, cache);
+  tokenizer.encode_and_locate(text, std::array<size_t, 3>{1, 8, text.size() - 3}, ids, cache);
   tokenizer.decode(ids);
+  chat_templates_in(tokenizer.config());
 }
 
-void read_template(const std::string& bytes, const Path& /*scratch*/) {
-  const Tokenizer tokenizer = tokenizer_with({{"chat_template", bytes}});
-  PieceCache cache;
-  ChatTemplate(tokenizer, "", "today").encode({{"user", " a"}, {"assistant", "<think>b</think>\n", true}}, cache);
+void read_tokenizer(const std::string& bytes, const Path& /*scratch*/) {
+  try_out({parse_json(bytes, "tokenizer.json"), Json::object(), std::nullopt, "tokenizer.json"});
+}
+
+void read_tokenizer_settings(const std::string& bytes, const Path& scratch) {
+  try_out(tokenizer_with(read_json_object(put(scratch / "tokenizer_config.json", bytes))));
 }
 
 void read_weights(const std::string& bytes, const Path& scratch) {
@@ -113,9 +121,6 @@ void read_model_config(const std::string& bytes, const Path& scratch) {
 std::vector<Parser> all_parsers(const Path& fixtures) {
   const auto fixture = [&](const char* name) { return read_file(fixtures / name, 1 << 20); };
   const std::string weights = R"({"a":{"dtype":"BF16","shape":[2,2],"data_offsets":[0,8]}})";
-  std::vector<std::string> templates;
-  const Json expected = read_json_object(fixtures / "text/expected.json");
-  for (const Json& entry : expected.at("templates")) templates.push_back(entry.at("source"));
   return {
       {"config",
        read_config,
@@ -123,6 +128,8 @@ std::vector<Parser> all_parsers(const Path& fixtures) {
       {"rows",
        read_rows,
        {R"({"input_ids": [1, 2, 3], "labels": [-100, 2, 3], "attention_mask": [1, 1, 0]})",
+        R"({"input_ids": [1, 2, 3], "position_ids": [0, 1, 0], "seq_lengths": [2, 1], "completion_mask": [0, 1, 1], "n": NaN})",
+        R"({"tools": "[{}]", "messages": [{"role": "user", "content": [{"type": "text", "text": "a"}]}, {"role": "assistant", "tool_calls": [{"function": {"arguments": "{}"}}]}]})",
         "{\"text\": \"ab \\\"b\"}\r\n\n{\"text\": \"\\ud83d\\ude00\"}",
         R"([{"prompt": "a}", "completion": "b"}, {"prompt": "", "completion": ""}])",
         R"({"messages": [{"role": "user", "content": "a"}, {"role": "assistant", "content": "b", "weight": 1}]})",
@@ -134,9 +141,15 @@ std::vector<Parser> all_parsers(const Path& fixtures) {
        read_index,
        {"MMIDIDX\0\0\1\0\0\0\0\0\0\0\x08\1\0\0\0\0\0\0\0\2\0\0\0\0\0\0\0\4\0\0\0"s.append(16, '\0') +
         "\1\0\0\0\0\0\0\0"s}},
-      {"tokenizer", read_tokenizer, {small_tokenizer}},
+      {"tokenizer",
+       read_tokenizer,
+       {small_tokenizer, fixture("text/bert/tokenizer.json"), fixture("text/t5/tokenizer.json"),
+        fixture("text/llama2/tokenizer.json")}},
+      {"tokenizer_config",
+       read_tokenizer_settings,
+       {R"({"eos_token": {"content": "b", "lstrip": true}, "additional_special_tokens": ["12"], "chat_template": [{"name": "default", "template": "a"}],
+            "added_tokens_decoder": {"9": {"content": "bbb", "single_word": true}}})"}},
       {"hardware", read_figures, {fixture("../../configs/hardware/t4.json")}},
-      {"template", read_template, templates},
       {"weights",
        read_weights,
        {std::string(1, static_cast<char>(weights.size())).append(7, '\0') + weights + "12345678"}},

@@ -1,10 +1,11 @@
 // How configs are layered, what their defaults are, and what is refused.
-#include <fmt/format.h>
+#include <fmt/ranges.h>
 
 #include <set>
 
 #include "launch/config/schema.h"
 #include "launch/spec/run_spec.h"
+#include "launch/spec/warnings.h"
 #include "sharding/engine.h"
 #include "support/catch.h"
 #include "support/folders.h"
@@ -63,8 +64,50 @@ TEST_CASE("a config may be written as DeepSpeed reads it") {
                              "{seed: 1},", "{seed: 1_000}", "{seed: 1} /*"}) {
     check_mentions(refusal(broken), {"layer1.json"});
   }
-  check_mentions(refusal("{\n# one\n\nseed: 1 2}"), {"line 4"});
+  check_mentions(refusal("{\n# one\n\nseed 1}"), {"line 4"});
   CHECK(resolved({std::string("\xff\xfe{\0s\0e\0e\0d\0:\0\x37\0}\0", 18)})["seed"] == 7);
+}
+
+TEST_CASE("a string without quotes runs to the end of its line") {
+  const auto folder = [](const std::string& text) {
+    return resolved({"{\n  output_dir: " + text + "\n  seed: 1\n}"})["output_dir"];
+  };
+  // The hjson package, with which DeepSpeed reads a config, gives each of these as it stands.
+  for (const char* text : {"/scratch//me/run", "d/**/*.txt", "run#1", "a,b", "runs/{a,b}/c[0-9]", "s3://b/c",
+                           "2024-05-01", "1e-4_run", "true story"})
+    CHECK(folder(text) == text);
+  for (const char* text : {"a//b # why", "a//b // why", "a//b,", "a//b, max_steps: 3"}) CHECK(folder(text) == "a//b");
+}
+
+TEST_CASE("a path may start with a tilde or be a number") {
+  ::setenv("HOME", "/home/a", 1);  // NOLINT(concurrency-mt-unsafe): one thread
+  CHECK(resolved({R"({"output_dir": "~/run"})"})["output_dir"] == "/home/a/run");
+  CHECK(resolved({R"({"data": {"train": ["a~b", "~/c"]}})"})["data"]["train"] == Json{"a~b", "/home/a/c"});
+  CHECK(resolved({}, {"output_dir=2024"})["output_dir"] == "2024");
+}
+
+TEST_CASE("only a close spelling is suggested") {
+  for (const char* far : {R"({"lora_config": 1})", R"({"beta": 1})", R"({"data": {"columnz_of_mine": 1}})",
+                          R"({"model": {"colour": 1}})"}) {
+    const std::string message = refusal(far);
+    check_mentions(message, {"is not a"});
+    CHECK(message.find("Did you mean") == std::string::npos);
+  }
+}
+
+TEST_CASE("what is legal but probably a mistake gets a warning") {
+  const auto warnings = [](const std::string& layer, const std::string& hardware = "") {
+    const auto stated =
+        spec_of({layer}, hardware.empty() ? Words{} : Words{"hardware=" + (Path(CONFIGS) / hardware).string()});
+    return fmt::format("{}", fmt::join(warnings_about(make_run_spec(job_with(*stated, stated->strategy))), "\n"));
+  };
+  check_mentions(warnings(R"({"max_steps": 999, "scheduler": {"type": "WarmupLR"}})"), {"1,000 steps", "only 999"});
+  check_mentions(warnings(R"({"optimizer": {"type": "AdamW"}})"), {"optimizer.params.lr is not set", "0.001"});
+  check_mentions(warnings("{}", "hardware/a100.json"), {"tensor cores", "bf16.enabled"});
+  check_mentions(warnings("{}", "hardware/t4.json"), {"fp16.enabled"});
+  CHECK(warnings(R"({"max_steps": 1000, "scheduler": {"type": "WarmupLR"}, "optimizer": {"params": {"lr": 1e-3}}})")
+            .empty());
+  CHECK(warnings(R"({"bf16": {"enabled": true}})", "hardware/a100.json").empty());
 }
 
 TEST_CASE("old spellings mean what the new ones do") {

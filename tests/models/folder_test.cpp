@@ -46,8 +46,21 @@ TEST_CASE_METHOD(TiedFolder, "names may lack their prefix and buffers are passed
 TEST_CASE_METHOD(TiedFolder, "a stored head must equal the embedding that it is tied to") {
   tensors["lm_head.weight"] = tensors["transformer.wte.weight"];
   CHECK(save_and_open().unused().empty());
-  tensors["lm_head.weight"].values.back() += 1;
-  check_mentions(refusal(), {"lm_head.weight", "tie_word_embeddings"});
+  for (size_t at = 0; at < tensors["lm_head.weight"].values.size(); at += 101) {
+    tensors["lm_head.weight"] = tensors["transformer.wte.weight"];
+    tensors["lm_head.weight"].values[at] += 1;
+    check_mentions(refusal(), {"lm_head.weight", "tie_word_embeddings"});
+  }
+}
+
+TEST_CASE_METHOD(TiedFolder, "a tied embedding may be stored under the head's name") {
+  const std::vector<float> embedding = tensors["transformer.wte.weight"].values;
+  tensors["lm_head.weight"] = tensors.extract("transformer.wte.weight").mapped();
+  const StoredWeights weights = save_and_open();
+  std::vector<float> values(embedding.size());
+  weights.source()(0, 0, values);
+  CHECK(values == embedding);
+  CHECK(weights.parameters().front().name == "transformer.wte.weight");
 }
 
 TEST_CASE_METHOD(TiedFolder, "shards are read through their index") {
@@ -78,6 +91,9 @@ TEST_CASE("a hub name is found in the cache") {
   cache.write("models--some-org--tiny/refs/main", "abc123");
   cache.write("models--some-org--tiny/snapshots/abc123/config.json", "{}");
   ::setenv("HF_HUB_CACHE", cache.path().c_str(), 1);  // NOLINT(concurrency-mt-unsafe): one thread
+  CHECK(find_model_folder("some-org/tiny") == cache / "models--some-org--tiny/snapshots/abc123");
+  ::setenv("HOME", cache.path().c_str(), 1);  // NOLINT(concurrency-mt-unsafe): one thread
+  ::setenv("HF_HUB_CACHE", "~", 1);           // NOLINT(concurrency-mt-unsafe): one thread
   CHECK(find_model_folder("some-org/tiny") == cache / "models--some-org--tiny/snapshots/abc123");
   CHECK_FALSE(find_model_folder("some-org/other"));
   check_mentions(missing_model_advice("some-org/other"), {"hf download some-org/other"});

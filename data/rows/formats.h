@@ -1,12 +1,13 @@
-// The shapes that a JSON row may have, and the ids that each becomes.
+// The shapes that a JSON row may have.
 #pragma once
 
+#include <algorithm>
 #include <array>
 #include <cstdint>
 #include <optional>
 #include <string_view>
 
-#include "data/tokenizer/chat.h"
+#include "data/rows/fields.h"
 
 namespace shardwise {
 
@@ -28,6 +29,13 @@ constexpr std::string_view name_of(RowFormat format) {
   return format == RowFormat::answer ? "answer" : row_format_names.at(static_cast<size_t>(format));
 }
 
+// None for any other name.
+constexpr std::optional<RowFormat> row_format_named(std::string_view name) {
+  const auto* found = std::ranges::find(row_format_names, name);
+  return found == row_format_names.end() ? std::nullopt
+                                         : std::optional(static_cast<RowFormat>(found - row_format_names.begin()));
+}
+
 constexpr bool is_tokenised(RowFormat format) { return format == RowFormat::input_ids || format == RowFormat::answer; }
 constexpr bool is_conversation(RowFormat format) {
   return !is_tokenised(format) && format != RowFormat::prompt_completion && format != RowFormat::text;
@@ -41,18 +49,8 @@ struct AnswerLabel {
   static constexpr int32_t type = 8;
 };
 
-// Like the rest of this file, it throws InputError in words that follow "FILE: line N: ".
-RowFormat format_of(const Json& row);
-
-struct RowEncoder {
-  // A row of text gets no labels.
-  LabelledIds encode(const Json& row, PieceCache& cache) const;
-
-  RowFormat format = RowFormat::input_ids;
-  int64_t vocabulary = 0;
-  int64_t token_types = 0;
-  const Tokenizer* tokenizer = nullptr;  // these are null unless the format needs them
-  const ChatTemplate* chat = nullptr;
-};
+// Returns the `stated` format, or else the one that the row's fields show. Refuses a row that is for another kind of
+// training, whatever its format: one with preferences, a bad rating or images.
+RowFormat format_of(Fields& row, std::optional<RowFormat> stated);
 
 }  // namespace shardwise

@@ -1,0 +1,11 @@
+// Rows of messages, of ShareGPT and of Alpaca, as the conversation that a chat template takes.
+#pragma once
+
+#include "data/chat/jinja.h"
+#include "data/rows/formats.h"
+
+namespace shardwise {
+
+Conversation read_conversation(Fields& row, RowFormat format, DataNotes& notes);
+
+}  // namespace shardwise

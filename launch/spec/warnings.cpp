@@ -1,0 +1,38 @@
+#include "launch/spec/warnings.h"
+
+#include <fmt/format.h>
+
+#include "runtime/io/text.h"
+
+namespace shardwise {
+
+std::vector<std::string> warnings_about(const RunSpec& spec) {
+  const std::set<std::string>& of_data = spec.stated.data.notes.warnings;
+  std::vector<std::string> warnings(of_data.begin(), of_data.end());
+  if (spec.job.mode != Mode::train) return warnings;
+
+  const LearningRateSchedule& schedule = spec.training.settings.schedule;
+  if (const std::optional<int64_t> steps = spec.training.steps; steps && schedule.warmup_steps > *steps) {
+    warnings.push_back(
+        fmt::format("the warm-up takes {} steps, but the run has only {}, so the learning rate never reaches its peak. "
+                    "Lower scheduler.params.warmup_num_steps.",
+                    format_count(schedule.warmup_steps), format_count(*steps)));
+  }
+  const Config& config = spec.config;
+  const bool has_peak = schedule.shape != LearningRateSchedule::Shape::warmup_cosine &&
+                        config.peek<double>("scheduler.params.warmup_max_lr");
+  if (!config.peek<double>("optimizer.params.lr") && !has_peak && schedule.peak == default_of("optimizer.params.lr")) {
+    warnings.push_back(
+        fmt::format("optimizer.params.lr is not set, so the learning rate is DeepSpeed's default of {:g}. That is far "
+                    "too high for fine-tuning.",
+                    schedule.peak));
+  }
+  if (spec.stated.platform.hardware.gpu && spec.job.strategy.type == DType::fp32 && !spec.job.strategy.tf32) {
+    warnings.push_back(fmt::format(
+        "fp32 leaves the GPU's tensor cores idle, and is several times slower for it. Set {}.enabled to true.",
+        spec.stated.platform.hardware.bf16_matmul ? "bf16" : "fp16"));
+  }
+  return warnings;
+}
+
+}  // namespace shardwise

@@ -1,0 +1,87 @@
+#include "runtime/io/python.h"
+
+#include <spawn.h>
+#include <sys/socket.h>
+#include <sys/wait.h>
+#include <unistd.h>
+
+#include <array>
+#include <cerrno>
+#include <csignal>
+#include <system_error>
+#include <vector>
+
+#include "runtime/error.h"
+#include "runtime/io/file.h"
+#include "runtime/io/text.h"
+
+namespace shardwise {
+
+PythonChild::PythonChild(const char* script, const Library& library) {
+  // The working directory leaves the path, since it may hold a json.py of the user's own.
+  const std::string program = fmt::format(
+      "import sys\nsys.path[:] = filter(None, sys.path)\ntry: import {}\nexcept ImportError: sys.exit()\n"
+      "print('ready', flush=True)\n{}",
+      library.module, script);
+  const std::string named = with_home_expanded(environment("SHARDWISE_PYTHON"));
+  // mpirun may put /usr/bin first in the PATH, and then only `python` is still that of a virtual environment.
+  const std::vector<std::string> pythons =
+      named.empty() ? std::vector<std::string>{"python3", "python", "/usr/bin/python3"} : std::vector{named};
+  for (const std::string& python : pythons) {
+    if (start(python, program) && receive() == "ready") return;
+    end();
+  }
+  refuse(
+      "{} need Python 3.9 or later with {}, and {} cannot import that.\nRun `apt-get install {}` or `pip install {}`, "
+      "or name another Python in SHARDWISE_PYTHON.",
+      library.needed_for, library.module, listed(pythons, "and"), library.package, library.module);
+}
+
+bool PythonChild::start(const std::string& python, const std::string& script) {
+  std::array<int, 2> ends{};
+  if (::socketpair(AF_UNIX, SOCK_STREAM | SOCK_CLOEXEC, 0, ends.data()) != 0)
+    throw std::system_error(errno, std::generic_category(), "cannot make a socket for Python");
+  socket_ = ends[0];
+  std::array<std::string, 3> words{python, "-c", script};
+  const std::array<char*, 4> arguments{words[0].data(), words[1].data(), words[2].data(), nullptr};
+  posix_spawn_file_actions_t actions{};
+  ::posix_spawn_file_actions_init(&actions);
+  for (const int stream : {STDIN_FILENO, STDOUT_FILENO}) ::posix_spawn_file_actions_adddup2(&actions, ends[1], stream);
+  if (::posix_spawnp(&process_, python.c_str(), &actions, nullptr, arguments.data(), environ) != 0) process_ = -1;
+  ::posix_spawn_file_actions_destroy(&actions);
+  ::close(ends[1]);
+  return process_ > 0;
+}
+
+void PythonChild::end() {
+  if (socket_ >= 0) ::close(std::exchange(socket_, -1));
+  if (process_ <= 0) return;
+  ::kill(process_, SIGKILL);
+  while (::waitpid(process_, nullptr, 0) < 0 && errno == EINTR) {
+  }
+  process_ = -1;
+}
+
+std::optional<std::string> PythonChild::ask(std::string_view line) {
+  const std::string whole = std::string(line) + '\n';
+  for (std::string_view rest = whole; !rest.empty();) {
+    const ssize_t sent = ::send(socket_, rest.data(), rest.size(), MSG_NOSIGNAL);
+    if (sent < 0 && errno != EINTR) return std::nullopt;
+    rest.remove_prefix(std::max<ssize_t>(sent, 0));
+  }
+  return receive();
+}
+
+std::optional<std::string> PythonChild::receive() {
+  std::string line;
+  std::array<char, 1 << 14> part;
+  while (!line.ends_with('\n')) {
+    const ssize_t count = ::recv(socket_, part.data(), part.size(), 0);
+    if (count == 0 || (count < 0 && errno != EINTR)) return std::nullopt;
+    line.append(part.data(), std::max<ssize_t>(count, 0));
+  }
+  line.pop_back();
+  return line;
+}
+
+}  // namespace shardwise

@@ -1,0 +1,40 @@
+// A Python script as a child process, for the jobs that belong to Python's own libraries. It answers each line that it
+// is sent with one line. Data reaches it through a socket, and never through its command line.
+#pragma once
+
+#include <sys/types.h>
+
+#include <optional>
+#include <string>
+#include <string_view>
+
+namespace shardwise {
+
+class PythonChild {
+ public:
+  struct Library {
+    const char* module;   // as Python imports it, and pip installs it
+    const char* package;  // in Debian and Ubuntu
+    const char* needed_for;
+  };
+
+  // It runs in $SHARDWISE_PYTHON, or else in the first of python3, python and /usr/bin/python3 that has the library.
+  // Without one, it throws an InputError that says what to install.
+  PythonChild(const char* script, const Library& library);
+  PythonChild(const PythonChild&) = delete;
+  PythonChild& operator=(const PythonChild&) = delete;
+  ~PythonChild() { end(); }
+
+  // Neither line includes its line feed. There is no answer if the child has ended.
+  std::optional<std::string> ask(std::string_view line);
+
+ private:
+  bool start(const std::string& python, const std::string& script);
+  std::optional<std::string> receive();
+  void end();
+
+  pid_t process_ = -1;
+  int socket_ = -1;
+};
+
+}  // namespace shardwise
