@@ -14,7 +14,8 @@ namespace {
 using Word = WordList::Word;
 
 constexpr const char* gpt2_words = R"('s|'t|'re|'ve|'m|'ll|'d| ?\p{L}+| ?\p{N}+| ?[^\s\p{L}\p{N}]+|\s+(?!\S)|\s+)";
-constexpr const char* punctuation = R"(\p{P}$+<=>^`|~)";  // with ASCII's symbols, as in BERT
+// With ASCII's symbols, as in BERT, and two signs that were punctuation in the tokenizers library's version of Unicode.
+constexpr const char* punctuation = R"(\p{P}$+<=>^`|~\x{166d}\x{111c9})";
 constexpr const char* word_letters = R"(\p{Alphabetic}\p{M}\p{Nd}\p{Pc}\x{200c}\x{200d})";
 
 // What becomes of a match.

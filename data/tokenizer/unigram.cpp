@@ -1,6 +1,7 @@
 #include "data/tokenizer/unigram.h"
 
 #include <algorithm>
+#include <cmath>
 
 #include "data/tokenizer/trie.h"
 #include "data/tokenizer/unicode.h"
@@ -9,6 +10,16 @@
 namespace shardwise {
 namespace {
 
+// The tokenizers library reads a number's digits as an integer, and then divides by a power of ten. That is often one
+// bit off, and the bit decides between cuts of equal score, such as those of "-------".
+double score_as_read(double exact) {
+  const std::string text = fmt::format("{}", std::abs(exact));
+  const size_t point = text.find('.');
+  if (point == std::string::npos || text.find('e') != std::string::npos) return exact;
+  const auto digits = static_cast<double>(std::stoull(text.substr(0, point) + text.substr(point + 1)));
+  return std::copysign(digits / std::pow(10.0, static_cast<double>(text.size() - point - 1)), exact);
+}
+
 class Unigram final : public Subwords {
  public:
   explicit Unigram(const Json& model)
@@ -16,7 +27,7 @@ class Unigram final : public Subwords {
     std::vector<Trie::Entry> entries;
     for (const Json& entry : model.at("vocab").get_ref<const Json::array_t&>()) {
       entries.emplace_back(spellings()[scores_.size()], scores_.size());
-      scores_.push_back(entry.at(1));
+      scores_.push_back(score_as_read(entry.at(1)));
     }
     if (scores_.empty()) refuse("its vocabulary is empty");
     tokens_ = Trie(std::move(entries));

@@ -88,6 +88,12 @@ TEST_CASE("every way to split a text gives the ids of the tokenizers library") {
   }
 }
 
+TEST_CASE("Unigram breaks a tie as the tokenizers library does, which gave these ids") {
+  const Json description = Json::parse(R"({"model": {"type": "Unigram", "vocab": [
+      ["_", -2.0122928619384766], ["-", -5.129043102264404], ["---", -12.130167007446289]]}})");
+  CHECK(encoded(Tokenizer(description, Json::object(), {}, ""), "_-------") == Ids{0, 2, 2, 1});
+}
+
 TEST_CASE("a token that only the files beside tokenizer.json name is added, with the next free id") {
   const auto [name, content] = GENERATE(table<std::string, std::string>(
       {{"tokenizer_config.json", R"({"added_tokens_decoder": {"424": {"content": "<note>", "special": false}}})"},
