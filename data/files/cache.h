@@ -36,9 +36,8 @@ class CachedFile {
   CachedFile(const Path& source, const DataOptions& options);
 
   const Path& source() const { return source_; }
-  const SteadyFile& file() const {
-    return file_.value();
-  }  // NOLINT(bugprone-unchecked-optional-access): set once constructed
+  // NOLINTNEXTLINE(bugprone-unchecked-optional-access): the constructor sets it
+  const SteadyFile& file() const { return *file_; }
   std::optional<RowFormat> format() const { return format_; }
   int64_t token_bytes() const { return header_.token_bytes; }
   int64_t rows() const { return header_.rows; }

@@ -1,6 +1,7 @@
 #include "data/files/text_file.h"
 
 #include <algorithm>
+#include <array>
 
 #include "runtime/error.h"
 #include "runtime/io/encoding.h"
@@ -12,6 +13,22 @@ namespace {
 constexpr int64_t read_step = 1 << 20;
 constexpr int64_t inspected_start = 1 << 16;
 constexpr std::string_view blanks = " \t\r\n";
+
+void replace_non_numbers(std::string& json) {
+  constexpr std::array<std::string_view, 3> words{"NaN", "Infinity", "-Infinity"};
+  if (json.find(words[0]) == std::string::npos && json.find(words[1]) == std::string::npos) return;
+  std::string repaired;
+  bool in_string = false;
+  for (std::string_view rest = json; !rest.empty();) {
+    if (rest.front() == '"') in_string = !in_string;
+    const auto* word =
+        std::ranges::find_if(words, [&](std::string_view one) { return !in_string && rest.starts_with(one); });
+    const std::string_view part = word != words.end() ? *word : rest.substr(0, rest.front() == '\\' ? 2 : 1);
+    repaired += word != words.end() ? "null" : part;
+    rest.remove_prefix(part.size());
+  }
+  json = std::move(repaired);
+}
 
 }  // namespace
 
@@ -136,53 +153,38 @@ std::optional<Piece> Records::next() {
   return take_object();
 }
 
-Piece Records::take_object() {
-  std::vector<std::pair<size_t, size_t>> non_numbers;  // where each starts, and its length
+// A string that its line leaves open ends the object there, and the parser then says what is wrong with it.
+size_t Records::object_length() {
   std::string_view text;
-  size_t at = 0;
   bool in_string = false;
-  bool closed = false;
-  for (int depth = 0;; ++at) {
-    constexpr std::string_view infinity = "-Infinity";
-    if (at + infinity.size() > text.size()) text = window_.ahead(at + infinity.size());
-    if (at > longest_piece)
-      window_.fail(fmt::format("the row that starts here does not end within {}.", format_bytes(longest_piece)));
-    if (at >= text.size() && !closed && !in_string)
+  for (size_t at = 0, depth = 0; at <= longest_piece; ++at) {
+    if (at >= text.size()) text = window_.ahead(at + 1);
+    if (at >= text.size())
       window_.fail("the row that starts here is not valid JSON, since it does not end before the file does.");
-    if (at >= text.size()) break;
     const char letter = text[at];
-    // The parser judges a string that its line leaves open, and whatever follows a row in its line.
-    if ((closed || in_string) && (letter == '\n' || letter == '\r')) break;
-    if (closed) {
-      if (in_array_ || (text[at - 1] == '}' &&
-                        (letter == '{' || without_byte_order_mark(text.substr(at)).size() < text.size() - at)))
-        break;
-    } else if (in_string) {
-      in_string = letter != '"';
+    if (letter == '"') in_string = !in_string;
+    if (in_string) {
+      if (letter == '\n' || letter == '\r') return at;
       at += letter == '\\' ? 1 : 0;
-    } else if (letter == '"') {
-      in_string = true;
     } else if (letter == '{' || letter == '}') {
-      depth += letter == '{' ? 1 : -1;
-      closed = depth == 0;
-    } else if (letter == 'N' || letter == 'I' || letter == '-') {
-      for (const std::string_view word : {std::string_view("NaN"), infinity, infinity.substr(1)}) {
-        if (!text.substr(at).starts_with(word)) continue;
-        non_numbers.emplace_back(at, word.size());
-        at += word.size() - 1;
-        break;
-      }
+      depth = letter == '{' ? depth + 1 : depth - 1;
+      if (depth == 0) return at + 1;
     }
   }
-  Piece record = window_.take(at);
-  if (non_numbers.empty()) return record;
-  std::string repaired;
-  size_t done = 0;
-  for (const auto& [start, length] : non_numbers) {
-    repaired.append(record.text, done, start - done).append("null");
-    done = start + length;
-  }
-  record.text = repaired.append(record.text, done);
+  window_.fail(fmt::format("the row that starts here does not end within {}.", format_bytes(longest_piece)));
+}
+
+// In JSON Lines, the parser also gets the rest of the line, which may be a comment, unless the next row starts there.
+Piece Records::take_object() {
+  constexpr size_t reach = 4096;
+  size_t length = object_length();
+  const std::string_view rest = window_.ahead(length + reach).substr(length, reach);
+  const std::string_view line = rest.substr(0, rest.find_first_of("\r\n"));
+  const std::string_view next =
+      without_byte_order_mark(line.substr(std::min(line.find_first_not_of(blanks), line.size())));
+  if (!in_array_ && !next.starts_with('{')) length += line.size();
+  Piece record = window_.take(length);
+  replace_non_numbers(record.text);
   return record;
 }
 

@@ -87,6 +87,7 @@ class Records {
   void skip_blank();
   bool skip(char letter);
   bool reach_next_member();
+  size_t object_length();
   Piece take_object();
 
   TextWindow window_;

@@ -3,6 +3,7 @@
 #include <algorithm>
 #include <map>
 
+#include "data/tokenizer/unicode.h"
 #include "runtime/error.h"
 #include "runtime/io/text.h"
 
@@ -23,7 +24,7 @@ std::string usual_role(const std::string& role, DataNotes& notes) {
                                                          {"observation", "tool"}};
   constexpr std::array usual{"system", "developer", "user",     "assistant",
                              "tool",   "ipython",   "function", "function_call"};
-  std::string folded = lowercase(role);
+  std::string folded = lowercase(std::string(without_trailing_space(without_leading_space(role))));
   if (others.contains(folded)) return others.at(folded);
   if (std::ranges::count(usual, folded) > 0) return folded;
   notes.warn(fmt::format("turns with the role {} are no targets, since only the assistant's are.", shown(role)));

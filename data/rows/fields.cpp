@@ -11,6 +11,10 @@ Fields::Fields(OrderedJson object, const std::vector<std::string>& passed_over, 
     : object_(std::move(object)), passed_over_(passed_over), within_(std::move(within)) {
   if (!object_.is_object())
     refuse("{} is {}, but it must be an object in braces.", within_.substr(0, within_.size() - 1), shown(object_));
+  constexpr size_t most_fields = 2000;  // each is searched for from the object's start
+  if (object_.size() > most_fields)
+    refuse("has an object of {} fields, but a row or a turn may have {}.", format_count(std::ssize(object_)),
+           format_count(most_fields));
   for (const std::string& name : passed_over) object_.erase(name);
 }
 
@@ -33,8 +37,9 @@ const OrderedJson* Fields::peek(std::string_view name) const {
 
 bool Fields::is_set(std::string_view name) const {
   const OrderedJson* value = peek(name);
-  return value != nullptr && !value->empty() && *value != "" &&
-         *value != "[]";  // NOLINT(readability-container-size-empty): empty() is false for any text
+  if (value == nullptr || !value->is_string()) return value != nullptr && !value->empty();
+  const auto& text = value->get_ref<const std::string&>();
+  return !text.empty() && text != "[]";
 }
 
 std::optional<OrderedJson> Fields::take(std::string_view name) {

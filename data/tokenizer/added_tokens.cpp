@@ -8,9 +8,8 @@ namespace {
 
 bool touches_word(std::string_view before, std::string_view after) {
   static const Pattern word(R"([\p{Alphabetic}\p{M}\p{Nd}\p{Pc}])");
-  size_t start = before.size();
-  while (start > 0 && is_continuation(before[--start])) {
-  }
+  size_t start = before.empty() ? 0 : before.size() - 1;
+  while (start > 0 && is_continuation(before[start])) --start;
   std::string neighbours(before.substr(start));
   if (!after.empty()) append_character(neighbours, take_character(after));
   return word.occurs_in(neighbours);
@@ -41,8 +40,9 @@ std::vector<AddedTokens::Segment> AddedTokens::cut(std::string_view text) const 
       if (token.strips_left) before = without_trailing_space(before);
       if (token.strips_right) after = without_leading_space(after);
       if (!before.empty()) segments.push_back({before, -1});
-      segments.push_back({{before.data() + before.size(), after.data()}, token.id});
+      const size_t start = done + before.size();
       done = text.size() - after.size();
+      segments.push_back({text.substr(start, done - start), token.id});
     }
     at = text.size() - after.size() - 1;
   }

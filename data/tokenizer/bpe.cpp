@@ -100,12 +100,13 @@ void Bpe::append_characters(std::string_view word, Ids& ids) const {
   };
   std::string marked;
   for (std::string_view rest = word; !rest.empty();) {
-    const char* begin = rest.data();
+    std::string_view symbol = rest;
     const int32_t point = take_character(rest);
-    std::string_view symbol(begin, rest.data());
+    symbol.remove_suffix(rest.size());
     int32_t id = point < std::ssize(character_ids_) ? character_ids_[point] : -1;
     if (!prefix_.empty() || !suffix_.empty()) {
-      symbol = marked = fmt::format("{}{}{}", begin == word.data() ? "" : prefix_, symbol, rest.empty() ? suffix_ : "");
+      symbol = marked =
+          fmt::format("{}{}{}", symbol.data() == word.data() ? "" : prefix_, symbol, rest.empty() ? suffix_ : "");
       id = id_of(symbol).value_or(-1);
     }
     if (id >= 0) {

@@ -26,7 +26,7 @@ std::string from_base64(std::string_view text) {
 
 // Removes the first grapheme cluster from a text, and returns it.
 std::string_view take_grapheme(std::string_view& text) {
-  const char* begin = text.data();
+  const std::string_view whole = text;
   int32_t state = 0;
   for (int32_t point = take_character(text); !text.empty();) {
     std::string_view later = text;
@@ -36,7 +36,7 @@ std::string_view take_grapheme(std::string_view& text) {
     point = next;
     text = later;
   }
-  return {begin, text.data()};
+  return whole.substr(0, whole.size() - text.size());
 }
 
 }  // namespace
@@ -81,9 +81,9 @@ std::string Charsmap::normalize(std::string_view text) const {
       continue;
     }
     while (!grapheme.empty()) {
-      const char* begin = grapheme.data();
+      std::string_view character = grapheme;
       take_character(grapheme);
-      const std::string_view character(begin, grapheme.data());
+      character.remove_suffix(grapheme.size());
       result += look_up(character).value_or(character);
     }
   }

@@ -91,8 +91,9 @@ void Pattern::partition(std::string_view text, std::vector<Part>& parts) const {
     // An empty match right behind another does not count.
     if (end > done || from == 0) parts.push_back({text.substr(start, end - start), true});
     from = done = end;
-    while (start == end && ++from < text.size() && is_continuation(text[from])) {
-    }
+    if (start != end) continue;
+    ++from;
+    while (from < text.size() && is_continuation(text[from])) ++from;
   }
   if (done < text.size()) parts.push_back({text.substr(done), false});
 }

@@ -180,9 +180,10 @@ void RunFolder::sync_log() const {
 
 void RunFolder::prune(int64_t kept) const {
   const Path folder = place();
-  const std::vector<int64_t> steps = checkpoints_in(folder);
-  for (auto step = steps.rbegin(); step != steps.rend(); ++step) {
-    const Path path = checkpoint_path(folder, *step);
+  std::vector<int64_t> steps = checkpoints_in(folder);
+  std::ranges::reverse(steps);
+  for (const int64_t step : steps) {
+    const Path path = checkpoint_path(folder, step);
     const std::vector<std::string> files = files_of_checkpoint(path);
     if (files.empty() || kept-- > 0) continue;
     const auto is_listed = [&](const Path& file) { return std::ranges::count(files, file.filename().string()) > 0; };

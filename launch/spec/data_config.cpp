@@ -90,6 +90,21 @@ void choose_evaluation(Config& config, std::optional<double> fraction, Data& dat
   data.eval = std::move(split.held);
 }
 
+void finish_text_tools(TextTools& text, const Config& config, const Data& data, Command command) {
+  const bool shows_sample = data.shown_set() != nullptr && data.shown_set()->is_worth_showing();
+  const bool will_write = command == Command::train;
+  if (shows_sample || (will_write && config.peek<std::string>("data.tokenizer"))) text.load_tokenizer_if_possible();
+  text.finish_reading(will_write);
+}
+
+// Checks that the command has the set that it needs.
+void check_sources(const Config& config, const std::array<Source, 2>& sources, bool holds_out, Command command) {
+  if (holds_out && !sources[1].entries.empty()) config.reject("data.eval_fraction", "data.eval is set too. Keep one.");
+  const Source& required = sources[sources[0].opens ? 0 : 1];
+  if (command != Command::plan && required.entries.empty())
+    config.reject(required.key, "it must name the files to read.");
+}
+
 }  // namespace
 
 Data open_files(Config& config, const DataRequest& request, std::optional<RowFormat> format) {
@@ -118,10 +133,8 @@ Data open_files(Config& config, const DataRequest& request, std::optional<RowFor
   const std::array sources{
       Source{"data.train", entries_at(config, "data.train"), data.train, command != Command::eval || fraction},
       Source{"data.eval", entries_at(config, "data.eval"), data.eval, true}};
-  if (fraction && !sources[1].entries.empty()) config.reject("data.eval_fraction", "data.eval is set too. Keep one.");
+  check_sources(config, sources, fraction.has_value(), command);
   data.has_eval = fraction || !sources[1].entries.empty();
-  const Source& required = sources[sources[0].opens ? 0 : 1];
-  if (!plans && required.entries.empty()) config.reject(required.key, "it must name the files to read.");
 
   // A stream takes the sequence length that it is given. Rows are cut there, and may all be shorter.
   SourceFiles files;
@@ -151,11 +164,7 @@ Data open_files(Config& config, const DataRequest& request, std::optional<RowFor
   config.resolve("data.sequence_length", data.sequence_length);
   choose_evaluation(config, fraction, data);
   if (command == Command::eval) data.train.reset();
-  const Dataset* shown = data.shown_set();
-  if ((shown != nullptr && shown->is_worth_showing()) ||
-      (command == Command::train && config.peek<std::string>("data.tokenizer")))
-    text->load_tokenizer_if_possible();
-  text->finish_reading(/*will_write=*/command == Command::train);
+  finish_text_tools(*text, config, data, command);
   data.text = std::move(text);
   return data;
 }

@@ -85,6 +85,7 @@ class Builder {
   }
   void fill(OrderedJson::object_t& object, std::vector<Member>& members) const {
     std::vector<std::string_view> names;
+    names.reserve(members.size());
     object.reserve(members.size());
     for (auto& [name, value] : members) names.push_back(object.emplace_back(std::move(name), std::move(value)).first);
     std::ranges::sort(names);

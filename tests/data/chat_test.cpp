@@ -120,7 +120,7 @@ TEST_CASE_METHOD(Reader, "ShareGPT's calls and calls without text become tool ca
       {"from": "function_call", "value": "{\"name\": \"f\", \"arguments\": {\"x\": 1}}"}, {"from": "observation", "value": "2"}]})") ==
         expected);
   const auto with_arguments = [](const char* arguments) {
-    return fmt::format(R"({{"tools": [{{"name": "f"}}], "messages": [{{"role": "User", "content": "a"}},
+    return fmt::format(R"({{"tools": [{{"name": "f"}}], "messages": [{{"role": " User ", "content": "a"}},
         {{"role": "Assistant", "content": null, "tool_calls": [{{"function": {{"name": "f", "arguments": {}}}}}]}}, {{"role": "tool", "content": "2"}}]}})",
                        arguments);
   };

@@ -97,6 +97,13 @@ TEST_CASE_METHOD(Reader, "ignored fields are listed, from the cache too") {
   CHECK(passes == 1);
 }
 
+TEST_CASE_METHOD(Reader, "a row may have 2000 fields") {
+  std::string fields;
+  for (int number = 1; number < 2000; ++number) fields += fmt::format(R"(, "f{}": 1)", number);
+  CHECK(open("a.jsonl", two_answers("", fields))->count() == 1);
+  check_mentions(refusal("a.jsonl", two_answers("", fields + R"(, "more": 1)")), {"line 1", "2,001 fields"});
+}
+
 TEST_CASE_METHOD(Reader, "a set whose rows are mostly cut gets a warning") {
   const std::string rows = R"({"input_ids": [1, 2, 3, 4]}{"input_ids": [1, 2, 3]}{"input_ids": [1, 2]})";
   options.sequence_length = 2;

@@ -99,6 +99,9 @@ TEST_CASE_METHOD(Reader, "files as people save them read the same") {
         R"({"Prompt": "café ]}\"", "COMPLETION": "b", "n": [NaN, -Infinity]})" + ("\n" + second)}) {
     for (const std::string& saved : as_people_save(rows)) CHECK(shown("My Rows.JSON", saved) == expected);
   }
+  CHECK(shown("noted.jsonl", first + " // a note\n" + second) == expected);
+  CHECK(shown("nan.jsonl", R"({"prompt": "\"NaN", "completion": "Infinity", "n": NaN})") ==
+        "\"NaN[Infinity<|endoftext|>]");
   CHECK(shown("joined.jsonl", fmt::format("{0}{1}\n{0}{2}", "\xef\xbb\xbf", first, second)) == expected);
 }
 

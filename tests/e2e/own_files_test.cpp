@@ -98,8 +98,8 @@ TEST_CASE("a warm cache serves although nothing can be written to it") {
   copy_file(text, scratch / "b.txt");
   require_success(Run(0, train, settings).exit);
   rename(text, scratch / "b.txt");
-  Words command = Words{"env", "LD_PRELOAD=" FAILING_DISK, fmt::format("FAULT=pwrite 1 {}", EROFS), "FAULT_PATH=kept/",
-                        "FAULT_RANK="} +
+  Words command = Words{"env", fmt::format("LD_PRELOAD={}", FAILING_DISK), fmt::format("FAULT=pwrite 1 {}", EROFS),
+                        "FAULT_PATH=kept/", "FAULT_RANK="} +
                   launcher(0) + train;
   for (const std::string& setting : settings + Words{"output_dir=" + (scratch / "out").string()})
     command = command + Words{"--set", setting};
