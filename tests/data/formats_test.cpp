@@ -161,6 +161,28 @@ TEST_CASE_METHOD(Reader, "ids that are cut short or overwritten under a run are 
   check_mentions(refusal_of([&] { sample_of(*set, 0); }), {"a.bin", "was changed"});
 }
 
+TEST_CASE_METHOD(Reader, "opening a set reads no row, even where all are cut") {
+  const auto reads = [] {
+    std::ifstream counts("/proc/self/io");
+    int64_t count = 0;
+    for (std::string name; name != "syscr:" && counts;) counts >> name >> count;
+    return count;
+  };
+  if (!exists(Path("/proc/self/io"))) {
+    WARN("this kernel does not count reads");
+    return;
+  }
+  std::string rows;
+  for (int row = 0; row < 2000; ++row) rows += R"({"input_ids": [1, 2, 3, 4]})";
+  options.sequence_length = 2;
+  open("a.jsonl", rows);
+  const int64_t before = reads();
+  const auto set = open("a.jsonl", rows);
+  CHECK(reads() - before < 100);
+  all_of(*set);
+  CHECK(reads() - before > 2000);
+}
+
 TEST_CASE_METHOD(Reader, "a cache file with a changed byte is made anew") {
   const Ids first = stream("a.txt", "The ranks");
   for (const Path& path : std::filesystem::directory_iterator(options.cache))
