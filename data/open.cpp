@@ -14,7 +14,7 @@ namespace shardwise {
 bool holds_rows(const Path& path, const DataOptions& options) {
   if (options.format == RowFormat::answer) return true;
   if (!is_json(path, options)) return false;
-  return (exists(path) ? first_format(path, options) : options.format) != RowFormat::text;
+  return (options.format || !exists(path) ? options.format : first_format(path, options)) != RowFormat::text;
 }
 
 std::unique_ptr<Dataset> open_dataset(const std::vector<Path>& files, const DataOptions& options) {

@@ -5,7 +5,6 @@
 #include <unistd.h>
 
 #include <algorithm>
-#include <cstdlib>
 #include <ctime>
 
 #include "data/files/tokenize.h"
@@ -27,10 +26,15 @@ bool is_writable(const Path& folder) {
   return !error && ::access(folder.c_str(), W_OK | X_OK) == 0;
 }
 
-// Where a fact about a file is kept. The name changes whenever the file is touched.
-Path note_about(const Path& path, const Path& cache, const char* ending) {
+struct stat status_of_file(const Path& path) {
   struct stat status{};
   ::stat(path.c_str(), &status);
+  return status;
+}
+
+// Where a fact about a file is kept. The name changes whenever the file is touched.
+Path note_about(const Path& path, const Path& cache, const char* ending) {
+  const struct stat status = status_of_file(path);
   return cache / Hash()
                      .add(fmt::format("{} {} {} {} {}", absolute(path).string(), status.st_ino, status.st_size,
                                       status.st_ctim.tv_sec, status.st_ctim.tv_nsec))
@@ -41,7 +45,7 @@ Path note_about(const Path& path, const Path& cache, const char* ending) {
 std::string fresh_content_hash(const SteadyFile& file, const Path& cache) {
   // A file that was written a moment ago may change again without its time doing so.
   const bool worth_a_note =
-      file.size() > quickly_hashed && std::abs(std::time(nullptr) - file.modified() / 1'000'000'000) > 2;
+      file.size() > quickly_hashed && std::time(nullptr) > status_of_file(file.path()).st_ctim.tv_sec + 2;
   const Path note = note_about(file.path(), cache, ".hash");
   std::string digest = hash_of(file);
   if (worth_a_note) write_note(note, digest);

@@ -118,6 +118,7 @@ TEST_CASE_METHOD(Reader, "rows under another ending are rows with a format and t
   options.format = RowFormat::prompt_completion;
   CHECK(shown("rows.txt", row) == "a[b<|endoftext|>]");
   options.format = RowFormat::text;
+  CHECK_FALSE(holds_rows(scratch.write("empty.jsonl", ""), options));
   CHECK(tokenizer.decode(stream("play.txt", "[Enter]")) == "[Enter]<|endoftext|>");
 }
 
