@@ -21,8 +21,6 @@ class SteadyFile {
 
   const Path& path() const { return path_; }
   int64_t size() const { return state_.first; }
-  // In nanoseconds since 1970.
-  int64_t modified() const { return state_.second; }
 
   void read_at(int64_t offset, std::span<std::byte> bytes) const;
   // Returns fewer bytes at the end of the file.
@@ -33,7 +31,7 @@ class SteadyFile {
  private:
   Path path_;
   std::optional<File> file_;
-  std::pair<int64_t, int64_t> state_;
+  std::pair<int64_t, int64_t> state_;  // its size and its modification time
 };
 
 }  // namespace shardwise
