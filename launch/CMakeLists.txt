@@ -6,10 +6,12 @@ shardwise_folder(launch
   config/config.cpp config/hjson.cpp config/keys.cpp config/old_spellings.cpp config/schema.cpp
   hardware/back_end.cpp hardware/hardware.cpp hardware/hardware_file.cpp hardware/platform.cpp
   output/console.cpp output/event_file.cpp output/monitors.cpp output/progress.cpp
-  run/active_run.cpp run/identity.cpp run/prepared_run.cpp run/resume.cpp run/run_folder.cpp run/stop_signals.cpp
-  spec/auto_strategy.cpp spec/data_config.cpp spec/memory_check.cpp spec/output_config.cpp spec/report.cpp
-  spec/run_spec.cpp spec/sample_text.cpp spec/spans.cpp spec/stated_run.cpp spec/strategy_config.cpp spec/task.cpp
-  spec/text_tools.cpp spec/training_config.cpp spec/warnings.cpp)
+  run/active_run.cpp run/identity.cpp run/model_writer.cpp run/prepared_run.cpp run/resume.cpp run/run_folder.cpp
+  run/stop_signals.cpp
+  spec/auto_strategy.cpp spec/data_config.cpp spec/lora_modules.cpp spec/memory_check.cpp spec/model_source.cpp
+  spec/open_model.cpp spec/output_config.cpp spec/report.cpp spec/run_spec.cpp spec/sample_text.cpp spec/shortfall.cpp
+  spec/spans.cpp spec/stated_run.cpp spec/strategy_config.cpp spec/task.cpp spec/text_tools.cpp
+  spec/training_config.cpp spec/tuning_config.cpp spec/warnings.cpp)
 target_link_libraries(shardwise_launch PUBLIC shardwise_sharding shardwise_models shardwise_data PRIVATE CLI11::CLI11)
 # None of this runs within a step, and its JSON and its command line are slow to optimise.
 if(CMAKE_UNITY_BUILD)
@@ -17,7 +19,7 @@ if(CMAKE_UNITY_BUILD)
 endif()
 
 # The hardware files are built in, so that the planner has figures wherever the program runs.
-foreach(name a100 cpu h100 rtx4090 t4)
+foreach(name a10 a100 a100-80gb cpu h100 h200 l4 rtx4090 t4)
   set(path ${PROJECT_SOURCE_DIR}/configs/hardware/${name}.json)
   file(READ ${path} text)
   string(APPEND entries "{\"${name}\", R\"json(${text})json\"},\n")

@@ -1,6 +1,8 @@
 shardwise_folder(models
   description.cpp generator.cpp layers.cpp
   families/bert.cpp families/gpt2.cpp families/llama.cpp families/table.cpp
-  graph/attention.cpp graph/graph_unit.cpp graph/layer.cpp graph/schedule.cpp graph/unit_graph.cpp
-  hf/config_file.cpp hf/folder.cpp hf/hub.cpp hf/text_files.cpp hf/rope_config.cpp)
+  graph/attention.cpp graph/graph_unit.cpp graph/layer.cpp graph/linear.cpp graph/lora_branch.cpp graph/schedule.cpp
+  graph/unit_graph.cpp
+  hf/bitsandbytes.cpp hf/config_file.cpp hf/folder.cpp hf/hub.cpp hf/peft.cpp hf/text_files.cpp hf/rope_config.cpp
+  tuning/tuned_weights.cpp tuning/tuning.cpp)
 target_link_libraries(shardwise_models PUBLIC shardwise_runtime)

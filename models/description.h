@@ -17,7 +17,7 @@ enum class Objective : uint8_t { causal_lm, question_answering };
 struct ModelDescription {
   Model model{};
   Json config{};                 // complete, as it will be saved
-  std::optional<Path> folder{};  // none for a fresh model
+  std::optional<Path> folder{};  // with its tokenizer; none for a fresh model
   std::string summary{};         // one line, for people
   Objective objective = Objective::causal_lm;
   int64_t vocabulary = 0;
@@ -31,6 +31,8 @@ struct ModelDescription {
   // Parameters that a pre-trained folder may lack altogether. A model that has any is saved under its own tensor names,
   // not the folder's.
   std::vector<int> task_head{};
+  // Present if the folder is bitsandbytes' NF4: the modules that its config leaves out of that.
+  std::optional<std::vector<std::string>> unquantized_modules{};
 };
 
 // Describes a model that a program has brought along.

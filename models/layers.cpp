@@ -2,6 +2,8 @@
 
 #include <algorithm>
 
+#include "models/tuning/tuning.h"
+
 namespace shardwise {
 namespace {
 
@@ -28,14 +30,28 @@ struct HeadTensors {
 };
 
 // Only the tokens that have a target go through it, where the micro-batch lists them.
-class LanguageHead final : public Unit {
+class LanguageHead final : public TunableUnit {
  public:
   LanguageHead(Traits traits, const LayerNorm& norm, int64_t width, int64_t vocabulary)
-      : Unit(std::move(traits)), norm_(norm), width_(width), vocabulary_(vocabulary) {}
+      : TunableUnit(std::move(traits)), norm_(norm), width_(width), vocabulary_(vocabulary) {}
 
   void lay_out(Storage& storage) const override { const HeadTensors tensors(storage, width_, vocabulary_); }
   double flops_per_token(Phase phase, Recompute /*level*/, int64_t /*row_length*/) const override {
-    return (phase == Phase::backward ? 6 : 2) * static_cast<double>(width_ * vocabulary_);
+    return 2 * static_cast<double>((phase == Phase::backward ? training_products_ : 1) * width_ * vocabulary_);
+  }
+
+  std::shared_ptr<const Unit> tuned(UnitTuner& tuner) const override {
+    const size_t table = tuner.unit.parameters.size() - 1;
+    if (tuner.tuning.unties_head) {
+      const Parameter own{.name = head_table_name, .shape = tuner.parameter(table).shape};
+      tuner.unit.parameters.pop_back();
+      tuner.add(own);
+    }
+    bool to_states = tuner.wants_input_gradient;
+    for (size_t slot = 0; slot < table; ++slot) to_states = to_states || !tuner.parameter(slot).frozen;
+    auto head = std::make_shared<LanguageHead>(tuner.unit, norm_, width_, vocabulary_);
+    head->training_products_ = 1 + (to_states ? 1 : 0) + (tuner.parameter(table).frozen ? 0 : 1);
+    return head;
   }
 
   void forward(Pass& pass) const override {
@@ -50,15 +66,23 @@ class LanguageHead final : public Unit {
     const HeadTensors t(pass.storage, width_, vocabulary_);
     const Tensor in = pick_targets(pass, t);
     to_loss(pass, t, in);
+    if (!wants_state_gradient(pass)) return;
     const TargetList& list = pass.batch.target_list;
+    const bool scatters = list && pass.input_gradient;
     const Tensor gradient = t.normed.row_range(0, in.rows);
-    norm_.backward(pass, list ? gradient : pass.input_gradient, gradient, in, t.statistics.row_range(0, in.rows), {});
-    if (!list) return;
+    norm_.backward(pass, scatters ? gradient : pass.input_gradient, gradient, in, t.statistics.row_range(0, in.rows),
+                   {});
+    if (!scatters) return;
     pass.kernels.zero(t.normed.row_range(in.rows, 1));  // the place of every token without a target
     pass.kernels.embed(pass.input_gradient, t.normed.row_range(0, in.rows + 1), list.places, /*accumulate=*/false);
   }
 
  private:
+  static bool wants_state_gradient(const Pass& pass) {
+    const auto present = [](const Tensor& gradient) { return static_cast<bool>(gradient); };
+    return pass.input_gradient || std::any_of(pass.gradients.begin(), pass.gradients.end() - 1, present);
+  }
+
   static Tensor pick_targets(Pass& pass, const HeadTensors& t) {
     const TargetList& list = pass.batch.target_list;
     if (!list) return pass.input;
@@ -85,9 +109,11 @@ class LanguageHead final : public Unit {
                             logits.column_range(0, vocabulary_), targets.row_range(first, count), pass.loss_weight);
       if (!backward) continue;
       kernels.zero(gradients.column_range(vocabulary_, gradients.columns - vocabulary_));
-      kernels.matmul(pass.gradients[table], gradients, states,
-                     {.transpose_a = true, .accumulate = pass.accumulates(table)});
-      kernels.matmul(states, gradients, pass.weights[table], {});
+      if (pass.gradients[table]) {
+        kernels.matmul(pass.gradients[table], gradients, states,
+                       {.transpose_a = true, .accumulate = pass.accumulates(table)});
+      }
+      if (wants_state_gradient(pass)) kernels.matmul(states, gradients, pass.weights[table], {});
     }
     kernels.add_sum(pass.loss, t.losses.row_range(0, in.rows));
   }
@@ -95,6 +121,7 @@ class LanguageHead final : public Unit {
   LayerNorm norm_;
   int64_t width_;
   int64_t vocabulary_;
+  int64_t training_products_ = 3;  // for the logits, and for the gradients of the table and of the states
 };
 
 }  // namespace
@@ -111,7 +138,7 @@ void Linear::forward(Pass& pass, const Tensor& out, const Tensor& in, const Tens
 
 void Linear::backward(Pass& pass, const Tensor& in_gradient, const Tensor& out_gradient, const Tensor& in) const {
   backward_to_weights(pass, out_gradient, in);
-  backward_to_input(pass, in_gradient, out_gradient);
+  if (in_gradient) backward_to_input(pass, in_gradient, out_gradient);
 }
 
 void Linear::backward_to_input(Pass& pass, const Tensor& in_gradient, const Tensor& out_gradient,
@@ -121,7 +148,8 @@ void Linear::backward_to_input(Pass& pass, const Tensor& in_gradient, const Tens
 }
 
 void Linear::backward_to_weights(Pass& pass, const Tensor& out_gradient, const Tensor& in) const {
-  if (has_bias) pass.kernels.add_column_sums(pass.gradients[first + 1], out_gradient);
+  if (has_bias && pass.gradients[first + 1]) pass.kernels.add_column_sums(pass.gradients[first + 1], out_gradient);
+  if (!pass.gradients[first]) return;
   pass.kernels.matmul(pass.gradients[first], transposed ? out_gradient : in, transposed ? in : out_gradient,
                       {.transpose_a = true, .accumulate = pass.accumulates(first)});
 }
@@ -133,8 +161,9 @@ void LayerNorm::forward(Pass& pass, const Tensor& out, const Tensor& statistics,
 
 void LayerNorm::backward(Pass& pass, const Tensor& in_gradient, const Tensor& out_gradient, const Tensor& in,
                          const Tensor& statistics, const Tensor& residual_gradient) const {
-  pass.kernels.layer_norm_backward(in_gradient, {pass.gradients[first], rms ? Tensor{} : pass.gradients[first + 1]},
-                                   out_gradient, in, statistics, pass.weights[first], residual_gradient);
+  pass.kernels.layer_norm_backward(
+      in_gradient, {pass.gradients[first], rms ? Tensor{} : pass.gradients[first + 1], /*centred=*/!rms}, out_gradient,
+      in, statistics, pass.weights[first], residual_gradient);
 }
 
 size_t UnitBuilder::add(Parameter parameter) {

@@ -12,6 +12,7 @@
 namespace shardwise {
 
 // A layer's weight is the unit's parameter number `first`, and its bias, if it has one, the one after.
+// Backward passes over gradients that are absent.
 
 // out = in weight + bias, with the weight stored [in, out], or `transposed` as PyTorch stores it.
 struct Linear {

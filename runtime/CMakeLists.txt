@@ -6,7 +6,7 @@ shardwise_folder(runtime
   io/encoding.cpp io/file.cpp io/hash.cpp io/json.cpp io/json_reader.cpp io/python.cpp io/safetensors.cpp
   io/steady_file.cpp io/text.cpp io/value_rules.cpp
   mpi/mpi_communicator.cpp
-  numerics/elements.cpp
+  numerics/elements.cpp numerics/nf4.cpp
   plan/executor.cpp plan/placement.cpp plan/plan.cpp plan/simulator.cpp plan/timeline.cpp plan/waits.cpp)
 target_link_libraries(shardwise_runtime
   PUBLIC fmt::fmt nlohmann_json::nlohmann_json Threads::Threads

@@ -13,9 +13,11 @@ void check_matmul(const Tensor& out, const Tensor& a, const Tensor& b, const Pro
   expect(a.type == b.type && (!product.accumulate || out.type == DType::fp32),
          "a matrix multiplication's types differ");
   const Tensor& residual = product.residual;
-  expect(!residual || (!product.accumulate && residual.data != out.data && residual.type == out.type &&
-                       residual.rows == out.rows && residual.columns == out.columns && residual.stride == out.stride),
+  expect(!residual || (!product.accumulate && residual.type == out.type && residual.rows == out.rows &&
+                       residual.columns == out.columns && residual.stride == out.stride),
          "a matrix multiplication's residual does not match its output");
+  expect(product.scale == 1 || (!product.accumulate && !product.bias && !residual),
+         "something is added to a scaled matrix multiplication");
 }
 
 }  // namespace shardwise

@@ -79,6 +79,9 @@ class Kernels : public LayerKernels {
   virtual void copy(const Tensor& to, const Tensor& from) = 0;
   virtual void set_byte(uint8_t* to, uint8_t value) = 0;
 
+  // `blocks` are the Nf4Blocks of all of `out`, which is dense.
+  virtual void dequantize(const Tensor& out, const Tensor& blocks) = 0;
+
   // Like add_sum, it takes dense fp32 values in the blocks of exact_sum.h.
   virtual void add_squares(ExactSum* total, const Tensor& values) = 0;
 

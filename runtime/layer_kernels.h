@@ -20,13 +20,17 @@ struct Product {
   bool transpose_b = false;
   bool accumulate = false;  // add to the output, which must then be fp32
   Tensor bias{};            // optional, [1, columns]
-  Tensor residual{};        // optional, in place of `accumulate`: of the output's type and stride, but elsewhere
+  Tensor residual{};        // optional, in place of `accumulate`: of the output's type and stride, or the output itself
+  float scale = 1;          // of a product to which nothing is added
 };
 
 // LayerNorm, or without a bias RMSNorm, which does not subtract the mean.
 struct Norm {
   Tensor weight{};
   Tensor bias{};
+  bool centred = false;  // it is a LayerNorm even without a bias
+
+  bool subtracts_mean() const { return centred || bias; }
 };
 
 enum class Activation : uint8_t { gelu_tanh, gelu_erf, relu, silu };
@@ -88,7 +92,8 @@ class LayerKernels {
   // statistics: [tokens, 2], the mean and the reciprocal deviation.
   virtual void layer_norm(const Tensor& out, const Tensor& statistics, const Tensor& in, const Norm& norm,
                           float epsilon) = 0;
-  // Adds to `gradients`. in_gradient also gets the optional `residual_gradient`, and may be that or out_gradient.
+  // Adds to `gradients`, which also say what kind of norm it is. in_gradient also gets the optional
+  // `residual_gradient`, and may be that or out_gradient. Any of the three results may be left out.
   virtual void layer_norm_backward(const Tensor& in_gradient, const Norm& gradients, const Tensor& out_gradient,
                                    const Tensor& in, const Tensor& statistics, const Tensor& weight,
                                    const Tensor& residual_gradient) = 0;

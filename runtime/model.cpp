@@ -20,6 +20,12 @@ int64_t Model::parameter_count() const {
   return count;
 }
 
+int64_t Model::trained_parameter_count() const {
+  int64_t count = 0;
+  for (const Parameter& parameter : parameters) count += parameter.frozen ? 0 : parameter.elements();
+  return count;
+}
+
 int Model::block_count() const {
   return static_cast<int>(std::ranges::count_if(units, [](const auto& unit) { return unit->traits().is_block; }));
 }

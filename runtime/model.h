@@ -26,8 +26,12 @@ struct Parameter {
   float deviation = 0;
   int64_t zero_row = -1;      // a fresh model has zeros there
   std::vector<Part> parts{};  // if files hold it as several tensors, one below the other
+  bool frozen = false;        // it is not trained
+  bool quantized = false;     // a frozen one is stored in NF4. Its parts must then start at multiples of 64 elements
 
   int64_t elements() const;
+  // The name of one of the tensors that files hold. Without parts, that is its own.
+  const std::string& tensor_name(size_t part) const { return parts.empty() ? name : parts[part].name; }
   bool decays() const { return shape.size() >= 2; }
 };
 
@@ -131,6 +135,9 @@ class Unit {
     int64_t last_parameter_rows_multiple = 1;
     // For the last unit: the int32 input that MicroBatch::target_list is made from.
     std::string targets{};
+    // Backward passes over the gradients that are absent: those of frozen parameters, and Pass::input_gradient where
+    // no earlier unit is trained. Without this, the unit is given scratch memory for them.
+    bool skips_absent_gradients = false;
   };
 
   explicit Unit(Traits traits) : traits_(std::move(traits)) {}
@@ -159,6 +166,7 @@ struct Model {
 
   int add_parameter(Parameter parameter);
   int64_t parameter_count() const;
+  int64_t trained_parameter_count() const;
   int block_count() const;
 };
 

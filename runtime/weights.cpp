@@ -3,6 +3,7 @@
 #include <algorithm>
 #include <array>
 #include <cmath>
+#include <memory>
 #include <numbers>
 
 #include "runtime/numerics/random.h"
@@ -33,7 +34,11 @@ std::vector<Parameter> tensors_of(const std::vector<Parameter>& parameters) {
   std::vector<Parameter> all;
   for (const Parameter& parameter : parameters) {
     if (parameter.parts.empty()) all.push_back(parameter);
-    for (const auto& [name, rows] : parameter.parts) all.emplace_back(Parameter{name, parameter.shape}).shape[0] = rows;
+    for (const auto& [name, rows] : parameter.parts) {
+      all.push_back(
+          {.name = name, .shape = parameter.shape, .frozen = parameter.frozen, .quantized = parameter.quantized});
+      all.back().shape.front() = rows;
+    }
   }
   return all;
 }
@@ -49,6 +54,45 @@ void for_parts(const Parameter& parameter, int64_t first, int64_t count,
       visit({part, begin - start, begin - first, std::min(first + count, end) - begin});
     start = end;
   }
+}
+
+TensorSources by_tensor(const std::vector<Parameter>& parameters, const WeightSource& source) {
+  const auto shared = std::make_shared<const WeightSource>(source);
+  TensorSources tensors;
+  for (int index = 0; index < std::ssize(parameters); ++index) {
+    int64_t start = 0;
+    for (const Parameter& tensor : tensors_of({parameters[index]})) {
+      tensors[tensor.name] = [=](int64_t first, std::span<float> values) { (*shared)(index, start + first, values); };
+      start += tensor.elements();
+    }
+  }
+  return tensors;
+}
+
+WeightSource by_parameter(const std::vector<Parameter>& parameters, const TensorSources& tensors) {
+  std::vector<std::vector<TensorSource>> parts(parameters.size());
+  for (size_t index = 0; index < parameters.size(); ++index) {
+    for (const Parameter& tensor : tensors_of({parameters[index]})) parts[index].push_back(tensors.at(tensor.name));
+  }
+  return [parameters, parts](int index, int64_t first, std::span<float> values) {
+    for_parts(parameters[index], first, std::ssize(values),
+              [&](const PartRun& run) { parts[index][run.part](run.first, values.subspan(run.offset, run.count)); });
+  };
+}
+
+// A run of the transpose is a band of columns, of which it takes a piece from every row.
+TensorSource transposed(TensorSource source, int64_t rows, int64_t columns) {
+  return [source = std::move(source), rows, columns](int64_t first, std::span<float> values) {
+    const int64_t first_column = first / rows;
+    std::vector<float> piece(divide_up(first + std::ssize(values), rows) - first_column);
+    for (int64_t row = 0; row < rows; ++row) {
+      source(row * columns + first_column, piece);
+      for (int64_t i = 0; i < std::ssize(piece); ++i) {
+        const int64_t place = (first_column + i) * rows + row - first;
+        if (place >= 0 && place < std::ssize(values)) values[place] = piece[i];
+      }
+    }
+  };
 }
 
 WeightSource fresh_weights(const Model& model, uint64_t seed) {

@@ -3,17 +3,22 @@
 #include <algorithm>
 
 #include "runtime/error.h"
+#include "runtime/numerics/nf4.h"
 
 namespace shardwise {
 namespace {
 
 BucketStorage bucket_storage(const Bucket& bucket, const Strategy& strategy, bool trained) {
   expect(strategy.stage == 3 || !strategy.offload_parameters, "parameters are offloaded at stage 3 only");
-  BucketStorage storage{.weights = {strategy.type, strategy.stage == 3 ? bucket.shard : bucket.elements,
-                                    strategy.offload_parameters ? Space::host : Space::device},
-                        .owned = strategy.stage == 0 ? bucket.elements : bucket.shard,
-                        .trained = trained};
-  if (!trained) return storage;
+  const int64_t held = strategy.stage == 3 ? bucket.shard : bucket.elements;
+  const Space space = strategy.offload_parameters ? Space::host : Space::device;
+  const bool replicated = strategy.stage == 0 || (bucket.frozen && strategy.stage < 3);
+  BucketStorage storage{.weights = bucket.quantized ? StoredArray{DType::byte, nf4_bytes(held), space}
+                                                    : StoredArray{strategy.type, held, space},
+                        .replicated = replicated,
+                        .owned = replicated ? bucket.elements : bucket.shard,
+                        .trained = trained && !bucket.frozen};
+  if (!storage.trained) return storage;
   const StoredArray fp32_share{DType::fp32, storage.owned, strategy.optimizer_space()};
   const bool weights_are_master = storage.weights.type == fp32_share.type && storage.weights.space == fp32_share.space;
   storage.states = {{fp32_share, master_state, weights_are_master},

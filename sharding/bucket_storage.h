@@ -31,8 +31,9 @@ struct OptimizerState : StoredArray {
 };
 
 struct BucketStorage {
-  StoredArray weights{};  // the whole bucket, or at stage 3 this rank's shard
-  int64_t owned = 0;      // the elements that this rank updates: its shard, or at stage 0 all
+  StoredArray weights{};    // the whole bucket, or at stage 3 this rank's shard. If it is quantised, the bytes of that
+  bool replicated = false;  // every rank owns all of it: at stage 0, and below stage 3 if it is frozen
+  int64_t owned = 0;        // the elements that this rank loads and updates: its shard, or all
   bool trained = false;
   std::vector<OptimizerState> states{};  // none unless it is trained
 };

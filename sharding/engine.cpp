@@ -75,16 +75,15 @@ Engine::Engine(const Job& job, Programs programs, Device& device, Communicator& 
       programs_(std::move(programs)),
       executor_(device, communicator, programs_.forecast().memory) {}
 
-void Engine::load(const WeightSource& source) {
+void Engine::load(const WeightSource& source, const Nf4Source& packed) {
   check_same_collectives(programs_, communicator_);
   fail_together(communicator_, [&] {
-    executor_.run(programs_.load, source);
+    executor_.run(programs_.load, StartingWeights{source, packed});
     finish();
   });
 }
 
-void Engine::load_state(const StateSource& source) {
-  load(source.at(master_state));
+void Engine::load_moments(const StateSource& source) {
   fail_together(communicator_, [&] {
     executor_.run(programs_.load_moments, source);
     finish();

@@ -69,8 +69,9 @@ class Engine {
   // Allocates the arenas.
   Engine(const Job& job, Programs programs, Device& device, Communicator& communicator);
 
-  void load(const WeightSource& source);
-  void load_state(const StateSource& source);
+  // The optimizer's moments start at zero, unless load_moments() follows.
+  void load(const WeightSource& source, const Nf4Source& packed = {});
+  void load_moments(const StateSource& source);
   // Returns once the outcome is known. The update may still be under way, and later calls are ordered after it.
   Outcome train(const Batch& batch, const Update& update);
   // Counts every sample once, without dropout. The callbacks are optional.

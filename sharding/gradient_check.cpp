@@ -112,6 +112,7 @@ std::vector<std::string> check_gradients(const Model& model, const Samples& samp
   const AllValues gradients = probe.gradients(weights);
   std::vector<std::string> faults(weights.size());
   for (int index = 0; index < std::ssize(weights); ++index) {
+    if (model.parameters[index].frozen) continue;
     // The gradient's own direction shows a wrong size best, and a drawn one what is missing from it.
     Values drawn(weights[index].size());
     for (size_t i = 0; i < drawn.size(); ++i) drawn[i] = child_key(index, i) % 2 == 0 ? 1 : -1;

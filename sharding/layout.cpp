@@ -1,25 +1,40 @@
 #include "sharding/layout.h"
 
+#include <array>
+#include <map>
+
 #include "runtime/error.h"
 #include "runtime/numerics/exact_sum.h"
+#include "runtime/numerics/nf4.h"
 
 namespace shardwise {
 namespace {
 
 constexpr int64_t aligned_elements = sum_block;  // at least 128 bytes, for every tensor and shard
+static_assert(aligned_elements % Nf4Block::elements == 0, "each tensor starts a block");
+constexpr int64_t aligned_nf4_elements = 4 * Nf4Block::elements;  // a shard's bytes are then a multiple of 16
 
 // Below this size a collective's time is mostly latency.
 constexpr int64_t shared_bucket_elements = int64_t{1} << 20;
 
+enum class Kind : uint8_t { trained, quantized, frozen };
+
+Kind kind_of_parameter(const Parameter& parameter) {
+  if (!parameter.frozen) return Kind::trained;
+  return parameter.quantized ? Kind::quantized : Kind::frozen;
+}
+
 struct Group {
   std::string name;
   int first_unit = 0;
+  Kind kind = Kind::trained;
   std::vector<int> parameters;
   int64_t elements = 0;
 };
 
 // A tied weight goes with the first unit that uses it.
 std::vector<Group> groups_by_first_use(const Model& model, bool fusion, bool apart) {
+  constexpr std::array suffixes{"", " (NF4)", " (frozen)"};
   std::vector<int> users(model.parameters.size());
   for (const auto& unit : model.units) {
     for (const int index : unit->traits().parameters) ++users.at(index);
@@ -29,13 +44,17 @@ std::vector<Group> groups_by_first_use(const Model& model, bool fusion, bool apa
   std::vector<bool> seen(model.parameters.size());
   for (int unit = 0; unit < std::ssize(model.units); ++unit) {
     const Unit::Traits& traits = model.units[unit]->traits();
-    for (const int index : traits.parameters) {
+    std::vector<int> by_kind = traits.parameters;
+    std::ranges::stable_sort(by_kind, {}, [&](int index) { return kind_of_parameter(model.parameters[index]); });
+    for (const int index : by_kind) {
       if (seen.at(index)) continue;
       seen[index] = true;
       const Parameter& parameter = model.parameters[index];
-      if (stands_alone(index) || groups.empty() || groups.back().first_unit != unit ||
+      const Kind kind = kind_of_parameter(parameter);
+      if (stands_alone(index) || groups.empty() || groups.back().first_unit != unit || groups.back().kind != kind ||
           stands_alone(groups.back().parameters.back())) {
-        groups.push_back({.name = stands_alone(index) ? parameter.name : traits.name, .first_unit = unit});
+        groups.push_back(
+            {stands_alone(index) ? parameter.name : traits.name + suffixes.at(static_cast<size_t>(kind)), unit, kind});
       }
       groups.back().parameters.push_back(index);
       groups.back().elements += parameter.elements();
@@ -49,15 +68,24 @@ std::vector<Group> with_small_groups_joined(const std::vector<Group>& groups, in
   // A small model still gets several buckets: with one, stage 3 would hold all of it.
   const int64_t limit = std::min(shared_bucket_elements, model_elements / 8);
   std::vector<Group> joined;
-  for (const Group& group : groups) {
-    const int64_t before = joined.empty() ? 0 : joined.back().elements;
-    const bool negligible = group.elements <= std::min(limit, before / 32);
-    if (joined.empty() || (before + group.elements > limit && !negligible)) {
+  std::map<Kind, size_t> latest;  // of the joined groups
+  for (size_t index = 0; index < groups.size(); ++index) {
+    const Group& group = groups[index];
+    Group* before = latest.contains(group.kind) ? &joined[latest[group.kind]] : nullptr;
+    // A unit of next to nothing, such as a tied head, shares even a large neighbour's bucket. Part of a unit does not:
+    // the frozen norms of every block would end up in the embedding's bucket, and have it gathered each time.
+    const bool whole_unit = index + 1 == groups.size() || groups[index + 1].first_unit != group.first_unit;
+    const bool neighbours = index > 0 && groups[index - 1].kind == group.kind;
+    const bool fits =
+        before != nullptr && (before->elements + group.elements <= limit ||
+                              (whole_unit && neighbours && group.elements <= std::min(limit, before->elements / 32)));
+    if (!fits) {
+      latest[group.kind] = joined.size();
       joined.push_back(group);
       continue;
     }
-    joined.back().parameters.insert(joined.back().parameters.end(), group.parameters.begin(), group.parameters.end());
-    joined.back().elements += group.elements;
+    before->parameters.insert(before->parameters.end(), group.parameters.begin(), group.parameters.end());
+    before->elements += group.elements;
   }
   return joined;
 }
@@ -69,7 +97,8 @@ UnitLayout::Slot slot_of(const Model& model, const Unit::Traits& traits, size_t 
   const int64_t multiple = position + 1 == traits.parameters.size() ? traits.last_parameter_rows_multiple : 1;
   return {.rows = round_up(parameter.elements() / columns, multiple),
           .columns = columns,
-          .overwrites = traits.overwrites_gradients && parameter.shape.size() >= 2};
+          .overwrites = traits.overwrites_gradients && parameter.shape.size() >= 2 && !parameter.frozen,
+          .frozen = parameter.frozen};
 }
 
 // By parameter: the most elements that any unit sees of it.
@@ -88,7 +117,10 @@ std::vector<int64_t> padded_sizes(const Model& model) {
 Bucket bucket_of(Group group, const Model& model, const std::vector<int64_t>& sizes, int ranks) {
   std::ranges::sort(group.parameters, {},
                     [&](int index) { return std::pair(!model.parameters[index].decays(), index); });
-  Bucket bucket{.name = group.name, .first_unit = group.first_unit};
+  Bucket bucket{.name = group.name,
+                .first_unit = group.first_unit,
+                .frozen = group.kind != Kind::trained,
+                .quantized = group.kind == Kind::quantized};
   int64_t end = 0;
   for (const int index : group.parameters) {
     const Parameter& parameter = model.parameters[index];
@@ -96,7 +128,7 @@ Bucket bucket_of(Group group, const Model& model, const std::vector<int64_t>& si
     end += round_up(sizes[index], aligned_elements);
     if (parameter.decays()) bucket.decayed = end;
   }
-  bucket.shard = round_up(divide_up(end, ranks), aligned_elements);
+  bucket.shard = round_up(divide_up(end, ranks), bucket.quantized ? aligned_nf4_elements : aligned_elements);
   bucket.elements = bucket.shard * ranks;
   return bucket;
 }
@@ -126,7 +158,12 @@ Layout lay_out(const Model& model, int ranks, bool fusion, bool apart) {
       slot.bucket = static_cast<int>(position);
       slot.offset = offset;
     }
+    std::ranges::copy_if(view.buckets, std::back_inserter(view.trained_buckets),
+                         [&](int bucket) { return !layout.buckets[bucket].frozen; });
   }
+  const auto trained = std::ranges::find(layout.buckets, false, &Bucket::frozen);
+  layout.first_trained_unit =
+      trained != layout.buckets.end() ? trained->first_unit : static_cast<int>(model.units.size());
   return layout;
 }
 

@@ -24,6 +24,8 @@ struct Bucket {
   int64_t shard = 0;     // elements per rank
   int64_t elements = 0;  // of all shards, padding included
   int first_unit = 0;    // the last to write its gradient
+  bool frozen = false;   // all its parameters are alike in these two
+  bool quantized = false;
 
   // Calls visit(parameter, first element in it, offset from `first`, count) for each tensor in a range of the bucket.
   template <class Visit>
@@ -44,20 +46,24 @@ struct UnitLayout {
     int64_t rows = 0;  // with the padding that this unit asks for
     int64_t columns = 0;
     bool overwrites = false;  // this unit can write the gradient without reading it
+    bool frozen = false;
 
     int64_t elements() const { return rows * columns; }
   };
 
   std::vector<int> buckets{};
+  std::vector<int> trained_buckets{};  // those of them that are not frozen
   std::vector<Slot> slots{};
 };
 
 struct Layout {
   std::vector<Bucket> buckets{};  // in order of first use
   std::vector<UnitLayout> units{};
+  int first_trained_unit = 0;  // backward stops here
 };
 
 // With fusion, a bucket holds the parameters of one unit, or of several small ones. Without, it holds one tensor.
+// Trained, frozen and quantised parameters never share one.
 // `apart` keeps units and tied weights out of each other's buckets, so that a backward pass fills whole ones.
 Layout lay_out(const Model& model, int ranks, bool fusion, bool apart = false);
 

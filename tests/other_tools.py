@@ -51,7 +51,7 @@ class OtherTools(unittest.TestCase):
         schema = json.loads((ROOT / "configs/schema.json").read_text())
         Draft7Validator.check_schema(schema)
         validator = Draft7Validator(schema)
-        for pattern in ("*.json", "strategies/*.json", "benchmarks/*.json"):
+        for pattern in ("*.json", "strategies/*.json", "tuning/*.json", "benchmarks/*.json"):
             for path in set((ROOT / "configs").glob(pattern)) - {ROOT / "configs/schema.json"}:
                 validator.validate(json.loads(path.read_text()))
         cases: list[tuple[Any, bool]] = [

@@ -11,6 +11,7 @@
 #include "launch/commands/commands.h"
 #include "launch/commands/mpirun.h"
 #include "launch/commands/version.h"
+#include "launch/hardware/hardware_file.h"
 #include "launch/run/stop_signals.h"
 #include "runtime/cpu/cores.h"
 #include "runtime/error.h"
@@ -23,10 +24,52 @@ namespace {
 constexpr int failure_status = 1;
 constexpr int bad_input_status = 2;
 
+void add_saved_model_options(CLI::App& command, SavedModelRequest& request) {
+  command.add_option("--base", request.base, "The base of an adapter or a checkpoint, if it is not where that says")
+      ->type_name("DIR");
+  command.add_option("--quantization", request.quantization, "Of the base (default: as it was trained)")
+      ->check(CLI::IsMember({"none", "nf4"}));
+}
+
+void add_export_command(CLI::App& program, Request& request) {
+  CLI::App* command =
+      program.add_subcommand("export", "Make a folder like final/ of a checkpoint, or merge an adapter");
+  command->callback([&request] { request.command = Command::export_model; });
+  command
+      ->add_option("checkpoint", request.exporting.source, "Such as runs/tune/checkpoint-500, or an adapter's folder")
+      ->required();
+  command->add_option("dir", request.output, "The folder to make")->required();
+  command->add_flag("--merge", request.exporting.merge, "Write the base model with the LoRA adapter added in");
+  command->add_option("--dtype", request.exporting.type, "Of the weights (default: that of final/, or of the base)")
+      ->check(CLI::IsMember({"fp32", "bf16", "fp16"}));
+  add_saved_model_options(*command, request.saved_model);
+}
+
+void add_plan_options(CLI::App& command, PlanRequest& request) {
+  command.add_flag("--eval", request.evaluation, "Plan an evaluation instead of training");
+  command
+      .add_option("--hardware", request.hardware,
+                  fmt::format("A hardware file, or {}: predict the time", listed(built_in_hardware())))
+      ->type_name("FILE");
+  const auto read_host_bytes = [&request](const std::string& text) {
+    const ValueRule rule = rules::memory_size();
+    const std::optional<Json> bytes = rule.canonical(Json::accept(text) ? Json::parse(text) : Json(text));
+    if (!bytes) throw CLI::ValidationError(fmt::format("--host-memory is {}, but {}", shown(text), rule.demand));
+    request.host_bytes = bytes->get<int64_t>();
+  };
+  command
+      .add_option_function<std::string>("--host-memory", read_host_bytes,
+                                        "The RAM of a whole host, which its ranks share, such as 64GiB")
+      ->type_name("SIZE");
+  command.add_option("--trace", request.trace, "Write the predicted step as a Chrome trace")->type_name("FILE");
+  command.add_flag("--json", request.json, "Print JSON");
+}
+
 void add_text_commands(CLI::App& program, Request& request) {
   CLI::App* generate = program.add_subcommand("generate", "Continue a text with a model, on the CPU");
   generate->callback([&request] { request.command = Command::generate; });
-  generate->add_option("--model", request.generate.model, "A Hugging Face folder, or a hub name")
+  generate
+      ->add_option("--model", request.generate.model, "A model, an adapter or a checkpoint: a folder, or a hub name")
       ->required()
       ->type_name("DIR");
   generate->add_option("--prompt", request.generate.prompt, "The text to continue")->required();
@@ -36,6 +79,7 @@ void add_text_commands(CLI::App& program, Request& request) {
   generate->add_option("--temperature", request.generate.temperature, "0, the default, takes the likeliest token")
       ->check(CLI::Range(0.0, 1000.0));
   generate->add_option("--seed", request.generate.seed, "Of the draws above temperature 0 (default 42)");
+  add_saved_model_options(*generate, request.saved_model);
 
   CLI::App* tokenize = program.add_subcommand("tokenize", "Write text as an llm.c shard, or rows as ids and labels");
   tokenize->callback([&request] { request.command = Command::tokenize; });
@@ -60,7 +104,7 @@ void add_text_commands(CLI::App& program, Request& request) {
 void expand_homes(Request& request) {
   for (std::string* path :
        {&request.plan.hardware, &request.plan.trace, &request.tokenize.tokenizer, &request.tokenize.chat_template,
-        &request.generate.model, &request.checkpoint, &request.output})
+        &request.generate.model, &request.exporting.source, &request.saved_model.base, &request.output})
     *path = with_home_expanded(*path);
   for (std::vector<std::string>* paths : {&request.files, &request.tokenize.inputs})
     std::ranges::transform(*paths, paths->begin(), with_home_expanded);
@@ -95,17 +139,9 @@ std::optional<Request> parse_arguments(const std::vector<std::string>& arguments
   add_command(Command::train, "train", "Train a model, and write it to final/ in output_dir");
   add_command(Command::eval, "eval", "Write the model's loss on data.eval to eval.json in output_dir");
   CLI::App* plan = add_command(Command::plan, "plan", "Show a run's memory, traffic and time, without data or weights");
-  plan->add_flag("--eval", request.plan.evaluation, "Plan an evaluation instead of training");
-  plan->add_option("--hardware", request.plan.hardware,
-                   "A hardware file, or t4, rtx4090, a100 or h100: predict the time")
-      ->type_name("FILE");
-  plan->add_option("--trace", request.plan.trace, "Write the predicted step as a Chrome trace")->type_name("FILE");
-  plan->add_flag("--json", request.plan.json, "Print JSON");
+  add_plan_options(*plan, request.plan);
   if (workload == nullptr) add_text_commands(program, request);
-  CLI::App* exporter = program.add_subcommand("export", "Make a Hugging Face folder of a checkpoint");
-  exporter->callback([&request] { request.command = Command::export_model; });
-  exporter->add_option("checkpoint", request.checkpoint, "Such as runs/tune/checkpoint-500")->required();
-  exporter->add_option("dir", request.output, "The folder to make")->required();
+  add_export_command(program, request);
   add_command(Command::calibrate, "calibrate", "Measure this machine, for the planner's predictions")
       ->add_option("--output", request.output, "The hardware file to write")
       ->required()

@@ -1,29 +1,68 @@
-// `shardwise export`: writes a checkpoint's master weights as a Hugging Face folder, a slice at a time.
+// `shardwise export`: makes a folder like final/ of a checkpoint, or merges an adapter into its base. It goes a slice
+// at a time, and so needs little memory.
 #include "launch/commands/commands.h"
-#include "models/hf/folder.h"
-#include "sharding/training/checkpoint.h"
+#include "launch/run/model_writer.h"
+#include "models/hf/text_files.h"
 
 namespace shardwise {
+namespace {
 
-void export_command(const Request& request, int /*cores*/, Console& console) {
-  const Path checkpoint_folder = request.checkpoint;
-  if (!exists(checkpoint_folder / "manifest.json")) {
-    refuse("{}: is no checkpoint, since it has no manifest.json. Name a folder such as OUTPUT_DIR/checkpoint-500.",
-           checkpoint_folder.string());
-  }
-  Path target = weakly_canonical(absolute(Path(request.output)));
-  if (!target.has_filename()) target = target.parent_path();
-  if (exists(target) && !(is_directory(target) && is_empty(target)))
-    refuse("{}: exists already. Name a new folder.", target.string());
-  const Checkpoint checkpoint(checkpoint_folder);
+int64_t shard_bytes_of(const std::optional<Checkpoint>& checkpoint) {
+  const Json::json_pointer key("/config/max_shard_size");
+  if (!checkpoint || !checkpoint->notes().contains(key)) return usual_shard_bytes;
+  return as_integer(checkpoint->notes()[key]).value_or(usual_shard_bytes);
+}
+
+DType exported_type(const ExportRequest& request, DType usual) {
+  return request.type.empty() ? usual : type_named(request.type);
+}
+
+// For a checkpoint that holds all of final/, be that a whole model or an adapter. It needs neither the base nor to know
+// the model.
+void copy_checkpoint(const Checkpoint& checkpoint, const ExportRequest& request, const Path& folder) {
   checkpoint.verify(0, 1);
+  for (const std::string& name : checkpoint.added_files())
+    write_file(folder / name, read_file(checkpoint.folder() / name, INT32_MAX));
+  const DType type = exported_type(request, declared_type(folder / "config.json"));
+  if (!request.type.empty()) write_model_config(folder, {.config = read_json_object(folder / "config.json")}, type);
+  const bool is_adapter = exists(folder / adapter_config_name);
+  WeightsWriter writer(folder, checkpoint.tensors(/*exported=*/true), type,
+                       is_adapter ? INT64_MAX : shard_bytes_of(checkpoint),
+                       is_adapter ? adapter_weights_stem : "model");
   const std::vector<Parameter> tensors = checkpoint.tensors(/*exported=*/false);
   const WeightSource master = checkpoint.source(tensors, {master_state}).at(master_state);
-  const Json& notes = checkpoint.notes();
-  const Json::json_pointer shard_size("/config/max_shard_size");
-  const int64_t shard_bytes =
-      (notes.contains(shard_size) ? as_integer(notes[shard_size]) : std::nullopt).value_or(usual_shard_bytes);
+  for (int index = 0; index < std::ssize(tensors); ++index)
+    read_in_runs(master, index, tensors[index].elements(), std::bind_front(&WeightsWriter::write, &writer));
+  writer.finish();
+  if (is_adapter) make_peft_folder(folder);
+}
 
+void copy_text_files(const OpenModel& model, const Path& folder) {
+  const Path from = model.description.folder.value_or("");
+  for (const auto& [name, content] : read_tokenizer_files(from)) write_file(folder / name, content);
+  if (const char* more = "additional_chat_templates"; exists(from / more))
+    std::filesystem::copy(from / more, folder / more);
+  for (const std::optional<Path>& its : {model.source.base, model.source.trained}) {
+    if (its && exists(*its / generation_config_name))
+      write_file(folder / generation_config_name, read_text(*its / generation_config_name));
+  }
+}
+
+void write_whole_model(const OpenModel& model, const ExportRequest& request, const Path& folder) {
+  // An adapter's own type says nothing about the base's.
+  const DType usual =
+      model.tuning.adapter && model.base ? model.base->type() : declared_type(model.source.config.value_or(""));
+  const DType type = exported_type(request, usual);
+  ModelDescription description = model.description;
+  if (model.tuning.unties_head) description.config["tie_word_embeddings"] = false;
+  write_model_config(folder, description, type);
+  copy_text_files(model, folder);
+  ModelWriter::whole(folder, model, type, shard_bytes_of(model.source.checkpoint))
+      .finish_with(model.merged_tensors(/*seed=*/0));
+}
+
+// The folder appears whole or not at all.
+void write_new_folder(const Path& target, const std::function<void(const Path&)>& fill) {
   const Path partial = partial_name(target);
   std::error_code error;
   if (!create_directories(partial, error)) {
@@ -31,19 +70,46 @@ void export_command(const Request& request, int /*cores*/, Console& console) {
            error ? "cannot be made: " + error.message() : "is left from an export that did not finish. Remove it");
   }
   try {
-    for (const std::string& name : checkpoint.added_files())
-      write_file(partial / name, read_file(checkpoint_folder / name, INT32_MAX));
-    WeightsWriter writer(partial, checkpoint.tensors(/*exported=*/true), declared_type(partial), shard_bytes);
-    for (int index = 0; index < std::ssize(tensors); ++index) {
-      read_in_runs(master, index, tensors[index].elements(), std::bind_front(&WeightsWriter::write, &writer));
-    }
-    writer.finish();
+    fill(partial);
     publish(partial, target);
   } catch (const std::exception&) {
     remove_all(partial, error);
     throw;
   }
-  console.line(fmt::format("Exported step {} to {}.", checkpoint.state().step, target.string()));
+}
+
+Path find_export_source(const ExportRequest& request) {
+  const Path folder =
+      request.merge ? require_model_folder("the adapter", request.source, Needs::weights) : Path(request.source);
+  if (exists(folder / "manifest.json") || (request.merge && is_peft_folder(folder))) return folder;
+  if (is_peft_folder(folder)) refuse("{}: is an adapter. To add it into its base, pass --merge.", folder.string());
+  refuse("{}: is no checkpoint, since it has no manifest.json{}. Name a folder such as OUTPUT_DIR/checkpoint-500.",
+         folder.string(), request.merge ? ", and no adapter" : "");
+}
+
+}  // namespace
+
+void export_command(const Request& whole_request, int /*cores*/, Console& console) {
+  const ExportRequest& request = whole_request.exporting;
+  const Path source = find_export_source(request);
+  Path target = weakly_canonical(absolute(Path(whole_request.output)));
+  if (!target.has_filename()) target = target.parent_path();
+  if (exists(target) && !(is_directory(target) && is_empty(target)))
+    refuse("{}: exists already. Name a new folder.", target.string());
+
+  const bool needs_base = exists(source / adapter_config_name) ? request.merge : exists(source / base_note_name);
+  if (!needs_base) {
+    if (const SavedModelRequest& saved = whole_request.saved_model; !saved.base.empty() || !saved.quantization.empty())
+      refuse("--base and --quantization are for an export that reads a base, as --merge of an adapter does.");
+    const Checkpoint checkpoint(source);
+    write_new_folder(target, [&](const Path& folder) { copy_checkpoint(checkpoint, request, folder); });
+    return console.line(fmt::format("Exported step {} to {}.", checkpoint.state().step, target.string()));
+  }
+  const OpenModel model = open_saved_model(source, "export", whole_request);
+  for (const std::string& warning : model.warnings) console.warning(warning);
+  write_new_folder(target, [&](const Path& folder) { write_whole_model(model, request, folder); });
+  console.line(fmt::format("Merged {} with its base{}, into {}.", source.string(),
+                           model.tuning.quantized.empty() ? "" : " as NF4 rounds it", target.string()));
 }
 
 }  // namespace shardwise

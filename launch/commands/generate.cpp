@@ -8,10 +8,8 @@
 #include "data/tokenizer/tokenizer_config.h"
 #include "data/tokenizer/unicode.h"
 #include "launch/commands/commands.h"
-#include "models/families/table.h"
+#include "launch/spec/open_model.h"
 #include "models/generator.h"
-#include "models/hf/folder.h"
-#include "models/hf/hub.h"
 #include "models/hf/text_files.h"
 #include "runtime/cpu/host_limits.h"
 #include "runtime/error.h"
@@ -69,6 +67,14 @@ Ids encode_prompt(const GenerateRequest& request, const Tokenizer& tokenizer, Id
   return chat.prompt(repaired_utf8(request.prompt));
 }
 
+Ids stop_tokens(const ModelSource& source) {
+  for (const std::optional<Path>& folder : {source.trained, source.base}) {
+    if (!folder) continue;
+    if (Ids stops = end_tokens_in(*folder / generation_config_name); !stops.empty()) return stops;
+  }
+  return end_tokens_in(source.config.value_or(""));
+}
+
 // fp32 where that takes half of the free memory at most.
 DType generating_type(const Model& model, DType stored) {
   const std::optional<FreeMemory> free = free_memory();
@@ -86,13 +92,14 @@ DType generating_type(const Model& model, DType stored) {
 void generate_command(const Request& whole_request, int cores, Console& /*console*/) {
   const GenerateRequest& request = whole_request.generate;
   if (std::isnan(request.temperature)) refuse("--temperature is not a number.");
-  const Path folder = require_model_folder("--model", request.model, Needs::weights);
-  const ModelDescription description = describe_model(folder, {});
+  const OpenModel model =
+      open_saved_model(require_model_folder("--model", request.model, Needs::weights), "--model", whole_request);
+  for (const std::string& warning : model.warnings) note(warning);
+  const ModelDescription& description = model.description;
   if (description.objective != Objective::causal_lm)
     refuse("--model {} finds answers and writes no text. Use `shardwise eval`.", request.model);
-  const Tokenizer tokenizer = Tokenizer::open(folder, description.end_token);
-  Ids stops = end_tokens_in(folder / "generation_config.json");
-  if (stops.empty()) stops = end_tokens_in(folder / "config.json");
+  const Tokenizer tokenizer = Tokenizer::open(description.folder.value_or(""), description.end_token);
+  Ids stops = stop_tokens(model.source);
   Ids next = encode_prompt(request, tokenizer, stops);
   if (std::ranges::max(next) >= description.vocabulary) {
     refuse("--prompt has the id {}, but the model's vocabulary has only {} entries.", std::ranges::max(next),
@@ -101,9 +108,11 @@ void generate_command(const Request& whole_request, int cores, Console& /*consol
   const int64_t room = description.context + 1 - std::ssize(next);
   if (room < 1) refuse("--prompt has {} tokens, but the model's context is {}.", next.size(), description.context);
 
-  const StoredWeights weights(folder, description);
-  Generator generator(description.model, weights.source(), generating_type(description.model, weights.type()),
-                      description.vocabulary, cores);
+  // An adapter is merged into the weights as they are read, so it costs a token nothing.
+  const Model merged = model.merged_model();
+  const DType stored = model.base ? model.base->type() : declared_type(model.source.config.value_or(""));
+  Generator generator(merged, by_parameter(merged.parameters, model.merged_tensors(/*seed=*/0)),
+                      generating_type(merged, stored), description.vocabulary, cores);
   std::mt19937_64 random(request.seed);
   Printer printer;
   if (!request.chat) printer.add(request.prompt);

@@ -14,7 +14,7 @@ void plan_command(const Request& request, int cores, Console& console) {
   if (!trace.empty()) check_json_output("--trace", trace, "traceEvents");
   // Rank 0 is the largest, since it alone stages what is saved.
   const std::unique_ptr<const StatedRun> stated = read_planned_run(request, 0, request.ranks.value_or(1), cores);
-  const AvailableMemory available = planned_memory(*stated);
+  const AvailableMemory available = planned_memory(*stated, request.plan.host_bytes);
   const SettledJob settled = settle_strategy(*stated, available, *make_single_rank_communicator());
   const Job& job = *settled.job;
   const Forecast planned = forecast(job);
@@ -26,9 +26,14 @@ void plan_command(const Request& request, int cores, Console& console) {
   }
 
   const RunSpec spec = make_run_spec(settled);
-  if (request.plan.json) return console.line(json_text(plan_json(spec, planned), /*indent=*/2));
-  console.line(fmt::format("{}\n{}\n\n{}", describe_run(spec),
-                           report_row("traffic", describe_traffic(job, planned.traffic)),
+  if (request.plan.json) {
+    Json json = plan_json(spec, planned);
+    if (available.host) json["host_memory_bytes"] = available.host->bytes;
+    return console.line(json_text(json, /*indent=*/2));
+  }
+  console.line(describe_run(spec));
+  if (available.host) console.line(report_row("host", describe_planned_host(available)));
+  console.line(fmt::format("{}\n\n{}", report_row("traffic", describe_traffic(job, planned.traffic)),
                            memory_table(planned.memory)));
   if (!describe_plan_bytes(planned).empty())
     console.line("That is for the arenas" + describe_plan_bytes(planned) + ".");

@@ -101,9 +101,9 @@ SavePolicy save_policy_for(const ActiveRun& run, const RunSpec& spec, const RunF
     // A host may have its own name for output_dir, which holds until the folder is moved.
     const std::string moved = broadcast_text(communicator, place == output.folder ? "" : place.string());
     const Path path = checkpoint_path(moved.empty() ? output.folder : Path(moved), state.step);
-    write_checkpoint(
-        path, run.engine(), communicator,
-        {state, run.exported_parameters(), notes_of(spec), std::bind_front(&ActiveRun::describe_model_in, &run)});
+    write_checkpoint(path, run.engine(), communicator,
+                     {state, std::bind_front(&OpenModel::exported_name, &spec.stated.model), notes_of(spec),
+                      std::bind_front(&ActiveRun::describe_model_in, &run)});
     // While every gradient is infinite, older checkpoints may be the only sound ones. A dynamic scale overflows by
     // design.
     const bool is_sound = state.skipped_in_a_row == 0 || spec.training.settings.loss_scaling.dynamic;
@@ -129,7 +129,8 @@ void write_final(const ActiveRun& run, const RunSpec& spec, const RunFolder* fol
   folder->write_final([&](const Path& partial) { return fill(&partial); });
   if (totals.reached.updates == 0)
     console.warning("every step was skipped, so the weights are those that the run started with.");
-  const std::string place = fmt::format("The model is in {}.", (folder->place() / "final").string());
+  const std::string place = fmt::format("The {} is in {}.", spec.stated.model.tuning.adapter ? "adapter" : "model",
+                                        (folder->place() / "final").string());
   if (totals.steps == 0) return console.line("No step was left to train. " + place);
   console.line(
       fmt::format("Trained {}{} at {} tokens/s, in {} a rank. {}", counted(totals.steps, "step"),

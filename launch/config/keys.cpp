@@ -6,6 +6,7 @@
 #include <vector>
 
 #include "data/rows/formats.h"
+#include "models/hf/peft.h"
 #include "runtime/error.h"
 
 namespace shardwise {
@@ -51,10 +52,13 @@ void add_data(Table& keys) {
   const ValueRule files =
       either(a_path(), list_of(a_path(), 1, SIZE_MAX), "it must be a file, a glob, or a list of them.");
   const ValueRule field = text("it must be the name of a field.");
-  keys.add("model.from", a_path(), results,
-           "A Hugging Face folder with safetensors weights, or a hub name. The other keys of `model` override its "
-           "`config.json`.",
-           described("a fresh model"));
+  keys.add(
+      "model.from", a_path(), results,
+      "A Hugging Face folder with safetensors weights, a PEFT folder, or the hub name of either. For `eval` it may "
+      "be a checkpoint. The other keys of `model` override its `config.json`.",
+      described("a fresh model"));
+  keys.add("model.base", a_path(), one_host, "Where the base of a PEFT folder or a checkpoint is now.",
+           described("where that says"));
   keys.add("data.train", files, results, "The training set: a file, a glob, or a list of them.");
   keys.add("data.eval", files, execution, "The evaluation set, in the same form.");
   keys.add("data.sequence_length", whole(1, 1 << 24), results, "The most tokens in a sample.",
@@ -81,6 +85,38 @@ void add_data(Table& keys) {
            "The most tokens in an answer that BERT's `eval` finds.", is(30));
   keys.add("data.cache_dir", a_path(), one_host, "Where tokenised files are kept.",
            described("`$SHARDWISE_CACHE`, or else `~/.cache/shardwise`"));
+}
+
+void add_tuning(Table& keys) {
+  keys.topic = "Frozen weights, LoRA and QLoRA";
+  const ValueRule pattern = text("it must be a pattern.");
+  keys.add(
+      "freeze", either(pattern, list_of(pattern, 0, SIZE_MAX), "it must be a list of patterns."), results,
+      "Shell patterns over transformers' tensor names, such as `model.layers.0.*`. What they match is not trained.",
+      is(Json::array()));
+  keys.add("lora.enabled", flag(), results, "Trains [LoRA adapters](lora.md), and freezes all else.",
+           described("true if there is a `lora` section"));
+  keys.add("lora.from", a_path(), results, "A PEFT folder to go on from. Its settings replace the defaults below.",
+           described("fresh adapters"));
+  keys.add("lora.r", whole(1, largest_lora_rank), results, "The rank of each adapter.", is(8));
+  keys.add("lora.lora_alpha", positive(), results, "An adapter's output is scaled by this over the rank.", is(8));
+  keys.add("lora.use_rslora", flag(), results, "Scales by `lora_alpha` over the square root of the rank instead.",
+           is(false));
+  keys.add("lora.lora_dropout", at_least(0, 1), results, "The dropout on an adapter's input.", is(0));
+  keys.add("lora.target_modules", target_modules_rule(), results,
+           "The layers that get adapters: `all-linear`, a list of names such as `q_proj`, or a regular expression for "
+           "their whole names.",
+           is("all-linear"));
+  keys.add("lora.modules_to_save", module_names_rule(), results,
+           "Modules that are trained whole and saved with the adapters, such as `lm_head`.", is(Json::array()));
+  // DeepSpeed has a section of this name, which was accepted when switched off.
+  ValueRule kind = either(choice({"none", "nf4"}), unsupported(), "it must be nf4 or none.");
+  kind.canonical = [given = kind.canonical](const Json& value) {
+    const std::optional<Json> canonical = given(value);
+    return canonical && !canonical->is_string() ? std::optional<Json>("none") : canonical;
+  };
+  keys.add("quantization", kind, results, "`nf4` holds the frozen linear weights of the blocks in 4.5 bits each.",
+           is("none", "but `nf4` for a bitsandbytes folder, and for an adapter that was trained so"));
 }
 
 void add_batch(Table& keys) {
@@ -231,7 +267,7 @@ void add_output(Table& keys) {
   keys.add("eval_on_start", flag(), execution, "Evaluates before the first step too.", is(false));
   keys.add("trace_step", whole(1, most_steps), execution, "Writes this step's timeline as a Chrome trace.");
   keys.add("save_dtype", float_type(), execution, "The type of the weights in `final/`: `fp32`, `bf16` or `fp16`.",
-           described("that of `model.from`, or else `fp32`"));
+           described("that of `model.from`; `fp32` for an adapter or a fresh model"));
   keys.add("max_shard_size", memory_size(), execution, "`final/` is split into files of at most this size.",
            is("50GB"));
   keys.add("save_steps", whole(0, most_steps), execution,
@@ -293,7 +329,7 @@ void add_keys_without_effect(Table& keys) {
 }
 
 void add_unsupported_keys(Table& keys) {
-  keys.topic = "DeepSpeed's keys that are refused";
+  keys.topic = "DeepSpeed's and PEFT's keys that are refused";
   const auto add = [&](const std::string& section, const Names& names) {
     for (const std::string& name : names)
       keys.add(section + name, unsupported(), execution, "Accepted only when it is switched off.");
@@ -302,15 +338,21 @@ void add_unsupported_keys(Table& keys) {
            "curriculum_learning", "data_efficiency", "elasticity", "fp16.fp16_master_weights_and_grads",
            "optimizer.params.amsgrad", "optimizer.params.max_grad_norm", "pipeline", "progressive_layer_drop",
            "quantize_training", "sparse_attention", "tensor_parallel", "torch_autocast"});
-  add("", {"autotuning", "dataloader_drop_last", "eigenvalue", "expert_parallel", "hybrid_engine", "quantization",
-           "weight_quantization"});
+  add("",
+      {"autotuning", "dataloader_drop_last", "eigenvalue", "expert_parallel", "hybrid_engine", "weight_quantization"});
   add("zero_optimization.",
       {"zenflow", "zero_quantized_gradients", "zero_quantized_nontrainable_weights", "zero_quantized_weights"});
+  add("lora.",
+      {"alpha_pattern", "ensure_weight_tying", "exclude_modules", "layer_replication", "layers_to_transform",
+       "loftq_config", "lora_bias", "rank_pattern", "target_parameters", "trainable_token_indices", "use_dora"});
   const auto add_fixed = [&](const std::string& name, const Json& harmless, const std::string& reason) {
     keys.add(name, exactly(harmless, fmt::format("{} Remove it, or set it to {}.", reason, harmless.dump())), execution,
              fmt::format("Accepted only as {}.", harmless.dump()).c_str());
   };
   add_fixed("data_types.param_dtype", nullptr, "bf16.enabled and fp16.enabled choose the type of the parameters.");
+  add_fixed("lora.bias", "none", "shardwise does not train biases beside adapters.");
+  add_fixed("lora.init_lora_weights", true, "fresh adapters start only as in PEFT's default.");
+  add_fixed("lora.task_type", "CAUSAL_LM", "the model's family decides the task.");
   add_fixed("sequence_parallel_size", 1, "shardwise does not split sequences.");
   add_fixed("gradient_allreduce_op", "mean", "shardwise averages gradients.");
   add_fixed("scheduler.params.last_batch_iteration", -1, "a schedule cannot start in its middle.");
@@ -321,8 +363,8 @@ void add_unsupported_keys(Table& keys) {
 const std::map<std::string, Key>& known_keys() {
   static const Table table = [] {
     Table keys;
-    for (const auto add : {add_data, add_batch, add_optimizer, add_scheduler, add_precision, add_strategy, add_output,
-                           add_keys_without_effect, add_unsupported_keys})
+    for (const auto add : {add_data, add_tuning, add_batch, add_optimizer, add_scheduler, add_precision, add_strategy,
+                           add_output, add_keys_without_effect, add_unsupported_keys})
       add(keys);
     return keys;
   }();

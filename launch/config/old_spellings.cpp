@@ -24,6 +24,12 @@ Json with_new_spellings(Json config, const std::string& origin) {
     Json section = replace(config, "", "bfloat16", "bf16", origin);
     config["bf16"] = std::move(section);
   }
+  if (config.contains("lora")) {
+    // A section without keys would leave no trace. "auto" leaves one, and keeps an earlier layer's value.
+    Json& lora = config["lora"];
+    if (lora.is_boolean()) lora = {{"enabled", lora}};
+    if (lora.is_object()) lora.emplace("enabled", "auto");
+  }
   if (!config.contains("zero_optimization")) return config;
   Json& zero = config["zero_optimization"];
   if (zero.is_boolean()) zero = {{"stage", zero == true ? 1 : 0}};

@@ -51,7 +51,8 @@ Json config_schema() {
   }
   // As old_spellings.h has them.
   root["properties"]["bfloat16"] = {{"$ref", "#/properties/bf16"}};
-  root["properties"]["zero_optimization"]["anyOf"].push_back({{"type", "boolean"}});
+  for (const char* section : {"lora", "zero_optimization"})
+    root["properties"][section]["anyOf"].push_back({{"type", "boolean"}});
   root["definitions"]["unset"]["enum"] = Json::array({"auto", nullptr});
   root.update({{"$schema", "http://json-schema.org/draft-07/schema#"}, {"title", "A shardwise config"}});
   return root;

@@ -75,16 +75,24 @@ HardwareFile open_hardware(const std::string& path_or_name) {
   if (exists(Path(path_or_name), ignored))
     return read_hardware(read_json_object(path_or_name, parse_hjson), path_or_name);
   if (built_in().contains(path_or_name)) return read_hardware(Json::parse(built_in().at(path_or_name)), path_or_name);
+  refuse("{}: there is no such hardware file. Name one that `shardwise calibrate` wrote, or {}.", path_or_name,
+         listed(built_in_hardware()));
+}
+
+std::vector<std::string> built_in_hardware() {
   std::vector<std::string> names;
   for (const auto& [name, text] : built_in()) names.push_back(name);
-  refuse("{}: there is no such hardware file. Name one that `shardwise calibrate` wrote, or {}.", path_or_name,
-         listed(names));
+  return names;
 }
 
 HardwareFile nearest_hardware(const std::optional<Gpu>& gpu) {
   const std::map<int, const char*> by_capability{{0, "a100"},     {75, "t4"},   {80, "a100"},
                                                  {86, "rtx4090"}, {90, "h100"}, {120, "rtx4090"}};
   const char* name = gpu ? std::prev(by_capability.upper_bound(gpu->capability))->second : "cpu";
+  // These differ much from the others of their generation.
+  for (const auto& [card, file] : {std::pair{"NVIDIA L4", "l4"}, {"NVIDIA A10", "a10"}, {"NVIDIA H200", "h200"}}) {
+    if (gpu && gpu->name == card) name = file;
+  }
   return read_hardware(Json::parse(built_in().at(name)), name);
 }
 

@@ -3,6 +3,7 @@
 
 #include <optional>
 #include <string>
+#include <vector>
 
 #include "runtime/gpu.h"
 #include "runtime/io/json.h"
@@ -26,6 +27,7 @@ struct HardwareFile {
 HardwareFile read_hardware(const Json& figures, const std::string& source);
 // A file, or the name of one of those in configs/hardware, which are built in.
 HardwareFile open_hardware(const std::string& path_or_name);
+std::vector<std::string> built_in_hardware();
 // The built-in one that is most like a GPU, or without a GPU that of a CPU.
 HardwareFile nearest_hardware(const std::optional<Gpu>& gpu);
 

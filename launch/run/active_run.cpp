@@ -1,5 +1,6 @@
 #include "launch/run/active_run.h"
 
+#include "launch/run/model_writer.h"
 #include "launch/spec/report.h"
 #include "launch/spec/warnings.h"
 #include "runtime/cpu/host_limits.h"
@@ -26,16 +27,21 @@ ActiveRun::ActiveRun(PreparedRun& prepared, const RunSpec& spec, const Checkpoin
     engine_ = std::make_unique<Engine>(spec.job, std::move(prepared.programs), device_, back_end.communicator());
   });
   warn(prepared.cores, console);
-  checkpoint != nullptr ? engine_->load_state(state) : load_starting_weights(console);
+  load(state, console);
 }
 
-void ActiveRun::load_starting_weights(Console& console) const {
-  const StoredWeights* stored = spec_.stated.weights.get();
+// `resumed` is empty without a checkpoint. With one, only the frozen tensors come from the model's folders.
+void ActiveRun::load(const StateSource& resumed, Console& console) const {
+  const OpenModel& model = spec_.stated.model;
   const uint64_t seed = spec_.training.settings.seed;
-  if (stored != nullptr && stored->lacks_task_head())
+  if (resumed.empty() && model.base && model.base->lacks_task_head() && model.trained.empty())
     console.warning(fmt::format("the model's folder has no answer head, so it gets a fresh one, from seed {}.", seed));
-  const WeightSource fresh = fresh_weights(spec_.job.model, seed);
-  engine_->load(stored != nullptr ? stored->source(fresh) : fresh);
+  TensorSources trained;
+  if (!resumed.empty()) trained = by_tensor(model.tuned.parameters, resumed.at(master_state));
+  std::erase_if(trained, [&](const auto& entry) { return model.tuning.frozen.contains(entry.first); });
+  const StartingWeights weights = model.starting_weights(seed, std::move(trained));
+  engine_->load(weights.values, weights.packed);
+  if (!resumed.empty()) engine_->load_moments(resumed);
 }
 
 void ActiveRun::warn(const CoreShare& cores, Console& console) const {
@@ -55,7 +61,7 @@ void ActiveRun::warn(const CoreShare& cores, Console& console) const {
                     "The run goes on, but that memory may be swapped out.",
                     format_bytes(host.bytes)));
   }
-  if (const StoredWeights* stored = spec_.stated.weights.get(); stored != nullptr && !stored->unused().empty()) {
+  if (const StoredWeights* stored = spec_.stated.model.base.get(); stored != nullptr && !stored->unused().empty()) {
     console.warning(fmt::format("the model has no use for {} in its folder, such as {}.",
                                 counted(std::ssize(stored->unused()), "tensor"), stored->unused().front()));
   }
@@ -63,20 +69,27 @@ void ActiveRun::warn(const CoreShare& cores, Console& console) const {
 
 void ActiveRun::save(const Path* folder) const {
   if (folder == nullptr) return engine_->save({});
-  WeightsWriter writer(*folder, exported_parameters(), spec_.stated.save_type, spec_.stated.output.shard_bytes);
-  engine_->save(std::bind_front(&WeightsWriter::write, &writer));
-  writer.finish();
+  const StatedRun& stated = spec_.stated;
+  const OpenModel& model = stated.model;
+  ModelWriter writer = model.tuning.adapter
+                           ? ModelWriter::adapter(*folder, model, stated.save_type)
+                           : ModelWriter::whole(*folder, model, stated.save_type, stated.output.shard_bytes);
+  engine_->save([&](int parameter, int64_t first, std::span<const float> values) {
+    writer.write(model.tuned.parameters[parameter], first, values);
+  });
+  // The frozen tensors come from their files, which may be more exact than the device's copy.
+  writer.finish_with(model.merged_tensors(spec_.training.settings.seed));
   describe_model_in(*folder);
+  model.tuning.adapter ? make_peft_folder(*folder) : void(remove(*folder / base_note_name));
 }
 
 void ActiveRun::describe_model_in(const Path& folder) const {
   const StatedRun& stated = spec_.stated;
-  write_model_config(folder, stated.description, stated.save_type);
+  const OpenModel& model = stated.model;
+  write_model_config(folder, model.description, stated.save_type);
   if (stated.data.text) stated.data.text->write(folder);
-}
-
-const std::vector<Parameter>& ActiveRun::exported_parameters() const {
-  return spec_.stated.weights ? spec_.stated.weights->parameters() : spec_.job.model.parameters;
+  if (model.has_frozen_tensors()) model.base_note(spec_.training.settings.seed).write(folder);
+  if (model.tuning.adapter) write_adapter_config(folder, *model.tuning.adapter, model.description);
 }
 
 Json ActiveRun::summary(const Traffic& traffic, int64_t steps, double tokens_per_second) const {

@@ -17,19 +17,18 @@ class ActiveRun {
 
   Engine& engine() const { return *engine_; }
 
-  // Writes a Hugging Face folder. Rank 0 passes the folder, and the others only send their shards.
+  // Writes a Hugging Face folder, or with LoRA a PEFT folder. Rank 0 passes the folder, and the others only send their
+  // shards.
   void save(const Path* folder) const;
-  // Writes all of such a folder but the weights. It is for rank 0 alone.
+  // Writes the files that such a folder and a checkpoint have beside the weights. It is for rank 0 alone.
   void describe_model_in(const Path& folder) const;
-  // The model's parameters, under the names that its folder has.
-  const std::vector<Parameter>& exported_parameters() const;
 
   // The plan, beside what the system and the communicator counted on the largest rank.
   Json summary(const Traffic& traffic, int64_t steps, double tokens_per_second) const;
 
  private:
   void warn(const CoreShare& cores, Console& console) const;
-  void load_starting_weights(Console& console) const;
+  void load(const StateSource& resumed, Console& console) const;
 
   const RunSpec& spec_;
   Communicator& communicator_;

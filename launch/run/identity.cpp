@@ -30,9 +30,10 @@ Json keys_that_affect(std::set<Affects> kinds, const Json& config) {
 
 // The same with the model's whole config.json, and with digests in place of the paths of weights and data.
 Json portable_keys(const std::set<Affects>& kinds, const StatedRun& stated, Json config) {
-  config["model"] = stated.description.config;
+  config["model"] = stated.model.description.config;
   Json flat = keys_that_affect(kinds, config);
-  if (stated.weights) flat["model.from"] = stated.digests.weights;
+  if (stated.model.base) flat["model.from"] = stated.digests.weights;
+  if (stated.model.source.trained) flat["lora.from"] = stated.digests.adapter;
   flat["data.train"] = stated.digests.train;
   return flat;
 }
@@ -57,7 +58,7 @@ std::vector<std::string> differing_keys(const Json& one, const Json& other) {
 
 // Returns "KEY is A, but " + `verb` + " B".
 std::string difference(const std::string& key, const Json& own, const Json& other, std::string_view verb) {
-  if (key == "model.from") return "model.from has other starting weights";
+  if (key == "model.from" || key == "lora.from") return key + " has other starting weights";
   if (key == "data.train" || key == "data.eval") {
     return key + " gives other tokens (or data.tokenizer, data.chat_template or data.format does)";
   }

@@ -30,8 +30,7 @@ std::unique_ptr<const StatedRun> read_on_all_ranks(const Request& request, const
 
 void check_gpu_kernels(const BackEnd& back_end, const StatedRun& stated) {
   const Strategy& strategy = stated.strategy;
-  for (const Finding& finding :
-       back_end.check_kernels(strategy.type, {stated.description.model.head_size}, strategy.tf32)) {
+  for (const Finding& finding : back_end.check_kernels(strategy.type, {stated.model.tuned.head_size}, strategy.tf32)) {
     if (finding.passed()) continue;
     throw std::runtime_error(
         fmt::format("the GPU's result differs from the CPU's by {:.1e}, where {:.1e} is allowed, in: {}.\n"

@@ -58,11 +58,11 @@ std::string changes_text(const RunIdentity& stored, const RunSpec& spec) {
 std::string changes_to_final(const RunSpec& spec, const RunFolder& folder) {
   const RunIdentity stored = folder.summary().value(identity_in_summary, Json());
   std::string text = stored.is_object() ? changes_text(stored, spec) : "";
-  const Path final_folder = spec.stated.output.folder / "final";
+  const Path config =
+      spec.stated.output.folder / "final" / (spec.stated.model.tuning.adapter ? base_config_name : "config.json");
   const DType wanted = spec.stated.save_type;
-  if (spec.config.peek<std::string>("save_dtype") && exists(final_folder / "config.json") &&
-      declared_type(final_folder) != wanted)
-    text += fmt::format("\n  save_dtype is {}, but was {}", name_of(wanted), name_of(declared_type(final_folder)));
+  if (spec.config.peek<std::string>("save_dtype") && exists(config) && declared_type(config) != wanted)
+    text += fmt::format("\n  save_dtype is {}, but was {}", name_of(wanted), name_of(declared_type(config)));
   return text;
 }
 

@@ -1,6 +1,7 @@
 #include "launch/spec/auto_strategy.h"
 
 #include "launch/spec/report.h"
+#include "launch/spec/shortfall.h"
 #include "launch/spec/strategy_config.h"
 #include "runtime/error.h"
 #include "runtime/io/text.h"

@@ -6,6 +6,7 @@
 
 #include "launch/hardware/back_end.h"
 #include "launch/spec/report.h"
+#include "launch/spec/shortfall.h"
 #include "launch/spec/strategy_config.h"
 #include "runtime/error.h"
 #include "runtime/io/text.h"
@@ -59,8 +60,9 @@ std::string what_is_exceeded(const StatedRun& stated, const MemoryUse& memory, c
         "a rank's {} {}, but only {} is left for {}: {} is free {}, for {}.\n",
         stated.platform.hardware.gpu ? "host arena needs" : "two arenas need", format_bytes(needed),
         format_bytes(limit), stated.platform.hardware.gpu ? "it" : "them", format_bytes(available.host->bytes),
-        available.host->set_by_cgroup ? "within this job's cgroup limit"
-                                      : (available.planned ? "on the hardware file's host" : "on this host"),
+        available.host->set_by_cgroup
+            ? "within this job's cgroup limit"
+            : (available.host_is_assumed ? "on the hardware file's host (see --host-memory)" : "on this host"),
         counted(available.ranks, "rank"));
   }
   return text;
@@ -89,14 +91,24 @@ std::string advice(const SettledJob& settled, const AvailableMemory& available, 
 
 }  // namespace
 
-AvailableMemory planned_memory(const StatedRun& stated) {
+AvailableMemory planned_memory(const StatedRun& stated, std::optional<int64_t> host_bytes) {
   const Platform& platform = stated.platform;
   AvailableMemory available{.ranks = std::min(platform.ranks, platform.figures.machine.ranks_per_host),
                             .planned = true};
+  if (host_bytes) available.host = FreeMemory{*host_bytes};
   if (!platform.figures_are_stated) return available;
   if (!stated.limits.device) available.gpu = platform.figures.device_limit(platform.ranks);
-  if (const auto bytes = platform.figures.host_bytes; bytes && !stated.limits.host) available.host = FreeMemory{*bytes};
+  available.host_is_assumed = !host_bytes && platform.figures.host_bytes && !stated.limits.host;
+  if (available.host_is_assumed) available.host = FreeMemory{platform.figures.host_bytes.value_or(0)};
   return available;
+}
+
+std::string describe_planned_host(const AvailableMemory& available) {
+  if (!available.planned || !available.host) return "";
+  const std::string host =
+      fmt::format("{} of RAM for {}", format_bytes(available.host->bytes), counted(available.ranks, "rank"));
+  if (!available.host_is_assumed) return host;
+  return fmt::format("The hardware file assumes {}. State your host's with --host-memory.", host);
 }
 
 MemoryLimits limits_within(const StatedRun& stated, const AvailableMemory& available) {
@@ -109,35 +121,6 @@ PlanningProblem planning_problem(const SettledJob& given, const SearchSpace& sea
   const Job& job = *given.job;
   return {job, search_space, limits, platform.deployment(job.strategy),
           [&platform, &job](const Strategy& strategy) { return platform.workspace_bytes(job.model, strategy); }};
-}
-
-std::string describe_shortfall(const StatedRun& stated, const AvailableMemory& available,
-                               const PlanningProblem& problem) {
-  // Until a host of GPUs is full, more ranks share its memory.
-  const int per_host = stated.platform.figures.machine.ranks_per_host;
-  const bool fills_hosts = stated.platform.figures_are_stated && per_host < INT32_MAX && available.ranks < per_host;
-  const Shortfall shortfall = find_shortfall(problem, [&](int ranks) {
-    AvailableMemory shared = available;
-    shared.ranks = std::min(ranks, per_host);
-    return fills_hosts ? limits_within(stated, shared) : problem.limits;
-  });
-  const Choice& closest = shortfall.closest;
-  std::vector<std::string> limits;
-  const auto name = [&](const char* what, std::optional<int64_t> limit) {
-    if (limit) limits.push_back(fmt::format("{} {}", format_bytes(*limit), what));
-  };
-  name("on the device", problem.limits.device);
-  name("on the host", problem.limits.host);
-  name("for both arenas", problem.limits.both);
-  return fmt::format(
-      "no strategy fits on {}, with {} for each. The nearest is {} over, with {}:\n  {}\n{}",
-      counted(problem.job.ranks, "rank"), listed(limits, "and"), format_bytes(problem.limits.excess(closest.memory)),
-      arena_sizes(closest.memory), describe_choice(closest.strategy),
-      shortfall.enough_ranks
-          ? fmt::format("It would fit on {} ranks {}{}.", *shortfall.enough_ranks,
-                        fills_hosts ? "on such hosts" : "with as much memory each",
-                        shortfall.needs_larger_batch ? ", and a larger train_batch_size" : "")
-          : "More ranks would not help. Use shorter sequences or a smaller model, or leave more to the planner.");
 }
 
 void check_memory(const SettledJob& settled, const Forecast& forecast, AvailableMemory available) {

@@ -16,6 +16,31 @@ namespace {
 
 constexpr std::array spaces{std::pair{Space::device, "device"}, std::pair{Space::host, "host"}};
 
+std::string describe_weights(const OpenModel& model, uint64_t seed) {
+  const ModelSource& source = model.source;
+  if (source.checkpoint && !source.note) return source.checkpoint->folder().string();
+  return (source.base ? source.base->string() : fmt::format("fresh, from seed {}", model.base_note(seed).seed)) +
+         (source.trained ? ", with " + source.trained->string() : "");
+}
+
+std::string describe_tuning(const OpenModel& model) {
+  const TuningSpec& tuning = model.tuning;
+  const int64_t trained = model.tuned.trained_parameter_count();
+  std::string text =
+      fmt::format("{} parameters trained ({:.3g}%)", format_count(trained),
+                  100 * static_cast<double>(trained) / static_cast<double>(model.tuned.parameter_count()));
+  if (tuning.adapter) {
+    text += fmt::format(": LoRA of rank {} and scale {:g} on {}", tuning.lora.rank, tuning.lora.scale(),
+                        counted(std::ssize(tuning.adapted), "layer"));
+    if (!tuning.adapter->modules_to_save.empty())
+      text += ", and all of " + listed(tuning.adapter->modules_to_save, "and");
+    if (tuning.unties_head) text += ", which unties the head";
+  }
+  if (!tuning.quantized.empty())
+    text += fmt::format("; {} in NF4", counted(std::ssize(tuning.quantized), "frozen layer"));
+  return text;
+}
+
 std::string describe_precision(const RunSpec& spec) {
   const Strategy& strategy = spec.job.strategy;
   const LossScaling& scaling = spec.training.settings.loss_scaling;
@@ -38,7 +63,7 @@ std::string describe_precision(const RunSpec& spec) {
 
 // Empty where attention is as fast as the device allows.
 std::string describe_slow_attention(const RunSpec& spec, int kernel_architecture) {
-  const int64_t head_size = spec.stated.description.model.head_size;
+  const int64_t head_size = spec.job.model.head_size;
   if (!spec.stated.platform.hardware.gpu || head_size == 0) return "";
   const std::string_view obstacle = cuda::flash_obstacle(spec.job.strategy.type, head_size, kernel_architecture);
   return obstacle.empty() ? "" : fmt::format("the slower kind, a row at a time, since {}", obstacle);
@@ -114,9 +139,10 @@ double flops_per_token(const Job& job) {
     const auto of = [&](Phase phase) {
       return unit->flops_per_token(phase, Recompute::none, job.strategy.sequence_length);
     };
+    const bool has_backward = &unit - job.model.units.data() >= job.layout.first_trained_unit;
     flops += job.mode == Mode::evaluate
                  ? of(Phase::evaluate)
-                 : of(Phase::backward) + (unit == job.model.units.back() ? 0 : of(Phase::forward));
+                 : (has_backward ? of(Phase::backward) : 0) + (unit == job.model.units.back() ? 0 : of(Phase::forward));
   }
   return flops;
 }
@@ -140,12 +166,13 @@ std::string describe_run(const RunSpec& spec, int kernel_architecture) {
   const auto row = [&](std::string_view label, const std::string& value) {
     text += (text.empty() ? "" : "\n") + report_row(label, value);
   };
-  const ModelDescription& model = spec.stated.description;
+  const OpenModel& model = spec.stated.model;
   const Data& data = spec.stated.data;
   const Platform& platform = spec.stated.platform;
   const TrainingSettings& settings = spec.training.settings;
-  row("model", model.summary);
-  row("weights", model.folder ? model.folder->string() : fmt::format("fresh, from seed {}", settings.seed));
+  row("model", model.description.summary);
+  row("weights", describe_weights(model, settings.seed));
+  if (model.has_frozen_tensors()) row("tuning", describe_tuning(model));
   if (data.train) row("train", data.train->summary() + (data.shuffle ? ", shuffled" : ""));
   if (data.eval) row("eval", data.eval->summary());
   if (const Dataset* set = data.shown_set(); set != nullptr && set->is_worth_showing())
@@ -212,7 +239,8 @@ std::string describe_traffic(const Job& job, const Traffic& traffic) {
 }
 
 Json plan_json(const RunSpec& spec, const Forecast& forecast) {
-  Json plan = {{"parameters", spec.stated.description.model.parameter_count()},
+  Json plan = {{"parameters", spec.stated.model.description.model.parameter_count()},
+               {"trained_parameters", spec.job.mode == Mode::train ? spec.job.model.trained_parameter_count() : 0},
                {"collectives_per_step", forecast.traffic.collectives},
                {"bytes_sent_per_step", forecast.traffic.bytes_sent},
                {"flops_per_token", flops_per_token(spec.job)},

@@ -16,6 +16,7 @@ struct PlanRequest {
   bool evaluation = false;  // plan an evaluation instead of training
   bool json = false;
   std::string hardware{};
+  std::optional<int64_t> host_bytes{};  // of a whole host
   std::string trace{};
 };
 
@@ -37,6 +38,18 @@ struct GenerateRequest {
   uint64_t seed = 42;
 };
 
+// For `generate` and `export`. Each is empty unless it was given.
+struct SavedModelRequest {
+  std::string base{};
+  std::string quantization{};
+};
+
+struct ExportRequest {
+  std::string source{};  // a checkpoint or an adapter
+  bool merge = false;
+  std::string type{};
+};
+
 struct Request {
   Command command = Command::train;
   std::vector<std::string> files{};        // the configs
@@ -45,7 +58,8 @@ struct Request {
   PlanRequest plan{};
   TokenizeRequest tokenize{};
   GenerateRequest generate{};
-  std::string checkpoint{};            // that `export` reads
+  ExportRequest exporting{};
+  SavedModelRequest saved_model{};
   std::string output{};                // that `export`, `calibrate` or `tokenize` writes
   bool markdown = false;               // for `schema`
   const Workload* workload = nullptr;  // of a program that brings its own model and samples

@@ -3,28 +3,11 @@
 #include <algorithm>
 
 #include "launch/spec/strategy_config.h"
-#include "models/families/table.h"
-#include "models/hf/hub.h"
 #include "runtime/error.h"
 #include "runtime/io/hash.h"
 
 namespace shardwise {
 namespace {
-
-ModelDescription open_model(Config& config, const Request& request) {
-  if (!config.has_section("model") && request.workload == nullptr) {
-    config.reject("model.from", "a config needs a model: a Hugging Face folder there, or the sizes of a fresh one.");
-  }
-  std::optional<Path> folder;
-  if (const auto from = config.find<std::string>("model.from")) {
-    folder = fetch_model_folder(*from, request.command == Command::plan ? Needs::config : Needs::weights);
-    if (!folder) config.reject("model.from", missing_model_advice(*from));
-  }
-  if (request.workload != nullptr) return describe_own_model(request.workload->name, request.workload->model, folder);
-  ModelDescription description = describe_model(folder, config.model_overrides());
-  if (!folder) config.resolve("model", description.config);
-  return description;
-}
 
 void check_strategy(const Config& config, const Strategy& strategy, const Platform& platform) {
   if (strategy.micro_batch_tokens() > INT32_MAX) {
@@ -40,20 +23,25 @@ void check_strategy(const Config& config, const Strategy& strategy, const Platfo
   }
 }
 
-// It hashes the start of each tensor.
-std::string digest_of(const StoredWeights& weights) {
+// It hashes the start of each parameter.
+std::string digest_of(const std::vector<Parameter>& parameters, const WeightSource& source) {
   Hash hash;
-  for (int index = 0; index < std::ssize(weights.parameters()); ++index) {
-    std::vector<float> values(std::min<int64_t>(256, weights.parameters()[index].elements()));
-    weights.source()(index, 0, values);
+  for (int index = 0; index < std::ssize(parameters); ++index) {
+    std::vector<float> values(std::min<int64_t>(256, parameters[index].elements()));
+    source(index, 0, values);
     hash.add({reinterpret_cast<const char*>(values.data()), values.size() * sizeof(float)});
   }
   return hash.digest();
 }
 
-Digests digests_of(const StoredWeights* weights, const Data& data) {
-  return {weights != nullptr ? digest_of(*weights) : "", data.train ? data.train->fingerprint() : "",
-          data.eval ? data.eval->fingerprint() : ""};
+// A checkpoint replaces the starting weights, unless they are frozen. Then every byte of them counts.
+Digests digests_of(const OpenModel& model, const Data& data) {
+  std::vector<Parameter> trained = tensors_of(model.tuned.parameters);
+  std::erase_if(trained, [&](const Parameter& tensor) { return !model.trained.contains(tensor.name); });
+  return {model.base && model.base_hash.empty() ? digest_of(model.base->parameters(), model.base->source())
+                                                : model.base_hash,
+          trained.empty() ? "" : digest_of(trained, by_parameter(trained, model.trained)),
+          data.train ? data.train->fingerprint() : "", data.eval ? data.eval->fingerprint() : ""};
 }
 
 }  // namespace
@@ -63,7 +51,8 @@ std::unique_ptr<const StatedRun> read_run(const Request& request, Config config,
   const bool plans = request.command == Command::plan;
   const Mode mode = request.command == Command::eval || request.plan.evaluation ? Mode::evaluate : Mode::train;
   Platform platform = read_platform(config, claimed, request.plan.hardware, info);
-  ModelDescription description = open_model(config, request);
+  OpenModel model = open_model(config, request, mode, info.rank, info.ranks);
+  const ModelDescription& description = model.description;
   const int blocks = description.model.block_count();
   std::optional<SearchSpace> search_space = read_search_space(config, blocks);
   Strategy strategy =
@@ -82,17 +71,15 @@ std::unique_ptr<const StatedRun> read_run(const Request& request, Config config,
   const TrainingSpec training =
       read_training(config, data, strategy.type, strategy.micro_batch * strategy.accumulation * info.ranks, {});
 
-  std::unique_ptr<const StoredWeights> weights;
-  if (description.folder && !plans) weights = std::make_unique<StoredWeights>(*description.folder, description);
-  const std::string source_type(name_of(weights ? weights->type() : DType::fp32));
+  const std::string source_type(name_of(model.base && !model.tuning.adapter ? model.base->type() : DType::fp32));
   const DType save_type = type_named(plans ? config.find<std::string>("save_dtype").value_or(source_type)
                                            : config.get("save_dtype", source_type));
-  Digests digests = plans ? Digests{} : digests_of(weights.get(), data);
+  Digests digests = plans ? Digests{} : digests_of(model, data);
 
-  return std::make_unique<StatedRun>(StatedRun{std::move(config), mode, std::move(platform), std::move(description),
+  return std::make_unique<StatedRun>(StatedRun{std::move(config), mode, std::move(platform), std::move(model),
                                                std::move(output), std::move(earlier_config), std::move(task),
                                                std::move(data), std::move(strategy), std::move(search_space), limits,
-                                               training, std::move(weights), save_type, std::move(digests)});
+                                               training, save_type, std::move(digests)});
 }
 
 std::unique_ptr<const StatedRun> read_planned_run(const Request& request, int rank, int ranks, int cores) {

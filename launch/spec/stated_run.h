@@ -6,10 +6,10 @@
 #include <string>
 
 #include "launch/hardware/platform.h"
+#include "launch/spec/open_model.h"
 #include "launch/spec/output_config.h"
 #include "launch/spec/task.h"
 #include "launch/spec/training_config.h"
-#include "models/hf/folder.h"
 #include "sharding/planner/planner.h"
 
 namespace shardwise {
@@ -17,6 +17,7 @@ namespace shardwise {
 // They stand for the content of files, so a run recognises those after they have moved. Each is empty without its file.
 struct Digests {
   std::string weights{};
+  std::string adapter{};
   std::string train{};
   std::string eval{};
 };
@@ -27,7 +28,7 @@ struct StatedRun {
   Config config;
   Mode mode;
   Platform platform;
-  ModelDescription description;
+  OpenModel model;
   OutputOptions output;
   EarlierConfig earlier_config;
   std::unique_ptr<const Task> task;
@@ -36,10 +37,8 @@ struct StatedRun {
   std::optional<SearchSpace> search_space;  // with `strategy: "auto"`
   MemoryLimits limits;
   TrainingSpec training;  // of a run that starts at step 0
-  // `plan` has none of these three.
-  std::unique_ptr<const StoredWeights> weights;  // nor has a fresh model
   DType save_type;
-  Digests digests;
+  Digests digests;  // `plan` has none
 };
 
 // Downloads the model and tokenises the data if need be, and reads the headers of the weights. It makes no collective

@@ -9,6 +9,8 @@ namespace shardwise {
 std::vector<std::string> warnings_about(const RunSpec& spec) {
   const std::set<std::string>& of_data = spec.stated.data.notes.warnings;
   std::vector<std::string> warnings(of_data.begin(), of_data.end());
+  const OpenModel& model = spec.stated.model;
+  warnings.insert(warnings.end(), model.warnings.begin(), model.warnings.end());
   if (spec.job.mode != Mode::train) return warnings;
 
   const LearningRateSchedule& schedule = spec.training.settings.schedule;

@@ -40,8 +40,9 @@ class AnswerHead final : public Unit {
   }
   void backward(Pass& pass) const override {
     const Tensor gradients = to_loss(pass);
-    pass.kernels.matmul(pass.gradients[0], gradients, pass.input, {.accumulate = true});
-    pass.kernels.matmul(pass.input_gradient, gradients, pass.weights[0], {.transpose_a = true});
+    if (pass.gradients[0]) pass.kernels.matmul(pass.gradients[0], gradients, pass.input, {.accumulate = true});
+    if (pass.input_gradient)
+      pass.kernels.matmul(pass.input_gradient, gradients, pass.weights[0], {.transpose_a = true});
   }
 
  private:
@@ -117,7 +118,8 @@ Model make_bert(const BertConfig& config) {
   g.finish(g.dropout(g.norm(sum, "LayerNorm", {config.norm_epsilon}), {config.hidden_dropout, /*site=*/0}));
   for (uint32_t index = 0; index < config.blocks; ++index) add_bert_block(model, config, index);
 
-  UnitBuilder head{model, {.name = "answer head", .output_width = 2}, "", config.initial_deviation};
+  UnitBuilder head{
+      model, {.name = "answer head", .output_width = 2, .skips_absent_gradients = true}, "", config.initial_deviation};
   head.linear({{"qa_outputs", 2}}, config.width);
   model.units.push_back(std::make_unique<AnswerHead>(head.unit, config.width));
   return model;

@@ -6,6 +6,7 @@
 #include "models/families/bert.h"
 #include "models/families/gpt2.h"
 #include "models/families/llama.h"
+#include "models/hf/bitsandbytes.h"
 
 namespace shardwise {
 namespace {
@@ -25,20 +26,18 @@ constexpr std::array families{
 
 }  // namespace
 
-ModelDescription describe_model(const std::optional<Path>& folder, ModelOverrides overrides) {
-  ConfigFile file(folder, std::move(overrides));
+ModelDescription describe_model(const std::optional<Path>& config, ModelOverrides overrides) {
+  ConfigFile file(config, std::move(overrides));
   std::vector<std::string> types(families.size());
   std::ranges::transform(families, types.begin(), &Family::model_type);
   const std::string type = file.choice("model_type", "gpt2", types);
-  if (file.given("quantization_config")) {
-    file.reject("quantization_config", "shardwise cannot train quantised weights. Use the model that they came from.");
-  }
+  const auto unquantized_modules = read_quantization_config(file);
   ModelDescription description = std::ranges::find(families, type, &Family::model_type)->describe(file);
   file.allow({"architectures", "bos_token_id", "dtype", "eos_token_id", "pad_token_id", "torch_dtype",
               "transformers_version", "use_cache"});
   file.check_overrides();
   description.config = file.values();
-  description.folder = folder;
+  description.unquantized_modules = unquantized_modules;
   return description;
 }
 

@@ -7,7 +7,7 @@
 
 namespace shardwise {
 
-// Builds the model that a folder's config.json describes, or the overrides alone. It reads no weights.
-ModelDescription describe_model(const std::optional<Path>& folder, ModelOverrides overrides);
+// Builds the model that a config.json describes, or the overrides alone. It reads no weights.
+ModelDescription describe_model(const std::optional<Path>& config, ModelOverrides overrides);
 
 }  // namespace shardwise

@@ -99,6 +99,7 @@ Value UnitGraph::rope(Value qkv, const RopeOptions& options) {
     const NormedHeads q = normed(options.norms->query_name, 0, options.heads);
     const NormedHeads k = normed(options.norms->key_name, options.heads * head_size, options.key_heads);
     layer = normed_rope(qkv, q, k, make(options.heads * head_size), options.frequencies);
+    layer.parameters = parameters_since(q.norm.first);
   }
   layer.rebuilt_from = Recompute::products;  // with the linear layer, whose output it overwrites
   list_.layers.push_back(std::move(layer));
@@ -123,19 +124,23 @@ Value UnitGraph::attention(Value qkv, const AttentionOptions& options) {
   const Value y = make(width);
   const Value log_sums = make(options.heads, /*fp32=*/true);
   const auto forward = [=](const Frame& f) { attend(f.pass, f[y], f[log_sums], f[qkv], attention_in(f.pass)); };
-  const auto backward = [=](Backward& b) {
-    const Value dy = b.gradient_of(y);
-    const Value dqkv = b.make_like(qkv);
-    b.add({.reads = {dy, y, log_sums, qkv}, .writes = {dqkv}, .call = [=](const Frame& f) {
-             f.pass.kernels.attend_backward(f[dqkv], f[dy], f[y], f[log_sums], f[qkv], attention_in(f.pass));
-           }});
-    b.add_gradient(qkv, dqkv);
-  };
   const auto flops = [=](int64_t row_length) {
     return 4 * static_cast<double>(width) * mean_keys(options, row_length);
   };
+  const auto backward = [=](Backward& b) {
+    const Value dy = b.gradient_of(y);
+    const Value dqkv = b.make_like(qkv);
+    b.add({.reads = {dy, y, log_sums, qkv},
+           .writes = {dqkv},
+           .call =
+               [=](const Frame& f) {
+                 f.pass.kernels.attend_backward(f[dqkv], f[dy], f[y], f[log_sums], f[qkv], attention_in(f.pass));
+               },
+           .flops = [=](int64_t row_length) { return 2 * flops(row_length); }});
+    b.add_gradient(qkv, dqkv);
+  };
   list_.layers.push_back(
-      {{.reads = {qkv}, .writes = {y, log_sums}, .call = forward}, Recompute::block, backward, flops});
+      {{.reads = {qkv}, .writes = {y, log_sums}, .call = forward, .flops = flops}, Recompute::block, backward});
   return y;
 }
 

@@ -8,6 +8,29 @@ const PassSchedule& GraphUnit::schedule(Phase phase, Recompute level) const {
   return *lazy.schedule;
 }
 
+std::vector<Projection> GraphUnit::projections() const {
+  std::vector<Projection> all;
+  for (const auto& [place, linear] : linears_)
+    all.insert(all.end(), linear.projections.begin(), linear.projections.end());
+  return all;
+}
+
+std::shared_ptr<const Unit> GraphUnit::tuned(UnitTuner& tuner) const {
+  LayerList list{.shapes = list_.shapes,
+                 .input = list_.input,
+                 .output = list_.output,
+                 .wants_input_gradient = tuner.wants_input_gradient};
+  for (size_t place = 0; place < list_.layers.size(); ++place) {
+    const Layer& layer = list_.layers[place];
+    linears_.contains(place) ? linears_.at(place).tuned(tuner, list).append_to(list, layer.rebuilt_from)
+                             : list.layers.push_back(layer);
+  }
+  for (size_t slot = 0; slot < tuner.unit.parameters.size(); ++slot) {
+    if (tuner.parameter(slot).frozen) list.frozen.insert(slot);
+  }
+  return std::make_shared<GraphUnit>(tuner.unit, std::move(list));
+}
+
 void GraphUnit::run(Pass& pass) const {
   const PassSchedule& steps = schedule(pass.storage.phase, pass.storage.level);
   const Frame frame = steps.open_frame(pass);

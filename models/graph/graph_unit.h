@@ -2,16 +2,20 @@
 #pragma once
 
 #include <array>
+#include <map>
 #include <memory>
 #include <mutex>
 
+#include "models/graph/linear.h"
 #include "models/graph/schedule.h"
 
 namespace shardwise {
 
-class GraphUnit final : public Unit {
+class GraphUnit final : public TunableUnit {
  public:
-  GraphUnit(Traits traits, LayerList list) : Unit(std::move(traits)), list_(std::move(list)) {}
+  // `linears` describes the linear layers by their places in the list. A unit that has been tuned has none.
+  GraphUnit(Traits traits, LayerList list, std::map<size_t, LinearLayer> linears = {})
+      : TunableUnit(std::move(traits)), list_(std::move(list)), linears_(std::move(linears)) {}
 
   const PassSchedule& schedule(Phase phase, Recompute level) const;
 
@@ -21,6 +25,9 @@ class GraphUnit final : public Unit {
   }
   void forward(Pass& pass) const override { run(pass); }
   void backward(Pass& pass) const override { run(pass); }
+
+  std::vector<Projection> projections() const override;
+  std::shared_ptr<const Unit> tuned(UnitTuner& tuner) const override;
 
  private:
   // A run uses few of the fifteen schedules, so each is made when it is first asked for.
@@ -32,6 +39,7 @@ class GraphUnit final : public Unit {
   void run(Pass& pass) const;
 
   LayerList list_;
+  std::map<size_t, LinearLayer> linears_;
   mutable std::array<std::array<LazySchedule, 5>, 3> schedules_;  // by phase and level
 };
 

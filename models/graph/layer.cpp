@@ -1,18 +1,34 @@
 #include "models/graph/layer.h"
 
+#include <algorithm>
 #include <utility>
 
 #include "runtime/error.h"
 
 namespace shardwise {
 
-Backward::Backward(std::vector<ValueShape>& shapes, Recompute level)
-    : shapes_(shapes),
+Backward::Backward(const LayerList& list, std::vector<ValueShape>& shapes, Recompute level)
+    : list_(list),
+      shapes_(shapes),
       level_(level),
       gradients_(shapes.size()),
       deferred_(shapes.size()),
+      wanted_(shapes.size()),
       needed_(shapes.size()),
-      written_(shapes.size()) {}
+      written_(shapes.size()) {
+  // One sweep forward from the trained parameters finds the gradients that are wanted.
+  if (list.input) wanted_[list.input.index] = list.wants_input_gradient;
+  const auto wanted = [&](Value value) { return wants(value); };
+  const auto trained = [&](size_t parameter) { return trains(parameter); };
+  for (const Layer& layer : list.layers) {
+    const Step& step = layer.forward;
+    if (std::ranges::none_of(layer.parameters, trained) && std::ranges::none_of(step.reads, wanted) &&
+        std::ranges::none_of(step.reusable, wanted))
+      continue;
+    reached_.insert(&layer);
+    wanted_[step.writes.front().index] = true;
+  }
+}
 
 Value Backward::make(ValueShape shape) {
   shapes_.push_back(shape);
@@ -53,6 +69,15 @@ void Backward::add_gradient(Value value, Value term, bool shared) {
          f.pass.kernels.dropout_add(f[sum], f[term], f[earlier], f.pass.dropout(/*probability=*/0, /*site=*/0));
        }});
   replace_gradient(value, sum);
+}
+
+Value Backward::undo_dropout(Value gradient, DropoutSite site) {
+  if (site.probability == 0) return gradient;
+  const Value before = make_like(gradient);
+  add({.writes = {before}, .reusable = {gradient}, .call = [=](const Frame& f) {
+         f.pass.kernels.dropout_add(f[before], f[gradient], {}, site.in(f.pass));
+       }});
+  return before;
 }
 
 void Backward::defer(Value value, Step step) { deferred_[value.index].push_back(std::move(step)); }

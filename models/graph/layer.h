@@ -5,6 +5,7 @@
 #include <cstdint>
 #include <functional>
 #include <optional>
+#include <set>
 #include <vector>
 
 #include "runtime/model.h"
@@ -23,6 +24,15 @@ struct Value {
 struct ValueShape {
   int64_t width = 0;
   bool fp32 = false;  // otherwise it has the model's type
+  int64_t rows = 0;   // for scratch memory that has so many, and not one for each token
+};
+
+// Each place in a model that drops needs a site of its own, since the mask follows from it.
+struct DropoutSite {
+  float probability = 0;
+  uint32_t site = 0;
+
+  Dropout in(const Pass& pass) const { return pass.dropout(probability, site); }
 };
 
 // A running pass, with the memory of its values.
@@ -40,6 +50,38 @@ struct Step {
   std::vector<Value> writes{};
   std::vector<Value> reusable{};  // further reads, which the kernel allows to be the same memory as its output
   std::function<void(const Frame&)> call{};
+  std::function<double(int64_t row_length)> flops{};  // for one token; absent where they are negligible
+};
+
+// Step::flops for multiplying each token by a matrix of so many elements.
+inline auto matmul_flops(int64_t elements) {
+  return [elements](int64_t /*row_length*/) { return 2 * static_cast<double>(elements); };
+}
+
+class Backward;
+
+struct Layer {
+  Step forward{};
+  // From this level on, backward runs `forward` again. Without one, what backward needs of it is always kept.
+  std::optional<Recompute> rebuilt_from = Recompute::block;
+  // It is called only if the layer has a trained parameter, or reads a value whose gradient is wanted.
+  std::function<void(Backward&)> backward{};
+  std::vector<size_t> parameters{};  // their numbers within the unit
+};
+
+// A unit as a straight list of layers.
+struct LayerList {
+  Value make(ValueShape shape) {
+    shapes.push_back(shape);
+    return {static_cast<int>(shapes.size()) - 1};
+  }
+
+  std::vector<ValueShape> shapes{};  // by value
+  std::vector<Layer> layers{};
+  Value input{};  // absent in a model's first unit
+  Value output{};
+  std::set<size_t> frozen{};  // parameters
+  bool wants_input_gradient = true;
 };
 
 // Collects the steps of a backward pass as the layers are visited from last to first, and tracks where the gradient of
@@ -47,7 +89,13 @@ struct Step {
 class Backward {
  public:
   // It adds the shapes of the values that it makes to `shapes`.
-  Backward(std::vector<ValueShape>& shapes, Recompute level);
+  Backward(const LayerList& list, std::vector<ValueShape>& shapes, Recompute level);
+
+  bool trains(size_t parameter) const { return !list_.frozen.contains(parameter); }
+  // Whether a forward value's gradient leads to a trained parameter, in this unit or an earlier one.
+  bool wants(Value value) const { return value && wanted_[value.index]; }
+  // Whether a layer has any gradient to compute.
+  bool reaches(const Layer& layer) const { return reached_.contains(&layer); }
 
   Value make(ValueShape shape);
   Value make_like(Value value) { return make(shapes_[value.index]); }
@@ -61,6 +109,9 @@ class Backward {
   void replace_gradient(Value value, Value sum) { gradients_[value.index] = {sum}; }
   // Adds one more term. If it is `shared`, others read it too, so it is never changed in place.
   void add_gradient(Value value, Value term, bool shared = false);
+
+  // Returns the gradient before a dropout, given the one after it.
+  Value undo_dropout(Value gradient, DropoutSite site);
 
   // Holds a step back until the layer that computes `value` has added its backward steps.
   void defer(Value value, Step step);
@@ -80,29 +131,17 @@ class Backward {
     bool shared = false;
   };
 
+  const LayerList& list_;
+  std::set<const Layer*> reached_;
   std::vector<ValueShape>& shapes_;
   Recompute level_;
   std::vector<Step> steps_;
   // The rest are indexed by forward value.
   std::vector<Gradient> gradients_;
   std::vector<std::vector<Step>> deferred_;
+  std::vector<bool> wanted_;
   std::vector<bool> needed_;
   std::vector<bool> written_;
-};
-
-struct Layer {
-  Step forward{};
-  Recompute rebuilt_from = Recompute::block;  // from this level on, backward runs `forward` again
-  std::function<void(Backward&)> backward{};
-  std::function<double(int64_t row_length)> flops{};  // of forward, for one token; absent where they are negligible
-};
-
-// A unit as a straight list of layers.
-struct LayerList {
-  std::vector<ValueShape> shapes{};  // by value
-  std::vector<Layer> layers{};
-  Value input{};  // absent in a model's first unit
-  Value output{};
 };
 
 }  // namespace shardwise

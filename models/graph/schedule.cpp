@@ -50,17 +50,19 @@ PassSchedule::PassSchedule(const LayerList& list, Phase phase, Recompute level)
 // One sweep from the last layer to the first. By the time that it reaches a layer, every reader of the layer's outputs
 // is known, so it can decide whether to keep them or to run the layer again.
 void PassSchedule::write_backward(Recompute level) {
-  Backward backward(shapes_, level);
+  Backward backward(list_, shapes_, level);
   output_gradient_ = backward.make_like(list_.output);
   backward.add_gradient(list_.output, output_gradient_, /*shared=*/true);
   for (const Layer& layer : list_.layers | std::views::reverse) {
     const Step& forward = layer.forward;
-    expect(static_cast<bool>(backward.gradient_of(forward.writes.front())), "a layer's output is never used");
-    layer.backward(backward);
+    if (layer.backward && backward.reaches(layer)) {
+      expect(static_cast<bool>(backward.gradient_of(forward.writes.front())), "a layer's output is never used");
+      layer.backward(backward);
+    }
     backward.add_deferred(forward.writes.front());
     const auto needed = [&](Value value) { return backward.needs(value); };
-    if (level >= layer.rebuilt_from && std::ranges::any_of(forward.writes, needed)) {
-      rebuilt_.insert(rebuilt_.begin(), &layer);
+    if (layer.rebuilt_from && level >= *layer.rebuilt_from && std::ranges::any_of(forward.writes, needed)) {
+      steps_.insert(steps_.begin(), forward);
       for (const Value value : forward.reads) backward.need(value);
       for (const Value value : forward.reusable) backward.need(value);
       continue;
@@ -71,12 +73,11 @@ void PassSchedule::write_backward(Recompute level) {
   }
   expect(std::ranges::count(kept_, list_.output) == 0,
          "a unit ends with a layer whose backward pass reads its own output");
-  if (list_.input) {
+  if (backward.wants(list_.input)) {
     expect(static_cast<bool>(backward.gradient_of(list_.input)), "a unit's input is never used");
     result_ = backward.own_gradient_of(list_.input);
   }
 
-  for (const Layer* layer : rebuilt_) steps_.push_back(layer->forward);
   std::ranges::move(backward.take_steps(), std::back_inserter(steps_));
 }
 
@@ -99,7 +100,8 @@ void PassSchedule::assign_slots() {
     const auto fits = [&](const std::vector<Value>& slot) {
       const auto clashes = [&](Value other) { return lives[value.index].overlaps(lives[other.index]); };
       const ValueShape& room = shapes_[slot.front().index];
-      return room.fp32 == shape.fp32 && room.width >= shape.width && std::ranges::none_of(slot, clashes);
+      return room.fp32 == shape.fp32 && room.rows == shape.rows && room.width >= shape.width &&
+             std::ranges::none_of(slot, clashes);
     };
     if (result_ && lives[value.index].first < lives[result_.index].first && fits(in_result_)) {
       in_result_.push_back(value);
@@ -111,27 +113,23 @@ void PassSchedule::assign_slots() {
   }
 }
 
-// Backward makes two matrix multiplications for each one of forward.
 double PassSchedule::flops_per_token(int64_t row_length) const {
-  const auto flops_of = [&](const Layer& layer) { return layer.flops ? layer.flops(row_length) : 0; };
   double flops = 0;
-  for (const Layer& layer : list_.layers) flops += flops_of(layer);
-  if (phase_ != Phase::backward) return flops;
-  flops *= 2;
-  for (const Layer* layer : rebuilt_) flops += flops_of(*layer);
+  for (const Step& step : steps_) flops += step.flops ? step.flops(row_length) : 0;
   return flops;
 }
 
 std::vector<Tensor> PassSchedule::carve(Storage& storage) const {
   const auto take = [&](Carver& memory, Value value) {
     const ValueShape& shape = shapes_[value.index];
-    return memory.take(shape.fp32 ? DType::fp32 : storage.type, storage.tokens, shape.width);
+    return memory.take(shape.fp32 ? DType::fp32 : storage.type, shape.rows > 0 ? shape.rows : storage.tokens,
+                       shape.width);
   };
   std::vector<Tensor> tensors(shapes_.size());
   for (const Value value : kept_) tensors[value.index] = take(storage.saved, value);
   for (const std::vector<Value>& slot : slots_) {
     const Tensor memory = take(storage.scratch, slot.front());
-    for (const Value value : slot) tensors[value.index] = memory.reshaped(storage.tokens, shapes_[value.index].width);
+    for (const Value value : slot) tensors[value.index] = memory.reshaped(memory.rows, shapes_[value.index].width);
   }
   return tensors;
 }

@@ -27,8 +27,7 @@ class PassSchedule {
   Phase phase_;
   std::vector<ValueShape> shapes_;  // of the list's values, and then of those that backward adds
   std::vector<Step> steps_;
-  std::vector<const Layer*> rebuilt_;  // the layers that backward runs forward again
-  std::vector<Value> kept_;            // from forward to backward
+  std::vector<Value> kept_;  // from forward to backward
   Value output_gradient_;
   Value result_;  // forward's output, or backward's gradient of the input
 

@@ -1,24 +1,15 @@
-// The kinds of layer, but for attention and RoPE. Each states its forward step, the recompute level from which that
-// is run again, its backward steps and its FLOPs.
+// The kinds of layer, but for attention, RoPE and the linear layer. Each states its forward step, the recompute level
+// from which that is run again, its backward steps and its FLOPs.
 #include "models/graph/unit_graph.h"
 
 #include <algorithm>
+#include <numeric>
 
 #include "models/graph/graph_unit.h"
 #include "runtime/error.h"
 
 namespace shardwise {
 namespace {
-
-// Returns the gradient before a dropout, given the one after it.
-Value undo_dropout(Backward& backward, Value gradient, DropoutSite site) {
-  if (site.probability == 0) return gradient;
-  const Value before = backward.make_like(gradient);
-  backward.add({.writes = {before}, .reusable = {gradient}, .call = [=](const Frame& f) {
-                  f.pass.kernels.dropout_add(f[before], f[gradient], {}, site.in(f.pass));
-                }});
-  return before;
-}
 
 Tensor ids_of(const EmbeddingTable& table, const Pass& pass) {
   return table.ids.empty() ? pass.batch.positions : pass.batch.inputs[table.ids];
@@ -29,9 +20,10 @@ Tensor ids_of(const EmbeddingTable& table, const Pass& pass) {
 UnitGraph::UnitGraph(Model& model, Unit::Traits traits, std::string prefix, float deviation)
     : parameters_{model, std::move(traits), std::move(prefix), deviation} {}
 
-Value UnitGraph::make(int64_t width, bool fp32) {
-  list_.shapes.push_back({width, fp32});
-  return {static_cast<int>(list_.shapes.size()) - 1};
+std::vector<size_t> UnitGraph::parameters_since(size_t first) const {
+  std::vector<size_t> numbers(parameters_.unit.parameters.size() - first);
+  std::iota(numbers.begin(), numbers.end(), first);
+  return numbers;
 }
 
 Value UnitGraph::input() {
@@ -59,12 +51,13 @@ Value UnitGraph::embedding(const std::vector<EmbeddingTable>& tables, int64_t wi
     const Value dy = b.gradient_of(y);
     b.add({.reads = {dy}, .call = [=](const Frame& f) {
              for (size_t index = 0; index < tables.size(); ++index) {
+               if (!f.pass.gradients[first + index]) continue;
                f.pass.kernels.embed_backward(f.pass.gradients[first + index], ids_of(tables[index], f.pass), f[dy],
                                              tables[index].padding_id);
              }
            }});
   };
-  list_.layers.push_back({{.writes = {y}, .call = forward}, Recompute::block, backward});
+  list_.layers.push_back({{.writes = {y}, .call = forward}, Recompute::block, backward, parameters_since(first)});
   return y;
 }
 
@@ -77,13 +70,16 @@ Value UnitGraph::norm(Value x, const std::string& name, const NormOptions& optio
   const auto backward = [=](Backward& b) {
     const Value dy = b.gradient_of(y);
     const Value earlier = b.gradient_of(x);
-    const Value dx = b.make_like(x);
+    const Value dx = b.wants(x) ? b.make_like(x) : Value{};
     b.add({.reads = {x, statistics}, .writes = {dx}, .reusable = {dy, earlier}, .call = [=](const Frame& f) {
              layer.backward(f.pass, f[dx], f[dy], f[x], f[statistics], f[earlier]);
            }});
     b.replace_gradient(x, dx);
   };
-  list_.layers.push_back({{.reads = {x}, .writes = {y, statistics}, .call = forward}, Recompute::norms, backward});
+  list_.layers.push_back({{.reads = {x}, .writes = {y, statistics}, .call = forward},
+                          Recompute::norms,
+                          backward,
+                          parameters_since(layer.first)});
   return y;
 }
 
@@ -105,30 +101,19 @@ Value UnitGraph::linear(Value x, const std::vector<Parameter::Part>& projections
       options.deviation.value_or(parameters_.deviation);
   backward_reads_weights_ = true;
 
-  const Value y = make(outputs);
-  const Value added = options.add;
-  const DropoutSite site = options.dropout;
-  const bool follows_activation = std::ranges::count(activated_, x) > 0;
-  const auto forward = [=](const Frame& f) { layer.forward(f.pass, f[y], f[x], f[added], site.in(f.pass)); };
-  const auto backward = [=](Backward& b) {
-    if (added) b.add_gradient(added, b.gradient_of(y), /*shared=*/true);
-    const Value dy = undo_dropout(b, b.gradient_of(y), site);
-    Step to_weights{.reads = {dy, x}, .call = [=](const Frame& f) { layer.backward_to_weights(f.pass, f[dy], f[x]); }};
-    // An activation's backward kernel can rebuild x on its way, so the step that reads x waits for it.
-    follows_activation ? b.defer(x, std::move(to_weights)) : b.add(std::move(to_weights));
-    const Value earlier = b.gradient_of(x);
-    const Value dx = b.make_like(x);
-    b.add({.reads = {dy, earlier}, .writes = {dx}, .call = [=](const Frame& f) {
-             layer.backward_to_input(f.pass, f[dx], f[dy], f[earlier]);
-           }});
-    b.replace_gradient(x, dx);
-  };
+  LinearLayer linear{.x = x,
+                     .y = make(outputs),
+                     .added = options.add,
+                     .dropout = options.dropout,
+                     .follows_activation = std::ranges::count(activated_, x) > 0,
+                     .inputs = inputs,
+                     .outputs = outputs,
+                     .pieces = {{layer, {0, outputs}}}};
+  for (const auto& [name, rows] : projections)
+    linear.projections.push_back({parameters_.prefix + name, inputs, rows, options.conv1d});
   // A sum with the residual stream is narrow, and kept up to the last level.
-  list_.layers.push_back({{.reads = {x, added}, .writes = {y}, .call = forward},
-                          added ? Recompute::block : Recompute::products,
-                          backward,
-                          [=](int64_t /*row_length*/) { return 2 * static_cast<double>(inputs * outputs); }});
-  return y;
+  linear.append_to(list_, options.add ? Recompute::block : Recompute::products);
+  return linears_.emplace(list_.layers.size() - 1, std::move(linear)).first->second.y;
 }
 
 Value UnitGraph::activation(Value x, Activation function) {
@@ -171,7 +156,7 @@ Value UnitGraph::dropout(Value x, DropoutSite site) {
     if (site.in(f.pass).probability > 0 || f[y].data != f[x].data)
       f.pass.kernels.dropout_add(f[y], f[x], {}, site.in(f.pass));
   };
-  const auto backward = [=](Backward& b) { b.add_gradient(x, undo_dropout(b, b.gradient_of(y), site)); };
+  const auto backward = [=](Backward& b) { b.add_gradient(x, b.undo_dropout(b.gradient_of(y), site)); };
   list_.layers.push_back({{.writes = {y}, .reusable = {x}, .call = forward}, Recompute::activation, backward});
   return y;
 }
@@ -190,7 +175,7 @@ void UnitGraph::finish(Value output) {
   traits.output_width = width_of(output);
   traits.backward_reads_weights = backward_reads_weights_ || traits.is_block;
   traits.overwrites_gradients = !has_embedding_;  // a look-up adds to only some rows of its table
-  auto unit = std::make_shared<GraphUnit>(std::move(traits), std::move(list_));
+  auto unit = std::make_shared<GraphUnit>(std::move(traits), std::move(list_), std::move(linears_));
   unit->schedule(Phase::backward, Recompute::none);  // so that a mistake shows here
   parameters_.model.units.push_back(std::move(unit));
 }
@@ -203,7 +188,7 @@ void add_language_head(Model& model, const std::string& norm_name, const NormOpt
   const LayerNorm layer = head.norm(norm_name, tokens.shape.back(), norm.epsilon, norm.rms);
   head.unit.parameters.push_back(
       tied ? token_table
-           : model.add_parameter({.name = "lm_head.weight", .shape = tokens.shape, .deviation = tokens.deviation}));
+           : model.add_parameter({.name = head_table_name, .shape = tokens.shape, .deviation = tokens.deviation}));
   model.units.push_back(make_language_head(head.unit, layer, tokens.shape.back(), tokens.shape.front()));
 }
 

@@ -6,22 +6,15 @@
 #pragma once
 
 #include <cstdint>
+#include <map>
 #include <optional>
 #include <string>
 #include <vector>
 
-#include "models/graph/layer.h"
+#include "models/graph/linear.h"
 #include "models/layers.h"
 
 namespace shardwise {
-
-// Each place in a model that drops needs a site of its own, since the mask follows from it.
-struct DropoutSite {
-  float probability = 0;
-  uint32_t site = 0;
-
-  Dropout in(const Pass& pass) const { return pass.dropout(probability, site); }
-};
 
 struct EmbeddingTable {
   std::string name{};
@@ -94,12 +87,15 @@ class UnitGraph {
   void finish(Value output);
 
  private:
-  Value make(int64_t width, bool fp32 = false);
+  Value make(int64_t width, bool fp32 = false) { return list_.make({width, fp32}); }
+  // The numbers of the parameters that have been declared since there were `first`.
+  std::vector<size_t> parameters_since(size_t first) const;
   int64_t width_of(Value value) const { return list_.shapes.at(value.index).width; }
 
   UnitBuilder parameters_;
   LayerList list_;
-  std::vector<Value> activated_;  // the outputs of activation() and gate()
+  std::map<size_t, LinearLayer> linears_;  // by their places in the list
+  std::vector<Value> activated_;           // the outputs of activation() and gate()
   bool has_embedding_ = false;
   bool backward_reads_weights_ = false;
 };

@@ -5,10 +5,9 @@
 
 namespace shardwise {
 
-ConfigFile::ConfigFile(const std::optional<Path>& folder, ModelOverrides overrides)
-    : JsonReader(folder ? read_json_object(*folder / "config.json") : Json::object(),
-                 folder ? (*folder / "config.json").string() + ": " : ""),
-      fresh_(!folder),
+ConfigFile::ConfigFile(const std::optional<Path>& path, ModelOverrides overrides)
+    : JsonReader(path ? read_json_object(*path) : Json::object(), path ? path->string() + ": " : ""),
+      fresh_(!path),
       overrides_(std::move(overrides)) {
   for (const auto& item : values().items()) allow({item.key()});
   for (const auto& [key, entry] : overrides_) set(key, entry.value);

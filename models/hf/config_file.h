@@ -19,8 +19,8 @@ using ModelOverrides = std::map<std::string, ModelOverride>;
 
 class ConfigFile final : public JsonReader {
  public:
-  // Without a folder, the overrides describe a fresh model.
-  ConfigFile(const std::optional<Path>& folder, ModelOverrides overrides);
+  // Without a file, the overrides describe a fresh model.
+  ConfigFile(const std::optional<Path>& path, ModelOverrides overrides);
 
   bool fresh() const { return fresh_; }
   bool overridden(const std::string& key) const { return overrides_.contains(key); }

@@ -7,6 +7,7 @@
 #include <limits>
 #include <set>
 
+#include "models/tuning/tuning.h"
 #include "runtime/error.h"
 
 namespace shardwise {
@@ -48,15 +49,16 @@ Tensors open_tensors(const Path& folder) {
                  : " If it lies in the Hugging Face cache, `hf download` with its name completes it.");
 }
 
-bool are_equal(const StoredTensor& one, const StoredTensor& other, int64_t elements) {
-  if (one.shape != other.shape || !one.type) return false;
+bool are_equal(const StoredTensor& one, const TensorSource& other, const Parameter& wanted) {
+  if (one.shape != wanted.shape || !one.type) return false;
+  const int64_t elements = wanted.elements();
   std::vector<float> ours;
   std::vector<float> theirs;
   for (int64_t first = 0; first < elements; first += std::ssize(ours)) {
     ours.resize(std::min<int64_t>(elements - first, 1 << 18));
     theirs.resize(ours.size());
     one.read(first, ours);
-    other.read(first, theirs);
+    other(first, theirs);
     if (std::memcmp(ours.data(), theirs.data(), ours.size() * sizeof(float)) != 0) return false;
   }
   return true;
@@ -65,7 +67,7 @@ bool are_equal(const StoredTensor& one, const StoredTensor& other, int64_t eleme
 // Of two names for one tensor, safetensors' save_model keeps the first in the alphabet, which is the head's.
 void name_tied_head_as_embedding(Tensors& stored, const std::string& embedding, const std::string& optional_prefix) {
   if (stored.contains(embedding) || stored.contains(embedding.substr(optional_prefix.size()))) return;
-  Tensors::node_type head = stored.extract("lm_head.weight");
+  Tensors::node_type head = stored.extract(head_table_name);
   if (!head) return;
   head.key() = embedding;
   stored.insert(std::move(head));
@@ -83,57 +85,94 @@ void rename_old_tensors(Tensors& stored) {
   }
 }
 
-Tensors::node_type take(Tensors& stored, const Parameter& wanted, const std::string& optional_prefix,
+// The folder's name for a tensor.
+std::string stored_name(const Tensors& stored, const std::string& name, const std::string& optional_prefix,
                         const Path& folder) {
-  Tensors::node_type found = stored.extract(wanted.name);
-  if (!found && wanted.name.starts_with(optional_prefix))
-    found = stored.extract(wanted.name.substr(optional_prefix.size()));
-  if (!found) refuse("{}: the weights lack {}, which this model needs.", folder.string(), wanted.name);
-  const StoredTensor& tensor = found.mapped();
-  const std::string path = tensor.file.path().string();
-  if (!tensor.type)
-    refuse("{}: {} is of type {}, but F32, BF16 or F16 is needed.", path, found.key(), tensor.type_name);
-  if (tensor.shape != wanted.shape) {
-    refuse("{}: {} has shape {}, but the model's config makes it {}.", path, found.key(), shown(tensor.shape),
-           shown(wanted.shape));
-  }
-  return found;
+  if (stored.contains(name)) return name;
+  if (!name.starts_with(optional_prefix) || !stored.contains(name.substr(optional_prefix.size())))
+    refuse("{}: the weights lack {}, which this model needs.", folder.string(), name);
+  return name.substr(optional_prefix.size());
+}
+
+void check_shape(const Path& file, const std::string& name, const std::vector<int64_t>& shape,
+                 const std::vector<int64_t>& wanted) {
+  if (shape == wanted) return;
+  refuse("{}: {} has shape {}, but the model's config makes it {}.", file.string(), name, shown(shape), shown(wanted));
 }
 
 }  // namespace
 
+bool has_model_weights(const Path& folder) {
+  return exists(folder / "model.safetensors") || exists(folder / "model.safetensors.index.json");
+}
+
 StoredWeights::StoredWeights(const Path& folder, const ModelDescription& description)
     : parameters_(description.model.parameters) {
   Tensors stored = open_tensors(folder);
+  for (const auto& [name, tensor] : stored) files_.emplace(tensor.file.path(), tensor.file);
   const std::vector<int>& head = description.task_head;
   if (!head.empty()) rename_old_tensors(stored);
   if (description.tied_head)
     name_tied_head_as_embedding(stored, parameters_[*description.tied_head].name, description.optional_prefix);
   lacks_task_head_ =
       !head.empty() && std::ranges::none_of(head, [&](int index) { return stored.contains(parameters_[index].name); });
-  int64_t largest = 0;
+  std::set<std::string> conv1d;
+  for (const Projection& projection : projections_of(description.model)) {
+    if (projection.conv1d) conv1d.insert(projection.weight());
+  }
   for (Parameter& parameter : parameters_) {
-    std::vector<StoredTensor>& parts = tensors_.emplace_back();
+    std::vector<TensorSource>& parts = tensors_.emplace_back();
     if (lacks_task_head_ && std::ranges::count(head, std::ssize(tensors_) - 1) > 0) continue;
     for (const Parameter& wanted : tensors_of({parameter})) {
-      const Tensors::node_type found = take(stored, wanted, description.optional_prefix, folder);
-      if (head.empty()) (parameter.parts.empty() ? parameter.name : parameter.parts[parts.size()].name) = found.key();
-      parts.push_back(found.mapped());
-      if (wanted.elements() > largest) type_ = found.mapped().type.value_or(type_);
-      largest = std::max(largest, wanted.elements());
+      const std::string name = stored_name(stored, wanted.name, description.optional_prefix, folder);
+      if (head.empty()) (parameter.parts.empty() ? parameter.name : parameter.parts[parts.size()].name) = name;
+      const TensorSource packed = take_packed(stored, name, wanted, conv1d.contains(wanted.name));
+      parts.push_back(packed ? packed : take_plain(stored, name, wanted));
     }
   }
+  note_unused(stored, description);
+}
 
+TensorSource StoredWeights::take_plain(Tensors& stored, const std::string& name, const Parameter& wanted) {
+  const StoredTensor tensor = stored.extract(name).mapped();
+  if (!tensor.type)
+    refuse("{}: {} is of type {}, but F32, BF16 or F16 is needed.", tensor.file.path().string(), name,
+           tensor.type_name);
+  check_shape(tensor.file.path(), name, tensor.shape, wanted.shape);
+  if (wanted.elements() > largest_) type_ = tensor.type.value_or(type_);
+  largest_ = std::max(largest_, wanted.elements());
+  return std::bind_front(&StoredTensor::read, tensor);
+}
+
+TensorSource StoredWeights::take_packed(Tensors& stored, const std::string& name, const Parameter& wanted,
+                                        bool conv1d) {
+  const std::optional<StoredNf4> tensor = StoredNf4::take(stored, name);
+  if (!tensor) return {};
+  const std::vector<int64_t> shape = conv1d ? std::vector(wanted.shape.rbegin(), wanted.shape.rend()) : wanted.shape;
+  check_shape(tensor->path(), name, tensor->shape(), shape);
+  packed_.emplace(wanted.name, *tensor);
+  const TensorSource source = std::bind_front(&StoredNf4::read, *tensor);
+  return conv1d ? transposed(source, shape[0], shape[1]) : source;
+}
+
+void StoredWeights::note_unused(const Tensors& stored, const ModelDescription& description) {
   for (const auto& [name, tensor] : stored) {
-    if (name == "lm_head.weight" && description.tied_head) {
+    if (name == head_table_name && description.tied_head) {
       const Parameter& tied = parameters_[*description.tied_head];
-      if (are_equal(tensor, tensors_[*description.tied_head].front(), tied.elements())) continue;
+      if (are_equal(tensor, tensors_[*description.tied_head].front(), tied)) continue;
       refuse("{}: lm_head.weight differs from {}, but the model ties them. Set model.tie_word_embeddings to false.",
              tensor.file.path().string(), tied.name);
     }
-    const auto ends_name = [&stored_name = name](const std::string& suffix) { return stored_name.ends_with(suffix); };
+    const auto ends_name = [&whole = name](const std::string& suffix) { return whole.ends_with(suffix); };
     if (std::ranges::none_of(description.ignored_suffixes, ends_name)) unused_.push_back(name);
   }
+}
+
+std::vector<SteadyFile> StoredWeights::files() const {
+  std::vector<SteadyFile> all;
+  all.reserve(files_.size());
+  for (const auto& [path, file] : files_) all.push_back(file);
+  return all;
 }
 
 WeightSource StoredWeights::source(WeightSource fresh) const {
@@ -141,13 +180,14 @@ WeightSource StoredWeights::source(WeightSource fresh) const {
     if (tensors_[parameter].empty())
       return fresh ? fresh(parameter, first, values) : void(std::ranges::fill(values, 0));
     for_parts(parameters_[parameter], first, std::ssize(values), [&](const PartRun& run) {
-      tensors_[parameter][run.part].read(run.first, values.subspan(run.offset, run.count));
+      tensors_[parameter][run.part](run.first, values.subspan(run.offset, run.count));
     });
   };
 }
 
-WeightsWriter::WeightsWriter(Path folder, std::vector<Parameter> parameters, DType type, int64_t shard_bytes)
-    : folder_(std::move(folder)), type_(type), parameters_(std::move(parameters)) {
+WeightsWriter::WeightsWriter(Path folder, std::vector<Parameter> parameters, DType type, int64_t shard_bytes,
+                             std::string stem)
+    : folder_(std::move(folder)), stem_(std::move(stem)), type_(type), parameters_(std::move(parameters)) {
   std::vector<std::vector<Parameter>> contents(1);
   int64_t in_shard = 0;
   int64_t total = 0;
@@ -167,9 +207,9 @@ WeightsWriter::WeightsWriter(Path folder, std::vector<Parameter> parameters, DTy
   }
   index_["metadata"]["total_size"] = total;
   for (const std::vector<Parameter>& tensors : contents) {
-    const std::string name = contents.size() == 1
-                                 ? "model.safetensors"
-                                 : fmt::format("model-{:05}-of-{:05}.safetensors", shards_.size() + 1, contents.size());
+    const std::string name =
+        contents.size() == 1 ? stem_ + ".safetensors"
+                             : fmt::format("{}-{:05}-of-{:05}.safetensors", stem_, shards_.size() + 1, contents.size());
     shards_.emplace_back(folder_ / name, tensors, type);
     for (const Parameter& tensor : tensors) index_["weight_map"][tensor.name] = name;
   }
@@ -195,7 +235,7 @@ void WeightsWriter::write(int parameter, int64_t first, std::span<const float> v
 
 void WeightsWriter::finish() {
   for (SafetensorsWriter& shard : shards_) shard.finish();
-  if (shards_.size() > 1) write_json(folder_ / "model.safetensors.index.json", index_);
+  if (shards_.size() > 1) write_json(folder_ / (stem_ + ".safetensors.index.json"), index_);
 }
 
 void write_model_config(const Path& folder, const ModelDescription& description, DType type) {
@@ -204,8 +244,8 @@ void write_model_config(const Path& folder, const ModelDescription& description,
   write_json(folder / "config.json", config);
 }
 
-DType declared_type(const Path& folder) {
-  const Json name = read_json_object(folder / "config.json").value("dtype", Json());
+DType declared_type(const Path& config) {
+  const Json name = read_json_object(config).value("dtype", Json());
   const auto* const found = std::ranges::find_if(torch_names, [&](const char* known) { return name == known; });
   return found == torch_names.end() ? DType::fp32 : static_cast<DType>(found - torch_names.begin());
 }

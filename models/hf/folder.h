@@ -5,11 +5,15 @@
 #include <vector>
 
 #include "models/description.h"
+#include "models/hf/bitsandbytes.h"
 #include "runtime/io/json.h"
 #include "runtime/io/safetensors.h"
 #include "runtime/weights.h"
 
 namespace shardwise {
+
+// Whether a folder has model.safetensors, or an index of its shards.
+bool has_model_weights(const Path& folder);
 
 // The tensors in a model's folder, matched to its parameters. Opening reads headers only, and refuses a tensor
 // that is missing or has another shape.
@@ -19,6 +23,10 @@ class StoredWeights {
 
   // `fresh` fills a task head that the folder lacks. Without it, that gets zeros.
   WeightSource source(WeightSource fresh = {}) const;
+  // The tensors that bitsandbytes has quantised, by the model's names for them. source() dequantises them.
+  const std::map<std::string, StoredNf4>& packed() const { return packed_; }
+  // The files that hold the model's tensors, in the order of their names.
+  std::vector<SteadyFile> files() const;
   bool lacks_task_head() const { return lacks_task_head_; }
   // The model's parameters under the folder's names.
   const std::vector<Parameter>& parameters() const { return parameters_; }
@@ -27,8 +35,19 @@ class StoredWeights {
   const std::vector<std::string>& unused() const { return unused_; }
 
  private:
+  using Tensors = std::map<std::string, StoredTensor>;
+
+  // Each takes the tensor that the folder calls `name` out of `stored`.
+  TensorSource take_plain(Tensors& stored, const std::string& name, const Parameter& wanted);
+  // Empty unless it is quantised. bitsandbytes stores a Conv1D weight transposed.
+  TensorSource take_packed(Tensors& stored, const std::string& name, const Parameter& wanted, bool conv1d);
+  void note_unused(const Tensors& stored, const ModelDescription& description);
+
+  int64_t largest_ = 0;  // the elements of the tensor that type_ is of
   std::vector<Parameter> parameters_;
-  std::vector<std::vector<StoredTensor>> tensors_;  // by parameter and part
+  std::vector<std::vector<TensorSource>> tensors_;  // by parameter and part
+  std::map<std::string, StoredNf4> packed_;
+  std::map<Path, SteadyFile> files_;
   DType type_ = DType::fp32;
   std::vector<std::string> unused_;
   bool lacks_task_head_ = false;
@@ -36,10 +55,11 @@ class StoredWeights {
 
 constexpr int64_t usual_shard_bytes = 50'000'000'000;
 
-// model.safetensors, or if the tensors have more than `shard_bytes`, shards with their index.
+// STEM.safetensors, or if the tensors have more than `shard_bytes`, shards with their index.
 class WeightsWriter {
  public:
-  WeightsWriter(Path folder, std::vector<Parameter> parameters, DType type, int64_t shard_bytes);
+  WeightsWriter(Path folder, std::vector<Parameter> parameters, DType type, int64_t shard_bytes,
+                std::string stem = "model");
 
   // Refuses a value that is not finite in the type that it is stored in.
   void write(int parameter, int64_t first, std::span<const float> values);
@@ -52,6 +72,7 @@ class WeightsWriter {
   };
 
   Path folder_;
+  std::string stem_;
   DType type_;
   std::vector<Parameter> parameters_;
   std::vector<std::vector<Place>> places_;  // by parameter and part
@@ -60,7 +81,7 @@ class WeightsWriter {
 };
 
 void write_model_config(const Path& folder, const ModelDescription& description, DType type);
-// The type that write_model_config() has noted in a folder.
-DType declared_type(const Path& folder);
+// The type that write_model_config() has noted in that file.
+DType declared_type(const Path& config);
 
 }  // namespace shardwise

@@ -9,6 +9,7 @@
 #include <cctype>
 #include <fstream>
 
+#include "models/hf/peft.h"
 #include "models/hf/text_files.h"
 #include "runtime/error.h"
 #include "runtime/io/json.h"
@@ -79,6 +80,8 @@ std::optional<Path> find_model_folder(const std::string& path_or_name) {
 
 std::optional<Path> fetch_model_folder(const std::string& path_or_name, Needs needs) {
   std::optional<Path> folder = find_model_folder(path_or_name);
+  const auto is_adapter = [](const std::optional<Path>& its) { return its && exists(*its / adapter_config_name); };
+  if (is_adapter(folder) && exists(*folder / "adapter_model.safetensors")) return folder;
   const bool is_usable = folder && (exists(*folder / "config.json") || exists(*folder / "tokenizer.json")) &&
                          (needs != Needs::weights || has_weights(*folder));
   // Loading a model alone in transformers leaves a snapshot without its tokenizer.
@@ -99,7 +102,9 @@ std::optional<Path> fetch_model_folder(const std::string& path_or_name, Needs ne
       refuse("{0} is no folder, and `hf download {0}` failed, for the reason above.", path_or_name);
     return folder;  // whatever needs the missing files says so
   }
-  return find_model_folder(path_or_name);
+  folder = find_model_folder(path_or_name);
+  if (needs == Needs::weights && is_adapter(folder)) download(path_or_name, "adapter_model.safetensors");
+  return folder;
 }
 
 std::string missing_model_advice(const std::string& path_or_name) {

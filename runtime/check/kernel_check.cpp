@@ -9,6 +9,7 @@
 #include "runtime/check/kernel_harness.h"
 #include "runtime/cpu/cpu_device.h"
 #include "runtime/cpu/cpu_kernels.h"
+#include "runtime/numerics/nf4.h"
 
 namespace shardwise {
 namespace {
@@ -79,6 +80,32 @@ Results products(KernelHarness& harness, DType type) {
     kernels.add_column_sums(bias_gradient, out_gradient);
   });
   return results(harness, {out, with_residual, in_gradient, weight_gradient, bias_gradient});
+}
+
+// A LoRA branch: a narrow, scaled product, and a wide one that is added to in place.
+Results adapter_products(KernelHarness& harness, DType type) {
+  constexpr int64_t rank = 16;
+  const Tensor in = harness.random(type, tokens, width);
+  const Tensor down = harness.random(type, rank, width);
+  const Tensor narrow = harness.empty(type, tokens, rank);
+  const Tensor given = harness.random(type, tokens, rank);
+  const Tensor out = harness.random(type, tokens, width, 4);
+  harness.run([&](Kernels& kernels) {
+    kernels.matmul(narrow, in, down, {.transpose_b = true, .scale = 0.3F});
+    kernels.matmul(out, given, down, {.residual = out});
+  });
+  return results(harness, {narrow, out});
+}
+
+Results dequantization(KernelHarness& harness, DType type) {
+  std::vector<float> values(tokens * width);
+  for (size_t i = 0; i < values.size(); ++i) values[i] = std::sin(static_cast<float>(i)) * static_cast<float>(i);
+  std::vector<Nf4Block> packed(nf4_blocks(std::ssize(values)));
+  quantize_nf4(packed, values);
+  const Tensor blocks = harness.raw(DType::byte, packed);
+  const Tensor out = harness.empty(type, tokens, width);
+  harness.run([&](Kernels& kernels) { kernels.dequantize(out, blocks); });
+  return results(harness, {out});
 }
 
 // A language head's: fp32 logits, and their gradient in the model's type within the same rows. The gradient of the
@@ -240,6 +267,8 @@ std::vector<Finding> check_kernels(Device& device, const WorkspaceSize& workspac
                                    const std::vector<int64_t>& head_sizes, bool tf32) {
   std::vector<Check> checks{{"copies and conversions", 0, conversions},
                             {"matmul", 2, products<false>},
+                            {"LoRA's matmul, scaled and in place", 2, adapter_products},
+                            {"NF4", 0, dequantization},
                             {"the head's matmul, with a split sum", 2, head_products},
                             {"embeddings", 2, embeddings<23>},
                             {"embeddings in a tiny table", 2, embeddings<2>},

@@ -14,6 +14,8 @@ void check_parameters(const std::vector<Parameter>& parameters) {
     if (parameter.shape.empty() || std::ranges::min(parameter.shape) < 1)
       refuse("the parameter {} has no elements.", parameter.name);
     int64_t rows = 0;
+    if (parameter.quantized && !parameter.frozen)
+      refuse("the parameter {} is quantized, but not frozen.", parameter.name);
     for (const Parameter::Part& part : parameter.parts) rows += part.rows;
     if (!parameter.parts.empty() && rows != parameter.shape.front())
       refuse("the parameter {} has {} rows, but its parts have {}.", parameter.name, parameter.shape.front(), rows);

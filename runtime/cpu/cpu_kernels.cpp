@@ -12,6 +12,7 @@
 #include "runtime/cpu/kernels/cross_entropy-inl.h"
 #include "runtime/cpu/kernels/layer_norm-inl.h"
 #include "runtime/cpu/kernels/matmul-inl.h"
+#include "runtime/cpu/kernels/nf4-inl.h"
 #include "runtime/cpu/kernels/rope-inl.h"
 #include "runtime/cpu/kernels/sums-inl.h"
 
@@ -32,6 +33,7 @@ class CpuKernels final : public Kernels {
   void set_byte(uint8_t* to, uint8_t value) override { *to = value; }
   void zero(const Tensor& tensor) override { kernel::zero(workers_, tensor); }
   void convert(const Tensor& to, const Tensor& from) override { kernel::convert(workers_, to, from); }
+  void dequantize(const Tensor& out, const Tensor& blocks) override { kernel::dequantize(workers_, out, blocks); }
 
   void matmul(const Tensor& out, const Tensor& a, const Tensor& b, const Product& product) override {
     kernel::matmul(workers_, out, {a, product.transpose_a}, {b, product.transpose_b}, product);
@@ -55,9 +57,11 @@ class CpuKernels final : public Kernels {
   void layer_norm_backward(const Tensor& in_gradient, const Norm& gradients, const Tensor& out_gradient,
                            const Tensor& in, const Tensor& statistics, const Tensor& weight,
                            const Tensor& residual_gradient) override {
-    layer_norm_weight_gradients(workers_, gradients, out_gradient, in, statistics);
+    if (gradients.weight || gradients.bias)
+      layer_norm_weight_gradients(workers_, gradients, out_gradient, in, statistics);
+    if (!in_gradient) return;
     layer_norm_input_gradient(workers_, in_gradient, out_gradient, in, statistics, weight, residual_gradient,
-                              static_cast<bool>(gradients.bias));
+                              gradients.subtracts_mean());
   }
 
   void activate(const Tensor& out, const Tensor& in, Activation activation) override {

@@ -46,6 +46,7 @@ class CudaKernels final : public Kernels {
     cuda::fill(queue_, Tensor::dense(to, DType::byte, 1, 1), value);
   }
   void convert(const Tensor& to, const Tensor& from) override { cuda::convert(queue_, to, from); }
+  void dequantize(const Tensor& out, const Tensor& blocks) override { cuda::dequantize(queue_, out, blocks); }
 
   void matmul(const Tensor& out, const Tensor& a, const Tensor& b, const Product& product) override {
     matmul_.multiply(queue_, out, a, b, product);
@@ -69,9 +70,11 @@ class CudaKernels final : public Kernels {
   void layer_norm_backward(const Tensor& in_gradient, const Norm& gradients, const Tensor& out_gradient,
                            const Tensor& in, const Tensor& statistics, const Tensor& weight,
                            const Tensor& residual_gradient) override {
-    layer_norm_weight_gradients(queue_, gradients, out_gradient, in, statistics);
+    if (gradients.weight || gradients.bias)
+      layer_norm_weight_gradients(queue_, gradients, out_gradient, in, statistics);
+    if (!in_gradient) return;
     layer_norm_input_gradient(queue_, in_gradient, out_gradient, in, statistics, weight, residual_gradient,
-                              static_cast<bool>(gradients.bias));
+                              gradients.subtracts_mean());
   }
 
   void activate(const Tensor& out, const Tensor& in, Activation activation) override {

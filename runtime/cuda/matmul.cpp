@@ -60,7 +60,7 @@ void CublasMatmul::multiply(const Queue& queue, const Tensor& out, const Tensor&
   if (fusible && attempt(queue, out, a, b, product, batches)) return;
   if (product.bias) {
     // The bias goes in first, so that the product is still rounded once.
-    if (product.residual) convert(queue, out, product.residual);
+    if (product.residual && product.residual.data != out.data) convert(queue, out, product.residual);
     spread_bias(queue, out, product.bias, product.accumulate || product.residual);
     if (attempt(queue, out, a, b, {product.transpose_a, product.transpose_b, /*accumulate=*/true}, batches)) return;
   }
@@ -93,13 +93,12 @@ bool CublasMatmul::attempt(const Queue& queue, const Tensor& out, const Tensor& 
   Descriptors& descriptors = found->second;
 
   if (product.bias) set(descriptors.operation, CUBLASLT_MATMUL_DESC_BIAS_POINTER, product.bias.data);
-  const float one = 1;
   const float kept = product.accumulate || product.residual ? 1 : 0;
   auto& [out_layout, a_layout, b_layout] = descriptors.layouts;
   for (; !descriptors.algorithms.empty(); descriptors.algorithms.erase(descriptors.algorithms.begin())) {
     const cublasStatus_t status =
-        cublasLtMatmul(handle_.get(), &descriptors.operation, &one, b.data, &b_layout, a.data, &a_layout, &kept,
-                       added.data, &out_layout, out.data, &out_layout, descriptors.algorithms.data(),
+        cublasLtMatmul(handle_.get(), &descriptors.operation, &product.scale, b.data, &b_layout, a.data, &a_layout,
+                       &kept, added.data, &out_layout, out.data, &out_layout, descriptors.algorithms.data(),
                        queue.scratch.data, scratch_bytes, queue.stream);
     if (is_refusal(status)) continue;
     check_cublas(status, "a matrix multiplication");

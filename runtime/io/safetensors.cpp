@@ -37,7 +37,8 @@ StoredTensor stored_tensor(const SteadyFile& file, int64_t data_start, const std
   if (begin > end || end > file.size() - data_start) {
     refuse("{}: {} lies beyond the end of the file. Was it copied or downloaded in full?", path, name);
   }
-  StoredTensor tensor{.file = file, .type_name = entry["dtype"], .shape = *shape, .offset = data_start + begin};
+  StoredTensor tensor{
+      .file = file, .type_name = entry["dtype"], .shape = *shape, .offset = data_start + begin, .bytes = end - begin};
   for (const auto& [type, type_name] : type_names) {
     if (type_name != tensor.type_name) continue;
     tensor.type = type;
@@ -55,12 +56,12 @@ StoredTensor stored_tensor(const SteadyFile& file, int64_t data_start, const std
 
 void StoredTensor::read(int64_t first, std::span<float> values) const {
   if (!type) refuse("{}: tensors of type {} cannot be read.", file.path().string(), type_name);
-  std::vector<std::byte> bytes;
+  std::vector<std::byte> stored;
   for (size_t done = 0; done < values.size(); done += elements_per_call) {
     const std::span<float> part = values.subspan(done, std::min(elements_per_call, values.size() - done));
-    bytes.resize(part.size() * size_of(*type));
-    file.read_at(offset + (first + static_cast<int64_t>(done)) * size_of(*type), bytes);
-    widen(part, bytes.data(), *type);
+    stored.resize(part.size() * size_of(*type));
+    file.read_at(offset + (first + static_cast<int64_t>(done)) * size_of(*type), stored);
+    widen(part, stored.data(), *type);
   }
 }
 

@@ -21,6 +21,7 @@ struct StoredTensor {
   std::optional<DType> type{};  // none unless it is fp32, bf16 or fp16
   std::vector<int64_t> shape{};
   int64_t offset = 0;  // in the file
+  int64_t bytes = 0;
 
   void read(int64_t first, std::span<float> values) const;
 };

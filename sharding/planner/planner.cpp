@@ -15,7 +15,6 @@ namespace shardwise {
 namespace {
 
 constexpr size_t most_choices = 4;
-constexpr int most_ranks = 1 << 14;
 constexpr int levels = static_cast<int>(Recompute::block) + 1;
 
 // Cuts a step down to its first waves. The later ones repeat those, and would only make its plan longer.
@@ -151,15 +150,17 @@ class Search {
       const Job job = job_with(strategy);
       for (int unit = 0; unit < units; ++unit) {
         UnitCosts& cost = costs[unit];
+        const bool has_backward = unit >= job.layout.first_trained_unit;
         for (const Phase phase :
              trains() ? std::vector{Phase::forward, Phase::backward} : std::vector{Phase::evaluate}) {
           if (phase == Phase::forward && unit + 1 == units) continue;
+          if (phase == Phase::backward && !has_backward) continue;
           const Visit visit = plan_visit(job, unit, phase);
           cost.seconds.at(level) += problem_.deployment.seconds_of(Stream::compute, visit.cost);
-          cost.saved_bytes.at(level) = visit.saved_bytes;
+          cost.saved_bytes.at(level) = has_backward ? visit.saved_bytes : 0;
           if (phase != Phase::forward) cost.scratch_bytes = std::min(cost.scratch_bytes, visit.scratch_bytes);
         }
-        if (unit > 0)
+        if (unit > 0 && has_backward)
           cost.input_bytes = job_.model.units[unit - 1]->traits().output_width * strategy.micro_batch_tokens() *
                              size_of(strategy.type);
       }
@@ -376,23 +377,29 @@ std::vector<Choice> choose_strategy(const PlanningProblem& problem) {
   return Search(problem, problem.job.ranks, rows_of(problem.job.strategy)).best();
 }
 
-Shortfall find_shortfall(const PlanningProblem& problem, const std::function<MemoryLimits(int)>& limits_on) {
+bool any_strategy_fits(const PlanningProblem& problem) {
+  return Search(problem, problem.job.ranks, rows_of(problem.job.strategy)).closest(true).has_value();
+}
+
+Choice nearest_strategy(const PlanningProblem& problem) {
   const Job& job = problem.job;
-  Shortfall shortfall{Search(problem, job.ranks, rows_of(job.strategy)).closest(false).value_or(Choice{job.strategy})};
+  return Search(problem, job.ranks, rows_of(job.strategy)).closest(false).value_or(Choice{job.strategy});
+}
+
+std::optional<EnoughRanks> enough_ranks(const PlanningProblem& problem, int most,
+                                        const std::function<MemoryLimits(int)>& limits_on) {
+  const Job& job = problem.job;
   const int64_t least_rows = problem.search_space.micro_batch ? 1 : job.strategy.micro_batch;
   std::vector<int64_t> counts = divisors(job.batch_size() / least_rows);
-  while (counts.back() < most_ranks) counts.push_back(2 * counts.back());
+  while (counts.back() < most) counts.push_back(2 * counts.back());
   for (const int64_t ranks : counts) {
-    if (ranks <= job.ranks || ranks > most_ranks) continue;
+    if (ranks <= job.ranks || ranks > most) continue;
     PlanningProblem larger = problem;
     larger.limits = limits_on(static_cast<int>(ranks));
-    if (!Search(larger, static_cast<int>(ranks), std::max(least_rows, job.batch_size() / ranks)).closest(true))
-      continue;
-    shortfall.enough_ranks = static_cast<int>(ranks);
-    shortfall.needs_larger_batch = ranks * least_rows > job.batch_size();
-    break;
+    if (Search(larger, static_cast<int>(ranks), std::max(least_rows, job.batch_size() / ranks)).closest(true))
+      return EnoughRanks{static_cast<int>(ranks), ranks * least_rows > job.batch_size()};
   }
-  return shortfall;
+  return std::nullopt;
 }
 
 }  // namespace shardwise

@@ -49,14 +49,19 @@ struct Choice {
 // limit never gives a longer step. A runner-up's memory is that of its first waves, which can be a little too low.
 std::vector<Choice> choose_strategy(const PlanningProblem& problem);
 
-// Why nothing fits, and what would help.
-struct Shortfall {
-  Choice closest{};  // the strategy that exceeds the limits least
-  std::optional<int> enough_ranks{};
+// The same question, but quicker, since it predicts no time.
+bool any_strategy_fits(const PlanningProblem& problem);
+
+// These two are for when nothing fits. The nearest strategy exceeds the limits least.
+Choice nearest_strategy(const PlanningProblem& problem);
+
+struct EnoughRanks {
+  int ranks = 0;
   bool needs_larger_batch = false;  // to give each of those a sample
 };
-// limits_on(n) gives each rank's limits when there are n of them.
-Shortfall find_shortfall(const PlanningProblem& problem, const std::function<MemoryLimits(int)>& limits_on);
+// The fewest, up to `most`. limits_on(n) gives each rank's limits when there are n of them.
+std::optional<EnoughRanks> enough_ranks(const PlanningProblem& problem, int most,
+                                        const std::function<MemoryLimits(int)>& limits_on);
 
 // The most micro-batches in a step, since the plan holds an op for every pass of each.
 constexpr int64_t most_accumulation(int blocks) { return (1 << 19) / (blocks + 2); }

@@ -2,7 +2,7 @@
 #pragma once
 
 #include <cstddef>
-#include <optional>
+#include <map>
 #include <vector>
 
 #include "sharding/schedule/plan_builder.h"
@@ -11,7 +11,9 @@ namespace shardwise {
 
 // Stage 0: nothing is gathered. Stage 3: a bucket is gathered for each use into a buffer that dies with it.
 // Stages 1 and 2: the others' updated shards are gathered in place before a bucket's first use in a step, which
-// overlaps with the forward pass; after the update there would be nothing to overlap with.
+// overlaps with the forward pass; after the update there would be nothing to overlap with. A frozen bucket
+// never changes, so they do not gather it at all.
+// A quantised bucket travels packed, and is dequantised just before each visit.
 class Gathers {
  public:
   // `needs` lists the buckets that each visit reads. `replicas_stale`: stages 1 and 2 must gather.
@@ -23,14 +25,16 @@ class Gathers {
  private:
   void supply(size_t visit);
   Region gather(int bucket);
+  Region dequantize(int bucket);
 
   PlanBuilder& builder_;
   std::vector<std::vector<int>> needs_;
   bool replicas_stale_;
   size_t visit_ = 0;
   size_t supplied_ = 0;
-  std::vector<Region> whole_;      // by bucket
-  std::vector<size_t> last_need_;  // by bucket
+  std::vector<Region> whole_;          // by bucket
+  std::vector<size_t> last_need_;      // by bucket
+  std::map<int, Region> dequantized_;  // the latest visit's quantised buckets
 };
 
 // At stages 1 and 2, completes every rank's weights outside a step. Otherwise it has no ops.

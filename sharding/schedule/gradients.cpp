@@ -52,12 +52,12 @@ void Gradients::begin_unsharded(int bucket, int unit) {
 void Gradients::open(int unit, UnitMemory& memory) {
   // The next unit's sums come back from the host during this unit's backward pass.
   for (int coming = unit; coming >= std::max(0, unit - 1); --coming) {
-    for (const int bucket : job.layout.units[coming].buckets) prefetch(bucket, coming);
+    for (const int bucket : job.layout.units[coming].trained_buckets) prefetch(bucket, coming);
   }
   const UnitLayout& view = job.layout.units[unit];
   memory.gradients.clear();
   for (const int bucket : view.buckets) {
-    if (!unsharded[bucket]) begin_unsharded(bucket, unit);
+    if (!unsharded[bucket] && job.storage[bucket].trained) begin_unsharded(bucket, unit);
     memory.gradients.push_back(unsharded[bucket]);
   }
   memory.unwritten.clear();
@@ -67,12 +67,13 @@ void Gradients::open(int unit, UnitMemory& memory) {
 
 void Gradients::after_pass(int unit) {
   keep_in_flight();
-  for (const int bucket : job.layout.units[unit].buckets | std::views::reverse) after_micro_batch(bucket, unit);
+  for (const int bucket : job.layout.units[unit].trained_buckets | std::views::reverse) after_micro_batch(bucket, unit);
 }
 
 void Gradients::close(int unit, bool last_wave) {
-  for (const int bucket : job.layout.units[unit].buckets | std::views::reverse) after_wave(bucket, unit, last_wave);
-  if (unit > 0) return;
+  for (const int bucket : job.layout.units[unit].trained_buckets | std::views::reverse)
+    after_wave(bucket, unit, last_wave);
+  if (unit > job.layout.first_trained_unit) return;
   release(outgoing_);
   release(incoming_);
 }
@@ -175,6 +176,7 @@ void Gradients::complete_squares() {
 void Gradients::update(const Region& device_result) {
   const Region result = job.strategy.offload_optimizer ? builder.host_result : device_result;
   for (int bucket = 0; bucket < std::ssize(owned); ++bucket) {
+    if (!job.storage[bucket].trained) continue;
     const BucketBuffers& buffers = builder.buckets[bucket];
     const OptimizerShare share{
         .master = buffers.states.at(master_state),

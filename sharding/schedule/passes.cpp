@@ -46,11 +46,15 @@ Cost cost_of(const Job& job, int index, Phase phase, Recompute level) {
   const int64_t tensors =
       inner + tokens * (unit.traits().output_width * element_bytes + unit.traits().logits * size_of(DType::fp32));
   int64_t weights = 0;
-  for (const UnitLayout::Slot& slot : job.layout.units[index].slots) weights += flops > 0 ? slot.elements() : 0;
+  int64_t gradients = 0;
+  for (const UnitLayout::Slot& slot : job.layout.units[index].slots) {
+    weights += flops > 0 ? slot.elements() : 0;
+    gradients += flops > 0 && !slot.frozen ? slot.elements() : 0;
+  }
   if (phase != Phase::backward) return {flops, 2 * tensors + weights * element_bytes};
   const int64_t rebuilt = inner - kept_at(level);
   const int64_t unread = flops > 0 ? overwritten_bytes(job.layout.units[index]) : 0;
-  return {flops, 4 * tensors + 2 * rebuilt + weights * (element_bytes + 2 * size_of(DType::fp32)) - unread};
+  return {flops, 4 * tensors + 2 * rebuilt + weights * element_bytes + 2 * gradients * size_of(DType::fp32) - unread};
 }
 
 std::vector<Tensor> parameters_in(const Launch& launch, const UnitLayout& layout, const std::vector<Region>& buckets) {
@@ -62,6 +66,22 @@ std::vector<Tensor> parameters_in(const Launch& launch, const UnitLayout& layout
         launch[buckets[slot.bucket].slice(slot.offset, slot.elements())].reshaped(slot.rows, slot.columns));
   }
   return tensors;
+}
+
+// Carves a stand-in for the gradient of each frozen parameter, for a unit that writes those regardless.
+void carve_unwanted(Carver& memory, const UnitLayout& layout, std::vector<Tensor>& gradients) {
+  gradients.resize(layout.slots.size());
+  for (size_t index = 0; index < gradients.size(); ++index) {
+    const UnitLayout::Slot& slot = layout.slots[index];
+    if (slot.frozen) gradients[index] = memory.take(DType::fp32, slot.rows, slot.columns);
+  }
+}
+
+int64_t unwanted_bytes(const UnitLayout& layout) {
+  Carver memory;
+  std::vector<Tensor> gradients;
+  carve_unwanted(memory, layout, gradients);
+  return memory.used();
 }
 
 void clear_unwritten(Kernels& kernels, const std::vector<Tensor>& gradients, const std::vector<bool>& unwritten) {
@@ -76,8 +96,13 @@ struct PassCall {
     const auto& step = launch.arguments<StepArguments>();
     const Rows& rows = step.micro_batches[micro_batch];
     const UnitLayout& layout = job->layout.units[visit.unit];
-    const std::vector<Tensor> gradients = parameters_in(launch, layout, memory.gradients);
+    std::vector<Tensor> gradients = parameters_in(launch, layout, memory.gradients);
     if (rows.tokens() == 0) return clear_unwritten(launch.kernels, gradients, memory.unwritten);
+    if (unwanted) {
+      launch.kernels.zero(launch[unwanted]);
+      Carver stand_ins(launch[unwanted]);
+      carve_unwanted(stand_ins, layout, gradients);
+    }
     const auto activation = [&](const Region& region) {
       return launch[region].reshaped(rows.tokens(), region.count / job->strategy.micro_batch_tokens());
     };
@@ -105,7 +130,7 @@ struct PassCall {
   Visit visit;
   int64_t micro_batch;
   UnitMemory memory;
-  Region workspace, inputs, input, loss, saved, scratch, output, output_gradient, input_gradient;
+  Region workspace, inputs, input, loss, saved, scratch, output, output_gradient, input_gradient, unwanted;
 };
 
 }  // namespace
@@ -141,7 +166,10 @@ void write_pass(PlanBuilder& builder, const Visit& visit, const UnitMemory& memo
   call.scratch = activations(DType::byte, visit.scratch_bytes);
   if (backward) {
     call.output_gradient = buffers.gradient;
-    call.input_gradient = buffers.gradient = activations(job.strategy.type, call.input.count);
+    const bool skips = unit.traits().skips_absent_gradients;
+    const bool ends = skips && visit.unit == job.layout.first_trained_unit;
+    call.input_gradient = buffers.gradient = activations(job.strategy.type, ends ? 0 : call.input.count);
+    call.unwanted = activations(DType::byte, skips ? 0 : unwanted_bytes(job.layout.units[visit.unit]));
   } else if (!last) {
     call.output = buffers.unit_inputs[visit.unit + 1] =
         activations(job.strategy.type, tokens * unit.traits().output_width);
@@ -152,7 +180,7 @@ void write_pass(PlanBuilder& builder, const Visit& visit, const UnitMemory& memo
   Op op{.name = fmt::format("{} {} #{}", backward ? "backward" : "forward", unit.traits().name, buffers.micro_batch),
         .stream = Stream::compute,
         .reads = {call.inputs, call.input, call.output_gradient, call.loss},
-        .writes = {call.workspace, call.scratch, call.output, call.input_gradient, call.loss},
+        .writes = {call.workspace, call.scratch, call.output, call.input_gradient, call.loss, call.unwanted},
         .cost = visit.cost};
   if (backward && std::ranges::count(memory.unwritten, true) == 0)
     op.cost.bytes += overwritten_bytes(job.layout.units[visit.unit]);

@@ -30,7 +30,8 @@ struct MicroBatchBuffers {
   Region predictions{};               // of the last unit, in an evaluation
 };
 
-// A unit's unsharded buckets, in the order of the unit's layout. Either list may be empty.
+// A unit's unsharded buckets, in the order of the unit's layout. Either list may be empty, and a frozen bucket's
+// gradient is absent.
 struct UnitMemory {
   std::vector<Region> weights{};
   std::vector<Region> gradients{};

@@ -11,10 +11,9 @@ PlanBuilder::PlanBuilder(const Job& its_job) : job(its_job) {
   };
   for (const BucketStorage& storage : job.storage) {
     BucketBuffers& bucket = buckets.emplace_back();
-    bucket.first_owned = job.strategy.stage == 0 ? 0 : job.rank * storage.owned;
+    bucket.first_owned = storage.replicated ? 0 : job.rank * storage.owned;
     bucket.weights = allocate(Purpose::parameters, storage.weights);
-    bucket.owned_weights =
-        job.strategy.stage == 3 ? bucket.weights : bucket.weights.slice(bucket.first_owned, storage.owned);
+    bucket.owned_weights = job.strategy.stage == 3 || storage.replicated ? bucket.weights : own_part(bucket.weights);
     for (const OptimizerState& state : storage.states)
       bucket.states[state.name] = state.is_weights ? bucket.owned_weights : allocate(Purpose::optimizer, state);
   }

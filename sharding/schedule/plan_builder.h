@@ -15,7 +15,7 @@ namespace shardwise {
 // The buffers that a BucketStorage describes.
 struct BucketBuffers {
   Region weights{};
-  Region owned_weights{};   // the part that this rank updates
+  Region owned_weights{};   // the part that this rank loads and updates
   int64_t first_owned = 0;  // where that starts in the bucket
   std::map<std::string_view, Region> states{};
 };

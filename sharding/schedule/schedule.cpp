@@ -4,6 +4,7 @@
 
 #include "offload/batch.h"
 #include "offload/transfer.h"
+#include "runtime/error.h"
 #include "runtime/plan/step_arguments.h"
 #include "sharding/schedule/gathers.h"
 #include "sharding/schedule/gradient_policies.h"
@@ -18,11 +19,13 @@ using Wave = std::vector<MicroBatchBuffers>;
 
 int last_unit(const Job& job) { return static_cast<int>(job.model.units.size()) - 1; }
 
-// Up the units and down again. The last one is visited once, for both directions.
+// Up the units, and down again to the first that is trained. The last one is visited once, for both directions.
 Route training_route(const Job& job) {
+  expect(job.layout.first_trained_unit <= last_unit(job), "a model with nothing to train is trained");
   Route route;
   for (int unit = 0; unit < last_unit(job); ++unit) route.push_back(plan_visit(job, unit, Phase::forward));
-  for (int unit = last_unit(job); unit >= 0; --unit) route.push_back(plan_visit(job, unit, Phase::backward));
+  for (int unit = last_unit(job); unit >= job.layout.first_trained_unit; --unit)
+    route.push_back(plan_visit(job, unit, Phase::backward));
   return route;
 }
 
@@ -60,7 +63,8 @@ void forward(PlanBuilder& builder, const Visit& visit, const UnitMemory& memory,
   const Job& job = builder.job;
   // The last block's input would be fetched again at once.
   const bool offloads = job.strategy.offload_activations && visit.phase == Phase::forward &&
-                        job.model.units[visit.unit]->traits().is_block && visit.unit + 1 < last_unit(job);
+                        job.model.units[visit.unit]->traits().is_block && visit.unit + 1 < last_unit(job) &&
+                        visit.unit >= job.layout.first_trained_unit;
   for (MicroBatchBuffers& buffers : wave) {
     Region& input = buffers.unit_inputs[visit.unit];
     // The copy reads the input beside the pass.
@@ -81,7 +85,7 @@ void backward(PlanBuilder& builder, const Visit& visit, UnitMemory memory, Gradi
     // The next pass's input comes back during this one.
     if (index + 1 < wave.size()) {
       fetch(wave[index + 1].unit_inputs[visit.unit]);
-    } else if (visit.unit > 0) {
+    } else if (visit.unit > builder.job.layout.first_trained_unit) {
       fetch(wave.front().unit_inputs[visit.unit - 1]);
     }
     write_pass(builder, visit, memory, loss, wave[index]);

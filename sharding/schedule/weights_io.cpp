@@ -26,13 +26,43 @@ void read_values(Plan& plan, const Bucket& bucket, int64_t first, const Region& 
             .writes = {values},
             .call = [=, &bucket](const Launch& launch) {
               const std::span all(launch[values].row<float>(), values.count);
-              const auto* source = call_for<WeightSource>(launch, state);
+              const auto* source =
+                  state.empty() ? &launch.arguments<StartingWeights>().values : call_for<WeightSource>(launch, state);
               expect(source != nullptr, "an optimizer state has no source");
               std::ranges::fill(all, 0);  // the padding
               bucket.for_runs(first, values.count, [&](int parameter, int64_t element, int64_t offset, int64_t count) {
                 (*source)(parameter, element, all.subspan(offset, count));
               });
             }});
+}
+
+void quantize_run(const WeightSource& source, int parameter, int64_t first, int64_t count, std::span<Nf4Block> blocks) {
+  const WeightSource from_first = [&](int /*parameter*/, int64_t done, std::span<float> values) {
+    source(parameter, first + done, values);
+  };
+  read_in_runs(from_first, parameter, count, [&](int /*parameter*/, int64_t done, std::span<const float> values) {
+    quantize_nf4(blocks.subspan(nf4_blocks(done), nf4_blocks(std::ssize(values))), values);
+  });
+}
+
+// Only the packed form is staged, so the floats never take more than a short run.
+void load_quantized(Plan& plan, const Bucket& bucket, const BucketBuffers& buffers, int64_t owned, int64_t slice,
+                    Staging& staging) {
+  for_slices(owned, round_up(slice, Nf4Block::elements), [&](int64_t first, int64_t count) {
+    const Region staged = staging.next(DType::byte, nf4_bytes(count));
+    const auto read = [=, &bucket, start = buffers.first_owned + first](const Launch& launch) {
+      const auto& source = launch.arguments<StartingWeights>();
+      const std::span all(launch[staged].row<Nf4Block>(), nf4_blocks(count));
+      std::ranges::fill(all, Nf4Block{});  // the padding
+      bucket.for_runs(start, count, [&](int parameter, int64_t element, int64_t offset, int64_t length) {
+        const std::span blocks = all.subspan(nf4_blocks(offset), nf4_blocks(length));
+        source.packed ? source.packed(parameter, element, blocks)
+                      : quantize_run(source.values, parameter, element, length, blocks);
+      });
+    };
+    plan.add({.name = "read " + bucket.name, .stream = Stream::host, .writes = {staged}, .call = read});
+    copy(plan, "load " + bucket.name, buffers.owned_weights.slice(nf4_bytes(first), staged.count), staged);
+  });
 }
 
 // `values` has `parts` equal parts, one from each shard, that start at element `first` of their shards.
@@ -65,6 +95,10 @@ Plan load_plan(const Job& job) {
   for (size_t index = 0; index < builder.buckets.size(); ++index) {
     const Bucket& bucket = job.layout.buckets[index];
     const BucketBuffers& buffers = builder.buckets[index];
+    if (bucket.quantized) {
+      load_quantized(plan, bucket, buffers, job.storage[index].owned, slice_of(job), exact);
+      continue;
+    }
     const Region weights = buffers.owned_weights;
     const Region master = job.storage[index].trained ? buffers.states.at(master_state) : weights;
     for_slices(weights.count, slice_of(job), [&](int64_t first, int64_t count) {
@@ -132,6 +166,7 @@ Plan save_plan(const Job& job) {
   const int64_t parts = job.strategy.stage == 0 ? 1 : job.ranks;
   for (size_t index = 0; index < builder.buckets.size(); ++index) {
     const Bucket& bucket = job.layout.buckets[index];
+    if (bucket.frozen) continue;
     const Region master = builder.buckets[index].states.at(master_state);
     for_slices(master.count, divide_up(slice_of(job), parts), [&](int64_t first, int64_t count) {
       Region values = master.slice(first, count);

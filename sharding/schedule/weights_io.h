@@ -15,7 +15,12 @@ namespace shardwise {
 using StateSource = std::map<std::string_view, WeightSource>;
 using StateSink = std::map<std::string_view, WeightSink>;
 
-// Takes a WeightSource, and asks it for this rank's share only. That becomes the weights and the master weights; the
+struct StartingWeights {
+  WeightSource values{};
+  Nf4Source packed{};  // of all quantised parameters. Without it, their `values` are quantised as they are read
+};
+
+// Takes StartingWeights, and asks them for this rank's share only. That becomes the weights and the master weights; the
 // other states start at zero.
 Plan load_plan(const Job& job);
 
@@ -26,7 +31,7 @@ Plan load_moments_plan(const Job& job);
 // bucket, within that state after state, and each from its first element on. It makes no collective call.
 Plan save_state_plan(const Job& job);
 
-// Takes a WeightSink. Rank 0's gets every master weight once.
+// Takes a WeightSink. Rank 0's gets every master weight once, and so nothing that is frozen.
 Plan save_plan(const Job& job);
 
 }  // namespace shardwise

@@ -8,7 +8,10 @@
 namespace shardwise {
 namespace {
 
-constexpr int format_version = 1;
+// A checkpoint of version 2 leaves the frozen tensors out. One that has all tensors is still written as version 1,
+// which earlier releases read.
+constexpr int whole_model_version = 1;
+constexpr int trained_part_version = 2;
 constexpr const char* manifest_name = "manifest.json";
 
 // The manifest's first member is a checksum of all the text after it. That holds for every version.
@@ -70,14 +73,14 @@ std::string write_shard(const Path& path, Engine& engine) {
 
 Json manifest_of(const Model& model, const CheckpointContent& content, Json files) {
   const std::vector<Parameter> own = tensors_of(model.parameters);
-  const std::vector<Parameter> exported = tensors_of(content.exported);
   Json tensors = Json::array();
   for (size_t index = 0; index < own.size(); ++index) {
-    tensors.push_back(
-        {{"name", own[index].name}, {"exported_name", exported.at(index).name}, {"shape", own[index].shape}});
+    if (own[index].frozen) continue;
+    const std::string& name = own[index].name;
+    tensors.push_back({{"name", name}, {"exported_name", content.exported_name(name)}, {"shape", own[index].shape}});
   }
   const TrainingState& state = content.state;
-  Json manifest = {{"format_version", format_version},
+  Json manifest = {{"format_version", tensors.size() == own.size() ? whole_model_version : trained_part_version},
                    {"step", state.step},
                    {"updates", state.updates},
                    {"samples", state.samples},
@@ -187,9 +190,10 @@ Checkpoint::Checkpoint(Path folder) : folder_(std::move(folder)) {
   } catch (const InputError& error) {
     throw DamagedCheckpoint(error.what());
   }
-  if (const Json version = manifest.value("format_version", Json()); version != format_version) {
-    refuse("{}: has format version {}, and this shardwise reads only {}. Use a later one.", name, shown(version),
-           format_version);
+  const Json version = manifest.value("format_version", Json());
+  if (version != whole_model_version && version != trained_part_version) {
+    refuse("{}: has format version {}, and this shardwise reads only {} and {}. Use a later one.", name, shown(version),
+           whole_model_version, trained_part_version);
   }
   try {
     read_manifest(manifest);
@@ -261,6 +265,7 @@ StateSource Checkpoint::source(const std::vector<Parameter>& parameters,
   std::map<std::string, std::vector<int64_t>> shapes;
   for (const TensorEntry& tensor : tensors_) shapes[tensor.name] = tensor.shape;
   for (const Parameter& tensor : tensors_of(parameters)) {
+    if (tensor.frozen) continue;
     const auto found = shapes.extract(tensor.name);
     if (found && found.mapped() == tensor.shape) continue;
     refuse("{}: is of another model, where {} is {} and not {}.", folder_.string(), tensor.name,
@@ -277,12 +282,13 @@ StateSource Checkpoint::source(const std::vector<Parameter>& parameters,
     auto pieces = std::make_shared<std::vector<std::vector<Pieces>>>();  // by parameter and part
     for (const Parameter& parameter : parameters) {
       pieces->emplace_back();
+      if (parameter.frozen) continue;
       for (const Parameter& tensor : tensors_of({parameter}))
         pieces->back().push_back(take_pieces(stored, state, tensor, folder_));
     }
     sources[state] = [pieces, parameters](int index, int64_t first, std::span<float> values) {
       for_parts(parameters[index], first, std::ssize(values), [&](const PartRun& run) {
-        read_pieces((*pieces)[index][run.part], run.first, values.subspan(run.offset, run.count));
+        read_pieces((*pieces)[index].at(run.part), run.first, values.subspan(run.offset, run.count));
       });
     };
   }

@@ -18,9 +18,9 @@ namespace shardwise {
 // What a checkpoint holds beside the engine's state.
 struct CheckpointContent {
   TrainingState state{};
-  std::vector<Parameter> exported{};             // the model's parameters, under the names that an export gives them
-  Json notes{};                                  // the caller's own
-  std::function<void(const Path&)> add_files{};  // rank 0 may put more into the folder
+  std::function<std::string(const std::string&)> exported_name{};  // that an export gives a tensor
+  Json notes{};                                                    // the caller's own
+  std::function<void(const Path&)> add_files{};                    // rank 0 may put more into the folder
 };
 
 // About the size on disk of one of this job's checkpoints.
@@ -53,7 +53,7 @@ class Checkpoint {
   // The files that CheckpointContent::add_files wrote.
   std::vector<std::string> added_files() const;
 
-  // Refuses parameters that are not this checkpoint's tensors.
+  // Refuses a model whose trained parameters are not this checkpoint's tensors. It has nothing for the frozen ones.
   StateSource source(const std::vector<Parameter>& parameters, const std::vector<std::string_view>& states) const;
 
  private:

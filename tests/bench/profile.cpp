@@ -19,7 +19,7 @@ void profile(int steps, const std::vector<std::string>& files) {
   const auto stated = read_planned_run(request, communicator->rank(), communicator->ranks(), /*cores=*/1);
   const SettledJob settled = job_with(*stated, stated->strategy);
   const Job& job = *settled.job;
-  const int64_t vocabulary = stated->description.vocabulary;
+  const int64_t vocabulary = stated->model.description.vocabulary;
   const CountingRows rows(job.batch_size(), job.strategy.sequence_length, /*variety=*/1, vocabulary);
 
   Ledger ledger;

@@ -40,16 +40,20 @@ def as_sample(tokenizer: PreTrainedTokenizerFast, row: dict[str, Any]) -> Sample
     return tokenizer.apply_chat_template(row["messages"], return_dict=False)[:-1], len(prompt)
 
 
+def loss_in_pytorch(model: torch.nn.Module, tokenizer: PreTrainedTokenizerFast, rows: list[dict[str, Any]]) -> float:
+    samples = [as_sample(tokenizer, row) for row in rows]
+    with torch.no_grad():
+        logits = torch.cat([model(torch.tensor([ids])).logits[0, skipped - 1 : -1] for ids, skipped in samples])
+    targets = torch.tensor([token for ids, skipped in samples for token in ids[skipped:]])
+    return float(torch.nn.functional.cross_entropy(logits.double(), targets))
+
+
 def compare(source: str, loss: float, rows: list[dict[str, Any]]) -> list[str]:
     model, report = AutoModelForCausalLM.from_pretrained(source, dtype=torch.float32, output_loading_info=True)
     if report["missing_keys"] or report["unexpected_keys"]:
         raise SystemExit(f"{source} did not load cleanly: {report}")
     tokenizer = AutoTokenizer.from_pretrained(source)
-    samples = [as_sample(tokenizer, row) for row in rows]
-    with torch.no_grad():
-        logits = torch.cat([model(torch.tensor([ids])).logits[0, skipped - 1 : -1] for ids, skipped in samples])
-    targets = torch.tensor([token for ids, skipped in samples for token in ids[skipped:]])
-    theirs = float(torch.nn.functional.cross_entropy(logits.double(), targets))
+    theirs = loss_in_pytorch(model, tokenizer, rows)
 
     same_texts = 0
     for row in rows[:4]:

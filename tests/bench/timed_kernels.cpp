@@ -45,6 +45,9 @@ class TimedKernels final : public Kernels {
   void copy(const Tensor& to, const Tensor& from) override {
     time("copies", moving({to, from}), &Kernels::copy, to, from);
   }
+  void dequantize(const Tensor& out, const Tensor& blocks) override {
+    time("NF4", moving({out, blocks}), &Kernels::dequantize, out, blocks);
+  }
   void set_byte(uint8_t* to, uint8_t value) override { kernels_.set_byte(to, value); }
   void zero(const Tensor& tensor) override {
     if (tensor.elements() > 0) time("clearing gradients", moving({tensor}), &Kernels::zero, tensor);

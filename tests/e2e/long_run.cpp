@@ -33,8 +33,9 @@ void LongRun::run_to(int step, int ranks, const Words& more) const {
 }
 
 std::string LongRun::outcome() const {
+  const Path adapter = folder / "final/adapter_model.safetensors";
   return Json(without_speed(lines_of(folder / "metrics.jsonl"))).dump() +
-         hash_of(SteadyFile(folder / "final/model.safetensors"));
+         hash_of(SteadyFile(exists(adapter) ? adapter : folder / "final/model.safetensors"));
 }
 
 Words LongRun::checkpoints() const {

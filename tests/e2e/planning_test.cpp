@@ -100,6 +100,45 @@ TEST_CASE("where nothing fits the planner says how many ranks would") {
   CHECK(on(enough / 2).status == 2);
 }
 
+TEST_CASE("QLoRA fits Llama 8B into 4 GiB of a T4, and Llama 70B into one T4") {
+  const auto on_t4 = [](const char* model, const char* host) {
+    return Words{Path(CONFIGS) / "benchmarks" / model,
+                 "--hardware",
+                 "t4",
+                 "--host-memory",
+                 host,
+                 "--set",
+                 "data.sequence_length=2048",
+                 "--set",
+                 "train_batch_size=16"};
+  };
+  const Json small = planned("tuning/qlora.json", on_t4("llama_8b.json", "8GiB") + Words{"--set", "memory_limit=4GiB"});
+  CHECK(small.at("trained_parameters") == 41'943'040);
+  CHECK(small.at("device_bytes") <= int64_t{4} << 30);
+  CHECK(small.at("host_bytes") <= int64_t{8} << 30);
+  const Json large = planned("tuning/qlora.json", on_t4("llama_70b.json", "48GiB"));
+  CHECK(large.at("device_bytes") <= int64_t{14} << 30);
+  CHECK(large.at("host_bytes") <= int64_t{48} << 30);
+}
+
+TEST_CASE("advice counts a host's memory once, and says whether adapters would fit") {
+  const auto on_t4 = [](const Words& more) {
+    return plan("benchmarks/llama_8b.json", Words{"--hardware", "t4"} + more);
+  };
+  check_mentions(on_t4({}).output, {"assumes 192.00 GiB of RAM", "--host-memory"});
+  for (const Words& host : {Words{"--host-memory", "64GiB"}, Words{"--set", "host_memory_limit=64GiB"}}) {
+    check_refused(on_t4(host), {"RAM is what is short", "such hosts", "LoRA would fit here: --set lora.r=16",
+                                "changes what is learnt"});
+  }
+  CHECK(on_t4({"--host-memory", "64GiB", "--ranks", "2"}).status == 2);
+  CHECK(on_t4({"--host-memory", "64GiB", "--set", "lora.r=16"}).status == 0);
+  const Words small{"--host-memory", "8GiB", "--set", "memory_limit=4GiB"};
+  check_refused(on_t4(small), {"but QLoRA would: --set lora.r=16 --set quantization=nf4"});
+  check_refused(on_t4(small + Words{"--set", "lora.r=16"}), {"QLoRA would fit here: --set quantization=nf4"});
+  check_refused(on_t4({"--host-memory", "1GiB", "--set", "memory_limit=2GiB"}), {"Neither LoRA nor QLoRA"});
+  check_refused(on_t4({"--host-memory", "plenty"}), {"--host-memory is \"plenty\""});
+}
+
 TEST_CASE("an automatic run explains its choice and keeps it when it resumes") {
   const LongRun run({"strategy=auto", "train_micro_batch_size_per_gpu=null", "recompute.no_recompute_layers=[1]",
                      "zero_optimization.stage=auto"});

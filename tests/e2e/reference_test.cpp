@@ -117,6 +117,24 @@ TEST_CASE("BERT agrees with transformers on rows of unequal length", "[any proce
   if (!tests_gpu()) check_against_pytorch("bert", 2, 2, 3, "bf16");
 }
 
+TEST_CASE("LoRA, QLoRA and frozen sets agree with PyTorch", "[any processor][gpu]") {
+  int turn = 0;
+  for (const std::string name : {"lora_gpt2", "lora_qwen3", "lora_untied", "lora_bert", "qlora", "frozen_bias",
+                                 "frozen_block", "frozen_tied", "frozen_parts"}) {
+    const bool is_plain_set = name.starts_with("frozen") && name != "frozen_parts";
+    if (tests_gpu() && is_plain_set) continue;
+    // Each case meets every stage, and each of 1 to 3 ranks.
+    for (int stage = tests_gpu() ? 3 : 0; stage <= 3; ++stage, ++turn) {
+      check_against_pytorch("tuning/" + name, gpu_ranks(1 + turn % 3), stage, 2, "fp32",
+                            {fmt::format("recompute.level={}", turn % 5)});
+    }
+  }
+  check_against_pytorch("tuning/qlora", gpu_ranks(2), 3, 1, "fp32",
+                        all_savings() + Words{"model.from=tuning/nf4_llama"});
+  check_against_pytorch("tuning/qlora", gpu_ranks(2), 3, 1, gpu_type("bf16"), all_savings());
+  check_against_pytorch("tuning/lora_gpt2", gpu_ranks(2), 3, 1, "fp16", all_savings());
+}
+
 TEST_CASE("every stage agrees with PyTorch on GPUs", "[.gpu]") {
   const std::array names{"tied", "rows", "relu", "wide"};
   int turn = 0;

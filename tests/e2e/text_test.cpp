@@ -110,7 +110,7 @@ TEST_CASE_METHOD(TinyLlama, "a hub name is downloaded with hf once") {
 
 TEST_CASE("every shipped config plans under every strategy") {
   const Scratch scratch;
-  scratch.write("config.json", "{}");
+  scratch.write("config.json", R"({"n_positions": 2048})");
   int pairs = 0;
   for (const Path& recipe : std::filesystem::directory_iterator(CONFIGS)) {
     if (is_directory(recipe) || recipe.filename() == "schema.json") continue;

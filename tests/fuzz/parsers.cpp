@@ -9,6 +9,8 @@
 #include "launch/hardware/hardware_file.h"
 #include "models/description.h"
 #include "models/families/table.h"
+#include "models/hf/bitsandbytes.h"
+#include "models/hf/peft.h"
 #include "runtime/error.h"
 #include "runtime/io/safetensors.h"
 
@@ -113,7 +115,36 @@ void read_figures(const std::string& bytes, const Path& scratch) {
 
 void read_model_config(const std::string& bytes, const Path& scratch) {
   put(scratch / "config.json", bytes);
-  describe_model(scratch, {});
+  describe_model(scratch / "config.json", {});
+}
+
+void read_adapter(const std::string& bytes, const Path& scratch) {
+  put(scratch / adapter_config_name, bytes);
+  read_adapter_config(scratch);
+}
+
+void read_packed_weights(const std::string& bytes, const Path& scratch) {
+  std::map<std::string, StoredTensor> stored = open_safetensors(put(scratch / "model.safetensors", bytes));
+  const std::optional<StoredNf4> tensor = StoredNf4::take(stored, "w");
+  if (!tensor) return;
+  std::vector<float> values(tensor->shape()[0] * tensor->shape()[1]);
+  tensor->read(0, values);
+}
+
+// One tensor of a folder with double quantisation, as a file of its own in which it is called w.
+std::string packed_weight(const Path& fixtures) {
+  const std::string name = "model.layers.0.self_attn.k_proj.weight";
+  Json header;
+  std::string data;
+  for (const auto& [key, tensor] : open_safetensors(fixtures / "tuning/nf4_double/model.safetensors")) {
+    if (!key.starts_with(name)) continue;
+    header["w" + key.substr(name.size())] = {{"dtype", tensor.type_name},
+                                             {"shape", tensor.shape},
+                                             {"data_offsets", {data.size(), data.size() + tensor.bytes}}};
+    data += tensor.file.read(tensor.offset, tensor.bytes);
+  }
+  const uint64_t size = header.dump().size();
+  return std::string(reinterpret_cast<const char*>(&size), sizeof(size)) + header.dump() + data;
 }
 
 }  // namespace
@@ -153,6 +184,8 @@ std::vector<Parser> all_parsers(const Path& fixtures) {
       {"weights",
        read_weights,
        {std::string(1, static_cast<char>(weights.size())).append(7, '\0') + weights + "12345678"}},
+      {"adapter", read_adapter, {fixture("tuning/lora_qwen3/adapter/adapter_config.json")}},
+      {"nf4", read_packed_weights, {packed_weight(fixtures)}},
       {"model",
        read_model_config,
        {fixture("llama/model/config.json"), fixture("qwen2/model/config.json"), fixture("tied/model/config.json")}}};

@@ -85,7 +85,7 @@ void profile(int64_t side, std::span<char*> arguments) {
   std::unique_ptr<Device> gpu = module.open(module.gpus().front(), make_cpu_device(1));
   const Limits limits = measure_limits(*gpu, job.strategy.type, side);
 
-  const int64_t vocabulary = stated->description.vocabulary;
+  const int64_t vocabulary = stated->model.description.vocabulary;
   const CountingRows rows(job.batch_size(), job.strategy.sequence_length, /*variety=*/1, vocabulary);
   Ledger ledger;
   const std::unique_ptr<Device> device = make_timed_gpu(std::move(gpu), ledger, vocabulary);

@@ -11,7 +11,7 @@ namespace shardwise {
 namespace {
 
 struct TiedFolder {
-  StoredWeights open() const { return {folder, describe_model(folder, {})}; }
+  StoredWeights open() const { return {folder, describe_model(folder / "config.json", {})}; }
   StoredWeights save_and_open() const {
     save_tensors(folder / "model.safetensors", tensors);
     return open();

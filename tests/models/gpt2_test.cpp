@@ -34,7 +34,7 @@ TEST_CASE("a fresh model has no dropout and a folder's has transformers' default
   const Scratch folder;
   folder.write("config.json",
                R"({"model_type": "gpt2", "resid_pdrop": 0.2, "own_key": 3, "vocab_size": 300, "eos_token_id": 50256})");
-  const Json config = describe_model(folder.path(), {}).config;
+  const Json config = describe_model(folder / "config.json", {}).config;
   CHECK(config["attn_pdrop"] == 0.1);
   CHECK(config["resid_pdrop"] == 0.2);
   CHECK(config["own_key"] == 3);

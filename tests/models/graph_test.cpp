@@ -149,13 +149,15 @@ class RandomBlock {
   uint32_t count_ = 1;
 };
 
-std::vector<std::string> faults_of_random_graph(uint32_t seed,
+std::vector<std::string> faults_of_random_graph(uint32_t seed, bool tune,
                                                 const std::function<void(std::vector<Step>&)>& damage = {}) {
   Model model{.inputs = {{"input_ids"}, {"targets"}}};
   UnitGraph embedding(model, {.name = "embedding"}, "", 0.4F);
   embedding.finish(embedding.embedding({{"tokens", 53, "input_ids"}}, RandomBlock::width));
   const RandomBlock block(model, seed);
   add_language_head(model, "final_norm", {1e-5F}, /*tied=*/false);
+  std::mt19937 random(seed);
+  if (tune) model = tuned(model, draw_tuning(model, random));
   model.units[1] = std::make_shared<Poisoned>(model.units[1], damage);
   return check_gradients(model, TokenRows(2, 7, 3));
 }
@@ -181,15 +183,36 @@ TEST_CASE("each family makes the kernel calls of a hand-written block, in no mor
 
 TEST_CASE("random graphs have the right gradients at every recompute level, with dead memory poisoned") {
   const uint32_t seed = GENERATE(range(0, draws(60)));
-  CAPTURE(seed);
-  const std::vector<std::string> faults = faults_of_random_graph(seed);
+  const bool tune = GENERATE(false, true);
+  CAPTURE(seed, tune);
+  const std::vector<std::string> faults = faults_of_random_graph(seed, tune);
   CAPTURE(faults);
   CHECK(faults.empty());
 }
 
+TEST_CASE("a fused projection's adapters take six matrix multiplications, and its frozen weight two") {
+  const Model plain = make_llama(tiny_llama());
+  const auto products = [&](const std::vector<std::string>& adapted) {
+    Tuning tuning;
+    for (const Parameter& tensor : tensors_of(plain.parameters)) tuning.frozen.insert(tensor.name);
+    tuning.frozen.erase("model.embed_tokens.weight");
+    for (const std::string& name : adapted) tuning.adapted.insert("model.layers.1.self_attn." + name);
+    const Model model = tuned(plain, tuning);
+    int count = 0;
+    for (const Phase phase : {Phase::forward, Phase::backward}) {
+      const Json pass = record_pass(model, *model.units[2], phase, Recompute::none);
+      for (const std::string call : pass["calls"]) count += call.starts_with("matmul") ? 1 : 0;
+    }
+    return count;
+  };
+  CHECK(products({}) == 4 * 2);
+  CHECK(products({"q_proj"}) == 4 * 2 + 6);
+  CHECK(products({"q_proj", "k_proj", "v_proj"}) == 4 * 2 + 6);
+}
+
 TEST_CASE("the poison finds a step that reads more than it declares") {
   const auto forget_reads = [](std::vector<Step>& steps) { steps.back().reads = steps.back().reusable = {}; };
-  check_mentions(refusal_of([&] { faults_of_random_graph(0, forget_reads); }), {"not finite"});
+  check_mentions(refusal_of([&] { faults_of_random_graph(0, /*tune=*/false, forget_reads); }), {"not finite"});
 }
 
 TEST_CASE("a mistake in a graph is named where the graph is finished") {

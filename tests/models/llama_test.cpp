@@ -23,7 +23,7 @@ LlamaConfig read(const std::string& folder_keys, const std::string& overrides = 
                  const std::string& type = "llama") {
   const Scratch folder;
   folder.write("config.json", folder_keys);
-  ConfigFile file(folder.path(), overrides_of(overrides));
+  ConfigFile file(folder / "config.json", overrides_of(overrides));
   return read_llama_config(file, type);
 }
 
@@ -55,7 +55,7 @@ TEST_CASE("both forms of the rope settings are read and an unknown type is refus
   CHECK(read(new_form, R"({"rope_scaling": null})").frequencies == read(R"({"rope_theta": 5e5})").frequencies);
   CHECK(read(R"({"rope_parameters": {"rope_theta": 9}})", R"({"rope_theta": 4})").frequencies[32] == 0.5);
 
-  const Json saved = describe_model(fixtures() / "llama/model", {}).config;
+  const Json saved = describe_model(fixtures() / "llama/model/config.json", {}).config;
   CHECK(saved["rope_theta"] == 5e5);
   CHECK(saved["rope_scaling"]["factor"] == 8);
   CHECK(read(saved.dump()).frequencies.size() == 6);
@@ -89,14 +89,14 @@ TEST_CASE("a Llama option that cannot be honoured is refused by name") {
         R"({"partial_rotary_factor": 0.5})", R"({"rope_interleaved": true})", R"({"quantization_config": {}})",
         R"({"layer_types": ["linear_attention", "full_attention"]})", R"({"pad_token_id": 101})", R"({"n_embd": 8})"}) {
     const ModelOverrides overrides = overrides_of(keys);
-    check_mentions(refusal_of([&] { describe_model(fixtures() / "llama/model", overrides); }),
+    check_mentions(refusal_of([&] { describe_model(fixtures() / "llama/model/config.json", overrides); }),
                    {"run.json: model." + overrides.begin()->first});
   }
 }
 
 TEST_CASE("weights go out in shards and come back") {
   const Path source = fixtures() / "llama/model";
-  const ModelDescription description = describe_model(source, {});
+  const ModelDescription description = describe_model(source / "config.json", {});
   const Scratch folder;
   const auto all_values = [&](const StoredWeights& weights, WeightsWriter* writer) {
     std::vector<float> all;
@@ -122,7 +122,7 @@ TEST_CASE("weights go out in shards and come back") {
 
 TEST_CASE("logits from the cache give PyTorch's loss") {
   const Path fixture = fixtures() / GENERATE("rows", "llama", "mistral", "qwen2", "qwen3");
-  const ModelDescription description = describe_model(fixture / "model", {});
+  const ModelDescription description = describe_model(fixture / "model/config.json", {});
   const StoredWeights weights(fixture / "expected/final", description);
   const size_t length = read_json_object(fixture / "config.json")["data"]["sequence_length"];
   double sum = 0;

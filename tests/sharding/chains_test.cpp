@@ -106,6 +106,8 @@ TEST_CASE("a drawn chain of units trains alike under every strategy") {
     INFO("seed " << seed);
     std::mt19937 random(seed);
     Trial trial(draw_chain(1 + seed % 9, random));
+    // These units know nothing of frozen parameters, and write every gradient.
+    if (seed % 4 == 3) trial.tune(draw_tuning(*trial.model, random));
     trial.strategy.sequence_length = longest;
     trial.samples = std::make_shared<Features>(31);
     trial.held_out = std::make_shared<Features>(5);

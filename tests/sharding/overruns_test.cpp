@@ -74,6 +74,7 @@ TEST_CASE("no op writes a byte that it has not declared, or that lies beyond the
   trial.strategy.type = trial.strategy.communication_type = seed % 3 == 0 ? DType::fp32 : DType::bf16;
   trial.samples = std::make_shared<TokenRows>(12, trial.strategy.sequence_length, seed);
   trial.save_steps = 1;
+  if (seed % 4 >= 2) trial.tune(draw_tuning(*trial.model, random));
   draw_strategy(trial, random);
   INFO(trial.describe());
   CHECK(overruns_in(trial).empty());

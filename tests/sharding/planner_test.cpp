@@ -72,7 +72,9 @@ TEST_CASE("the choice never exceeds its limit and more memory is never slower") 
 }
 
 TEST_CASE("no drawn strategy that fits is faster than the choice") {
-  Drawn drawn(GENERATE(range(0, draws(6))));
+  const int seed = GENERATE(range(0, draws(10)));
+  Drawn drawn(seed);
+  if (seed % 2 == 1) drawn.trial.tune(draw_tuning(*drawn.trial.model, drawn.random));
   const SearchSpace search_space = SearchSpace::everything(3);
   for (int draw = 0; draw < 15; ++draw) {
     Trial other = drawn.trial;

@@ -133,6 +133,7 @@ TEST_CASE("random delays and poisoned memory change no bit") {
   Trial trial = (seed + seed / 2) % 2 == 0 ? Trial(tiny_gpt2(0.1F)) : Trial(tiny_llama(0.1F));
   trial.strategy.type = trial.strategy.communication_type = seed % 4 < 2 ? DType::fp32 : DType::bf16;
   trial.settings.eval_steps = 2;
+  if (seed % 3 == 1) trial.tune(draw_tuning(*trial.model, random));
   draw_strategy(trial, random);
   trial.strategy.reproducible = seed % 3 == 0;
   INFO(trial.describe());

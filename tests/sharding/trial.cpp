@@ -4,6 +4,7 @@
 
 #include <cstring>
 
+#include "models/tuning/tuned_weights.h"
 #include "runtime/io/file.h"
 #include "sharding/thread_ranks.h"
 #include "support/back_end.h"
@@ -100,6 +101,21 @@ Trial& Trial::on(int rank_count, int stage, int64_t micro_batch, int64_t batch) 
   return *this;
 }
 
+Trial& Trial::tune(const Tuning& tuning) {
+  const std::shared_ptr<const Model> plain = std::exchange(model, std::make_shared<Model>(tuned(*model, tuning)));
+  TensorSources ups;
+  for (const Projection& projection : projections_of(*plain)) {
+    ups[projection.lora_b()] = [](int64_t first, std::span<float> values) {
+      for (float& value : values) value = 0.1F * std::sin(static_cast<float>(first++));
+    };
+  }
+  const TensorSources tensors = with_adapters(*plain, tuning, by_tensor(plain->parameters, source), ups, /*seed=*/1);
+  // The plain model's source points into it.
+  source = [plain, all = tuned_weights(*plain, *model, tensors)](
+               int parameter, int64_t first, std::span<float> values) { all(parameter, first, values); };
+  return *this;
+}
+
 Job Trial::job(int rank, Mode mode) const {
   return {*model, strategy, {mode, rank, ranks, test_workspace_bytes(kernel_needs(*model, strategy), threads)}};
 }
@@ -114,7 +130,8 @@ Result Trial::run() const {
       std::ranges::copy(values, all.begin() + starts[parameter] + element);
     };
   };
-  result.weights.assign(starts.back(), NAN);
+  for (const Parameter& parameter : model->parameters)
+    result.weights.insert(result.weights.end(), parameter.elements(), parameter.frozen ? 0 : NAN);
   if (save_steps > 0) result.saved_weights.assign(samples->count() / job().batch_size() / save_steps, result.weights);
   const Observer recorder{.on_step =
                               [&](const StepReport& report) {
@@ -176,6 +193,32 @@ void draw_strategy(Trial& trial, std::mt19937& random) {
   strategy.offload_activations = below(2) == 0;
   for (Recompute& level : strategy.recompute) level = static_cast<Recompute>(below(5));
   strategy.slice = below(2) == 0 ? 320 : Strategy{}.slice;
+}
+
+Tuning draw_tuning(const Model& model, std::mt19937& random) {
+  const auto chance = [&](uint32_t in_ten) { return random() % 10 < in_ten; };
+  const std::vector<Parameter> tensors = tensors_of(model.parameters);
+  Tuning tuning{.lora = {1 + static_cast<int64_t>(random() % 5), 3, chance(5) ? 0.2 : 0}};
+  // Often the lower units are frozen altogether.
+  const size_t lowest = chance(5) ? random() % tensors.size() : 0;
+  const uint32_t frozen = chance(5) ? 10 : 5;
+  for (size_t index = 0; index < tensors.size(); ++index) {
+    if (index < lowest || chance(frozen)) tuning.frozen.insert(tensors[index].name);
+  }
+  const uint32_t adapted = 5 * (random() % 3);
+  const uint32_t quantized = 5 * (random() % 3);
+  for (const Projection& projection : projections_of(model)) {
+    if (!tuning.frozen.contains(projection.weight())) continue;
+    if (chance(quantized)) tuning.quantized.insert(projection.weight());
+    const auto place = std::ranges::find(tensors, projection.weight(), &Parameter::name) - tensors.begin();
+    if (chance(adapted) && place >= static_cast<int64_t>(lowest)) tuning.adapted.insert(projection.name);
+  }
+  if (tuning.adapted.empty() && tuning.frozen.size() == tensors.size()) {
+    const std::string& name = tensors[random() % tensors.size()].name;
+    tuning.frozen.erase(name);
+    tuning.quantized.erase(name);
+  }
+  return tuning;
 }
 
 std::vector<bool> ordered_after(const Program& program, int first) {

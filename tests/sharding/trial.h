@@ -8,6 +8,7 @@
 
 #include "models/families/gpt2.h"
 #include "models/families/llama.h"
+#include "models/tuning/tuning.h"
 #include "sharding/planner/planner.h"
 #include "sharding/training/training.h"
 
@@ -36,7 +37,7 @@ struct Result {
   std::vector<double> norms;
   std::vector<bool> skipped;
   std::vector<double> loss_scales;
-  std::vector<float> weights;                     // all master weights, in the model's order
+  std::vector<float> weights;                     // all master weights, in the model's order; zeros for frozen ones
   std::vector<std::vector<float>> saved_weights;  // likewise, at each save
   Traffic traffic;                                // of a step, on rank 0
   int64_t optimizer_launches = 0;
@@ -51,6 +52,8 @@ struct Trial {
 
   // Keeps the global batch, and takes the accumulation from it.
   Trial& on(int rank_count, int stage, int64_t micro_batch, int64_t batch = 12);
+  // Its adapters start away from zero, so that A has a gradient from the first step on.
+  Trial& tune(const Tuning& tuning);
   Job job(int rank = 0, Mode mode = Mode::train) const;
   Result run() const;
   std::string describe() const;
@@ -75,6 +78,9 @@ int draws(int all);
 
 // A seeded draw of stage, ranks, micro-batch, wave, fusion, offloads, recompute levels, slice and threads.
 void draw_strategy(Trial& trial, std::mt19937& random);
+
+// A seeded draw of frozen tensors, of those that are quantised, and of adapters. Something is always trained.
+Tuning draw_tuning(const Model& model, std::mt19937& random);
 
 // For each op, whether streams and waits put it after op `first` of the same run.
 std::vector<bool> ordered_after(const Program& program, int first);

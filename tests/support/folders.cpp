@@ -41,7 +41,9 @@ std::string text_of(const Path& path) { return read_file(path, 1 << 30); }
 
 SavedTensors load_tensors(const Path& folder) {
   SavedTensors tensors;
-  for (const auto& [name, stored] : open_safetensors(folder / "model.safetensors")) {
+  for (const auto& [name, stored] :
+       open_safetensors(folder / (exists(folder / "adapter_model.safetensors") ? "adapter_model.safetensors"
+                                                                               : "model.safetensors"))) {
     tensors[name] = {stored.shape, std::vector<float>(Parameter{.shape = stored.shape}.elements())};
     stored.read(0, tensors[name].values);
   }

@@ -45,7 +45,7 @@ struct SavedTensor {
 };
 using SavedTensors = std::map<std::string, SavedTensor>;
 
-// A folder's model.safetensors.
+// A folder's model.safetensors, or else its adapter_model.safetensors.
 SavedTensors load_tensors(const Path& folder);
 void save_tensors(const Path& file, const SavedTensors& tensors, std::string_view type = "fp32");
 

@@ -22,7 +22,7 @@ inline void layer_norm(Workers& workers, const Tensor& out, const Tensor& statis
       const Element* x = in.row<Element>(token);
       Element* y = out.row<Element>(token);
       Vector sum = splat(0);
-      if (bias != nullptr) for_vectors(width, [&](int64_t i, int64_t n) { sum += load(x + i, n); });
+      if (norm.subtracts_mean()) for_vectors(width, [&](int64_t i, int64_t n) { sum += load(x + i, n); });
       const float mean = lane_sum(sum) / static_cast<float>(width);
       Vector squares = splat(0);
       for_vectors(width, [&](int64_t i, int64_t n) {
@@ -67,7 +67,7 @@ inline void layer_norm_weight_gradients(Workers& workers, const Norm& gradients,
           store(gradient + load(&bias[i]), &bias[i]);
         });
       }
-      add_row(gradients.weight.row<float>() + first, weight.data(), count);
+      if (gradients.weight) add_row(gradients.weight.row<float>() + first, weight.data(), count);
       if (gradients.bias) add_row(gradients.bias.row<float>() + first, bias.data(), count);
     });
   });

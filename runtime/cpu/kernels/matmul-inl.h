@@ -69,15 +69,15 @@ struct Output {
     const auto cut = [&](const Tensor& whole) {
       return whole ? whole.row_range(row, rows).column_range(column, columns) : whole;
     };
-    return {cut(out), bias ? bias.column_range(column, columns) : bias, cut(residual)};
+    return {cut(out), bias ? bias.column_range(column, columns) : bias, cut(residual), scale};
   }
   Tensor sums_in(const Tensor& scratch) const {
     return out.type == DType::fp32 ? out : scratch.reshaped(out.rows, out.columns);
   }
 
-  // out = sums + bias + residual, rounded once.
+  // out = scale x sums + bias + residual, rounded once.
   void finish(const Tensor& sums) const {
-    if (!bias && !residual && out.data == sums.data) return;
+    if (!bias && !residual && scale == 1 && out.data == sums.data) return;
     with_type(out.type, [&]<class Out>(Out) {
       with_type(bias.type, [&]<class Bias>(Bias) {
         const Bias* offsets = bias.row<Bias>();
@@ -85,8 +85,8 @@ struct Output {
           const float* from = sums.row<float>(row);
           const Out* added = residual ? residual.row<Out>(row) : nullptr;
           Out* to = out.row<Out>(row);
-          for_vectors(out.columns, [=](int64_t i, int64_t n) {
-            Vector sum = load(from + i, n);
+          for_vectors(out.columns, [=, factor = scale](int64_t i, int64_t n) {
+            Vector sum = load(from + i, n) * splat(factor);
             if (offsets != nullptr) sum += load(offsets + i, n);
             store(added != nullptr ? sum + load(added + i, n) : sum, to + i, n);
           });
@@ -96,6 +96,7 @@ struct Output {
   }
 
   Tensor out, bias, residual;
+  float scale;
 };
 
 inline void multiply_tile(Worker& worker, const Output& tile, const Factor& a, const Factor& b, bool accumulate) {
@@ -115,7 +116,9 @@ inline void multiply_tile(Worker& worker, const Output& tile, const Factor& a, c
 inline void matmul(Workers& workers, const Tensor& out, const Factor& a, const Factor& b, const Product& product) {
   check_matmul(out, a.stored, b.stored, product);
   if (out.elements() == 0) return;
-  const Output output{out, product.bias, product.residual};
+  // An fp32 output holds the sums themselves, so they start from a residual that lies there.
+  const bool accumulate = product.accumulate || (out.type == DType::fp32 && product.residual.data == out.data);
+  const Output output{out, product.bias, accumulate ? Tensor{} : product.residual, product.scale};
   const Tiling tiling = Gemm::takes(a.stored.type) ? library_tiling(out) : packed_tiling(out, workers.threads());
   const int64_t down = divide_up(out.rows, tiling.rows);
   workers.for_each_with_workspace(workers.workspace(), tiling.tiles(out), [&](int64_t tile, Worker& worker) {
@@ -124,7 +127,7 @@ inline void matmul(Workers& workers, const Tensor& out, const Factor& a, const F
     const int64_t rows = std::min(tiling.rows, out.rows - row);
     const int64_t columns = std::min(tiling.columns, out.columns - column);
     multiply_tile(worker, output.part(row, rows, column, columns), a.row_range(row, rows),
-                  b.column_range(column, columns), product.accumulate);
+                  b.column_range(column, columns), accumulate);
   });
 }
 

@@ -32,6 +32,9 @@ void embed(const Queue& queue, const Tensor& out, const Tensor& table, const Ten
 void embed_backward(const Queue& queue, const Tensor& table_gradient, const Tensor& ids, const Tensor& out_gradient,
                     int32_t skipped);
 
+// nf4.cu
+void dequantize(const Queue& queue, const Tensor& out, const Tensor& blocks);
+
 // layer_norm.cu
 void layer_norm(const Queue& queue, const Tensor& out, const Tensor& statistics, const Tensor& in, const Norm& norm,
                 float epsilon);

@@ -7,12 +7,12 @@ namespace {
 
 template <class Element>
 __global__ void layer_norm_kernel(Matrix<Element> out, Matrix<float> statistics, Matrix<Element> in,
-                                  Matrix<Element> weight, Matrix<Element> bias, float epsilon) {
+                                  Matrix<Element> weight, Matrix<Element> bias, bool centred, float epsilon) {
   const int64_t token = warp_row();
   if (token >= in.rows) return;
   const auto width = static_cast<float>(in.columns);
   float sum = 0;
-  for_packs(bias ? in.columns : 0, warp_size, [&](int64_t column) {
+  for_packs(centred ? in.columns : 0, warp_size, [&](int64_t column) {
     const Pack x = in.load(token, column);
     each([&](int i) { sum += x[i]; });
   });
@@ -102,7 +102,7 @@ void layer_norm(const Queue& queue, const Tensor& out, const Tensor& statistics,
                 float epsilon) {
   with_type(in.type, [&]<class Element>(Element) {
     launch(queue, "layer norm", layer_norm_kernel<Element>, warp_grid(in.rows), out, statistics, in, norm.weight,
-           norm.bias, epsilon);
+           norm.bias, norm.subtracts_mean(), epsilon);
   });
 }
 

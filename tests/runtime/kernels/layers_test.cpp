@@ -3,6 +3,7 @@
 #include <numeric>
 
 #include "runtime/kernels/bench.h"
+#include "runtime/numerics/nf4.h"
 #include "runtime/numerics/random.h"
 
 namespace shardwise {
@@ -140,14 +141,42 @@ TEST_CASE("layer norm and RMS norm against finite differences") {
   const Values dx = plus_derivative(bench.values(residual), x, objective);
   const Values dweight = plus_derivative(bench.values(gradients.weight), weight, objective);
   const Values dbias = plus_derivative(bench.values(gradients.bias), bias, objective);
+  const bool one_at_a_time = GENERATE(false, true);  // as where the others are frozen
   bench.run([&](Kernels& kernels) {
     kernels.layer_norm(out, statistics, in, norm, epsilon);
-    kernels.layer_norm_backward(residual, gradients, out_gradient, in, statistics, norm.weight, residual);
+    const auto backward = [&](const Tensor& in_gradient, const Norm& wanted) {
+      kernels.layer_norm_backward(in_gradient, wanted, out_gradient, in, statistics, norm.weight, residual);
+    };
+    if (!one_at_a_time) return backward(residual, gradients);
+    backward({}, {.weight = gradients.weight, .centred = !rms});
+    backward({}, {.bias = gradients.bias});
+    backward(residual, {.centred = !rms});
   });
   bench.check(out, normalised(x, weight, bias, epsilon));
   bench.check(residual, dx);
   bench.check(gradients.weight, dweight);
   bench.check(gradients.bias, dbias);
+}
+
+TEST_CASE("NF4 blocks become their levels times their scale, rounded once") {
+  const DType type = any_float_type();
+  const int64_t elements = GENERATE(5, 64, 40'001);
+  std::mt19937 random(1);
+  std::vector<Nf4Block> blocks(nf4_blocks(elements));
+  for (Nf4Block& block : blocks) {
+    block.scale = std::uniform_real_distribution<float>(0, 3)(random);
+    for (uint8_t& pair : block.codes) pair = random();
+  }
+  std::vector<float> expected(elements);
+  for (int64_t i = 0; i < elements; ++i) {
+    const uint8_t pair = blocks[i / 64].codes[i % 64 / 2];
+    expected[i] = nf4_levels[i % 2 == 0 ? pair / 16 : pair % 16] * blocks[i / 64].scale;
+  }
+  Bench bench;
+  const Tensor packed = bench.raw(DType::byte, blocks);
+  const Tensor out = bench.empty(type, 1, elements);
+  bench.run([&](Kernels& kernels) { kernels.dequantize(out, packed); });
+  bench.check(out, bench.values(bench.filled(type, 1, expected)), 0);
 }
 
 TEST_CASE("activations and their slopes") {

@@ -30,13 +30,16 @@ void check_drawn_product(Bench& bench, DType type, int64_t rows, int64_t columns
   Window out(bench, product.accumulate || option(6) ? DType::fp32 : type, rows, columns, false, option(7) ? 7 : 0);
   Window residual(bench, out.tensor.type, rows, columns, false, option(7) ? 7 : 0);
   if (option(8) && !product.accumulate) product.residual = residual.tensor;
+  const bool in_place = option(9) && product.residual;
+  if (in_place) product.residual = out.tensor;
+  if (option(9) && !product.residual && !product.accumulate && !product.bias) product.scale = 0.3F;
   const Values bias = product.bias ? bench.values(product.bias) : Values(columns);
   for (int64_t row = 0; row < rows; ++row) {
     for (int64_t column = 0; column < columns; ++column) {
       double sum = bias[column] + (product.accumulate ? out.at(row, column) : 0);
-      if (product.residual) sum += residual.at(row, column);
+      if (product.residual) sum += (in_place ? out : residual).at(row, column);
       for (int64_t k = 0; k < depth; ++k) sum += a.at(row, k) * b.at(k, column);
-      out.at(row, column) = sum;
+      out.at(row, column) = product.scale * sum;
     }
   }
   bench.run([&](Kernels& kernels) { kernels.matmul(out.tensor, a.tensor, b.tensor, product); });
@@ -57,7 +60,7 @@ TEST_CASE("products of drawn shapes and strides") {
   Bench bench;
   for (uint32_t options = 0; options < 512; ++options) {
     const std::array shape{size(), size(), size()};
-    check_drawn_product(bench, type, shape[0], shape[1], shape[2], options);
+    check_drawn_product(bench, type, shape[0], shape[1], shape[2], options | (random() % 2) << 9);
   }
 }
 
@@ -66,7 +69,7 @@ TEST_CASE("products of several tiles and panels") {
   Bench bench;
   // Each is one row, column or layer more than a tile or a panel holds.
   for (const auto [rows, columns, depth] : {std::array{257, 385, 17}, {1033, 2305, 2}, {9, 20, 1025}}) {
-    for (const uint32_t options : {0b100001000, 0b000010101, 0b111000010, 0b010110111})
+    for (const uint32_t options : {0b100001000, 0b1100000010, 0b000010101, 0b111000010, 0b010110111})
       check_drawn_product(bench, type, rows, columns, depth, options);
   }
 }

@@ -1,0 +1,123 @@
+#include "launch/spec/lora_modules.h"
+
+#include <algorithm>
+#include <set>
+
+#include "data/tokenizer/pattern.h"
+#include "runtime/error.h"
+#include "runtime/io/text.h"
+
+namespace shardwise {
+namespace {
+
+std::string module_of(const std::string& tensor) { return tensor.substr(0, tensor.rfind('.')); }
+std::string short_name(const std::string& module) { return module.substr(module.rfind('.') + 1); }
+
+bool is_all_linear(const Json& targets) { return targets.is_string() && lowercase(targets) == "all-linear"; }
+bool names_module(const std::string& name, const std::string& module) { return ("." + module).ends_with("." + name); }
+bool lies_within(const std::string& name, const std::string& tensor) {
+  return ("." + tensor).find("." + name + ".") != std::string::npos;
+}
+
+// As transformers has them, where a tied head is a module too.
+std::vector<std::string> tensor_names(const ModelDescription& description) {
+  std::vector<std::string> names;
+  for (const Parameter& tensor : tensors_of(description.model.parameters)) names.push_back(tensor.name);
+  if (description.tied_head) names.emplace_back(head_table_name);
+  return names;
+}
+
+std::vector<std::string> short_projection_names(const Model& model) {
+  std::vector<std::string> names;
+  for (const Projection& projection : projections_of(model)) {
+    if (std::ranges::count(names, short_name(projection.name)) == 0) names.push_back(short_name(projection.name));
+  }
+  return names;
+}
+
+std::vector<std::string> saved_modules(const AdapterConfig& adapter, const ModelDescription& description) {
+  std::vector<std::string> names = adapter.modules_to_save;
+  for (const int index : description.task_head) {
+    const std::string module = module_of(description.model.parameters[index].name);
+    if (std::ranges::count(names, module) == 0) names.push_back(module);
+  }
+  return names;
+}
+
+std::function<bool(const std::string&)> target_test(const Json& targets, const std::set<std::string>& projections,
+                                                    const ModuleErrors& reject) {
+  if (is_all_linear(targets)) return [&](const std::string& module) { return projections.contains(module); };
+  if (targets.is_array()) {
+    return [&](const std::string& module) {
+      return std::ranges::any_of(targets, [&](const Json& name) { return names_module(name, module); });
+    };
+  }
+  try {
+    const Pattern whole_name(R"(\A(?:)" + targets.get<std::string>() + R"()\z)");
+    return [whole_name](const std::string& module) { return whole_name.occurs_in(module); };
+  } catch (const InputError&) {
+    reject("target_modules", "that is no valid regular expression. For several names, give a list.");
+    throw;
+  }
+}
+
+}  // namespace
+
+Tuning lora_tuning(const AdapterConfig& adapter, const ModelDescription& description, const ModuleErrors& reject) {
+  std::set<std::string> projections;
+  for (const Projection& projection : projections_of(description.model)) projections.insert(projection.name);
+  const auto is_target = target_test(adapter.target_modules, projections, reject);
+  const std::vector<std::string> saved = saved_modules(adapter, description);
+
+  Tuning tuning{.lora = adapter.lora};
+  for (const std::string& tensor : tensor_names(description)) {
+    if (std::ranges::any_of(saved, [&](const std::string& name) { return lies_within(name, tensor); })) continue;
+    tuning.frozen.insert(tensor);
+    const std::string module = module_of(tensor);
+    if (!is_target(module)) continue;
+    if (!projections.contains(module)) {
+      reject("target_modules", fmt::format("that takes in {}, and shardwise adapts only the linear layers of blocks. "
+                                           "To train it whole, name it in modules_to_save.",
+                                           module));
+    }
+    tuning.adapted.insert(module);
+  }
+  if (tuning.adapted.empty()) {
+    reject("target_modules",
+           fmt::format("that leaves no layer to adapt. Give a list out of {}, or a regular expression "
+                       "for their whole names.",
+                       listed(short_projection_names(description.model), "and")));
+  }
+  if (description.tied_head) {
+    const std::string& embedding = description.model.parameters[*description.tied_head].name;
+    tuning.unties_head = !tuning.frozen.contains(embedding) || !tuning.frozen.contains(head_table_name);
+    if (!tuning.unties_head) tuning.frozen.erase(head_table_name);
+  }
+  return tuning;
+}
+
+void check_module_names(const AdapterConfig& adapter, const ModelDescription& description, const ModuleErrors& reject) {
+  const std::vector<std::string> tensors = tensor_names(description);
+  std::set<std::string> modules;
+  for (const std::string& tensor : tensors) modules.insert(short_name(module_of(tensor)));
+  for (const std::string& name : adapter.modules_to_save) {
+    if (std::ranges::any_of(tensors, std::bind_front(lies_within, name))) continue;
+    reject("modules_to_save", fmt::format("the model has no module {}.{}", shown(name),
+                                          did_you_mean(name, {modules.begin(), modules.end()})));
+  }
+  if (!adapter.target_modules.is_array()) return;
+  for (const std::string name : adapter.target_modules) {
+    if (std::ranges::any_of(tensors, [&](const std::string& tensor) { return names_module(name, module_of(tensor)); }))
+      continue;
+    reject("target_modules", fmt::format("the model has no layer {}. Its linear layers are {}.", shown(name),
+                                         listed(short_projection_names(description.model), "and")));
+  }
+}
+
+AdapterConfig as_peft_saves_it(AdapterConfig adapter, const ModelDescription& description) {
+  if (is_all_linear(adapter.target_modules)) adapter.target_modules = short_projection_names(description.model);
+  adapter.modules_to_save = saved_modules(adapter, description);
+  return adapter;
+}
+
+}  // namespace shardwise

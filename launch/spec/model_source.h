@@ -1,0 +1,51 @@
+// The folders that a model comes from. What users name is a Hugging Face folder, or else what a run has trained: a PEFT
+// folder or a checkpoint. That may hold only a part of the model, and then names the base that has the rest.
+#pragma once
+
+#include <cstdint>
+#include <optional>
+#include <string>
+#include <vector>
+
+#include "launch/config/config.h"
+#include "models/hf/hub.h"
+#include "models/hf/peft.h"
+#include "sharding/training/checkpoint.h"
+
+namespace shardwise {
+
+// The model's config.json has this name in a PEFT folder, which transformers would otherwise take for a whole model's.
+constexpr const char* base_config_name = "base_config.json";
+constexpr const char* base_note_name = "base_model.json";
+
+// What a run with frozen tensors notes about them, beside those that it has trained.
+struct BaseNote {
+  void write(const Path& beside) const;
+
+  std::string name{};  // a hub name, or the folder. All three are empty for a fresh base
+  std::string folder{};
+  std::string hash{};  // of its files of weights
+  uint64_t seed = 0;   // of what the folder lacks
+  std::vector<std::string> freeze{};
+  bool nf4 = false;
+};
+
+struct ModelSource {
+  std::optional<Path> config{};  // none for a fresh model
+  std::optional<Path> base{};    // none for that either, or for a checkpoint of the whole model
+  std::string base_name{};       // by which others find it: a hub name or an absolute path
+  bool base_is_stated = false;   // by the user, and not by the folder `trained`
+
+  std::optional<Path> trained{};
+  std::optional<AdapterConfig> adapter{};  // these three are what that folder has
+  std::optional<Checkpoint> checkpoint{};
+  std::optional<BaseNote> note{};
+};
+
+bool is_checkpoint(const Path& folder);
+bool is_peft_folder(const Path& folder);
+
+// From model.from, model.base and lora.from. It downloads what is missing.
+ModelSource locate_model(Config& config, Needs needs);
+
+}  // namespace shardwise

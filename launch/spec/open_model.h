@@ -1,0 +1,52 @@
+// A model as a config states it: its plain description, how it is tuned, and where each of its weights comes from.
+#pragma once
+
+#include <memory>
+#include <string>
+#include <vector>
+
+#include "launch/spec/request.h"
+#include "launch/spec/tuning_config.h"
+
+namespace shardwise {
+
+// The sources that it returns point into it.
+struct OpenModel {
+  bool has_frozen_tensors() const { return !tuning.frozen.empty(); }
+
+  // Every tensor of `tuned`, before any training. `seed` is the run's.
+  TensorSources tensors(uint64_t seed) const;
+  // For the engine, with the tensors of a checkpoint in place of the others.
+  StartingWeights starting_weights(uint64_t seed, TensorSources resumed = {}) const;
+
+  // The model without adapters or NF4 that computes the same, and its tensors.
+  Model merged_model() const;
+  TensorSources merged_tensors(uint64_t seed) const;
+
+  // The base folder's name for a tensor, which may lack the model's prefix.
+  std::string name_in_base(const std::string& tensor) const;
+  // A tensor's name in final/.
+  std::string exported_name(const std::string& tensor) const;
+  BaseNote base_note(uint64_t seed) const;
+
+  ModelSource source;
+  ModelDescription description;  // of the plain model
+  TuningSpec tuning;
+  Model tuned;
+  std::vector<std::string> warnings{};
+
+  // `plan` has none of the rest.
+  std::unique_ptr<const StoredWeights> base{};  // null if there is no base folder
+  std::map<std::string, std::string> base_names{};
+  std::string base_hash{};  // only where tensors are frozen, since it reads all of the base
+  TensorSources trained{};  // those of source.trained
+};
+
+// It reads the headers of the weights, and makes no collective call. A checkpoint's files are verified by the ranks
+// between them.
+OpenModel open_model(Config& config, const Request& request, Mode mode, int rank = 0, int ranks = 1);
+
+// For `generate` and `export`, which have no config. `flag` is the argument that has named the folder.
+OpenModel open_saved_model(const Path& folder, const std::string& flag, const Request& request);
+
+}  // namespace shardwise

@@ -1,0 +1,104 @@
+#include "launch/spec/shortfall.h"
+
+#include <algorithm>
+
+#include "launch/spec/report.h"
+#include "runtime/io/text.h"
+
+namespace shardwise {
+namespace {
+
+constexpr int most_advised_ranks = 1 << 14;
+constexpr int usual_ranks_per_host = 8;
+constexpr int64_t advised_rank = 16;  // of LoRA
+
+// Each rank's limits if `ranks` shared the host. Its RAM is what the present ranks have between them.
+MemoryLimits limits_when_shared(const StatedRun& stated, const AvailableMemory& available, int64_t ranks) {
+  AvailableMemory shared = available;
+  shared.ranks = ranks;
+  MemoryLimits limits = limits_within(stated, shared);
+  if (stated.limits.host)
+    limits.host = std::min(limits.host, std::optional(*stated.limits.host / ranks * available.ranks));
+  return limits;
+}
+
+std::string would_fit_on(const EnoughRanks& enough, const std::string& where) {
+  return fmt::format("It would fit on {} ranks {}{}.", enough.ranks, where,
+                     enough.needs_larger_batch ? ", and a larger train_batch_size" : "");
+}
+
+std::string advice_on_ranks(const StatedRun& stated, const AvailableMemory& available, const PlanningProblem& problem) {
+  const bool limits_host = problem.limits.host || problem.limits.both;
+  const int in_file = stated.platform.figures.machine.ranks_per_host;
+  const bool knows_size = available.planned && in_file < INT32_MAX;
+  std::string text;
+  if (limits_host && problem.job.ranks == available.ranks) {
+    const auto on_this_host = [&](int ranks) { return limits_when_shared(stated, available, ranks); };
+    if (const auto enough = enough_ranks(problem, knows_size ? in_file : usual_ranks_per_host, on_this_host))
+      return would_fit_on(*enough, "of this host, which share its RAM");
+    PlanningProblem with_ram = problem;
+    with_ram.limits = {.device = problem.limits.device};
+    if (any_strategy_fits(with_ram)) text = "RAM is what is short, and more ranks on this host would only share it. ";
+  }
+  const int64_t per_host = knows_size ? in_file : available.ranks;
+  const auto enough = enough_ranks(problem, most_advised_ranks, [&](int ranks) {
+    return limits_when_shared(stated, available, std::min<int64_t>(ranks, per_host));
+  });
+  if (!enough)
+    return text + "More ranks would not help. Use shorter sequences or a smaller model, or leave more to the planner.";
+  return text + would_fit_on(*enough, limits_host ? fmt::format("in {} such hosts", divide_up(enough->ranks, per_host))
+                                                  : "with as much memory each");
+}
+
+bool fits_when_tuned(const StatedRun& stated, const PlanningProblem& problem, const Tuning& tuning) {
+  const Model model = tuned(stated.model.description.model, tuning);
+  const Job job(model, problem.job.strategy, problem.job);
+  return any_strategy_fits({job, problem.search_space, problem.limits, problem.deployment, problem.workspace_bytes});
+}
+
+std::string advice_on_tuning(const StatedRun& stated, const PlanningProblem& problem) {
+  const OpenModel& model = stated.model;
+  const Model& plain = model.description.model;
+  if (stated.mode != Mode::train || projections_of(plain).empty()) return "";
+  if (model.tuning.adapter) {
+    if (!model.tuning.quantized.empty()) return "";
+    if (!fits_when_tuned(stated, problem, with_nf4(model.tuning, plain))) return "\nQLoRA would not fit either.";
+    return "\nQLoRA would fit here: --set quantization=nf4\nThat rounds the frozen weights to 4 bits, so it changes "
+           "what is learnt.";
+  }
+  const Tuning lora = usual_lora(model.description, advised_rank);
+  const std::string keys =
+      fmt::format("--set lora.r={}{}", advised_rank, model.tuning.freeze.empty() ? "" : " --set freeze=null");
+  if (fits_when_tuned(stated, problem, lora)) {
+    return fmt::format(
+        "\nLoRA would fit here: {}\nThat trains only small adapters on frozen weights, so it changes what is learnt.",
+        keys);
+  }
+  if (!fits_when_tuned(stated, problem, with_nf4(lora, plain))) return "\nNeither LoRA nor QLoRA would fit here.";
+  return fmt::format(
+      "\nLoRA would not fit here, but QLoRA would: {} --set quantization=nf4\nThat trains only small adapters on "
+      "frozen weights of 4 bits, so it changes what is learnt.",
+      keys);
+}
+
+}  // namespace
+
+std::string describe_shortfall(const StatedRun& stated, const AvailableMemory& available,
+                               const PlanningProblem& problem) {
+  const Choice nearest = nearest_strategy(problem);
+  std::vector<std::string> limits;
+  const auto name = [&](const char* what, std::optional<int64_t> limit) {
+    if (limit) limits.push_back(fmt::format("{} {}", format_bytes(*limit), what));
+  };
+  name("on the device", problem.limits.device);
+  name("on the host", problem.limits.host);
+  name("for both arenas", problem.limits.both);
+  return fmt::format("no strategy fits on {}, with {} for each. The nearest is {} over, with {}:\n  {}\n{}{}{}",
+                     counted(problem.job.ranks, "rank"), listed(limits, "and"),
+                     format_bytes(problem.limits.excess(nearest.memory)), arena_sizes(nearest.memory),
+                     describe_choice(nearest.strategy),
+                     available.host_is_assumed ? describe_planned_host(available) + "\n" : "",
+                     advice_on_ranks(stated, available, problem), advice_on_tuning(stated, problem));
+}
+
+}  // namespace shardwise

@@ -1,0 +1,168 @@
+#include "launch/spec/tuning_config.h"
+
+#include <fnmatch.h>
+
+#include <algorithm>
+
+#include "launch/spec/lora_modules.h"
+#include "runtime/io/text.h"
+
+namespace shardwise {
+namespace {
+
+std::vector<std::string> as_list(const Json& value) {
+  return value.is_string() ? std::vector{value.get<std::string>()} : value.get<std::vector<std::string>>();
+}
+
+bool matches_shell_pattern(const std::string& pattern, const std::string& name) {
+  return ::fnmatch(pattern.c_str(), name.c_str(), FNM_NOESCAPE) == 0;
+}
+
+std::string hint_for_pattern(const std::string& pattern, const ModelDescription& description,
+                             const std::vector<Parameter>& tensors) {
+  if (description.tied_head && matches_shell_pattern(pattern, head_table_name))
+    return fmt::format("The head is tied to {}, so name that.",
+                       description.model.parameters[*description.tied_head].name);
+  for (const std::string& wider : {pattern + ".*", "*." + pattern, "*." + pattern + ".*"}) {
+    if (std::ranges::any_of(tensors, [&](const Parameter& one) { return matches_shell_pattern(wider, one.name); }))
+      return fmt::format("A pattern must match a whole name, as {} does.", shown(wider));
+  }
+  return fmt::format("Names are such as {} and {}.", tensors.front().name, tensors[tensors.size() / 2].name);
+}
+
+void add_frozen(TuningSpec& spec, const Config& config, const ModelDescription& description) {
+  const std::vector<Parameter> tensors = tensors_of(description.model.parameters);
+  for (const std::string& pattern : spec.freeze) {
+    bool matches = false;
+    for (const Parameter& tensor : tensors) {
+      if (!matches_shell_pattern(pattern, tensor.name)) continue;
+      matches = true;
+      spec.frozen.insert(tensor.name);
+    }
+    if (matches) continue;
+    config.reject("freeze", fmt::format("{} matches no tensor of the model. {}", shown(pattern),
+                                        hint_for_pattern(pattern, description, tensors)));
+  }
+}
+
+// A stored adapter's settings stand, and a config that states others is refused. Only the dropout may change.
+AdapterConfig read_adapter_keys(Config& config, const ModelSource& source) {
+  AdapterConfig adapter =
+      source.adapter.value_or(AdapterConfig{.lora = {default_of("lora.r"), default_of("lora.lora_alpha")},
+                                            .target_modules = default_of("lora.target_modules")});
+  const auto read = [&](const std::string& key, auto& value) {
+    const auto stated = config.get(key, value);
+    if (source.adapter && stated != value) {
+      config.reject(key, fmt::format("the adapter in {} has {}. Leave the key out.",
+                                     source.trained.value_or("").string(), shown(value)));
+    }
+    value = stated;
+  };
+  read("lora.r", adapter.lora.rank);
+  read("lora.lora_alpha", adapter.lora.alpha);
+  read("lora.use_rslora", adapter.lora.rank_stabilized);
+  adapter.lora.dropout = config.get("lora.lora_dropout", adapter.lora.dropout);
+  adapter.target_modules = config.get("lora.target_modules", adapter.target_modules);
+  adapter.modules_to_save = config.get("lora.modules_to_save", adapter.modules_to_save);
+  adapter.base = source.base_name;
+  config.resolve("lora.enabled", true);
+  return adapter;
+}
+
+void add_lora(TuningSpec& spec, Config& config, const ModelDescription& description, const ModelSource& source) {
+  if (config.find<bool>("lora.enabled") == false)
+    config.reject("lora.enabled",
+                  "model.from is a LoRA adapter. `shardwise export --merge` makes a plain model of it.");
+  if (!spec.freeze.empty())
+    config.reject("freeze",
+                  "`lora` freezes all but its adapters and lora.modules_to_save already. Leave one of the two out.");
+  if (projections_of(description.model).empty())
+    refuse("{}: `lora` is for the built-in model families. This model takes only `freeze`.",
+           config.origin("lora.enabled"));
+  AdapterConfig adapter = read_adapter_keys(config, source);
+  const ModuleErrors in_config = [&](const std::string& key, const std::string& rest) {
+    config.reject("lora." + key, rest);
+  };
+  const ModuleErrors in_folder = [&](const std::string& key, const std::string& rest) {
+    refuse("{}: {} is not as shardwise needs it: {}", (source.trained.value_or("") / adapter_config_name).string(), key,
+           rest);
+  };
+  if (!source.adapter) check_module_names(adapter, description, in_config);
+  const Tuning stored = source.adapter ? lora_tuning(*source.adapter, description, in_folder) : Tuning{};
+  static_cast<Tuning&>(spec) = lora_tuning(adapter, description, in_config);
+  if (source.adapter && (stored.frozen != spec.frozen || stored.adapted != spec.adapted)) {
+    const bool saves_others = stored.frozen != spec.frozen;
+    config.reject(
+        saves_others ? "lora.modules_to_save" : "lora.target_modules",
+        fmt::format("the adapter in {} has {}. Leave the key out.", source.trained.value_or("").string(),
+                    shown(saves_others ? Json(source.adapter->modules_to_save) : source.adapter->target_modules)));
+  }
+  spec.adapter = as_peft_saves_it(std::move(adapter), description);
+}
+
+// Whether a bitsandbytes folder holds a projection in NF4. Without its weights, its config tells.
+bool is_stored_packed(const Projection& projection, const std::vector<std::string>& skipped,
+                      const StoredWeights* stored) {
+  if (stored != nullptr) return stored->packed().contains(projection.weight());
+  return std::ranges::none_of(skipped, [&](const std::string& module) {
+    return projection.name.starts_with(module + ".") || projection.name.ends_with(module);
+  });
+}
+
+void add_quantized(TuningSpec& spec, const Config& config, const ModelDescription& description,
+                   const StoredWeights* stored) {
+  const bool folder_is_packed =
+      stored != nullptr ? !stored->packed().empty() : description.unquantized_modules.has_value();
+  const std::vector<std::string> skipped = description.unquantized_modules.value_or(std::vector<std::string>{});
+  for (const Projection& projection : projections_of(description.model)) {
+    if (spec.frozen.contains(projection.weight()) &&
+        (!folder_is_packed || is_stored_packed(projection, skipped, stored)))
+      spec.quantized.insert(projection.weight());
+  }
+  if (!spec.quantized.empty()) return;
+  if (folder_is_packed) {
+    config.reject("model.from",
+                  "its weights are quantised, and so cannot be trained. Add a `lora` section for QLoRA, "
+                  "or set quantization to none to train their dequantised values.");
+  }
+  config.reject("quantization",
+                "it is for the frozen linear layers of a built-in model's blocks, and this run has none. "
+                "Add a `lora` section for QLoRA.");
+}
+
+}  // namespace
+
+TuningSpec read_tuning(Config& config, const ModelDescription& description, const ModelSource& source,
+                       const StoredWeights* stored, Mode mode) {
+  const BaseNote earlier = source.note.value_or(BaseNote{});
+  TuningSpec spec{tuning_stated_in(description.model), as_list(config.get<Json>("freeze"))};
+  if (spec.freeze.empty()) spec.freeze = earlier.freeze;
+  config.resolve("freeze", spec.freeze);
+  const bool has_lora = source.adapter || config.peek<bool>("lora.enabled").value_or(config.has_section("lora"));
+  has_lora ? add_lora(spec, config, description, source) : add_frozen(spec, config, description);
+
+  const std::vector<Parameter> tensors = tensors_of(description.model.parameters);
+  if (mode == Mode::train && !has_lora && spec.frozen.size() == tensors.size())
+    config.reject("freeze", "that leaves nothing to train.");
+  const bool usually_nf4 = earlier.nf4 || description.unquantized_modules;
+  if (config.get<std::string>("quantization", usually_nf4 ? "nf4" : "none") != "nf4") return spec;
+  // An evaluation trains nothing. It quantises all that it can, unless the config says what a training would leave.
+  if (mode == Mode::evaluate && spec.frozen.empty()) {
+    for (const Parameter& tensor : tensors) spec.frozen.insert(tensor.name);
+  }
+  add_quantized(spec, config, description, stored);
+  return spec;
+}
+
+Tuning usual_lora(const ModelDescription& description, int64_t rank) {
+  return lora_tuning({.lora = {.rank = rank}, .target_modules = "all-linear"}, description, {});
+}
+
+Tuning with_nf4(Tuning tuning, const Model& plain) {
+  for (const Projection& projection : projections_of(plain)) {
+    if (tuning.frozen.contains(projection.weight())) tuning.quantized.insert(projection.weight());
+  }
+  return tuning;
+}
+
+}  // namespace shardwise

@@ -1,0 +1,39 @@
+// LoRA adapters in the folders that PEFT reads and writes.
+#pragma once
+
+#include <optional>
+#include <string>
+#include <vector>
+
+#include "models/description.h"
+#include "models/tuning/tuning.h"
+#include "runtime/weights.h"
+
+namespace shardwise {
+
+constexpr const char* adapter_config_name = "adapter_config.json";
+constexpr const char* adapter_weights_stem = "adapter_model";
+constexpr int64_t largest_lora_rank = 1 << 14;
+
+// What adapter_config.json says.
+struct AdapterConfig {
+  Lora lora{};
+  Json target_modules{};  // a list of names, a regular expression, or "all-linear"
+  std::vector<std::string> modules_to_save{};
+  std::string base{};  // a folder or a hub name; empty if it names none
+};
+
+ValueRule target_modules_rule();
+ValueRule module_names_rule();
+
+// Refuses by name every setting that shardwise lacks.
+AdapterConfig read_adapter_config(const Path& folder);
+void write_adapter_config(const Path& folder, const AdapterConfig& config, const ModelDescription& description);
+
+// What PEFT's files call one of a model's tensors.
+std::string peft_name(const std::string& tensor);
+
+// The trained tensors of `model`. It refuses a folder that lacks one of them, or has any other.
+TensorSources open_adapter_weights(const Path& folder, const Model& model);
+
+}  // namespace shardwise
