@@ -1,4 +1,4 @@
-// Keys that DeepSpeed has renamed, and still reads.
+// Other spellings of keys: those that DeepSpeed has renamed and still reads, and the short forms of `lora`.
 #pragma once
 
 #include <string>
