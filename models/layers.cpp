@@ -2,8 +2,6 @@
 
 #include <algorithm>
 
-#include "models/tuning/tuning.h"
-
 namespace shardwise {
 namespace {
 
@@ -30,28 +28,14 @@ struct HeadTensors {
 };
 
 // Only the tokens that have a target go through it, where the micro-batch lists them.
-class LanguageHead final : public TunableUnit {
+class LanguageHead final : public Unit {
  public:
   LanguageHead(Traits traits, const LayerNorm& norm, int64_t width, int64_t vocabulary)
-      : TunableUnit(std::move(traits)), norm_(norm), width_(width), vocabulary_(vocabulary) {}
+      : Unit(std::move(traits)), norm_(norm), width_(width), vocabulary_(vocabulary) {}
 
   void lay_out(Storage& storage) const override { const HeadTensors tensors(storage, width_, vocabulary_); }
   double flops_per_token(Phase phase, Recompute /*level*/, int64_t /*row_length*/) const override {
-    return 2 * static_cast<double>((phase == Phase::backward ? training_products_ : 1) * width_ * vocabulary_);
-  }
-
-  std::shared_ptr<const Unit> tuned(UnitTuner& tuner) const override {
-    const size_t table = tuner.unit.parameters.size() - 1;
-    if (tuner.tuning.unties_head) {
-      const Parameter own{.name = head_table_name, .shape = tuner.parameter(table).shape};
-      tuner.unit.parameters.pop_back();
-      tuner.add(own);
-    }
-    bool to_states = tuner.wants_input_gradient;
-    for (size_t slot = 0; slot < table; ++slot) to_states = to_states || !tuner.parameter(slot).frozen;
-    auto head = std::make_shared<LanguageHead>(tuner.unit, norm_, width_, vocabulary_);
-    head->training_products_ = 1 + (to_states ? 1 : 0) + (tuner.parameter(table).frozen ? 0 : 1);
-    return head;
+    return 2 * static_cast<double>((phase == Phase::backward ? 3 : 1) * width_ * vocabulary_);
   }
 
   void forward(Pass& pass) const override {
@@ -121,7 +105,6 @@ class LanguageHead final : public TunableUnit {
   LayerNorm norm_;
   int64_t width_;
   int64_t vocabulary_;
-  int64_t training_products_ = 3;  // for the logits, and for the gradients of the table and of the states
 };
 
 }  // namespace
@@ -217,6 +200,7 @@ std::unique_ptr<Unit> make_language_head(Unit::Traits traits, const LayerNorm& n
   traits.overwrites_gradients = true;
   traits.last_parameter_rows_multiple = vocabulary_multiple;
   traits.targets = "targets";
+  traits.skips_absent_gradients = true;
   return std::make_unique<LanguageHead>(std::move(traits), norm, width, vocabulary);
 }
 

@@ -16,6 +16,7 @@
 #include "runtime/cpu/cores.h"
 #include "runtime/error.h"
 #include "runtime/io/text.h"
+#include "runtime/io/value_rules.h"
 #include "runtime/mpi/mpi_communicator.h"
 
 namespace shardwise {

@@ -6,6 +6,7 @@
 #include <numeric>
 
 #include "models/graph/graph_unit.h"
+#include "models/tuning/tunable_head.h"
 #include "runtime/error.h"
 
 namespace shardwise {
@@ -189,7 +190,9 @@ void add_language_head(Model& model, const std::string& norm_name, const NormOpt
   head.unit.parameters.push_back(
       tied ? token_table
            : model.add_parameter({.name = head_table_name, .shape = tokens.shape, .deviation = tokens.deviation}));
-  model.units.push_back(make_language_head(head.unit, layer, tokens.shape.back(), tokens.shape.front()));
+  const std::shared_ptr<const Unit> unit =
+      make_language_head(head.unit, layer, tokens.shape.back(), tokens.shape.front());
+  model.units.push_back(std::make_shared<TunableHead>(unit->traits(), unit));
 }
 
 }  // namespace shardwise
