@@ -9,8 +9,8 @@ shardwise_folder(launch
   run/active_run.cpp run/identity.cpp run/model_writer.cpp run/prepared_run.cpp run/resume.cpp run/run_folder.cpp
   run/stop_signals.cpp
   spec/auto_strategy.cpp spec/data_config.cpp spec/lora_modules.cpp spec/memory_check.cpp spec/model_source.cpp
-  spec/open_model.cpp spec/output_config.cpp spec/report.cpp spec/run_spec.cpp spec/sample_text.cpp spec/shortfall.cpp
-  spec/spans.cpp spec/stated_run.cpp spec/strategy_config.cpp spec/task.cpp spec/text_tools.cpp
+  spec/offload_config.cpp spec/open_model.cpp spec/output_config.cpp spec/report.cpp spec/run_spec.cpp
+  spec/sample_text.cpp spec/shortfall.cpp spec/spans.cpp spec/stated_run.cpp spec/strategy_config.cpp spec/task.cpp spec/text_tools.cpp
   spec/training_config.cpp spec/tuning_config.cpp spec/warnings.cpp)
 target_link_libraries(shardwise_launch PUBLIC shardwise_sharding shardwise_models shardwise_data PRIVATE CLI11::CLI11)
 # None of this runs within a step, and its JSON and its command line are slow to optimise.

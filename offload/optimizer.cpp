@@ -5,55 +5,84 @@
 namespace shardwise {
 namespace {
 
-void adamw(Plan& plan, const std::string& name, const OptimizerShare& share, const Region& gradient,
-           const Region& result) {
-  const Region weights = share.weights == share.master ? Region{} : share.weights;
-  plan.add({.name = "update " + name,
-            .stream = home_stream(share.master.space),
-            .reads = {share.master, share.first_moment, share.second_moment, gradient, result},
-            .writes = {share.master, share.first_moment, share.second_moment, weights},
-            .cost = {.bytes = 7 * share.master.bytes() + weights.bytes()},
-            .call = [=](const Launch& launch) {
-              launch.kernels.adamw({launch[share.master], launch[share.first_moment], launch[share.second_moment],
-                                    launch[gradient], launch[weights], share.decayed},
-                                   launch.arguments<StepArguments>().adam, launch[result].row<StepResult>());
-            }});
+OptimizerShare slice_of_share(const OptimizerShare& share, int64_t first, int64_t count) {
+  return {share.master.slice(first, count),        share.first_moment.slice(first, count),
+          share.second_moment.slice(first, count), share.gradient.slice(first, count),
+          share.weights.slice(first, count),       std::clamp<int64_t>(share.decayed - first, 0, count),
+          sliced(share.runs, first, count)};
+}
+
+// Where AdamW runs.
+Space update_space(const OptimizerShare& share) { return std::min(share.gradient.space, Space::host); }
+
+void launch_adamw(const Launch& launch, const OptimizerShare& share, const RoundingNoise& noise, const Region& result) {
+  launch.kernels.adamw(
+      {launch[share.master], launch[share.first_moment], launch[share.second_moment], launch[share.gradient],
+       share.weights == share.master ? Tensor{} : launch[share.weights], share.decayed, noise},
+      launch.arguments<StepArguments>().adam, launch[result].row<StepResult>());
 }
 
 }  // namespace
 
-OptimizerOps::OptimizerOps(Plan& plan, Space state_space, int64_t slice)
+OptimizerOps::OptimizerOps(Plan& plan, DiskStaging& disk, int64_t slice, const Region& device_result,
+                           const Region& host_result)
     : plan_(plan),
+      disk_(disk),
       slice_(slice),
-      arriving_gradients_(plan, Space::host, Purpose::workspace),
-      leaving_weights_(plan, state_space, Purpose::workspace) {}
+      device_result_(device_result),
+      host_result_(host_result),
+      leaving_device_(plan, Space::device, Purpose::workspace),
+      leaving_host_(plan, Space::host, Purpose::workspace) {}
 
-void OptimizerOps::accumulate_on_host(const std::string& name, Region& sums, const Region& gradient) {
-  if (!sums) {
-    sums = copy_across(plan_, "offload gradient of " + name, Purpose::gradients, gradient);
-    return;
-  }
-  for_slices(gradient.count, slice_, [&](int64_t first, int64_t count) {
-    const Region arrived = arriving_gradients_.next(DType::fp32, count);
-    const Region sum = sums.slice(first, count);
-    copy(plan_, "offload gradient of " + name, arrived, gradient.slice(first, count));
-    add_to(plan_, "accumulate " + name, Stream::host, sum, arrived);
-  });
+// One launch serves state in fp32. Stochastic rounding takes one for each tensor, whose noise it needs.
+void OptimizerOps::adamw(const std::string& name, const OptimizerShare& share) {
+  const Region result = share.master.space == Space::device ? device_result_ : host_result_;
+  const Region weights = share.weights == share.master ? Region{} : share.weights;
+  plan_.add({.name = "update " + name,
+             .stream = home_stream(share.master.space),
+             .reads = {share.master, share.first_moment, share.second_moment, share.gradient, result},
+             .writes = {share.master, share.first_moment, share.second_moment, weights},
+             .cost = {.bytes = 3 * share.master.bytes() + 4 * share.first_moment.bytes() + weights.bytes()},
+             .call = [=](const Launch& launch) {
+               if (share.master.type == DType::fp32) return launch_adamw(launch, share, {}, result);
+               const uint64_t key = child_key(launch.arguments<StepArguments>().rounding_key, 0);
+               for (const TensorRun& run : share.runs)
+                 launch_adamw(launch, slice_of_share(share, run.offset, run.count), run.noise(key), result);
+             }});
 }
 
-void OptimizerOps::update(const std::string& name, const OptimizerShare& share, const Region& gradient,
-                          const Region& result) {
-  if (share.weights.space == share.master.space) return adamw(plan_, name, share, gradient, result);
-  for_slices(share.master.count, slice_, [&](int64_t first, int64_t count) {
-    const Region leaving = leaving_weights_.next(share.weights.type, count);
-    const OptimizerShare part{.master = share.master.slice(first, count),
-                              .first_moment = share.first_moment.slice(first, count),
-                              .second_moment = share.second_moment.slice(first, count),
-                              .weights = leaving,
-                              .decayed = std::clamp<int64_t>(share.decayed - first, 0, count)};
-    adamw(plan_, name, part, gradient.slice(first, count), result);
-    copy(plan_, "return weights of " + name, share.weights.slice(first, count), leaving);
-  });
+void OptimizerOps::update(const std::string& name, const OptimizerShare& share) {
+  const bool uses_disk = share.gradient.space == Space::disk || share.weights.space == Space::disk;
+  if (!uses_disk && share.weights.space == share.master.space) return adamw(name, share);
+  for_slices(share.master.count, uses_disk ? disk_.slice() : slice_,
+             [&](int64_t first, int64_t count) { update_slice(name, slice_of_share(share, first, count)); });
+}
+
+void OptimizerOps::update_slice(const std::string& name, OptimizerShare part) {
+  const Space space = update_space(part);
+  const Region weights = part.weights;
+  const bool weights_are_master = weights == part.master;
+  std::vector<DiskPair> reads;
+  std::vector<DiskPair> writes;
+  for (Region* array : {&part.master, &part.first_moment, &part.second_moment, &part.gradient}) {
+    if (array->space != Space::disk) continue;
+    reads.push_back({*array, disk_.next(array->type, array->count)});
+    *array = reads.back().on_host;
+    if (array != &part.gradient) writes.push_back(reads.back());
+  }
+  const bool weights_leave = !weights_are_master && weights.space != space;
+  if (weights_are_master) {
+    part.weights = part.master;
+  } else if (weights_leave && space == Space::host && (!reads.empty() || weights.space == Space::disk)) {
+    part.weights = disk_.next(weights.type, weights.count);
+  } else if (weights_leave) {
+    part.weights = (space == Space::host ? leaving_host_ : leaving_device_).next(weights.type, weights.count);
+  }
+
+  disk_.read("read state of " + name, reads);
+  adamw(name, part);
+  if (weights_leave) disk_.copy("return weights of " + name, weights, part.weights);
+  disk_.write("write state of " + name, writes);
 }
 
 }  // namespace shardwise

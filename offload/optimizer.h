@@ -1,40 +1,45 @@
-// The optimizer's ops, wherever its state lives: gradients go down to the host, and AdamW runs beside its state
+// The optimizer's ops, wherever its state lives. AdamW runs beside that state, or on the host for state on the disk,
 // while finished slices travel to the weights.
 #pragma once
 
 #include <cstdint>
 #include <string>
 
-#include "offload/transfer.h"
-#include "runtime/plan/plan.h"
+#include "offload/disk_staging.h"
+#include "offload/tensor_runs.h"
 
 namespace shardwise {
 
-// This rank's share of one bucket. All but the weights lie in one space.
+// This rank's share of one bucket. The moments and the gradient lie in one space.
 struct OptimizerShare {
-  Region master{};
+  Region master{};  // there too, unless they are the weights
   Region first_moment{};
   Region second_moment{};
-  Region weights{};     // in the model's type; in fp32 they may be the master weights themselves
+  Region gradient{};
+  Region weights{};     // in the model's type; they may be the master weights themselves
   int64_t decayed = 0;  // weight decay applies to this many leading elements
+  TensorRuns runs{};
 };
 
 class OptimizerOps {
  public:
-  // Slices of `slice` elements cross between the spaces.
-  OptimizerOps(Plan& plan, Space state_space, int64_t slice);
+  // Slices of `slice` elements cross between the device and the host. The two results are copies of one StepResult.
+  OptimizerOps(Plan& plan, DiskStaging& disk, int64_t slice, const Region& device_result, const Region& host_result);
 
-  // sums += gradient, from the device to the host. An absent `sums` is made, and starts as the gradient.
-  void accumulate_on_host(const std::string& name, Region& sums, const Region& gradient);
-
-  // `gradient` and `result` lie in the state's space. The step's AdamStep comes from the StepArguments.
-  void update(const std::string& name, const OptimizerShare& share, const Region& gradient, const Region& result);
+  // The step's AdamStep comes from the StepArguments.
+  void update(const std::string& name, const OptimizerShare& share);
 
  private:
+  void adamw(const std::string& name, const OptimizerShare& share);
+  void update_slice(const std::string& name, OptimizerShare part);
+
   Plan& plan_;
+  DiskStaging& disk_;
   int64_t slice_;
-  Staging arriving_gradients_;
-  Staging leaving_weights_;
+  Region device_result_;
+  Region host_result_;
+  Staging leaving_device_;  // these two are for new weights
+  Staging leaving_host_;
 };
 
 }  // namespace shardwise

@@ -24,12 +24,21 @@ Region copy_across(Plan& plan, std::string name, Purpose purpose, const Region& 
   return to;
 }
 
+void convert(Plan& plan, std::string name, Stream stream, const Region& to, const Region& from) {
+  plan.add({.name = std::move(name),
+            .stream = stream,
+            .reads = {from},
+            .writes = {to},
+            .cost = kernel_cost(stream, to.bytes() + from.bytes()),
+            .call = [=](const Launch& launch) { launch.kernels.convert(launch[to], launch[from]); }});
+}
+
 void add_to(Plan& plan, std::string name, Stream stream, const Region& sum, const Region& term) {
   plan.add({.name = std::move(name),
             .stream = stream,
             .reads = {term, sum},
             .writes = {sum},
-            .cost = {.bytes = 3 * sum.bytes()},
+            .cost = {.bytes = 2 * sum.bytes() + term.bytes()},
             .call = [=](const Launch& launch) {
               launch.kernels.sum_parts(launch[sum], launch[term], launch[term], 0, /*accumulate=*/true);
             }});

@@ -6,6 +6,7 @@
 #include <cstdint>
 #include <string>
 
+#include "runtime/disk.h"
 #include "runtime/plan/plan.h"
 
 namespace shardwise {
@@ -13,13 +14,22 @@ namespace shardwise {
 // The stream whose kernels work in a space.
 constexpr Stream home_stream(Space space) { return space == Space::device ? Stream::compute : Stream::host; }
 
-// Within a space or between the two, on the stream that serves that direction.
+// Of a kernel that streams so many bytes. The simulator takes bytes on a copy stream for the link's, beside which a
+// kernel there costs next to nothing.
+constexpr Cost kernel_cost(Stream stream, int64_t bytes) {
+  return {.bytes = stream == Stream::to_device || stream == Stream::to_host ? 0 : bytes};
+}
+
+// Within the device or the host, or between the two, on the stream that serves that direction.
 void copy(Plan& plan, std::string name, const Region& to, const Region& from);
 
 // A copy of `from` in a new buffer of the other space.
 Region copy_across(Plan& plan, std::string name, Purpose purpose, const Region& from);
 
-// sum += term, in fp32.
+// to = from, rounded to nearest.
+void convert(Plan& plan, std::string name, Stream stream, const Region& to, const Region& from);
+
+// sum += term. The sum is in fp32.
 void add_to(Plan& plan, std::string name, Stream stream, const Region& sum, const Region& term);
 
 void clear(Plan& plan, std::string name, const Region& region);
@@ -39,12 +49,17 @@ class Staging {
   size_t turn_ = 0;
 };
 
-// Calls body(first, count) for consecutive slices of `total`. They are `length` long, or longer where there would be so
-// many that the plan would grow with the parameter count.
+// `length`, or more where `total` would have so many slices that the plan would grow with the parameter count.
+constexpr int64_t slice_length(int64_t total, int64_t length) {
+  constexpr int64_t most_slices = 32;
+  const int64_t least = total / most_slices;
+  return std::max(length, round_up(least, least > disk_page_bytes ? disk_page_bytes : 64));
+}
+
+// Calls body(first, count) for consecutive slices of `total`, of that length.
 template <class Body>
 void for_slices(int64_t total, int64_t length, const Body& body) {
-  constexpr int64_t most_slices = 32;
-  length = std::max(length, round_up(total / most_slices, 64));
+  length = slice_length(total, length);
   for (int64_t first = 0; first < total; first += length) body(first, std::min(length, total - first));
 }
 

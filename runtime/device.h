@@ -1,6 +1,7 @@
 // All that shared code knows of a back end: memory, streams, events and kernels.
 #pragma once
 
+#include <array>
 #include <cstddef>
 #include <cstdint>
 #include <functional>
@@ -12,13 +13,20 @@
 
 namespace shardwise {
 
-enum class Space : uint8_t { device, host };
-constexpr size_t space_count = 2;
+// The three tiers, from the fastest. A device allocates the first two. An address on the disk is an offset in a file.
+enum class Space : uint8_t { device, host, disk };
+constexpr size_t space_count = 3;
+inline constexpr std::array all_spaces{Space::device, Space::host, Space::disk};
 
-// `input` reads micro-batches and copies them to the device. On the two general streams, a step's inputs would queue
-// behind the previous step's optimizer and its returning weights.
-enum class Stream : uint8_t { compute, comm, to_device, to_host, host, input };
-constexpr size_t stream_count = 6;
+// `input` reads micro-batches and copies them to the device, and reads weights from the disk. On the general streams,
+// those would queue behind the previous step's optimizer.
+enum class Stream : uint8_t { compute, comm, to_device, to_host, host, input, from_disk, to_disk };
+constexpr size_t stream_count = 8;
+
+// Whether all of a stream's work runs on the host.
+constexpr bool is_on_host(Stream stream) {
+  return stream == Stream::host || stream == Stream::from_disk || stream == Stream::to_disk;
+}
 
 template <class Enum>
 constexpr size_t index_of(Enum value) {
@@ -41,8 +49,8 @@ class Device {
   // Puts the kernels that `work` calls behind all earlier work of the stream. `work` itself may run later, on
   // another thread.
   virtual void launch(Stream stream, std::function<void(Kernels&)> work) = 0;
-  // The same for work that uses host memory itself, and so must not run before its turn. All work of the host stream
-  // is of this kind.
+  // The same for work that uses host memory itself, and so must not run before its turn. All work of a stream that
+  // is_on_host() is of this kind.
   virtual void launch_on_host(Stream stream, std::function<void(Kernels&)> work) { launch(stream, std::move(work)); }
 
   // Events are small numbers. A wait binds to the latest record at the time of the call; with none it is a no-op.

@@ -7,6 +7,7 @@
 #include "runtime/layer_kernels.h"
 #include "runtime/numerics/elements.h"
 #include "runtime/numerics/exact_sum.h"
+#include "runtime/numerics/stochastic_rounding.h"
 
 namespace shardwise {
 
@@ -16,8 +17,9 @@ void check_matmul(const Tensor& out, const Tensor& a, const Tensor& b, const Pro
 // What one rank adds up during a step.
 struct RankTotals {
   ExactSum loss{};
-  ExactSum squares{};   // of its share of the gradient, loss scale included
-  uint8_t request = 0;  // what it asks of all ranks after the step, such as to save; the largest number wins
+  ExactSum squares{};       // of its share of the gradient, loss scale included
+  ExactSum host_squares{};  // the part of those that the host has added up
+  uint8_t request = 0;      // what it asks of all ranks after the step, such as to save; the largest number wins
 };
 
 struct GradientScaling {
@@ -47,7 +49,8 @@ struct AdamStep {
   bool decoupled = true;
 };
 
-// The tensors that one AdamW launch updates. All are flat, and equally long.
+// The tensors that one AdamW launch updates. All are flat, and equally long. The master weights and the gradient have
+// one type, and so have the moments. That is fp32, or bf16, to which the results are rounded stochastically.
 struct AdamSlice {
   Tensor master{};
   Tensor first_moment{};
@@ -55,7 +58,15 @@ struct AdamSlice {
   Tensor gradient{};
   Tensor weights{};     // optional: gets the master weights in its own type, even on a skipped step
   int64_t decayed = 0;  // weight decay applies to this many leading elements
+  RoundingNoise noise{};
 };
+
+// body(Master{}, Moment{}), for the three pairs of types that a slice may have.
+template <class Bf16, class Body>
+void with_state_types(const AdamSlice& slice, const Body& body) {
+  if (slice.master.type == DType::fp32) return body(float{}, float{});
+  slice.first_moment.type == DType::fp32 ? body(Bf16{}, float{}) : body(Bf16{}, Bf16{});
+}
 
 // What a back end must know of a model to size its workspace.
 struct KernelNeeds {
@@ -81,6 +92,9 @@ class Kernels : public LayerKernels {
 
   // `blocks` are the Nf4Blocks of all of `out`, which is dense.
   virtual void dequantize(const Tensor& out, const Tensor& blocks) = 0;
+
+  // From a row of fp32 to one of bf16.
+  virtual void round_stochastically(const Tensor& to, const Tensor& from, const RoundingNoise& noise) = 0;
 
   // Like add_sum, it takes dense fp32 values in the blocks of exact_sum.h.
   virtual void add_squares(ExactSum* total, const Tensor& values) = 0;

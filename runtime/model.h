@@ -57,6 +57,7 @@ struct Storage {
   Carver saved{};                // lives from forward to backward
   Carver scratch{};              // lives for this pass
   int64_t efficient_rows = 256;  // a matrix multiplication of fewer rows is bound by reading its weight
+  int64_t tile_tokens = 0;  // with `tile_mlp`: a block may take so many tokens at a time, to need less scratch memory
 
   bool rebuilds(Recompute from) const { return level >= from; }
   // Where to take a tensor from that backward needs, and that is recomputed from level `from` on.

@@ -1,7 +1,8 @@
 shardwise_folder(sharding
   bucket_storage.cpp engine.cpp gradient_check.cpp layout.cpp
-  planner/planner.cpp
+  planner/planner.cpp planner/tiers.cpp
   schedule/gathers.cpp schedule/gradient_policies.cpp schedule/gradients.cpp schedule/passes.cpp
   schedule/plan_builder.cpp schedule/schedule.cpp schedule/weights_io.cpp
-  training/checkpoint.cpp training/learning_rate.cpp training/loss_scale.cpp training/training.cpp)
+  training/checkpoint.cpp training/checkpoint_writer.cpp training/learning_rate.cpp training/loss_scale.cpp
+  training/training.cpp)
 target_link_libraries(shardwise_sharding PUBLIC shardwise_runtime shardwise_offload)

@@ -8,33 +8,70 @@
 namespace shardwise {
 namespace {
 
-BucketStorage bucket_storage(const Bucket& bucket, const Strategy& strategy, bool trained) {
-  expect(strategy.stage == 3 || !strategy.offload_parameters, "parameters are offloaded at stage 3 only");
+// Hands out the spaces of consecutive buckets. One goes where its middle falls. The first stay nearest, since a step
+// needs them first and finishes their gradients last.
+class Tiers {
+ public:
+  Tiers(bool offloads, const OffloadShares& shares, int64_t elements)
+      : shares_(offloads ? shares : OffloadShares{0, 0}), all_(elements), left_(elements) {}
+
+  Space next(int64_t elements) {
+    left_ -= elements;
+    const double from_end = static_cast<double>(left_ + elements / 2) / static_cast<double>(all_);
+    if (from_end < shares_.on_disk) return Space::disk;
+    return from_end < shares_.offloaded ? Space::host : Space::device;
+  }
+
+ private:
+  OffloadShares shares_;
+  int64_t all_;
+  int64_t left_;
+};
+
+BucketStorage stored_weights(const Bucket& bucket, const Strategy& strategy, Space space) {
   const int64_t held = strategy.stage == 3 ? bucket.shard : bucket.elements;
-  const Space space = strategy.offload_parameters ? Space::host : Space::device;
   const bool replicated = strategy.stage == 0 || (bucket.frozen && strategy.stage < 3);
-  BucketStorage storage{.weights = bucket.quantized ? StoredArray{DType::byte, nf4_bytes(held), space}
-                                                    : StoredArray{strategy.type, held, space},
-                        .replicated = replicated,
-                        .owned = replicated ? bucket.elements : bucket.shard,
-                        .trained = trained && !bucket.frozen};
-  if (!storage.trained) return storage;
-  const StoredArray fp32_share{DType::fp32, storage.owned, strategy.optimizer_space()};
-  const bool weights_are_master = storage.weights.type == fp32_share.type && storage.weights.space == fp32_share.space;
-  storage.states = {{fp32_share, master_state, weights_are_master},
-                    {fp32_share, first_moment_state},
-                    {fp32_share, second_moment_state}};
-  return storage;
+  return {.weights = bucket.quantized ? StoredArray{DType::byte, nf4_bytes(held), space}
+                                      : StoredArray{strategy.type, held, space},
+          .replicated = replicated,
+          .owned = replicated ? bucket.elements : bucket.shard};
+}
+
+void add_optimizer_state(BucketStorage& storage, const Strategy& strategy, Space space) {
+  // State on the disk is updated on the host, and so can do with master weights that lie there.
+  const StoredArray& weights = storage.weights;
+  const bool weights_are_master = weights.type == strategy.master_type &&
+                                  (weights.space == space || (weights.space == Space::host && space == Space::disk));
+  const StoredArray moment{strategy.moment_type, storage.owned, space};
+  storage.trained = true;
+  storage.gradient = {strategy.master_type, storage.owned, space};
+  storage.states = {{storage.gradient, master_state, weights_are_master},
+                    {moment, first_moment_state},
+                    {moment, second_moment_state}};
 }
 
 }  // namespace
 
 std::vector<BucketStorage> storage_of(const Layout& layout, const Strategy& strategy, bool trained) {
+  expect(strategy.stage == 3 || !strategy.offload_parameters, "parameters are offloaded at stage 3 only");
+  int64_t elements = 0;
+  int64_t trained_elements = 0;
+  for (const Bucket& bucket : layout.buckets) {
+    elements += bucket.elements;
+    trained_elements += bucket.frozen ? 0 : bucket.elements;
+  }
+  Tiers of_weights(strategy.offload_parameters, strategy.parameter_shares, elements);
+  Tiers of_state(strategy.offload_optimizer, strategy.optimizer_shares, trained_elements);
   std::vector<BucketStorage> storage;
   storage.reserve(layout.buckets.size());
-  for (const Bucket& bucket : layout.buckets) storage.push_back(bucket_storage(bucket, strategy, trained));
+  for (const Bucket& bucket : layout.buckets) {
+    storage.push_back(stored_weights(bucket, strategy, of_weights.next(bucket.elements)));
+    if (trained && !bucket.frozen) add_optimizer_state(storage.back(), strategy, of_state.next(bucket.elements));
+  }
   return storage;
 }
+
+Space farthest_space(const BucketStorage& storage) { return std::max(storage.weights.space, storage.gradient.space); }
 
 std::vector<std::string_view> state_names(const std::vector<BucketStorage>& storage) {
   std::vector<std::string_view> names;

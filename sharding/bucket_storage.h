@@ -36,10 +36,14 @@ struct BucketStorage {
   int64_t owned = 0;        // the elements that this rank loads and updates: its shard, or all
   bool trained = false;
   std::vector<OptimizerState> states{};  // none unless it is trained
+  StoredArray gradient{};                // its share of the sum, which lasts only from backward to the update
 };
 
 // By bucket.
 std::vector<BucketStorage> storage_of(const Layout& layout, const Strategy& strategy, bool trained);
+
+// The space that the most remote of these arrays lies in.
+Space farthest_space(const BucketStorage& storage);
 
 // Each name once.
 std::vector<std::string_view> state_names(const std::vector<BucketStorage>& storage);

@@ -47,7 +47,8 @@ double mean_loss(const ExactSum& sum, int64_t targets) {
 }  // namespace
 
 Forecast Programs::forecast() const {
-  Forecast all{.traffic = (train.plan.ops.empty() ? evaluate : train).plan.traffic()};
+  const Plan& repeated = (train.plan.ops.empty() ? evaluate : train).plan;
+  Forecast all{.traffic = repeated.traffic(), .disk_traffic = repeated.disk_traffic()};
   for (const Program* program : {&load, &refresh, &evaluate, &train, &save, &load_moments, &save_state}) {
     // An op with its name, regions, call and waits, as the peak resident size grows with the number of ops.
     constexpr int64_t bytes_per_op = 1100;
@@ -69,11 +70,11 @@ Programs compile(const Job& job) {
   return write_programs(job, [](Plan plan) { return compile(std::move(plan)); });
 }
 
-Engine::Engine(const Job& job, Programs programs, Device& device, Communicator& communicator)
+Engine::Engine(const Job& job, Programs programs, Device& device, Communicator& communicator, Disk* disk)
     : job_(job),
       communicator_(communicator),
       programs_(std::move(programs)),
-      executor_(device, communicator, programs_.forecast().memory) {}
+      executor_(device, communicator, programs_.forecast().memory, disk) {}
 
 void Engine::load(const WeightSource& source, const Nf4Source& packed) {
   check_same_collectives(programs_, communicator_);
@@ -134,6 +135,7 @@ Outcome Engine::train(const Batch& batch, const Update& update) {
   Outcome outcome;
   StepArguments arguments = deal(batch, job_.strategy.accumulation, outcome);
   arguments.noise_key = root_key(update.seed, Draw::dropout);
+  arguments.rounding_key = child_key(root_key(update.seed, Draw::rounding), update.step);
   arguments.loss_weight =
       static_cast<float>(update.loss_scale / static_cast<double>(std::max<int64_t>(1, outcome.targets)));
   arguments.scaling = {update.loss_scale, update.clip_norm, /*has_targets=*/outcome.targets > 0};
@@ -177,9 +179,15 @@ void Engine::save(const WeightSink& sink) {
   finish();
 }
 
-void Engine::save_state(const StateSink& sink) {
-  executor_.run(programs_.save_state, sink);
-  finish();
+std::function<void(const StateSink&)> Engine::state_reader() {
+  if (!job_.strategy.save_in_background) {
+    return [this](const StateSink& sink) {
+      executor_.run(programs_.save_state, sink);
+      finish();
+    };
+  }
+  executor_.run(programs_.save_state, {});
+  return std::bind_front(read_snapshot, std::cref(job_), executor_.result());
 }
 
 }  // namespace shardwise

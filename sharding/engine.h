@@ -14,8 +14,9 @@ namespace shardwise {
 // The memory and traffic that a job will take, known before anything is allocated.
 struct Forecast {
   MemoryUse memory{};
-  Traffic traffic{};       // of a training step, or of one wave of an evaluation
-  int64_t plan_bytes = 0;  // about what the plans themselves take of host memory, beside the arenas
+  Traffic traffic{};           // of a training step, or of one wave of an evaluation
+  int64_t plan_bytes = 0;      // about what the plans themselves take of host memory, beside the arenas
+  DiskTraffic disk_traffic{};  // of what `traffic` is of
 };
 
 Forecast forecast(const Job& job);
@@ -47,9 +48,10 @@ struct Update {
   AdamStep adam{};
   double clip_norm = 0;
   double loss_scale = 1;
-  uint64_t seed = 0;   // of dropout
+  uint64_t seed = 0;   // of dropout and stochastic rounding
   bool timed = false;  // for Engine::timeline
   RequestSource request{};
+  int64_t step = 0;  // each rounds with noise of its own
 };
 
 struct Outcome {
@@ -66,8 +68,8 @@ using EvaluationProgress = std::function<void(int64_t samples_done, int64_t samp
 // Every rank makes the same calls in the same order.
 class Engine {
  public:
-  // Allocates the arenas.
-  Engine(const Job& job, Programs programs, Device& device, Communicator& communicator);
+  // Allocates the arenas. The `disk` is for a job that keeps something there.
+  Engine(const Job& job, Programs programs, Device& device, Communicator& communicator, Disk* disk = nullptr);
 
   // The optimizer's moments start at zero, unless load_moments() follows.
   void load(const WeightSource& source, const Nf4Source& packed = {});
@@ -81,8 +83,10 @@ class Engine {
   int64_t request() const { return request_; }
   // Only rank 0's sink is called.
   void save(const WeightSink& sink);
-  // Each rank's sinks get its own share, and it makes no collective call.
-  void save_state(const StateSink& sink);
+  // Returns the call that gives a sink this rank's share of the state. Neither makes a collective call. With background
+  // saves, the state is copied here, and any thread may make that call while training goes on, up to the next copy.
+  // Otherwise the call is the engine's next.
+  std::function<void(const StateSink&)> state_reader();
   void finish() { executor_.finish(); }
 
   // Of the step before, which must have been timed: a span for each op of training_ops().

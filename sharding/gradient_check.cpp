@@ -41,10 +41,9 @@ class Probe {
   AllValues gradients(const AllValues& weights) {
     if (!std::isfinite(loss(weights))) refuse("the loss of the first samples is not finite, or they have no target.");
     AllValues all = weights;
-    const WeightSink keep = [&](int index, int64_t first, std::span<const float> run) {
-      std::ranges::copy(run, &all[index][first]);
-    };
-    engine_.save_state({{first_moment_state, keep}});
+    engine_.state_reader()([&](std::string_view state, int index, int64_t first, const Tensor& run) {
+      if (state == first_moment_state) std::copy_n(run.row<float>(), run.columns, &all[index][first]);
+    });
     return all;
   }
 

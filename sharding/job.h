@@ -38,6 +38,15 @@ struct Job : JobContext {
   Job& operator=(const Job&) = delete;
 
   int64_t batch_size() const { return strategy.micro_batch * strategy.accumulation * ranks; }
+  // What one rank saves in a checkpoint, with the padding.
+  int64_t state_shard_bytes() const {
+    int64_t bytes = 0;
+    for (size_t index = 0; index < storage.size(); ++index) {
+      for (const OptimizerState& state : storage[index].states)
+        bytes += layout.buckets[index].shard * size_of(state.type);
+    }
+    return bytes;
+  }
 
   const Model& model;
   const Strategy strategy;

@@ -1,6 +1,7 @@
 // How a step is carried out. Precision and batch size aside, nothing here changes its result beyond rounding.
 #pragma once
 
+#include <compare>
 #include <cstdint>
 #include <vector>
 
@@ -10,23 +11,38 @@
 
 namespace shardwise {
 
+// How much of the optimizer's state, or of the parameters, an offload moves. Both are shares of all of it, and whole
+// buckets move: the last ones to the disk, and those before them to the host.
+struct OffloadShares {
+  double offloaded = 1;
+  double on_disk = 0;  // at most `offloaded`
+
+  auto operator<=>(const OffloadShares&) const = default;
+};
+
 struct Strategy {
   int stage = 0;  // sharded: 1 the optimizer's state, 2 the gradients too, 3 the parameters too
   DType type = DType::fp32;
   DType communication_type = DType::fp32;
-  bool tf32 = false;  // a GPU may round the factors of fp32 matrix multiplications
+  DType master_type = DType::fp32;  // of the master weights and the gradient sums
+  DType moment_type = DType::fp32;  // bf16 only if those are
+  bool tf32 = false;                // a GPU may round the factors of fp32 matrix multiplications
 
   int64_t sequence_length = 1;  // of the longest row
   int64_t micro_batch = 1;      // rows
   int64_t accumulation = 1;     // micro-batches per rank and step
   int64_t wave = 1;             // micro-batches that pass through a unit before the next unit is gathered
 
-  bool reproducible = false;  // the same bits whatever else stands here, at one micro-batch size
+  bool reproducible = false;  // the same bits whatever else stands here, at one size of micro-batches and tiles
   bool tensor_fusion = true;
   bool offload_optimizer = false;
   bool offload_parameters = false;  // at stage 3
   bool offload_activations = false;
   std::vector<Recompute> recompute{};  // by block
+  OffloadShares optimizer_shares{};    // these two count where their offload is on
+  OffloadShares parameter_shares{};
+  int64_t tile_tokens = 0;  // a block's MLP takes so many tokens at a time; 0: all
+  bool save_in_background = false;
 
   // Elements in a staged copy. It bounds the staging memory.
   int64_t slice = int64_t{1} << 22;
@@ -34,7 +50,6 @@ struct Strategy {
   int64_t efficient_rows = Storage{}.efficient_rows;
 
   bool operator==(const Strategy&) const = default;
-  Space optimizer_space() const { return offload_optimizer ? Space::host : Space::device; }
   int64_t micro_batch_tokens() const { return micro_batch * sequence_length; }
 };
 

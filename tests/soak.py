@@ -48,12 +48,17 @@ def children_of(parent: int) -> list[int]:
     return sorted(found)
 
 
-def start_and_kill(program: Path, folder: Path, draw: random.Random) -> bool:
+def start_and_kill(program: Path, folder: Path, disk: Path, draw: random.Random) -> bool:
     """Returns whether the kill cut a save off."""
     newest, ranks = newest_checkpoint(folder), draw.choice([1, 2, 3, 4, 6])
+    stage, devices = draw.randrange(4), ["cpu", "nvme", "none"]
     strategy = [
-        f"zero_optimization.stage={draw.randrange(4)}",
-        f"zero_optimization.offload_optimizer.device={draw.choice(['cpu', 'none'])}",
+        f"zero_optimization.stage={stage}",
+        f"zero_optimization.offload_optimizer.device={draw.choice(devices)}",
+        f"zero_optimization.offload_optimizer.ratio={draw.choice([0.5, 1])}",
+        f"zero_optimization.offload_optimizer.nvme_path={disk}",
+        f"zero_optimization.offload_param.device={draw.choice(devices) if stage == 3 else 'none'}",
+        f"save_in_background={draw.choice(['true', 'true', 'false'])}",
         f"accumulation_wave={draw.choice([1, 2])}",
     ]
     arguments = command(program, ranks, folder, ["max_steps=100000000", *strategy])
@@ -71,6 +76,8 @@ def start_and_kill(program: Path, folder: Path, draw: random.Random) -> bool:
     first_step = re.search(r"step +(\d+)/\d+  loss", output)
     if "damaged" in output or (first_step and int(first_step[1]) != newest + 1) or newest_checkpoint(folder) < newest:
         raise SystemExit(f"FAILED: the newest checkpoint was that of step {newest}, and then:\n{output}")
+    if any(disk.iterdir()):
+        raise SystemExit("FAILED: the run left a file in nvme_path")
     return any(folder.glob("checkpoint-*.partial"))
 
 
@@ -90,8 +97,9 @@ def main() -> None:
     print(f"seed {options.seed}", flush=True)
     draw, program = random.Random(options.seed), options.program.resolve()
     with tempfile.TemporaryDirectory() as name:
-        disturbed = Path(name) / "disturbed"
-        in_saves = sum(start_and_kill(program, disturbed, draw) for _ in range(options.kills))
+        disturbed, disk = Path(name) / "disturbed", Path(name) / "disk"
+        disk.mkdir()
+        in_saves = sum(start_and_kill(program, disturbed, disk, draw) for _ in range(options.kills))
         steps = newest_checkpoint(disturbed) + 5
         outcome = finish(program, 3, disturbed, [f"max_steps={steps}"])
         if outcome != finish(program, 1, Path(name) / "calm", [f"max_steps={steps}", "save_steps=0"]):

@@ -7,6 +7,7 @@
 #include "launch/commands/counting_rows.h"
 #include "launch/commands/diagnostics.h"
 #include "models/families/gpt2.h"
+#include "runtime/cpu/disk_file.h"
 #include "runtime/cpu/host_limits.h"
 #include "runtime/error.h"
 #include "runtime/io/text.h"
@@ -14,6 +15,9 @@
 
 namespace shardwise {
 namespace {
+
+constexpr int64_t disk_transfer_bytes = 8 << 20;
+constexpr int64_t measured_disk_bytes = 1 << 30;  // of a host
 
 double median(std::vector<double> values) {
   std::ranges::sort(values);
@@ -55,6 +59,25 @@ class Bench {
     };
     return {static_cast<double>(multiple * bytes) / time_of(bytes, 4),
             time_of(256, 100) / static_cast<double>(multiple)};
+  }
+
+  // Of all of a host's ranks together. Each pass goes over the whole file, as a step does.
+  Json disk_figures(Disk& disk) const {
+    const Arena arena = device_.allocate(Space::host, disk_transfer_bytes);
+    const std::span memory(arena.memory.get(), disk_transfer_bytes);
+    // Some disks pass over zeros, or compress them.
+    for (size_t index = 0; index < memory.size(); ++index) memory[index] = static_cast<std::byte>(scramble(index));
+    const auto rate = [&](Stream stream) {
+      const double each = seconds(stream, 1, [&](Kernels& /*kernels*/) {
+        for (int64_t offset = 0; offset < disk.bytes(); offset += disk_transfer_bytes)
+          stream == Stream::to_disk ? disk.write(offset, memory) : disk.read(offset, memory);
+      });
+      return static_cast<double>(disk.bytes() * std::ssize(ranks_.local_ranks())) / each;
+    };
+    return {{"disk_write_bandwidth", rate(Stream::to_disk)},
+            {"disk_read_bandwidth", rate(Stream::from_disk)},
+            {"disk_latency_s", seconds(Stream::from_disk, 20,
+                                       [&](Kernels& /*kernels*/) { disk.read(0, memory.first(disk_page_bytes)); })}};
   }
 
   double op_latency() const {
@@ -167,6 +190,11 @@ void calibrate_command(const Request& request, Communicator& communicator, Conso
     if (communicator.rank() == 0) check_json_output("--output", request.output, "matrix_flops");
   });
   const Diagnostics diagnostics(request, "calibrate", communicator);
+  const std::unique_ptr<DiskFile> disk = compute_together(communicator, [&] {
+    const int64_t bytes = round_up(measured_disk_bytes / std::ssize(communicator.local_ranks()), disk_transfer_bytes);
+    return request.nvme_path.empty() ? nullptr : std::make_unique<DiskFile>(request.nvme_path, bytes);
+  });
+  if (disk && !disk->warning().empty()) console.warning(disk->warning());
   const Hardware& hardware = diagnostics.hardware;
   console.line(fmt::format("Measuring {} with {} x {}.", hardware.describe(), counted(communicator.ranks(), "rank"),
                            counted(diagnostics.threads, "thread")));
@@ -192,6 +220,7 @@ void calibrate_command(const Request& request, Communicator& communicator, Conso
   }
   if (const std::optional<FreeMemory> free = free_memory()) file["host_memory_bytes"] = free->bytes;
   measure_links(bench, diagnostics.back_end.communicator(), file);
+  if (disk) file.update(bench.disk_figures(*disk));
 
   const Bench::Passes tiny = bench.passes(DType::fp32, 64, 2, 21);
   const double latency = tiny.seconds / tiny.count;

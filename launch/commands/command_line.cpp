@@ -103,9 +103,9 @@ void add_text_commands(CLI::App& program, Request& request) {
 
 // A shell leaves the ~ in --output=~/file as it is, and so does a job script that quotes it.
 void expand_homes(Request& request) {
-  for (std::string* path :
-       {&request.plan.hardware, &request.plan.trace, &request.tokenize.tokenizer, &request.tokenize.chat_template,
-        &request.generate.model, &request.exporting.source, &request.saved_model.base, &request.output})
+  for (std::string* path : {&request.plan.hardware, &request.plan.trace, &request.tokenize.tokenizer,
+                            &request.tokenize.chat_template, &request.generate.model, &request.exporting.source,
+                            &request.saved_model.base, &request.output, &request.nvme_path})
     *path = with_home_expanded(*path);
   for (std::vector<std::string>* paths : {&request.files, &request.tokenize.inputs})
     std::ranges::transform(*paths, paths->begin(), with_home_expanded);
@@ -143,10 +143,10 @@ std::optional<Request> parse_arguments(const std::vector<std::string>& arguments
   add_plan_options(*plan, request.plan);
   if (workload == nullptr) add_text_commands(program, request);
   add_export_command(program, request);
-  add_command(Command::calibrate, "calibrate", "Measure this machine, for the planner's predictions")
-      ->add_option("--output", request.output, "The hardware file to write")
-      ->required()
-      ->type_name("FILE");
+  CLI::App* calibrate =
+      add_command(Command::calibrate, "calibrate", "Measure this machine, for the planner's predictions");
+  calibrate->add_option("--output", request.output, "The hardware file to write")->required()->type_name("FILE");
+  calibrate->add_option("--nvme-path", request.nvme_path, "Measure the disk of this folder too")->type_name("DIR");
   add_command(Command::selftest, "selftest", "Check the kernels, the collectives and training on this hardware");
   CLI::App* schema = program.add_subcommand("schema", "Print the JSON Schema of a config, for an editor");
   schema->callback([&request] { request.command = Command::schema; });

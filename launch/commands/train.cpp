@@ -9,6 +9,7 @@
 #include "launch/run/stop_signals.h"
 #include "launch/spec/report.h"
 #include "runtime/io/text.h"
+#include "sharding/training/checkpoint_writer.h"
 
 namespace shardwise {
 namespace {
@@ -34,7 +35,7 @@ bool can_save(const OutputOptions& output, Communicator& communicator, Console& 
 void warn_of_small_disk(const RunSpec& spec, const RunFolder& folder, Console& console) {
   const SaveOptions& saving = spec.stated.output.saving;
   if (saving.steps == 0 && saving.minutes == 0) return;
-  const int64_t each = checkpoint_bytes(spec.job);
+  const int64_t each = spec.job.state_shard_bytes() * spec.job.ranks;
   const int64_t saves = saving.minutes > 0 ? INT32_MAX : divide_up(spec.training.steps.value_or(0), saving.steps);
   const int64_t more = std::max<int64_t>(1, std::min(saves, saving.kept + 1) - std::ssize(folder.checkpoints()));
   std::error_code error;
@@ -101,14 +102,17 @@ SavePolicy save_policy_for(const ActiveRun& run, const RunSpec& spec, const RunF
     // A host may have its own name for output_dir, which holds until the folder is moved.
     const std::string moved = broadcast_text(communicator, place == output.folder ? "" : place.string());
     const Path path = checkpoint_path(moved.empty() ? output.folder : Path(moved), state.step);
-    write_checkpoint(path, run.engine(), communicator,
-                     {state, std::bind_front(&OpenModel::exported_name, &spec.stated.model), notes_of(spec),
-                      std::bind_front(&ActiveRun::describe_model_in, &run)});
     // While every gradient is infinite, older checkpoints may be the only sound ones. A dynamic scale overflows by
     // design.
     const bool is_sound = state.skipped_in_a_row == 0 || spec.training.settings.loss_scaling.dynamic;
-    if (folder != nullptr && is_sound) folder->prune(output.saving.kept);
-    progress.saved(state.step, path);
+    const int64_t step = state.step;
+    return std::make_unique<CheckpointWriter>(
+        path, run.engine(), communicator,
+        CheckpointContent{state, std::bind_front(&OpenModel::exported_name, &spec.stated.model), notes_of(spec),
+                          std::bind_front(&ActiveRun::describe_model_in, &run)},
+        CheckpointHooks{.locate = [=] { return checkpoint_path(folder->place(), step); },
+                        .when_safe = [=, &output] { is_sound ? folder->prune(output.saving.kept) : void(); },
+                        .when_agreed = [=, &progress] { progress.saved(step, path); }});
   };
   return {.save = save,
           .save_steps = output.saving.steps,
@@ -122,6 +126,7 @@ void write_final(const ActiveRun& run, const RunSpec& spec, const RunFolder* fol
   const auto fill = [&](const Path* partial) {
     run.save(partial);
     summary = run.summary(totals.traffic, std::max<int64_t>(1, totals.steps), totals.tokens_per_second);
+    summary["measured"]["save_pause_s"] = totals.save_seconds;
     summary[identity_in_summary] = identity_of(spec);
     return summary;
   };

@@ -184,6 +184,12 @@ void add_precision(Table& keys) {
   keys.topic = "Precision";
   keys.add("bf16.enabled", flag(), results,
            R"(Trains in bf16. `"auto"` does if the device multiplies matrices in bf16 and fp16 is off.)", is(false));
+  keys.add(
+      "bf16.bf16_master_weights_and_grads", flag(), results,
+      "Stores the master weights and the gradient sums in bf16, rounded stochastically. It goes with any precision.",
+      is(false));
+  keys.add("bf16.bf16_optimizer_states", flag(), results,
+           "Stores Adam's moments in the same way. It needs the key before it.", is(false));
   keys.add("fp16.enabled", flag(), results,
            R"(Trains in fp16, with loss scaling. `"auto"` does on a GPU without bf16.)", is(false));
   keys.add("fp16.loss_scale", at_least(0, 1e30), results, "A fixed loss scale. 0 makes it dynamic.", is(0));
@@ -215,14 +221,30 @@ void add_strategy(Table& keys) {
   keys.add("hardware", a_path(), one_host, "A hardware file, whose figures predict a step's time.");
   keys.add("zero_optimization.stage", whole(0, 3), execution,
            "The ZeRO stage. 1 shards the optimizer state, 2 the gradients too, and 3 the parameters too.", is(0));
-  keys.add("zero_optimization.offload_optimizer.device", choice({"cpu", "none"}), execution,
-           "`cpu` keeps the optimizer state in host memory, and updates it there.", is("none"));
-  keys.add("zero_optimization.offload_param.device", choice({"cpu", "none"}), execution,
-           "`cpu` keeps the parameters' shards in host memory. It needs stage 3.", is("none"));
+  keys.add("zero_optimization.offload_optimizer.device", choice({"cpu", "nvme", "none"}), execution,
+           "`cpu` keeps the optimizer state in host memory, and `nvme` on a disk. Either way the host updates it.",
+           is("none"));
+  keys.add("zero_optimization.offload_param.device", choice({"cpu", "nvme", "none"}), execution,
+           "`cpu` keeps the parameters' shards in host memory, and `nvme` on a disk. It needs stage 3.", is("none"));
+  const auto add_to_offloads = [&](const char* name, const ValueRule& rule, Affects affects, const char* meaning,
+                                   const Default& value) {
+    for (const std::string offload : {"zero_optimization.offload_optimizer.", "zero_optimization.offload_param."})
+      keys.add(offload + name, rule, affects, meaning, value);
+  };
+  add_to_offloads("ratio", between(0, 1), execution, "The share that is offloaded. The rest stays on the device.",
+                  is(1));
+  add_to_offloads("nvme_ratio", between(0, 1), execution,
+                  "With `nvme`: the share, of all, that is on the disk. What else is offloaded stays on the host.",
+                  described("all that is offloaded"));
+  add_to_offloads("nvme_path", with_home(any_text()), one_host,
+                  "A folder on the disk. One serves both offloads, and lets the planner use it.", {});
   for (const char* name : {"zero_optimization.cpu_offload", "zero_optimization.cpu_offload_param"})
     keys.add(name, flag(), execution, "The old spellings of the two offloads.");
   keys.add("offload_activations", flag(), execution,
            "Keeps each block's input in host memory between the forward and the backward pass.", is(false));
+  keys.add("tile_mlp", either(flag(), whole(1, 1 << 24), "it must be true, false or a number of tokens."), rounding,
+           "Takes a tile of tokens at a time through each block's MLP. True means 1024 on a GPU, and 256 on the CPU.",
+           is(false));
   keys.add("recompute.level", level, execution,
            "Activation checkpointing: how much of a block the backward pass recomputes. 0 to 4, or `none`, "
            "`activation`, `norms`, `products`, `block`.",
@@ -250,6 +272,8 @@ void add_strategy(Table& keys) {
            described("what is free; for `plan`, no limit"));
   keys.add("host_memory_limit", memory_size(), one_host, "The same for its host memory.",
            described("what is free; for `plan`, no limit"));
+  keys.add("disk_limit", memory_size(), one_host, "The same for its file in `nvme_path`.",
+           described("what is free; for `plan`, no limit"));
   keys.add("device", choice({"cpu", "cuda", "auto"}), execution, "`cpu`, `cuda` or `auto`.", is("auto"));
   keys.add("stall_timeout", positive(1e9), execution, "The seconds that a rank waits for another before it fails.",
            is(600));
@@ -273,6 +297,9 @@ void add_output(Table& keys) {
   keys.add("save_steps", whole(0, most_steps), execution,
            "The steps between checkpoints. The last step is saved too. 0 saves only by time or on a signal.", is(500));
   keys.add("save_minutes", positive(), execution, "Also saves when this many minutes have passed since the last save.");
+  keys.add("save_in_background", flag(), execution,
+           "Copies the state into a buffer on the host, and writes that while training goes on.",
+           described("`auto`: [where the buffer fits](checkpoints.md#saving-in-the-background)"));
   keys.add("save_total_limit", whole(1, most_steps), execution, "How many checkpoints are kept.", is(2));
   keys.add("resume_from_checkpoint", either(flag(), a_path(), "it must be true, false or a checkpoint's folder."),
            execution,
@@ -323,8 +350,8 @@ void add_keys_without_effect(Table& keys) {
                   "model_persistence_threshold", "module_granularity_threshold", "use_all_reduce_for_fetch_params"});
   }
   for (const char* section : {"zero_optimization.offload_optimizer.", "zero_optimization.offload_param."}) {
-    add(section, {"buffer_count", "buffer_size", "fast_init", "max_in_cpu", "nvme_path", "pin_memory", "pipeline_read",
-                  "pipeline_write", "ratio"});
+    add(section,
+        {"buffer_count", "buffer_size", "fast_init", "max_in_cpu", "pin_memory", "pipeline_read", "pipeline_write"});
   }
 }
 
@@ -334,10 +361,10 @@ void add_unsupported_keys(Table& keys) {
     for (const std::string& name : names)
       keys.add(section + name, unsupported(), execution, "Accepted only when it is switched off.");
   };
-  add("", {"amp", "bf16.bf16_master_weights_and_grads", "bf16.bf16_optimizer_states", "compression_training",
-           "curriculum_learning", "data_efficiency", "elasticity", "fp16.fp16_master_weights_and_grads",
-           "optimizer.params.amsgrad", "optimizer.params.max_grad_norm", "pipeline", "progressive_layer_drop",
-           "quantize_training", "sparse_attention", "tensor_parallel", "torch_autocast"});
+  add("",
+      {"amp", "compression_training", "curriculum_learning", "data_efficiency", "elasticity",
+       "fp16.fp16_master_weights_and_grads", "optimizer.params.amsgrad", "optimizer.params.max_grad_norm", "pipeline",
+       "progressive_layer_drop", "quantize_training", "sparse_attention", "tensor_parallel", "torch_autocast"});
   add("",
       {"autotuning", "dataloader_drop_last", "eigenvalue", "expert_parallel", "hybrid_engine", "weight_quantization"});
   add("zero_optimization.",

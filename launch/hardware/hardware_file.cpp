@@ -61,6 +61,11 @@ HardwareFile read_hardware(const Json& figures, const std::string& source) {
   // A file for a single host needs no network.
   const double network_rate = file.get("network_bandwidth", any_rate, ranks_per_host ? Json() : Json(1));
   machine.network = {share * network_rate, latency("network_latency_s")};
+  // A file without a disk gets an ordinary NVMe drive.
+  machine.disk_reads = {share * file.get("disk_read_bandwidth", any_rate, 3e9).get<double>(),
+                        latency("disk_latency_s")};
+  machine.disk_writes = {share * file.get("disk_write_bandwidth", any_rate, 2e9).get<double>(),
+                         latency("disk_latency_s")};
 
   hardware.device_bytes = bytes("memory_bytes");
   hardware.reserved_bytes = bytes("reserved_bytes").value_or(0);

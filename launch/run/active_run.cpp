@@ -23,9 +23,12 @@ ActiveRun::ActiveRun(PreparedRun& prepared, const RunSpec& spec, const Checkpoin
   console.line(describe_run(spec, back_end.kernel_architecture()));
   if (!back_end.locality().empty()) console.line(report_row("host", "on rank 0, " + back_end.locality()));
   console.line(report_row("memory", arena_sizes(forecast_.memory) + " per rank" + describe_plan_bytes(forecast_)));
+  if (prepared.disk) console.line(report_row("disk", describe_disk_traffic(spec, forecast_.disk_traffic)));
   fail_together(communicator, [&] {
-    engine_ = std::make_unique<Engine>(spec.job, std::move(prepared.programs), device_, back_end.communicator());
+    engine_ = std::make_unique<Engine>(spec.job, std::move(prepared.programs), device_, back_end.communicator(),
+                                       prepared.disk.get());
   });
+  if (prepared.disk && !prepared.disk->warning().empty()) console.warning(prepared.disk->warning());
   warn(prepared.cores, console);
   load(state, console);
 }

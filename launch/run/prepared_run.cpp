@@ -39,6 +39,22 @@ void check_gpu_kernels(const BackEnd& back_end, const StatedRun& stated) {
   }
 }
 
+// A folder that is missing is refused only once it is needed.
+std::optional<int64_t> free_disk(const StatedRun& stated) {
+  if (!stated.nvme_path) return std::nullopt;
+  std::error_code error;
+  const auto bytes = static_cast<int64_t>(space(*stated.nvme_path, error).available);
+  return error ? std::nullopt : std::optional(bytes);
+}
+
+std::unique_ptr<DiskFile> open_disk(const StatedRun& stated, int64_t bytes) {
+  if (bytes == 0) return nullptr;
+  const Path folder = stated.nvme_path.value_or("");
+  if (std::error_code ignored; !is_directory(folder, ignored))
+    refuse("nvme_path {} is no folder on this host. Make it, or name another.", folder.string());
+  return std::make_unique<DiskFile>(folder, bytes);
+}
+
 void check_data(const StatedRun& stated) {
   const Data& data = stated.data;
   const Platform& platform = stated.platform;
@@ -59,7 +75,8 @@ PreparedRun prepare_run(const Request& request, Communicator& communicator, Cons
   const AvailableMemory available = compute_together(communicator, [&] {
     // This comes first, so that cuBLASLt has taken its own memory before the rest is counted.
     if (platform.hardware.gpu) check_gpu_kernels(*back_end, *stated);
-    return AvailableMemory{free_memory(), std::ssize(communicator.local_ranks()), back_end->free_gpu_bytes()};
+    return AvailableMemory{free_memory(), std::ssize(communicator.local_ranks()), back_end->free_gpu_bytes(),
+                           free_disk(*stated)};
   });
   SettledJob settled = settle_strategy(*stated, available, communicator);
   Programs programs;
@@ -67,8 +84,10 @@ PreparedRun prepare_run(const Request& request, Communicator& communicator, Cons
     programs = compile(*settled.job);
     check_memory(settled, programs.forecast(), available);
   });
+  std::unique_ptr<DiskFile> disk = compute_together(
+      communicator, [&] { return open_disk(*stated, programs.forecast().memory[Space::disk].arena_bytes); });
   fail_together(communicator, [&] { check_data(*stated); });
-  return {cores, std::move(stated), std::move(back_end), std::move(settled), std::move(programs)};
+  return {cores, std::move(stated), std::move(back_end), std::move(settled), std::move(programs), std::move(disk)};
 }
 
 std::unique_ptr<const Samples> training_order(const StatedRun& stated, const TrainingSpec& training) {

@@ -7,6 +7,7 @@
 #include "launch/output/console.h"
 #include "launch/spec/run_spec.h"
 #include "runtime/cpu/cores.h"
+#include "runtime/cpu/disk_file.h"
 #include "sharding/engine.h"
 
 namespace shardwise {
@@ -17,10 +18,11 @@ struct PreparedRun {
   std::unique_ptr<BackEnd> back_end;
   SettledJob settled;
   Programs programs;
+  std::unique_ptr<DiskFile> disk;  // null if nothing is kept there
 };
 
 // Every rank calls it. It reads the configs, compares the ranks, opens the device, settles the strategy and writes the
-// plans. On the way it checks the kernels, the memory and the data.
+// plans. On the way it checks the kernels, the memory and the data, and reserves the disk's space.
 PreparedRun prepare_run(const Request& request, Communicator& communicator, Console& console);
 
 // The samples of the whole run, epoch after epoch, in the order in which it takes them.

@@ -5,12 +5,13 @@
 #include "launch/spec/strategy_config.h"
 #include "runtime/error.h"
 #include "runtime/io/text.h"
+#include "sharding/planner/tiers.h"
 
 namespace shardwise {
 namespace {
 
 MemoryLimits least_over_ranks(MemoryLimits limits, Communicator& communicator) {
-  for (std::optional<int64_t>* limit : {&limits.device, &limits.host, &limits.both}) {
+  for (std::optional<int64_t>* limit : {&limits.device, &limits.host, &limits.both, &limits.disk}) {
     const int64_t least = -all_reduce_max(communicator, -limit->value_or(INT64_MAX));
     if (least < INT64_MAX) *limit = least;
   }
@@ -27,6 +28,7 @@ std::optional<Strategy> earlier_choice(const StatedRun& stated, const PlanningPr
     Config earlier = Config::from_values(stated.earlier_config.values(), stated.earlier_config.path());
     Strategy strategy = read_strategy(earlier, given.ranks, given.model.block_count(), stated.platform.hardware);
     strategy.sequence_length = given.strategy.sequence_length;
+    strategy.save_in_background = given.strategy.save_in_background;
     if (!problem.search_space.allows(given.strategy, strategy)) return std::nullopt;
     const MemoryUse memory = forecast(*job_with(stated, strategy).job).memory;
     return problem.limits.excess(memory) == 0 ? std::optional(strategy) : std::nullopt;
@@ -46,26 +48,54 @@ std::string explain(const StatedRun& stated, const std::vector<Choice>& choices)
   return text;
 }
 
+// A stated host_memory_limit is for the arena alone.
+MemoryLimits beside_plan(MemoryLimits limits, const StatedRun& stated, int64_t plan_bytes) {
+  if (limits.host && limits.host != stated.limits.host) *limits.host -= plan_bytes;
+  if (limits.both) *limits.both -= plan_bytes;
+  return limits;
+}
+
 // Returns the strategy, and why it was chosen.
 std::pair<Strategy, std::string> choose(const StatedRun& stated, const AvailableMemory& available,
                                         const MemoryLimits& limits) {
   const SettledJob given = job_with(stated, stated.strategy);
-  const PlanningProblem problem = planning_problem(given, stated.search_space.value_or(SearchSpace{}), limits);
+  PlanningProblem problem = planning_problem(given, stated.search_space.value_or(SearchSpace{}), limits);
   if (!available.planned && stated.mode == Mode::train) {
     if (const std::optional<Strategy> earlier = earlier_choice(stated, problem))
       return {*earlier, "the strategy of this run's earlier start, which still fits"};
   }
-  const std::vector<Choice> choices = choose_strategy(problem);
-  if (choices.empty()) throw InputError(describe_shortfall(stated, available, problem));
-  return {choices.front().strategy, explain(stated, choices)};
+  // The plan itself takes RAM too, and how much is known only once it has been chosen.
+  for (int64_t plan_bytes = 0;;) {
+    const std::vector<Choice> choices = choose_strategy(problem);
+    if (choices.empty()) throw InputError(describe_shortfall(stated, available, problem));
+    const Choice& best = choices.front();
+    if (available.host) plan_bytes = std::max(plan_bytes, forecast(*job_with(stated, best.strategy).job).plan_bytes);
+    problem.limits = beside_plan(limits, stated, plan_bytes);
+    if (problem.limits.excess(best.memory) == 0) return {best.strategy, explain(stated, choices)};
+  }
 }
 
 // Gives every rank the members of rank 0's strategy that the planner chooses.
 void broadcast_choice(Strategy& s, Communicator& communicator) {
   auto chosen = std::tie(s.stage, s.micro_batch, s.accumulation, s.wave, s.offload_optimizer, s.offload_parameters,
-                         s.offload_activations, s.recompute);
+                         s.offload_activations, s.recompute, s.tile_tokens, s.optimizer_shares.offloaded,
+                         s.optimizer_shares.on_disk, s.parameter_shares.offloaded, s.parameter_shares.on_disk);
   const Json first = Json::parse(broadcast_text(communicator, Json(chosen).dump()));
   std::apply([&, index = 0](auto&... members) mutable { (first.at(index++).get_to(members), ...); }, chosen);
+}
+
+// The buffer is worth its memory only if steps follow a save, and would undo what a disk is for. It must fit twice,
+// since the file goes through the page cache.
+bool background_saves_suit(const StatedRun& stated, Strategy strategy, AvailableMemory available) {
+  const SaveOptions& saving = stated.output.saving;
+  const bool saves_on_the_way = saving.minutes > 0 || (saving.steps > 0 && stated.training.steps > saving.steps);
+  if (!saves_on_the_way || uses_disk(strategy)) return false;
+  strategy.save_in_background = true;
+  const SettledJob settled = job_with(stated, strategy);
+  const Forecast planned = forecast(*settled.job);
+  if (available.host)
+    available.host->bytes -= (planned.plan_bytes + settled.job->state_shard_bytes()) * available.ranks;
+  return limits_within(stated, available).excess(planned.memory) == 0;
 }
 
 }  // namespace
@@ -79,6 +109,11 @@ SettledJob settle_strategy(const StatedRun& stated, const AvailableMemory& avail
       if (communicator.rank() == 0) std::tie(strategy, explanation) = choose(stated, available, limits);
     });
     broadcast_choice(strategy, communicator);
+  }
+  if (stated.mode == Mode::train && !stated.output.saving.in_background) {
+    const bool suit =
+        compute_together(communicator, [&] { return background_saves_suit(stated, strategy, available); });
+    strategy.save_in_background = all_reduce_max(communicator, suit ? 0 : 1) == 0;
   }
   return compute_together(communicator, [&] { return job_with(stated, strategy, explanation); });
 }

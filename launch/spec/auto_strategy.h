@@ -1,4 +1,5 @@
-// Settles a run's strategy: the stated one, or with `strategy: "auto"` the planner's choice.
+// Settles a run's strategy: the stated one, or with `strategy: "auto"` the planner's choice. It also decides
+// whether saves go in the background.
 #pragma once
 
 #include "launch/spec/memory_check.h"

@@ -27,6 +27,7 @@ MemoryLimits limits_of(const StatedRun& stated, const AvailableMemory& available
   if (available.host)
     (stated.platform.hardware.gpu ? limits.host : limits.both) =
         std::max<int64_t>(0, available.host->bytes / available.ranks - reserve_bytes);
+  if (available.disk) limits.disk = *available.disk / available.ranks;
   return limits;
 }
 
@@ -38,6 +39,7 @@ std::optional<int64_t> tighter(std::optional<int64_t> one, std::optional<int64_t
 std::string what_is_exceeded(const StatedRun& stated, const MemoryUse& memory, const AvailableMemory& available) {
   const int64_t device = memory[Space::device].arena_bytes;
   const int64_t host = memory[Space::host].arena_bytes;
+  const int64_t disk = memory[Space::disk].arena_bytes;
   std::string text;
   const auto check_limit = [&](const char* key, const char* name, int64_t bytes, std::optional<int64_t> limit) {
     if (!limit || bytes <= *limit) return;
@@ -46,6 +48,7 @@ std::string what_is_exceeded(const StatedRun& stated, const MemoryUse& memory, c
   };
   check_limit("memory_limit", "device", device, stated.limits.device);
   check_limit("host_memory_limit", "host", host, stated.limits.host);
+  check_limit("disk_limit", "disk", disk, stated.limits.disk);
 
   const MemoryLimits left = limits_of(stated, available);
   if (left.device && device > left.device) {
@@ -65,6 +68,13 @@ std::string what_is_exceeded(const StatedRun& stated, const MemoryUse& memory, c
             : (available.host_is_assumed ? "on the hardware file's host (see --host-memory)" : "on this host"),
         counted(available.ranks, "rank"));
   }
+  if (left.disk && disk > left.disk) {
+    text += fmt::format("a rank's disk arena needs {}, but nvme_path {} has only {} free, for {}.\n",
+                        format_bytes(disk), stated.nvme_path.value_or("").string(),
+                        format_bytes(available.disk.value_or(0)), counted(available.ranks, "rank"));
+  }
+  if (const int64_t buffer = memory[Space::host][Purpose::checkpoint]; buffer > 0)
+    text += fmt::format("Of the host arena, save_in_background takes {}.\n", format_bytes(buffer));
   return text;
 }
 
@@ -72,8 +82,8 @@ std::string what_is_exceeded(const StatedRun& stated, const MemoryUse& memory, c
 std::string advice(const SettledJob& settled, const AvailableMemory& available, const MemoryLimits& limits) {
   const StatedRun& stated = settled.stated;
   const Strategy& given = settled.job->strategy;
-  SearchSpace search_space = SearchSpace::everything(settled.job->model.block_count());
-  search_space.micro_batch = !given.reproducible;  // the bits depend on it
+  const SearchSpace search_space = narrowed(SearchSpace::everything(settled.job->model.block_count()), given,
+                                            stated.model.description.model, stated.nvme_path.has_value());
   const PlanningProblem problem = planning_problem(settled, search_space, limits);
   std::string entries;
   for (const Choice& choice : choose_strategy(problem)) {
@@ -113,7 +123,8 @@ std::string describe_planned_host(const AvailableMemory& available) {
 
 MemoryLimits limits_within(const StatedRun& stated, const AvailableMemory& available) {
   const MemoryLimits left = limits_of(stated, available);
-  return {tighter(left.device, stated.limits.device), tighter(left.host, stated.limits.host), left.both};
+  return {tighter(left.device, stated.limits.device), tighter(left.host, stated.limits.host), left.both,
+          tighter(left.disk, stated.limits.disk)};
 }
 
 PlanningProblem planning_problem(const SettledJob& given, const SearchSpace& search_space, const MemoryLimits& limits) {

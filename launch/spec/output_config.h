@@ -15,7 +15,8 @@ struct SaveOptions {
   int64_t steps = 0;
   double minutes = 0;
   int64_t kept = 0;
-  bool was_asked_for = false;  // by the config, and not only by the defaults
+  bool was_asked_for = false;           // by the config, and not only by the defaults
+  std::optional<bool> in_background{};  // none for "auto"
 };
 
 struct ResumeOptions {

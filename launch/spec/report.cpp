@@ -14,8 +14,6 @@
 namespace shardwise {
 namespace {
 
-constexpr std::array spaces{std::pair{Space::device, "device"}, std::pair{Space::host, "host"}};
-
 std::string describe_weights(const OpenModel& model, uint64_t seed) {
   const ModelSource& source = model.source;
   if (source.checkpoint && !source.note) return source.checkpoint->folder().string();
@@ -52,7 +50,12 @@ std::string describe_precision(const RunSpec& spec) {
   }
   if (strategy.tf32) text += " (TF32 for matrix multiplications)";
   if (spec.job.mode == Mode::evaluate) return text;
-  if (strategy.type != DType::fp32) text += ", fp32 master weights";
+  if (strategy.master_type == DType::bf16) {
+    text += strategy.moment_type == DType::bf16 ? ", bf16 master weights, gradient sums and moments"
+                                                : ", bf16 master weights and gradient sums";
+  } else if (strategy.type != DType::fp32) {
+    text += ", fp32 master weights";
+  }
   if (strategy.type == DType::fp16) {
     text += fmt::format(", {} {}", scaling.dynamic ? "dynamic loss scale from" : "fixed loss scale", scaling.initial);
   }
@@ -100,12 +103,26 @@ std::string describe_recompute(const std::vector<Recompute>& levels) {
   return "recompute level " + listed(parts, "and");
 }
 
+// "optimizer and 40% of the parameters on the host", and the same for the disk.
 std::string describe_offload(const Strategy& strategy, bool trains) {
-  std::vector<std::string> offloaded;
-  if (strategy.offload_optimizer && trains) offloaded.emplace_back("optimizer");
-  if (strategy.offload_parameters) offloaded.emplace_back("parameters");
-  if (strategy.offload_activations && trains) offloaded.emplace_back("block inputs");
-  return offloaded.empty() ? "" : fmt::format(", {} on the host", listed(offloaded, "and"));
+  std::vector<std::string> on_host;
+  std::vector<std::string> on_disk;
+  const auto add = [](std::vector<std::string>& names, const char* name, double share) {
+    if (share > 0) names.push_back(share == 1 ? name : fmt::format("{:.3g}% of the {}", 100 * share, name));
+  };
+  const auto add_both = [&](const char* name, const OffloadShares& shares) {
+    add(on_host, name, shares.offloaded - shares.on_disk);
+    add(on_disk, name, shares.on_disk);
+  };
+  if (strategy.offload_optimizer && trains) add_both("optimizer", strategy.optimizer_shares);
+  if (strategy.offload_parameters) add_both("parameters", strategy.parameter_shares);
+  if (strategy.offload_activations && trains) on_host.emplace_back("block inputs");
+  return (on_host.empty() ? "" : fmt::format(", {} on the host", listed(on_host, "and"))) +
+         (on_disk.empty() ? "" : fmt::format(", {} on the disk", listed(on_disk, "and")));
+}
+
+std::string describe_tiles(const Strategy& strategy) {
+  return strategy.tile_tokens > 0 ? ", MLP in tiles of " + counted(strategy.tile_tokens, "token") : "";
 }
 
 std::string describe_strategy(const Job& job) {
@@ -117,7 +134,8 @@ std::string describe_strategy(const Job& job) {
   if (trains) text += ", " + describe_recompute(strategy.recompute);
   if (strategy.reproducible && trains) text += ", reproducible";
   if (strategy.wave > 1) text += fmt::format(", waves of {}", strategy.wave);
-  return text + describe_offload(strategy, trains);
+  text += describe_tiles(strategy) + describe_offload(strategy, trains);
+  return strategy.save_in_background ? text + ", saves in the background" : text;
 }
 
 // The tokens of a step, or of an evaluation's wave, with every row at full length.
@@ -202,17 +220,18 @@ std::string describe_ignored_fields(const DataNotes& notes) {
 std::string describe_choice(const Strategy& strategy) {
   return fmt::format("stage {}, micro-batch {} x {} in waves of {}, {}{}", strategy.stage, strategy.micro_batch,
                      strategy.accumulation, strategy.wave, describe_recompute(strategy.recompute),
-                     describe_offload(strategy, true));
+                     describe_tiles(strategy) + describe_offload(strategy, true));
 }
 
 std::string memory_table(const MemoryUse& memory) {
-  const int64_t longest = std::max(memory[Space::device].arena_bytes, memory[Space::host].arena_bytes);
+  const int64_t longest = std::ranges::max(memory.spaces, {}, &SpaceUse::arena_bytes).arena_bytes;
   std::string text;
   const auto row = [&](const std::string& label, int64_t bytes) {
     text += fmt::format("{:<14}{:>11}  {}\n", label, format_bytes(bytes), bar(bytes, longest));
   };
-  for (const auto& [space, name] : spaces) {
-    row(fmt::format("{} arena", name), memory[space].arena_bytes);
+  for (const Space space : all_spaces) {
+    if (memory[space].arena_bytes == 0) continue;
+    row(fmt::format("{} arena", name_of(space)), memory[space].arena_bytes);
     for (size_t purpose = 0; purpose < purpose_count; ++purpose) {
       const int64_t bytes = memory[space].peaks[purpose];
       if (bytes > 0) row(fmt::format("  {}", name_of(static_cast<Purpose>(purpose))), bytes);
@@ -222,8 +241,9 @@ std::string memory_table(const MemoryUse& memory) {
 }
 
 std::string arena_sizes(const MemoryUse& memory) {
-  return fmt::format("device {} + host {}", format_bytes(memory[Space::device].arena_bytes),
-                     format_bytes(memory[Space::host].arena_bytes));
+  const int64_t disk = memory[Space::disk].arena_bytes;
+  return fmt::format("device {} + host {}{}", format_bytes(memory[Space::device].arena_bytes),
+                     format_bytes(memory[Space::host].arena_bytes), disk > 0 ? " + disk " + format_bytes(disk) : "");
 }
 
 std::string describe_plan_bytes(const Forecast& forecast) {
@@ -238,16 +258,31 @@ std::string describe_traffic(const Job& job, const Traffic& traffic) {
                      format_bytes(traffic.bytes_sent), job.mode == Mode::train ? "step" : "wave");
 }
 
+std::string describe_disk_traffic(const RunSpec& spec, const DiskTraffic& traffic) {
+  const bool trains = spec.job.mode == Mode::train;
+  const std::string text = fmt::format("{} read and {} written, per rank and {}", format_bytes(traffic.read),
+                                       format_bytes(traffic.written), trains ? "step" : "wave");
+  if (traffic.written == 0) return text;
+  // Makers state a drive's endurance in decimal terabytes.
+  const Deployment deployment = spec.stated.platform.deployment(spec.job.strategy);
+  const double ranks = std::min(deployment.ranks, deployment.machine.ranks_per_host);
+  const double per_day = 86400 / predict_step(spec.job, deployment) * ranks * static_cast<double>(traffic.written);
+  return fmt::format("{}. At the predicted speed, a host writes {:.1f} TB a day", text, per_day / 1e12);
+}
+
 Json plan_json(const RunSpec& spec, const Forecast& forecast) {
   Json plan = {{"parameters", spec.stated.model.description.model.parameter_count()},
                {"trained_parameters", spec.job.mode == Mode::train ? spec.job.model.trained_parameter_count() : 0},
                {"collectives_per_step", forecast.traffic.collectives},
                {"bytes_sent_per_step", forecast.traffic.bytes_sent},
+               {"disk_bytes_read_per_step", forecast.disk_traffic.read},
+               {"disk_bytes_written_per_step", forecast.disk_traffic.written},
                {"flops_per_token", flops_per_token(spec.job)},
                {"predicted_step_s", nullptr},
                {"config", spec.config.resolved()}};
   if (const std::optional<double> seconds = spec.predicted_step()) plan["predicted_step_s"] = *seconds;
-  for (const auto& [space, name] : spaces) {
+  for (const Space space : all_spaces) {
+    const std::string name(name_of(space));
     plan[fmt::format("{}_bytes", name)] = forecast.memory[space].arena_bytes;
     for (size_t purpose = 0; purpose < purpose_count; ++purpose) {
       plan[name][std::string(name_of(static_cast<Purpose>(purpose)))] = forecast.memory[space].peaks[purpose];

@@ -21,13 +21,15 @@ std::string describe_ignored_fields(const DataNotes& notes);
 // All that the planner chooses, in one line.
 std::string describe_choice(const Strategy& strategy);
 
-// Both arenas of the largest rank, purpose by purpose, with bars.
+// The arenas of the largest rank, purpose by purpose, with bars.
 std::string memory_table(const MemoryUse& memory);
 // "device 1.20 GiB + host 3.00 GiB"
 std::string arena_sizes(const MemoryUse& memory);
 // A clause that starts with a comma, or nothing if the plan is small.
 std::string describe_plan_bytes(const Forecast& forecast);
 std::string describe_traffic(const Job& job, const Traffic& traffic);
+// With the bytes that are written in a day, by which a drive wears out.
+std::string describe_disk_traffic(const RunSpec& spec, const DiskTraffic& traffic);
 
 Json plan_json(const RunSpec& spec, const Forecast& forecast);
 

@@ -61,6 +61,7 @@ struct Request {
   ExportRequest exporting{};
   SavedModelRequest saved_model{};
   std::string output{};                // that `export`, `calibrate` or `tokenize` writes
+  std::string nvme_path{};             // whose disk `calibrate` measures
   bool markdown = false;               // for `schema`
   const Workload* workload = nullptr;  // of a program that brings its own model and samples
 };

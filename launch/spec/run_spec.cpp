@@ -21,6 +21,7 @@ RunSpec make_run_spec(const SettledJob& settled, const TrainingState& start) {
   const Job& job = *settled.job;
   Config config = stated.config;
   if (stated.search_space) resolve_strategy(config, job.strategy);
+  if (job.mode == Mode::train) config.resolve("save_in_background", job.strategy.save_in_background);
   const TrainingSpec training = read_training(config, stated.data, job.strategy.type, job.batch_size(), start);
   return {stated, job, settled.explanation, start, training, std::move(config)};
 }

@@ -2,6 +2,7 @@
 
 #include <algorithm>
 
+#include "launch/spec/offload_config.h"
 #include "launch/spec/report.h"
 #include "runtime/io/text.h"
 
@@ -50,6 +51,26 @@ std::string advice_on_ranks(const StatedRun& stated, const AvailableMemory& avai
                                                   : "with as much memory each");
 }
 
+// Both leave what is learnt as it is, or nearly so.
+std::string advice_on_state(const StatedRun& stated, const PlanningProblem& problem) {
+  std::string text;
+  PlanningProblem with_disk = problem;
+  with_disk.search_space.disk = true;
+  if (!problem.search_space.disk && any_strategy_fits(with_disk)) {
+    text += fmt::format("\nIt would fit here with a disk: --set {}nvme_path=FOLDER{}", optimizer_offload,
+                        stated.search_space ? "" : ", and then ask again");
+  }
+  Strategy smaller = problem.job.strategy;
+  if (stated.mode != Mode::train || smaller.moment_type == DType::bf16) return text;
+  smaller.master_type = smaller.moment_type = DType::bf16;
+  const Job job(problem.job.model, smaller, problem.job);
+  if (!any_strategy_fits({job, problem.search_space, problem.limits, problem.deployment, problem.workspace_bytes}))
+    return text;
+  return text +
+         "\nState in bf16 would fit here: --set bf16.bf16_master_weights_and_grads=true --set "
+         "bf16.bf16_optimizer_states=true\nThat rounds each update stochastically, so it changes the result a little.";
+}
+
 bool fits_when_tuned(const StatedRun& stated, const PlanningProblem& problem, const Tuning& tuning) {
   const Model model = tuned(stated.model.description.model, tuning);
   const Job job(model, problem.job.strategy, problem.job);
@@ -93,12 +114,13 @@ std::string describe_shortfall(const StatedRun& stated, const AvailableMemory& a
   name("on the device", problem.limits.device);
   name("on the host", problem.limits.host);
   name("for both arenas", problem.limits.both);
-  return fmt::format("no strategy fits on {}, with {} for each. The nearest is {} over, with {}:\n  {}\n{}{}{}",
-                     counted(problem.job.ranks, "rank"), listed(limits, "and"),
-                     format_bytes(problem.limits.excess(nearest.memory)), arena_sizes(nearest.memory),
-                     describe_choice(nearest.strategy),
-                     available.host_is_assumed ? describe_planned_host(available) + "\n" : "",
-                     advice_on_ranks(stated, available, problem), advice_on_tuning(stated, problem));
+  name("on the disk", problem.limits.disk);
+  return fmt::format(
+      "no strategy fits on {}, with {} for each. The nearest is {} over, with {}:\n  {}\n{}{}{}{}",
+      counted(problem.job.ranks, "rank"), listed(limits, "and"), format_bytes(problem.limits.excess(nearest.memory)),
+      arena_sizes(nearest.memory), describe_choice(nearest.strategy),
+      available.host_is_assumed ? describe_planned_host(available) + "\n" : "",
+      advice_on_ranks(stated, available, problem), advice_on_state(stated, problem), advice_on_tuning(stated, problem));
 }
 
 }  // namespace shardwise

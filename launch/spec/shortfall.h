@@ -1,4 +1,4 @@
-// The advice when no strategy fits: more ranks, more hosts, or training less.
+// The advice when no strategy fits: more ranks, more hosts, a disk, smaller state, or training less.
 #pragma once
 
 #include <string>
@@ -7,7 +7,7 @@
 
 namespace shardwise {
 
-// It gives the nearest strategy, the ranks that would be enough, and whether LoRA or QLoRA would fit.
+// It gives the nearest strategy, the ranks that would be enough, and which of the other ways would fit.
 std::string describe_shortfall(const StatedRun& stated, const AvailableMemory& available,
                                const PlanningProblem& problem);
 

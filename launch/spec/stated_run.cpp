@@ -2,6 +2,7 @@
 
 #include <algorithm>
 
+#include "launch/spec/offload_config.h"
 #include "launch/spec/strategy_config.h"
 #include "runtime/error.h"
 #include "runtime/io/hash.h"
@@ -57,17 +58,20 @@ std::unique_ptr<const StatedRun> read_run(const Request& request, Config config,
   std::optional<SearchSpace> search_space = read_search_space(config, blocks);
   Strategy strategy =
       read_strategy(config, info.ranks, blocks, platform.hardware, search_space.value_or(SearchSpace{}));
-  // The bits depend on the micro-batch size, so it must not follow the ranks or the memory. It stays at 1.
-  if (search_space && strategy.reproducible) search_space->micro_batch = false;
+  std::optional<Path> nvme_path = read_nvme_path(config, strategy, search_space.value_or(SearchSpace{}));
+  if (search_space) search_space = narrowed(*search_space, strategy, description.model, nvme_path.has_value());
+  if (strategy.tile_tokens > 0 && projections_of(description.model).empty()) config.note_no_effect("tile_mlp");
 
   OutputOptions output = read_output_options(config, mode, request.files.front());
+  strategy.save_in_background = mode == Mode::train && output.saving.in_background == true;
   EarlierConfig earlier_config(output.folder);
   std::unique_ptr<const Task> task = read_task(config, description, request.workload);
   Data data = task->open_data(config, {request.command, description, earlier_config, info.host_cores, on_progress});
   strategy.sequence_length = data.sequence_length;
   check_strategy(config, strategy, platform);
   const MemoryLimits limits{.device = config.find<int64_t>("memory_limit"),
-                            .host = config.find<int64_t>("host_memory_limit")};
+                            .host = config.find<int64_t>("host_memory_limit"),
+                            .disk = config.find<int64_t>("disk_limit")};
   const TrainingSpec training =
       read_training(config, data, strategy.type, strategy.micro_batch * strategy.accumulation * info.ranks, {});
 
@@ -79,7 +83,7 @@ std::unique_ptr<const StatedRun> read_run(const Request& request, Config config,
   return std::make_unique<StatedRun>(StatedRun{std::move(config), mode, std::move(platform), std::move(model),
                                                std::move(output), std::move(earlier_config), std::move(task),
                                                std::move(data), std::move(strategy), std::move(search_space), limits,
-                                               training, save_type, std::move(digests)});
+                                               std::move(nvme_path), training, save_type, std::move(digests)});
 }
 
 std::unique_ptr<const StatedRun> read_planned_run(const Request& request, int rank, int ranks, int cores) {

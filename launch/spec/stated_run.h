@@ -36,6 +36,7 @@ struct StatedRun {
   Strategy strategy;                        // where the search space leaves a choice open, this is only a placeholder
   std::optional<SearchSpace> search_space;  // with `strategy: "auto"`
   MemoryLimits limits;
+  std::optional<Path> nvme_path;
   TrainingSpec training;  // of a run that starts at step 0
   DType save_type;
   Digests digests;  // `plan` has none

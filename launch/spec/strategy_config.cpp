@@ -5,6 +5,8 @@
 #include <algorithm>
 #include <charconv>
 
+#include "launch/spec/offload_config.h"
+#include "models/tuning/tuning.h"
 #include "runtime/error.h"
 #include "runtime/io/text.h"
 
@@ -14,8 +16,8 @@ namespace {
 constexpr const char* total_key = "train_batch_size";
 constexpr const char* micro_key = "train_micro_batch_size_per_gpu";
 constexpr const char* accumulation_key = "gradient_accumulation_steps";
-constexpr const char* optimizer_device_key = "zero_optimization.offload_optimizer.device";
-constexpr const char* parameter_device_key = "zero_optimization.offload_param.device";
+constexpr const char* master_type_key = "bf16.bf16_master_weights_and_grads";
+constexpr const char* moment_type_key = "bf16.bf16_optimizer_states";
 
 // `known` is what the user fixed beside the total: a micro-batch, an accumulation count, or nothing.
 [[noreturn]] void reject_indivisible(const Config& config, int64_t total, int64_t ranks, int64_t known,
@@ -98,6 +100,19 @@ void read_precision(Config& config, const Hardware& hardware, Strategy& strategy
   strategy.communication_type = type_named(config.get("communication_data_type", std::string(name_of(strategy.type))));
 }
 
+void read_state_types(Config& config, Strategy& strategy) {
+  if (config.get<bool>(master_type_key)) strategy.master_type = DType::bf16;
+  if (!config.get<bool>(moment_type_key)) return;
+  if (strategy.master_type != DType::bf16)
+    config.reject(moment_type_key, fmt::format("as in DeepSpeed, that needs {} too.", master_type_key));
+  strategy.moment_type = DType::bf16;
+}
+
+Json tile_value(const Strategy& strategy) {
+  const int64_t tile = strategy.tile_tokens;
+  return tile == 0 || tile == strategy.efficient_rows ? Json(tile > 0) : Json(tile);
+}
+
 // The recompute levels that the config gives for single blocks.
 std::vector<std::optional<Recompute>> stated_levels(Config& config, int blocks) {
   const auto block_number = [&](const char* key, int64_t block) {
@@ -147,23 +162,36 @@ std::optional<SearchSpace> read_search_space(Config& config, int blocks) {
       config.find<std::string>("strategy").value_or(config.is_auto("strategy") ? "auto" : "") == "auto";
   config.resolve("strategy", "manual");  // the resolved config has every choice made
   if (!automatic) return std::nullopt;
-  const auto unset = [&](const char* key) { return !config.peek<Json>(key); };
+  const auto unset = [&](const std::string& key) { return !config.peek<Json>(key); };
   SearchSpace search_space{.stage = unset("zero_optimization.stage"),
-                           .offload_optimizer = unset(optimizer_device_key),
-                           .offload_parameters = unset(parameter_device_key),
+                           .offload_optimizer = unset(optimizer_offload + std::string("device")),
+                           .offload_parameters = unset(parameter_offload + std::string("device")),
                            .offload_activations = unset("offload_activations"),
                            .micro_batch = unset(micro_key) && unset(accumulation_key),
                            .wave = unset("accumulation_wave"),
-                           .one_wave = config.peek<Json>("accumulation_wave").value_or(Json()) == "all"};
+                           .one_wave = config.peek<Json>("accumulation_wave").value_or(Json()) == "all",
+                           .tiles = unset("tile_mlp"),
+                           .shares = true};
   for (const std::optional<Recompute>& level : stated_levels(config, blocks))
     search_space.recompute.push_back(!level && unset("recompute.level"));
   return search_space;
 }
 
+SearchSpace narrowed(SearchSpace search_space, const Strategy& given, const Model& plain, bool has_disk) {
+  // The bits depend on these two sizes, so they must not follow the ranks or the memory. A free micro-batch stays at 1.
+  if (given.reproducible) search_space.micro_batch = search_space.tiles = false;
+  if (projections_of(plain).empty()) search_space.tiles = false;  // its blocks are written by hand
+  search_space.disk = has_disk;
+  return search_space;
+}
+
 void resolve_strategy(Config& config, const Strategy& strategy) {
   config.resolve("zero_optimization.stage", strategy.stage);
-  config.resolve(optimizer_device_key, strategy.offload_optimizer ? "cpu" : "none");
-  config.resolve(parameter_device_key, strategy.offload_parameters ? "cpu" : "none");
+  const Json offloads = offload_keys(strategy);
+  for (const auto& item : offloads.items()) {
+    if (!item.value().is_null()) config.resolve(item.key(), item.value());
+  }
+  config.resolve("tile_mlp", tile_value(strategy));
   config.resolve("offload_activations", strategy.offload_activations);
   config.resolve(micro_key, strategy.micro_batch);
   config.resolve(accumulation_key, strategy.accumulation);
@@ -177,19 +205,16 @@ Strategy read_strategy(Config& config, int ranks, int blocks, const Hardware& ha
   Strategy strategy;
   read_batch(config, ranks, blocks, search_space, strategy);
   read_precision(config, hardware, strategy);
+  read_state_types(config, strategy);
   strategy.efficient_rows = hardware.efficient_rows();
   strategy.stage =
       search_space.stage ? config.get("zero_optimization.stage", 3) : config.get<int>("zero_optimization.stage");
   strategy.reproducible = config.get<bool>("reproducible");
   strategy.tensor_fusion = config.get<bool>("tensor_fusion");
-  strategy.offload_optimizer = config.get<std::string>(optimizer_device_key) == "cpu";
-  strategy.offload_parameters = config.get<std::string>(parameter_device_key) == "cpu";
+  read_offloads(config, strategy);
   strategy.offload_activations = config.get<bool>("offload_activations");
-  if (strategy.offload_parameters && strategy.stage != 3) {
-    config.reject(parameter_device_key, fmt::format("at stage {} the parameters stay whole on the device.\n"
-                                                    R"(Use stage 3, or set it to "none".)",
-                                                    strategy.stage));
-  }
+  const Json tile = config.get<Json>("tile_mlp");
+  strategy.tile_tokens = tile.is_boolean() ? (tile == true ? strategy.efficient_rows : 0) : tile.get<int64_t>();
   strategy.recompute = read_recompute(config, blocks);
   return strategy;
 }
@@ -212,9 +237,16 @@ std::vector<std::string> assignments_between(const Strategy& from, const Strateg
     set_if(uniform, "recompute.level", static_cast<int>(to.recompute.front()));
     set_if(!uniform, "recompute.layers", "'" + Json(to.recompute).dump() + "'");
   }
-  set_if(from.offload_optimizer != to.offload_optimizer, optimizer_device_key, to.offload_optimizer ? "cpu" : "none");
-  set_if(from.offload_parameters != to.offload_parameters, parameter_device_key,
-         to.offload_parameters ? "cpu" : "none");
+  const Json before = offload_keys(from);
+  const Json after = offload_keys(to);
+  for (const auto& item : after.items()) {
+    const Json& value = item.value();
+    const Json& earlier = before[item.key()];
+    const bool is_default = value == default_of(item.key()) && earlier.is_null();
+    set_if(!value.is_null() && value != earlier && !is_default, item.key(),
+           value.is_string() ? value.get<std::string>() : value.dump());
+  }
+  set_if(from.tile_tokens != to.tile_tokens, "tile_mlp", tile_value(to).dump());
   set_if(from.offload_activations != to.offload_activations, "offload_activations", to.offload_activations);
   return assignments;
 }

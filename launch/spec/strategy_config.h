@@ -14,6 +14,9 @@ namespace shardwise {
 // With `strategy` "auto", returns the choices that the config leaves to the planner.
 std::optional<SearchSpace> read_search_space(Config& config, int blocks);
 
+// Without the choices that would change a reproducible run, or that the model or the machine does not have.
+SearchSpace narrowed(SearchSpace search_space, const Strategy& given, const Model& plain, bool has_disk);
+
 // Reads all but the sequence length, which may depend on the data. What `search_space` leaves open gets a placeholder.
 Strategy read_strategy(Config& config, int ranks, int blocks, const Hardware& hardware,
                        const SearchSpace& search_space = {});

@@ -102,6 +102,7 @@ Value UnitGraph::rope(Value qkv, const RopeOptions& options) {
     layer.parameters = parameters_since(q.norm.first);
   }
   layer.rebuilt_from = Recompute::products;  // with the linear layer, whose output it overwrites
+  layer.tileable = false;
   list_.layers.push_back(std::move(layer));
   return qkv;
 }
@@ -139,8 +140,11 @@ Value UnitGraph::attention(Value qkv, const AttentionOptions& options) {
            .flops = [=](int64_t row_length) { return 2 * flops(row_length); }});
     b.add_gradient(qkv, dqkv);
   };
-  list_.layers.push_back(
-      {{.reads = {qkv}, .writes = {y, log_sums}, .call = forward, .flops = flops}, Recompute::block, backward});
+  list_.layers.push_back({{.reads = {qkv}, .writes = {y, log_sums}, .call = forward, .flops = flops},
+                          Recompute::block,
+                          backward,
+                          {},
+                          /*tileable=*/false});
   return y;
 }
 

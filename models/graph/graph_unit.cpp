@@ -2,9 +2,9 @@
 
 namespace shardwise {
 
-const PassSchedule& GraphUnit::schedule(Phase phase, Recompute level) const {
-  LazySchedule& lazy = schedules_.at(static_cast<size_t>(phase)).at(static_cast<size_t>(level));
-  std::call_once(lazy.made, [&] { lazy.schedule = std::make_unique<PassSchedule>(list_, phase, level); });
+const PassSchedule& GraphUnit::schedule(Phase phase, Recompute level, bool tiled) const {
+  LazySchedule& lazy = schedules_.at(static_cast<size_t>(phase)).at(static_cast<size_t>(level)).at(tiled ? 1 : 0);
+  std::call_once(lazy.made, [&] { lazy.schedule = std::make_unique<PassSchedule>(list_, phase, level, tiled); });
   return *lazy.schedule;
 }
 
@@ -29,12 +29,6 @@ std::shared_ptr<const Unit> GraphUnit::tuned(UnitTuner& tuner) const {
     if (tuner.parameter(slot).frozen) list.frozen.insert(slot);
   }
   return std::make_shared<GraphUnit>(tuner.unit, std::move(list));
-}
-
-void GraphUnit::run(Pass& pass) const {
-  const PassSchedule& steps = schedule(pass.storage.phase, pass.storage.level);
-  const Frame frame = steps.open_frame(pass);
-  for (const Step& step : steps.steps()) step.call(frame);
 }
 
 }  // namespace shardwise

@@ -17,30 +17,31 @@ class GraphUnit final : public TunableUnit {
   GraphUnit(Traits traits, LayerList list, std::map<size_t, LinearLayer> linears = {})
       : TunableUnit(std::move(traits)), list_(std::move(list)), linears_(std::move(linears)) {}
 
-  const PassSchedule& schedule(Phase phase, Recompute level) const;
+  const PassSchedule& schedule(Phase phase, Recompute level, bool tiled = false) const;
+  const PassSchedule& schedule(const Storage& storage) const {
+    return schedule(storage.phase, storage.level, traits().is_block && storage.tile_tokens > 0);
+  }
 
-  void lay_out(Storage& storage) const override { schedule(storage.phase, storage.level).carve(storage); }
+  void lay_out(Storage& storage) const override { schedule(storage).carve(storage); }
   double flops_per_token(Phase phase, Recompute level, int64_t row_length) const override {
     return schedule(phase, level).flops_per_token(row_length);
   }
-  void forward(Pass& pass) const override { run(pass); }
-  void backward(Pass& pass) const override { run(pass); }
+  void forward(Pass& pass) const override { schedule(pass.storage).run(pass); }
+  void backward(Pass& pass) const override { schedule(pass.storage).run(pass); }
 
   std::vector<Projection> projections() const override;
   std::shared_ptr<const Unit> tuned(UnitTuner& tuner) const override;
 
  private:
-  // A run uses few of the fifteen schedules, so each is made when it is first asked for.
+  // A run uses few of the schedules, so each is made when it is first asked for.
   struct LazySchedule {
     std::once_flag made;
     std::unique_ptr<const PassSchedule> schedule;
   };
 
-  void run(Pass& pass) const;
-
   LayerList list_;
   std::map<size_t, LinearLayer> linears_;
-  mutable std::array<std::array<LazySchedule, 5>, 3> schedules_;  // by phase and level
+  mutable std::array<std::array<std::array<LazySchedule, 2>, 5>, 3> schedules_;  // by phase, level and tiling
 };
 
 }  // namespace shardwise

@@ -23,8 +23,9 @@ struct Value {
 
 struct ValueShape {
   int64_t width = 0;
-  bool fp32 = false;  // otherwise it has the model's type
-  int64_t rows = 0;   // for scratch memory that has so many, and not one for each token
+  bool fp32 = false;   // otherwise it has the model's type
+  int64_t rows = 0;    // for scratch memory that has so many, and not one for each token
+  bool tiled = false;  // it has rows for one tile of tokens. Only a schedule sets this
 };
 
 // Each place in a model that drops needs a site of its own, since the mask follows from it.
@@ -67,6 +68,7 @@ struct Layer {
   // It is called only if the layer has a trained parameter, or reads a value whose gradient is wanted.
   std::function<void(Backward&)> backward{};
   std::vector<size_t> parameters{};  // their numbers within the unit
+  bool tileable = true;              // it can run on any range of tokens, given only their rows and their dropout keys
 };
 
 // A unit as a straight list of layers.
@@ -123,6 +125,7 @@ class Backward {
   bool needs(Value value) const { return value && needed_[value.index]; }
   void need(Value value);
 
+  size_t step_count() const { return steps_.size(); }
   std::vector<Step> take_steps() { return std::move(steps_); }
 
  private:

@@ -3,6 +3,7 @@
 #include <algorithm>
 #include <climits>
 #include <ranges>
+#include <utility>
 
 #include "runtime/error.h"
 
@@ -34,35 +35,45 @@ std::vector<Life> lives_of(const std::vector<Step>& steps, size_t values) {
   return lives;
 }
 
+size_t tileable_tail(const LayerList& list) {
+  return std::ranges::find(list.layers | std::views::reverse, false, &Layer::tileable).base() - list.layers.begin();
+}
+
 }  // namespace
 
-PassSchedule::PassSchedule(const LayerList& list, Phase phase, Recompute level)
+PassSchedule::PassSchedule(const LayerList& list, Phase phase, Recompute level, bool tiled)
     : list_(list), phase_(phase), shapes_(list.shapes) {
-  if (phase != Phase::evaluate) write_backward(level);  // it also decides what forward keeps
+  const size_t first_tiled_layer = tiled ? tileable_tail(list) : list.layers.size();
+  if (phase != Phase::evaluate) write_backward(level, first_tiled_layer);  // it also decides what forward keeps
   if (phase != Phase::backward) {
     steps_.clear();
     for (const Layer& layer : list.layers) steps_.push_back(layer.forward);
     result_ = list.output;
+    tiles_begin_ = first_tiled_layer;
+    tiles_end_ = steps_.size();
   }
   assign_slots();
 }
 
 // One sweep from the last layer to the first. By the time that it reaches a layer, every reader of the layer's outputs
 // is known, so it can decide whether to keep them or to run the layer again.
-void PassSchedule::write_backward(Recompute level) {
+void PassSchedule::write_backward(Recompute level, size_t first_tiled_layer) {
   Backward backward(list_, shapes_, level);
   output_gradient_ = backward.make_like(list_.output);
   backward.add_gradient(list_.output, output_gradient_, /*shared=*/true);
   for (const Layer& layer : list_.layers | std::views::reverse) {
     const Step& forward = layer.forward;
+    const bool tiled = static_cast<size_t>(&layer - list_.layers.data()) >= first_tiled_layer;
     if (layer.backward && backward.reaches(layer)) {
       expect(static_cast<bool>(backward.gradient_of(forward.writes.front())), "a layer's output is never used");
       layer.backward(backward);
     }
     backward.add_deferred(forward.writes.front());
+    if (tiled) tiles_end_ = backward.step_count();
     const auto needed = [&](Value value) { return backward.needs(value); };
     if (layer.rebuilt_from && level >= *layer.rebuilt_from && std::ranges::any_of(forward.writes, needed)) {
       steps_.insert(steps_.begin(), forward);
+      if (!tiled) ++tiles_begin_;
       for (const Value value : forward.reads) backward.need(value);
       for (const Value value : forward.reusable) backward.need(value);
       continue;
@@ -78,17 +89,26 @@ void PassSchedule::write_backward(Recompute level) {
     result_ = backward.own_gradient_of(list_.input);
   }
 
+  // The last layers to be run again are the first to be differentiated, so the tiled steps lie together.
+  tiles_end_ += steps_.size();
   std::ranges::move(backward.take_steps(), std::back_inserter(steps_));
 }
 
 // First fit, widest first. The result's memory is free until the result is written, and so is tried first.
 void PassSchedule::assign_slots() {
-  const std::vector<Life> lives = lives_of(steps_, shapes_.size());
+  std::vector<Life> lives = lives_of(steps_, shapes_.size());
+  const Life tiles{2 * static_cast<int>(tiles_begin_), 2 * static_cast<int>(tiles_end_) - 1};
   std::vector<Value> temporary;
   for (int index = 0; index < std::ssize(lives); ++index) {
     const Value value{index};
     const bool has_memory = value == list_.input || value == output_gradient_ || value == result_;
-    if (lives[index].exists() && !has_memory && std::ranges::count(kept_, value) == 0) temporary.push_back(value);
+    const bool is_temporary = lives[index].exists() && !has_memory && std::ranges::count(kept_, value) == 0;
+    if (is_temporary) temporary.push_back(value);
+    Life& life = lives[index];
+    if (tiles_begin_ == tiles_end_ || !life.overlaps(tiles) || shapes_[index].rows > 0) continue;
+    // Any other value that a tile touches must outlast all tiles.
+    shapes_[index].tiled = is_temporary && tiles.first <= life.first && life.last <= tiles.last;
+    if (!shapes_[index].tiled) life = {std::min(life.first, tiles.first), std::max(life.last, tiles.last)};
   }
   // Among equals the latest goes first, so that a last layer which can work in place does so.
   std::ranges::sort(temporary, std::greater{},
@@ -100,8 +120,8 @@ void PassSchedule::assign_slots() {
     const auto fits = [&](const std::vector<Value>& slot) {
       const auto clashes = [&](Value other) { return lives[value.index].overlaps(lives[other.index]); };
       const ValueShape& room = shapes_[slot.front().index];
-      return room.fp32 == shape.fp32 && room.rows == shape.rows && room.width >= shape.width &&
-             std::ranges::none_of(slot, clashes);
+      return room.fp32 == shape.fp32 && room.rows == shape.rows && room.tiled == shape.tiled &&
+             room.width >= shape.width && std::ranges::none_of(slot, clashes);
     };
     if (result_ && lives[value.index].first < lives[result_.index].first && fits(in_result_)) {
       in_result_.push_back(value);
@@ -122,8 +142,8 @@ double PassSchedule::flops_per_token(int64_t row_length) const {
 std::vector<Tensor> PassSchedule::carve(Storage& storage) const {
   const auto take = [&](Carver& memory, Value value) {
     const ValueShape& shape = shapes_[value.index];
-    return memory.take(shape.fp32 ? DType::fp32 : storage.type, shape.rows > 0 ? shape.rows : storage.tokens,
-                       shape.width);
+    const int64_t tokens = shape.tiled ? std::min(storage.tokens, storage.tile_tokens) : storage.tokens;
+    return memory.take(shape.fp32 ? DType::fp32 : storage.type, shape.rows > 0 ? shape.rows : tokens, shape.width);
   };
   std::vector<Tensor> tensors(shapes_.size());
   for (const Value value : kept_) tensors[value.index] = take(storage.saved, value);
@@ -142,6 +162,27 @@ Frame PassSchedule::open_frame(Pass& pass) const {
   for (const Value value : in_result_)
     frame.tensors[value.index] = result.reshaped(pass.storage.tokens, shapes_[value.index].width);
   return frame;
+}
+
+void PassSchedule::run_tile(const Frame& whole, int64_t first, int64_t count) const {
+  Frame tile = whole;
+  for (size_t index = 0; index < shapes_.size(); ++index) {
+    Tensor& tensor = tile.tensors[index];
+    if (tensor && shapes_[index].rows == 0) tensor = tensor.row_range(shapes_[index].tiled ? 0 : first, count);
+  }
+  Tensor& keys = whole.pass.batch.noise_keys;
+  const Tensor all_keys = std::exchange(keys, keys.row_range(first, count));
+  for (size_t step = tiles_begin_; step < tiles_end_; ++step) steps_[step].call(tile);
+  keys = all_keys;
+}
+
+void PassSchedule::run(Pass& pass) const {
+  const Frame frame = open_frame(pass);
+  const Storage& storage = pass.storage;
+  for (size_t step = 0; step < tiles_begin_; ++step) steps_[step].call(frame);
+  for (int64_t first = 0; tiles_begin_ < tiles_end_ && first < storage.tokens; first += storage.tile_tokens)
+    run_tile(frame, first, std::min(storage.tile_tokens, storage.tokens - first));
+  for (size_t step = tiles_end_; step < steps_.size(); ++step) steps_[step].call(frame);
 }
 
 }  // namespace shardwise

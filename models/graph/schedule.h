@@ -1,4 +1,7 @@
 // One pass through a list of layers at one recompute level: the steps that it runs, and where each value lives.
+//
+// With tiles, the layers after the last attention run on one tile of tokens after another, in both directions. In a
+// block that is the MLP, with the projection and the norm before it. Values that live only there take a tile's memory.
 #pragma once
 
 #include <cstdint>
@@ -10,7 +13,7 @@ namespace shardwise {
 
 class PassSchedule {
  public:
-  PassSchedule(const LayerList& list, Phase phase, Recompute level);
+  PassSchedule(const LayerList& list, Phase phase, Recompute level, bool tiled = false);
 
   const std::vector<Step>& steps() const { return steps_; }
   double flops_per_token(int64_t row_length) const;
@@ -18,15 +21,19 @@ class PassSchedule {
   // Carves the pass's memory, and returns a tensor for each value. The pass's own four tensors are left absent.
   std::vector<Tensor> carve(Storage& storage) const;
   Frame open_frame(Pass& pass) const;
+  void run(Pass& pass) const;
 
  private:
-  void write_backward(Recompute level);
+  void write_backward(Recompute level, size_t first_tiled_layer);
   void assign_slots();
+  void run_tile(const Frame& whole, int64_t first, int64_t count) const;
 
   const LayerList& list_;
   Phase phase_;
   std::vector<ValueShape> shapes_;  // of the list's values, and then of those that backward adds
   std::vector<Step> steps_;
+  size_t tiles_begin_ = 0;  // the steps that run tile by tile
+  size_t tiles_end_ = 0;
   std::vector<Value> kept_;  // from forward to backward
   Value output_gradient_;
   Value result_;  // forward's output, or backward's gradient of the input

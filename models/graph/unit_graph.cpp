@@ -58,7 +58,8 @@ Value UnitGraph::embedding(const std::vector<EmbeddingTable>& tables, int64_t wi
              }
            }});
   };
-  list_.layers.push_back({{.writes = {y}, .call = forward}, Recompute::block, backward, parameters_since(first)});
+  list_.layers.push_back(
+      {{.writes = {y}, .call = forward}, Recompute::block, backward, parameters_since(first), /*tileable=*/false});
   return y;
 }
 

@@ -261,6 +261,25 @@ Results update(KernelHarness& harness, DType type) {
   return all;
 }
 
+// From a gradient in fp32 to new state in bf16. The noise is the same on every device, and so are the bits.
+Results small_update(KernelHarness& harness, DType type) {
+  constexpr int64_t length = 4099;
+  const Tensor sum = harness.random(DType::fp32, 1, length);
+  const AdamSlice slice{harness.random(DType::bf16, 1, length),
+                        harness.random(DType::bf16, 1, length),
+                        harness.random(DType::bf16, 1, length, 0.1F, 1),
+                        harness.empty(DType::bf16, 1, length),
+                        harness.empty(type, 1, length),
+                        length / 3,
+                        {child_key(1, 2), 5}};
+  const Tensor result = harness.raw(DType::byte, std::vector{StepResult{.gradient_factor = 0.5F}});
+  harness.run([&](Kernels& kernels) {
+    kernels.round_stochastically(slice.gradient, sum, {child_key(3, 4), 7});
+    kernels.adamw(slice, {0.1, 0.9, 0.95, 1e-8, 0.1, 0.2, 0.1}, result.row<StepResult>());
+  });
+  return results(harness, {slice.gradient, slice.master, slice.first_moment, slice.second_moment, slice.weights});
+}
+
 }  // namespace
 
 std::vector<Finding> check_kernels(Device& device, const WorkspaceSize& workspace_size, DType type,
@@ -278,7 +297,8 @@ std::vector<Finding> check_kernels(Device& device, const WorkspaceSize& workspac
                             {"activations and gates", 2, activations},
                             {"dropout", 2, dropout},
                             {"cross-entropy", 2, cross_entropy},
-                            {"gradient sums, norm and AdamW", 2, update}};
+                            {"gradient sums, norm and AdamW", 2, update},
+                            {"AdamW on state in bf16", 0, small_update}};
   // TF32 has fp16's mantissa. Both factors lose the rest, and tensor cores may cut it off rather than round.
   if (tf32 && type == DType::fp32)
     checks.push_back({"matmul in TF32", 4 * tolerance(DType::fp16) / tolerance(type), products<true>});

@@ -99,6 +99,10 @@ class CpuKernels final : public Kernels {
     kernel::cross_entropy(workers_, losses, gradient, logits, targets, weight);
   }
 
+  void round_stochastically(const Tensor& to, const Tensor& from, const RoundingNoise& noise) override {
+    kernel::round_stochastically(workers_, to, from, noise);
+  }
+
   void add_sum(ExactSum* total, const Tensor& values) override { *total += sum_all<false>(workers_, values); }
   void add_squares(ExactSum* total, const Tensor& values) override { *total += sum_all<true>(workers_, values); }
   void sum_parts(const Tensor& sum, const Tensor& parts, const Tensor& own, int64_t own_row, bool accumulate) override {

@@ -31,7 +31,7 @@ class CudaDevice final : public GpuDevice {
       streams_[index] = make_stream(/*urgent=*/stream == Stream::comm);
       host_work_[index].device = this;
       host_work_[index].stream = stream;
-      if (stream == Stream::host) continue;
+      if (is_on_host(stream)) continue;
       kernels_[index] = make_kernels(handle(stream), direction_of(stream), optimizer_launches_);
     }
   }
@@ -46,7 +46,7 @@ class CudaDevice final : public GpuDevice {
   }
 
   void launch(Stream stream, std::function<void(Kernels&)> work) override {
-    if (stream == Stream::host) return launch_on_host(stream, std::move(work));
+    if (is_on_host(stream)) return launch_on_host(stream, std::move(work));
     explaining([&] { work(*kernels_[index_of(stream)]); });
   }
   void launch_on_host(Stream stream, std::function<void(Kernels&)> work) override {

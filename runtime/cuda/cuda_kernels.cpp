@@ -120,6 +120,10 @@ class CudaKernels final : public Kernels {
     cuda::cross_entropy(queue_, losses, gradient, logits, targets, weight);
   }
 
+  void round_stochastically(const Tensor& to, const Tensor& from, const RoundingNoise& noise) override {
+    cuda::round_stochastically(queue_, to, from, noise);
+  }
+
   void add_sum(ExactSum* total, const Tensor& values) override { add_powers(queue_, total, values, /*squared=*/false); }
   void add_squares(ExactSum* total, const Tensor& values) override {
     add_powers(queue_, total, values, /*squared=*/true);

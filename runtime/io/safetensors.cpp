@@ -84,19 +84,24 @@ std::map<std::string, StoredTensor> open_safetensors(const Path& path) {
   return tensors;
 }
 
-SafetensorsWriter::SafetensorsWriter(const Path& path, const std::vector<Parameter>& parameters, DType type,
-                                     bool hashed)
-    : path_(path), type_(type) {
+SafetensorsWriter::SafetensorsWriter(const Path& path, const std::vector<Parameter>& parameters, DType type)
+    : SafetensorsWriter(path, parameters, std::vector(parameters.size(), type), /*hashed=*/false) {}
+
+SafetensorsWriter::SafetensorsWriter(const Path& path, const std::vector<Parameter>& parameters,
+                                     std::vector<DType> types, bool hashed)
+    : path_(path), types_(std::move(types)) {
   if (hashed) hash_.emplace();
-  const std::string_view type_name =
-      std::ranges::find(type_names, type, [](auto entry) { return entry.first; })->second;
   Json header = {{"__metadata__", {{"format", "pt"}}}};
+  int64_t end = 0;
   for (const Parameter& parameter : parameters) {
-    offsets_.push_back(missing_elements_ * size_of(type));
+    const DType type = types_.at(offsets_.size());
+    offsets_.push_back(end);
+    end += parameter.elements() * size_of(type);
     missing_elements_ += parameter.elements();
-    header[parameter.name] = {{"dtype", type_name},
-                              {"shape", parameter.shape},
-                              {"data_offsets", {offsets_.back(), missing_elements_ * size_of(type)}}};
+    header[parameter.name] = {
+        {"dtype", std::ranges::find(type_names, type, [](auto entry) { return entry.first; })->second},
+        {"shape", parameter.shape},
+        {"data_offsets", {offsets_.back(), end}}};
   }
   header_ = header.dump();
   header_.resize(round_up(std::ssize(header_), 8), ' ');
@@ -113,15 +118,22 @@ const File& SafetensorsWriter::file() {
 }
 
 void SafetensorsWriter::write(int parameter, int64_t first, std::span<const float> values) {
+  const DType type = types_.at(parameter);
   std::vector<std::byte> bytes;
   for (size_t done = 0; done < values.size(); done += elements_per_call) {
     const std::span<const float> part = values.subspan(done, std::min(elements_per_call, values.size() - done));
-    bytes.resize(part.size() * size_of(type_));
-    narrow(bytes.data(), type_, part);
-    write_bytes(file(), offsets_.at(parameter) + (first + static_cast<int64_t>(done)) * size_of(type_), bytes);
+    bytes.resize(part.size() * size_of(type));
+    narrow(bytes.data(), type, part);
+    write(parameter, first + static_cast<int64_t>(done), Tensor::dense(bytes.data(), type, 1, std::ssize(part)));
   }
-  missing_elements_ -= std::ssize(values);
-  if (missing_elements_ == 0 && !values.empty()) file().finish();
+}
+
+void SafetensorsWriter::write(int parameter, int64_t first, const Tensor& values) {
+  expect(values.type == types_.at(parameter), "a safetensors file is given values of another type");
+  write_bytes(file(), offsets_[parameter] + first * size_of(values.type),
+              {values.data, static_cast<size_t>(values.bytes())});
+  missing_elements_ -= values.elements();
+  if (missing_elements_ == 0) file().finish();
 }
 
 void SafetensorsWriter::write_bytes(const File& file, int64_t offset, std::span<const std::byte> bytes) {

@@ -31,14 +31,18 @@ std::map<std::string, StoredTensor> open_safetensors(const Path& path);
 
 class SafetensorsWriter {
  public:
-  // A `hashed` file must be written from its first element to its last. The file is open only from the first element
-  // that comes to the last, so a model may have any number of shards.
-  SafetensorsWriter(const Path& path, const std::vector<Parameter>& parameters, DType type, bool hashed = false);
+  // The file is open only from the first element that comes to the last, so a model may have any number of shards.
+  SafetensorsWriter(const Path& path, const std::vector<Parameter>& parameters, DType type);
+  // With a type for each tensor. A `hashed` file must be written from its first element to its last.
+  SafetensorsWriter(const Path& path, const std::vector<Parameter>& parameters, std::vector<DType> types, bool hashed);
 
   void write(int parameter, int64_t first, std::span<const float> values);
+  // For values that have the file's type already.
+  void write(int parameter, int64_t first, const Tensor& values);
   // Checks that every element came. The file has then been synced.
   void finish();
-  // Of a hashed file: what hash_of() would give, without reading it back.
+  // Of a hashed file: its size and what hash_of() would give, without reading it back.
+  int64_t bytes() const { return hashed_bytes_; }
   std::string digest() const { return hash_.value().digest(); }  // NOLINT(bugprone-unchecked-optional-access)
 
  private:
@@ -48,7 +52,7 @@ class SafetensorsWriter {
   Path path_;
   std::string header_;
   std::optional<File> file_;
-  DType type_;
+  std::vector<DType> types_;
   std::vector<int64_t> offsets_;
   int64_t missing_elements_ = 0;
   std::optional<Hash> hash_;

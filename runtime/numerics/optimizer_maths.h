@@ -19,8 +19,9 @@ constexpr void compute_step_result(StepResult& result, const RankTotals* ranks, 
     return all;
   };
   for (int place = 0; place <= ExactSum::nans; ++place) result.loss.digits[place] = digit(&RankTotals::loss, place);
-  const double norm =
-      std::sqrt(ExactSum::value_of([&](int place) { return digit(&RankTotals::squares, place); })) / scaling.loss_scale;
+  const double squares = ExactSum::value_of(
+      [&](int place) { return digit(&RankTotals::squares, place) + digit(&RankTotals::host_squares, place); });
+  const double norm = std::sqrt(squares) / scaling.loss_scale;
   const double ratio = scaling.clip_norm > 0 ? (norm + 1e-6) / scaling.clip_norm : 1;
   result.norm = norm;
   result.gradient_factor = static_cast<float>(1 / (scaling.loss_scale * (ratio > 1 ? ratio : 1)));

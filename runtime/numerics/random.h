@@ -7,7 +7,7 @@
 namespace shardwise {
 
 // What a run draws numbers for. Each purpose derives its own key from the seed.
-enum class Draw : uint8_t { weights, dropout, order, held_out, adapters };
+enum class Draw : uint8_t { weights, dropout, order, held_out, adapters, rounding };
 
 // A key that is independent of `key` and of its other children (SplitMix64's step and finaliser).
 constexpr uint64_t child_key(uint64_t key, uint64_t index) {
@@ -30,13 +30,16 @@ constexpr uint32_t scramble(uint32_t x) {
   return x ^ (x >> 16);
 }
 
+constexpr uint32_t random_bits(uint64_t key, uint32_t index) {
+  return scramble(scramble(index + static_cast<uint32_t>(key)) ^ static_cast<uint32_t>(key >> 32));
+}
+
 constexpr int32_t dropout_threshold(float probability) { return static_cast<int32_t>(probability * (1 << 24)); }
 
 // The dropout mask that every back end must reproduce. Element `index` of a token has the key child_key(the token's
 // key, site). In attention the key is that one's child for the head, and the index is the position attended to.
 constexpr bool dropout_keeps(uint64_t key, uint32_t index, float probability) {
-  const uint32_t bits = scramble(scramble(index + static_cast<uint32_t>(key)) ^ static_cast<uint32_t>(key >> 32));
-  return static_cast<int32_t>(bits >> 8) >= dropout_threshold(probability);
+  return static_cast<int32_t>(random_bits(key, index) >> 8) >= dropout_threshold(probability);
 }
 
 }  // namespace shardwise

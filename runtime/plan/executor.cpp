@@ -11,6 +11,7 @@ namespace {
 struct Run {
   const Placement& placement;
   const std::array<Arena, space_count>& arenas;
+  Disk* disk;
   Communicator& communicator;
   std::any arguments;
 };
@@ -22,15 +23,26 @@ class PlacedLaunch final : public Launch {
 
   Tensor operator[](const Region& region) const override {
     if (!region || region.count == 0) return {};
+    std::byte* arena = run_.arenas[index_of(region.space)].memory.get();
+    return Tensor::dense(arena + address_of(region, /*on_disk=*/false), region.type, 1, region.count);
+  }
+  void read(const Tensor& to, const Region& from) const override {
+    run_.disk->read(address_of(from, /*on_disk=*/true), {to.data, static_cast<size_t>(from.bytes())});
+  }
+  void write(const Region& to, const Tensor& from) const override {
+    run_.disk->write(address_of(to, /*on_disk=*/true), {from.data, static_cast<size_t>(to.bytes())});
+  }
+
+ private:
+  int64_t address_of(const Region& region, bool on_disk) const {
+    expect(on_disk == (region.space == Space::disk), "an op takes the disk for memory, or memory for the disk");
     const auto holds = [&](const Region& declared) { return declared.contains(region); };
     if (std::ranges::none_of(op_.reads, holds) && std::ranges::none_of(op_.writes, holds)) {
       throw std::logic_error(fmt::format("op \"{}\" uses memory that it did not declare", op_.name));
     }
-    std::byte* arena = run_.arenas[index_of(region.space)].memory.get();
-    return Tensor::dense(arena + run_.placement.address(region), region.type, 1, region.count);
+    return run_.placement.address(region);
   }
 
- private:
   const Run& run_;
   const Op& op_;
 };
@@ -43,11 +55,13 @@ Program compile(Plan plan) {
   return {std::move(plan), std::move(placement), std::move(waits)};
 }
 
-Executor::Executor(Device& device, Communicator& communicator, const MemoryUse& memory)
+Executor::Executor(Device& device, Communicator& communicator, const MemoryUse& memory, Disk* disk)
     : device_(device),
       communicator_(communicator),
+      disk_(disk),
       arenas_{device.allocate(Space::device, memory[Space::device].arena_bytes),
-              device.allocate(Space::host, memory[Space::host].arena_bytes)} {}
+              device.allocate(Space::host, memory[Space::host].arena_bytes),
+              Arena{.bytes = disk != nullptr ? disk->bytes() : 0}} {}
 
 Executor::~Executor() {
   try {
@@ -58,7 +72,7 @@ Executor::~Executor() {
 
 void Executor::switch_to(const Program& program) {
   finish();
-  for (const Space space : {Space::device, Space::host}) {
+  for (const Space space : all_spaces) {
     expect(program.placement.memory[space].arena_bytes <= arena(space).bytes, "a program outgrows its arena");
   }
   current_ = &program;
@@ -71,7 +85,8 @@ void Executor::switch_to(const Program& program) {
 
 void Executor::run(const Program& program, std::any arguments, bool timed) {
   if (current_ != &program) switch_to(program);
-  const auto run = std::make_shared<const Run>(Run{program.placement, arenas_, communicator_, std::move(arguments)});
+  const auto run =
+      std::make_shared<const Run>(Run{program.placement, arenas_, disk_, communicator_, std::move(arguments)});
   for (int index = 0; index < std::ssize(program.plan.ops); ++index) {
     const Op& op = program.plan.ops[index];
     for (const int other : program.waits[index]) device_.wait(op.stream, other);
@@ -90,7 +105,7 @@ std::vector<Span> Executor::timeline() {
   return spans;
 }
 
-const std::byte* Executor::result() {
+std::byte* Executor::result() {
   expect(current_ != nullptr && current_->plan.result_op >= 0, "no program with a result has run");
   const Region& region = current_->plan.ops[current_->plan.result_op].writes.at(0);
   expect(region.space == Space::host && current_->plan.buffers[region.buffer].persistent,

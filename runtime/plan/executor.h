@@ -9,6 +9,7 @@
 
 #include "runtime/communicator.h"
 #include "runtime/device.h"
+#include "runtime/disk.h"
 #include "runtime/plan/placement.h"
 #include "runtime/plan/plan.h"
 #include "runtime/plan/timeline.h"
@@ -26,8 +27,8 @@ Program compile(Plan plan);
 
 class Executor {
  public:
-  // Allocates the two arenas.
-  Executor(Device& device, Communicator& communicator, const MemoryUse& memory);
+  // Allocates the arenas of the device and the host. Only a plan with buffers on the disk needs a `disk`.
+  Executor(Device& device, Communicator& communicator, const MemoryUse& memory, Disk* disk = nullptr);
   Executor(const Executor&) = delete;
   Executor& operator=(const Executor&) = delete;
   ~Executor();
@@ -38,7 +39,7 @@ class Executor {
   // Waits for a timed run, and returns when each of its ops ran.
   std::vector<Span> timeline();
   // Waits for the latest run's result op, and returns what it wrote on the host.
-  const std::byte* result();
+  std::byte* result();
   void finish();
 
   const Arena& arena(Space space) const { return arenas_[index_of(space)]; }
@@ -48,7 +49,8 @@ class Executor {
 
   Device& device_;
   Communicator& communicator_;
-  std::array<Arena, space_count> arenas_;
+  Disk* disk_;
+  std::array<Arena, space_count> arenas_;  // the disk's has a size, but no memory
   const Program* current_ = nullptr;
   std::vector<bool> awaited_;  // by op of the current program; its event has its number
 };

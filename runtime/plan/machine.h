@@ -26,6 +26,8 @@ struct Machine {
   Link host_link{};             // of one rank, each way
   Link interconnect{};          // of one rank, to those on its host
   Link network{};               // of one host, to the others
+  Link disk_reads{};            // of one host's disk. Transfers that run at once share its time
+  Link disk_writes{};
   int ranks_per_host = INT32_MAX;
 };
 

@@ -6,6 +6,8 @@
 #include <bit>
 #include <tuple>
 
+#include "runtime/disk.h"
+
 namespace shardwise {
 namespace {
 
@@ -96,7 +98,11 @@ class Occupancy {
   std::vector<const Spans*> obstacles_;
 };
 
-int64_t padded_bytes(const Buffer& buffer) { return round_up(buffer.bytes, alignment_bytes); }
+// With a disk, the buffers on both sides of its transfers start at whole pages.
+int64_t alignment_in(const Plan& plan, Space space) {
+  const bool has_disk = std::ranges::count(plan.buffers, Space::disk, &Buffer::space) > 0;
+  return has_disk && space != Space::device ? disk_page_bytes : alignment_bytes;
+}
 
 // Numbers the ops so that lives overlap as before, with a new number only where a birth follows a death.
 std::vector<size_t> moments_of_ops(const Plan& plan, const std::vector<int>& buffers) {
@@ -120,12 +126,12 @@ std::vector<size_t> moments_of_ops(const Plan& plan, const std::vector<int>& buf
   return moments;
 }
 
-void add_passing_peaks(SpaceUse& use, const Plan& plan, const std::vector<int>& buffers) {
+void add_passing_peaks(SpaceUse& use, const Plan& plan, const std::vector<int>& buffers, int64_t alignment) {
   std::vector<std::array<int64_t, purpose_count>> changes(plan.ops.size() + 1);
   for (const int index : buffers) {
     const Buffer& buffer = plan.buffers[index];
-    changes[buffer.first_op][index_of(buffer.purpose)] += padded_bytes(buffer);
-    changes[buffer.last_op + 1][index_of(buffer.purpose)] -= padded_bytes(buffer);
+    changes[buffer.first_op][index_of(buffer.purpose)] += round_up(buffer.bytes, alignment);
+    changes[buffer.last_op + 1][index_of(buffer.purpose)] -= round_up(buffer.bytes, alignment);
   }
   std::array<int64_t, purpose_count> live = use.peaks;
   for (const auto& change : changes) {
@@ -137,6 +143,8 @@ void add_passing_peaks(SpaceUse& use, const Plan& plan, const std::vector<int>& 
 }
 
 SpaceUse place_space(const Plan& plan, Space space, std::vector<int64_t>& offsets) {
+  const int64_t alignment = alignment_in(plan, space);
+  const auto padded_bytes = [=](const Buffer& buffer) { return round_up(buffer.bytes, alignment); };
   SpaceUse use;
   std::vector<int> passing;
   for (int index = 0; index < std::ssize(plan.buffers); ++index) {
@@ -151,7 +159,7 @@ SpaceUse place_space(const Plan& plan, Space space, std::vector<int64_t>& offset
     }
   }
   if (passing.empty()) return use;
-  add_passing_peaks(use, plan, passing);
+  add_passing_peaks(use, plan, passing, alignment);
 
   // Among equals the longest life goes first, so that nested lives stack without gaps.
   std::ranges::sort(passing, {}, [&](int index) {
@@ -183,7 +191,7 @@ void MemoryUse::cover(const MemoryUse& other) {
 
 Placement place(const Plan& plan) {
   Placement placement{.offsets = std::vector<int64_t>(plan.buffers.size())};
-  for (const Space space : {Space::device, Space::host}) {
+  for (const Space space : all_spaces) {
     placement.memory.spaces[index_of(space)] = place_space(plan, space, placement.offsets);
   }
   return placement;

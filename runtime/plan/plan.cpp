@@ -10,9 +10,12 @@
 namespace shardwise {
 
 std::string_view name_of(Purpose purpose) {
-  constexpr std::array names{"parameters", "gradients", "optimizer", "activations", "inputs", "workspace"};
+  constexpr std::array names{"parameters", "gradients", "optimizer", "activations",
+                             "inputs",     "workspace", "checkpoint"};
   return names.at(index_of(purpose));
 }
+
+std::string_view name_of(Space space) { return std::array{"device", "host", "disk"}.at(index_of(space)); }
 
 Region Plan::buffer(Space space, Purpose purpose, DType type, int64_t count) {
   buffers.push_back({.space = space, .purpose = purpose, .bytes = count * size_of(type)});
@@ -57,6 +60,12 @@ Traffic Plan::traffic() const {
     total.collectives += op.cost.bytes_sent > 0 ? 1 : 0;
     total.bytes_sent += op.cost.bytes_sent;
   }
+  return total;
+}
+
+DiskTraffic Plan::disk_traffic() const {
+  DiskTraffic total;
+  for (const Op& op : ops) total = {total.read + op.cost.disk.read, total.written + op.cost.disk.written};
   return total;
 }
 

@@ -14,9 +14,10 @@
 
 namespace shardwise {
 
-enum class Purpose : uint8_t { parameters, gradients, optimizer, activations, inputs, workspace };
-constexpr size_t purpose_count = 6;
+enum class Purpose : uint8_t { parameters, gradients, optimizer, activations, inputs, workspace, checkpoint };
+constexpr size_t purpose_count = 7;
 std::string_view name_of(Purpose purpose);
+std::string_view name_of(Space space);
 
 struct Buffer {
   Space space = Space::device;
@@ -55,6 +56,9 @@ class Launch {
 
   // The region as one row, or no tensor for no region. It must lie within what the op declared.
   virtual Tensor operator[](const Region& region) const = 0;
+  // A region on the disk has no memory, and is read and written whole.
+  virtual void read(const Tensor& to, const Region& from) const = 0;
+  virtual void write(const Region& to, const Tensor& from) const = 0;
 
   // What changes from one run of the plan to the next.
   template <class Arguments>
@@ -69,10 +73,16 @@ class Launch {
   const std::any& arguments_;
 };
 
+struct DiskTraffic {
+  int64_t read = 0;
+  int64_t written = 0;
+};
+
 struct Cost {
   double flops = 0;
   int64_t bytes = 0;       // copied, or streamed through memory
   int64_t bytes_sent = 0;  // to other ranks; an op that sends is one collective
+  DiskTraffic disk{};
 };
 
 struct Op {
@@ -103,6 +113,7 @@ struct Plan {
   void keep(const Region& region);
 
   Traffic traffic() const;
+  DiskTraffic disk_traffic() const;
   // Equal on ranks that will make the same collectives in the same order.
   uint64_t collective_hash() const;
 };

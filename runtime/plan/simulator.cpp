@@ -11,9 +11,14 @@ namespace {
 
 // An op first waits on something else than the host's cores, and then keeps `cores` of them busy.
 struct Demand {
+  // What is left of the phase that it is in.
+  double current() const { return idle_seconds > 0 ? idle_seconds : busy_seconds; }
+  void pass(double seconds) { (idle_seconds > 0 ? idle_seconds : busy_seconds) = std::max(0.0, current() - seconds); }
+
   double idle_seconds = 0;
   double busy_seconds = 0;
   int cores = 0;
+  bool waits_on_disk = false;
 };
 
 int ranks_on_host(const Deployment& on) { return std::min(on.ranks, on.machine.ranks_per_host); }
@@ -38,6 +43,11 @@ Demand collective(const Deployment& on, const Cost& cost) {
 Demand demand_of(const Deployment& on, Stream stream, const Cost& cost) {
   const Machine& machine = on.machine;
   const auto bytes = static_cast<double>(cost.bytes);
+  if (cost.disk.read + cost.disk.written > 0) {
+    const Link& disk = cost.disk.read > 0 ? machine.disk_reads : machine.disk_writes;
+    const double of_all_ranks = static_cast<double>(cost.disk.read + cost.disk.written) * ranks_on_host(on);
+    return {.idle_seconds = disk.latency_s + of_all_ranks / disk.bytes_per_s, .waits_on_disk = true};
+  }
   if (stream == Stream::host)
     return {0, machine.op_latency_s + bytes / machine.core_bytes_per_s / on.threads, on.threads};
   Demand demand = cost.bytes_sent > 0 ? collective(on, cost) : Demand{};
@@ -74,7 +84,7 @@ class Runs {
       deaths[buffer.last_op].push_back(index);
     }
     std::vector<Latest> users(plan_.buffers.size(), none);
-    std::array<Latest, space_count> freed{none, none};
+    std::array<Latest, space_count> freed{none, none, none};
     for (int task = 0; task < 2 * count_; ++task) {
       const Op& op = plan_.ops[task % count_];
       for (const int born : births[task % count_]) {
@@ -94,7 +104,7 @@ class Runs {
 
  private:
   using Latest = std::array<int, stream_count>;  // a task of each stream
-  static constexpr Latest none{-1, -1, -1, -1, -1, -1};
+  static constexpr Latest none{-1, -1, -1, -1, -1, -1, -1, -1};
 
   struct Lane {
     std::vector<int> tasks;
@@ -113,7 +123,7 @@ class Runs {
   std::vector<Latest> after_;
 };
 
-// Where the running ops want more cores than a rank has, all slow down alike.
+// Where the running ops want more cores than a rank has, all slow down alike. So do those that share the disk.
 Prediction Runs::play(const Deployment& on) const {
   const double cores = static_cast<double>(on.machine.cores) / ranks_on_host(on);
   std::array<Lane, stream_count> lanes;
@@ -123,6 +133,7 @@ Prediction Runs::play(const Deployment& on) const {
   double now = 0;
   for (int done = 0; done < 2 * count_; ++done) {
     double wanted = 0;
+    double on_disk = 0;
     for (Lane& lane : lanes) {
       if (!lane.running && lane.next < lane.tasks.size() &&
           std::ranges::equal(after_[lane.tasks[lane.next]], finished, std::less_equal{})) {
@@ -132,22 +143,20 @@ Prediction Runs::play(const Deployment& on) const {
         spans[lane.tasks[lane.next]].start = now;
       }
       if (lane.running && lane.left.idle_seconds == 0) wanted += lane.left.cores;
+      if (lane.running && lane.left.waits_on_disk) ++on_disk;
     }
-    const double slowness = std::max(1.0, wanted / cores);
+    const auto slowness = [&](const Demand& left) {
+      return std::max(1.0, left.idle_seconds == 0 ? wanted / cores : (left.waits_on_disk ? on_disk : 1));
+    };
     const auto until_change = [&](const Lane& lane) {
-      if (!lane.running) return double{INFINITY};
-      return lane.left.idle_seconds > 0 ? lane.left.idle_seconds : lane.left.busy_seconds * slowness;
+      return lane.running ? lane.left.current() * slowness(lane.left) : double{INFINITY};
     };
     Lane& first = *std::ranges::min_element(lanes, {}, until_change);
     expect(first.running, "a plan's waits go round in a circle");
     const double elapsed = until_change(first);
     const bool ends = first.left.idle_seconds == 0 || first.left.busy_seconds == 0;
     now += elapsed;
-    for (Lane& lane : lanes) {
-      const bool idles = lane.left.idle_seconds > 0;
-      double& seconds = idles ? lane.left.idle_seconds : lane.left.busy_seconds;
-      seconds = std::max(0.0, seconds - (idles ? elapsed : elapsed / slowness));
-    }
+    for (Lane& lane : lanes) lane.left.pass(elapsed / slowness(lane.left));
     if (!ends) {
       --done;
       continue;

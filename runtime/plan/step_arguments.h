@@ -30,7 +30,8 @@ struct StepArguments {
   bool first_is_staged = false;       // the step before has read the first of those
   Rows read_ahead{};                  // the next step's first, if it is known
   uint64_t noise_key = 0;
-  float loss_weight = 0;  // the loss scale over the step's count of targets
+  uint64_t rounding_key = 0;  // of this step's stochastic rounding
+  float loss_weight = 0;      // the loss scale over the step's count of targets
   GradientScaling scaling{};
   AdamStep adam{};
   PredictionSink on_prediction{};  // optional

@@ -50,7 +50,8 @@ void write_timeline(const Path& path, const std::string& title, const Plan& plan
   };
 
   add({{"ph", "M"}, {"name", "process_name"}, {"args", {{"name", title}}}});
-  constexpr std::array<const char*, stream_count> streams{"compute", "comm", "to_device", "to_host", "host", "input"};
+  constexpr std::array<const char*, stream_count> streams{"compute", "comm",  "to_device", "to_host",
+                                                          "host",    "input", "from_disk", "to_disk"};
   for (size_t stream = 0; stream < streams.size(); ++stream) {
     add({{"ph", "M"}, {"name", "thread_name"}, {"tid", stream + 1}, {"args", {{"name", streams.at(stream)}}}});
   }
@@ -64,7 +65,9 @@ void write_timeline(const Path& path, const std::string& title, const Plan& plan
          {"dur", std::max(0.0, nanoseconds(spans[index].end) - start - 2) / 1000},
          {"args", {{"flops", op.cost.flops}, {"bytes", op.cost.bytes}, {"bytes_sent", op.cost.bytes_sent}}}});
   }
-  for (const auto& [space, name] : {std::pair{Space::device, "device bytes"}, {Space::host, "host bytes"}}) {
+  for (const Space space : all_spaces) {
+    if (std::ranges::count(plan.buffers, space, &Buffer::space) == 0) continue;
+    const std::string name = std::string(name_of(space)) + " bytes";
     Bytes live{};
     for (const auto& [moment, change] : memory_changes(plan, spans, space, whole)) {
       Json values;

@@ -1,6 +1,9 @@
 // A candidate is a strategy without its recompute levels. Those form a ladder, whose every rung raises one block by one
 // level: going up, memory falls and time rises, so a candidate's best is its lowest rung that fits. The search is best
 // first, over lower bounds on time that are refined only when needed, so most candidates are never written as a plan.
+//
+// An offload moves everything to the host at first. Where the host cannot take that, a candidate keeps just enough on
+// the device, or has a twin that puts just enough on the disk. Last, the winners fill what is left of the device.
 #include "sharding/planner/planner.h"
 
 #include <algorithm>
@@ -8,6 +11,7 @@
 #include <set>
 
 #include "sharding/engine.h"
+#include "sharding/planner/tiers.h"
 #include "sharding/schedule/passes.h"
 #include "sharding/schedule/schedule.h"
 
@@ -57,8 +61,8 @@ struct UnitCosts {
 
 // What a rank holds whatever its batch is.
 struct StateBytes {
-  MemoryUse persistent{};
-  int64_t owned_gradients = 0;
+  MemoryUse persistent{};       // with the gradients that are offloaded
+  int64_t owned_gradients = 0;  // these two are of the buckets whose optimizer is on the device
   int64_t unsharded_gradients = 0;
 };
 
@@ -73,11 +77,21 @@ StateBytes state_bytes_of(const Layout& layout, const std::vector<BucketStorage>
       if (!state.is_weights) add(state);
     }
     if (!storage[index].trained) continue;
-    all.owned_gradients += storage[index].owned * size_of(DType::fp32);
-    all.unsharded_gradients += layout.buckets[index].elements * size_of(DType::fp32);
+    const StoredArray& gradient = storage[index].gradient;
+    if (gradient.space != Space::device) {
+      add(gradient);
+      continue;
+    }
+    all.owned_gradients += gradient.bytes();
+    all.unsharded_gradients += layout.buckets[index].elements * size_of(gradient.type);
   }
   return all;
 }
+
+struct Candidate {
+  Strategy strategy;
+  Space relief = Space::device;  // for a host that is too small
+};
 
 class Search {
  public:
@@ -86,7 +100,9 @@ class Search {
       : problem_(problem),
         job_(problem.job),
         ranks_(ranks),
-        free_blocks_(std::ranges::count(problem.search_space.recompute, true)) {
+        free_blocks_(std::ranges::count(problem.search_space.recompute, true)),
+        layout_(lay_out(job_.model, ranks, job_.strategy.tensor_fusion, job_.strategy.reproducible)),
+        tiers_(problem.search_space, problem.limits, [this](const Strategy& s) { return least_memory(s); }) {
     const Strategy& given = job_.strategy;
     for (const int64_t micro :
          choices(problem.search_space.micro_batch, given.micro_batch, thinned(divisors(rows), 24))) {
@@ -96,33 +112,51 @@ class Search {
       if (rows % micro != 0 || strategy.micro_batch_tokens() > INT32_MAX ||
           strategy.accumulation > most_accumulation(job_.model.block_count()))
         continue;
-      add_costs(strategy);
-      for (const int64_t wave :
-           choices(problem.search_space.wave, problem.search_space.one_wave ? strategy.accumulation : given.wave,
-                   thinned(divisors(strategy.accumulation), 6))) {
-        strategy.wave = wave;
-        if (wave <= strategy.accumulation) add_candidates(strategy);
+      // A tile that takes the whole micro-batch would change nothing.
+      const int64_t tile = strategy.micro_batch_tokens() > given.efficient_rows ? given.efficient_rows : 0;
+      for (const int64_t tile_tokens :
+           problem.search_space.tiles ? std::set<int64_t>{0, tile} : std::set{given.tile_tokens}) {
+        strategy.tile_tokens = tile_tokens;
+        add_costs(strategy);
+        add_waves(strategy);
       }
     }
-    const Layout layout = lay_out(job_.model, ranks, given.tensor_fusion, given.reproducible);
-    for (const Strategy& candidate : candidates_) {
-      if (!state_bytes_.contains(kind_of(candidate)))
-        state_bytes_[kind_of(candidate)] = state_bytes_of(layout, storage_of(layout, candidate, trains()));
-    }
     // Of equally fast candidates, the simplest wins.
-    std::ranges::sort(candidates_, {},
-                      [](const Strategy& s) { return std::tuple(kind_of(s), s.wave, -s.micro_batch); });
+    std::ranges::sort(candidates_, {}, [](const Candidate& c) {
+      return std::tuple(kind_of(c), c.strategy.tile_tokens, c.strategy.wave, -c.strategy.micro_batch);
+    });
   }
+  Search(const Search&) = delete;
+  Search& operator=(const Search&) = delete;
 
   std::vector<Choice> best() const;
   std::optional<Choice> closest(bool only_if_it_fits) const;
 
  private:
-  static int kind_of(const Strategy& s) {
-    return s.stage + (s.offload_activations ? 4 : 0) + (s.offload_optimizer ? 8 : 0) + (s.offload_parameters ? 16 : 0);
+  static int kind_of(const Candidate& candidate) {
+    const Strategy& s = candidate.strategy;
+    return s.stage + (s.offload_activations ? 4 : 0) + (s.offload_optimizer ? 8 : 0) + (s.offload_parameters ? 16 : 0) +
+           (candidate.relief == Space::disk ? 32 : 0);
   }
   bool trains() const { return job_.mode == Mode::train; }
   int64_t top_rung() const { return trains() ? (levels - 1) * free_blocks_ : 0; }
+
+  void add_waves(Strategy strategy) {
+    const SearchSpace& free = problem_.search_space;
+    for (const int64_t wave : choices(free.wave, free.one_wave ? strategy.accumulation : job_.strategy.wave,
+                                      thinned(divisors(strategy.accumulation), 6))) {
+      strategy.wave = wave;
+      if (wave <= strategy.accumulation) add_candidates(strategy);
+    }
+  }
+
+  void add_candidate(Strategy strategy) {
+    const SearchSpace& free = problem_.search_space;
+    if (free.offload_optimizer && trains()) strategy.optimizer_shares = {};
+    if (free.offload_parameters) strategy.parameter_shares = {};
+    candidates_.push_back({strategy});
+    if (free.disk && may_need_relief(strategy)) candidates_.push_back({strategy, Space::disk});
+  }
 
   void add_candidates(Strategy strategy) {
     const SearchSpace& free = problem_.search_space;
@@ -134,7 +168,7 @@ class Search {
                choices(free.offload_activations && trains(), given.offload_activations, {false, true})) {
             std::tie(strategy.stage, strategy.offload_optimizer, strategy.offload_parameters,
                      strategy.offload_activations) = std::tuple(stage, optimizer, parameters, activations);
-            if (stage == 3 || !parameters) candidates_.push_back(strategy);
+            if (stage == 3 || !parameters) add_candidate(strategy);
           }
         }
       }
@@ -142,7 +176,7 @@ class Search {
   }
 
   void add_costs(Strategy strategy) {
-    std::vector<UnitCosts>& costs = costs_[strategy.micro_batch];
+    std::vector<UnitCosts>& costs = costs_[{strategy.micro_batch, strategy.tile_tokens}];
     const int units = static_cast<int>(job_.model.units.size());
     costs.resize(units);
     for (int level = 0; level < levels; ++level) {
@@ -181,11 +215,20 @@ class Search {
     return strategy;
   }
 
+  const std::vector<UnitCosts>& costs_of(const Strategy& s) const { return costs_.at({s.micro_batch, s.tile_tokens}); }
+
+  const StateBytes& state_bytes(const Strategy& s) const {
+    const auto [entry, is_new] = state_bytes_.try_emplace(
+        {s.stage, s.offload_optimizer, s.offload_parameters, s.optimizer_shares, s.parameter_shares});
+    if (is_new) entry->second = state_bytes_of(layout_, storage_of(layout_, s, trains()));
+    return entry->second;
+  }
+
   // visit(a unit's costs, its level, whether its input may wait on the host)
   template <class Visit>
   void for_units(const Strategy& strategy, const Visit& visit) const {
     size_t block = 0;
-    const std::vector<UnitCosts>& costs = costs_.at(strategy.micro_batch);
+    const std::vector<UnitCosts>& costs = costs_of(strategy);
     for (size_t unit = 0; unit < costs.size(); ++unit) {
       const bool is_block = job_.model.units[unit]->traits().is_block;
       visit(costs[unit], is_block ? index_of(strategy.recompute[block++]) : 0,
@@ -202,34 +245,62 @@ class Search {
 
   // A lower bound: the persistent state, and what is alive when a wave turns from forward to backward.
   MemoryUse least_memory(const Strategy& strategy) const {
-    const StateBytes& state = state_bytes_.at(kind_of(strategy));
+    const StateBytes& state = state_bytes(strategy);
     MemoryUse memory = state.persistent;
-    const auto add = [&](bool on_host, int64_t bytes) {
-      memory.spaces[index_of(on_host ? Space::host : Space::device)].arena_bytes += bytes;
-    };
-    add(false, problem_.workspace_bytes(strategy));
-    int64_t activations = costs_.at(strategy.micro_batch).back().scratch_bytes;
+    int64_t& on_device = memory.spaces[index_of(Space::device)].arena_bytes;
+    on_device += problem_.workspace_bytes(strategy);
+    int64_t activations = costs_of(strategy).back().scratch_bytes;
     if (!trains()) {
-      add(false, activations);
+      on_device += activations;
       return memory;
     }
     for_units(strategy, [&](const UnitCosts& cost, size_t level, bool offloads) {
-      if (&cost != &costs_.at(strategy.micro_batch).back())
+      if (&cost != &costs_of(strategy).back())
         activations += strategy.wave * (cost.saved_bytes.at(level) + (offloads ? 0 : cost.input_bytes));
     });
     const int64_t gradients = strategy.stage < 2 ? state.unsharded_gradients : state.owned_gradients;
-    if (strategy.offload_optimizer) {
-      add(true, state.owned_gradients);
-      add(false, activations);
-    } else {
-      const bool outlast_a_wave = strategy.accumulation >= 2 * strategy.wave && !strategy.reproducible;
-      add(false, outlast_a_wave ? gradients + activations : std::max(state.owned_gradients, activations));
-    }
+    const bool outlast_a_wave = strategy.accumulation >= 2 * strategy.wave && !strategy.reproducible;
+    on_device += outlast_a_wave ? gradients + activations : std::max(state.owned_gradients, activations);
     return memory;
   }
 
   bool may_fit(const Strategy& strategy) const { return problem_.limits.excess(least_memory(strategy)) == 0; }
   MemoryUse memory_of(const Strategy& strategy) const { return forecast(job_with(strategy)).memory; }
+
+  // The later waves of a step seldom need more.
+  MemoryUse memory_of_first_waves(const Strategy& strategy) const { return memory_of(first_waves(strategy, 2)); }
+
+  bool may_need_relief(const Strategy& strategy) const {
+    return tiers_.can_move(strategy) && (problem_.limits.host || problem_.limits.both);
+  }
+  // The candidate with the shares that its host needs, by the lower bound or exactly. None for a twin that turns out to
+  // need no disk.
+  std::optional<Strategy> relieved(const Candidate& candidate, bool exactly) const {
+    if (!may_need_relief(candidate.strategy)) return candidate.strategy;
+    const std::optional<Strategy> strategy =
+        tiers_.relieve_host(at_rung(candidate.strategy, top_rung()), candidate.relief,
+                            [&](const Strategy& s) { return exactly ? memory_of_first_waves(s) : least_memory(s); });
+    if (candidate.relief == Space::device) return strategy.value_or(candidate.strategy);
+    return strategy && (!exactly || uses_disk(*strategy)) ? strategy : std::nullopt;
+  }
+
+  // Spare device memory can hold either activations or state, so it tries the choice's own levels and the highest.
+  Choice with_device_filled(Choice choice) const {
+    constexpr double worth_a_share = 0.99;
+    const Strategy start = choice.strategy;
+    const Strategy leanest = at_rung(start, top_rung());
+    for (const Strategy& base : start == leanest ? std::vector{start} : std::vector{start, leanest}) {
+      const std::optional<Strategy> filled =
+          tiers_.fill_device(base, std::bind_front(&Search::memory_of_first_waves, this));
+      if (!filled) continue;
+      const double seconds = predict_step(job_with(*filled), problem_.deployment);
+      if (seconds > worth_a_share * choice.step_seconds) continue;
+      if (const MemoryUse memory = memory_of(*filled); problem_.limits.excess(memory) == 0)
+        choice = {*filled, memory, seconds};
+    }
+    return choice;
+  }
+  std::vector<Choice> best_before_filling() const;
 
   // A level may need more memory than the one below, for its scratch, so whole levels are tried in turn. The same rungs
   // are asked whatever the limit, so a larger one never ends higher.
@@ -259,12 +330,24 @@ class Search {
   const Job& job_;
   int ranks_;
   int64_t free_blocks_;
-  std::map<int, StateBytes> state_bytes_;            // by kind_of()
-  std::map<int64_t, std::vector<UnitCosts>> costs_;  // by micro-batch size
-  std::vector<Strategy> candidates_;
+  Layout layout_;
+  TierSearch tiers_;
+  mutable std::map<std::tuple<int, bool, bool, OffloadShares, OffloadShares>, StateBytes> state_bytes_;
+  std::map<std::pair<int64_t, int64_t>, std::vector<UnitCosts>> costs_;  // by the sizes of micro-batch and tile
+  std::vector<Candidate> candidates_;
 };
 
 std::vector<Choice> Search::best() const {
+  std::vector<Choice> found = best_before_filling();
+  if (found.empty() || !tiers_.can_move(found.front().strategy)) return found;
+  for (Choice& choice : found) {
+    if (tiers_.can_move(choice.strategy)) choice = with_device_filled(choice);
+  }
+  std::ranges::stable_sort(found, {}, [](const Choice& choice) { return static_cast<float>(choice.step_seconds); });
+  return found;
+}
+
+std::vector<Choice> Search::best_before_filling() const {
   // A candidate's time is known from its passes alone, then from a simulation, and last at the rung that really fits.
   // Each refinement can only raise its rung and its time.
   enum class Known : uint8_t { passes, streams, rung };
@@ -276,34 +359,39 @@ std::vector<Choice> Search::best() const {
     auto operator<=>(const Entry&) const = default;
   };
   std::priority_queue<Entry, std::vector<Entry>, std::greater<>> queue;
+  std::vector<Strategy> shared(candidates_.size());  // each candidate with its shares so far
   const auto offer = [&](size_t candidate, Known known, int64_t rung) {
     if (rung > top_rung()) return;
-    const Strategy strategy = at_rung(candidates_[candidate], rung);
+    const Strategy strategy = at_rung(shared[candidate], rung);
     queue.push({static_cast<float>(known == Known::passes ? least_seconds(strategy) : seconds_of(strategy)), candidate,
                 known, rung});
   };
-  for (size_t candidate = 0; candidate < candidates_.size(); ++candidate) {
-    offer(candidate, Known::passes, lowest_rung(candidates_[candidate], [&](const Strategy& s) { return may_fit(s); }));
-  }
+  const auto offer_lowest = [&](size_t candidate, Known known) {
+    const bool exactly = known == Known::rung;
+    const std::optional<Strategy> strategy = relieved(candidates_[candidate], exactly);
+    if (!strategy) return;
+    shared[candidate] = *strategy;
+    offer(candidate, known, lowest_rung(*strategy, [&](const Strategy& s) {
+            return may_fit(s) && (!exactly || problem_.limits.excess(memory_of_first_waves(s)) == 0);
+          }));
+  };
+  for (size_t candidate = 0; candidate < candidates_.size(); ++candidate) offer_lowest(candidate, Known::passes);
 
   std::vector<Choice> found;
   std::set<int> kinds;
   while (!queue.empty() && found.size() < most_choices) {
     const Entry entry = queue.top();
     queue.pop();
-    const Strategy& candidate = candidates_[entry.candidate];
+    const Candidate& candidate = candidates_[entry.candidate];
     if (kinds.contains(kind_of(candidate))) continue;
     if (entry.known == Known::passes) {
       offer(entry.candidate, Known::streams, entry.rung);
     } else if (entry.known == Known::streams) {
-      const auto fits = [&](const Strategy& s) {
-        return may_fit(s) && problem_.limits.excess(memory_of(first_waves(s, 2))) == 0;
-      };
-      offer(entry.candidate, Known::rung, lowest_rung(candidate, fits));
+      offer_lowest(entry.candidate, Known::rung);
     } else {
-      const Strategy strategy = at_rung(candidate, entry.rung);
+      const Strategy strategy = at_rung(shared[entry.candidate], entry.rung);
       // A runner-up is only shown, and is not worth its whole plan.
-      const MemoryUse memory = memory_of(found.empty() ? strategy : first_waves(strategy, 2));
+      const MemoryUse memory = found.empty() ? memory_of(strategy) : memory_of_first_waves(strategy);
       if (problem_.limits.excess(memory) > 0) {
         offer(entry.candidate, Known::rung, entry.rung + 1);
         continue;
@@ -316,20 +404,31 @@ std::vector<Choice> Search::best() const {
 }
 
 std::optional<Choice> Search::closest(bool only_if_it_fits) const {
-  // Of each kind, the candidate with the smallest waves and micro-batches.
-  std::map<int, Strategy> leanest;
-  for (const Strategy& candidate : candidates_) {
-    const auto size = [](const Strategy& s) { return std::pair(s.wave * s.micro_batch, s.micro_batch); };
-    Strategy& kept = leanest.try_emplace(kind_of(candidate), candidate).first->second;
-    if (size(candidate) < size(kept)) kept = candidate;
+  // Of each kind, the candidate with the smallest waves and micro-batches, and with tiles.
+  std::map<int, Candidate> leanest;
+  for (const Candidate& candidate : candidates_) {
+    const auto size = [](const Strategy& s) {
+      return std::tuple(s.wave * s.micro_batch, s.micro_batch, -s.tile_tokens);
+    };
+    Candidate& kept = leanest.try_emplace(kind_of(candidate), candidate).first->second;
+    if (size(candidate.strategy) < size(kept.strategy)) kept = candidate;
   }
   std::optional<Choice> best;
   for (const auto& [kind, candidate] : leanest) {
-    const Strategy strategy = at_rung(candidate, top_rung());
     const int64_t to_beat = best ? problem_.limits.excess(best->memory) : (only_if_it_fits ? 1 : INT64_MAX);
-    if (problem_.limits.excess(least_memory(strategy)) >= to_beat) continue;
-    const MemoryUse memory = memory_of(first_waves(strategy, 2));
-    if (problem_.limits.excess(memory) < to_beat) best = {strategy, memory};
+    const auto may_win = [&](const std::optional<Strategy>& s) {
+      return s && problem_.limits.excess(least_memory(at_rung(*s, top_rung()))) < to_beat;
+    };
+    const auto consider = [&](const std::optional<Strategy>& s) {
+      if (!s || !may_win(s)) return;
+      const Strategy strategy = at_rung(*s, top_rung());
+      const MemoryUse memory = memory_of_first_waves(strategy);
+      if (problem_.limits.excess(memory) < (best ? problem_.limits.excess(best->memory) : to_beat))
+        best = {strategy, memory};
+    };
+    if (candidate.relief == Space::device) consider(candidate.strategy);
+    if (may_need_relief(candidate.strategy) && may_win(relieved(candidate, /*exactly=*/false)))
+      consider(relieved(candidate, /*exactly=*/true));
   }
   return best;
 }
@@ -355,7 +454,9 @@ SearchSpace SearchSpace::everything(int blocks) {
           .offload_activations = true,
           .micro_batch = true,
           .wave = true,
-          .recompute = std::vector(blocks, true)};
+          .recompute = std::vector(blocks, true),
+          .tiles = true,
+          .shares = true};
 }
 
 bool SearchSpace::allows(const Strategy& given, const Strategy& other) const {
@@ -363,6 +464,9 @@ bool SearchSpace::allows(const Strategy& given, const Strategy& other) const {
   if (stage) kept.stage = given.stage;
   if (offload_optimizer) kept.offload_optimizer = given.offload_optimizer;
   if (offload_parameters) kept.offload_parameters = given.offload_parameters;
+  if (offload_optimizer && shares) kept.optimizer_shares = given.optimizer_shares;
+  if (offload_parameters && shares) kept.parameter_shares = given.parameter_shares;
+  if (tiles) kept.tile_tokens = given.tile_tokens;
   if (offload_activations) kept.offload_activations = given.offload_activations;
   if (wave || (one_wave && other.wave == other.accumulation)) kept.wave = given.wave;
   if (micro_batch && rows_of(other) == rows_of(given))
@@ -370,7 +474,7 @@ bool SearchSpace::allows(const Strategy& given, const Strategy& other) const {
   for (size_t block = 0; block < std::min(recompute.size(), kept.recompute.size()); ++block) {
     if (recompute[block]) kept.recompute[block] = given.recompute[block];
   }
-  return kept == given;
+  return kept == given && (disk || uses_disk(given) || !uses_disk(other));
 }
 
 std::vector<Choice> choose_strategy(const PlanningProblem& problem) {

@@ -25,8 +25,11 @@ struct SearchSpace {
   bool wave = false;
   bool one_wave = false;          // the wave is fixed, at whatever the accumulation becomes
   std::vector<bool> recompute{};  // by block
+  bool tiles = false;
+  bool shares = false;  // of the offloads that are free
+  bool disk = false;    // those may put a share there
 
-  static SearchSpace everything(int blocks);
+  static SearchSpace everything(int blocks);  // but the disk
   // Whether `other` differs from `given` only in what is free.
   bool allows(const Strategy& given, const Strategy& other) const;
 };
@@ -45,8 +48,9 @@ struct Choice {
   double step_seconds = 0;
 };
 
-// Returns the best strategy, and then a few runners-up with other stages or offloads; none if nothing fits. A larger
-// limit never gives a longer step. A runner-up's memory is that of its first waves, which can be a little too low.
+// Returns the best strategy, and then a few runners-up with other stages or offloads; none if nothing fits. Unless the
+// shares are free, a larger limit never gives a longer step. A runner-up's memory is that of its first waves, which can
+// be a little too low.
 std::vector<Choice> choose_strategy(const PlanningProblem& problem);
 
 // The same question, but quicker, since it predicts no time.

@@ -2,8 +2,6 @@
 
 #include <utility>
 
-#include "offload/transfer.h"
-
 namespace shardwise {
 namespace {
 
@@ -72,7 +70,7 @@ Region Gathers::gather(int bucket) {
   const Region whole =
       builder_.plan.buffer(Space::device, Purpose::parameters, weights.type, job.ranks * weights.count);
   const Region shard = weights.space == Space::device ? weights : builder_.own_part(whole);
-  if (shard != weights) copy(builder_.plan, "fetch weights of " + layout.name, shard, weights);
+  if (shard != weights) builder_.weight_reads.copy("fetch weights of " + layout.name, shard, weights);
   builder_.all_gather("gather " + layout.name, whole, shard);
   return whole;
 }

@@ -6,7 +6,7 @@ namespace shardwise {
 namespace {
 
 // ZeRO stages 0 and 1, like DDP with no_sync(): each rank accumulates unsharded gradients, and they are reduced in the
-// last wave. With an offloaded optimizer, they wait on the host between waves.
+// last wave. Between waves they wait in the optimizer's tier and type.
 class ReduceOncePerStep final : public Gradients {
  public:
   using Gradients::Gradients;
@@ -17,11 +17,10 @@ class ReduceOncePerStep final : public Gradients {
   void after_wave(int bucket, int unit, bool last_wave) override {
     if (unit != layout_of(bucket).first_unit) return;  // an earlier unit has yet to add to it
     if (last_wave) {
-      reduce_in_place(bucket);
-      add_squares(bucket);
+      reduce_in_place(bucket, last_wave);
       release(unsharded[bucket]);
-    } else if (job.strategy.offload_optimizer) {
-      offload(unsharded[bucket], bucket);
+    } else {
+      put_away(unsharded[bucket], bucket, job.strategy.master_type);
     }
   }
 };
@@ -34,21 +33,23 @@ class ReduceEveryWave final : public Gradients {
  private:
   void after_wave(int bucket, int unit, bool last_wave) override {
     if (unit != layout_of(bucket).first_unit) return;
-    if (job.strategy.offload_optimizer) {
-      reduce_in_place(bucket);
+    // One rank sends nothing, so backward can add straight to the optimizer's gradient.
+    if (job.ranks == 1 && stays_as_it_is(bucket) && !last_wave) return;
+    if (job.ranks == 1 || !stays_as_it_is(bucket)) {
+      reduce_in_place(bucket, last_wave);
     } else {
       const bool accumulate = static_cast<bool>(owned[bucket]);
       if (!accumulate) owned[bucket] = new_shard(bucket);
       reduce_scatter(bucket, owned[bucket], accumulate);
+      if (last_wave) add_squares(bucket, owned[bucket]);
     }
-    if (last_wave) add_squares(bucket);
     release(unsharded[bucket]);
   }
 };
 
 // `reproducible`, at any stage: each micro-batch's gradient is reduced alone, and its owner adds them in the order of
 // the step's micro-batches. A tied weight has a sum for each unit that writes it, since waves change the order of
-// those.
+// those. The sums stay in fp32 until the step's last wave.
 class ReduceInFixedOrder final : public Gradients {
  public:
   using Gradients::Gradients;
@@ -66,7 +67,7 @@ class ReduceInFixedOrder final : public Gradients {
 
   void after_wave(int bucket, int unit, bool last_wave) override {
     Region& sum = sums_[bucket][unit];
-    if (!last_wave && job.strategy.offload_optimizer) offload(sum, bucket);
+    if (!last_wave) put_away(sum, bucket, DType::fp32);
     if (!last_wave || unit != layout_of(bucket).first_unit) return;
 
     const Bucket& layout = layout_of(bucket);
@@ -78,8 +79,7 @@ class ReduceInFixedOrder final : public Gradients {
       gathered = builder.plan.buffer(Space::device, Purpose::gradients, DType::fp32, layout.elements);
       builder.all_gather("gather gradient of " + layout.name, gathered, sum);
     }
-    give_to_optimizer(bucket, gathered ? gathered : sum);
-    add_squares(bucket);
+    give_to_optimizer(bucket, gathered ? gathered : sum, last_wave);
     release(gathered);
     release(sum);
   }
@@ -89,12 +89,10 @@ class ReduceInFixedOrder final : public Gradients {
 
 }  // namespace
 
-std::unique_ptr<Gradients> make_gradients(PlanBuilder& builder, const Region& squares) {
+std::unique_ptr<Gradients> make_gradients(PlanBuilder& builder, const Squares& squares) {
   const Strategy& strategy = builder.job.strategy;
   if (strategy.reproducible) return std::make_unique<ReduceInFixedOrder>(builder, squares);
-  // One rank sends nothing at any stage, so backward adds straight to its sums, unless those are on the host.
-  const bool once = builder.job.ranks == 1 ? !strategy.offload_optimizer : strategy.stage < 2;
-  if (once) return std::make_unique<ReduceOncePerStep>(builder, squares);
+  if (builder.job.ranks > 1 && strategy.stage < 2) return std::make_unique<ReduceOncePerStep>(builder, squares);
   return std::make_unique<ReduceEveryWave>(builder, squares);
 }
 

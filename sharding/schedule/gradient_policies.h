@@ -9,6 +9,6 @@
 namespace shardwise {
 
 // Picks the policy that the job's strategy calls for.
-std::unique_ptr<Gradients> make_gradients(PlanBuilder& builder, const Region& squares);
+std::unique_ptr<Gradients> make_gradients(PlanBuilder& builder, const Squares& squares);
 
 }  // namespace shardwise

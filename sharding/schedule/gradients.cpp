@@ -4,14 +4,17 @@
 #include <ranges>
 #include <set>
 
+#include "offload/optimizer.h"
+
 namespace shardwise {
 
-Gradients::Gradients(PlanBuilder& its_builder, const Region& squares)
+Gradients::Gradients(PlanBuilder& its_builder, const Squares& squares)
     : builder(its_builder),
       job(its_builder.job),
       unsharded(job.layout.buckets.size()),
       owned(job.layout.buckets.size()),
-      optimizer_(builder.plan, job.strategy.optimizer_space(), job.strategy.slice),
+      store_(builder.plan, builder.disk, job.strategy.slice),
+      stores_(job.layout.buckets.size()),
       squares_(squares),
       unwritten_(job.layout.buckets.size()) {}
 
@@ -50,7 +53,7 @@ void Gradients::begin_unsharded(int bucket, int unit) {
 }
 
 void Gradients::open(int unit, UnitMemory& memory) {
-  // The next unit's sums come back from the host during this unit's backward pass.
+  // The next unit's sums come back from their tier during this unit's backward pass.
   for (int coming = unit; coming >= std::max(0, unit - 1); --coming) {
     for (const int bucket : job.layout.units[coming].trained_buckets) prefetch(bucket, coming);
   }
@@ -88,28 +91,45 @@ Region Gradients::new_shard(int bucket) {
 
 void Gradients::release(Region& region) { in_flight_.push_back(std::exchange(region, {})); }
 
-void Gradients::offload(Region& sum, int bucket) {
-  in_flight_.push_back(sum);
-  sum = copy_across(builder.plan, "offload gradient of " + layout_of(bucket).name, Purpose::gradients, sum);
+bool Gradients::stays_as_it_is(int bucket) const {
+  const StoredArray& gradient = job.storage[bucket].gradient;
+  return gradient.space == Space::device && gradient.type == DType::fp32;
+}
+
+// Each rank has a sum of its own here, and so takes its own noise.
+void Gradients::put_away(Region& sum, int bucket, DType type) {
+  const Bucket& layout = layout_of(bucket);
+  const Region stored = store_.store({layout.name, sum, Stream::compute, tensor_runs(layout, 0, layout.elements),
+                                      ++stores_[bucket] * job.ranks + job.rank},
+                                     job.storage[bucket].gradient.space, type);
+  if (stored.space != Space::device) in_flight_.push_back(sum);
+  sum = stored;
 }
 
 void Gradients::fetch(Region& sum, int bucket) {
-  if (sum.space == Space::host)
-    sum = copy_across(builder.plan, "fetch gradient of " + layout_of(bucket).name, Purpose::gradients, sum);
+  if (sum) sum = store_.fetch(layout_of(bucket).name, sum);
 }
 
-void Gradients::reduce_in_place(int bucket) {
+void Gradients::reduce_in_place(int bucket, bool last_wave) {
   const Region whole = unsharded[bucket];
   const Region sum = builder.own_part(whole);
   if (job.ranks > 1) reduce_scatter(bucket, sum, /*accumulate=*/false);
   // Stage 0 needs an all-reduce, which is a reduce-scatter and an all-gather.
   if (job.strategy.stage == 0) builder.all_gather("gather gradient of " + layout_of(bucket).name, whole, sum);
-  give_to_optimizer(bucket, job.strategy.stage == 0 ? whole : sum);
+  give_to_optimizer(bucket, job.strategy.stage == 0 ? whole : sum, last_wave);
 }
 
-void Gradients::give_to_optimizer(int bucket, const Region& sum) {
-  if (job.strategy.offload_optimizer) return optimizer_.accumulate_on_host(layout_of(bucket).name, owned[bucket], sum);
-  owned[bucket] = sum;
+// The step's last rounding is always draw 0, so that waves do not change a reproducible run.
+void Gradients::give_to_optimizer(int bucket, const Region& sum, bool last_wave) {
+  const ArrivingGradient gradient{layout_of(bucket).name, sum, sum_stream(),
+                                  tensor_runs(layout_of(bucket), builder.buckets[bucket].first_owned, sum.count),
+                                  last_wave ? 0 : ++stores_[bucket]};
+  const auto on_sum = [&](const Region& part) {
+    if (last_wave) add_squares(bucket, part);
+  };
+  if (owned[bucket]) return store_.add(owned[bucket], gradient, on_sum);
+  on_sum(sum);
+  owned[bucket] = store_.store(gradient, job.storage[bucket].gradient.space, job.storage[bucket].gradient.type);
 }
 
 // A reduce-scatter as an all-to-all and a local sum. Each term is rounded once, the owner's too, and all are
@@ -150,17 +170,17 @@ void Gradients::reduce_scatter(int bucket, const Region& sum, bool accumulate) {
   });
 }
 
-void Gradients::add_squares(int bucket) {
+void Gradients::add_squares(int bucket, const Region& sum) {
   // At stage 0 every rank holds the whole gradient, and still counts only its shard.
-  const Region shard = job.strategy.stage == 0 ? builder.own_part(owned[bucket]) : owned[bucket];
+  const Region shard = job.strategy.stage == 0 ? builder.own_part(sum) : sum;
   if (shard.space == Space::host && !host_squares_) {
     host_squares_ =
         zeroed_buffer(builder.plan, "clear norm", Space::host, Purpose::workspace, DType::byte, sizeof(ExactSum));
   }
-  const Region total = shard.space == Space::host ? host_squares_ : squares_;
+  const Region total = shard.space == Space::host ? host_squares_ : squares_.of_device;
   builder.plan.add({.name = "norm of " + job.layout.buckets[bucket].name,
                     // On the stream that finished the sum, so that backward does not wait for it.
-                    .stream = shard.space == Space::device && job.ranks > 1 ? Stream::comm : home_stream(shard.space),
+                    .stream = shard.space == Space::device ? sum_stream() : Stream::host,
                     .reads = {shard, total},
                     .writes = {total},
                     .cost = {.bytes = shard.bytes()},
@@ -170,21 +190,24 @@ void Gradients::add_squares(int bucket) {
 }
 
 void Gradients::complete_squares() {
-  if (host_squares_) copy(builder.plan, "fetch norm", squares_, host_squares_);
+  if (host_squares_) copy(builder.plan, "fetch norm", squares_.of_host, host_squares_);
 }
 
 void Gradients::update(const Region& device_result) {
-  const Region result = job.strategy.offload_optimizer ? builder.host_result : device_result;
+  OptimizerOps optimizer(builder.plan, builder.disk, job.strategy.slice, device_result, builder.host_result);
   for (int bucket = 0; bucket < std::ssize(owned); ++bucket) {
     if (!job.storage[bucket].trained) continue;
     const BucketBuffers& buffers = builder.buckets[bucket];
+    const int64_t count = job.storage[bucket].owned;
     const OptimizerShare share{
         .master = buffers.states.at(master_state),
         .first_moment = buffers.states.at(first_moment_state),
         .second_moment = buffers.states.at(second_moment_state),
+        .gradient = owned[bucket],
         .weights = buffers.owned_weights,
-        .decayed = std::clamp<int64_t>(layout_of(bucket).decayed - buffers.first_owned, 0, job.storage[bucket].owned)};
-    optimizer_.update(layout_of(bucket).name, share, owned[bucket], result);
+        .decayed = std::clamp<int64_t>(layout_of(bucket).decayed - buffers.first_owned, 0, count),
+        .runs = tensor_runs(layout_of(bucket), buffers.first_owned, count)};
+    optimizer.update(layout_of(bucket).name, share);
   }
 }
 

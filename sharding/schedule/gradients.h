@@ -5,15 +5,20 @@
 #include <map>
 #include <vector>
 
-#include "offload/optimizer.h"
+#include "offload/gradient_store.h"
 #include "sharding/schedule/passes.h"
 
 namespace shardwise {
 
+// Two ExactSums on the device, which get this rank's part of the squared gradient norm.
+struct Squares {
+  Region of_device{};
+  Region of_host{};
+};
+
 class Gradients {
  public:
-  // `squares` is an ExactSum on the device. It gets this rank's part of the squared gradient norm.
-  Gradients(PlanBuilder& its_builder, const Region& squares);
+  Gradients(PlanBuilder& its_builder, const Squares& squares);
   Gradients(const Gradients&) = delete;
   Gradients& operator=(const Gradients&) = delete;
   virtual ~Gradients() = default;
@@ -42,17 +47,20 @@ class Gradients {
   Region new_shard(int bucket);
   // Gives up a buffer once the ops that have been added for it are done.
   void release(Region& region);
-  // Moves a running sum to the host between waves, and back.
-  void offload(Region& sum, int bucket);
+  // Whether the optimizer takes a bucket's gradient as backward makes it: in fp32 on the device.
+  bool stays_as_it_is(int bucket) const;
+  // Moves a running sum to the optimizer's tier between waves, in `type`, and back. Only an unsharded one may be
+  // rounded.
+  void put_away(Region& sum, int bucket, DType type);
   void fetch(Region& sum, int bucket);
 
   // sum = this rank's shard of the sum of all ranks' `unsharded`, or += with `accumulate`.
   void reduce_scatter(int bucket, const Region& sum, bool accumulate);
   // Reduces `unsharded` within its own memory, and passes the result to give_to_optimizer().
-  void reduce_in_place(int bucket);
-  // Makes `sum` the optimizer's gradient, or adds it to that on the host if the optimizer is offloaded.
-  void give_to_optimizer(int bucket, const Region& sum);
-  void add_squares(int bucket);
+  void reduce_in_place(int bucket, bool last_wave);
+  // Stores `sum` as the optimizer's gradient, or adds it to that. In the last wave it also counts towards the norm.
+  void give_to_optimizer(int bucket, const Region& sum, bool last_wave);
+  void add_squares(int bucket, const Region& sum);
 
   PlanBuilder& builder;
   const Job& job;
@@ -61,9 +69,11 @@ class Gradients {
 
  private:
   void begin_unsharded(int bucket, int unit);
+  Stream sum_stream() const { return job.ranks > 1 ? Stream::comm : Stream::compute; }
 
-  OptimizerOps optimizer_;
-  Region squares_;
+  GradientStore store_;
+  std::vector<uint64_t> stores_;  // by bucket: how often a running sum has been stored in this step
+  Squares squares_;
   Region host_squares_;
   Region outgoing_;  // these two are the comm stream's scratch memory, for one wave
   Region incoming_;

@@ -18,8 +18,8 @@ Recompute level_of(const Job& job, int unit) {
 }
 
 Storage sizes_of(const Job& job, int unit, Phase phase, Recompute level) {
-  Storage sizes{phase, level, job.strategy.type,          job.strategy.micro_batch_tokens(),
-                {},    {},    job.strategy.efficient_rows};
+  Storage sizes{phase, level, job.strategy.type,           job.strategy.micro_batch_tokens(),
+                {},    {},    job.strategy.efficient_rows, job.strategy.tile_tokens};
   job.model.units[unit]->lay_out(sizes);
   return sizes;
 }
@@ -33,7 +33,7 @@ int64_t overwritten_bytes(const UnitLayout& layout) {
 
 // Estimates the memory traffic of a pass. Forward writes each activation and reads it again. Backward does the same
 // with its gradient, reads the activation once more, and adds to the weights' gradients. A unit without FLOPs only
-// looks up rows, and so does not read its whole weights.
+// looks up rows, and so does not read its whole weights. Each tile goes through the weights and their gradients anew.
 Cost cost_of(const Job& job, int index, Phase phase, Recompute level) {
   const Unit& unit = *job.model.units[index];
   const int64_t tokens = job.strategy.micro_batch_tokens();
@@ -45,11 +45,13 @@ Cost cost_of(const Job& job, int index, Phase phase, Recompute level) {
   const int64_t inner = kept_at(Recompute::none);
   const int64_t tensors =
       inner + tokens * (unit.traits().output_width * element_bytes + unit.traits().logits * size_of(DType::fp32));
+  const int64_t tile = job.strategy.tile_tokens;
+  const int64_t tiles = unit.traits().is_block && tile > 0 ? divide_up(tokens, tile) : 1;
   int64_t weights = 0;
   int64_t gradients = 0;
   for (const UnitLayout::Slot& slot : job.layout.units[index].slots) {
-    weights += flops > 0 ? slot.elements() : 0;
-    gradients += flops > 0 && !slot.frozen ? slot.elements() : 0;
+    weights += flops > 0 ? tiles * slot.elements() : 0;
+    gradients += flops > 0 && !slot.frozen ? tiles * slot.elements() : 0;
   }
   if (phase != Phase::backward) return {flops, 2 * tensors + weights * element_bytes};
   const int64_t rebuilt = inner - kept_at(level);
@@ -109,7 +111,7 @@ struct PassCall {
     Pass pass{.kernels = launch.kernels,
               .batch = view_micro_batch(job->model, rows, launch[inputs]),
               .storage = {visit.phase, visit.level, job->strategy.type, rows.tokens(), Carver(launch[saved]),
-                          Carver(launch[scratch]), job->strategy.efficient_rows},
+                          Carver(launch[scratch]), job->strategy.efficient_rows, job->strategy.tile_tokens},
               .weights = parameters_in(launch, layout, memory.weights),
               .gradients = gradients,
               .input = activation(input),

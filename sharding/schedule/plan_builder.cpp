@@ -5,7 +5,36 @@
 
 namespace shardwise {
 
-PlanBuilder::PlanBuilder(const Job& its_job) : job(its_job) {
+namespace {
+
+// A ring whose slots hold the slices of every bucket for which uses_disk() is true.
+template <class UsesDisk>
+DiskStaging::Ring ring_for(const Job& job, int slots, DType widest, const UsesDisk& uses_disk) {
+  int64_t longest = 0;
+  for (const BucketStorage& storage : job.storage) longest = std::max(longest, uses_disk(storage) ? storage.owned : 0);
+  return {longest > 0 ? slots : 0, std::min(longest, slice_length(longest, round_up(job.strategy.slice / 2, 64))),
+          widest};
+}
+
+// An update takes five slots for a slice. One slice is read while the one before is updated, and a third is written.
+DiskStaging::Ring general_ring(const Job& job) {
+  const bool has_state = std::ranges::any_of(
+      job.storage, [](const BucketStorage& storage) { return storage.gradient.space == Space::disk; });
+  return ring_for(job, has_state ? 15 : 2, DType::fp32,
+                  [](const BucketStorage& storage) { return farthest_space(storage) == Space::disk; });
+}
+
+DiskStaging::Ring weight_ring(const Job& job) {
+  return ring_for(job, 3, job.strategy.type,
+                  [](const BucketStorage& storage) { return storage.weights.space == Space::disk; });
+}
+
+}  // namespace
+
+PlanBuilder::PlanBuilder(const Job& its_job)
+    : job(its_job),
+      disk(plan, Stream::from_disk, general_ring(job)),
+      weight_reads(plan, Stream::input, weight_ring(job)) {
   const auto allocate = [&](Purpose purpose, const StoredArray& array) {
     return plan.persistent_buffer(array.space, purpose, array.type, array.count);
   };
@@ -21,6 +50,18 @@ PlanBuilder::PlanBuilder(const Job& its_job) : job(its_job) {
   staged_inputs = plan.persistent_buffer(Space::host, Purpose::inputs, DType::byte,
                                          micro_batch_bytes(job.model, job.strategy.micro_batch_tokens()));
   host_result = plan.persistent_buffer(Space::host, Purpose::workspace, DType::byte, sizeof(StepResult));
+  if (job.strategy.save_in_background)
+    snapshot = plan.persistent_buffer(Space::host, Purpose::checkpoint, DType::byte, job.state_shard_bytes());
+}
+
+TensorRuns tensor_runs(const Bucket& bucket, int64_t first, int64_t count) {
+  TensorRuns all;
+  for (size_t index = 0; index < bucket.entries.size(); ++index) {
+    const Bucket::Entry& entry = bucket.entries[index];
+    const int64_t end = index + 1 < bucket.entries.size() ? bucket.entries[index + 1].offset : bucket.elements;
+    all.push_back({entry.parameter, 0, entry.offset, end - entry.offset});
+  }
+  return sliced(all, first, count);
 }
 
 Region PlanBuilder::own_part(const Region& whole) const {

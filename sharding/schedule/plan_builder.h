@@ -7,7 +7,8 @@
 #include <string>
 #include <vector>
 
-#include "runtime/plan/plan.h"
+#include "offload/disk_staging.h"
+#include "offload/tensor_runs.h"
 #include "sharding/job.h"
 
 namespace shardwise {
@@ -22,6 +23,8 @@ struct BucketBuffers {
 
 struct PlanBuilder {
   explicit PlanBuilder(const Job& its_job);
+  PlanBuilder(const PlanBuilder&) = delete;
+  PlanBuilder& operator=(const PlanBuilder&) = delete;
 
   // This rank's part of a region that has one for every rank.
   Region own_part(const Region& whole) const;
@@ -30,10 +33,16 @@ struct PlanBuilder {
 
   const Job& job;
   Plan plan;
+  DiskStaging disk;          // for everything but the next
+  DiskStaging weight_reads;  // for gathers, which must not queue behind the update of the step before
   std::vector<BucketBuffers> buckets;
   Region workspace;      // of the kernels
   Region staged_inputs;  // one micro-batch on its way to the device
   Region host_result;    // the StepResult that the launching thread reads
+  Region snapshot;       // with background saves: this rank's shard of every state
 };
+
+// The tensors in a range of a bucket.
+TensorRuns tensor_runs(const Bucket& bucket, int64_t first, int64_t count);
 
 }  // namespace shardwise

@@ -101,8 +101,10 @@ class StepTotals {
         all_(zeroed_buffer(builder.plan, "clear totals", Space::device, Purpose::workspace, DType::byte,
                            builder.job.ranks * static_cast<int64_t>(sizeof(RankTotals)))) {}
 
-  Region loss() const { return builder_.own_part(all_).slice(offsetof(RankTotals, loss), sizeof(ExactSum)); }
-  Region squares() const { return builder_.own_part(all_).slice(offsetof(RankTotals, squares), sizeof(ExactSum)); }
+  Region loss() const { return sum_at(offsetof(RankTotals, loss)); }
+  Squares squares() const {
+    return {sum_at(offsetof(RankTotals, squares)), sum_at(offsetof(RankTotals, host_squares))};
+  }
 
   // Every rank computes the same norm and overflow flag from the same numbers. Its copy on the host is the plan's
   // result.
@@ -126,6 +128,8 @@ class StepTotals {
   }
 
  private:
+  Region sum_at(int64_t offset) const { return builder_.own_part(all_).slice(offset, sizeof(ExactSum)); }
+
   // Requests to save or stop travel with the totals, so the ranks agree on them without an exchange of their own.
   void note_request() {
     const Region request = builder_.own_part(all_).slice(offsetof(RankTotals, request), 1);

@@ -3,7 +3,6 @@
 #include <algorithm>
 
 #include "offload/transfer.h"
-#include "runtime/error.h"
 #include "sharding/schedule/plan_builder.h"
 
 namespace shardwise {
@@ -12,26 +11,18 @@ namespace {
 // Shorter than a step's slices: these are not timed, and their staging counts in every job's host arena.
 int64_t slice_of(const Job& job) { return divide_up(job.strategy.slice, 8); }
 
-// A plan's argument is one source or sink, or with a `state`, one for each state.
-template <class Call>
-const Call* call_for(const Launch& launch, std::string_view state) {
-  if (state.empty()) return &launch.arguments<Call>();
-  const auto& calls = launch.arguments<std::map<std::string_view, Call>>();
-  return calls.contains(state) ? &calls.at(state) : nullptr;
-}
-
+// The plan's argument is StartingWeights, or with a `state`, a StateSource.
 void read_values(Plan& plan, const Bucket& bucket, int64_t first, const Region& values, std::string_view state = {}) {
   plan.add({.name = "read " + bucket.name,
             .stream = Stream::host,
             .writes = {values},
             .call = [=, &bucket](const Launch& launch) {
               const std::span all(launch[values].row<float>(), values.count);
-              const auto* source =
-                  state.empty() ? &launch.arguments<StartingWeights>().values : call_for<WeightSource>(launch, state);
-              expect(source != nullptr, "an optimizer state has no source");
+              const WeightSource& source = state.empty() ? launch.arguments<StartingWeights>().values
+                                                         : launch.arguments<StateSource>().at(state);
               std::ranges::fill(all, 0);  // the padding
               bucket.for_runs(first, values.count, [&](int parameter, int64_t element, int64_t offset, int64_t count) {
-                (*source)(parameter, element, all.subspan(offset, count));
+                source(parameter, element, all.subspan(offset, count));
               });
             }});
 }
@@ -46,9 +37,9 @@ void quantize_run(const WeightSource& source, int parameter, int64_t first, int6
 }
 
 // Only the packed form is staged, so the floats never take more than a short run.
-void load_quantized(Plan& plan, const Bucket& bucket, const BucketBuffers& buffers, int64_t owned, int64_t slice,
+void load_quantized(PlanBuilder& builder, const Bucket& bucket, const BucketBuffers& buffers, int64_t owned,
                     Staging& staging) {
-  for_slices(owned, round_up(slice, Nf4Block::elements), [&](int64_t first, int64_t count) {
+  for_slices(owned, round_up(slice_of(builder.job), Nf4Block::elements), [&](int64_t first, int64_t count) {
     const Region staged = staging.next(DType::byte, nf4_bytes(count));
     const auto read = [=, &bucket, start = buffers.first_owned + first](const Launch& launch) {
       const auto& source = launch.arguments<StartingWeights>();
@@ -60,43 +51,81 @@ void load_quantized(Plan& plan, const Bucket& bucket, const BucketBuffers& buffe
                       : quantize_run(source.values, parameter, element, length, blocks);
       });
     };
-    plan.add({.name = "read " + bucket.name, .stream = Stream::host, .writes = {staged}, .call = read});
-    copy(plan, "load " + bucket.name, buffers.owned_weights.slice(nf4_bytes(first), staged.count), staged);
+    builder.plan.add({.name = "read " + bucket.name, .stream = Stream::host, .writes = {staged}, .call = read});
+    builder.disk.copy("load " + bucket.name, buffers.owned_weights.slice(nf4_bytes(first), staged.count), staged);
   });
 }
 
 // `values` has `parts` equal parts, one from each shard, that start at element `first` of their shards.
-void write_values(Plan& plan, const Bucket& bucket, int64_t first, int64_t parts, const Region& values,
-                  std::string_view state = {}) {
+void write_values(Plan& plan, const Bucket& bucket, int64_t first, int64_t parts, const Region& values) {
   plan.add({.name = "write " + bucket.name,
             .stream = Stream::host,
             .reads = {values},
             .call = [=, &bucket](const Launch& launch) {
-              const auto* sink = call_for<WeightSink>(launch, state);
-              if (sink == nullptr) return;
               const Tensor rows = launch[values].reshaped(parts, values.count / parts);
               for (int64_t part = 0; part < parts; ++part) {
                 bucket.for_runs(part * bucket.shard + first, rows.columns,
                                 [&](int parameter, int64_t element, int64_t offset, int64_t count) {
                                   const std::span run(rows.row<const float>(part) + offset, count);
-                                  (*sink)(parameter, element, run);
+                                  launch.arguments<WeightSink>()(parameter, element, run);
                                 });
               }
             }});
 }
 
+// Returns `values` in `type`, on the host.
+Region converted(Plan& plan, const Bucket& bucket, const Region& values, DType type, Staging& staging) {
+  if (values.type == type) return values;
+  const Region result = staging.next(type, values.count);
+  convert(plan, "convert " + bucket.name, Stream::host, result, values);
+  return result;
+}
+
+// The disk gets its zeros from the host.
+void clear_state(PlanBuilder& builder, const std::string& name, const Region& state, Staging& staging) {
+  if (state.space != Space::disk) return clear(builder.plan, name, state);
+  for_slices(state.count, slice_of(builder.job), [&](int64_t first, int64_t count) {
+    const Region zeros = staging.next(state.type, count);
+    clear(builder.plan, name, zeros);
+    builder.disk.copy(name, state.slice(first, count), zeros);
+  });
+}
+
+// `values` start at element `first` of this rank's shard.
+void hand_over(const Job& job, const Bucket& bucket, std::string_view state, int64_t first, const Tensor& values,
+               const StateSink& sink) {
+  bucket.for_runs(job.rank * bucket.shard + first, values.columns,
+                  [&](int parameter, int64_t element, int64_t offset, int64_t count) {
+                    sink(state, parameter, element, values.column_range(offset, count));
+                  });
+}
+
+// Calls visit(bucket number, state, offset in the snapshot) for each shard that a checkpoint holds.
+template <class Visit>
+void for_saved_shards(const Job& job, const Visit& visit) {
+  int64_t offset = 0;
+  for (size_t index = 0; index < job.storage.size(); ++index) {
+    for (const OptimizerState& state : job.storage[index].states) {
+      visit(index, state, offset);
+      offset += job.layout.buckets[index].shard * size_of(state.type);
+    }
+  }
+}
+
 }  // namespace
 
+// The weights are rounded from the master weights as those are stored, so a run that resumes finds the same.
 Plan load_plan(const Job& job) {
   PlanBuilder builder(job);
   Plan& plan = builder.plan;
   Staging exact(plan, Space::host, Purpose::workspace);
-  Staging rounded(plan, Space::host, Purpose::workspace);
+  Staging as_master(plan, Space::host, Purpose::workspace);
+  Staging as_weights(plan, Space::host, Purpose::workspace);
   for (size_t index = 0; index < builder.buckets.size(); ++index) {
     const Bucket& bucket = job.layout.buckets[index];
     const BucketBuffers& buffers = builder.buckets[index];
     if (bucket.quantized) {
-      load_quantized(plan, bucket, buffers, job.storage[index].owned, slice_of(job), exact);
+      load_quantized(builder, bucket, buffers, job.storage[index].owned, exact);
       continue;
     }
     const Region weights = buffers.owned_weights;
@@ -104,19 +133,15 @@ Plan load_plan(const Job& job) {
     for_slices(weights.count, slice_of(job), [&](int64_t first, int64_t count) {
       Region values = exact.next(DType::fp32, count);
       read_values(plan, bucket, buffers.first_owned + first, values);
-      if (master != weights) copy(plan, "load master of " + bucket.name, master.slice(first, count), values);
-      if (weights.type != DType::fp32) {
-        const Region from = std::exchange(values, rounded.next(weights.type, count));
-        plan.add({.name = "round " + bucket.name,
-                  .stream = Stream::host,
-                  .reads = {from},
-                  .writes = {values},
-                  .call = [=](const Launch& launch) { launch.kernels.convert(launch[values], launch[from]); }});
+      if (master != weights) {
+        values = converted(plan, bucket, values, master.type, as_master);
+        builder.disk.copy("load master of " + bucket.name, master.slice(first, count), values);
       }
-      copy(plan, "load " + bucket.name, weights.slice(first, count), values);
+      values = converted(plan, bucket, values, weights.type, as_weights);
+      builder.disk.copy("load " + bucket.name, weights.slice(first, count), values);
     });
     for (const auto& [name, moment] : buffers.states) {
-      if (name != master_state) clear(plan, "clear moment of " + bucket.name, moment);
+      if (name != master_state) clear_state(builder, "clear moment of " + bucket.name, moment, exact);
     }
   }
   return std::move(plan);
@@ -124,16 +149,18 @@ Plan load_plan(const Job& job) {
 
 Plan load_moments_plan(const Job& job) {
   PlanBuilder builder(job);
-  Staging on_host(builder.plan, Space::host, Purpose::workspace);
+  Staging exact(builder.plan, Space::host, Purpose::workspace);
+  Staging rounded(builder.plan, Space::host, Purpose::workspace);
   for (size_t index = 0; index < builder.buckets.size(); ++index) {
     const Bucket& bucket = job.layout.buckets[index];
     for (const OptimizerState& state : job.storage[index].states) {
       if (state.name == master_state) continue;
       const Region moment = builder.buckets[index].states.at(state.name);
       for_slices(moment.count, slice_of(job), [&](int64_t first, int64_t count) {
-        const Region values = on_host.next(DType::fp32, count);
+        const Region values = exact.next(DType::fp32, count);
         read_values(builder.plan, bucket, builder.buckets[index].first_owned + first, values, state.name);
-        copy(builder.plan, "load moment of " + bucket.name, moment.slice(first, count), values);
+        builder.disk.copy("load moment of " + bucket.name, moment.slice(first, count),
+                          converted(builder.plan, bucket, values, moment.type, rounded));
       });
     }
   }
@@ -142,20 +169,48 @@ Plan load_moments_plan(const Job& job) {
 
 Plan save_state_plan(const Job& job) {
   PlanBuilder builder(job);
-  Staging on_host(builder.plan, Space::host, Purpose::workspace);
-  for (size_t index = 0; index < builder.buckets.size(); ++index) {
+  Plan& plan = builder.plan;
+  Staging on_host(plan, Space::host, Purpose::workspace);
+  for_saved_shards(job, [&](size_t index, const OptimizerState& state, int64_t offset) {
     const Bucket& bucket = job.layout.buckets[index];
-    for (const OptimizerState& state : job.storage[index].states) {
-      const Region held = builder.buckets[index].states.at(state.name);
-      const Region shard = job.strategy.stage == 0 ? builder.own_part(held) : held;
-      for_slices(shard.count, slice_of(job), [&](int64_t first, int64_t count) {
-        const Region values = shard.space == Space::host ? shard.slice(first, count) : on_host.next(DType::fp32, count);
-        if (shard.space == Space::device) copy(builder.plan, "fetch " + bucket.name, values, shard.slice(first, count));
-        write_values(builder.plan, bucket, job.rank * bucket.shard + first, 1, values, state.name);
-      });
+    const Region held = builder.buckets[index].states.at(state.name);
+    const Region shard = job.strategy.stage == 0 ? builder.own_part(held) : held;
+    if (builder.snapshot) {
+      const Region copied{builder.snapshot.buffer, Space::host, shard.type, offset, shard.count};
+      return builder.disk.copy("fetch " + bucket.name, copied, shard);
     }
+    for_slices(shard.count, slice_of(job), [&](int64_t first, int64_t count) {
+      const Region part = shard.slice(first, count);
+      const Region values = part.space == Space::host ? part : on_host.next(part.type, count);
+      if (values != part) builder.disk.copy("fetch " + bucket.name, values, part);
+      plan.add({.name = "write " + bucket.name,
+                .stream = Stream::host,
+                .reads = {values},
+                .call = [=, &job, &bucket](const Launch& launch) {
+                  hand_over(job, bucket, state.name, first, launch[values], launch.arguments<StateSink>());
+                }});
+    });
+  });
+  if (builder.snapshot) {
+    plan.result_op = static_cast<int>(plan.ops.size());
+    plan.add({.name = "finish snapshot",
+              .stream = Stream::host,
+              .reads = {builder.snapshot},
+              .writes = {builder.snapshot},
+              .call = [](const Launch& /*launch*/) {}});
   }
-  return std::move(builder.plan);
+  return std::move(plan);
+}
+
+void read_snapshot(const Job& job, std::byte* snapshot, const StateSink& sink) {
+  for_saved_shards(job, [&](size_t index, const OptimizerState& state, int64_t offset) {
+    const Bucket& bucket = job.layout.buckets[index];
+    const Tensor shard = Tensor::dense(snapshot + offset, state.type, 1, bucket.shard);
+    // A slice is hashed while it is still in the cache from being written.
+    for_slices(bucket.shard, slice_of(job), [&](int64_t first, int64_t count) {
+      hand_over(job, bucket, state.name, first, shard.column_range(first, count), sink);
+    });
+  });
 }
 
 Plan save_plan(const Job& job) {
@@ -163,6 +218,7 @@ Plan save_plan(const Job& job) {
   Plan& plan = builder.plan;
   Staging on_device(plan, Space::device, Purpose::workspace);
   Staging on_host(plan, Space::host, Purpose::workspace);
+  Staging widened(plan, Space::host, Purpose::workspace);
   const int64_t parts = job.strategy.stage == 0 ? 1 : job.ranks;
   for (size_t index = 0; index < builder.buckets.size(); ++index) {
     const Bucket& bucket = job.layout.buckets[index];
@@ -171,16 +227,16 @@ Plan save_plan(const Job& job) {
     for_slices(master.count, divide_up(slice_of(job), parts), [&](int64_t first, int64_t count) {
       Region values = master.slice(first, count);
       if (parts > 1) {
-        const Region part = std::exchange(values, on_device.next(DType::fp32, parts * count));
-        copy(plan, "stage " + bucket.name, builder.own_part(values), part);
+        const Region part = std::exchange(values, on_device.next(master.type, parts * count));
+        builder.disk.copy("stage " + bucket.name, builder.own_part(values), part);
         builder.all_gather("gather master of " + bucket.name, values, builder.own_part(values));
       }
       if (job.rank != 0) return;
-      if (values.space == Space::device) {
-        const Region from = std::exchange(values, on_host.next(DType::fp32, values.count));
-        copy(plan, "fetch " + bucket.name, values, from);
+      if (values.space != Space::host) {
+        const Region from = std::exchange(values, on_host.next(master.type, values.count));
+        builder.disk.copy("fetch " + bucket.name, values, from);
       }
-      write_values(plan, bucket, first, parts, values);
+      write_values(plan, bucket, first, parts, converted(plan, bucket, values, DType::fp32, widened));
     });
   }
   return std::move(plan);

@@ -2,6 +2,7 @@
 // more than its share.
 #pragma once
 
+#include <functional>
 #include <map>
 #include <string_view>
 
@@ -13,7 +14,8 @@ namespace shardwise {
 
 // By the name of an OptimizerState.
 using StateSource = std::map<std::string_view, WeightSource>;
-using StateSink = std::map<std::string_view, WeightSink>;
+// Gets a run of one parameter's elements, from `first` on, in the type in which the state is stored.
+using StateSink = std::function<void(std::string_view state, int parameter, int64_t first, const Tensor& values)>;
 
 struct StartingWeights {
   WeightSource values{};
@@ -27,9 +29,12 @@ Plan load_plan(const Job& job);
 // Takes a StateSource, and loads those other states after load_plan.
 Plan load_moments_plan(const Job& job);
 
-// Takes a StateSink, and passes over the states that it lacks. At any stage, each rank gets its own shard: bucket after
-// bucket, within that state after state, and each from its first element on. It makes no collective call.
+// Takes a StateSink. At any stage, each rank gets its own shard: bucket after bucket, within that state after state,
+// and each from its first element on. It makes no collective call. With background saves, it calls no sink: its result
+// is the snapshot, a copy of those shards on the host.
 Plan save_state_plan(const Job& job);
+// Gives the sink from a snapshot what it would get without background saves.
+void read_snapshot(const Job& job, std::byte* snapshot, const StateSink& sink);
 
 // Takes a WeightSink. Rank 0's gets every master weight once, and so nothing that is frozen.
 Plan save_plan(const Job& job);

@@ -1,100 +1,11 @@
 #include "sharding/training/checkpoint.h"
 
 #include <algorithm>
-#include <tuple>
 
-#include "runtime/io/hash.h"
+#include "sharding/training/manifest.h"
 
 namespace shardwise {
 namespace {
-
-// A checkpoint of version 2 leaves the frozen tensors out. One that has all tensors is still written as version 1,
-// which earlier releases read.
-constexpr int whole_model_version = 1;
-constexpr int trained_part_version = 2;
-constexpr const char* manifest_name = "manifest.json";
-
-// The manifest's first member is a checksum of all the text after it. That holds for every version.
-constexpr std::string_view manifest_opening = "{\"checksum\": \"";
-constexpr size_t checksum_digits = 32;
-
-std::string sealed(const Json& manifest) {
-  const std::string rest = "\"," + json_text(manifest, /*indent=*/1).substr(1) + "\n";
-  return std::string(manifest_opening) + Hash().add(rest).digest() + rest;
-}
-
-bool is_sealed(std::string_view text) {
-  const size_t rest = manifest_opening.size() + checksum_digits;
-  return text.size() > rest &&
-         text.substr(0, rest) == std::string(manifest_opening) + Hash().add(text.substr(rest)).digest();
-}
-
-Json entry_of(const Path& path, const std::string& checksum, bool holds_state) {
-  return {{"bytes", file_size(path)}, {"checksum", checksum}, {"holds_state", holds_state}};
-}
-
-// Writes this rank's shard of each bucket, as one piece for each state of each tensor that it touches, and returns the
-// file's checksum. The pieces lie in the order in which the engine hands them over, so the file is hashed as it grows.
-std::string write_shard(const Path& path, Engine& engine) {
-  const Job& job = engine.job();
-  struct Piece {
-    int index;
-    int64_t first;
-  };
-  std::map<std::tuple<std::string_view, int, size_t>, Piece> places;  // by state, parameter and part
-  std::vector<Parameter> pieces;
-  for (size_t index = 0; index < job.layout.buckets.size(); ++index) {
-    const Bucket& bucket = job.layout.buckets[index];
-    for (const OptimizerState& state : job.storage[index].states) {
-      const auto add_pieces = [&](int parameter, int64_t first, int64_t /*offset*/, int64_t count) {
-        const std::vector<Parameter> tensors = tensors_of({job.model.parameters[parameter]});
-        for_parts(job.model.parameters[parameter], first, count, [&](const PartRun& run) {
-          places[{state.name, parameter, run.part}] = {static_cast<int>(pieces.size()), run.first};
-          pieces.push_back({fmt::format("{}/{}@{}", state.name, tensors[run.part].name, run.first), {run.count}});
-        });
-      };
-      bucket.for_runs(job.rank * bucket.shard, bucket.shard, add_pieces);
-    }
-  }
-  SafetensorsWriter writer(path, pieces, DType::fp32, /*hashed=*/true);
-  StateSink sink;
-  for (const std::string_view state : state_names(job.storage)) {
-    sink[state] = [&, state](int parameter, int64_t first, std::span<const float> values) {
-      for_parts(job.model.parameters[parameter], first, std::ssize(values), [&](const PartRun& run) {
-        const Piece& piece = places.at({state, parameter, run.part});
-        writer.write(piece.index, run.first - piece.first, values.subspan(run.offset, run.count));
-      });
-    };
-  }
-  engine.save_state(sink);
-  writer.finish();
-  return writer.digest();
-}
-
-Json manifest_of(const Model& model, const CheckpointContent& content, Json files) {
-  const std::vector<Parameter> own = tensors_of(model.parameters);
-  Json tensors = Json::array();
-  for (size_t index = 0; index < own.size(); ++index) {
-    if (own[index].frozen) continue;
-    const std::string& name = own[index].name;
-    tensors.push_back({{"name", name}, {"exported_name", content.exported_name(name)}, {"shape", own[index].shape}});
-  }
-  const TrainingState& state = content.state;
-  Json manifest = {{"format_version", tensors.size() == own.size() ? whole_model_version : trained_part_version},
-                   {"step", state.step},
-                   {"updates", state.updates},
-                   {"samples", state.samples},
-                   {"skipped_in_a_row", state.skipped_in_a_row},
-                   {"loss_scale", nullptr},
-                   {"tensors", tensors},
-                   {"files", std::move(files)},
-                   {"notes", content.notes}};
-  if (const auto& scale = state.loss_scale) {
-    manifest["loss_scale"] = {
-        {"scale", scale->scale}, {"patience", scale->hysteresis_left}, {"clean_steps", scale->clean_steps}};
-  }
-  return manifest;
-}
 
 int64_t count_at(const Json& object, const char* key) {
   const int64_t count = as_integer(object.at(key)).value_or(-1);
@@ -120,7 +31,7 @@ Pieces take_pieces(std::map<std::string, StoredTensor>& stored, std::string_view
   Pieces pieces;
   for (int64_t first = 0; first < tensor.elements();) {
     const auto piece = stored.extract(fmt::format("{}/{}@{}", state, tensor.name, first));
-    if (!piece || piece.mapped().type != DType::fp32 || piece.mapped().shape.size() != 1) {
+    if (!piece || !piece.mapped().type || piece.mapped().shape.size() != 1) {
       throw DamagedCheckpoint(
           fmt::format("{}: lacks element {} of the {} of {}.", folder.string(), first, state, tensor.name));
     }
@@ -130,55 +41,6 @@ Pieces take_pieces(std::map<std::string, StoredTensor>& stored, std::string_view
 }
 
 }  // namespace
-
-int64_t checkpoint_bytes(const Job& job) {
-  int64_t bytes = 0;
-  for (size_t index = 0; index < job.storage.size(); ++index) {
-    for (const OptimizerState& state : job.storage[index].states)
-      bytes += job.layout.buckets[index].elements * size_of(state.type);
-  }
-  return bytes;
-}
-
-void write_checkpoint(const Path& folder, Engine& engine, Communicator& communicator,
-                      const CheckpointContent& content) {
-  const Path partial = partial_name(folder);
-  const auto name_of_rank = [](size_t rank) { return fmt::format("rank-{:05}.safetensors", rank); };
-  const bool leads = communicator.rank() == 0;
-  engine.finish();
-  try {
-    Json files = Json::object();
-    fail_together(communicator, [&] {
-      if (!leads) return;
-      create_directory(partial);
-      if (content.add_files) content.add_files(partial);
-      for (const Path& path : std::filesystem::directory_iterator(partial))
-        files[path.filename()] = entry_of(path, hash_of(SteadyFile(path)), /*holds_state=*/false);
-    });
-    std::string own;
-    fail_together(communicator, [&] {
-      const Path path = partial / name_of_rank(communicator.rank());
-      const std::string checksum = write_shard(path, engine);
-      own = entry_of(path, checksum, /*holds_state=*/true).dump();
-    });
-    const std::vector<std::string> entries = communicator.all_gather_text(own);
-    fail_together(communicator, [&] {
-      if (!leads) return;
-      for (size_t rank = 0; rank < entries.size(); ++rank) files[name_of_rank(rank)] = Json::parse(entries[rank]);
-      write_file(partial / manifest_name,
-                 sealed(manifest_of(engine.job().model, content, files)));  // syncs the folder too
-      publish(partial, folder);
-    });
-  } catch (const SharedError& error) {
-    std::error_code ignored;
-    if (leads) remove_all(partial, ignored);  // the disk may be full
-    throw SharedError(
-        fmt::format("step {} could not be saved: {}\nEarlier checkpoints are intact, and the same command "
-                    "resumes from the newest.",
-                    content.state.step, error.what()),
-        /*bad_input=*/false);
-  }
-}
 
 Checkpoint::Checkpoint(Path folder) : folder_(std::move(folder)) {
   const std::string name = (folder_ / manifest_name).string();
@@ -191,9 +53,10 @@ Checkpoint::Checkpoint(Path folder) : folder_(std::move(folder)) {
     throw DamagedCheckpoint(error.what());
   }
   const Json version = manifest.value("format_version", Json());
-  if (version != whole_model_version && version != trained_part_version) {
-    refuse("{}: has format version {}, and this shardwise reads only {} and {}. Use a later one.", name, shown(version),
-           whole_model_version, trained_part_version);
+  if (const int64_t number = as_integer(version).value_or(0);
+      number < whole_model_version || number > bf16_state_version) {
+    refuse("{}: has format version {}, and this shardwise reads only {} to {}. Use a later one.", name, shown(version),
+           whole_model_version, bf16_state_version);
   }
   try {
     read_manifest(manifest);

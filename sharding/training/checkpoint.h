@@ -1,9 +1,8 @@
-// A run's whole state in a folder, in a form that knows nothing of ranks or strategy. docs/checkpoints.md has the
+// Reads a run's whole state from a folder, whose form knows nothing of ranks or strategy. docs/checkpoints.md has the
 // format.
 #pragma once
 
 #include <cstdint>
-#include <functional>
 #include <map>
 #include <string>
 #include <vector>
@@ -14,20 +13,6 @@
 #include "sharding/training/training.h"
 
 namespace shardwise {
-
-// What a checkpoint holds beside the engine's state.
-struct CheckpointContent {
-  TrainingState state{};
-  std::function<std::string(const std::string&)> exported_name{};  // that an export gives a tensor
-  Json notes{};                                                    // the caller's own
-  std::function<void(const Path&)> add_files{};                    // rank 0 may put more into the folder
-};
-
-// About the size on disk of one of this job's checkpoints.
-int64_t checkpoint_bytes(const Job& job);
-
-// Every rank calls it. The folder appears whole or not at all; a failure anywhere is a SharedError.
-void write_checkpoint(const Path& folder, Engine& engine, Communicator& communicator, const CheckpointContent& content);
 
 // A file is missing or fails its checksum. One that is intact but does not suit this version or model is an InputError.
 class DamagedCheckpoint : public InputError {

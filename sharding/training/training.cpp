@@ -78,7 +78,7 @@ class OverflowWatch {
   int64_t in_a_row_;
 };
 
-// Saves when it is time on any rank, and knows whether any has been asked to stop.
+// Saves when it is time on any rank, sees background saves through, and knows whether any rank has been asked to stop.
 class SaveScheduler {
  public:
   SaveScheduler(Engine& engine, const SavePolicy& policy)
@@ -89,10 +89,12 @@ class SaveScheduler {
   // What this rank needs by the clock and by signals. It travels with the next step's totals.
   RequestSource request() const {
     if (!policy_.save) return {};
-    return [stop_requested = policy_.stop_requested, every = policy_.save_minutes, saved_at = saved_at_] {
+    return [stop_requested = policy_.stop_requested, every = policy_.save_minutes, saved_at = saved_at_,
+            pending = pending_] {
       const std::chrono::duration<double, std::ratio<60>> minutes = Clock::now() - saved_at;
-      const Need by_time = every > 0 && minutes.count() >= every ? Need::save : Need::nothing;
-      return static_cast<uint8_t>(stop_requested() ? Need::stop : by_time);
+      Need need = pending && pending->is_busy() ? Need::time : Need::nothing;
+      if (every > 0 && minutes.count() >= every) need = Need::save;
+      return static_cast<uint8_t>(stop_requested() ? Need::stop : need);
     };
   }
 
@@ -102,23 +104,39 @@ class SaveScheduler {
     need_ = static_cast<Need>(engine_.request());
     const int64_t every = policy_.save_steps;
     const bool by_step = last ? every > 0 || policy_.save_minutes > 0 : every > 0 && state.step % every == 0;
-    return state.step != saved_step_ && (need_ != Need::nothing || by_step);
+    return state.step != saved_step_ && (need_ >= Need::save || by_step);
+  }
+
+  // After is_due(). Whether every rank has finished its part of a background save's phase.
+  bool can_advance() const { return pending_ && need_ == Need::nothing; }
+
+  void advance() {
+    engine_.finish();
+    const std::shared_ptr<PendingSave> pending = std::exchange(pending_, nullptr);  // a failure ends it too
+    if (!pending->advance()) pending_ = pending;
+  }
+  void complete() {
+    while (pending_) advance();
   }
 
   void save(const TrainingState& state) {
-    policy_.save(state);
+    complete();
+    pending_ = policy_.save(state);
+    if (stopping() || !engine_.job().strategy.save_in_background) complete();
     saved_step_ = state.step;
     saved_at_ = Clock::now();
   }
 
  private:
-  enum class Need : uint8_t { nothing, save, stop };
+  // Of the ranks' needs, the last in this list wins. `time` is for a background save that is still being written.
+  enum class Need : uint8_t { nothing, time, save, stop };
 
   Engine& engine_;
   const SavePolicy& policy_;
   int64_t saved_step_;
   Clock::time_point saved_at_ = Clock::now();
   Need need_ = Need::nothing;
+  std::shared_ptr<PendingSave> pending_;
 };
 
 // A request to stop cuts it short, and the run makes it again when it goes on.
@@ -128,7 +146,9 @@ void evaluate(Engine& engine, const Samples& held_out, const TrainingState& stat
   try {
     const auto on_progress = [&](int64_t done, int64_t samples) {
       if (observer.while_evaluating) observer.while_evaluating(done, samples);
-      if (done < samples) scheduler.is_due(state, /*last=*/false);
+      if (done == samples) return;
+      scheduler.is_due(state, /*last=*/false);
+      if (scheduler.can_advance()) scheduler.advance();
       if (scheduler.stopping()) throw CutShort{};
     };
     const Outcome outcome = engine.evaluate(held_out, on_progress, {}, scheduler.request());
@@ -145,15 +165,12 @@ void evaluate(Engine& engine, const Samples& held_out, const TrainingState& stat
   }
 }
 
-}  // namespace
-
-TrainingTotals train(Engine& engine, const Samples& run, const Samples* held_out, const TrainingSettings& settings,
-                     const Observer& observer, const SavePolicy& policy) {
+TrainingTotals take_steps(Engine& engine, const Samples& run, const Samples* held_out, const TrainingSettings& settings,
+                          const Observer& observer, const SavePolicy& policy, SaveScheduler& scheduler) {
   const int64_t batch_size = engine.job().batch_size();
   TrainingTotals totals{.reached = policy.start};
   TrainingState& state = totals.reached;
   OverflowWatch watch(settings, state);
-  SaveScheduler scheduler(engine, policy);
   const auto evaluates = [&] {
     const bool by_step =
         state.step == 0 ? settings.eval_on_start : settings.eval_steps > 0 && state.step % settings.eval_steps == 0;
@@ -167,9 +184,13 @@ TrainingTotals train(Engine& engine, const Samples& run, const Samples* held_out
   // A step's outcome comes before its update has finished, so each step is timed from the outcome before it.
   auto since = Clock::now();
   while (state.samples < run.count() && !scheduler.stopping()) {
-    const Update update{
-        adam_step(settings, state.updates + 1),           settings.clip_norm, watch.loss_scale(), settings.seed,
-        /*timed=*/state.step + 1 == settings.traced_step, scheduler.request()};
+    const Update update{.adam = adam_step(settings, state.updates + 1),
+                        .clip_norm = settings.clip_norm,
+                        .loss_scale = watch.loss_scale(),
+                        .seed = settings.seed,
+                        .timed = state.step + 1 == settings.traced_step,
+                        .request = scheduler.request(),
+                        .step = state.step + 1};
     const int64_t left = run.count() - state.samples;
     const Batch batch{run, state.samples, std::min(batch_size, left),
                       std::clamp<int64_t>(left - batch_size, 0, batch_size)};
@@ -189,10 +210,13 @@ TrainingTotals train(Engine& engine, const Samples& run, const Samples* held_out
     if (update.timed) observer.on_timeline(engine.training_ops(), engine.timeline());
 
     const bool saves = scheduler.is_due(state, /*last=*/state.samples == run.count());
-    if (!saves && !evaluates()) continue;
+    if (!saves && !evaluates() && !scheduler.can_advance()) continue;
     engine.finish();
     const auto paused = Clock::now();
+    if (scheduler.can_advance()) scheduler.advance();
     if (saves) scheduler.save(state);  // first, since an evaluation may be long
+    if (state.samples < run.count())
+      totals.save_seconds += std::chrono::duration<double>(Clock::now() - paused).count();
     if (evaluates() && !scheduler.stopping())
       evaluate(engine, *held_out, state, observer, scheduler, state.samples >= run.count());
     since += Clock::now() - paused;
@@ -205,6 +229,21 @@ TrainingTotals train(Engine& engine, const Samples& run, const Samples* held_out
   totals.stopped = scheduler.stopping();
   if (!totals.stopped) watch.check_end(state.step, state.updates);
   return totals;
+}
+
+}  // namespace
+
+TrainingTotals train(Engine& engine, const Samples& run, const Samples* held_out, const TrainingSettings& settings,
+                     const Observer& observer, const SavePolicy& policy) {
+  SaveScheduler scheduler(engine, policy);
+  try {
+    const TrainingTotals totals = take_steps(engine, run, held_out, settings, observer, policy, scheduler);
+    scheduler.complete();
+    return totals;
+  } catch (const SharedError&) {
+    scheduler.complete();  // a run that has diverged still keeps what it was saving
+    throw;
+  }
 }
 
 }  // namespace shardwise

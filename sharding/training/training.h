@@ -3,6 +3,7 @@
 
 #include <cstdint>
 #include <functional>
+#include <memory>
 
 #include "sharding/engine.h"
 #include "sharding/training/learning_rate.h"
@@ -57,13 +58,25 @@ struct TrainingState {
   std::optional<LossScaler::State> loss_scale{};
 };
 
+// A save that has begun. It goes in phases, and every rank takes part in ending each.
+class PendingSave {
+ public:
+  virtual ~PendingSave() = default;
+
+  // Whether this rank is still at work on the phase. Any thread may ask.
+  virtual bool is_busy() const = 0;
+  // Waits for the phase on all ranks, and begins the next. Returns true if there is none. No plan may be running.
+  virtual bool advance() = 0;
+};
+
 // Where a run starts, and when it saves and stops.
 struct SavePolicy {
   TrainingState start{};
   bool start_is_evaluated = false;
-  std::function<void(const TrainingState&)> save{};  // called on every rank; without it, the rest has no effect
-  int64_t save_steps = 0;                            // and the last; 0: neither
-  double save_minutes = 0;                           // since the last save; 0: off
+  // It is called on every rank, and may return null for a save that is done. Without it, the rest has no effect.
+  std::function<std::unique_ptr<PendingSave>(const TrainingState&)> save{};
+  int64_t save_steps = 0;                                       // and the last; 0: neither
+  double save_minutes = 0;                                      // since the last save; 0: off
   std::function<bool()> stop_requested = [] { return false; };  // on any one rank; called from any thread
 };
 
@@ -73,7 +86,8 @@ struct TrainingTotals {
   Traffic traffic{};    // of one step, as the communicator counted it
   double tokens_per_second = 0;
   TrainingState reached{};
-  bool stopped = false;  // on request, and saved
+  bool stopped = false;     // on request, and saved
+  double save_seconds = 0;  // for which saves kept later steps waiting
 };
 
 // Trains on `run` up to its last sample; the last step may be short. `held_out` may be null.

@@ -72,8 +72,8 @@ def run_on_noise(command: str, arguments: Sequence[str | Path], ranks: int, step
         ids = random.Random(0).choices(range(vocabulary), k=4 * steps * 1024 + 1)
         (folder / "ids.bin").write_bytes(b"".join(value.to_bytes(2, "little") for value in ids))
         paths = {f"data.{command}": str(folder / "ids.bin"), "output_dir": name}
-        own = assignments({**paths, "max_steps": steps + 1, "save_steps": 0, "save_dtype": "bf16"})
-        output_of([*launch(ranks), command, *arguments, *own])
+        own = assignments({**paths, "max_steps": steps + 1, "save_dtype": "bf16"})
+        output_of([*launch(ranks), command, "--set=save_steps=0", *arguments, *own])
         summary = json.loads((folder / ("summary.json" if command == "train" else "eval.json")).read_text())
         measured = summary["measured"]
         speeds = [measured["tokens_per_s"]]

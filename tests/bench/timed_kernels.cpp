@@ -48,6 +48,9 @@ class TimedKernels final : public Kernels {
   void dequantize(const Tensor& out, const Tensor& blocks) override {
     time("NF4", moving({out, blocks}), &Kernels::dequantize, out, blocks);
   }
+  void round_stochastically(const Tensor& to, const Tensor& from, const RoundingNoise& noise) override {
+    time("gradient sums and norm", moving({to, from}), &Kernels::round_stochastically, to, from, noise);
+  }
   void set_byte(uint8_t* to, uint8_t value) override { kernels_.set_byte(to, value); }
   void zero(const Tensor& tensor) override {
     if (tensor.elements() > 0) time("clearing gradients", moving({tensor}), &Kernels::zero, tensor);

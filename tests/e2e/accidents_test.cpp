@@ -54,7 +54,8 @@ TEST_CASE("a kill at any call of a save leaves the last whole checkpoint") {
 }
 
 TEST_CASE("a full disk or a failed call on one rank ends all and spares the only checkpoint") {
-  const Words settings{"zero_optimization.stage=3", "save_steps=2", "save_total_limit=1"};
+  const Words settings{"zero_optimization.stage=3", "save_steps=2", "save_total_limit=1",
+                       GENERATE("save_in_background=true", "save_in_background=false")};
   const LongRun run(settings);
   run.run_to(2, 3);
   const auto check = [&](const char* rank, const std::string& fault, const char* path, const std::string& cause) {
@@ -70,6 +71,27 @@ TEST_CASE("a full disk or a failed call on one rank ends all and spares the only
   check("0", fmt::format("pwrite 1 {}", ENOSPC), "manifest", "No space left");
   check("0", fmt::format("rename 3 {}", EIO), "checkpoint-4", "checkpoint-4.partial: cannot rename");
   CHECK(run.run(3).outcome() == LongRun(settings).run(3).outcome());
+}
+
+TEST_CASE("a failed read or write of the disk tier ends all, and spares the only checkpoint") {
+  const Scratch disk;
+  const Words settings{"zero_optimization.stage=3",
+                       "save_steps=2",
+                       "save_total_limit=1",
+                       "zero_optimization.offload_optimizer.device=nvme",
+                       "zero_optimization.offload_param.device=nvme",
+                       "zero_optimization.offload_param.nvme_path=" + disk.path().string()};
+  const LongRun run(settings);
+  run.run_to(2, 2);
+  for (const auto& [call, action] : {std::pair{"pread 150", "a read"}, {"pwrite 50", "a write"}}) {
+    const Exit exit = run_process(failing(fmt::format("{} {}", call, EIO), disk.path(), "1") + launcher(2) +
+                                  run.arguments({"save_steps=0"}));
+    CHECK(exit.status == 1);
+    check_mentions(exit.output, {action, "nvme_path", "Input/output error", "resumes from the newest"});
+    CHECK(run.checkpoints() == Words{"2"});
+    CHECK(is_empty(disk.path()));
+  }
+  CHECK(run.run(2).outcome() == LongRun(settings).run(2).outcome());
 }
 
 TEST_CASE("any flipped or missing byte of a checkpoint is found") {
@@ -114,9 +136,9 @@ TEST_CASE("a damaged newest checkpoint is reported and the one before it used") 
 
   // One from a later version is not damaged, and must not be passed over.
   std::string rest = text_of(run.folder / "checkpoint-10/manifest.json").substr(46);
-  rest.replace(rest.find("\"format_version\": 1"), 19, "\"format_version\": 3");
+  rest.replace(rest.find("\"format_version\": 1"), 19, "\"format_version\": 4");
   run.scratch.write("out/checkpoint-10/manifest.json", "{\"checksum\": \"" + Hash().add(rest).digest() + rest);
-  check_refused(run.start(2, {"max_steps=12"}), {"format version 3"});
+  check_refused(run.start(2, {"max_steps=12"}), {"format version 4"});
   for (const char* name : {"checkpoint-8", "checkpoint-10"}) remove(run.folder / name / "manifest.json");
   check_refused(run.start(2, {"max_steps=12"}), {"every checkpoint"});
 }

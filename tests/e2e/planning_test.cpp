@@ -187,7 +187,8 @@ TEST_CASE("a step's timeline is written as measured and as predicted", "[gpu]") 
 TEST_CASE("calibrate writes a file that plan reads") {
   const Scratch scratch;
   const Path file = scratch / "this machine.json";
-  CHECK(run_process(launcher(2) + Words{"calibrate", "--output", file}).status == 0);
+  CHECK(run_process(launcher(2) + Words{"calibrate", "--output", file, "--nvme-path", scratch.path()}).status == 0);
+  CHECK(read_json_object(file).at("disk_write_bandwidth") > 1e6);
   CHECK(planned("quickstart.json", {"--hardware", file, "--ranks", "2"}).at("predicted_step_s") > 0);
   CHECK(planned("quickstart.json", {}).at("predicted_step_s").is_null());
   check_refused(plan("quickstart.json", {"--hardware", file, "--set", "device=cuda"}), {"device is", "calibrated"});

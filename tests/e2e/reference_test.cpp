@@ -135,6 +135,25 @@ TEST_CASE("LoRA, QLoRA and frozen sets agree with PyTorch", "[any processor][gpu
   check_against_pytorch("tuning/lora_gpt2", gpu_ranks(2), 3, 1, "fp16", all_savings());
 }
 
+TEST_CASE("a tiled MLP and state on a disk agree with PyTorch", "[gpu]") {
+  const Scratch disk;
+  const Words on_disk{"zero_optimization.offload_optimizer.device=nvme", "zero_optimization.offload_param.device=nvme",
+                      "zero_optimization.offload_param.nvme_path=" + disk.path().string()};
+  int turn = 0;
+  for (const char* name : {"tied", "tuning/qlora", "qwen3", "bert", "tuning/lora_gpt2"}) {
+    const Words tiles{"tile_mlp=5", fmt::format("recompute.level={}", 4 - turn)};
+    check_against_pytorch(name, gpu_ranks(1 + turn % 3), 3, 2, "fp32", turn < 3 ? tiles + on_disk : tiles);
+    if (++turn == 2 && tests_gpu()) return;
+  }
+  check_against_pytorch("llama", 2, 3, 2, "bf16", on_disk + Words{"tile_mlp=7"});
+}
+
+TEST_CASE("state in bf16 agrees with PyTorch as closely as bf16 does") {
+  const Words small{"bf16.bf16_master_weights_and_grads=true", "bf16.bf16_optimizer_states=true"};
+  check_against_pytorch("tied", 2, 1, 2, "bf16", small);
+  check_against_pytorch("llama", 2, 3, 1, "fp16", small + all_savings());
+}
+
 TEST_CASE("every stage agrees with PyTorch on GPUs", "[.gpu]") {
   const std::array names{"tied", "rows", "relu", "wide"};
   int turn = 0;

@@ -149,15 +149,19 @@ class RandomBlock {
   uint32_t count_ = 1;
 };
 
-std::vector<std::string> faults_of_random_graph(uint32_t seed, bool tune,
-                                                const std::function<void(std::vector<Step>&)>& damage = {}) {
+Model random_model(uint32_t seed, bool tune) {
   Model model{.inputs = {{"input_ids"}, {"targets"}}};
   UnitGraph embedding(model, {.name = "embedding"}, "", 0.4F);
   embedding.finish(embedding.embedding({{"tokens", 53, "input_ids"}}, RandomBlock::width));
   const RandomBlock block(model, seed);
   add_language_head(model, "final_norm", {1e-5F}, /*tied=*/false);
   std::mt19937 random(seed);
-  if (tune) model = tuned(model, draw_tuning(model, random));
+  return tune ? tuned(model, draw_tuning(model, random)) : model;
+}
+
+std::vector<std::string> faults_of_random_graph(uint32_t seed, bool tune,
+                                                const std::function<void(std::vector<Step>&)>& damage = {}) {
+  Model model = random_model(seed, tune);
   model.units[1] = std::make_shared<Poisoned>(model.units[1], damage);
   return check_gradients(model, TokenRows(2, 7, 3));
 }
@@ -188,6 +192,23 @@ TEST_CASE("random graphs have the right gradients at every recompute level, with
   const std::vector<std::string> faults = faults_of_random_graph(seed, tune);
   CAPTURE(faults);
   CHECK(faults.empty());
+}
+
+TEST_CASE("random graphs train the same in tiles, at every recompute level") {
+  const uint32_t seed = GENERATE(range(0, draws(60)));
+  Trial trial(random_model(seed, /*tune=*/seed % 2 == 1));
+  trial.strategy.sequence_length = 7;
+  trial.on(1, 0, 3, 3).samples = trial.held_out = std::make_shared<TokenRows>(6, 7, 3);
+  trial.settings.adam.epsilon = 1e-2;  // some gradients here are zero but for rounding
+  const Result whole = trial.run();
+  trial.strategy.tile_tokens = 1 + seed % 5;
+  const Result tiled = trial.run();
+  CAPTURE(seed);
+  check_agreement(tiled, whole);
+  for (int level = 1; level <= 4; ++level) {
+    trial.strategy.recompute = {static_cast<Recompute>(level)};
+    CHECK(trial.run().same_bits(tiled));
+  }
 }
 
 TEST_CASE("a fused projection's adapters take six matrix multiplications, and its frozen weight two") {

@@ -93,7 +93,11 @@ TEST_CASE("one rank's request stops all, and steps make no exchange of their own
       stop = rank == 1 && report.step >= 4;
     }};
     train(engine, *trial.samples, nullptr, trial.settings, observer,
-          {.save = [&](const TrainingState& state) { saved_at.at(rank) = state.step; },
+          {.save =
+               [&](const TrainingState& state) {
+                 saved_at.at(rank) = state.step;
+                 return nullptr;
+               },
            .stop_requested = [&] { return stop.load(); }});
   });
   CHECK(saved_at == std::array<int64_t, 2>{5, 5});

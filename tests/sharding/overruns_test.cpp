@@ -30,8 +30,10 @@ class OverrunWatch {
  private:
   void run(const Op& op, const Placement& placement, const Launch& launch) {
     for (const std::vector<Region>& regions : {op.reads, op.writes}) {
-      for (const Region& region : regions)
-        bases_[index_of(region.space)] = launch[region].data - placement.address(region);
+      for (const Region& region : regions) {
+        if (region.space != Space::disk)
+          bases_[index_of(region.space)] = launch[region].data - placement.address(region);
+      }
     }
     for (size_t space = 0; space < space_count; ++space) {
       if (bases_[space] != nullptr)
@@ -39,6 +41,7 @@ class OverrunWatch {
     }
     op.call(launch);
     for (const Region& region : op.writes) {
+      if (region.space == Space::disk) continue;  // it has no memory that a kernel could overrun
       const int64_t address = placement.address(region);
       const int64_t within = std::min(region.bytes(), predicted_[region.space].arena_bytes - address);
       std::memcpy(&expected_[index_of(region.space)][address], launch[region].data, within);
@@ -76,6 +79,7 @@ TEST_CASE("no op writes a byte that it has not declared, or that lies beyond the
   trial.save_steps = 1;
   if (seed % 4 >= 2) trial.tune(draw_tuning(*trial.model, random));
   draw_strategy(trial, random);
+  set_state_types(trial.strategy, random() % 3);
   INFO(trial.describe());
   CHECK(overruns_in(trial).empty());
 }

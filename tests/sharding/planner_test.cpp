@@ -22,7 +22,9 @@ Deployment draw_deployment(std::mt19937& random, const Trial& trial) {
            .cores = 4,
            .core_bytes_per_s = around(1e9),
            .host_link = {around(1e9), 1e-6},
-           .interconnect = {around(1e9), 1e-6}},
+           .interconnect = {around(1e9), 1e-6},
+           .disk_reads = {1e8, 1e-5},
+           .disk_writes = {5e7, 1e-5}},
           trial.strategy.type,
           trial.ranks};
 }
@@ -45,11 +47,17 @@ struct Drawn {
   Deployment deployment;
 };
 
+SearchSpace whole_offloads() {
+  SearchSpace search_space = SearchSpace::everything(3);
+  search_space.shares = false;
+  return search_space;
+}
+
 }  // namespace
 
 TEST_CASE("the choice never exceeds its limit and more memory is never slower") {
   Drawn drawn(GENERATE(range(0, draws(12))));
-  const SearchSpace search_space = SearchSpace::everything(3);
+  const SearchSpace search_space = whole_offloads();
   const std::optional<int64_t> host = drawn.random() % 3 == 0 ? std::optional(150'000) : std::nullopt;
   double before = INFINITY;
   std::set<double> times;
@@ -83,6 +91,9 @@ TEST_CASE("no drawn strategy that fits is faster than the choice") {
     Strategy& strategy = other.strategy;
     strategy.slice = Strategy{}.slice;
     strategy.tensor_fusion = true;
+    strategy.optimizer_shares = strategy.parameter_shares = {};
+    strategy.tile_tokens = 0;
+    strategy.save_in_background = false;
     strategy.wave = draw % 3 == 0 ? strategy.accumulation : 1;
     std::ranges::fill(strategy.recompute, strategy.recompute.front());
     const Job job = drawn.job_of(strategy);
@@ -93,6 +104,32 @@ TEST_CASE("no drawn strategy that fits is faster than the choice") {
     REQUIRE_FALSE(choices.empty());
     CHECK(choices.front().step_seconds <= predict_step(job, drawn.deployment) * (1 + 2e-7));
   }
+}
+
+TEST_CASE("with shares and a disk, the choice fits every limit and is never slower than with whole offloads") {
+  Drawn drawn(GENERATE(range(0, draws(8))));
+  drawn.trial.strategy.slice = 512;
+  drawn.trial.strategy.efficient_rows = 16;
+  SearchSpace search_space = SearchSpace::everything(3);
+  search_space.disk = true;
+  const int64_t state = 16 * drawn.trial.model->parameter_count() / drawn.trial.ranks;
+  int beyond_whole_offloads = 0;
+  for (int64_t device = 80'000; device < 500'000; device += device / 2) {
+    for (const int64_t host : {130'000 + state / 8, state * 3 / 4, 4 * state}) {
+      const MemoryLimits limits{.device = device, .host = host, .disk = 8 * state};
+      CAPTURE(device, host);
+      const std::vector<Choice> whole = drawn.choose(whole_offloads(), limits);
+      const std::vector<Choice> choices = drawn.choose(search_space, limits);
+      REQUIRE((whole.empty() || !choices.empty()));
+      if (choices.empty()) continue;
+      CHECK(limits.excess(forecast(drawn.job_of(choices.front().strategy)).memory) == 0);
+      CHECK(search_space.allows(drawn.trial.strategy, choices.front().strategy));
+      const bool gains = whole.empty() || choices.front().step_seconds < whole.front().step_seconds;
+      if (!gains) CHECK(choices.front().step_seconds <= whole.front().step_seconds * (1 + 2e-7));
+      beyond_whole_offloads += gains ? 1 : 0;
+    }
+  }
+  CHECK(beyond_whole_offloads > 0);
 }
 
 TEST_CASE("the planner keeps what is fixed") {

@@ -14,7 +14,11 @@ namespace {
 using Call = std::function<void(const Launch&)>;
 
 // All ones: NaN in every floating-point type, and no valid id.
-void poison(const Launch& launch, const Region& region) { std::memset(launch[region].data, 0xff, region.bytes()); }
+void poison(const Launch& launch, const Region& region) {
+  if (region.space != Space::disk) return void(std::memset(launch[region].data, 0xff, region.bytes()));
+  std::vector<uint8_t> ones(region.bytes(), 0xff);
+  launch.write(region, Tensor::dense(ones.data(), DType::byte, 1, region.bytes()));
+}
 
 // What an op writes without reading it is dead until the op has run.
 Call output_poisoner(const Op& op) {
@@ -128,7 +132,7 @@ void swap_order(Program& program, const Wait& wait, Swap swap) {
 }  // namespace
 
 TEST_CASE("random delays and poisoned memory change no bit") {
-  const uint32_t seed = GENERATE(range(0, draws(16)));
+  const uint32_t seed = GENERATE(range(0, draws(24)));
   std::mt19937 random(seed);
   Trial trial = (seed + seed / 2) % 2 == 0 ? Trial(tiny_gpt2(0.1F)) : Trial(tiny_llama(0.1F));
   trial.strategy.type = trial.strategy.communication_type = seed % 4 < 2 ? DType::fp32 : DType::bf16;
@@ -136,6 +140,7 @@ TEST_CASE("random delays and poisoned memory change no bit") {
   if (seed % 3 == 1) trial.tune(draw_tuning(*trial.model, random));
   draw_strategy(trial, random);
   trial.strategy.reproducible = seed % 3 == 0;
+  set_state_types(trial.strategy, random() % 3);
   INFO(trial.describe());
   const Result calm = trial.run();
   trial.tamper = [seed](Programs& programs, int rank) {
@@ -151,7 +156,10 @@ TEST_CASE("random delays and poisoned memory change no bit") {
 TEST_CASE("a save holds its own step however slow the copies and the writer are") {
   Trial trial = Trial(tiny_gpt2(0.1F, 2)).on(2, GENERATE(0, 3), 2, 4);
   trial.strategy.type = DType::bf16;
-  trial.strategy.offload_optimizer = GENERATE(false, true);
+  const int tier = GENERATE(0, 1, 2);
+  trial.strategy.offload_optimizer = tier > 0;
+  trial.strategy.optimizer_shares.on_disk = tier == 2 ? 0.7 : 0;
+  trial.strategy.save_in_background = GENERATE(false, true);
   trial.strategy.slice = 2560;
   std::vector<std::vector<float>> expected;
   for (const int64_t steps : {2, 4}) {
@@ -159,11 +167,12 @@ TEST_CASE("a save holds its own step however slow the copies and the writer are"
     expected.push_back(trial.run().weights);
   }
   trial.save_steps = 2;
-  const Stream slow = GENERATE(Stream::to_host, Stream::host);
-  trial.tamper = [=](Programs& programs, int /*rank*/) {
-    disturb(programs, [=](const Op& op) { return std::chrono::microseconds(op.stream == slow ? 300 : 0); });
-  };
-  CHECK((trial.run().saved_weights == expected));
+  for (const Stream slow : {tier == 2 ? Stream::from_disk : Stream::to_host, Stream::host}) {
+    trial.tamper = [=](Programs& programs, int /*rank*/) {
+      disturb(programs, [=](const Op& op) { return std::chrono::microseconds(op.stream == slow ? 300 : 0); });
+    };
+    CHECK((trial.run().saved_weights == expected));
+  }
 }
 
 TEST_CASE("one slow stream changes no bit") {
@@ -173,6 +182,7 @@ TEST_CASE("one slow stream changes no bit") {
   trial.strategy.slice = 640;  // several pieces in each reduction and copy
   trial.strategy.offload_optimizer = trial.strategy.offload_activations = offload;
   trial.strategy.offload_parameters = offload && stage == 3;
+  trial.strategy.optimizer_shares = trial.strategy.parameter_shares = {1, 0.4};
   trial.settings.eval_steps = 1;
   trial.tamper = [](Programs& programs, int) {
     for (Program* program : {&programs.evaluate, &programs.train, &programs.save}) run_serially(*program);
@@ -188,8 +198,9 @@ TEST_CASE("one slow stream changes no bit") {
 }
 
 TEST_CASE("removing any one wait is caught", "[races on purpose]") {
-  const bool offload = GENERATE(true, false);
-  Trial trial = (offload ? Trial(tiny_gpt2(0.1F, 2)) : Trial(tiny_llama(0.1F, 2))).on(2, 3, 1, 4);
+  const int tier = GENERATE(0, 1, 2);
+  const bool offload = tier > 0;
+  Trial trial = (offload ? Trial(tiny_gpt2(0.1F, 3 - tier)) : Trial(tiny_llama(0.1F, 2))).on(2, 3, 1, 4);
   const auto full_rows = std::make_shared<TokenRows>(12, 1, 0);  // short ones would leave parts of buffers unused
   for (int32_t row = 0; row < 12; ++row) {
     full_rows->ids[row].resize(trial.strategy.sequence_length);
@@ -198,6 +209,7 @@ TEST_CASE("removing any one wait is caught", "[races on purpose]") {
   }
   trial.samples = full_rows;
   trial.strategy.offload_optimizer = trial.strategy.offload_parameters = trial.strategy.offload_activations = offload;
+  if (tier == 2) trial.strategy.optimizer_shares = trial.strategy.parameter_shares = {1, 1};
   const Result intact = trial.run();
   const Job job = trial.job();
   const std::vector<Wait> waits = necessary_waits(compile(job).train);

@@ -17,12 +17,16 @@ TEST_CASE("reproducible runs have the same bits under every strategy") {
   // This mode rounds each micro-batch's gradient to the type that is sent. Once that has moved weights by a bit of
   // bf16, these models' norms part by several percent, so only the first step's is compared.
   trial.strategy.communication_type = type;
+  const uint32_t kind = GENERATE(0, 1, 2);
+  set_state_types(trial.strategy, kind);
+  const int64_t tile = trial.strategy.tile_tokens = kind == 1 ? 7 : 0;
   const Result expected = trial.run();
-  CHECK(relative_error(expected.norms[0], usual.norms[0]) < 1e-3);
+  if (kind == 0) CHECK(relative_error(expected.norms[0], usual.norms[0]) < 1e-3);
 
-  std::mt19937 random(static_cast<uint32_t>(type));
-  for (int draw = 0; draw < draws(20); ++draw) {
+  std::mt19937 random(static_cast<uint32_t>(type) + 2 * kind);
+  for (int draw = 0; draw < draws(kind == 0 ? 20 : 10); ++draw) {
     draw_strategy(trial, random);
+    trial.strategy.tile_tokens = tile;
     trial.on(std::array{1, 2, 3, 4, 6}.at(draw % 5), draw % 4, 1);
     trial.strategy.wave = 1 + static_cast<int64_t>(random() % trial.strategy.accumulation);
     trial.strategy.offload_parameters = trial.strategy.offload_parameters && trial.strategy.stage == 3;
@@ -31,6 +35,8 @@ TEST_CASE("reproducible runs have the same bits under every strategy") {
   }
   trial.on(3, 3, 1).strategy.wave = 1;
   trial.strategy.reproducible = false;
+  trial.strategy.tile_tokens = 0;
+  set_state_types(trial.strategy, 0);
   CHECK_FALSE(trial.run().same_bits(usual));
 }
 

@@ -3,9 +3,11 @@
 #include <fmt/format.h>
 
 #include <cstring>
+#include <future>
 
 #include "models/tuning/tuned_weights.h"
 #include "runtime/io/file.h"
+#include "sharding/memory_disk.h"
 #include "sharding/thread_ranks.h"
 #include "support/back_end.h"
 #include "support/catch.h"
@@ -20,6 +22,23 @@ template <class Value>
 bool equal_bytes(const std::vector<Value>& one, const std::vector<Value>& other) {
   return std::ranges::equal(std::as_bytes(std::span(one)), std::as_bytes(std::span(other)));
 }
+
+// Reads the state as a checkpoint's writer would: in the background where the job allows that.
+class StateCopy final : public PendingSave {
+ public:
+  StateCopy(Engine& engine, StateSink sink)
+      : done_(std::async(engine.job().strategy.save_in_background ? std::launch::async : std::launch::deferred,
+                         engine.state_reader(), std::move(sink))) {}
+
+  bool is_busy() const override { return true; }  // so that steps go on over it until the next save
+  bool advance() override {
+    done_.get();
+    return true;
+  }
+
+ private:
+  std::future<void> done_;
+};
 
 }  // namespace
 
@@ -147,12 +166,18 @@ Result Trial::run() const {
     Programs programs = compile(own);
     tamper(programs, communicator.rank());
     const auto device = make_test_device(threads);
-    Engine engine(own, std::move(programs), *device, communicator);
+    MemoryDisk disk(programs.forecast().memory[Space::disk].arena_bytes);
+    Engine engine(own, std::move(programs), *device, communicator, &disk);
     engine.load(source);
     SavePolicy policy{.save_steps = save_steps};
     if (save_steps > 0) {
       policy.save = [&](const TrainingState& state) {
-        engine.save_state({{master_state, into(result.saved_weights.at(state.step / save_steps - 1))}});
+        std::vector<float>& all = result.saved_weights.at(state.step / save_steps - 1);
+        return std::make_unique<StateCopy>(
+            engine, [&](std::string_view name, int parameter, int64_t element, const Tensor& values) {
+              if (name == master_state)
+                widen(std::span(all).subspan(starts[parameter] + element, values.columns), values.data, values.type);
+            });
       };
     }
     const TrainingTotals totals =
@@ -170,10 +195,13 @@ std::string Trial::describe() const {
   std::string levels;
   for (const Recompute level : strategy.recompute) levels += std::to_string(static_cast<int>(level));
   return fmt::format(
-      "{} ranks x {} threads, stage {}, {}, {} x {} in waves of {}, fusion {}, offload {}/{}/{}, levels {}, slice {}",
+      "{} ranks x {} threads, stage {}, {}, {} x {} in waves of {}, fusion {}, offload {}/{}/{}, levels {}, slice {}, "
+      "shares {}:{}/{}:{}, state in {}/{}, tiles of {}, background {}",
       ranks, threads, strategy.stage, name_of(strategy.type), strategy.micro_batch, strategy.accumulation,
       strategy.wave, strategy.tensor_fusion, strategy.offload_optimizer, strategy.offload_parameters,
-      strategy.offload_activations, levels, strategy.slice);
+      strategy.offload_activations, levels, strategy.slice, strategy.optimizer_shares.offloaded,
+      strategy.optimizer_shares.on_disk, strategy.parameter_shares.offloaded, strategy.parameter_shares.on_disk,
+      name_of(strategy.master_type), name_of(strategy.moment_type), strategy.tile_tokens, strategy.save_in_background);
 }
 
 int draws(int all) { return environment("TEST_DRAWS") == "few" ? (all + 3) / 4 : all; }
@@ -193,6 +221,17 @@ void draw_strategy(Trial& trial, std::mt19937& random) {
   strategy.offload_activations = below(2) == 0;
   for (Recompute& level : strategy.recompute) level = static_cast<Recompute>(below(5));
   strategy.slice = below(2) == 0 ? 320 : Strategy{}.slice;
+  constexpr std::array shares{OffloadShares{1, 0},   OffloadShares{1, 0},   OffloadShares{1, 1},
+                              OffloadShares{1, 0.5}, OffloadShares{0.6, 0}, OffloadShares{0.7, 0.3}};
+  strategy.optimizer_shares = shares.at(below(shares.size()));
+  strategy.parameter_shares = shares.at(below(shares.size()));
+  strategy.tile_tokens = below(3) == 0 ? 1 + below(24) : 0;
+  strategy.save_in_background = below(2) == 0;
+}
+
+void set_state_types(Strategy& strategy, uint32_t kind) {
+  strategy.master_type = kind > 0 ? DType::bf16 : DType::fp32;
+  strategy.moment_type = kind > 1 ? DType::bf16 : DType::fp32;
 }
 
 Tuning draw_tuning(const Model& model, std::mt19937& random) {

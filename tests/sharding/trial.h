@@ -76,8 +76,12 @@ struct Trial {
 // How many seeded cases a property test draws: all, or with TEST_DRAWS=few the first quarter, for sanitizers' sake.
 int draws(int all);
 
-// A seeded draw of stage, ranks, micro-batch, wave, fusion, offloads, recompute levels, slice and threads.
+// A seeded draw of stage, ranks, micro-batch, wave, fusion, offloads and their tiers, recompute levels, tiles, slice,
+// the kind of saves and threads.
 void draw_strategy(Trial& trial, std::mt19937& random);
+
+// State in fp32, master weights and gradients in bf16, or all of it in bf16, for `kind` 0, 1 and 2.
+void set_state_types(Strategy& strategy, uint32_t kind);
 
 // A seeded draw of frozen tensors, of those that are quantised, and of adapters. Something is always trained.
 Tuning draw_tuning(const Model& model, std::mt19937& random);

@@ -1,7 +1,6 @@
 // Frozen, quantised and adapted models under every strategy. e2e/reference_test.cpp holds them against PyTorch.
 #include "models/tuning/tuned_weights.h"
 #include "sharding/schedule/schedule.h"
-#include "sharding/training/checkpoint.h"
 #include "sharding/trial.h"
 #include "support/catch.h"
 
@@ -128,7 +127,7 @@ TEST_CASE("a frozen tensor costs no gradient, state, traffic or checkpoint byte"
   CHECK(planned.memory[Space::device].peaks[index_of(Purpose::gradients)] <= 6 * padded);
   CHECK(planned.memory[Space::device].peaks[index_of(Purpose::optimizer)] <= 8 * padded);
   CHECK(planned.traffic.bytes_sent <= 4 * padded + 4096);
-  CHECK(checkpoint_bytes(job) <= 12 * padded);
+  CHECK(job.state_shard_bytes() * job.ranks <= 12 * padded);
 }
 
 TEST_CASE("backward stops at the lowest trained unit") {

@@ -1,6 +1,7 @@
-// Preloaded into the program, it fails or dies at one of the calls that write a checkpoint.
-// FAULT is "CALL N ACTION": the Nth call of pwrite, fsync, close, rename or any, on a path with FAULT_PATH in it,
-// gets the error with that number, or with 0 the process is killed. Only rank FAULT_RANK is affected, if that is set.
+// Preloaded into the program, it fails or dies at one of the calls that write a checkpoint or use the disk tier.
+// FAULT is "CALL N ACTION": the Nth call of pread, pwrite, fsync, close, rename or any but pread, on a path with
+// FAULT_PATH in it, gets the error with that number, or with 0 the process is killed. Only rank FAULT_RANK is affected,
+// if that is set.
 #include <dlfcn.h>
 #include <fcntl.h>
 #include <unistd.h>
@@ -28,7 +29,8 @@ bool fails(const std::string& call, const std::string& path) {
   int error = 0;
   std::istringstream(variable("FAULT")) >> wanted >> number >> error;
   const bool own = variable("FAULT_RANK").empty() || variable("FAULT_RANK") == variable("OMPI_COMM_WORLD_RANK");
-  if (!own || (wanted != call && wanted != "any") || path.find(variable("FAULT_PATH")) == std::string::npos)
+  if (!own || (wanted != call && (wanted != "any" || call == "pread")) ||
+      path.find(variable("FAULT_PATH")) == std::string::npos)
     return false;
   if (++seen != number) return false;
   if (error == 0) std::raise(SIGKILL);
@@ -51,6 +53,9 @@ Function* real(const char* name) {
 }  // namespace
 
 // NOLINTBEGIN(readability-inconsistent-declaration-parameter-name)
+ssize_t pread(int descriptor, void* bytes, size_t count, off_t offset) {
+  return fails("pread", path_of(descriptor)) ? -1 : real<decltype(pread)>("pread")(descriptor, bytes, count, offset);
+}
 ssize_t pwrite(int descriptor, const void* bytes, size_t count, off_t offset) {
   return fails("pwrite", path_of(descriptor)) ? -1 : real<decltype(pwrite)>("pwrite")(descriptor, bytes, count, offset);
 }

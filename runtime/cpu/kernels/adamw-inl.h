@@ -12,7 +12,27 @@
 HWY_BEFORE_NAMESPACE();
 namespace shardwise::HWY_NAMESPACE {
 
-template <class Element>
+// As rounded_stochastically(), if the values will be stored in bf16.
+template <class Stored>
+HWY_INLINE Vector rounded_for(Vector values, Words noise) {
+  if constexpr (std::is_same_v<Stored, float>) return values;
+  const auto grows = hn::Lt(hn::Abs(values), splat(std::bit_cast<float>(largest_bf16_bits)));
+  const Words added = hn::IfThenElseZero(hn::RebindMask(words, grows), hn::And(noise, hn::Set(words, 0xffff)));
+  const Words bits = hn::And(hn::BitCast(words, values) + added, hn::Set(words, 0xffff0000));
+  return hn::IfThenElse(hn::Eq(values, values), hn::BitCast(floats, bits), values);
+}
+
+inline void round_stochastically(Workers& workers, const Tensor& to, const Tensor& from, const RoundingNoise& noise) {
+  workers.for_runs(to, [&](int64_t /*row*/, int64_t first, int64_t count) {
+    Bf16* out = to.row<Bf16>() + first;
+    const float* in = from.row<float>() + first;
+    for_vectors(count, [=](int64_t i, int64_t n) {
+      store(rounded_for<Bf16>(load(in + i, n), random_words(noise.key, noise.first + first + i)), out + i, n);
+    });
+  });
+}
+
+template <class Element, class Master, class Moment>
 void adamw_run(const AdamSlice& slice, const AdamFactors& factors, float gradient_factor, int64_t first, int64_t count,
                bool decays) {
   const Vector factor = splat(gradient_factor);
@@ -23,10 +43,11 @@ void adamw_run(const AdamSlice& slice, const AdamFactors& factors, float gradien
   const Vector step_size = splat(factors.step_size);
   const Vector root_correction = splat(factors.root_correction);
   const Vector epsilon = splat(factors.epsilon);
-  float* masters = slice.master.row<float>() + first;
-  float* means = slice.first_moment.row<float>() + first;
-  float* squares = slice.second_moment.row<float>() + first;
-  const float* gradients = slice.gradient.row<float>() + first;
+  Master* masters = slice.master.row<Master>() + first;
+  Moment* means = slice.first_moment.row<Moment>() + first;
+  Moment* squares = slice.second_moment.row<Moment>() + first;
+  const Master* gradients = slice.gradient.row<Master>() + first;
+  const RoundingNoise noise = slice.noise;
   Element* weights = slice.weights ? slice.weights.row<Element>() + first : nullptr;
 
   constexpr int64_t ahead = 128;  // elements; four streams are more than the CPU's prefetcher follows well by itself
@@ -43,8 +64,10 @@ void adamw_run(const AdamSlice& slice, const AdamFactors& factors, float gradien
     square = hn::MulAdd(second_share, hn::MulSub(gradient, gradient, square), square);
     const Vector direction = mean / hn::MulAdd(hn::Sqrt(square), root_correction, epsilon);
     master -= hn::MulAdd(step_size, direction, shrink * master);
-    store(mean, means + i, n);
-    store(square, squares + i, n);
+    const Words bits = random_words(noise.key, noise.first + first + i);
+    master = rounded_for<Master>(master, bits);
+    store(rounded_for<Moment>(mean, hn::ShiftRight<16>(bits)), means + i, n);
+    store(rounded_for<Moment>(square, scrambled(bits)), squares + i, n);
     store(master, masters + i, n);
     if (weights != nullptr) store(master, weights + i, n);
   });
@@ -57,10 +80,13 @@ inline void adamw(Workers& workers, const AdamSlice& slice, const AdamStep& step
   }
   const AdamFactors factors(step);
   with_type(slice.weights.type, [&]<class Element>(Element) {
-    workers.for_runs(slice.master, [&](int64_t /*row*/, int64_t first, int64_t count) {
-      const int64_t decayed = std::clamp<int64_t>(slice.decayed - first, 0, count);
-      adamw_run<Element>(slice, factors, result.gradient_factor, first, decayed, /*decays=*/true);
-      adamw_run<Element>(slice, factors, result.gradient_factor, first + decayed, count - decayed, /*decays=*/false);
+    with_state_types<Bf16>(slice, [&]<class Master, class Moment>(Master, Moment) {
+      workers.for_runs(slice.master, [&](int64_t /*row*/, int64_t first, int64_t count) {
+        const int64_t decayed = std::clamp<int64_t>(slice.decayed - first, 0, count);
+        adamw_run<Element, Master, Moment>(slice, factors, result.gradient_factor, first, decayed, /*decays=*/true);
+        adamw_run<Element, Master, Moment>(slice, factors, result.gradient_factor, first + decayed, count - decayed,
+                                           /*decays=*/false);
+      });
     });
   });
 }

@@ -24,21 +24,12 @@ class DropoutMask {
   // Drops or rescales the elements from index `first` on.
   HWY_INLINE Vector operator()(Vector values, int64_t first) const {
     if (threshold_ == 0) return values;
-    const auto counters = hn::Set(words, static_cast<uint32_t>(key_ + first)) + hn::Iota(words, 0);
-    const auto bits = scrambled(hn::Xor(scrambled(counters), hn::Set(words, static_cast<uint32_t>(key_ >> 32))));
+    const Words bits = random_words(key_, first);
     const auto dropped = hn::Lt(hn::BitCast(integers, hn::ShiftRight<8>(bits)), hn::Set(integers, threshold_));
     return hn::IfThenZeroElse(hn::RebindMask(floats, dropped), values * splat(scale_));
   }
 
  private:
-  using Words = hn::Vec<hn::RebindToUnsigned<Floats>>;
-
-  static HWY_INLINE Words scrambled(Words x) {
-    x = hn::Xor(x, hn::ShiftRight<16>(x)) * hn::Set(words, scramble_first);
-    x = hn::Xor(x, hn::ShiftRight<13>(x)) * hn::Set(words, scramble_second);
-    return hn::Xor(x, hn::ShiftRight<16>(x));
-  }
-
   uint64_t key_;
   int32_t threshold_;
   float scale_;

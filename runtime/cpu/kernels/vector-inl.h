@@ -93,6 +93,19 @@ void with_type(DType type, const Body& body) {
   with_float_type<Bf16, Fp16>(type, body);
 }
 
+using Words = hn::Vec<hn::RebindToUnsigned<Floats>>;
+
+// These two are scramble() and random_bits(), the latter for the indices from `first` on.
+HWY_INLINE Words scrambled(Words x) {
+  x = hn::Xor(x, hn::ShiftRight<16>(x)) * hn::Set(words, scramble_first);
+  x = hn::Xor(x, hn::ShiftRight<13>(x)) * hn::Set(words, scramble_second);
+  return hn::Xor(x, hn::ShiftRight<16>(x));
+}
+HWY_INLINE Words random_words(uint64_t key, int64_t first) {
+  const Words counters = hn::Set(words, static_cast<uint32_t>(key + first)) + hn::Iota(words, 0);
+  return scrambled(hn::Xor(scrambled(counters), hn::Set(words, static_cast<uint32_t>(key >> 32))));
+}
+
 // Within 2 ulp; 0 below -87, and capped above 88. Highway's own Exp turns NaN into 0, which would hide an overflow.
 HWY_INLINE Vector exponential(Vector x) {
   const auto vanishes = hn::Lt(x, splat(-87));

@@ -11,15 +11,26 @@ __global__ void finalize_step_kernel(StepResult* result, const RankTotals* ranks
   compute_step_result(*result, ranks, count, scaling);
 }
 
-template <class Element>
+__global__ void round_stochastically_kernel(Matrix<Bf16> to, Matrix<float> from, RoundingNoise noise) {
+  const Place place(to);
+  if (!place.inside) return;
+  Pack values = from.load(place);
+  each([&](int i) { values[i] = rounded_stochastically(values[i], noise.bits(place.column + i)); });
+  to.store(place, values);
+}
+
+template <class Element, class Master, class Moment>
 struct Slice {
-  Matrix<float> master, first_moment, second_moment, gradient;
+  Matrix<Master> master;
+  Matrix<Moment> first_moment, second_moment;
+  Matrix<Master> gradient;
   Matrix<Element> weights;
   int64_t decayed;
+  RoundingNoise noise;
 };
 
-template <class Element>
-__global__ void adamw_kernel(Slice<Element> slice, AdamFactors factors, const StepResult* result) {
+template <class Element, class Master, class Moment>
+__global__ void adamw_kernel(Slice<Element, Master, Moment> slice, AdamFactors factors, const StepResult* result) {
   const Place place(slice.master);
   if (!place.inside) return;
   Pack master = slice.master.load(place);
@@ -35,6 +46,12 @@ __global__ void adamw_kernel(Slice<Element> slice, AdamFactors factors, const St
       square[i] = fmaf(factors.second_share, fmaf(gradient, gradient, -square[i]), square[i]);
       const float direction = mean[i] / fmaf(sqrtf(square[i]), factors.root_correction, factors.epsilon);
       master[i] -= fmaf(factors.step_size, direction, (decays ? factors.shrink : 0) * master[i]);
+      const uint32_t noise = slice.noise.bits(place.column + i);
+      if constexpr (std::is_same_v<Master, Bf16>) master[i] = rounded_stochastically(master[i], noise);
+      if constexpr (std::is_same_v<Moment, Bf16>) {
+        mean[i] = rounded_stochastically(mean[i], first_moment_noise(noise));
+        square[i] = rounded_stochastically(square[i], second_moment_noise(noise));
+      }
     });
     slice.first_moment.store(place, mean);
     slice.second_moment.store(place, square);
@@ -50,11 +67,18 @@ void finalize_step(const Queue& queue, StepResult* result, std::span<const RankT
   launch(queue, "finalize step", finalize_step_kernel, {1, 1}, result, ranks.data(), ranks.size(), scaling);
 }
 
+void round_stochastically(const Queue& queue, const Tensor& to, const Tensor& from, const RoundingNoise& noise) {
+  launch(queue, "stochastic rounding", round_stochastically_kernel, pack_grid(to), to, from, noise);
+}
+
 void adamw(const Queue& queue, const AdamSlice& slice, const AdamStep& step, const StepResult* result) {
   with_type(slice.weights.type, [&]<class Element>(Element) {
-    launch(queue, "AdamW", adamw_kernel<Element>, pack_grid(slice.master),
-           {slice.master, slice.first_moment, slice.second_moment, slice.gradient, slice.weights, slice.decayed},
-           AdamFactors(step), result);
+    with_state_types<Bf16>(slice, [&]<class Master, class Moment>(Master, Moment) {
+      launch(queue, "AdamW", adamw_kernel<Element, Master, Moment>, pack_grid(slice.master),
+             {slice.master, slice.first_moment, slice.second_moment, slice.gradient, slice.weights, slice.decayed,
+              slice.noise},
+             AdamFactors(step), result);
+    });
   });
 }
 

@@ -70,6 +70,7 @@ void sum_parts(const Queue& queue, const Tensor& sum, const Tensor& parts, const
 // adamw.cu
 void finalize_step(const Queue& queue, StepResult* result, std::span<const RankTotals> ranks,
                    const GradientScaling& scaling);
+void round_stochastically(const Queue& queue, const Tensor& to, const Tensor& from, const RoundingNoise& noise);
 void adamw(const Queue& queue, const AdamSlice& slice, const AdamStep& step, const StepResult* result);
 
 // softmax.cu, for the slower attention.

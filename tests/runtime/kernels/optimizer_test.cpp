@@ -122,15 +122,87 @@ TEST_CASE("AdamW") {
   bench.check(slice.weights, master);
 }
 
+TEST_CASE("stochastic rounding takes a neighbour, and is unbiased") {
+  constexpr int64_t length = 200'003;
+  const float value = GENERATE(1.0F + 0x1p-7F * 0.3F, -3e-20F, 1.0F + 0x1p-7F / 1000, 1.5F);
+  Bench bench;
+  const Tensor rounded = bench.empty(DType::bf16, 1, length);
+  const Tensor values = bench.raw(DType::fp32, std::vector(length, value)).reshaped(1, length);
+  bench.run([&](Kernels& kernels) { kernels.round_stochastically(rounded, values, {child_key(1, 1), 77}); });
+  const double inner = std::bit_cast<float>(std::bit_cast<uint32_t>(value) & 0xffff0000);
+  const double outer = std::bit_cast<float>((std::bit_cast<uint32_t>(value) & 0xffff0000) + 0x10000);
+  const Values results = bench.values(rounded);
+  const auto outwards = static_cast<double>(std::ranges::count(results, outer));
+  CHECK(outwards + static_cast<double>(std::ranges::count(results, inner)) == length);
+  const double odds = (value - inner) / (outer - inner);
+  CHECK(std::abs(outwards - odds * length) <= 4 * std::sqrt(odds * (1 - odds) * length));
+}
+
+TEST_CASE("stochastic rounding neither makes an overflow nor hides one") {
+  constexpr float largest = std::numeric_limits<float>::max();
+  const std::array kinds{
+      largest, -largest, INFINITY, std::bit_cast<float>(0x7f800001), std::bit_cast<float>(0xffffffff), 0.0F};
+  std::vector<float> all;
+  for (size_t index = 0; index < 600; ++index) all.push_back(kinds.at(index % kinds.size()));
+  Bench bench;
+  const Tensor rounded = bench.empty(DType::bf16, 1, 600);
+  const Tensor values = bench.raw(DType::fp32, all).reshaped(1, 600);
+  bench.run([&](Kernels& kernels) { kernels.round_stochastically(rounded, values, {child_key(1, 1)}); });
+  CHECK(std::ranges::equal(bench.values(rounded), all,
+                           [](double ours, float given) { return std::fpclassify(ours) == std::fpclassify(given); }));
+}
+
+TEST_CASE("AdamW on state in bf16 stores neighbours of its results in fp32, each with noise of its own") {
+  const DType moment_type = GENERATE(DType::fp32, DType::bf16);
+  const DType type = any_float_type();
+  constexpr int64_t length = 40'001;
+  Bench bench;
+  const AdamSlice small{bench.random(DType::bf16, 1, length),
+                        bench.random(moment_type, 1, length),
+                        bench.random(moment_type, 1, length, 0.1F, 1),
+                        bench.random(DType::bf16, 1, length),
+                        bench.empty(type, 1, length),
+                        33'333,
+                        {child_key(5, 5), 3}};
+  const auto wide = [&] { return bench.empty(DType::fp32, 1, length); };
+  const AdamSlice exact{wide(), wide(), wide(), wide(), {}, small.decayed};
+  const Tensor result = bench.raw(DType::byte, std::vector{StepResult{.gradient_factor = 0.3F}});
+  bench.run([&](Kernels& kernels) {
+    for (const auto array :
+         {&AdamSlice::master, &AdamSlice::first_moment, &AdamSlice::second_moment, &AdamSlice::gradient})
+      kernels.convert(exact.*array, small.*array);
+    for (const AdamSlice& slice : {small, exact})
+      kernels.adamw(slice, {0.1, 0.8, 0.95, 0.01, 0.3, 0.4, 0.2}, result.row<StepResult>());
+  });
+  // The errors of the sizes, in units of bf16's spacing.
+  const auto errors = [&](Tensor AdamSlice::* array) {
+    Values all = bench.values(small.*array);
+    const Values expected = bench.values(exact.*array);
+    for (int64_t i = 0; i < length; ++i)
+      all[i] = (std::abs(all[i]) - std::abs(expected[i])) / std::ldexp(1, std::ilogb(expected[i]) - 7);
+    return all;
+  };
+  const std::array all{errors(&AdamSlice::master), errors(&AdamSlice::first_moment), errors(&AdamSlice::second_moment)};
+  for (size_t one = 0; one < all.size(); ++one) {
+    const Values& own = all.at(one);
+    CHECK(largest_difference(own, Values(length)) < (one == 0 || moment_type == DType::bf16 ? 1 : 1e-30));
+    CHECK(std::abs(std::accumulate(own.begin(), own.end(), 0.0)) < 2 * std::sqrt(length));
+    CHECK(std::abs(std::inner_product(own.begin(), own.end(), all.at((one + 1) % 3).begin(), 0.0)) < std::sqrt(length));
+  }
+  bench.check(small.weights, bench.values(small.master), type == DType::fp16 ? 1e-7 : 0);
+}
+
 TEST_CASE("AdamW has the same bits on the device as on the host") {
-  const auto updated = [](KernelHarness& harness) {
+  const DType type = GENERATE(DType::fp32, DType::bf16);
+  const auto updated = [=](KernelHarness& harness) {
     constexpr int64_t length = 5003;
-    const AdamSlice slice{harness.random(DType::fp32, 1, length),
-                          harness.random(DType::fp32, 1, length, 1e-3F),
-                          harness.random(DType::fp32, 1, length, 1e-7F, 1e-6F),
-                          harness.random(DType::fp32, 1, length, 1e-3F),
+    const AdamSlice slice{harness.random(type, 1, length),
+                          harness.random(type, 1, length, 1e-3F),
+                          harness.random(type, 1, length, 1e-7F, 1e-6F),
+                          harness.random(type, 1, length, 1e-3F),
                           {},
-                          length / 2};
+                          length / 2,
+                          {child_key(1, 2), int64_t{1} << 33}};
     const Tensor result = harness.raw(DType::byte, std::vector{StepResult{.gradient_factor = 0.3F}});
     harness.run([&](Kernels& kernels) {
       kernels.adamw(slice, {0.3, 0.9, 0.99, 1e-8, 0.1, 0.3, 0.1}, result.row<StepResult>());

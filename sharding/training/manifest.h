@@ -1,0 +1,34 @@
+// What the writer and the reader of a checkpoint's manifest share. docs/checkpoints.md has the format.
+#pragma once
+
+#include <string>
+#include <string_view>
+
+#include "runtime/io/hash.h"
+#include "runtime/io/json.h"
+
+namespace shardwise {
+
+constexpr const char* manifest_name = "manifest.json";
+
+// A checkpoint has the lowest version that can hold it, so that earlier releases read all that they could.
+constexpr int whole_model_version = 1;
+constexpr int trained_part_version = 2;  // frozen tensors are left out
+constexpr int bf16_state_version = 3;    // pieces may be in bf16
+
+// The manifest's first member is a checksum of all the text after it. That holds for every version.
+constexpr std::string_view manifest_opening = "{\"checksum\": \"";
+constexpr size_t checksum_digits = 32;
+
+inline std::string sealed(const Json& manifest) {
+  const std::string rest = "\"," + json_text(manifest, /*indent=*/1).substr(1) + "\n";
+  return std::string(manifest_opening) + Hash().add(rest).digest() + rest;
+}
+
+inline bool is_sealed(std::string_view text) {
+  const size_t rest = manifest_opening.size() + checksum_digits;
+  return text.size() > rest &&
+         text.substr(0, rest) == std::string(manifest_opening) + Hash().add(text.substr(rest)).digest();
+}
+
+}  // namespace shardwise
