@@ -115,6 +115,17 @@ void Gemm::multiply(const Tensor& out, const Factor& a, const Factor& b, bool ac
   if (is_strided_vector(out) || is_strided_vector(a.stored) || is_strided_vector(b.stored)) {
     return multiply_plainly(out, a, b, accumulate);
   }
+  // With AMX, oneDNN 2.6 can die of an illegal instruction where the depth is one short of a whole number of its tiles.
+  constexpr int64_t amx_depth = 32;
+  if (const int64_t rest = a.columns() % amx_depth, whole = a.columns() - rest; rest == amx_depth - 1 && whole > 0) {
+    multiply_at_once(out, a.column_range(0, whole), b.row_range(0, whole), accumulate, scratch);
+    return multiply_at_once(out, a.column_range(whole, rest), b.row_range(whole, rest), /*accumulate=*/true, scratch);
+  }
+  multiply_at_once(out, a, b, accumulate, scratch);
+}
+
+void Gemm::multiply_at_once(const Tensor& out, const Factor& a, const Factor& b, bool accumulate,
+                            const Tensor& scratch) {
   const Cache::Shape shape{out.rows,        out.columns,           a.columns(),       out.stride,
                            a.stored.stride, b.stored.stride,       int{a.transposed}, int{b.transposed},
                            int{accumulate}, size_of(a.stored.type)};

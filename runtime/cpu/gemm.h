@@ -47,6 +47,8 @@ class Gemm {
   void multiply(const Tensor& out, const Factor& a, const Factor& b, bool accumulate, const Tensor& scratch);
 
  private:
+  void multiply_at_once(const Tensor& out, const Factor& a, const Factor& b, bool accumulate, const Tensor& scratch);
+
   struct Cache;
   std::unique_ptr<Cache> cache_;
 };
