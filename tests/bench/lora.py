@@ -1,7 +1,7 @@
 #!/usr/bin/env python3
 """What LoRA and QLoRA cost: a step's time against a full one, and a model of Llama 8B's shape against its plan.
 
-`large` writes 32 GB of temporary files.
+It needs psutil. `large` writes 32 GB of temporary files.
 """
 
 import argparse
@@ -12,39 +12,30 @@ import struct
 import subprocess
 import tempfile
 import time
+from contextlib import ExitStack
 from pathlib import Path
 from typing import Any
 
-from harness import CONFIGS, PROGRAM, Config, describe_machine, has_bf16, measure, print_table
+from contenders import SHAPES, Contenders, Shape
+from harness import CONFIGS, PROGRAM, Config, describe_machine, has_bf16, print_table
+from race import race
 
 GIB = 1 << 30
-LLAMA = {"model_type": "llama", "tie_word_embeddings": True}
-MODELS: dict[str, Config] = {
-    "GPT-2 124M": {},
-    "Llama 135M": LLAMA
-    | {"vocab_size": 50304, "hidden_size": 576, "intermediate_size": 1536, "num_hidden_layers": 30}
-    | {"num_attention_heads": 9, "num_key_value_heads": 3},
-    "4 blocks of Llama 1B": LLAMA
-    | {"vocab_size": 50304, "hidden_size": 2048, "intermediate_size": 8192, "num_hidden_layers": 4}
-    | {"num_attention_heads": 32, "num_key_value_heads": 8},
-}
+MODELS = [*SHAPES.values(), Shape("4 blocks of Llama 1B", "llama", 4, 2048, 8192, 32, 8, 49152)]
 TUNINGS: dict[str, Config] = {"full": {}, "LoRA": {"lora.r": 16}, "QLoRA": {"lora.r": 16, "quantization": "nf4"}}
 
 
-def speed(rounds: int) -> None:
+def speed(precision: str, steps: int) -> None:
     rows = []
-    for name, model in MODELS.items():
-        common = {"model": model, "bf16.enabled": has_bf16(), "gradient_accumulation_steps": 1}
-        fastest = dict.fromkeys(TUNINGS, 0.0)
-        arenas = {}
-        # They take turns. Other work on the machine only ever slows a step, so the fastest is the steadiest figure.
-        for tuning in list(TUNINGS) * rounds:
-            result = measure("train", common | TUNINGS[tuning], steps=2)
-            fastest[tuning] = max(fastest[tuning], *result.step_speeds)
-            arenas[tuning] = result.plan["device_bytes"]
-        times = [f"{fastest['full'] / fastest[tuning]:.3f}" for tuning in ("LoRA", "QLoRA")]
-        rows.append([name, f"{fastest['full']:.0f}", *times, " / ".join(str(size >> 20) for size in arenas.values())])
-    print_table(["model", "full, tokens/s", "LoRA's time", "QLoRA's time", "device arena of the three, MiB"], rows)
+    for shape in MODELS:
+        common = {"bf16.enabled": precision == "bf16", "gradient_accumulation_steps": 1}
+        with tempfile.TemporaryDirectory() as folder, ExitStack() as running:
+            contenders = Contenders(Path(folder))
+            racers = [running.enter_context(contenders.shardwise(shape, common | own)) for own in TUNINGS.values()]
+            full, *tuned = race(dict.fromkeys(racers, steps))
+            rss = " / ".join(str(racer.peak_rss_bytes() >> 20) for racer in racers)
+        rows.append([shape.name, *(f"{full / one:.2f}" for one in tuned), rss])
+    print_table([f"in {precision}", "LoRA's time over a full step's", "QLoRA's", "a rank's peak RSS, MiB"], rows)
 
 
 def llama_shapes(config: Config) -> dict[str, list[int]]:
@@ -125,10 +116,11 @@ def large(steps: int) -> None:
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("section", choices=("speed", "large"))
-    parser.add_argument("--rounds", type=int, default=2, help="runs of each kind, taking turns")
+    parser.add_argument("--precision", choices=("fp32", "bf16"), default="bf16" if has_bf16() else "fp32")
+    parser.add_argument("--steps", type=int, default=3, help="of each kind, which take turns")
     arguments = parser.parse_args()
     print(describe_machine())
-    speed(arguments.rounds) if arguments.section == "speed" else large(steps=3)
+    speed(arguments.precision, arguments.steps) if arguments.section == "speed" else large(steps=3)
 
 
 if __name__ == "__main__":

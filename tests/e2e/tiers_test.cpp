@@ -41,7 +41,7 @@ Json json_of(const Exit& exit) {
 TEST_CASE("a reproducible run has the same bits when it moves among tiers, ranks and kinds of save", "[gpu]") {
   if (environment("TEST_GPUS") == "1") return;
   const Words settings = Words{"reproducible=true", "fp16.enabled=true", "fp16.loss_scale=64",
-                               "max_steps=6",       "save_steps=1",      "eval_steps=3"} +
+                               "max_steps=6",       "save_steps=1",      "eval_steps=2"} +
                          (GENERATE(false, true) ? small_state() : Words{});
   const LongRun run(settings);
   const Path disk = run.scratch.path();
@@ -132,7 +132,9 @@ TEST_CASE("Llama 8B with state in bf16 fits one RTX 4090 and 56 GiB, and Llama 7
   const int64_t state = 8 * large["parameters"].get<int64_t>();
   CHECK(large["host_bytes"] < 56 * gib);
   CHECK(large["host_bytes"] > 48 * gib);
-  CHECK(large["disk_bytes"] < state - 40 * gib);
+  // What the offloaded activations leave of the host holds state, but for the staging buffers.
+  const int64_t left = large["host_bytes"].get<int64_t>() - large["host"]["activations"].get<int64_t>();
+  CHECK(large["disk_bytes"] < state - left * 4 / 5);
   CHECK(large["disk_bytes_written_per_step"] >= large["disk_bytes"]);
   check_mentions(plan_large("llama_70b.json", "rtx4090", with_disk, host).output, {"disk arena", "TB a day"});
 }

@@ -31,8 +31,8 @@ Trial on_disk(Trial trial) {
 
 TEST_CASE("state in bf16 takes 8 bytes a parameter, at the peak of a step too") {
   Gpt2Config config = tiny_gpt2(0, 40);
-  config.width = 64;
-  config.inner_width = 256;
+  config.width = 768;  // in a tiny model, the few buckets in flight would be much of the whole
+  config.inner_width = 3072;
   config.context = 2;
   Trial trial = Trial(config).on(1, GENERATE(0, 3), 1, GENERATE(1, 3));
   trial.strategy.type = DType::bf16;

@@ -294,7 +294,7 @@ void check_agreement(const Result& result, const Result& expected, DType type) {
   const bool exact = type == DType::fp32;
   CHECK(largest_difference(result.losses, expected.losses) < (exact ? 2e-5 : 1e-2));
   for (size_t step = 0; step < result.norms.size(); ++step) {
-    CHECK(relative_error(result.norms[step], expected.norms[step]) < (exact ? 1e-4 : 2e-2));
+    CHECK(std::abs(result.norms[step] - expected.norms[step]) <= (exact ? 1e-4 : 2e-2) * expected.norms[step]);
   }
   if (exact) {
     CHECK(largest_difference(result.weights, expected.weights) < 1e-4);

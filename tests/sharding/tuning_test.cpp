@@ -67,9 +67,11 @@ TEST_CASE("reproducible runs of a drawn tuning have the same bits under every st
   trial.strategy.type = trial.strategy.communication_type =
       std::array{DType::fp32, DType::bf16, DType::fp16}.at(seed % 3);
   trial.strategy.reproducible = true;
+  const int64_t tile = trial.strategy.tile_tokens = seed % 4 < 2 ? 0 : 7;
   const Result expected = trial.on(1, 0, 1).run();
   for (int draw = 0; draw < 3; ++draw) {
     draw_strategy(trial, random);
+    trial.strategy.tile_tokens = tile;
     trial.on(trial.ranks, trial.strategy.stage, 1);
     INFO("seed " << seed << ": " << trial.describe());
     CHECK(trial.run().same_bits(expected));
