@@ -25,13 +25,13 @@ def disk_rates(folder: str) -> tuple[float, float]:
     return figures["disk_read_bandwidth"], figures["disk_write_bandwidth"]
 
 
-def disk(accumulations: list[int]) -> None:
+def disk(accumulations: list[int], wave: str) -> None:
     rows = []
     with tempfile.TemporaryDirectory() as folder:
         reads, writes = disk_rates(folder)
         print(f"The disk reads {reads / 1e9:.2f} GB/s and writes {writes / 1e9:.2f} GB/s.\n")
         for accumulation in accumulations:
-            common = GPT2_774M | {"bf16.enabled": True, "recompute.level": 4, "accumulation_wave": "all"}
+            common = GPT2_774M | {"bf16.enabled": True, "recompute.level": 4, "accumulation_wave": 1 if wave == "1" else wave}
             common |= {"gradient_accumulation_steps": accumulation}
             on_disk = {f"{OPTIMIZER}device": "nvme", f"{PARAMETERS}device": "nvme", f"{OPTIMIZER}nvme_path": folder}
             tokens = 1024 * RANKS * accumulation
@@ -81,13 +81,15 @@ def small_state() -> None:
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     sections = parser.add_subparsers(dest="section", required=True)
-    sections.add_parser("disk").add_argument("--accumulations", type=int, nargs="+", default=[1, 4])
+    of_disk = sections.add_parser("disk")
+    of_disk.add_argument("--accumulations", type=int, nargs="+", default=[1, 2])
+    of_disk.add_argument("--wave", choices=("1", "all"), default="1")
     sections.add_parser("saves")
     sections.add_parser("bf16", help="needs Debian's fortunes, as the quickstart does")
     arguments = parser.parse_args()
     print(describe_machine())
     if arguments.section == "disk":
-        disk(arguments.accumulations)
+        disk(arguments.accumulations, arguments.wave)
     elif arguments.section == "saves":
         saves()
     else:
