@@ -8,10 +8,11 @@ shardwise_folder(launch
   output/console.cpp output/event_file.cpp output/monitors.cpp output/progress.cpp
   run/active_run.cpp run/identity.cpp run/model_writer.cpp run/prepared_run.cpp run/resume.cpp run/run_folder.cpp
   run/stop_signals.cpp
-  spec/auto_strategy.cpp spec/data_config.cpp spec/lora_modules.cpp spec/memory_check.cpp spec/model_source.cpp
-  spec/offload_config.cpp spec/open_model.cpp spec/output_config.cpp spec/report.cpp spec/run_spec.cpp
-  spec/sample_text.cpp spec/shortfall.cpp spec/spans.cpp spec/stated_run.cpp spec/strategy_config.cpp spec/task.cpp spec/text_tools.cpp
-  spec/training_config.cpp spec/tuning_config.cpp spec/warnings.cpp)
+  inputs/data_config.cpp inputs/lora_modules.cpp inputs/model_source.cpp inputs/open_model.cpp inputs/sample_text.cpp
+  inputs/spans.cpp inputs/task.cpp inputs/text_tools.cpp inputs/tuning_config.cpp
+  spec/auto_strategy.cpp spec/memory_check.cpp spec/offload_config.cpp spec/output_config.cpp spec/report.cpp
+  spec/run_spec.cpp spec/shortfall.cpp spec/stated_run.cpp spec/strategy_config.cpp spec/training_config.cpp
+  spec/warnings.cpp)
 target_link_libraries(shardwise_launch PUBLIC shardwise_sharding shardwise_models shardwise_data PRIVATE CLI11::CLI11)
 # None of this runs within a step, and its JSON and its command line are slow to optimise.
 if(CMAKE_UNITY_BUILD)

@@ -3,8 +3,8 @@
 
 #include <cstdint>
 
+#include "launch/config/request.h"
 #include "launch/output/console.h"
-#include "launch/spec/request.h"
 #include "runtime/communicator.h"
 
 namespace shardwise {

@@ -1,8 +1,8 @@
 // The hardware, opened for a command that tries it out and has no config.
 #pragma once
 
+#include "launch/config/request.h"
 #include "launch/hardware/back_end.h"
-#include "launch/spec/request.h"
 #include "runtime/cpu/cores.h"
 
 namespace shardwise {

@@ -8,7 +8,7 @@
 #include "data/tokenizer/tokenizer_config.h"
 #include "data/tokenizer/unicode.h"
 #include "launch/commands/commands.h"
-#include "launch/spec/open_model.h"
+#include "launch/inputs/open_model.h"
 #include "models/generator.h"
 #include "models/hf/text_files.h"
 #include "runtime/cpu/host_limits.h"

@@ -5,7 +5,7 @@
 #include <string>
 #include <vector>
 
-#include "launch/spec/open_model.h"
+#include "launch/inputs/open_model.h"
 
 namespace shardwise {
 

@@ -10,7 +10,7 @@
 #include <charconv>
 #include <fstream>
 
-#include "launch/spec/earlier_config.h"
+#include "launch/config/earlier_config.h"
 #include "runtime/error.h"
 #include "sharding/training/checkpoint.h"
 

@@ -7,7 +7,7 @@
 #include <cmath>
 #include <sstream>
 
-#include "launch/spec/sample_text.h"
+#include "launch/inputs/sample_text.h"
 #include "runtime/cuda/flash_limits.h"
 #include "runtime/io/text.h"
 

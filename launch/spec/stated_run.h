@@ -6,9 +6,9 @@
 #include <string>
 
 #include "launch/hardware/platform.h"
-#include "launch/spec/open_model.h"
+#include "launch/inputs/open_model.h"
+#include "launch/inputs/task.h"
 #include "launch/spec/output_config.h"
-#include "launch/spec/task.h"
 #include "launch/spec/training_config.h"
 #include "sharding/planner/planner.h"
 

@@ -4,7 +4,7 @@
 #include <optional>
 
 #include "launch/config/config.h"
-#include "launch/spec/data_config.h"
+#include "launch/inputs/data_config.h"
 #include "sharding/training/training.h"
 
 namespace shardwise {

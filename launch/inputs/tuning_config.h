@@ -5,7 +5,7 @@
 #include <string>
 #include <vector>
 
-#include "launch/spec/model_source.h"
+#include "launch/inputs/model_source.h"
 #include "models/hf/folder.h"
 
 namespace shardwise {

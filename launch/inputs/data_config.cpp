@@ -1,4 +1,4 @@
-#include "launch/spec/data_config.h"
+#include "launch/inputs/data_config.h"
 
 #include <algorithm>
 #include <array>

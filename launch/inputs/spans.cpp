@@ -1,4 +1,4 @@
-#include "launch/spec/spans.h"
+#include "launch/inputs/spans.h"
 
 #include <algorithm>
 #include <sstream>

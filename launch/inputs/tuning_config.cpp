@@ -1,10 +1,10 @@
-#include "launch/spec/tuning_config.h"
+#include "launch/inputs/tuning_config.h"
 
 #include <fnmatch.h>
 
 #include <algorithm>
 
-#include "launch/spec/lora_modules.h"
+#include "launch/inputs/lora_modules.h"
 #include "runtime/io/text.h"
 
 namespace shardwise {

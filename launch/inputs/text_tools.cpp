@@ -1,4 +1,4 @@
-#include "launch/spec/text_tools.h"
+#include "launch/inputs/text_tools.h"
 
 #include "data/tokenizer/byte_tokenizer.h"
 #include "data/tokenizer/tokenizer_config.h"

@@ -1,4 +1,4 @@
-#include "launch/spec/sample_text.h"
+#include "launch/inputs/sample_text.h"
 
 #include <fmt/ranges.h>
 

@@ -8,7 +8,7 @@
 
 #include "data/chat/template.h"
 #include "launch/config/config.h"
-#include "launch/spec/earlier_config.h"
+#include "launch/config/earlier_config.h"
 #include "models/description.h"
 
 namespace shardwise {

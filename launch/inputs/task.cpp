@@ -1,8 +1,8 @@
-#include "launch/spec/task.h"
+#include "launch/inputs/task.h"
 
 #include <fmt/format.h>
 
-#include "launch/spec/spans.h"
+#include "launch/inputs/spans.h"
 
 namespace shardwise {
 namespace {

@@ -1,4 +1,4 @@
-#include "launch/spec/model_source.h"
+#include "launch/inputs/model_source.h"
 
 #include "models/hf/folder.h"
 

@@ -1,4 +1,4 @@
-#include "launch/spec/lora_modules.h"
+#include "launch/inputs/lora_modules.h"
 
 #include <algorithm>
 #include <set>

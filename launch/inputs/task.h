@@ -6,7 +6,7 @@
 #include <memory>
 #include <string>
 
-#include "launch/spec/data_config.h"
+#include "launch/inputs/data_config.h"
 #include "runtime/communicator.h"
 
 namespace shardwise {

@@ -5,8 +5,8 @@
 #include <string>
 #include <vector>
 
-#include "launch/spec/request.h"
-#include "launch/spec/tuning_config.h"
+#include "launch/config/request.h"
+#include "launch/inputs/tuning_config.h"
 
 namespace shardwise {
 

@@ -1,4 +1,4 @@
-#include "launch/spec/open_model.h"
+#include "launch/inputs/open_model.h"
 
 #include <algorithm>
 

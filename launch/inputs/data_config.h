@@ -6,8 +6,8 @@
 #include "data/dataset.h"
 #include "data/files/options.h"
 #include "launch/config/config.h"
-#include "launch/spec/request.h"
-#include "launch/spec/text_tools.h"
+#include "launch/config/request.h"
+#include "launch/inputs/text_tools.h"
 #include "models/description.h"
 
 namespace shardwise {
