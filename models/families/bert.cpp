@@ -2,7 +2,7 @@
 
 #include <fmt/format.h>
 
-#include "models/graph/unit_graph.h"
+#include "models/unit_graph.h"
 
 namespace shardwise {
 namespace {

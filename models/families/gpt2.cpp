@@ -5,7 +5,7 @@
 #include <array>
 #include <cmath>
 
-#include "models/graph/unit_graph.h"
+#include "models/unit_graph.h"
 
 namespace shardwise {
 namespace {

@@ -5,8 +5,8 @@
 #include <algorithm>
 #include <array>
 
-#include "models/graph/unit_graph.h"
 #include "models/hf/rope_config.h"
+#include "models/unit_graph.h"
 
 namespace shardwise {
 namespace {

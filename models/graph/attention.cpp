@@ -3,7 +3,7 @@
 #include <array>
 #include <cmath>
 
-#include "models/graph/unit_graph.h"
+#include "models/unit_graph.h"
 #include "runtime/error.h"
 
 namespace shardwise {

@@ -1,6 +1,6 @@
 // The kinds of layer, but for attention, RoPE and the linear layer. Each states its forward step, the recompute level
 // from which that is run again, its backward steps and its FLOPs.
-#include "models/graph/unit_graph.h"
+#include "models/unit_graph.h"
 
 #include <algorithm>
 #include <numeric>

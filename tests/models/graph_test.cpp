@@ -4,7 +4,7 @@
 
 #include "models/block_calls.h"
 #include "models/graph/graph_unit.h"
-#include "models/graph/unit_graph.h"
+#include "models/unit_graph.h"
 #include "sharding/gradient_check.h"
 #include "sharding/trial.h"
 #include "support/catch.h"
