@@ -19,6 +19,21 @@ Tensor buffer_in(std::vector<std::byte>& storage, int64_t bytes) {
                        bytes);
 }
 
+// Sets all other weights to zero.
+void keep_likeliest(std::vector<double>& weights, const Sampling& sampling) {
+  std::vector<size_t> order(weights.size());
+  std::iota(order.begin(), order.end(), 0);
+  std::ranges::stable_sort(order, std::greater{}, [&](size_t token) { return weights[token]; });
+  const size_t most = sampling.top_k > 0 ? std::min<size_t>(sampling.top_k, order.size()) : order.size();
+  double total = 0;
+  for (size_t place = 0; place < most; ++place) total += weights[order[place]];
+  double kept = 0;
+  for (size_t place = 0; place < order.size(); ++place) {
+    if (place >= most || (place > 0 && kept >= sampling.top_p * total)) weights[order[place]] = 0;
+    kept += weights[order[place]];
+  }
+}
+
 }  // namespace
 
 // The prompt goes through the usual kernel. After it, one query meets all keys so far, which is too little for tiles.
@@ -92,15 +107,23 @@ Generator::Generator(const Model& model, const WeightSource& source, DType type,
 Generator::~Generator() = default;
 
 std::vector<float> Generator::feed(std::span<const int32_t> tokens) {
-  const auto count = static_cast<int32_t>(tokens.size());
-  expect(count > 0, "a model is fed no token");
-  std::vector<int32_t> ids(tokens.begin(), tokens.end());
+  expect(!tokens.empty(), "a model is fed no token");
+  auto cached = static_cast<int32_t>(text_.size());
+  text_.insert(text_.end(), tokens.begin(), tokens.end());
+  // From here on every position has other RoPE frequencies, so the keys so far are void.
+  if (cached <= model_.short_context && std::ssize(text_) > model_.short_context) {
+    caches_ = std::vector<Cache>(caches_.size());
+    cached = 0;
+  }
+  std::vector<int32_t> ids(text_.begin() + cached, text_.end());
+  const auto count = static_cast<int32_t>(ids.size());
   std::vector<int32_t> positions(count);
-  std::iota(positions.begin(), positions.end(), std::exchange(position_, position_ + count));
+  std::iota(positions.begin(), positions.end(), cached);
   const std::array<int32_t, 2> offsets{0, count};
   const MicroBatch batch{.inputs = {{{"input_ids", Tensor::dense(ids.data(), DType::int32, count, 1)}}},
                          .positions = Tensor::dense(positions.data(), DType::int32, count, 1),
-                         .row_offsets = offsets};
+                         .row_offsets = offsets,
+                         .cached_tokens = cached};
   const KernelNeeds needs{count, model_.head_size, model_.heads, count, type_, model_.head_group};
   std::vector<float> logits(vocabulary_);
 
@@ -129,14 +152,16 @@ std::vector<float> Generator::feed(std::span<const int32_t> tokens) {
   return logits;
 }
 
-int32_t choose_token(std::span<const float> logits, double temperature, std::mt19937_64& random) {
+int32_t choose_token(std::span<const float> logits, const Sampling& sampling, std::mt19937_64& random) {
   if (!std::ranges::all_of(logits, [](float logit) { return std::isfinite(logit); })) {
     throw std::runtime_error("the model's logits are not finite. Its weights may be damaged.");
   }
   const auto best = std::ranges::max_element(logits);
-  if (temperature == 0) return static_cast<int32_t>(best - logits.begin());
+  if (sampling.temperature == 0) return static_cast<int32_t>(best - logits.begin());
   std::vector<double> weights(logits.size());
-  std::ranges::transform(logits, weights.begin(), [&](float logit) { return std::exp((logit - *best) / temperature); });
+  std::ranges::transform(logits, weights.begin(),
+                         [&](float logit) { return std::exp((logit - *best) / sampling.temperature); });
+  if (sampling.top_k > 0 || sampling.top_p < 1) keep_likeliest(weights, sampling);
   return std::discrete_distribution<int32_t>(weights.begin(), weights.end())(random);
 }
 

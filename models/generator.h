@@ -35,10 +35,16 @@ class Generator {
   std::vector<Tensor> weights_;
   std::vector<Cache> caches_;  // by unit
   std::vector<std::byte> workspace_;
-  int32_t position_ = 0;
+  std::vector<int32_t> text_;  // all that has been fed
 };
 
-// At temperature 0, the likeliest token.
-int32_t choose_token(std::span<const float> logits, double temperature, std::mt19937_64& random);
+// They apply in this order, as in transformers.
+struct Sampling {
+  double temperature = 0;  // 0 takes the likeliest token
+  int64_t top_k = 0;       // keeps so many of the likeliest; 0 keeps all
+  double top_p = 1;        // keeps the fewest of the likeliest that have this probability together
+};
+
+int32_t choose_token(std::span<const float> logits, const Sampling& sampling, std::mt19937_64& random);
 
 }  // namespace shardwise

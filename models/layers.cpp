@@ -12,7 +12,7 @@ constexpr int64_t vocabulary_multiple = 64;
 // The loss goes a chunk of tokens at a time, so that the logits are never whole. They stay in fp32: a trained model's
 // lie near 100, where bf16 has steps of a half.
 struct HeadTensors {
-  HeadTensors(Storage& storage, int64_t width, int64_t vocabulary) {
+  HeadTensors(Storage& storage, int64_t width, int64_t vocabulary, bool capped) {
     const int64_t rows = round_up(storage.tokens, 8);  // the most entries of a TargetList
     picked = storage.scratch.take(storage.type, rows, width);
     statistics = storage.scratch.take(DType::fp32, rows, 2);
@@ -21,33 +21,35 @@ struct HeadTensors {
     // Each chunk goes through the whole weight and its gradient, so a short one would be bound by memory.
     const int64_t chunk = std::max(storage.efficient_rows, std::min<int64_t>(round_up(rows / 4, 256), 4096));
     logits = storage.scratch.take(DType::fp32, std::min(rows, chunk), round_up(vocabulary, vocabulary_multiple));
+    if (capped) capped_logits = storage.scratch.take(DType::fp32, logits.rows, logits.columns);
   }
 
   Tensor picked, statistics, normed, losses;  // [tokens, ...]
   Tensor logits;                              // [chunk, padded vocabulary]
+  Tensor capped_logits;                       // likewise, with soft-capping
 };
 
 // Only the tokens that have a target go through it, where the micro-batch lists them.
 class LanguageHead final : public Unit {
  public:
-  LanguageHead(Traits traits, const LayerNorm& norm, int64_t width, int64_t vocabulary)
-      : Unit(std::move(traits)), norm_(norm), width_(width), vocabulary_(vocabulary) {}
+  LanguageHead(Traits traits, const LayerNorm& norm, int64_t width, int64_t vocabulary, const LogitOptions& options)
+      : Unit(std::move(traits)), norm_(norm), width_(width), vocabulary_(vocabulary), options_(options) {}
 
-  void lay_out(Storage& storage) const override { const HeadTensors tensors(storage, width_, vocabulary_); }
+  void lay_out(Storage& storage) const override { carve(storage); }
   double flops_per_token(Phase phase, Recompute /*level*/, int64_t /*row_length*/) const override {
     return 2 * static_cast<double>((phase == Phase::backward ? 3 : 1) * width_ * vocabulary_);
   }
 
   void forward(Pass& pass) const override {
-    const HeadTensors t(pass.storage, width_, vocabulary_);
+    const HeadTensors t = carve(pass.storage);
     if (!pass.output) return to_loss(pass, t, pick_targets(pass, t));
     const Tensor state = t.normed.row_range(0, 1);
     norm_.forward(pass, state, t.statistics.row_range(0, 1), pass.input.row_range(pass.input.rows - 1, 1));
-    pass.kernels.matmul(pass.output, state, pass.weights.back().row_range(0, vocabulary_), {.transpose_b = true});
+    to_logits(pass.kernels, pass.output, pass.output, state, pass.weights.back().row_range(0, vocabulary_));
   }
 
   void backward(Pass& pass) const override {
-    const HeadTensors t(pass.storage, width_, vocabulary_);
+    const HeadTensors t = carve(pass.storage);
     const Tensor in = pick_targets(pass, t);
     to_loss(pass, t, in);
     if (!wants_state_gradient(pass)) return;
@@ -62,6 +64,19 @@ class LanguageHead final : public Unit {
   }
 
  private:
+  bool is_capped() const { return options_.cap > 0; }
+  HeadTensors carve(Storage& storage) const { return {storage, width_, vocabulary_, is_capped()}; }
+
+  // With soft-capping, `products` are left with the argument of tanh. Without, they are the logits' own memory.
+  void to_logits(LayerKernels& kernels, const Tensor& logits, const Tensor& products, const Tensor& states,
+                 const Tensor& table) const {
+    kernels.matmul(products, states, table,
+                   {.transpose_b = true, .scale = options_.scale / (is_capped() ? options_.cap : 1)});
+    if (!is_capped()) return;
+    kernels.activate(logits, products, Activation::tanh);
+    kernels.dropout_add(logits, logits, {}, {.scale = options_.cap});
+  }
+
   static bool wants_state_gradient(const Pass& pass) {
     const auto present = [](const Tensor& gradient) { return static_cast<bool>(gradient); };
     return pass.input_gradient || std::any_of(pass.gradients.begin(), pass.gradients.end() - 1, present);
@@ -85,13 +100,22 @@ class LanguageHead final : public Unit {
     for (int64_t first = 0; first < in.rows; first += t.logits.rows) {
       const int64_t count = std::min(t.logits.rows, in.rows - first);
       const Tensor states = t.normed.row_range(first, count);
-      const Tensor logits = t.logits.row_range(0, count).column_range(0, pass.weights[table].rows);
-      const Tensor gradients = logits.narrowed(pass.storage.type);
-      kernels.matmul(logits, states, pass.weights[table], {.transpose_b = true});
+      const auto chunk_of = [&](const Tensor& all) {
+        return all.row_range(0, count).column_range(0, pass.weights[table].rows);
+      };
+      const auto unpadded = [&](const Tensor& chunk) { return chunk.column_range(0, vocabulary_); };
+      const Tensor products = chunk_of(t.logits);
+      const Tensor logits = is_capped() ? chunk_of(t.capped_logits) : products;
+      const Tensor gradients = products.narrowed(pass.storage.type);
+      to_logits(kernels, logits, products, states, pass.weights[table]);
       kernels.cross_entropy(t.losses.row_range(first, count),
-                            backward ? gradients.column_range(0, vocabulary_) : Tensor{},
-                            logits.column_range(0, vocabulary_), targets.row_range(first, count), pass.loss_weight);
+                            backward ? unpadded(is_capped() ? logits : gradients) : Tensor{}, unpadded(logits),
+                            targets.row_range(first, count), pass.loss_weight * options_.scale);
       if (!backward) continue;
+      if (is_capped()) {
+        kernels.activate_backward(unpadded(logits), unpadded(products), Activation::tanh);
+        kernels.convert(unpadded(gradients), unpadded(logits));
+      }
       kernels.zero(gradients.column_range(vocabulary_, gradients.columns - vocabulary_));
       if (pass.gradients[table]) {
         kernels.matmul(pass.gradients[table], gradients, states,
@@ -105,13 +129,14 @@ class LanguageHead final : public Unit {
   LayerNorm norm_;
   int64_t width_;
   int64_t vocabulary_;
+  LogitOptions options_;
 };
 
 }  // namespace
 
 void Linear::forward(Pass& pass, const Tensor& out, const Tensor& in, const Tensor& residual,
                      const Dropout& dropout) const {
-  const bool drops = dropout.probability > 0;
+  const bool drops = dropout.changes_values();
   pass.kernels.matmul(out, in, pass.weights[first],
                       {.transpose_b = transposed,
                        .bias = has_bias ? pass.weights[first + 1] : Tensor{},
@@ -138,15 +163,16 @@ void Linear::backward_to_weights(Pass& pass, const Tensor& out_gradient, const T
 }
 
 void LayerNorm::forward(Pass& pass, const Tensor& out, const Tensor& statistics, const Tensor& in) const {
-  pass.kernels.layer_norm(out, statistics, in, {pass.weights[first], rms ? Tensor{} : pass.weights[first + 1]},
+  pass.kernels.layer_norm(out, statistics, in,
+                          {pass.weights[first], rms ? Tensor{} : pass.weights[first + 1], /*centred=*/!rms, offset},
                           epsilon);
 }
 
 void LayerNorm::backward(Pass& pass, const Tensor& in_gradient, const Tensor& out_gradient, const Tensor& in,
                          const Tensor& statistics, const Tensor& residual_gradient) const {
   pass.kernels.layer_norm_backward(
-      in_gradient, {pass.gradients[first], rms ? Tensor{} : pass.gradients[first + 1], /*centred=*/!rms}, out_gradient,
-      in, statistics, pass.weights[first], residual_gradient);
+      in_gradient, {pass.gradients[first], rms ? Tensor{} : pass.gradients[first + 1], /*centred=*/!rms, offset},
+      out_gradient, in, statistics, pass.weights[first], residual_gradient);
 }
 
 size_t UnitBuilder::add(Parameter parameter) {
@@ -177,7 +203,7 @@ Linear UnitBuilder::linear(const std::vector<Parameter::Part>& projections, int6
 }
 
 Tensor through_dropout(Pass& pass, const Tensor& gradient, const Tensor& spare, const Dropout& dropout) {
-  if (dropout.probability == 0) return gradient;
+  if (!dropout.changes_values()) return gradient;
   pass.kernels.dropout_add(spare, gradient, {}, dropout);
   return spare;
 }
@@ -194,14 +220,14 @@ void attend(Pass& pass, const Tensor& out, const Tensor& log_sums, const Tensor&
   pass.kernels.attend(out, log_sums, qkv, attention);
 }
 
-std::unique_ptr<Unit> make_language_head(Unit::Traits traits, const LayerNorm& norm, int64_t width,
-                                         int64_t vocabulary) {
+std::unique_ptr<Unit> make_language_head(Unit::Traits traits, const LayerNorm& norm, int64_t width, int64_t vocabulary,
+                                         const LogitOptions& logits) {
   traits.logits = vocabulary;
   traits.overwrites_gradients = true;
   traits.last_parameter_rows_multiple = vocabulary_multiple;
   traits.targets = "targets";
   traits.skips_absent_gradients = true;
-  return std::make_unique<LanguageHead>(std::move(traits), norm, width, vocabulary);
+  return std::make_unique<LanguageHead>(std::move(traits), norm, width, vocabulary, logits);
 }
 
 }  // namespace shardwise

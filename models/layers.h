@@ -34,6 +34,7 @@ struct LayerNorm {
   size_t first = 0;
   float epsilon = 0;
   bool rms = false;  // RMSNorm: it does not subtract the mean, and has no bias
+  float offset = 0;  // it multiplies by weight + offset
 
   void forward(Pass& pass, const Tensor& out, const Tensor& statistics, const Tensor& in) const;
   // in_gradient also gets the optional `residual_gradient`.
@@ -69,8 +70,15 @@ void attend(Pass& pass, const Tensor& out, const Tensor& log_sums, const Tensor&
 // The gradient before a dropout: `gradient` itself if nothing was dropped, else `spare`.
 Tensor through_dropout(Pass& pass, const Tensor& gradient, const Tensor& spare, const Dropout& dropout);
 
+// What a language head does to its logits before the softmax.
+struct LogitOptions {
+  float scale = 1;
+  float cap = 0;  // soft-capping: a logit x becomes cap * tanh(x / cap). 0 is none
+};
+
 // A language model's last unit: a norm, logits, and the loss against the input "targets". Its last parameter is the
 // output table [vocabulary, width]. Given an output, it writes the last token's logits there instead, in fp32.
-std::unique_ptr<Unit> make_language_head(Unit::Traits traits, const LayerNorm& norm, int64_t width, int64_t vocabulary);
+std::unique_ptr<Unit> make_language_head(Unit::Traits traits, const LayerNorm& norm, int64_t width, int64_t vocabulary,
+                                         const LogitOptions& logits = {});
 
 }  // namespace shardwise

@@ -6,15 +6,35 @@
 #pragma once
 
 #include <cstdint>
-#include <map>
+#include <memory>
 #include <optional>
 #include <string>
 #include <vector>
 
-#include "models/graph/linear.h"
 #include "models/layers.h"
 
 namespace shardwise {
+
+// Names a [tokens, width] tensor of one graph. It gets its memory when a pass is scheduled.
+struct Value {
+  int index = -1;
+
+  // False for an optional value that was left out.
+  explicit operator bool() const { return index >= 0; }
+  bool operator==(const Value&) const = default;
+};
+
+// Each place in a model that drops needs a site of its own, since the mask follows from it.
+struct DropoutSite {
+  float probability = 0;
+  uint32_t site = 0;
+
+  Dropout in(const Pass& pass, float scale = 1) const {
+    Dropout dropout = pass.dropout(probability, site);
+    dropout.scale = scale;
+    return dropout;
+  }
+};
 
 struct EmbeddingTable {
   std::string name{};
@@ -26,15 +46,17 @@ struct EmbeddingTable {
 struct NormOptions {
   float epsilon = 0;
   bool rms = false;  // RMSNorm, which has no bias; otherwise LayerNorm
+  float offset = 0;  // it multiplies by weight + offset, as Gemma does with 1
 };
 
-// The result is add + dropout(x W + bias).
+// The result is add + scale * dropout(x W + bias).
 struct LinearOptions {
   bool bias = true;
   Value add{};
   DropoutSite dropout{};
   bool conv1d = false;               // W is stored [in, out], as GPT-2's Conv1D has it, and not [out, in]
   std::optional<float> deviation{};  // of fresh weights, in place of the graph's
+  float scale = 1;
 };
 
 // Attention over a value that holds q | k | v. With fewer key heads than heads, it is grouped-query attention (GQA).
@@ -47,18 +69,29 @@ struct AttentionOptions {
   DropoutSite dropout{};
 };
 
-// Rotary position embedding (RoPE) of the queries and keys in q | k | v.
+// The angles of rotary position embedding (RoPE).
+struct Rotation {
+  // One for each pair of elements. With fewer than a head has pairs, only its leading elements are rotated.
+  std::vector<float> frequencies{};
+  float scale = 1;  // of the rotated elements, as in YaRN and LongRoPE
+  // LongRoPE: a row of more than `short_context` tokens gets these instead.
+  std::vector<float> long_frequencies{};
+  int64_t short_context = 0;
+};
+
+// RoPE of the queries and keys in q | k | v.
 struct RopeOptions {
   // Qwen3 normalises each head of q and of k first.
   struct HeadNorms {
     std::string query_name;
     std::string key_name;
     NormOptions options;
+    bool across_heads = false;  // one norm spans all heads, as in OLMo 2
   };
 
   int64_t heads = 1;
   int64_t key_heads = heads;
-  std::vector<float> frequencies{};  // for half a head
+  Rotation rotation{};
   std::optional<HeadNorms> norms{};
 };
 
@@ -67,9 +100,14 @@ class UnitGraph {
   // Parameter names get the `prefix`, and fresh matrices are drawn with the `deviation`. finish() fills in the traits
   // other than `name` and `is_block`.
   UnitGraph(Model& model, Unit::Traits traits, std::string prefix, float deviation);
+  UnitGraph(const UnitGraph&) = delete;
+  UnitGraph& operator=(const UnitGraph&) = delete;
+  ~UnitGraph();
 
   // The output of the unit before.
   Value input();
+  // One of the model's inputs of floating-point numbers, in the model's type.
+  Value data(const std::string& name);
   // The sum of a row from each table.
   Value embedding(const std::vector<EmbeddingTable>& tables, int64_t width);
   Value norm(Value x, const std::string& name, const NormOptions& options);
@@ -78,26 +116,22 @@ class UnitGraph {
   Value activation(Value x, Activation function);
   // f(a) * b, for x = a | b. With SiLU that is SwiGLU.
   Value gate(Value x, Activation function);
-  // It works in place, and must directly follow the linear layer that makes qkv.
+  // Turns q | k | v of one head after another, as GPT-NeoX has them, into q | k | v of all heads.
+  Value deinterleave(Value by_head, int64_t heads);
+  // It works in place, and must directly follow the layer that makes qkv: linear() without `.add`, or deinterleave().
   Value rope(Value qkv, const RopeOptions& options);
   Value attention(Value qkv, const AttentionOptions& options);
   Value dropout(Value x, DropoutSite site);
+  Value add(Value a, Value b);
+  // The factor is first rounded to the model's type, as transformers does with an embedding's.
+  Value scale(Value x, float factor);
 
   // Appends the unit to the model. `output` must come from the last layer.
   void finish(Value output);
 
  private:
-  Value make(int64_t width, bool fp32 = false) { return list_.make({width, fp32}); }
-  // The numbers of the parameters that have been declared since there were `first`.
-  std::vector<size_t> parameters_since(size_t first) const;
-  int64_t width_of(Value value) const { return list_.shapes.at(value.index).width; }
-
-  UnitBuilder parameters_;
-  LayerList list_;
-  std::map<size_t, LinearLayer> linears_;  // by their places in the list
-  std::vector<Value> activated_;           // the outputs of activation() and gate()
-  bool has_embedding_ = false;
-  bool backward_reads_weights_ = false;
+  struct Parts;
+  std::unique_ptr<Parts> parts_;
 };
 
 // The traits of a model's block number `index`.
@@ -108,6 +142,7 @@ constexpr int token_table = 0;
 
 // Appends a language model's last unit, which is written by hand: the final norm, the logits and the loss. If it is not
 // `tied` to the token embedding, it gets a table lm_head.weight of the same shape.
-void add_language_head(Model& model, const std::string& norm_name, const NormOptions& norm, bool tied);
+void add_language_head(Model& model, const std::string& norm_name, const NormOptions& norm, bool tied,
+                       const LogitOptions& logits = {});
 
 }  // namespace shardwise

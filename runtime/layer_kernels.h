@@ -29,26 +29,34 @@ struct Norm {
   Tensor weight{};
   Tensor bias{};
   bool centred = false;  // it is a LayerNorm even without a bias
+  float offset = 0;      // it multiplies by weight + offset, as Gemma does with 1
 
   bool subtracts_mean() const { return centred || bias; }
 };
 
-enum class Activation : uint8_t { gelu_tanh, gelu_erf, relu, silu };
+enum class Activation : uint8_t { gelu_tanh, gelu_erf, relu, silu, tanh };
 
-// Rotary position embedding (RoPE). Elements j and j + size / 2 of each head are rotated by the angle
+// Rotary position embedding (RoPE). With n frequencies, elements j and j + n of each head are rotated by the angle
 // position x frequencies[j], which is computed in fp32.
 struct Rope {
   static constexpr int64_t most_frequencies = 256;
 
   Tensor positions{};                    // [tokens, 1] int32
-  std::span<const float> frequencies{};  // on the host, for half a head
+  std::span<const float> frequencies{};  // on the host
+  float scale = 1;                       // of the rotated elements
+  int64_t head_size = 0;                 // if it is more than 2n. The rest of each head is then not written
+
+  int64_t head_stride() const { return head_size > 0 ? head_size : 2 * std::ssize(frequencies); }
 };
 
 // The mask follows from the keys and the site, so each place in a model that drops needs a site of its own.
 struct Dropout {
   float probability = 0;
   uint32_t site = 0;
-  Tensor keys{};  // [tokens, 1] uint64
+  Tensor keys{};    // [tokens, 1] uint64
+  float scale = 1;  // a further factor, for dropout_add() alone
+
+  bool changes_values() const { return probability > 0 || scale != 1; }
 };
 
 // Self-attention within each row of a micro-batch.

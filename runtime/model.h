@@ -80,6 +80,7 @@ struct MicroBatch {
   Tensor noise_keys{};                     // [tokens, 1] uint64, made of seed, sample and position
   std::span<const int32_t> row_offsets{};  // on the host
   TargetList target_list{};                // for Traits::targets; absent where it would be all tokens as they stand
+  int64_t cached_tokens = 0;               // while text is generated: those of the row that earlier passes have taken
 };
 
 // While text is generated: one unit's keys and values of the tokens so far.
@@ -163,7 +164,8 @@ struct Model {
   std::vector<std::shared_ptr<const Unit>> units{};
   int64_t head_size = 0;  // of its attention, if any
   int64_t heads = 1;
-  int64_t head_group = 1;  // query heads to a key head
+  int64_t head_group = 1;     // query heads to a key head
+  int64_t short_context = 0;  // Rotation::short_context, which a key-value cache does not outlast
 
   int add_parameter(Parameter parameter);
   int64_t parameter_count() const;

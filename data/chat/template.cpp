@@ -174,10 +174,14 @@ LabelledIds ChatTemplate::encode(const Conversation& conversation, WordCache& ca
   return encode(jinja_->render(conversation, false, notes), cache);
 }
 
-Ids ChatTemplate::prompt(const std::string& message) const {
+Ids ChatTemplate::prompt(const std::string& message, const std::optional<std::string>& system, DataNotes* notes) const {
   DataNotes unheard;
   WordCache cache;
-  return encode(jinja_->render({OrderedJson::array({turn_of("user", message)}), {false}}, true, unheard), cache).ids;
+  OrderedJson messages = OrderedJson::array();
+  if (system) messages.push_back(turn_of("system", *system));
+  messages.push_back(turn_of("user", message));
+  const Conversation conversation{messages, std::vector<bool>(messages.size())};
+  return encode(jinja_->render(conversation, true, notes != nullptr ? *notes : unheard), cache).ids;
 }
 
 std::string todays_date() {

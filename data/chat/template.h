@@ -34,8 +34,9 @@ class ChatTemplate {
 
   // Throws InputError in words that follow "FILE: line N: ".
   LabelledIds encode(const Conversation& conversation, WordCache& cache, DataNotes& notes) const;
-  // The ids of a user's message, followed by the start of the assistant's answer.
-  Ids prompt(const std::string& message) const;
+  // The ids of a user's message, after any system prompt, followed by the start of the assistant's answer.
+  Ids prompt(const std::string& message, const std::optional<std::string>& system = {},
+             DataNotes* notes = nullptr) const;
   // Ends the child processes, until the next conversation needs them.
   void rest() const { jinja_->rest(); }
 

@@ -37,93 +37,19 @@ class Images final : public Samples {
   int64_t first_, count_;
 };
 
-// output = pixels W + b. Inputs keep the type that they were declared with, so they are converted to the model's.
-class Stem final : public Unit {
- public:
-  Stem(const Traits& traits, const Sizes& sizes, const Linear& linear) : Unit(traits), sizes_(sizes), linear_(linear) {}
-
-  void lay_out(Storage& storage) const override { carve(storage); }
-  double flops_per_token(Phase /*phase*/, Recompute /*level*/, int64_t /*row_length*/) const override {
-    return 2.0 * static_cast<double>(sizes_.pixels * sizes_.width);
-  }
-  void forward(Pass& pass) const override { linear_.forward(pass, pass.output, pixels(pass)); }
-  void backward(Pass& pass) const override { linear_.backward_to_weights(pass, pass.output_gradient, pixels(pass)); }
-
- private:
-  Tensor carve(Storage& storage) const { return storage.scratch.take(storage.type, storage.tokens, sizes_.pixels); }
-  Tensor pixels(Pass& pass) const {
-    const Tensor converted = carve(pass.storage);
-    pass.kernels.convert(converted, pass.batch.inputs["pixels"]);
-    return converted;
-  }
-
-  Sizes sizes_;
-  Linear linear_;
-};
-
-// output = input + contract(gelu(expand(norm(input))))
-class Block final : public Unit {
- public:
-  Block(const Traits& traits, int64_t width, const LayerNorm& norm, const Linear& expand, const Linear& contract)
-      : Unit(traits), width_(width), norm_(norm), expand_(expand), contract_(contract) {}
-
-  void lay_out(Storage& storage) const override { carve(storage); }
-  double flops_per_token(Phase phase, Recompute level, int64_t /*row_length*/) const override {
-    const double product = 8.0 * static_cast<double>(width_ * width_);
-    return block_flops(phase, level, {.first_products = product, .last_product = product});
-  }
-
-  void forward(Pass& pass) const override {
-    const Tensors t = carve(pass.storage);
-    build(pass, t, Recompute::block);
-    contract_.forward(pass, pass.output, t.activated, /*residual=*/pass.input);
-  }
-  void backward(Pass& pass) const override {
-    const Tensors t = carve(pass.storage);
-    build(pass, t, pass.storage.level);
-    contract_.backward(pass, t.gradient, pass.output_gradient, t.activated);
-    pass.kernels.activate_backward(t.gradient, t.expanded, Activation::gelu_tanh);
-    expand_.backward(pass, pass.input_gradient, t.gradient, t.normed);
-    norm_.backward(pass, pass.input_gradient, pass.input_gradient, pass.input, t.statistics, pass.output_gradient);
-  }
-
- private:
-  struct Tensors {
-    Tensor statistics, normed, expanded, activated, gradient;
-  };
-  // The same lines size the memory and hand it out. home() is kept for backward, unless the level rebuilds it.
-  Tensors carve(Storage& s) const {
-    return {s.home(Recompute::norms).take(DType::fp32, s.tokens, 2),
-            s.home(Recompute::norms).take(s.type, s.tokens, width_),
-            s.home(Recompute::products).take(s.type, s.tokens, 4 * width_),
-            s.home(Recompute::activation).take(s.type, s.tokens, 4 * width_),
-            s.scratch.take(s.type, s.phase == Phase::backward ? s.tokens : 0, 4 * width_)};
-  }
-  void build(Pass& pass, const Tensors& t, Recompute level) const {
-    if (level >= Recompute::norms) norm_.forward(pass, t.normed, t.statistics, pass.input);
-    if (level >= Recompute::products) expand_.forward(pass, t.expanded, t.normed);
-    if (level >= Recompute::activation) pass.kernels.activate(t.activated, t.expanded, Activation::gelu_tanh);
-  }
-
-  int64_t width_;
-  LayerNorm norm_;
-  Linear expand_, contract_;
-};
-
+// Each unit is written forward only. Its backward pass, its memory and its recompute levels are derived.
 Model make_model(const Sizes& sizes) {
+  constexpr float deviation = 0.02F;  // of fresh weights
   const int64_t width = sizes.width;
   Model model{.inputs = {{"pixels", DType::fp32, sizes.pixels}, {"targets", DType::int32, 1}}};
-  UnitBuilder stem{model, {.name = "stem", .output_width = width, .backward_reads_weights = false}};
-  const Linear projection = stem.linear({{"stem", width}}, sizes.pixels);
-  model.units.push_back(std::make_unique<Stem>(stem.unit, sizes, projection));
+  UnitGraph stem(model, {.name = "stem"}, "", deviation);
+  stem.finish(stem.linear(stem.data("pixels"), {{"stem", width}}));
 
   for (int64_t index = 0; index < sizes.blocks; ++index) {
-    const std::string name = "blocks." + std::to_string(index);
-    UnitBuilder block{model, {.name = name, .output_width = width, .is_block = true}, name + "."};
-    const LayerNorm norm = block.norm("norm", width, 1e-5F);
-    const Linear expand = block.linear({{"expand", 4 * width}}, width);
-    const Linear contract = block.linear({{"contract", width}}, 4 * width);
-    model.units.push_back(std::make_unique<Block>(block.unit, width, norm, expand, contract));
+    UnitGraph g(model, block_traits(index), "blocks." + std::to_string(index) + ".", deviation);
+    const Value x = g.input();
+    const Value wide = g.linear(g.norm(x, "norm", {.epsilon = 1e-5F}), {{"expand", 4 * width}});
+    g.finish(g.linear(g.activation(wide, Activation::gelu_tanh), {{"contract", width}}, {.add = x}));
   }
 
   // A label for each token is what a language model's head predicts too.

@@ -74,11 +74,21 @@ void add_text_commands(CLI::App& program, Request& request) {
       ->required()
       ->type_name("DIR");
   generate->add_option("--prompt", request.generate.prompt, "The text to continue")->required();
-  generate->add_flag("--chat", request.generate.chat, "The prompt is a user's turn; print the answer");
+  CLI::Option* chat =
+      generate->add_flag("--chat", request.generate.chat, "The prompt is a user's turn; print the answer");
+  generate->add_option("--system", request.generate.system, "With --chat: the system prompt")->needs(chat);
   generate->add_option("--max-new-tokens", request.generate.max_new_tokens, "Stop after so many (default 100)")
       ->check(CLI::Range(1, 1 << 24));
-  generate->add_option("--temperature", request.generate.temperature, "0, the default, takes the likeliest token")
+  generate
+      ->add_option("--temperature", request.generate.temperature,
+                   "0 takes the likeliest token (default 0, but 1 with --top-k or --top-p)")
       ->check(CLI::Range(0.0, 1000.0));
+  generate->add_option("--top-k", request.generate.top_k, "Draw from so many of the likeliest tokens")
+      ->check(CLI::Range(1, 1 << 24));
+  generate
+      ->add_option("--top-p", request.generate.top_p,
+                   "Draw from the likeliest tokens that have this probability together")
+      ->check(CLI::Range(0.0, 1.0));
   generate->add_option("--seed", request.generate.seed, "Of the draws above temperature 0 (default 42)");
   add_saved_model_options(*generate, request.saved_model);
 

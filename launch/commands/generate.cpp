@@ -64,7 +64,11 @@ Ids encode_prompt(const GenerateRequest& request, const Tokenizer& tokenizer, Id
     refuse("--chat needs a chat template, and {} has none. Leave --chat out.", request.model);
   const ChatTemplate chat(tokenizer, {.today = todays_date()});
   if (const std::optional<int32_t> end = chat.end_token()) stops.push_back(*end);
-  return chat.prompt(repaired_utf8(request.prompt));
+  DataNotes notes;
+  ids = chat.prompt(repaired_utf8(request.prompt),
+                    request.system ? std::optional(repaired_utf8(*request.system)) : std::nullopt, &notes);
+  std::ranges::for_each(notes.warnings, note);
+  return ids;
 }
 
 Ids stop_tokens(const ModelSource& source) {
@@ -91,7 +95,10 @@ DType generating_type(const Model& model, DType stored) {
 
 void generate_command(const Request& whole_request, int cores, Console& /*console*/) {
   const GenerateRequest& request = whole_request.generate;
-  if (std::isnan(request.temperature)) refuse("--temperature is not a number.");
+  const bool narrows = request.top_k > 0 || request.top_p < 1;
+  const Sampling sampling{request.temperature.value_or(narrows ? 1 : 0), request.top_k, request.top_p};
+  if (std::isnan(sampling.temperature)) refuse("--temperature is not a number.");
+  if (std::isnan(sampling.top_p)) refuse("--top-p is not a number.");
   const OpenModel model =
       open_saved_model(require_model_folder("--model", request.model, Needs::weights), "--model", whole_request);
   for (const std::string& warning : model.warnings) note(warning);
@@ -121,7 +128,7 @@ void generate_command(const Request& whole_request, int cores, Console& /*consol
     const auto& logits = generator.feed(next);
     if (std::ranges::any_of(logits, [](float logit) { return std::isnan(logit); }))
       throw std::runtime_error("the model's logits are not finite. Its training has probably diverged.");
-    next = {choose_token(logits, request.temperature, random)};
+    next = {choose_token(logits, sampling, random)};
     if (std::ranges::count(stops, next.front()) > 0) break;
     printer.add(tokenizer.decode(
         next, made == 0 && (request.chat || request.prompt.empty()) ? TextPlace::start : TextPlace::inside));

@@ -34,7 +34,10 @@ struct GenerateRequest {
   std::string prompt{};
   bool chat = false;
   int64_t max_new_tokens = 100;
-  double temperature = 0;
+  std::optional<std::string> system{};
+  std::optional<double> temperature{};
+  int64_t top_k = 0;
+  double top_p = 1;
   uint64_t seed = 42;
 };
 

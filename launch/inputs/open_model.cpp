@@ -95,6 +95,7 @@ TensorSources OpenModel::merged_tensors(uint64_t seed) const {
 }
 
 std::string OpenModel::name_in_base(const std::string& tensor) const {
+  if (tensor == head_table_name && !description.stored_head_name.empty()) return description.stored_head_name;
   return base_names.contains(tensor) ? base_names.at(tensor) : tensor;
 }
 

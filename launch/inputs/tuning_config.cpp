@@ -77,7 +77,7 @@ void add_lora(TuningSpec& spec, Config& config, const ModelDescription& descript
     config.reject("freeze",
                   "`lora` freezes all but its adapters and lora.modules_to_save already. Leave one of the two out.");
   if (projections_of(description.model).empty())
-    refuse("{}: `lora` is for the built-in model families. This model takes only `freeze`.",
+    refuse("{}: `lora` is for the linear layers of a UnitGraph, and this model has none. It takes only `freeze`.",
            config.origin("lora.enabled"));
   AdapterConfig adapter = read_adapter_keys(config, source);
   const ModuleErrors in_config = [&](const std::string& key, const std::string& rest) {

@@ -18,10 +18,18 @@ struct Family {
 };
 
 constexpr std::array families{
-    Family{"gpt2", describe_gpt2},    //
-    Family{"llama", describe_llama},  //
-    Family{"mistral", describe_llama}, Family{"qwen2", describe_llama},
-    Family{"qwen3", describe_llama},   Family{"bert", describe_bert},
+    Family{"gpt2", describe_gpt2},           //
+    Family{"llama", describe_llama},         //
+    Family{"mistral", describe_llama},       //
+    Family{"qwen2", describe_llama},         //
+    Family{"qwen3", describe_llama},         //
+    Family{"gemma3_text", describe_gemma3},  //
+    Family{"phi3", describe_phi3},           //
+    Family{"olmo2", describe_olmo2},         //
+    Family{"smollm3", describe_smollm3},     //
+    Family{"granite", describe_granite},     //
+    Family{"gpt_neox", describe_gpt_neox},   //
+    Family{"bert", describe_bert},           //
 };
 
 }  // namespace
@@ -30,6 +38,11 @@ ModelDescription describe_model(const std::optional<Path>& config, ModelOverride
   ConfigFile file(config, std::move(overrides));
   std::vector<std::string> types(families.size());
   std::ranges::transform(families, types.begin(), &Family::model_type);
+  if (file.values().value("model_type", Json()) == "gemma3") {
+    file.reject("model_type",
+                "that model also reads images, and shardwise has only gemma3_text. In transformers, load it with "
+                "Gemma3ForCausalLM and call save_pretrained.");
+  }
   const std::string type = file.choice("model_type", "gpt2", types);
   const auto unquantized_modules = read_quantization_config(file);
   ModelDescription description = std::ranges::find(families, type, &Family::model_type)->describe(file);

@@ -3,13 +3,40 @@
 #include <array>
 #include <cmath>
 
-#include "models/unit_graph.h"
+#include "models/graph/parts.h"
 #include "runtime/error.h"
 
 namespace shardwise {
 namespace {
 
-// The queries or the keys within q | k | v, where each of their heads is normalised before RoPE.
+// Applies RoPE to heads of one size.
+struct Rotator {
+  bool is_long(const MicroBatch& batch, size_t row) const {
+    return rotation.short_context > 0 &&
+           batch.cached_tokens + batch.row_offsets[row + 1] - batch.row_offsets[row] > rotation.short_context;
+  }
+
+  // Each row's own length chooses its frequencies, so no result depends on what else is in its micro-batch.
+  void operator()(const Pass& pass, const Tensor& out, const Tensor& in, bool backward) const {
+    const MicroBatch& batch = pass.batch;
+    for (size_t row = 0, end = 1; end < batch.row_offsets.size(); ++end) {
+      if (end + 1 < batch.row_offsets.size() && is_long(batch, end) == is_long(batch, row)) continue;
+      const int64_t first = batch.row_offsets[row];
+      const int64_t count = batch.row_offsets[end] - first;
+      const Rope rope{batch.positions.row_range(first, count),
+                      is_long(batch, row) ? rotation.long_frequencies : rotation.frequencies, rotation.scale,
+                      head_size};
+      if (count > 0) pass.kernels.rotate(out.row_range(first, count), in.row_range(first, count), rope, backward);
+      row = end;
+    }
+  }
+
+  Rotation rotation;
+  int64_t head_size;
+};
+
+// The queries or the keys within q | k | v, where each of their heads is normalised before RoPE. A norm across heads
+// counts them as one.
 struct NormedHeads {
   Tensor within(const Tensor& qkv) const { return qkv.column_range(first_column, heads * head_size); }
   // The norm takes each head as a row of its own.
@@ -18,13 +45,13 @@ struct NormedHeads {
   Tensor statistics_in(const Frame& f) const { return f[statistics].reshaped(f[statistics].rows * heads, 2); }
 
   // `spare` is a dense value that is at least as wide as these heads.
-  void forward(const Frame& f, Value qkv, Value spare, const Rope& rope) const {
+  void forward(const Frame& f, Value qkv, Value spare, const Rotator& rotate) const {
     f.pass.kernels.convert(f[in], within(f[qkv]));
     norm.forward(f.pass, by_head(f[spare]), statistics_in(f), by_head(f[in]));
-    f.pass.kernels.rotate(within(f[qkv]), by_token(f[spare]), rope, /*backward=*/false);
+    rotate(f.pass, within(f[qkv]), by_token(f[spare]), /*backward=*/false);
   }
-  void backward(const Frame& f, Value gradient, Value spare, const Rope& rope) const {
-    f.pass.kernels.rotate(by_token(f[spare]), within(f[gradient]), rope, /*backward=*/true);
+  void backward(const Frame& f, Value gradient, Value spare, const Rotator& rotate) const {
+    rotate(f.pass, by_token(f[spare]), within(f[gradient]), /*backward=*/true);
     norm.backward(f.pass, by_head(f[spare]), by_head(f[spare]), by_head(f[in]), statistics_in(f), {});
     f.pass.kernels.convert(within(f[gradient]), by_token(f[spare]));
   }
@@ -34,21 +61,20 @@ struct NormedHeads {
   Value in, statistics;
 };
 
-Layer plain_rope(Value qkv, int64_t columns, const std::vector<float>& frequencies) {
+Layer plain_rope(Value qkv, int64_t columns, const Rotator& rotate) {
   const auto rotation_of = [=](Value value, bool backward) {
     return Step{.reads = {value}, .writes = {value}, .call = [=](const Frame& f) {
                   const Tensor without_v = f[value].column_range(0, columns);
-                  f.pass.kernels.rotate(without_v, without_v, {f.pass.batch.positions, frequencies}, backward);
+                  rotate(f.pass, without_v, without_v, backward);
                 }};
   };
   return {.forward = rotation_of(qkv, /*backward=*/false),
           .backward = [=](Backward& b) { b.add(rotation_of(b.own_gradient_of(qkv), /*backward=*/true)); }};
 }
 
-Layer normed_rope(Value qkv, const NormedHeads& q, const NormedHeads& k, Value spare,
-                  const std::vector<float>& frequencies) {
+Layer normed_rope(Value qkv, const NormedHeads& q, const NormedHeads& k, Value spare, const Rotator& rotate) {
   const auto forward = [=](const Frame& f) {
-    for (const NormedHeads& part : {q, k}) part.forward(f, qkv, spare, {f.pass.batch.positions, frequencies});
+    for (const NormedHeads& part : {q, k}) part.forward(f, qkv, spare, rotate);
   };
   const auto backward = [=](Backward& b) {
     const Value gradient = b.own_gradient_of(qkv);
@@ -56,12 +82,28 @@ Layer normed_rope(Value qkv, const NormedHeads& q, const NormedHeads& k, Value s
     b.add({.reads = {gradient, q.in, q.statistics, k.in, k.statistics},
            .writes = {gradient, own_spare},
            .call = [=](const Frame& f) {
-             for (const NormedHeads& part : {q, k})
-               part.backward(f, gradient, own_spare, {f.pass.batch.positions, frequencies});
+             for (const NormedHeads& part : {q, k}) part.backward(f, gradient, own_spare, rotate);
            }});
   };
   return {.forward = {.reads = {qkv}, .writes = {qkv, q.in, q.statistics, k.in, k.statistics, spare}, .call = forward},
           .backward = backward};
+}
+
+// Moves q, k and v between their two layouts. No single view has the heads of one of them in both, so each passes
+// through `spare`, which is as wide as it is.
+Step regrouping(Value by_part, Value by_head, Value spare, int64_t heads, bool backward) {
+  const auto call = [=](const Frame& f) {
+    const Tensor dense = f[spare];
+    const int64_t size = dense.columns / heads;
+    for (int64_t part = 0; part < 3; ++part) {
+      const Tensor together = f[by_part].column_range(part * dense.columns, dense.columns);
+      const Tensor apart = f[by_head].reshaped(dense.rows * heads, 3 * size).column_range(part * size, size);
+      const Tensor dense_by_head = dense.reshaped(apart.rows, size);
+      backward ? f.pass.kernels.convert(dense, together) : f.pass.kernels.convert(dense_by_head, apart);
+      backward ? f.pass.kernels.convert(apart, dense_by_head) : f.pass.kernels.convert(together, dense);
+    }
+  };
+  return {.reads = {backward ? by_part : by_head}, .writes = {backward ? by_head : by_part, spare}, .call = call};
 }
 
 int64_t head_size_of(int64_t qkv_width, int64_t heads, int64_t key_heads) {
@@ -79,39 +121,62 @@ double mean_keys(const AttentionOptions& options, int64_t row_length) {
 
 }  // namespace
 
+Value UnitGraph::deinterleave(Value by_head, int64_t heads) {
+  const int64_t width = heads * head_size_of(parts_->width_of(by_head), heads, heads);
+  const Value qkv = parts_->make(3 * width);
+  const Value spare = parts_->make(width);
+  const auto backward = [=](Backward& b) {
+    const Value gradient = b.make_like(by_head);
+    b.add(regrouping(b.gradient_of(qkv), gradient, b.make_like(spare), heads, /*backward=*/true));
+    b.add_gradient(by_head, gradient);
+  };
+  parts_->list.layers.push_back(
+      {regrouping(qkv, by_head, spare, heads, /*backward=*/false), Recompute::products, backward});
+  return qkv;
+}
+
 Value UnitGraph::rope(Value qkv, const RopeOptions& options) {
-  const int64_t head_size = head_size_of(width_of(qkv), options.heads, options.key_heads);
-  expect(2 * std::ssize(options.frequencies) == head_size, "RoPE needs a frequency for each pair of a head");
-  expect(!list_.layers.empty() && list_.layers.back().forward.writes == std::vector{qkv} &&
-             list_.layers.back().rebuilt_from == Recompute::products,
+  const int64_t head_size = head_size_of(parts_->width_of(qkv), options.heads, options.key_heads);
+  const Rotation& rotation = options.rotation;
+  const int64_t rotated = 2 * std::ssize(rotation.frequencies);
+  expect(rotated > 0 && rotated <= head_size, "RoPE needs from one frequency up to one for each pair of a head");
+  expect(rotated == head_size || !options.norms, "RoPE after norms must rotate whole heads");
+  expect(rotation.short_context == 0 || rotation.long_frequencies.size() == rotation.frequencies.size(),
+         "RoPE has more or fewer frequencies for long rows");
+  if (rotation.short_context > 0) parts_->builder.model.short_context = rotation.short_context;
+  const Rotator rotate{rotation, head_size};
+  expect(!parts_->list.layers.empty() && parts_->list.layers.back().forward.writes.front() == qkv &&
+             parts_->list.layers.back().rebuilt_from == Recompute::products,
          "RoPE does not follow the linear layer that makes its input");
-  Layer layer = plain_rope(qkv, (options.heads + options.key_heads) * head_size, options.frequencies);
+  Layer layer = plain_rope(qkv, (options.heads + options.key_heads) * head_size, rotate);
   if (options.norms) {
     const NormOptions& norm = options.norms->options;
     const auto normed = [&](const std::string& name, int64_t first_column, int64_t heads) {
-      return NormedHeads{parameters_.norm(name, head_size, norm.epsilon, norm.rms),
+      const int64_t groups = options.norms->across_heads ? 1 : heads;
+      const int64_t width = heads * head_size / groups;
+      return NormedHeads{declare_norm(parts_->builder, name, width, norm),
                          first_column,
-                         heads,
-                         head_size,
-                         make(heads * head_size),
-                         make(2 * heads, /*fp32=*/true)};
+                         groups,
+                         width,
+                         parts_->make(heads * head_size),
+                         parts_->make(2 * groups, /*fp32=*/true)};
     };
     const NormedHeads q = normed(options.norms->query_name, 0, options.heads);
     const NormedHeads k = normed(options.norms->key_name, options.heads * head_size, options.key_heads);
-    layer = normed_rope(qkv, q, k, make(options.heads * head_size), options.frequencies);
-    layer.parameters = parameters_since(q.norm.first);
+    layer = normed_rope(qkv, q, k, parts_->make(options.heads * head_size), rotate);
+    layer.parameters = parts_->parameters_since(q.norm.first);
   }
   layer.rebuilt_from = Recompute::products;  // with the linear layer, whose output it overwrites
   layer.tileable = false;
-  list_.layers.push_back(std::move(layer));
+  parts_->list.layers.push_back(std::move(layer));
   return qkv;
 }
 
 Value UnitGraph::attention(Value qkv, const AttentionOptions& options) {
-  const int64_t head_size = head_size_of(width_of(qkv), options.heads, options.key_heads);
+  const int64_t head_size = head_size_of(parts_->width_of(qkv), options.heads, options.key_heads);
   const int64_t group = options.heads / options.key_heads;
   // The back end sizes its workspace by these.
-  Model& model = parameters_.model;
+  Model& model = parts_->builder.model;
   model.head_size = std::max(model.head_size, head_size);
   model.heads = std::max(model.heads, options.heads);
   model.head_group = std::max(model.head_group, group);
@@ -122,8 +187,8 @@ Value UnitGraph::attention(Value qkv, const AttentionOptions& options) {
                      options.window,         options.causal};
   };
   const int64_t width = options.heads * head_size;
-  const Value y = make(width);
-  const Value log_sums = make(options.heads, /*fp32=*/true);
+  const Value y = parts_->make(width);
+  const Value log_sums = parts_->make(options.heads, /*fp32=*/true);
   const auto forward = [=](const Frame& f) { attend(f.pass, f[y], f[log_sums], f[qkv], attention_in(f.pass)); };
   const auto flops = [=](int64_t row_length) {
     return 4 * static_cast<double>(width) * mean_keys(options, row_length);
@@ -140,11 +205,11 @@ Value UnitGraph::attention(Value qkv, const AttentionOptions& options) {
            .flops = [=](int64_t row_length) { return 2 * flops(row_length); }});
     b.add_gradient(qkv, dqkv);
   };
-  list_.layers.push_back({{.reads = {qkv}, .writes = {y, log_sums}, .call = forward, .flops = flops},
-                          Recompute::block,
-                          backward,
-                          {},
-                          /*tileable=*/false});
+  parts_->list.layers.push_back({{.reads = {qkv}, .writes = {y, log_sums}, .call = forward, .flops = flops},
+                                 Recompute::block,
+                                 backward,
+                                 {},
+                                 /*tileable=*/false});
   return y;
 }
 

@@ -71,11 +71,11 @@ void Backward::add_gradient(Value value, Value term, bool shared) {
   replace_gradient(value, sum);
 }
 
-Value Backward::undo_dropout(Value gradient, DropoutSite site) {
-  if (site.probability == 0) return gradient;
+Value Backward::undo_dropout(Value gradient, DropoutSite site, float scale) {
+  if (site.probability == 0 && scale == 1) return gradient;
   const Value before = make_like(gradient);
   add({.writes = {before}, .reusable = {gradient}, .call = [=](const Frame& f) {
-         f.pass.kernels.dropout_add(f[before], f[gradient], {}, site.in(f.pass));
+         f.pass.kernels.dropout_add(f[before], f[gradient], {}, site.in(f.pass, scale));
        }});
   return before;
 }

@@ -8,32 +8,15 @@
 #include <set>
 #include <vector>
 
-#include "runtime/model.h"
+#include "models/unit_graph.h"
 
 namespace shardwise {
-
-// Names a [tokens, width] tensor of one graph. It gets its memory when a pass is scheduled.
-struct Value {
-  int index = -1;
-
-  // False for an optional value that was left out.
-  explicit operator bool() const { return index >= 0; }
-  bool operator==(const Value&) const = default;
-};
 
 struct ValueShape {
   int64_t width = 0;
   bool fp32 = false;   // otherwise it has the model's type
   int64_t rows = 0;    // for scratch memory that has so many, and not one for each token
   bool tiled = false;  // it has rows for one tile of tokens. Only a schedule sets this
-};
-
-// Each place in a model that drops needs a site of its own, since the mask follows from it.
-struct DropoutSite {
-  float probability = 0;
-  uint32_t site = 0;
-
-  Dropout in(const Pass& pass) const { return pass.dropout(probability, site); }
 };
 
 // A running pass, with the memory of its values.
@@ -112,8 +95,8 @@ class Backward {
   // Adds one more term. If it is `shared`, others read it too, so it is never changed in place.
   void add_gradient(Value value, Value term, bool shared = false);
 
-  // Returns the gradient before a dropout, given the one after it.
-  Value undo_dropout(Value gradient, DropoutSite site);
+  // Returns the gradient before a dropout and a `scale`, given the one after them.
+  Value undo_dropout(Value gradient, DropoutSite site, float scale = 1);
 
   // Holds a step back until the layer that computes `value` has added its backward steps.
   void defer(Value value, Step step);

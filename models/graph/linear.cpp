@@ -13,15 +13,15 @@ using SharedLinear = std::shared_ptr<const LinearLayer>;
 
 // The LoRA branch comes first and the base's product is added to it, so the small term is not lost in rounding.
 void linear_forward(const LinearLayer& layer, const Frame& f) {
-  const Dropout dropout = layer.dropout.in(f.pass);
-  Tensor so_far = dropout.probability > 0 ? Tensor{} : f[layer.added];
+  const Dropout dropout = layer.dropout.in(f.pass, layer.scale);
+  Tensor so_far = dropout.changes_values() ? Tensor{} : f[layer.added];
   if (layer.lora) {
     layer.lora->expand(f, f[layer.y], so_far);
     so_far = f[layer.y];
   }
   for (const auto& [linear, columns] : layer.pieces)
     linear.forward(f.pass, columns.of(f[layer.y]), f[layer.x], columns.of(so_far));
-  if (dropout.probability > 0) f.pass.kernels.dropout_add(f[layer.y], f[layer.y], f[layer.added], dropout);
+  if (dropout.changes_values()) f.pass.kernels.dropout_add(f[layer.y], f[layer.y], f[layer.added], dropout);
 }
 
 // An activation's backward kernel can rebuild x on its way, so a step that reads x waits for it.
@@ -46,7 +46,7 @@ void add_weight_gradients(const LinearLayer& layer, Backward& b, Value dy) {
 
 void linear_backward(const SharedLinear& layer, Backward& b) {
   if (b.wants(layer->added)) b.add_gradient(layer->added, b.gradient_of(layer->y), /*shared=*/true);
-  const Value dy = b.undo_dropout(b.gradient_of(layer->y), layer->dropout);
+  const Value dy = b.undo_dropout(b.gradient_of(layer->y), layer->dropout, layer->scale);
   add_weight_gradients(*layer, b, dy);
   Value narrow_gradient;
   if (layer->lora) {

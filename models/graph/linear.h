@@ -1,5 +1,5 @@
-// The unit graph's linear layer: y = added + dropout(x W + bias + the LoRA branch). It is kept as a description, so
-// that tuning can take it apart and give it adapters.
+// The unit graph's linear layer: y = added + scale * dropout(x W + bias + the LoRA branch). It is kept as a
+// description, so that tuning can take it apart and give it adapters.
 #pragma once
 
 #include <cstdint>
@@ -28,6 +28,7 @@ struct LinearLayer {
   Value y{};
   Value added{};
   DropoutSite dropout{};
+  float scale = 1;
   bool follows_activation = false;
   int64_t inputs = 0;
   int64_t outputs = 0;

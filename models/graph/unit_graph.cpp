@@ -3,11 +3,14 @@
 #include "models/unit_graph.h"
 
 #include <algorithm>
+#include <array>
 #include <numeric>
 
 #include "models/graph/graph_unit.h"
+#include "models/graph/parts.h"
 #include "models/tuning/tunable_head.h"
 #include "runtime/error.h"
+#include "runtime/numerics/elements.h"
 
 namespace shardwise {
 namespace {
@@ -16,33 +19,62 @@ Tensor ids_of(const EmbeddingTable& table, const Pass& pass) {
   return table.ids.empty() ? pass.batch.positions : pass.batch.inputs[table.ids];
 }
 
+float rounded_to(DType type, float value) {
+  std::array<float, 1> values{value};
+  std::array<std::byte, sizeof(float)> bytes{};
+  narrow(bytes.data(), type, values);
+  widen(values, bytes.data(), type);
+  return values.front();
+}
+
 }  // namespace
 
-UnitGraph::UnitGraph(Model& model, Unit::Traits traits, std::string prefix, float deviation)
-    : parameters_{model, std::move(traits), std::move(prefix), deviation} {}
+LayerNorm declare_norm(UnitBuilder& builder, const std::string& name, int64_t width, const NormOptions& options) {
+  LayerNorm norm = builder.norm(name, width, options.epsilon, options.rms);
+  norm.offset = options.offset;
+  builder.model.parameters[builder.unit.parameters[norm.first]].mean -= options.offset;
+  return norm;
+}
 
-std::vector<size_t> UnitGraph::parameters_since(size_t first) const {
-  std::vector<size_t> numbers(parameters_.unit.parameters.size() - first);
+UnitGraph::UnitGraph(Model& model, Unit::Traits traits, std::string prefix, float deviation)
+    : parts_(std::make_unique<Parts>(Parts{{model, std::move(traits), std::move(prefix), deviation}})) {}
+
+UnitGraph::~UnitGraph() = default;
+
+std::vector<size_t> UnitGraph::Parts::parameters_since(size_t first) const {
+  std::vector<size_t> numbers(builder.unit.parameters.size() - first);
   std::iota(numbers.begin(), numbers.end(), first);
   return numbers;
 }
 
 Value UnitGraph::input() {
-  expect(!parameters_.model.units.empty(), "a model's first unit has no input");
-  if (!list_.input) list_.input = make(parameters_.model.units.back()->traits().output_width);
-  return list_.input;
+  expect(!parts_->builder.model.units.empty(), "a model's first unit has no input");
+  if (!parts_->list.input) parts_->list.input = parts_->make(parts_->builder.model.units.back()->traits().output_width);
+  return parts_->list.input;
+}
+
+Value UnitGraph::data(const std::string& name) {
+  const std::vector<Input>& inputs = parts_->builder.model.inputs;
+  const auto input = std::ranges::find(inputs, name, &Input::name);
+  expect(input != inputs.end(), "a graph reads an input that the model does not declare");
+  const Value y = parts_->make(input->columns);
+  const auto forward = [=](const Frame& f) { f.pass.kernels.convert(f[y], f.pass.batch.inputs[name]); };
+  // The input outlasts backward, so there is no need to keep a copy.
+  parts_->list.layers.push_back(
+      {.forward = {.writes = {y}, .call = forward}, .rebuilt_from = Recompute::none, .tileable = false});
+  return y;
 }
 
 Value UnitGraph::embedding(const std::vector<EmbeddingTable>& tables, int64_t width) {
-  const size_t first = parameters_.unit.parameters.size();
+  const size_t first = parts_->builder.unit.parameters.size();
   for (const EmbeddingTable& table : tables) {
-    parameters_.add({.name = table.name + ".weight",
-                     .shape = {table.rows, width},
-                     .deviation = parameters_.deviation,
-                     .zero_row = table.padding_id});
+    parts_->builder.add({.name = table.name + ".weight",
+                         .shape = {table.rows, width},
+                         .deviation = parts_->builder.deviation,
+                         .zero_row = table.padding_id});
   }
-  has_embedding_ = true;
-  const Value y = make(width);
+  parts_->has_embedding = true;
+  const Value y = parts_->make(width);
   const auto forward = [=](const Frame& f) {
     for (size_t index = 0; index < tables.size(); ++index)
       f.pass.kernels.embed(f[y], f.pass.weights[first + index], ids_of(tables[index], f.pass),
@@ -58,16 +90,19 @@ Value UnitGraph::embedding(const std::vector<EmbeddingTable>& tables, int64_t wi
              }
            }});
   };
-  list_.layers.push_back(
-      {{.writes = {y}, .call = forward}, Recompute::block, backward, parameters_since(first), /*tileable=*/false});
+  parts_->list.layers.push_back({{.writes = {y}, .call = forward},
+                                 Recompute::block,
+                                 backward,
+                                 parts_->parameters_since(first),
+                                 /*tileable=*/false});
   return y;
 }
 
 Value UnitGraph::norm(Value x, const std::string& name, const NormOptions& options) {
-  const LayerNorm layer = parameters_.norm(name, width_of(x), options.epsilon, options.rms);
-  backward_reads_weights_ = true;
-  const Value y = make(width_of(x));
-  const Value statistics = make(2, /*fp32=*/true);
+  const LayerNorm layer = declare_norm(parts_->builder, name, parts_->width_of(x), options);
+  parts_->backward_reads_weights = true;
+  const Value y = parts_->make(parts_->width_of(x));
+  const Value statistics = parts_->make(2, /*fp32=*/true);
   const auto forward = [=](const Frame& f) { layer.forward(f.pass, f[y], f[statistics], f[x]); };
   const auto backward = [=](Backward& b) {
     const Value dy = b.gradient_of(y);
@@ -78,48 +113,49 @@ Value UnitGraph::norm(Value x, const std::string& name, const NormOptions& optio
            }});
     b.replace_gradient(x, dx);
   };
-  list_.layers.push_back({{.reads = {x}, .writes = {y, statistics}, .call = forward},
-                          Recompute::norms,
-                          backward,
-                          parameters_since(layer.first)});
+  parts_->list.layers.push_back({{.reads = {x}, .writes = {y, statistics}, .call = forward},
+                                 Recompute::norms,
+                                 backward,
+                                 parts_->parameters_since(layer.first)});
   return y;
 }
 
 Value UnitGraph::linear(Value x, const std::vector<Parameter::Part>& projections, const LinearOptions& options) {
-  const int64_t inputs = width_of(x);
+  const int64_t inputs = parts_->width_of(x);
   int64_t outputs = 0;
   for (const Parameter::Part& projection : projections) outputs += projection.rows;
-  expect(!options.add || width_of(options.add) == outputs, "a linear layer adds a value of another width");
+  expect(!options.add || parts_->width_of(options.add) == outputs, "a linear layer adds a value of another width");
   expect(!options.conv1d || projections.size() == 1, "Conv1D weights cannot be joined");
 
-  Linear layer{.first = parameters_.unit.parameters.size(), .has_bias = options.bias};
+  Linear layer{.first = parts_->builder.unit.parameters.size(), .has_bias = options.bias};
   if (options.conv1d) {
-    parameters_.add({.name = projections.front().name + ".weight", .shape = {inputs, outputs}});
-    if (options.bias) parameters_.add({.name = projections.front().name + ".bias", .shape = {outputs}});
+    parts_->builder.add({.name = projections.front().name + ".weight", .shape = {inputs, outputs}});
+    if (options.bias) parts_->builder.add({.name = projections.front().name + ".bias", .shape = {outputs}});
   } else {
-    layer = parameters_.linear(projections, inputs, options.bias);
+    layer = parts_->builder.linear(projections, inputs, options.bias);
   }
-  parameters_.model.parameters[parameters_.unit.parameters[layer.first]].deviation =
-      options.deviation.value_or(parameters_.deviation);
-  backward_reads_weights_ = true;
+  parts_->builder.model.parameters[parts_->builder.unit.parameters[layer.first]].deviation =
+      options.deviation.value_or(parts_->builder.deviation);
+  parts_->backward_reads_weights = true;
 
   LinearLayer linear{.x = x,
-                     .y = make(outputs),
+                     .y = parts_->make(outputs),
                      .added = options.add,
                      .dropout = options.dropout,
-                     .follows_activation = std::ranges::count(activated_, x) > 0,
+                     .scale = options.scale,
+                     .follows_activation = std::ranges::count(parts_->activated, x) > 0,
                      .inputs = inputs,
                      .outputs = outputs,
                      .pieces = {{layer, {0, outputs}}}};
   for (const auto& [name, rows] : projections)
-    linear.projections.push_back({parameters_.prefix + name, inputs, rows, options.conv1d});
+    linear.projections.push_back({parts_->builder.prefix + name, inputs, rows, options.conv1d});
   // A sum with the residual stream is narrow, and kept up to the last level.
-  linear.append_to(list_, options.add ? Recompute::block : Recompute::products);
-  return linears_.emplace(list_.layers.size() - 1, std::move(linear)).first->second.y;
+  linear.append_to(parts_->list, options.add ? Recompute::block : Recompute::products);
+  return parts_->linears.emplace(parts_->list.layers.size() - 1, std::move(linear)).first->second.y;
 }
 
 Value UnitGraph::activation(Value x, Activation function) {
-  const Value y = activated_.emplace_back(make(width_of(x)));
+  const Value y = parts_->activated.emplace_back(parts_->make(parts_->width_of(x)));
   const auto forward = [=](const Frame& f) { f.pass.kernels.activate(f[y], f[x], function); };
   const auto backward = [=](Backward& b) {
     const Value gradient = b.own_gradient_of(y);
@@ -129,13 +165,13 @@ Value UnitGraph::activation(Value x, Activation function) {
            }});
     b.add_gradient(x, gradient);
   };
-  list_.layers.push_back({{.reads = {x}, .writes = {y}, .call = forward}, Recompute::activation, backward});
+  parts_->list.layers.push_back({{.reads = {x}, .writes = {y}, .call = forward}, Recompute::activation, backward});
   return y;
 }
 
 Value UnitGraph::gate(Value x, Activation function) {
-  expect(width_of(x) % 2 == 0, "a gate's input has an odd width");
-  const Value y = activated_.emplace_back(make(width_of(x) / 2));
+  expect(parts_->width_of(x) % 2 == 0, "a gate's input has an odd width");
+  const Value y = parts_->activated.emplace_back(parts_->make(parts_->width_of(x) / 2));
   const auto forward = [=](const Frame& f) { f.pass.kernels.gate(f[y], f[x], function); };
   const auto backward = [=](Backward& b) {
     const Value dy = b.gradient_of(y);
@@ -146,53 +182,85 @@ Value UnitGraph::gate(Value x, Activation function) {
            }});
     b.add_gradient(x, dx);
   };
-  list_.layers.push_back({{.reads = {x}, .writes = {y}, .call = forward}, Recompute::activation, backward});
+  parts_->list.layers.push_back({{.reads = {x}, .writes = {y}, .call = forward}, Recompute::activation, backward});
   return y;
 }
 
 Value UnitGraph::dropout(Value x, DropoutSite site) {
   if (site.probability == 0) return x;
-  const Value y = make(width_of(x));
+  const Value y = parts_->make(parts_->width_of(x));
   const auto forward = [=](const Frame& f) {
     // An evaluation drops nothing, and then x is usually in y's place already.
     if (site.in(f.pass).probability > 0 || f[y].data != f[x].data)
       f.pass.kernels.dropout_add(f[y], f[x], {}, site.in(f.pass));
   };
   const auto backward = [=](Backward& b) { b.add_gradient(x, b.undo_dropout(b.gradient_of(y), site)); };
-  list_.layers.push_back({{.writes = {y}, .reusable = {x}, .call = forward}, Recompute::activation, backward});
+  parts_->list.layers.push_back({{.writes = {y}, .reusable = {x}, .call = forward}, Recompute::activation, backward});
+  return y;
+}
+
+Value UnitGraph::add(Value a, Value b) {
+  expect(parts_->width_of(a) == parts_->width_of(b), "values of different widths are added");
+  const Value y = parts_->make(parts_->width_of(a));
+  const auto forward = [=](const Frame& f) { f.pass.kernels.dropout_add(f[y], f[b], f[a], {}); };
+  const auto backward = [=](Backward& pass) {
+    for (const Value term : {a, b}) {
+      if (pass.wants(term)) pass.add_gradient(term, pass.gradient_of(y), /*shared=*/true);
+    }
+  };
+  parts_->list.layers.push_back(
+      {{.reads = {a}, .writes = {y}, .reusable = {b}, .call = forward}, Recompute::block, backward});
+  return y;
+}
+
+Value UnitGraph::scale(Value x, float factor) {
+  if (factor == 1) return x;
+  const auto scaling = [factor](Value to, Value from) {
+    return Step{.writes = {to}, .reusable = {from}, .call = [=](const Frame& f) {
+                  f.pass.kernels.dropout_add(f[to], f[from], {}, {.scale = rounded_to(f.pass.storage.type, factor)});
+                }};
+  };
+  const Value y = parts_->make(parts_->width_of(x));
+  const auto backward = [=](Backward& b) {
+    const Value dx = b.make_like(x);
+    b.add(scaling(dx, b.gradient_of(y)));
+    b.add_gradient(x, dx);
+  };
+  parts_->list.layers.push_back({scaling(y, x), Recompute::activation, backward});
   return y;
 }
 
 void UnitGraph::finish(Value output) {
-  expect(!list_.layers.empty() && list_.layers.back().forward.writes.front() == output,
+  expect(!parts_->list.layers.empty() && parts_->list.layers.back().forward.writes.front() == output,
          "a unit's output is not that of its last layer");
-  list_.output = output;
+  parts_->list.output = output;
   // Backward has no use for the output. Below the last level it is cheaper to keep the rest of what that layer makes,
   // such as a norm's statistics, than to run it again.
-  for (Layer& layer : list_.layers) {
+  for (Layer& layer : parts_->list.layers) {
     if (layer.forward.writes.front() == output) layer.rebuilt_from = Recompute::block;
   }
 
-  Unit::Traits& traits = parameters_.unit;
-  traits.output_width = width_of(output);
-  traits.backward_reads_weights = backward_reads_weights_ || traits.is_block;
-  traits.overwrites_gradients = !has_embedding_;  // a look-up adds to only some rows of its table
-  auto unit = std::make_shared<GraphUnit>(std::move(traits), std::move(list_), std::move(linears_));
+  Unit::Traits& traits = parts_->builder.unit;
+  traits.output_width = parts_->width_of(output);
+  traits.backward_reads_weights = parts_->backward_reads_weights || traits.is_block;
+  traits.overwrites_gradients = !parts_->has_embedding;  // a look-up adds to only some rows of its table
+  auto unit = std::make_shared<GraphUnit>(std::move(traits), std::move(parts_->list), std::move(parts_->linears));
   unit->schedule(Phase::backward, Recompute::none);  // so that a mistake shows here
-  parameters_.model.units.push_back(std::move(unit));
+  parts_->builder.model.units.push_back(std::move(unit));
 }
 
 Unit::Traits block_traits(int64_t index) { return {.name = "block " + std::to_string(index), .is_block = true}; }
 
-void add_language_head(Model& model, const std::string& norm_name, const NormOptions& norm, bool tied) {
+void add_language_head(Model& model, const std::string& norm_name, const NormOptions& norm, bool tied,
+                       const LogitOptions& logits) {
   const Parameter tokens = model.parameters.at(token_table);
   UnitBuilder head{model, {.name = "head"}};
-  const LayerNorm layer = head.norm(norm_name, tokens.shape.back(), norm.epsilon, norm.rms);
+  const LayerNorm layer = declare_norm(head, norm_name, tokens.shape.back(), norm);
   head.unit.parameters.push_back(
       tied ? token_table
            : model.add_parameter({.name = head_table_name, .shape = tokens.shape, .deviation = tokens.deviation}));
   const std::shared_ptr<const Unit> unit =
-      make_language_head(head.unit, layer, tokens.shape.back(), tokens.shape.front());
+      make_language_head(head.unit, layer, tokens.shape.back(), tokens.shape.front(), logits);
   model.units.push_back(std::make_shared<TunableHead>(unit->traits(), unit));
 }
 

@@ -64,13 +64,38 @@ bool are_equal(const StoredTensor& one, const TensorSource& other, const Paramet
   return true;
 }
 
+void rename_tensor(Tensors& stored, const std::string& from, const std::string& to) {
+  if (!stored.contains(from) || stored.contains(to)) return;
+  Tensors::node_type tensor = stored.extract(from);
+  tensor.key() = to;
+  stored.insert(std::move(tensor));
+}
+
+// A table of tokens with further rows, each of which is the mean of those stored. No new token is then likelier than
+// the old ones are on average.
+TensorSource with_mean_rows(const StoredTensor& table) {
+  const int64_t columns = table.shape.back();
+  const int64_t elements = table.shape.front() * columns;
+  const auto mean = std::make_shared<std::vector<double>>();
+  return [=](int64_t first, std::span<float> values) {
+    const int64_t stored = std::clamp<int64_t>(elements - first, 0, std::ssize(values));
+    if (stored > 0) table.read(first, values.first(stored));
+    if (stored < std::ssize(values) && mean->empty()) {
+      mean->resize(columns);
+      std::vector<float> row(columns);
+      for (int64_t start = 0; start < elements; start += columns) {
+        table.read(start, row);
+        for (int64_t i = 0; i < columns; ++i) (*mean)[i] += row[i] / static_cast<double>(table.shape.front());
+      }
+    }
+    for (int64_t i = stored; i < std::ssize(values); ++i)
+      values[i] = static_cast<float>((*mean)[(first + i) % columns]);
+  };
+}
+
 // Of two names for one tensor, safetensors' save_model keeps the first in the alphabet, which is the head's.
 void name_tied_head_as_embedding(Tensors& stored, const std::string& embedding, const std::string& optional_prefix) {
-  if (stored.contains(embedding) || stored.contains(embedding.substr(optional_prefix.size()))) return;
-  Tensors::node_type head = stored.extract(head_table_name);
-  if (!head) return;
-  head.key() = embedding;
-  stored.insert(std::move(head));
+  if (!stored.contains(embedding.substr(optional_prefix.size()))) rename_tensor(stored, head_table_name, embedding);
 }
 
 // Checkpoints that came from TensorFlow call a norm's weight and bias gamma and beta.
@@ -80,9 +105,7 @@ void rename_old_tensors(Tensors& stored) {
     if (name.ends_with("LayerNorm.gamma")) renamed.emplace_back(name, name.substr(0, name.rfind('.')) + ".weight");
     if (name.ends_with("LayerNorm.beta")) renamed.emplace_back(name, name.substr(0, name.rfind('.')) + ".bias");
   }
-  for (const auto& [old_name, new_name] : renamed) {
-    if (stored.emplace(new_name, stored.at(old_name)).second) stored.erase(old_name);
-  }
+  for (const auto& [old_name, new_name] : renamed) rename_tensor(stored, old_name, new_name);
 }
 
 // The folder's name for a tensor.
@@ -112,6 +135,7 @@ StoredWeights::StoredWeights(const Path& folder, const ModelDescription& descrip
   for (const auto& [name, tensor] : stored) files_.emplace(tensor.file.path(), tensor.file);
   const std::vector<int>& head = description.task_head;
   if (!head.empty()) rename_old_tensors(stored);
+  if (!description.stored_head_name.empty()) rename_tensor(stored, description.stored_head_name, head_table_name);
   if (description.tied_head)
     name_tied_head_as_embedding(stored, parameters_[*description.tied_head].name, description.optional_prefix);
   lacks_task_head_ =
@@ -127,21 +151,25 @@ StoredWeights::StoredWeights(const Path& folder, const ModelDescription& descrip
       const std::string name = stored_name(stored, wanted.name, description.optional_prefix, folder);
       if (head.empty()) (parameter.parts.empty() ? parameter.name : parameter.parts[parts.size()].name) = name;
       const TensorSource packed = take_packed(stored, name, wanted, conv1d.contains(wanted.name));
-      parts.push_back(packed ? packed : take_plain(stored, name, wanted));
+      const bool is_table = &parameter == parameters_.data() || wanted.name == head_table_name;
+      parts.push_back(packed ? packed : take_plain(stored, name, wanted, description.may_grow && is_table));
     }
   }
   note_unused(stored, description);
 }
 
-TensorSource StoredWeights::take_plain(Tensors& stored, const std::string& name, const Parameter& wanted) {
+TensorSource StoredWeights::take_plain(Tensors& stored, const std::string& name, const Parameter& wanted,
+                                       bool may_grow) {
   const StoredTensor tensor = stored.extract(name).mapped();
   if (!tensor.type)
     refuse("{}: {} is of type {}, but F32, BF16 or F16 is needed.", tensor.file.path().string(), name,
            tensor.type_name);
-  check_shape(tensor.file.path(), name, tensor.shape, wanted.shape);
+  const bool grows = may_grow && tensor.shape.size() == 2 && tensor.shape.front() > 0 &&
+                     tensor.shape.front() < wanted.shape.front() && tensor.shape.back() == wanted.shape.back();
+  if (!grows) check_shape(tensor.file.path(), name, tensor.shape, wanted.shape);
   if (wanted.elements() > largest_) type_ = tensor.type.value_or(type_);
   largest_ = std::max(largest_, wanted.elements());
-  return std::bind_front(&StoredTensor::read, tensor);
+  return grows ? with_mean_rows(tensor) : std::bind_front(&StoredTensor::read, tensor);
 }
 
 TensorSource StoredWeights::take_packed(Tensors& stored, const std::string& name, const Parameter& wanted,
@@ -158,7 +186,9 @@ TensorSource StoredWeights::take_packed(Tensors& stored, const std::string& name
 void StoredWeights::note_unused(const Tensors& stored, const ModelDescription& description) {
   for (const auto& [name, tensor] : stored) {
     if (name == head_table_name && description.tied_head) {
-      const Parameter& tied = parameters_[*description.tied_head];
+      Parameter tied = parameters_[*description.tied_head];
+      if (description.may_grow && !tensor.shape.empty())
+        tied.shape.front() = std::min(tied.shape.front(), tensor.shape.front());
       if (are_equal(tensor, tensors_[*description.tied_head].front(), tied)) continue;
       refuse("{}: lm_head.weight differs from {}, but the model ties them. Set model.tie_word_embeddings to false.",
              tensor.file.path().string(), tied.name);

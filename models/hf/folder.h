@@ -38,7 +38,7 @@ class StoredWeights {
   using Tensors = std::map<std::string, StoredTensor>;
 
   // Each takes the tensor that the folder calls `name` out of `stored`.
-  TensorSource take_plain(Tensors& stored, const std::string& name, const Parameter& wanted);
+  TensorSource take_plain(Tensors& stored, const std::string& name, const Parameter& wanted, bool may_grow);
   // Empty unless it is quantised. bitsandbytes stores a Conv1D weight transposed.
   TensorSource take_packed(Tensors& stored, const std::string& name, const Parameter& wanted, bool conv1d);
   void note_unused(const Tensors& stored, const ModelDescription& description);

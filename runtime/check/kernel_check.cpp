@@ -144,8 +144,10 @@ Results embeddings(KernelHarness& harness, DType type) {
 template <bool rms>
 Results layer_norm(KernelHarness& harness, DType type) {
   const Tensor in = harness.random(type, tokens, width, 2, 1);
-  const Norm norm{harness.random(type, 1, width), rms ? Tensor{} : harness.random(type, 1, width)};
-  const Norm gradients{harness.random(DType::fp32, 1, width), rms ? Tensor{} : harness.random(DType::fp32, 1, width)};
+  constexpr float offset = rms ? 1 : 0;
+  const Norm norm{harness.random(type, 1, width), rms ? Tensor{} : harness.random(type, 1, width), !rms, offset};
+  const Norm gradients{harness.random(DType::fp32, 1, width), rms ? Tensor{} : harness.random(DType::fp32, 1, width),
+                       !rms, offset};
   const Tensor out = harness.empty(type, tokens, width);
   const Tensor statistics = harness.empty(DType::fp32, tokens, 2);
   const Tensor out_gradient = harness.random(type, tokens, width);
@@ -160,7 +162,7 @@ Results layer_norm(KernelHarness& harness, DType type) {
 Results activations(KernelHarness& harness, DType type) {
   Results all;
   for (const Activation activation :
-       {Activation::gelu_tanh, Activation::gelu_erf, Activation::relu, Activation::silu}) {
+       {Activation::gelu_tanh, Activation::gelu_erf, Activation::relu, Activation::silu, Activation::tanh}) {
     const Tensor in = harness.random(type, 9, width, 2);
     const Tensor out = harness.empty(type, 9, width);
     const Tensor gradient = harness.random(type, 9, width);
@@ -186,17 +188,21 @@ Results rope(KernelHarness& harness, DType type) {
   const Rope setting{ids_below(harness, 5000), frequencies};
   const Tensor in = harness.random(type, tokens, 5 * 32);
   const Tensor out = harness.empty(type, tokens, in.columns);
+  const Tensor partly = harness.random(type, tokens, in.columns);
   harness.run([&](Kernels& kernels) {
     kernels.rotate(out, in, setting, /*backward=*/false);
     kernels.rotate(in, in, setting, /*backward=*/true);
+    kernels.rotate(partly, partly, {setting.positions, setting.frequencies.first(5), 1.25F, /*head_size=*/32},
+                   /*backward=*/false);
   });
-  return results(harness, {out, in});
+  return results(harness, {out, in, partly});
 }
 
 Results dropout(KernelHarness& harness, DType type) {
   const Tensor in = harness.random(type, tokens, width);
   const Tensor residual = harness.random(type, tokens, width);
-  const Dropout mask = dropout_on(harness);
+  Dropout mask = dropout_on(harness);
+  mask.scale = 0.7F;
   harness.run([&](Kernels& kernels) { kernels.dropout_add(in, in, residual, mask); });
   return results(harness, {in});
 }

@@ -61,7 +61,7 @@ class CpuKernels final : public Kernels {
       layer_norm_weight_gradients(workers_, gradients, out_gradient, in, statistics);
     if (!in_gradient) return;
     layer_norm_input_gradient(workers_, in_gradient, out_gradient, in, statistics, weight, residual_gradient,
-                              gradients.subtracts_mean());
+                              gradients);
   }
 
   void activate(const Tensor& out, const Tensor& in, Activation activation) override {

@@ -73,8 +73,7 @@ class CudaKernels final : public Kernels {
     if (gradients.weight || gradients.bias)
       layer_norm_weight_gradients(queue_, gradients, out_gradient, in, statistics);
     if (!in_gradient) return;
-    layer_norm_input_gradient(queue_, in_gradient, out_gradient, in, statistics, weight, residual_gradient,
-                              gradients.subtracts_mean());
+    layer_norm_input_gradient(queue_, in_gradient, out_gradient, in, statistics, weight, residual_gradient, gradients);
   }
 
   void activate(const Tensor& out, const Tensor& in, Activation activation) override {

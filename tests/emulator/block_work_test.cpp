@@ -93,14 +93,14 @@ TEST_CASE("a block's launches and bytes", "[work]") {
           {.vocabulary = 8, .context = 64, .width = width, .inner_width = 4 * width, .blocks = 1, .heads = heads}),
       least_work(3 * width, 4 * width, 4 * width), {5 + 3, 9 + 1 + 1 + 2 * 3 + 4 * 2});
   // It has rope, and no biases.
-  const LlamaConfig llama{.vocabulary = 8,
-                          .width = width,
-                          .inner_width = 512,
-                          .heads = heads,
-                          .key_heads = 1,
-                          .head_size = 64,
-                          .windows = {0},
-                          .frequencies = std::vector(32, 1.0F)};
+  const DecoderConfig llama{.vocabulary = 8,
+                            .width = width,
+                            .inner_width = 512,
+                            .heads = heads,
+                            .key_heads = 1,
+                            .head_size = 64,
+                            .windows = {0},
+                            .rotation = {std::vector(32, 1.0F)}};
   check_block("Llama", make_llama(llama), least_work(width + 128, 1024, 512), {5 + 4, 9 + 2 + 1 + 2 * 3});
 }
 

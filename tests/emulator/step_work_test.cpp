@@ -31,7 +31,7 @@ Work work_of_llama(int64_t query_heads, int64_t key_heads, int64_t head_size, in
                                   .key_heads = key_heads,
                                   .head_size = head_size,
                                   .windows = {0},
-                                  .frequencies = std::vector(head_size / 2, 1.0F)}),
+                                  .rotation = {std::vector(head_size / 2, 1.0F)}}),
                       std::make_shared<TokenRows>(rows, longest, 1), longest);
 }
 

@@ -134,18 +134,18 @@ inline Json record_families() {
                                          .heads = 4,
                                          .attention_dropout = p,
                                          .hidden_dropout = p});
-    LlamaConfig llama{.vocabulary = 50,
-                      .width = 64,
-                      .inner_width = 176,
-                      .heads = 4,
-                      .key_heads = 2,
-                      .head_size = 16,
-                      .windows = {0, p > 0 ? 32 : 0},
-                      .frequencies = std::vector(8, 0.5F),
-                      .attention_dropout = p};
+    DecoderConfig llama{.vocabulary = 50,
+                        .width = 64,
+                        .inner_width = 176,
+                        .heads = 4,
+                        .key_heads = 2,
+                        .head_size = 16,
+                        .windows = {0, p > 0 ? 32 : 0},
+                        .rotation = {std::vector(8, 0.5F)},
+                        .attention_dropout = p};
     models["Llama" + suffix] = make_llama(llama);
     llama.head_size = 32;
-    llama.frequencies.resize(16);
+    llama.rotation.frequencies.resize(16);
     llama.head_norms = llama.qkv_bias = llama.projection_bias = llama.mlp_bias = true;
     if (p > 0) models["Qwen3 with biases" + suffix] = make_llama(llama);
   }

@@ -136,7 +136,7 @@ class RandomBlock {
   Node attention(Value x) {
     const int64_t key_heads = 1 + below(2);
     Value qkv = g_.linear(x, {{name(), (2 + 2 * key_heads) * 4}});
-    RopeOptions rope{2, key_heads, {1, 0.1F}};
+    RopeOptions rope{2, key_heads, {{1, 0.1F}}};
     if (below(2) == 0) rope.norms = {name(), name(), {0.1F, true}};
     if (below(3) > 0) qkv = g_.rope(qkv, rope);
     return {g_.attention(qkv, {.heads = 2, .key_heads = key_heads, .window = below(2) * int64_t{3}, .dropout = site()}),

@@ -19,8 +19,8 @@ ModelOverrides overrides_of(const std::string& keys) {
   return overrides;
 }
 
-LlamaConfig read(const std::string& folder_keys, const std::string& overrides = "{}",
-                 const std::string& type = "llama") {
+DecoderConfig read(const std::string& folder_keys, const std::string& overrides = "{}",
+                   const std::string& type = "llama") {
   const Scratch folder;
   folder.write("config.json", folder_keys);
   ConfigFile file(folder / "config.json", overrides_of(overrides));
@@ -48,17 +48,18 @@ TEST_CASE("both forms of the rope settings are read and an unknown type is refus
       fmt::format(R"({{"rope_theta": 500000, "rope_scaling": {{"type": "llama3", {}}}}})", stretch);
   const std::string new_form =
       fmt::format(R"({{"rope_parameters": {{"rope_type": "llama3", "rope_theta": 5e5, {}}}}})", stretch);
-  const std::vector<float> frequencies = read(old_form).frequencies;
-  CHECK(frequencies == read(new_form).frequencies);
+  const std::vector<float> frequencies = read(old_form).rotation.frequencies;
+  CHECK(frequencies == read(new_form).rotation.frequencies);
   CHECK(relative_error(frequencies[1], std::pow(5e5, -1.0 / 64)) < 1e-6);
   CHECK(relative_error(frequencies[63], std::pow(5e5, -63.0 / 64) / 8) < 1e-6);
-  CHECK(read(new_form, R"({"rope_scaling": null})").frequencies == read(R"({"rope_theta": 5e5})").frequencies);
-  CHECK(read(R"({"rope_parameters": {"rope_theta": 9}})", R"({"rope_theta": 4})").frequencies[32] == 0.5);
+  CHECK(read(new_form, R"({"rope_scaling": null})").rotation.frequencies ==
+        read(R"({"rope_theta": 5e5})").rotation.frequencies);
+  CHECK(read(R"({"rope_parameters": {"rope_theta": 9}})", R"({"rope_theta": 4})").rotation.frequencies[32] == 0.5);
 
   const Json saved = describe_model(fixtures() / "llama/model/config.json", {}).config;
   CHECK(saved["rope_theta"] == 5e5);
   CHECK(saved["rope_scaling"]["factor"] == 8);
-  CHECK(read(saved.dump()).frequencies.size() == 6);
+  CHECK(read(saved.dump()).rotation.frequencies.size() == 6);
 
   const auto refusal = [](const char* keys) { return refusal_of([&] { read(keys); }); };
   check_mentions(refusal(R"({"rope_scaling": {"rope_type": "yarn", "factor": 4}})"),
@@ -151,9 +152,9 @@ TEST_CASE("logits from the cache give PyTorch's loss") {
 TEST_CASE("tokens are drawn by their tempered probabilities") {
   std::mt19937_64 random(1);
   const std::vector<float> logits{0, 2 * std::log(3.0F)};
-  CHECK(choose_token(logits, 0, random) == 1);
+  CHECK(choose_token(logits, {0}, random) == 1);
   double ones = 0;
-  for (int draw = 0; draw < 4000; ++draw) ones += choose_token(logits, 2, random);
+  for (int draw = 0; draw < 4000; ++draw) ones += choose_token(logits, {2}, random);
   CHECK(std::abs(ones / 4000 - 0.75) < 0.02);
 }
 

@@ -53,7 +53,7 @@ struct Questions final : Samples {
 }  // namespace
 
 TEST_CASE("the checker of gradients passes every family with dropout") {
-  LlamaConfig llama = tiny_llama(0.1F, 1);
+  DecoderConfig llama = tiny_llama(0.1F, 1);
   CHECK(check_gradients(make_llama(llama), TokenRows(2, 9, 1)).empty());
   llama.head_norms = llama.qkv_bias = false;
   llama.tied_head = llama.projection_bias = llama.mlp_bias = true;

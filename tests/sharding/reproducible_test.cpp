@@ -4,7 +4,7 @@
 namespace shardwise {
 
 TEST_CASE("reproducible runs have the same bits under every strategy") {
-  LlamaConfig llama = tiny_llama(0.1F);
+  DecoderConfig llama = tiny_llama(0.1F);
   llama.tied_head = true;
   Trial trial = GENERATE(false, true) ? Trial(llama) : Trial(tiny_gpt2(0.1F));
   const DType type = GENERATE(DType::fp32, DType::bf16);

@@ -155,7 +155,7 @@ TEST_CASE("each step and each seed rounds with noise of its own") {
 }
 
 TEST_CASE("tiles take the MLP's width out of a block's scratch memory") {
-  LlamaConfig config = tiny_llama(0, 1);
+  DecoderConfig config = tiny_llama(0, 1);
   config.inner_width = 400;
   const Model model = make_llama(config);
   const auto scratch = [&](int64_t tile) {

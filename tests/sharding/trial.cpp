@@ -75,7 +75,7 @@ Gpt2Config tiny_gpt2(float dropout, int64_t blocks) {
           .initial_deviation = 0.25F};
 }
 
-LlamaConfig tiny_llama(float dropout, int64_t blocks) {
+DecoderConfig tiny_llama(float dropout, int64_t blocks) {
   std::vector<int64_t> windows(blocks);
   windows.front() = 5;
   return {.vocabulary = vocabulary,
@@ -86,7 +86,7 @@ LlamaConfig tiny_llama(float dropout, int64_t blocks) {
           .key_heads = 2,
           .head_size = 6,
           .windows = windows,
-          .frequencies = {1, 0.1F, 0.01F},
+          .rotation = {{1, 0.1F, 0.01F}},
           .qkv_bias = true,
           .head_norms = true,
           .attention_dropout = dropout,
@@ -98,7 +98,7 @@ bool Result::same_bits(const Result& other) const {
 }
 
 Trial::Trial(const Gpt2Config& config) : Trial(make_gpt2(config), config.context) {}
-Trial::Trial(const LlamaConfig& config) : Trial(make_llama(config), config.context) {}
+Trial::Trial(const DecoderConfig& config) : Trial(make_llama(config), config.context) {}
 
 Trial::Trial(Model its_model, int64_t longest_row) : Trial(std::move(its_model)) {
   strategy.sequence_length = longest_row;

@@ -30,7 +30,7 @@ struct TokenRows final : Samples {
 Gpt2Config tiny_gpt2(float dropout = 0, int64_t blocks = 4);
 
 // The same sizes, with grouped-query attention, QK-norm, biases and a sliding window in the first block.
-LlamaConfig tiny_llama(float dropout = 0, int64_t blocks = 4);
+DecoderConfig tiny_llama(float dropout = 0, int64_t blocks = 4);
 
 struct Result {
   std::vector<double> losses;  // of the steps, then of the evaluation
@@ -47,7 +47,7 @@ struct Result {
 
 struct Trial {
   explicit Trial(const Gpt2Config& config = tiny_gpt2());
-  explicit Trial(const LlamaConfig& config);
+  explicit Trial(const DecoderConfig& config);
   explicit Trial(Model its_model);
 
   // Keeps the global batch, and takes the accumulation from it.

@@ -33,7 +33,7 @@ int64_t ops_named(const Plan& plan, const std::string& start) {
 
 // Its blocks are large enough for buckets of their own.
 Trial wide_trial() {
-  LlamaConfig config = tiny_llama();
+  DecoderConfig config = tiny_llama();
   config.width = 512;
   config.inner_width = 1024;
   return Trial(config);
@@ -44,7 +44,7 @@ Trial wide_trial() {
 TEST_CASE("every drawn strategy agrees with the plain run of a drawn tuning") {
   const uint32_t seed = GENERATE(range(0, draws(24)));
   std::mt19937 random(seed);
-  LlamaConfig llama = tiny_llama(0.1F);
+  DecoderConfig llama = tiny_llama(0.1F);
   llama.tied_head = seed % 4 == 1;
   llama.width = seed % 3 == 0 ? 16 : llama.width;  // then fused projections end with whole blocks of NF4
   Trial trial = seed % 2 == 0 ? Trial(tiny_gpt2(0.1F)) : Trial(llama);
@@ -158,7 +158,7 @@ TEST_CASE("quantised weights are stored, fetched and gathered in 4.5 bits") {
 }
 
 TEST_CASE("the frozen norms of blocks do not have a large embedding gathered again") {
-  LlamaConfig config = tiny_llama();
+  DecoderConfig config = tiny_llama();
   config.vocabulary = 100'000;
   Trial trial = Trial(config).on(2, 3, 6);
   const Job job = trial.tune(lora_on_all(*trial.model, /*nf4=*/true)).job();

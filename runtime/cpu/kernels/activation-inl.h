@@ -58,6 +58,13 @@ struct Silu {
   }
 };
 
+struct Tanh {
+  HWY_INLINE Activated operator()(Vector x) const {
+    const Vector value = splat(1) - splat(2) / (splat(1) + exponential(x + x));
+    return {value, hn::NegMulAdd(value, value, splat(1))};
+  }
+};
+
 // body(f(in), at, lanes) for each vector of `in`, where at(tensor) is its place in another tensor.
 template <class Body>
 void for_activated(Workers& workers, const Tensor& in, Activation activation, const Body& body) {
@@ -79,6 +86,7 @@ void for_activated(Workers& workers, const Tensor& in, Activation activation, co
     case Activation::gelu_erf: return map(GeluErf{});
     case Activation::relu: return map(Relu{});
     case Activation::silu: return map(Silu{});
+    case Activation::tanh: return map(Tanh{});
   }
 }
 

@@ -47,8 +47,9 @@ inline void dropout_add(Workers& workers, const Tensor& out, const Tensor& in, c
       const Element* x = in.row<Element>(token);
       const Element* added = residual ? residual.row<Element>(token) : nullptr;
       Element* y = out.row<Element>(token);
+      const Vector scale = splat(dropout.scale);
       for_vectors(in.columns, [=](int64_t i, int64_t n) {
-        const Vector kept = mask(load(x + i, n), i);
+        const Vector kept = mask(load(x + i, n) * scale, i);
         store(added != nullptr ? kept + load(added + i, n) : kept, y + i, n);
       });
     });

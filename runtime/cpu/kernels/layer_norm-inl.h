@@ -30,9 +30,11 @@ inline void layer_norm(Workers& workers, const Tensor& out, const Tensor& statis
         squares = hn::MulAdd(centred, centred, squares);
       });
       const float scale = 1 / std::sqrt(lane_sum(squares) / static_cast<float>(width) + epsilon);
+      const Vector offset = splat(norm.offset);
       for_vectors(width, [=](int64_t i, int64_t n) {
         const Vector normal = (load(x + i, n) - splat(mean)) * splat(scale);
-        store(hn::MulAdd(normal, load(weight + i, n), bias != nullptr ? load(bias + i, n) : splat(0)), y + i, n);
+        store(hn::MulAdd(normal, load(weight + i, n) + offset, bias != nullptr ? load(bias + i, n) : splat(0)), y + i,
+              n);
       });
       statistics.row<float>(token)[0] = mean;
       statistics.row<float>(token)[1] = scale;
@@ -76,7 +78,7 @@ inline void layer_norm_weight_gradients(Workers& workers, const Norm& gradients,
 // With g = dy * weight: dx = (g - mean(g) - normal * mean(g * normal)) / deviation.
 inline void layer_norm_input_gradient(Workers& workers, const Tensor& in_gradient, const Tensor& out_gradient,
                                       const Tensor& in, const Tensor& statistics, const Tensor& weights,
-                                      const Tensor& residual_gradient, bool centred_input) {
+                                      const Tensor& residual_gradient, const Norm& kind) {
   const int64_t width = in.columns;
   with_type(in.type, [&]<class Element>(Element) {
     const Element* weight = weights.row<Element>();
@@ -87,15 +89,16 @@ inline void layer_norm_input_gradient(Workers& workers, const Tensor& in_gradien
       Element* dx = in_gradient.row<Element>(token);
       Vector sum = splat(0);
       Vector products = splat(0);
+      const Vector offset = splat(kind.offset);
       for_vectors(width, [&](int64_t i, int64_t n) {
-        const Vector g = load(dy + i, n) * load(weight + i, n);
+        const Vector g = load(dy + i, n) * (load(weight + i, n) + offset);
         sum += g;
         products = hn::MulAdd(g, normal(i, n), products);
       });
-      const Vector mean = splat(centred_input ? lane_sum(sum) / static_cast<float>(width) : 0);
+      const Vector mean = splat(kind.subtracts_mean() ? lane_sum(sum) / static_cast<float>(width) : 0);
       const Vector mean_product = splat(lane_sum(products) / static_cast<float>(width));
       for_vectors(width, [=](int64_t i, int64_t n) {
-        const Vector centred = hn::MulSub(load(dy + i, n), load(weight + i, n), mean);
+        const Vector centred = hn::MulSub(load(dy + i, n), load(weight + i, n) + offset, mean);
         const Vector through = hn::NegMulAdd(normal(i, n), mean_product, centred) * splat(normal.scale);
         store(residual != nullptr ? through + load(residual + i, n) : through, dx + i, n);
       });

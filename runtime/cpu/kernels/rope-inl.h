@@ -1,4 +1,4 @@
-// Rotary positions: each head's elements j and j + size / 2 turn together, by an angle that grows with the position.
+// Rotary positions: the elements of each head turn in pairs, by an angle that grows with the position.
 #if defined(SHARDWISE_KERNELS_ROPE_TOGGLE) == defined(HWY_TARGET_TOGGLE)
 #ifdef SHARDWISE_KERNELS_ROPE_TOGGLE
 #undef SHARDWISE_KERNELS_ROPE_TOGGLE
@@ -20,12 +20,12 @@ inline void rotate(Workers& workers, const Tensor& out, const Tensor& in, const 
       std::array<float, Rope::most_frequencies> sines{};
       const auto position = static_cast<float>(*rope.positions.row<int32_t>(token));
       for (int64_t j = 0; j < half; ++j) ::sincosf(position * rope.frequencies[j], &sines[j], &cosines[j]);
-      for (int64_t head = 0; head < in.columns; head += 2 * half) {
+      for (int64_t head = 0; head < in.columns; head += rope.head_stride()) {
         const Element* x = in.row<Element>(token) + head;
         Element* y = out.row<Element>(token) + head;
         for_vectors(half, [&](int64_t j, int64_t n) {
-          const Vector cosine = load(&cosines[j]);
-          const Vector sine = load(&sines[j]) * splat(backward ? -1 : 1);
+          const Vector cosine = load(&cosines[j]) * splat(rope.scale);
+          const Vector sine = load(&sines[j]) * splat(backward ? -rope.scale : rope.scale);
           const Vector a = load(x + j, n);
           const Vector b = load(x + half + j, n);
           store(hn::NegMulAdd(b, sine, a * cosine), y + j, n);

@@ -37,6 +37,13 @@ struct Silu {
   }
 };
 
+struct Tanh {
+  __device__ Activated operator()(float x) const {
+    const float value = tanhf(x);
+    return {value, fmaf(-value, value, 1)};
+  }
+};
+
 // body(Element{}, Function{})
 template <class Body>
 void with_function(DType type, Activation activation, const Body& body) {
@@ -46,6 +53,7 @@ void with_function(DType type, Activation activation, const Body& body) {
       case Activation::gelu_erf: return body(element, GeluErf{});
       case Activation::relu: return body(element, Relu{});
       case Activation::silu: return body(element, Silu{});
+      case Activation::tanh: return body(element, Tanh{});
     }
   });
 }
@@ -114,10 +122,12 @@ __global__ void gate_backward_kernel(Halves<Element> in_gradient, Matrix<Element
 }
 
 template <class Element>
-__global__ void dropout_kernel(Matrix<Element> out, Matrix<Element> in, Matrix<Element> residual, Noise noise) {
+__global__ void dropout_kernel(Matrix<Element> out, Matrix<Element> in, Matrix<Element> residual, Noise noise,
+                               float scale) {
   const Place place(in);
   if (!place.inside) return;
   Pack x = in.load(place);
+  each([&](int i) { x[i] *= scale; });
   if (noise) {
     const uint64_t key = noise.key(place.row);
     each([&](int i) { x[i] = noise.apply(x[i], key, place.column + i); });
@@ -159,7 +169,7 @@ void gate_backward(const Queue& queue, const Tensor& in_gradient, const Tensor& 
 void dropout_add(const Queue& queue, const Tensor& out, const Tensor& in, const Tensor& residual,
                  const Dropout& dropout) {
   with_type(in.type, [&]<class Element>(Element) {
-    launch(queue, "dropout", dropout_kernel<Element>, pack_grid(in), out, in, residual, dropout);
+    launch(queue, "dropout", dropout_kernel<Element>, pack_grid(in), out, in, residual, dropout, dropout.scale);
   });
 }
 

@@ -42,7 +42,7 @@ void layer_norm_weight_gradients(const Queue& queue, const Norm& gradients, cons
                                  const Tensor& in, const Tensor& statistics);
 void layer_norm_input_gradient(const Queue& queue, const Tensor& in_gradient, const Tensor& out_gradient,
                                const Tensor& in, const Tensor& statistics, const Tensor& weight,
-                               const Tensor& residual_gradient, bool centred_input);
+                               const Tensor& residual_gradient, const Norm& kind);
 
 // activation.cu
 void activate(const Queue& queue, const Tensor& out, const Tensor& in, Activation activation);

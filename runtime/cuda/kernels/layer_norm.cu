@@ -7,7 +7,8 @@ namespace {
 
 template <class Element>
 __global__ void layer_norm_kernel(Matrix<Element> out, Matrix<float> statistics, Matrix<Element> in,
-                                  Matrix<Element> weight, Matrix<Element> bias, bool centred, float epsilon) {
+                                  Matrix<Element> weight, Matrix<Element> bias, bool centred, float offset,
+                                  float epsilon) {
   const int64_t token = warp_row();
   if (token >= in.rows) return;
   const auto width = static_cast<float>(in.columns);
@@ -27,7 +28,7 @@ __global__ void layer_norm_kernel(Matrix<Element> out, Matrix<float> statistics,
     const Pack x = in.load(token, column);
     const Pack w = weight.load(0, column);
     Pack y = bias ? bias.load(0, column) : Pack{};
-    each([&](int i) { y[i] = fmaf((x[i] - mean) * scale, w[i], y[i]); });
+    each([&](int i) { y[i] = fmaf((x[i] - mean) * scale, w[i] + offset, y[i]); });
     out.store(token, column, y);
   });
   if (threadIdx.x < 2) statistics(token, threadIdx.x) = threadIdx.x == 0 ? mean : scale;
@@ -65,13 +66,13 @@ struct WeightTerms {
 template <class Element>
 __global__ void input_gradient_kernel(Matrix<Element> in_gradient, Matrix<Element> out_gradient,
                                       Normalised<Element> normal, Matrix<Element> weight, Matrix<Element> residual,
-                                      bool centred_input) {
+                                      bool centred_input, float offset) {
   const int64_t token = warp_row();
   if (token >= in_gradient.rows) return;
   const auto weighted = [&](int64_t column) {
     const Pack w = weight.load(0, column);
     Pack g = out_gradient.load(token, column);
-    each([&](int i) { g[i] *= w[i]; });
+    each([&](int i) { g[i] *= w[i] + offset; });
     return g;
   };
   float sum = 0;
@@ -102,7 +103,7 @@ void layer_norm(const Queue& queue, const Tensor& out, const Tensor& statistics,
                 float epsilon) {
   with_type(in.type, [&]<class Element>(Element) {
     launch(queue, "layer norm", layer_norm_kernel<Element>, warp_grid(in.rows), out, statistics, in, norm.weight,
-           norm.bias, norm.subtracts_mean(), epsilon);
+           norm.bias, norm.subtracts_mean(), norm.offset, epsilon);
   });
 }
 
@@ -117,10 +118,10 @@ void layer_norm_weight_gradients(const Queue& queue, const Norm& gradients, cons
 
 void layer_norm_input_gradient(const Queue& queue, const Tensor& in_gradient, const Tensor& out_gradient,
                                const Tensor& in, const Tensor& statistics, const Tensor& weight,
-                               const Tensor& residual_gradient, bool centred_input) {
+                               const Tensor& residual_gradient, const Norm& kind) {
   with_type(in.type, [&]<class Element>(Element) {
     launch(queue, "layer norm backward", input_gradient_kernel<Element>, warp_grid(in.rows), in_gradient, out_gradient,
-           {in, statistics}, weight, residual_gradient, centred_input);
+           {in, statistics}, weight, residual_gradient, kind.subtracts_mean(), kind.offset);
   });
 }
 

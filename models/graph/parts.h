@@ -1,0 +1,29 @@
+// What a UnitGraph has collected so far.
+#pragma once
+
+#include <map>
+#include <string>
+#include <vector>
+
+#include "models/graph/linear.h"
+
+namespace shardwise {
+
+struct UnitGraph::Parts {
+  Value make(int64_t width, bool fp32 = false) { return list.make({width, fp32}); }
+  int64_t width_of(Value value) const { return list.shapes.at(value.index).width; }
+  // The numbers of the parameters that have been declared since there were `first`.
+  std::vector<size_t> parameters_since(size_t first) const;
+
+  UnitBuilder builder;
+  LayerList list{};
+  std::map<size_t, LinearLayer> linears{};  // by their places in the list
+  std::vector<Value> activated{};           // the outputs of activation() and gate()
+  bool has_embedding = false;
+  bool backward_reads_weights = false;
+};
+
+// Declares a norm's parameters, such that a fresh one multiplies by 1.
+LayerNorm declare_norm(UnitBuilder& builder, const std::string& name, int64_t width, const NormOptions& options);
+
+}  // namespace shardwise
