@@ -19,5 +19,7 @@ dependencies:
   - pcre2
   - libutf8proc
   - libiconv
+  - zlib
+  - zstd
   - jinja2
   - catch2>=3

@@ -1,15 +1,18 @@
 shardwise_folder(data
-  answer_set.cpp open.cpp order.cpp own_samples.cpp row_set.cpp subset.cpp token_stream.cpp
+  answer_set.cpp joined_set.cpp mixture.cpp open.cpp order.cpp own_samples.cpp row_set.cpp subset.cpp token_stream.cpp
   chat/jinja.cpp chat/template.cpp
-  files/cache.cpp files/glob.cpp files/megatron.cpp files/row_files.cpp files/text_file.cpp files/token_file.cpp
-  files/tokenize.cpp files/write.cpp
-  rows/conversation.cpp rows/encoder.cpp rows/fields.cpp rows/formats.cpp rows/id_rows.cpp
+  files/byte_stream.cpp files/cache.cpp files/glob.cpp files/megatron.cpp files/row_files.cpp files/table.cpp
+  files/text_file.cpp files/token_file.cpp files/tokenize.cpp files/write.cpp
+  rows/columns.cpp rows/conversation.cpp rows/encoder.cpp rows/fields.cpp rows/formats.cpp rows/id_rows.cpp
   tokenizer/added_tokens.cpp tokenizer/bpe.cpp tokenizer/byte_tokenizer.cpp tokenizer/charsmap.cpp tokenizer/decoder.cpp
   tokenizer/normalizer.cpp tokenizer/pattern.cpp tokenizer/pre_tokenizer.cpp tokenizer/subwords.cpp
   tokenizer/tokenizer.cpp tokenizer/tokenizer_config.cpp tokenizer/trie.cpp tokenizer/unicode.cpp tokenizer/unigram.cpp)
-target_link_libraries(shardwise_data PUBLIC shardwise_runtime PRIVATE pcre2 utf8proc)
+target_link_libraries(shardwise_data PUBLIC shardwise_runtime PRIVATE pcre2 utf8proc zlib zstd)
 
-# The script that runs Jinja2 is built into the program, as a string literal.
-set_property(DIRECTORY APPEND PROPERTY CMAKE_CONFIGURE_DEPENDS chat/render.py)
-file(READ chat/render.py script)
-file(CONFIGURE OUTPUT ${PROJECT_BINARY_DIR}/include/data/render_script.inc CONTENT [[R"python(@script@)python"]] @ONLY)
+# The scripts that Python runs are built into the program, as string literals.
+foreach(path chat/render.py files/table.py)
+  set_property(DIRECTORY APPEND PROPERTY CMAKE_CONFIGURE_DEPENDS ${path})
+  file(READ ${path} script)
+  cmake_path(GET path STEM name)
+  file(CONFIGURE OUTPUT ${PROJECT_BINARY_DIR}/include/data/${name}_script.inc CONTENT [[R"python(@script@)python"]] @ONLY)
+endforeach()

@@ -18,6 +18,7 @@ AnswerSet::AnswerSet(const std::vector<Path>& paths, const DataOptions& options)
               "windows, as examples/squad.py does.",
               place.file.source().string(), place.number + 1, place.row.tokens, options.sequence_length);
         }
+        length_sums_.add(RowLengths::all_of(static_cast<double>(place.row.tokens)), 1);
         longest_ = std::max<int64_t>(longest_, place.row.tokens);
         known_rows_ += first_target != CachedFile::never ? 1 : 0;
       }) {
@@ -51,8 +52,7 @@ void AnswerSet::read(int64_t index, const NamedTensors& inputs) const {
 
 std::string AnswerSet::summary() const {
   return fmt::format("{} of up to {} tokens, from {}; {} without start_positions and end_positions",
-                     counted(count(), "row"), longest_, counted(std::ssize(rows_.files()), "JSON file"),
-                     format_count(count() - known_rows_));
+                     counted(count(), "row"), longest_, rows_.describe_files(), format_count(count() - known_rows_));
 }
 
 }  // namespace shardwise

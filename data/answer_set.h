@@ -19,6 +19,7 @@ class AnswerSet final : public Dataset {
   void read(int64_t index, const NamedTensors& inputs) const override;
 
   int64_t longest_sample() const override { return longest_; }
+  RowLengths lengths() const override { return rows_.mean_of(length_sums_); }
   bool is_worth_showing() const override { return false; }
   std::string summary() const override;
   std::string fingerprint() const override { return rows_.fingerprint(); }
@@ -28,6 +29,7 @@ class AnswerSet final : public Dataset {
   int64_t vocabulary_;
   int64_t token_types_;
   int64_t longest_ = 0;
+  RowLengths length_sums_;
   int64_t known_rows_ = 0;  // that say where their answer is
   RowFiles rows_;           // last, since its constructor fills in the counts above
 };

@@ -2,8 +2,12 @@
 #pragma once
 
 #include <cstdint>
+#include <memory>
+#include <optional>
 #include <string>
 
+#include "data/order.h"
+#include "runtime/row_lengths.h"
 #include "runtime/samples.h"
 
 namespace shardwise {
@@ -11,6 +15,7 @@ namespace shardwise {
 class Dataset : public Samples {
  public:
   virtual int64_t longest_sample() const = 0;
+  virtual RowLengths lengths() const { return RowLengths::all_of(static_cast<double>(longest_sample())); }
   // Whether a sample shows how the files were read: true for text, and for rows with their targets.
   virtual bool is_worth_showing() const = 0;
   // One line, for people.
@@ -20,6 +25,10 @@ class Dataset : public Samples {
   // Refuses an id outside the vocabulary before a run would stumble on it. Each rank checks a share.
   // `run` is what will be read of this set; a corpus far larger than that is not read whole.
   virtual void check(const Samples& run, int rank, int ranks) const = 0;
+  // What a run of so many `places` reads, in its order. Without a seed it is not shuffled.
+  virtual std::unique_ptr<const Samples> in_order(int64_t places, std::optional<uint64_t> seed) const {
+    return std::make_unique<SampleOrder>(*this, places, seed);
+  }
 };
 
 }  // namespace shardwise

@@ -13,15 +13,16 @@ namespace shardwise {
 
 bool holds_rows(const Path& path, const DataOptions& options) {
   if (options.format == RowFormat::answer) return true;
-  if (!is_json(path, options)) return false;
+  if (!holds_records(path, options)) return false;
   return (options.format || !exists(path) ? options.format : first_format(path, options)) != RowFormat::text;
 }
 
 std::unique_ptr<Dataset> open_dataset(const std::vector<Path>& files, const DataOptions& options) {
-  if (const auto other = std::ranges::find_if_not(files, [&](const Path& path) { return is_json(path, options); });
+  if (const auto other =
+          std::ranges::find_if_not(files, [&](const Path& path) { return holds_records(path, options); });
       other != files.end() && options.format == RowFormat::answer) {
     refuse(
-        "{}: is no .jsonl or .json file, but this model reads rows of input_ids, token_type_ids, start_positions and "
+        "{}: is no file of rows, but this model reads rows of input_ids, token_type_ids, start_positions and "
         "end_positions.",
         other->string());
   }
@@ -34,10 +35,11 @@ std::unique_ptr<Dataset> open_dataset(const std::vector<Path>& files, const Data
       std::ranges::any_of(files, [](const Path& path) { return lowercase_extension(path) != ".bin"; })) {
     complete.cache = default_cache();
   }
-  // A JSON file without a row is of either kind.
+  // A file without a row is of either kind.
   std::vector<Path> used = files;
-  std::erase_if(
-      used, [&](const Path& path) { return is_json(path, complete) && exists(path) && !first_format(path, complete); });
+  std::erase_if(used, [&](const Path& path) {
+    return holds_records(path, complete) && exists(path) && !first_format(path, complete);
+  });
   if (used.empty()) refuse("{}: has no rows.", files.at(0).string());
   if (complete.format == RowFormat::answer) return std::make_unique<AnswerSet>(used, complete);
   const bool rows = holds_rows(used.front(), complete);
@@ -45,7 +47,7 @@ std::unique_ptr<Dataset> open_dataset(const std::vector<Path>& files, const Data
   if (other != used.end()) {
     refuse(
         "{} and {} cannot be one set: one has rows that are samples of their own, and the other a stream of tokens or "
-        "text.",
+        "text. To mix them, give each a weight, as in {{\"path\": \"a.txt\", \"weight\": 1}}.",
         used.front().string(), other->string());
   }
   if (rows) return std::make_unique<RowSet>(used, complete);

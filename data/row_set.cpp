@@ -13,6 +13,8 @@ RowSet::RowSet(const std::vector<Path>& paths, const DataOptions& options)
     : vocabulary_(options.vocabulary),
       length_(options.sequence_length),
       rows_(paths, options, [this](const RowFiles::Place& place, int32_t first_target) {
+        length_sums_.add(RowLengths::all_of(static_cast<double>(std::clamp<int64_t>(place.row.tokens - 1, 0, length_))),
+                         1);
         longest_ = std::clamp<int64_t>(place.row.tokens - 1, longest_, length_);
         cut_rows_ += place.row.tokens > length_ + 1 ? 1 : 0;
         idle_rows_ += first_target > length_ ? 1 : 0;
@@ -59,9 +61,8 @@ std::string RowSet::summary() const {
   std::set<std::string> formats;
   for (const CachedFile& file : rows_.files()) formats.emplace(name_of(file.format().value_or(RowFormat::text)));
   return fmt::format("{} of up to {} tokens, from {} of {}; {} cut, {} without a target", counted(count(), "row"),
-                     longest_ + 1, counted(std::ssize(rows_.files()), "JSON file"),
-                     listed({formats.begin(), formats.end()}, "and"), format_count(cut_rows_),
-                     format_count(idle_rows_));
+                     longest_ + 1, rows_.describe_files(), listed({formats.begin(), formats.end()}, "and"),
+                     format_count(cut_rows_), format_count(idle_rows_));
 }
 
 }  // namespace shardwise

@@ -17,6 +17,7 @@ class RowSet final : public Dataset {
   void read(int64_t index, const NamedTensors& inputs) const override;
 
   int64_t longest_sample() const override { return longest_; }
+  RowLengths lengths() const override { return rows_.mean_of(length_sums_); }
   bool is_worth_showing() const override { return true; }
   std::string summary() const override;
   std::string fingerprint() const override { return rows_.fingerprint(); }
@@ -26,6 +27,7 @@ class RowSet final : public Dataset {
   int64_t vocabulary_;
   int64_t length_;
   int64_t longest_ = 0;
+  RowLengths length_sums_;
   int64_t cut_rows_ = 0;
   int64_t idle_rows_ = 0;  // without a target
   RowFiles rows_;          // last, since its constructor fills in the counts above

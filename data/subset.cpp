@@ -20,6 +20,7 @@ class Subset final : public Dataset {
   void read(int64_t index, const NamedTensors& inputs) const override { set_->read(sample_at_(index), inputs); }
 
   int64_t longest_sample() const override { return set_->longest_sample(); }
+  RowLengths lengths() const override { return set_->lengths(); }
   bool is_worth_showing() const override { return set_->is_worth_showing(); }
   std::string summary() const override { return summary_; }
   std::string fingerprint() const override { return set_->fingerprint(); }

@@ -46,7 +46,7 @@ std::string TokenStream::fingerprint() const {
 }
 
 std::string TokenStream::summary() const {
-  constexpr std::array names{"text file", "JSON text file", "uint16 file", "llm.c shard", "Megatron file"};
+  constexpr std::array names{"text file", "JSON text file", "table", "uint16 file", "llm.c shard", "Megatron file"};
   std::vector<std::string> kinds;
   for (size_t format = 0; format < names.size(); ++format) {
     const auto files = std::ranges::count(files_, static_cast<TokenFile::Format>(format), &TokenFile::format);

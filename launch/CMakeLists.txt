@@ -3,16 +3,17 @@ shardwise_folder(launch
   commands/calibrate.cpp commands/command_line.cpp commands/diagnostics.cpp commands/eval.cpp commands/export.cpp
   commands/generate.cpp commands/mpirun.cpp commands/plan.cpp commands/schema.cpp commands/selftest.cpp
   commands/tokenize.cpp commands/train.cpp commands/version.cpp
-  config/config.cpp config/hjson.cpp config/keys.cpp config/old_spellings.cpp config/schema.cpp
+  config/config.cpp config/deepspeed_keys.cpp config/hjson.cpp config/keys.cpp config/old_spellings.cpp config/schema.cpp
+  config/trainer_keys.cpp config/trainer_names.cpp
   hardware/back_end.cpp hardware/hardware.cpp hardware/hardware_file.cpp hardware/platform.cpp
   output/console.cpp output/event_file.cpp output/monitors.cpp output/progress.cpp
-  run/active_run.cpp run/identity.cpp run/model_writer.cpp run/prepared_run.cpp run/resume.cpp run/run_folder.cpp
-  run/stop_signals.cpp
-  inputs/data_config.cpp inputs/lora_modules.cpp inputs/model_source.cpp inputs/open_model.cpp inputs/sample_text.cpp
-  inputs/spans.cpp inputs/task.cpp inputs/text_tools.cpp inputs/tuning_config.cpp
+  run/active_run.cpp run/best_checkpoint.cpp run/identity.cpp run/model_writer.cpp run/prepared_run.cpp run/resume.cpp
+  run/run_folder.cpp run/stop_signals.cpp
+  inputs/data_config.cpp inputs/data_sources.cpp inputs/lora_modules.cpp inputs/model_source.cpp inputs/open_model.cpp
+  inputs/sample_text.cpp inputs/spans.cpp inputs/special_tokens.cpp inputs/task.cpp inputs/text_tools.cpp inputs/tuning_config.cpp
   spec/auto_strategy.cpp spec/memory_check.cpp spec/offload_config.cpp spec/output_config.cpp spec/report.cpp
-  spec/run_spec.cpp spec/shortfall.cpp spec/stated_run.cpp spec/strategy_config.cpp spec/training_config.cpp
-  spec/warnings.cpp)
+  spec/run_spec.cpp spec/schedule_config.cpp spec/shortfall.cpp spec/stated_run.cpp spec/strategy_config.cpp
+  spec/training_config.cpp spec/warnings.cpp)
 target_link_libraries(shardwise_launch PUBLIC shardwise_sharding shardwise_models shardwise_data PRIVATE CLI11::CLI11)
 # None of this runs within a step, and its JSON and its command line are slow to optimise.
 if(CMAKE_UNITY_BUILD)

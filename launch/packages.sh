@@ -4,7 +4,7 @@
 # shellcheck disable=SC2034  # used by the scripts that source this
 build_packages=(
   g++ cmake ninja-build libopenmpi-dev openmpi-bin libdnnl-dev libhwy-dev libxxhash-dev libfmt-dev
-  nlohmann-json3-dev libcli11-dev libpcre2-dev libutf8proc-dev libhwloc-dev python3-jinja2
+  nlohmann-json3-dev libcli11-dev libpcre2-dev libutf8proc-dev libhwloc-dev zlib1g-dev libzstd-dev python3-jinja2
 )
 # shellcheck disable=SC2034
 emulator_packages=(clang-19 libboost-context-dev)

@@ -49,8 +49,9 @@ void list_targets(const TargetList& list, const Tensor& targets, const Rows& row
     *list.places.row<int32_t>(token) = target == no_target ? entries : listed;
     if (target == no_target) continue;
     if (listed == rows.tokens() - rows.masked) {
-      refuse("the shapes of the samples from {} on count {} masked tokens, but fewer have no_target.",
-             rows.first_sample, rows.masked);
+      refuse(
+          "the shapes of the samples in the micro-batch of sample {} count {} masked tokens, but fewer have no_target.",
+          rows.samples.front(), rows.masked);
     }
     *list.tokens.row<int32_t>(listed) = token;
     *list.targets.row<int32_t>(listed++) = target;
@@ -64,9 +65,9 @@ void read_rows(const Model& model, const Tensor& staging, const StepArguments& s
     const int32_t length = rows.offsets[row + 1] - first;
     NamedTensors inputs = batch.inputs;
     for (auto& [name, tensor] : inputs.tensors) tensor = tensor.row_range(first, length);
-    step.samples->read(rows.first_sample + row, inputs);
+    step.samples->read(rows.samples[row], inputs);
 
-    const uint64_t sample_key = child_key(step.noise_key, rows.first_sample + row);
+    const uint64_t sample_key = child_key(step.noise_key, rows.samples[row]);
     for (int32_t position = 0; position < length; ++position) {
       *batch.positions.row<int32_t>(first + position) = position;
       *batch.noise_keys.row<uint64_t>(first + position) = child_key(sample_key, position);
@@ -132,7 +133,7 @@ void deliver_predictions(Plan& plan, int64_t index, const Region& predictions, i
               const Rows& rows = step.micro_batches[index];
               const Tensor all = launch[fetched].reshaped(rows.tokens(), width);
               for (int64_t row = 0; step.on_prediction && row + 1 < std::ssize(rows.offsets); ++row) {
-                step.on_prediction(rows.first_sample + row,
+                step.on_prediction(rows.samples[row],
                                    all.row_range(rows.offsets[row], rows.offsets[row + 1] - rows.offsets[row]));
               }
             }});

@@ -1,11 +1,13 @@
 #include "sharding/engine.h"
 
 #include <algorithm>
+#include <array>
 #include <cstring>
 #include <limits>
 
 #include "runtime/error.h"
 #include "runtime/numerics/random.h"
+#include "sharding/packing.h"
 #include "sharding/schedule/gathers.h"
 #include "sharding/schedule/schedule.h"
 
@@ -18,6 +20,9 @@ Programs write_programs(const Job& job, const Compile& finish) {
       .load = finish(load_plan(job)), .refresh = finish(refresh_plan(job)), .evaluate = finish(evaluation_plan(job))};
   if (job.mode == Mode::train) {
     programs.train = finish(training_plan(job));
+    for (const int64_t count : planned_accumulations(job.strategy)) {
+      if (count < job.strategy.accumulation) programs.shorter_steps[count] = finish(training_plan(job, count));
+    }
     programs.save = finish(save_plan(job));
     programs.load_moments = finish(load_moments_plan(job));
     programs.save_state = finish(save_state_plan(job));
@@ -49,7 +54,9 @@ double mean_loss(const ExactSum& sum, int64_t targets) {
 Forecast Programs::forecast() const {
   const Plan& repeated = (train.plan.ops.empty() ? evaluate : train).plan;
   Forecast all{.traffic = repeated.traffic(), .disk_traffic = repeated.disk_traffic()};
-  for (const Program* program : {&load, &refresh, &evaluate, &train, &save, &load_moments, &save_state}) {
+  std::vector programs{&load, &refresh, &evaluate, &train, &save, &load_moments, &save_state};
+  for (const auto& [count, program] : shorter_steps) programs.push_back(&program);
+  for (const Program* program : programs) {
     // An op with its name, regions, call and waits, as the peak resident size grows with the number of ops.
     constexpr int64_t bytes_per_op = 1100;
     all.memory.cover(program->placement.memory);
@@ -91,33 +98,28 @@ void Engine::load_moments(const StateSource& source) {
   });
 }
 
-// Those beyond the batch's end are empty.
-Rows Engine::rows_of(const Batch& batch, int64_t micro_batch) const {
-  const Strategy& strategy = job_.strategy;
-  Rows rows{.first_sample = batch.first + micro_batch * strategy.micro_batch};
-  const int64_t end = std::min(rows.first_sample + strategy.micro_batch, batch.first + batch.count);
-  for (int64_t sample = rows.first_sample; sample < end; ++sample) {
-    const SampleShape shape = batch.samples.shape(sample);
-    expect(shape.tokens <= strategy.sequence_length, "a sample is longer than the sequence length");
-    expect(shape.masked >= 0 && shape.masked <= shape.tokens, "a sample's count of masked tokens is impossible");
-    rows.offsets.push_back(static_cast<int32_t>(rows.tokens() + shape.tokens));
-    rows.targets += shape.targets;
-    rows.masked += shape.masked;
-  }
-  return rows;
-}
-
-// Micro-batch j of the batch goes to rank j mod ranks.
-StepArguments Engine::deal(const Batch& batch, int64_t micro_batches, Outcome& outcome) const {
-  expect(batch.count <= micro_batches * job_.strategy.micro_batch * job_.ranks, "a batch is larger than its plan");
-  StepArguments arguments{.samples = &batch.samples};
-  for (int64_t index = 0; index < micro_batches * job_.ranks; ++index) {
-    Rows rows = rows_of(batch, index);
-    outcome.tokens += rows.tokens();
-    outcome.targets += rows.targets;
-    if (index % job_.ranks == job_.rank) arguments.micro_batches.push_back(std::move(rows));
+StepArguments Engine::own_share(const Samples& samples, std::vector<Rows> all, int64_t count, Outcome& outcome) const {
+  expect(std::ssize(all) <= count * job_.ranks, "a batch is larger than its plan");
+  all.resize(count * job_.ranks);
+  StepArguments arguments{.samples = &samples};
+  for (int64_t index = 0; index < std::ssize(all); ++index) {
+    outcome.tokens += all[index].tokens();
+    outcome.targets += all[index].targets;
+    if (index % job_.ranks == job_.rank) arguments.micro_batches.push_back(std::move(all[index]));
   }
   return arguments;
+}
+
+Rows Engine::first_of_next_step(const Batch& batch) const {
+  const Strategy& strategy = job_.strategy;
+  const int64_t first = batch.first + batch.count;
+  const int64_t end = first + batch.next_count;
+  // Without packing, the samples of other ranks need not be looked at.
+  const std::vector<Rows> all =
+      strategy.packs() ? deal_step(batch.samples, first, end, strategy, job_.ranks)
+                       : deal_in_order(batch.samples, first + job_.rank * strategy.micro_batch, end, strategy, 1);
+  const size_t own = strategy.packs() ? job_.rank : 0;
+  return own < all.size() ? all[own] : Rows{};
 }
 
 StepResult Engine::run(const Program& program, StepArguments arguments, Outcome& outcome, bool timed) {
@@ -133,7 +135,12 @@ StepResult Engine::run(const Program& program, StepArguments arguments, Outcome&
 Outcome Engine::train(const Batch& batch, const Update& update) {
   expect(job_.mode == Mode::train, "this job only evaluates");
   Outcome outcome;
-  StepArguments arguments = deal(batch, job_.strategy.accumulation, outcome);
+  std::vector<Rows> all = deal_step(batch.samples, batch.first, batch.first + batch.count, job_.strategy, job_.ranks);
+  const auto shorter = programs_.shorter_steps.lower_bound(divide_up(std::ssize(all), job_.ranks));
+  const bool is_short = shorter != programs_.shorter_steps.end();
+  latest_step_ = is_short ? &shorter->second : &programs_.train;
+  StepArguments arguments =
+      own_share(batch.samples, std::move(all), is_short ? shorter->first : job_.strategy.accumulation, outcome);
   arguments.noise_key = root_key(update.seed, Draw::dropout);
   arguments.rounding_key = child_key(root_key(update.seed, Draw::rounding), update.step);
   arguments.loss_weight =
@@ -142,9 +149,9 @@ Outcome Engine::train(const Batch& batch, const Update& update) {
   arguments.adam = update.adam;
   arguments.request = update.request;
   arguments.first_is_staged = staged_ == Staged{&batch.samples, arguments.micro_batches.front(), arguments.noise_key};
-  arguments.read_ahead = rows_of({batch.samples, batch.first + batch.count, batch.next_count}, job_.rank);
+  arguments.read_ahead = first_of_next_step(batch);
   staged_ = {&batch.samples, arguments.read_ahead, arguments.noise_key};
-  const StepResult result = run(programs_.train, std::move(arguments), outcome, update.timed);
+  const StepResult result = run(*latest_step_, std::move(arguments), outcome, update.timed);
   outcome.loss = mean_loss(result.loss, outcome.targets);
   outcome.gradient_norm = result.norm;
   outcome.skipped = result.skip != 0;
@@ -152,21 +159,30 @@ Outcome Engine::train(const Batch& batch, const Update& update) {
 }
 
 Outcome Engine::evaluate(const Samples& samples, const EvaluationProgress& on_progress,
-                         const PredictionSink& on_prediction, const RequestSource& request) {
+                         const PredictionSink& on_prediction, const RequestSource& request,
+                         std::span<const int64_t> part_ends) {
   staged_ = {};  // its micro-batches pass through the same buffer
   executor_.run(programs_.refresh, {});
   finish();
   const int64_t wave = std::min(job_.strategy.wave, job_.strategy.accumulation);
-  const int64_t samples_per_wave = wave * job_.strategy.micro_batch * job_.ranks;
   Outcome outcome;
   ExactSum sum;
-  for (int64_t first = 0; first < samples.count(); first += samples_per_wave) {
-    const Batch batch{samples, first, std::min(samples_per_wave, samples.count() - first)};
-    StepArguments arguments = deal(batch, wave, outcome);
-    arguments.on_prediction = on_prediction;
-    arguments.request = request;
-    sum += run(programs_.evaluate, std::move(arguments), outcome).loss;
-    if (on_progress) on_progress(first + batch.count, samples.count());
+  int64_t done = 0;
+  const std::array whole{samples.count()};
+  for (const int64_t end : part_ends.empty() ? whole : part_ends) {
+    ExactSum part_sum;
+    const int64_t earlier_targets = outcome.targets;
+    while (done < end) {
+      std::vector<Rows> all = deal_in_order(samples, done, end, job_.strategy, wave * job_.ranks);
+      done = all.back().samples.back() + 1;
+      StepArguments arguments = own_share(samples, std::move(all), wave, outcome);
+      arguments.on_prediction = on_prediction;
+      arguments.request = request;
+      part_sum += run(programs_.evaluate, std::move(arguments), outcome).loss;
+      if (on_progress) on_progress(done, samples.count());
+    }
+    if (!part_ends.empty()) outcome.part_losses.push_back(mean_loss(part_sum, outcome.targets - earlier_targets));
+    sum += part_sum;
   }
   finish();
   outcome.loss = mean_loss(sum, outcome.targets);

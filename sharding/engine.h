@@ -3,6 +3,8 @@
 
 #include <cstdint>
 #include <functional>
+#include <map>
+#include <span>
 
 #include "runtime/plan/executor.h"
 #include "runtime/plan/step_arguments.h"
@@ -30,6 +32,7 @@ struct Programs {
   Program save{};
   Program load_moments{};
   Program save_state{};
+  std::map<int64_t, Program> shorter_steps{};  // with packing: `train` for fewer micro-batches, by their number
 
   Forecast forecast() const;
 };
@@ -60,7 +63,8 @@ struct Outcome {
   bool skipped = false;
   int64_t tokens = 0;
   int64_t targets = 0;
-  Traffic traffic{};  // as the communicator counted it; of an evaluation, for one wave
+  Traffic traffic{};                  // as the communicator counted it; of an evaluation, for one wave
+  std::vector<double> part_losses{};  // of an evaluation in parts
 };
 
 using EvaluationProgress = std::function<void(int64_t samples_done, int64_t samples)>;
@@ -76,9 +80,11 @@ class Engine {
   void load_moments(const StateSource& source);
   // Returns once the outcome is known. The update may still be under way, and later calls are ordered after it.
   Outcome train(const Batch& batch, const Update& update);
-  // Counts every sample once, without dropout. The callbacks are optional.
+  // Counts every sample once, without dropout. The callbacks are optional. With `part_ends`, of which the last is the
+  // count of the samples, the stretch before each also gets a loss of its own.
   Outcome evaluate(const Samples& samples, const EvaluationProgress& on_progress = {},
-                   const PredictionSink& on_prediction = {}, const RequestSource& request = {});
+                   const PredictionSink& on_prediction = {}, const RequestSource& request = {},
+                   std::span<const int64_t> part_ends = {});
   // The largest of the ranks' requests in the latest step, or wave of an evaluation.
   int64_t request() const { return request_; }
   // Only rank 0's sink is called.
@@ -91,7 +97,7 @@ class Engine {
 
   // Of the step before, which must have been timed: a span for each op of training_ops().
   std::vector<Span> timeline() { return executor_.timeline(); }
-  const Plan& training_ops() const { return programs_.train.plan; }
+  const Plan& training_ops() const { return (latest_step_ != nullptr ? *latest_step_ : programs_.train).plan; }
 
   const Job& job() const { return job_; }
   Communicator& communicator() const { return communicator_; }
@@ -107,14 +113,16 @@ class Engine {
     bool operator==(const Staged&) const = default;
   };
 
-  Rows rows_of(const Batch& batch, int64_t micro_batch) const;
-  StepArguments deal(const Batch& batch, int64_t micro_batches, Outcome& outcome) const;
+  // This rank's part of `all`, filled up with empty ones to `count`.
+  StepArguments own_share(const Samples& samples, std::vector<Rows> all, int64_t count, Outcome& outcome) const;
+  Rows first_of_next_step(const Batch& batch) const;
   StepResult run(const Program& program, StepArguments arguments, Outcome& outcome, bool timed = false);
 
   const Job& job_;
   Communicator& communicator_;
   Programs programs_;
   Executor executor_;
+  const Program* latest_step_ = nullptr;
   Staged staged_;
   int64_t request_ = 0;
 };

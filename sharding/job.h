@@ -37,7 +37,7 @@ struct Job : JobContext {
   Job(const Job&) = delete;
   Job& operator=(const Job&) = delete;
 
-  int64_t batch_size() const { return strategy.micro_batch * strategy.accumulation * ranks; }
+  int64_t batch_size() const { return strategy.batch_size(ranks); }
   // What one rank saves in a checkpoint, with the padding.
   int64_t state_shard_bytes() const {
     int64_t bytes = 0;

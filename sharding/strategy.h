@@ -7,6 +7,7 @@
 
 #include "runtime/device.h"
 #include "runtime/model.h"
+#include "runtime/row_lengths.h"
 #include "runtime/tensor.h"
 
 namespace shardwise {
@@ -49,8 +50,16 @@ struct Strategy {
   // The back end's value of Storage::efficient_rows.
   int64_t efficient_rows = Storage{}.efficient_rows;
 
+  // With packing, a step's samples go into as few micro-batches of `token_budget` tokens as hold them. `micro_batch`
+  // and `accumulation` are then those of a step of the longest rows, which is the worst case. packed() sets all four.
+  int64_t token_budget = 0;
+  int64_t packed_samples = 0;  // of a step, over all ranks
+  RowLengths lengths{};        // only predictions of time use them
+
   bool operator==(const Strategy&) const = default;
-  int64_t micro_batch_tokens() const { return micro_batch * sequence_length; }
+  bool packs() const { return token_budget > 0; }
+  int64_t micro_batch_tokens() const { return packs() ? token_budget : micro_batch * sequence_length; }
+  int64_t batch_size(int ranks) const { return packs() ? packed_samples : micro_batch * accumulation * ranks; }
 };
 
 }  // namespace shardwise

@@ -1,7 +1,11 @@
 #!/usr/bin/env python3
-"""Has other tools read what build/shardwise writes, and tries examples/squad.py. It needs .ci/requirements.txt."""
+"""Has other tools read what build/shardwise writes and write what it reads, and tries examples/squad.py.
+
+It needs .ci/requirements.txt.
+"""
 
 import json
+import os
 import shutil
 import struct
 import subprocess
@@ -10,12 +14,17 @@ import tempfile
 import unittest
 from pathlib import Path
 from typing import Any
+from unittest import mock
 
+import pyarrow
+import pyarrow.ipc
+import pyarrow.parquet
 from jsonschema import Draft7Validator
 from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
 from tokenizers import BertWordPieceTokenizer
 
 ROOT = Path(__file__).resolve().parents[1]
+os.environ["SHARDWISE_PYTHON"] = sys.executable  # it has pyarrow
 
 
 def run(*words: str | Path, check: bool = True) -> "subprocess.CompletedProcess[str]":
@@ -31,7 +40,7 @@ class OtherTools(unittest.TestCase):
         self.folder = Path(self.enterContext(tempfile.TemporaryDirectory()))
 
     def shardwise(self, command: str, config: str, *settings: str) -> None:
-        own = [f"output_dir={self.folder}/run", "device=cpu"]
+        own = [f"output_dir={self.folder}/run", "device=cpu", f"data.cache_dir={self.folder}/cache"]
         run(ROOT / "build/shardwise", command, config, *(f"--set={setting}" for setting in (*own, *settings)))
 
     def test_tensorboard_reads_the_losses_of_a_resumed_run(self) -> None:
@@ -47,6 +56,52 @@ class OtherTools(unittest.TestCase):
             self.assertEqual(len(expected), count)
             self.assertEqual([(event.step, event.value) for event in events.Scalars(tag)], expected)
 
+    def write_tables(self) -> list[Path]:
+        """The rows of a fixture, many times over, in each way that pyarrow stores them."""
+        rows = [{"labels": None} | row for row in lines_of(ROOT / "tests/fixtures/rows/train.jsonl")]
+        table = pyarrow.Table.from_pylist(rows * 9)
+        paths = [self.folder / name for name in ("rows.parquet", "file.arrow", "saved/data-0.arrow")]
+        paths[2].parent.mkdir()
+        (paths[2].parent / "state.json").write_text(json.dumps({"_data_files": [{"filename": paths[2].name}]}))
+        pyarrow.parquet.write_table(table, paths[0], row_group_size=150, write_page_checksum=True)
+        for path, new in zip(paths[1:], (pyarrow.ipc.new_file, pyarrow.ipc.new_stream), strict=True):
+            with new(path, table.schema) as writer:
+                writer.write_table(table, max_chunksize=30)
+        return paths
+
+    def test_parquet_and_arrow_give_the_losses_of_json_lines(self) -> None:
+        def losses(path: Path) -> list[float]:
+            self.shardwise("train", "rows/config.json", f"data.train={path}")
+            lines = lines_of(self.folder / "run/metrics.jsonl")
+            shutil.rmtree(self.folder / "run")
+            return [line["loss"] for line in lines if "loss" in line]
+
+        expected = losses(Path("rows/train.jsonl"))
+        parquet, arrow, stream = self.write_tables()
+        for path in (parquet, arrow, stream.parent):
+            self.assertEqual(losses(path), expected, path)
+        with mock.patch.dict(os.environ, SHARDWISE_PYTHON="false"):
+            self.assertEqual(losses(parquet), expected)  # from the cache
+            shutil.rmtree(self.folder / "cache")
+            with self.assertRaises(subprocess.CalledProcessError) as refusal:
+                losses(parquet)
+        self.assertIn("pip install pyarrow", refusal.exception.stderr)
+
+    def test_a_cut_or_damaged_table_is_refused_by_name(self) -> None:
+        for path in self.write_tables():
+            whole = path.read_bytes()
+            flipped = whole[:300] + bytes([whole[300] ^ 1]) + whole[301:]
+            for content in (
+                whole[: len(whole) // 2],
+                whole[:-8],
+                b"",
+                flipped if path.suffix == ".parquet" else b"text",
+            ):
+                path.write_bytes(content)
+                with self.assertRaises(subprocess.CalledProcessError) as refusal:
+                    self.shardwise("train", "rows/config.json", f"data.train={path}")
+                self.assertRegex(refusal.exception.stderr, f"{path.name}: is no .* file, or is damaged or cut short")
+
     def test_the_schema_judges_as_the_parser_does(self) -> None:
         schema = json.loads((ROOT / "configs/schema.json").read_text())
         Draft7Validator.check_schema(schema)
@@ -59,6 +114,9 @@ class OtherTools(unittest.TestCase):
             ({"zero_optimization": True, "bfloat16": {"enabled": "auto"}}, True),
             ({"optimizer": {"type": "fusedadam"}, "memory_limit": "16 GiB", "max_steps": 5e2, "seed": None}, True),
             ({"zero_optimization": {"stage": 4}}, False),
+            ({"bf16": True, "max_steps": -1, "learning_rate": "5e-3", "evaluation_strategy": "epoch"}, True),
+            ({"data": {"train": [{"path": "tied/train.bin", "weight": 2}], "eval": {"a": "tied/eval.bin"}}}, True),
+            ({"data": {"train": [{"path": "tied/train.bin", "weigth": 2}]}}, False),
             ({"max_step": 3}, False),
             ({"memory_limit": "much"}, False),
             ({"optimizer": {"params": {"betas": [0.9]}}}, False),

@@ -84,7 +84,10 @@ def start_and_kill(program: Path, folder: Path, disk: Path, draw: random.Random)
 def finish(program: Path, ranks: int, folder: Path, settings: list[str]) -> tuple[list[object], bytes]:
     arguments = command(program, ranks, folder, settings)
     subprocess.run(arguments, cwd=FIXTURES, env=ENVIRONMENT, check=True, stdout=subprocess.DEVNULL)
-    lines = [json.loads(line) | {"tokens_per_s": 0} for line in (folder / "metrics.jsonl").read_text().splitlines()]
+    lines = [
+        json.loads(line) | {"tokens_per_s": 0, "elapsed_s": 0}
+        for line in (folder / "metrics.jsonl").read_text().splitlines()
+    ]
     return lines, (folder / "final/model.safetensors").read_bytes()
 
 

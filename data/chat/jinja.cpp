@@ -6,7 +6,8 @@ namespace shardwise {
 namespace {
 
 constexpr int most_children = 32;  // each takes about 20 MiB
-constexpr PythonChild::Library jinja2{"jinja2", "python3-jinja2", "conversations"};
+constexpr PythonChild::Library jinja2{"jinja2", "`apt-get install python3-jinja2` or `pip install jinja2`",
+                                      "conversations"};
 
 }  // namespace
 

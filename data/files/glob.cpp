@@ -6,6 +6,8 @@
 #include <set>
 
 #include "runtime/error.h"
+#include "runtime/io/json.h"
+#include "runtime/io/text.h"
 
 namespace shardwise {
 namespace {
@@ -50,14 +52,43 @@ std::vector<Path> matches_of(const std::string& pattern) {
   return files;
 }
 
+Path split_in(const Path& folder, const std::vector<std::string>& wanted) {
+  if (!exists(folder / "dataset_dict.json")) return folder;
+  std::vector<std::string> all;
+  std::vector<std::string> fitting;
+  for (const Json& split : read_json_object(folder / "dataset_dict.json").value("splits", Json())) {
+    if (!split.is_string()) continue;
+    all.push_back((folder / split.get<std::string>()).string());
+    if (std::ranges::count(wanted, split.get<std::string>()) > 0) fitting.push_back(all.back());
+  }
+  if (fitting.size() != 1)
+    refuse("{} has splits, and it is not clear which is meant. Name {}.", folder.string(), listed(all));
+  return fitting.front();
+}
+
+// In the order of state.json. The folder may also hold files that map() has cached.
+std::vector<Path> saved_files(const Path& folder) {
+  if (!exists(folder / "state.json"))
+    refuse("{} is a folder. Name its files with a glob, such as {}.", folder.string(), (folder / "*.txt").string());
+  std::vector<Path> files;
+  for (const Json& entry : read_json_object(folder / "state.json").value("_data_files", Json())) {
+    if (!entry.contains("filename") || !entry["filename"].is_string()) continue;
+    files.push_back(folder / entry["filename"].get<std::string>());
+    if (!exists(files.back())) refuse("{} is missing, which its state.json lists.", files.back().string());
+  }
+  if (files.empty()) refuse("{} lists no files of data.", (folder / "state.json").string());
+  return files;
+}
+
 }  // namespace
 
-std::vector<Path> find_files(const std::vector<std::string>& entries) {
+std::vector<Path> find_files(const std::vector<std::string>& entries, const std::vector<std::string>& splits) {
   std::vector<Path> files;
   for (const std::string& entry : entries) {
     std::error_code ignored;
     if (is_directory(Path(entry), ignored)) {
-      refuse("{} is a folder. Name its files with a glob, such as {}.", entry, (Path(entry) / "*.txt").string());
+      std::ranges::copy(saved_files(split_in(entry, splits)), std::back_inserter(files));
+      continue;
     }
     std::vector<Path> found = exists(Path(entry), ignored) ? std::vector<Path>{entry} : matches_of(entry);
     std::ranges::sort(found);

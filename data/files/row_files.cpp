@@ -2,8 +2,10 @@
 
 #include <algorithm>
 
+#include "data/files/table.h"
 #include "runtime/error.h"
 #include "runtime/io/hash.h"
+#include "runtime/io/text.h"
 
 namespace shardwise {
 
@@ -34,6 +36,18 @@ std::vector<RowFiles::Token> RowFiles::Place::tokens(int64_t most) const {
   file.file().read_at(file.tokens().offset + row.first * int64_t{sizeof(Token)},
                       std::as_writable_bytes(std::span(all)));
   return all;
+}
+
+std::string RowFiles::describe_files() const {
+  const bool has_table =
+      std::ranges::any_of(files_, [](const CachedFile& file) { return table_kind(file.source()).has_value(); });
+  return counted(std::ssize(files_), has_table ? "file" : "JSON file");
+}
+
+RowLengths RowFiles::mean_of(const RowLengths& sums) const {
+  RowLengths mean;
+  mean.add(sums, 1 / static_cast<double>(count()));
+  return mean;
 }
 
 std::string RowFiles::fingerprint() const {

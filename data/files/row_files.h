@@ -5,6 +5,7 @@
 #include <vector>
 
 #include "data/files/cache.h"
+#include "runtime/row_lengths.h"
 
 namespace shardwise {
 
@@ -31,6 +32,9 @@ class RowFiles {
   Place find(int64_t index) const;
   const std::vector<CachedFile>& files() const { return files_; }
   std::string fingerprint() const;
+  // Such as "2 JSON files".
+  std::string describe_files() const;
+  RowLengths mean_of(const RowLengths& sums) const;
 
  private:
   std::vector<CachedFile> files_;

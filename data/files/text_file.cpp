@@ -10,8 +10,7 @@
 namespace shardwise {
 namespace {
 
-constexpr int64_t read_step = 1 << 20;
-constexpr int64_t inspected_start = 1 << 16;
+constexpr size_t inspected_start = 1 << 16;
 constexpr std::string_view blanks = " \t\r\n";
 
 void replace_non_numbers(std::string& json) {
@@ -30,33 +29,71 @@ void replace_non_numbers(std::string& json) {
   json = std::move(repaired);
 }
 
+// Reads a stream until it has `count` bytes or more.
+std::string start_of(ByteStream& stream, size_t count) {
+  std::string start;
+  for (std::string piece; start.size() < count && !(piece = stream.next()).empty();) start += piece;
+  return start;
+}
+
+class WithoutByteOrderMark final : public ByteStream {
+ public:
+  explicit WithoutByteOrderMark(std::unique_ptr<ByteStream> text)
+      : text_(std::move(text)), start_(without_byte_order_mark(start_of(*text_, 4))) {}
+
+  std::string next() override { return start_.empty() ? text_->next() : std::exchange(start_, ""); }
+  double progress() const override { return text_->progress(); }
+
+ private:
+  std::unique_ptr<ByteStream> text_;
+  std::string start_;
+};
+
+// `start` is what has been read of the stream so far.
+File as_utf8_file(ByteStream& wide, std::string start, const Path& path, const Path& scratch) {
+  const File file = File::nameless(is_directory(scratch) ? scratch : std::filesystem::temp_directory_path());
+  Appender narrow(file);
+  int64_t start_offset = 0;
+  const auto read = [&](int64_t offset) {
+    start.erase(0, offset - std::exchange(start_offset, offset));
+    return start += start_of(wide, 4);
+  };
+  narrow_text(read, path.string(), [&](std::string_view piece) { narrow.add(piece.data(), piece.size()); });
+  narrow.flush();
+  return file;
+}
+
 }  // namespace
 
 TextFile::TextFile(const Path& path, const Path& scratch) : original_(path) {
-  if (is_wide_text(original_.read(0, 4))) {
-    const File file = File::nameless(is_directory(scratch) ? scratch : std::filesystem::temp_directory_path());
-    Appender narrow(file);
-    narrow_text([&](int64_t offset) { return original_.read(offset, read_step); }, path.string(),
-                [&](std::string_view piece) { narrow.add(piece.data(), piece.size()); });
-    narrow.flush();
-    converted_.emplace(file);
+  const std::unique_ptr<ByteStream> bytes = open_bytes(original_);
+  std::string start = start_of(*bytes, inspected_start);
+  if (is_wide_text(start)) {
+    converted_.emplace(as_utf8_file(*bytes, start, path, scratch));
+    start = converted_->read(0, inspected_start);
   }
-  const std::string start = utf8().read(0, inspected_start);
-  start_ = std::ssize(start) - std::ssize(without_byte_order_mark(start));
+  start = without_byte_order_mark(start).substr(0, inspected_start);
   if (start.find('\0') != std::string::npos) {
     refuse(
-        "{}: is not text, since it holds zero bytes. Unpack a compressed file, save UTF-16 with a byte order mark, "
+        "{}: is not text, since it holds zero bytes. Unpack any archive but gzip and zstd, save UTF-16 with a byte "
+        "order mark, "
         "and end the name of a file of uint16 ids with .bin.",
         path.string());
   }
+  std::erase_if(start, [](char letter) { return blanks.find(letter) != std::string_view::npos; });
+  starts_like_json_ = start.starts_with("{\"") || start.starts_with("[{\"");
+}
+
+std::unique_ptr<ByteStream> TextFile::open() const {
+  return std::make_unique<WithoutByteOrderMark>(open_bytes(converted_.value_or(original_)));
 }
 
 std::string_view TextFile::line_end() const {
   bool has_pairs = false;
   bool has_returns = false;
   char before = 0;
-  for (int64_t first = 0; first < size(); first += read_step) {
-    const std::string part = read(first, read_step);
+  const std::unique_ptr<ByteStream> text = open();
+  for (std::string part = text->next(); !part.empty(); part = text->next()) {
     for (size_t at = part.find('\n'); at != std::string::npos; at = part.find('\n', at + 1)) {
       if ((at > 0 ? part[at - 1] : before) != '\r') return "\n";
       has_pairs = true;
@@ -68,12 +105,6 @@ std::string_view TextFile::line_end() const {
   return has_returns ? "\r" : "\n";
 }
 
-bool TextFile::starts_like_json() const {
-  std::string start = read(0, 4096);
-  std::erase_if(start, [](char letter) { return blanks.find(letter) != std::string_view::npos; });
-  return start.starts_with("{\"") || start.starts_with("[{\"");
-}
-
 TextFile TextFiles::open(const Path& path, const Path& scratch) {
   constexpr size_t most_kept = 8;
   if (const auto kept = converted_.find(path); kept != converted_.end()) return kept->second;
@@ -83,11 +114,9 @@ TextFile TextFiles::open(const Path& path, const Path& scratch) {
 }
 
 std::string_view TextWindow::ahead(size_t count) {
-  if (buffer_.size() - passed_ < count && read_ < file_.size()) {
-    buffer_.erase(0, std::exchange(passed_, 0));
-    const std::string more =
-        file_.read(read_, std::max(static_cast<int64_t>(count), std::clamp(read_, inspected_start, read_step)));
-    buffer_ += more;
+  if (buffer_.size() - passed_ < count) {
+    const std::string more = start_of(*text_, count - (buffer_.size() - passed_));
+    if (!more.empty()) buffer_.erase(0, std::exchange(passed_, 0)) += more;
     read_ += std::ssize(more);
   }
   return std::string_view(buffer_).substr(passed_);
@@ -98,6 +127,7 @@ Piece TextWindow::take(size_t count) {
   Piece piece{buffer_.substr(passed_, count), line_};
   passed_ += piece.text.size();
   piece.end = read_ - static_cast<int64_t>(buffer_.size() - passed_);
+  piece.progress = text_->progress();
   for (const char letter : piece.text) {
     line_ += letter == '\r' || (letter == '\n' && !after_return_) ? 1 : 0;
     after_return_ = letter == '\r';
@@ -105,11 +135,9 @@ Piece TextWindow::take(size_t count) {
   return piece;
 }
 
-void TextWindow::fail(const std::string& what) const {
-  refuse("{}: line {}: {}", file_.original().path().string(), line_, what);
-}
+void TextWindow::fail(const std::string& what) const { refuse("{} {}: {}", place_, line_, what); }
 
-Records::Records(TextFile file) : window_(std::move(file)) { in_array_ = skip('['); }
+Records::Records(TextWindow window) : window_(std::move(window)) { in_array_ = skip('['); }
 
 // Files that have been joined keep the byte order mark of each.
 void Records::skip_blank() {

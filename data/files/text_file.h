@@ -1,4 +1,5 @@
-// A file of text as UTF-8, and the two ways to cut it up: into JSON records, or into runs to tokenise.
+// A file of text as UTF-8, compressed or not, and the two ways to cut it up: into JSON records, or into runs to
+// tokenise.
 #pragma once
 
 #include <cstdint>
@@ -7,8 +8,8 @@
 #include <string>
 #include <string_view>
 
+#include "data/files/byte_stream.h"
 #include "data/tokenizer/tokenizer.h"
-#include "runtime/io/steady_file.h"
 
 namespace shardwise {
 
@@ -22,21 +23,18 @@ class TextFile {
 
   const SteadyFile& original() const { return original_; }
   bool is_converted() const { return converted_.has_value(); }
-  // These two leave out a byte order mark.
-  int64_t size() const { return utf8().size() - start_; }
-  std::string read(int64_t offset, int64_t count) const { return utf8().read(start_ + offset, count); }
+  // From the start, without a byte order mark.
+  std::unique_ptr<ByteStream> open() const;
 
   // "\r\n" or "\r" if every line ends so, else "\n".
   std::string_view line_end() const;
   // Whether it starts as JSON rows do: with {" or [{", and any white space.
-  bool starts_like_json() const;
+  bool starts_like_json() const { return starts_like_json_; }
 
  private:
-  const SteadyFile& utf8() const { return converted_ ? *converted_ : original_; }
-
   SteadyFile original_;
   std::optional<SteadyFile> converted_;
-  int64_t start_ = 0;
+  bool starts_like_json_ = false;
 };
 
 // Several steps look at a file's first rows before it is tokenised. With this they share one conversion of its
@@ -51,26 +49,32 @@ class TextFiles {
 
 struct Piece {
   std::string text{};
-  int64_t line = 0;  // where it starts
-  int64_t end = 0;   // as an offset in the file
+  int64_t line = 0;     // where it starts
+  int64_t end = 0;      // as an offset in the text
+  double progress = 0;  // through the file
 };
 
 // Reads a file from start to end, and keeps only what has not been passed yet.
 class TextWindow {
  public:
-  explicit TextWindow(TextFile file) : file_(std::move(file)) {}
+  // `line_name` is what messages call a line of the text.
+  TextWindow(const Path& path, std::unique_ptr<ByteStream> text, const char* line_name = "line")
+      : place_(path.string() + ": " + line_name), text_(std::move(text)) {}
 
   // What comes next: `count` bytes or more, unless the file ends sooner. It is valid until the next call.
   std::string_view ahead(size_t count);
   // Passes over text that ahead() has returned.
   Piece take(size_t count);
+  // "FILE: line", for a number to follow.
+  const std::string& place() const { return place_; }
   [[noreturn]] void fail(const std::string& what) const;
 
  private:
-  TextFile file_;
+  std::string place_;
+  std::unique_ptr<ByteStream> text_;
   std::string buffer_;
   size_t passed_ = 0;  // of the buffer
-  int64_t read_ = 0;   // of the file
+  int64_t read_ = 0;   // of the text
   int64_t line_ = 1;
   bool after_return_ = false;
 };
@@ -79,9 +83,10 @@ class TextWindow {
 // Python writes for a missing number, become null.
 class Records {
  public:
-  explicit Records(TextFile file);
+  explicit Records(TextWindow window);
 
   std::optional<Piece> next();
+  const std::string& place() const { return window_.place(); }
 
  private:
   void skip_blank();
@@ -98,7 +103,8 @@ class Records {
 // Runs of about 64 KiB that give the same ids as the whole text does.
 class Runs {
  public:
-  Runs(TextFile file, const Tokenizer& tokenizer) : window_(std::move(file)), tokenizer_(tokenizer) {}
+  Runs(const TextFile& file, const Tokenizer& tokenizer)
+      : window_(file.original().path(), file.open()), tokenizer_(tokenizer) {}
 
   std::optional<Piece> next();
 

@@ -6,6 +6,7 @@
 
 #include "data/files/cache.h"
 #include "data/files/megatron.h"
+#include "data/files/table.h"
 #include "runtime/error.h"
 #include "runtime/io/text.h"
 
@@ -109,6 +110,7 @@ void TokenFile::open_megatron(const Path& index) {
 void TokenFile::open_text(const DataOptions& options) {
   const CachedFile cached(path_, options);
   format_ = cached.format() ? Format::json_text : Format::text;
+  if (table_kind(path_)) format_ = Format::table_text;
   file_ = cached.file();
   offset_ = cached.tokens().offset;
   bytes_ = cached.tokens().bytes;

@@ -13,13 +13,13 @@ namespace shardwise {
 
 class TokenFile {
  public:
-  enum class Format : uint8_t { text, json_text, bare, llmc, megatron };
+  enum class Format : uint8_t { text, json_text, table_text, bare, llmc, megatron };
 
   // An llm.c shard is known by its header, and other ids by the ending .bin. Anything else is tokenised.
   TokenFile(const Path& path, const DataOptions& options);
 
   Format format() const { return format_; }
-  bool has_text() const { return format_ == Format::text || format_ == Format::json_text; }
+  bool has_text() const { return format_ <= Format::table_text; }
   int64_t count() const { return bytes_ / width_; }
   // Whether an id can lie outside the vocabulary at all.
   bool can_exceed_vocabulary() const { return vocabulary_ < possible_ids_; }

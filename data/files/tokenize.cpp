@@ -3,10 +3,13 @@
 #include <algorithm>
 #include <atomic>
 
+#include "data/files/cache.h"
 #include "data/files/llmc.h"
+#include "data/files/table.h"
 #include "data/tokenizer/unicode.h"
 #include "runtime/cpu/thread_pool.h"
 #include "runtime/error.h"
+#include "runtime/io/hash.h"
 
 namespace shardwise {
 namespace {
@@ -15,10 +18,41 @@ TextFile open_text(const Path& path, const DataOptions& options) {
   return options.texts != nullptr ? options.texts->open(path, options.cache) : TextFile(path, options.cache);
 }
 
+bool is_columnar(const Path& path) { return table_kind(path).value_or(TableKind::csv) != TableKind::csv; }
+
+std::optional<TextFile> open_unless_columnar(const Path& path, const DataOptions& options) {
+  return is_columnar(path) ? std::nullopt : std::optional(open_text(path, options));
+}
+
+Records open_records(const Path& path, const std::optional<TextFile>& text, const DataOptions& options) {
+  const std::optional<TableKind> kind = table_kind(path);
+  if (!text) return Records({path, open_columnar(path, kind.value_or(TableKind::arrow)), "row"});
+  if (!kind) return Records({path, text->open()});
+  std::vector<std::string> names(column_names.begin(), column_names.end());
+  for (const auto& [ours, theirs] : options.columns) names.push_back(theirs);
+  return Records({path, open_csv(path, text->open(), names)});
+}
+
+RowEncoder encoder_for(const Path& path, const DataOptions& options) {
+  return {.format = options.format.value_or(RowFormat::text),
+          .format_is_stated = options.format.has_value(),
+          .vocabulary = options.vocabulary,
+          .token_types = options.token_types,
+          .passed_over = options.ignore_fields,
+          .columns = options.columns,
+          .cells_are_text = table_kind(path) == TableKind::csv};
+}
+
+// All but the file's content that its rows depend on. It is empty for JSON rows under our own names.
+std::string reading_of(const Path& path, const DataOptions& options) {
+  return (table_kind(path) ? " " + content_extension(path) : "") +
+         (options.columns.empty() ? "" : " " + json_text(options.columns));
+}
+
 // Hands a record to `work` as an object, and puts its place before what that refuses.
 template <class Work>
-auto with_row(const Piece& record, const Path& path, const Work& work) {
-  const std::string where = fmt::format("{}: line {}", path.string(), record.line);
+auto with_row(const Piece& record, const std::string& place, const Work& work) {
+  const std::string where = fmt::format("{} {}", place, record.line);
   OrderedJson row = parse_ordered_json(record.text, where);
   try {
     return work(std::move(row));
@@ -27,8 +61,8 @@ auto with_row(const Piece& record, const Path& path, const Work& work) {
   }
 }
 
-// Encodes a few MiB of pieces at a time. `done` gets their results, and where the last of them ends. Of several faults,
-// the first in the file is thrown.
+// Encodes a few MiB of pieces at a time. `done` gets their results, and how far the last of them is through the file.
+// Of several faults, the first in the file is thrown.
 template <class Source, class Encode, class Done>
 DataNotes in_parallel(Source pieces, int threads, const Encode& encode, const Done& done) {
   ThreadPool pool(threads);
@@ -60,36 +94,56 @@ DataNotes in_parallel(Source pieces, int threads, const Encode& encode, const Do
     for (const std::exception_ptr& fault : faults) {
       if (fault) std::rethrow_exception(fault);
     }
-    if (!batch.empty()) done(results, batch.back().end);
+    if (!batch.empty()) done(results, batch.back().progress);
   }
   for (size_t worker = 1; worker < states.size(); ++worker) states.front().notes.add(states[worker].notes);
   return states.front().notes;
 }
 
-}  // namespace
-
-bool is_json(const Path& path, const DataOptions& options) {
-  const std::string extension = lowercase_extension(path);
-  if (extension == ".jsonl" || extension == ".ndjson" || extension == ".json") return true;
-  return options.format && is_regular_file(path) && !holds_ids(path) && open_text(path, options).starts_like_json();
+std::optional<RowFormat> read_first_format(const Path& path, const DataOptions& options) {
+  Records records = open_records(path, open_unless_columnar(path, options), options);
+  const std::optional<Piece> record = records.next();
+  if (!record || options.format) return record ? options.format : std::nullopt;
+  return with_row(*record, records.place(),
+                  [&](OrderedJson row) { return encoder_for(path, options).format_of(std::move(row)); });
 }
 
+}  // namespace
+
+bool has_json_extension(const Path& path) {
+  const std::string extension = content_extension(path);
+  return extension == ".jsonl" || extension == ".ndjson" || extension == ".json";
+}
+
+bool holds_records(const Path& path, const DataOptions& options) {
+  if (has_json_extension(path) || table_kind(path)) return true;
+  return (options.format || !options.columns.empty()) && is_regular_file(path) && !holds_ids(path) &&
+         open_text(path, options).starts_like_json();
+}
+
+// The answer for a table is kept, so that one which has been tokenised is not opened in Python again.
 std::optional<RowFormat> first_format(const Path& path, const DataOptions& options) {
-  const std::optional<Piece> record = Records(open_text(path, options)).next();
-  if (!record || options.format) return record ? options.format : std::nullopt;
-  return with_row(*record, path, [&](OrderedJson object) {
-    Fields row(std::move(object), options.ignore_fields);
-    return format_of(row, std::nullopt);
-  });
+  if (!table_kind(path) || !options.keeps_notes) return read_first_format(path, options);
+  const Path cache = options.cache.empty() ? default_cache() : options.cache;
+  std::error_code ignored;
+  create_directories(cache, ignored);
+  const std::string key =
+      content_hash(SteadyFile(path), cache) + reading_of(path, options) + json_text(options.ignore_fields);
+  const Path note = cache / (Hash().add(key).add(options.format ? name_of(*options.format) : "").digest() + ".format");
+  if (const auto noted = exists(note) ? row_format_named(read_text(note)) : std::nullopt) return noted;
+  const std::optional<RowFormat> format = read_first_format(path, options);
+  if (format) write_note(note, name_of(*format));
+  return format;
 }
 
 Tokenization::Tokenization(const Path& path, const DataOptions& options)
     : path_(path),
       options_(options),
-      file_(open_text(path, options)),
-      encoder_{RowFormat::text, options.format.has_value(), options.vocabulary, options.token_types,
-               options.ignore_fields} {
-  if (is_json(path, options)) format_ = encoder_.format = first_format(path, options).value_or(RowFormat::text);
+      source_(path),
+      text_(open_unless_columnar(path, options)),
+      encoder_(encoder_for(path, options)) {
+  if (holds_records(path, options)) format_ = first_format(path, options).value_or(RowFormat::text);
+  encoder_.format = format_.value_or(RowFormat::text);
   if (!is_tokenised(encoder_.format)) encoder_.tokenizer = &options.tokenizer();
   if (is_conversation(encoder_.format)) encoder_.chat = &options.chat();
 }
@@ -99,42 +153,45 @@ std::string Tokenization::fingerprint() const {
                      is_stream() ? 0 : encoder_.vocabulary + (encoder_.token_types << 32),
                      encoder_.tokenizer != nullptr ? encoder_.tokenizer->fingerprint() : "",
                      encoder_.chat != nullptr ? encoder_.chat->fingerprint() : "",
-                     format_ ? json_text(options_.ignore_fields) : "");
+                     format_ ? json_text(options_.ignore_fields) + reading_of(path_, options_) : "");
 }
 
-void Tokenization::report_progress(int64_t done) const {
-  if (options_.on_progress) options_.on_progress(path_, done, file_.size());
+void Tokenization::report_progress(double progress) const {
+  const auto done = static_cast<int64_t>(progress * static_cast<double>(source_.size()));
+  if (options_.on_progress) options_.on_progress(path_, done, source_.size());
 }
 
 DataNotes Tokenization::run(const std::function<void(const LabelledIds&)>& take) const {
-  if (!format_) return run_on_text(take);
+  if (!format_ && text_) return run_on_text(*text_, take);
+  Records records = open_records(path_, text_, options_);
+  const std::string place = records.place();
   return in_parallel(
-      Records(file_), options_.threads,
+      std::move(records), options_.threads,
       [&](const Piece& record, EncoderState& state) {
-        return with_row(record, path_, [&](OrderedJson row) { return encoder_.encode(std::move(row), state); });
+        return with_row(record, place, [&](OrderedJson row) { return encoder_.encode(std::move(row), state); });
       },
-      [&](const std::vector<std::vector<LabelledIds>>& rows, int64_t done) {
+      [&](const std::vector<std::vector<LabelledIds>>& rows, double progress) {
         for (const std::vector<LabelledIds>& samples : rows) std::ranges::for_each(samples, std::cref(take));
-        report_progress(done);
+        report_progress(progress);
       });
 }
 
-DataNotes Tokenization::run_on_text(const std::function<void(const LabelledIds&)>& take) const {
-  const std::string_view line_end = file_.line_end();
+DataNotes Tokenization::run_on_text(const TextFile& file, const std::function<void(const LabelledIds&)>& take) const {
+  const std::string_view line_end = file.line_end();
   const std::optional<int32_t> end = encoder_.tokenizer->end_token();
   std::optional<int32_t> last = end;
   DataNotes notes = in_parallel(
-      Runs(file_, *encoder_.tokenizer), options_.threads,
+      Runs(file, *encoder_.tokenizer), options_.threads,
       [&](const Piece& run, EncoderState& state) { return encode_run(run, line_end, state.words); },
-      [&](const std::vector<LabelledIds>& runs, int64_t done) {
+      [&](const std::vector<LabelledIds>& runs, double progress) {
         for (const LabelledIds& run : runs) {
           take(run);
           if (!run.ids.empty()) last = run.ids.back();
         }
-        report_progress(done);
+        report_progress(progress);
       });
   if (end && last != end) take({{*end}});
-  if (file_.starts_like_json())
+  if (file.starts_like_json())
     notes.warn(
         "a file that starts as JSON rows do is read as plain text, braces and all. End its name with .jsonl, or set "
         "data.format.");

@@ -1,4 +1,4 @@
-// Turns a file of text or of JSON rows into ids, on several threads and in bounded memory.
+// Turns a file of text or of rows into ids, on several threads and in bounded memory.
 #pragma once
 
 #include <functional>
@@ -14,7 +14,7 @@ class Tokenization {
   // Looks at the first row, and loads the tokenizer and the chat template if that needs them.
   Tokenization(const Path& path, const DataOptions& options);
 
-  const SteadyFile& source() const { return file_.original(); }
+  const SteadyFile& source() const { return source_; }
   // None for plain text.
   std::optional<RowFormat> format() const { return format_; }
   // Ids that join others in a stream, as against rows that are samples.
@@ -28,20 +28,23 @@ class Tokenization {
   DataNotes run(const std::function<void(const LabelledIds&)>& take) const;
 
  private:
-  DataNotes run_on_text(const std::function<void(const LabelledIds&)>& take) const;
+  DataNotes run_on_text(const TextFile& file, const std::function<void(const LabelledIds&)>& take) const;
   LabelledIds encode_run(const Piece& run, std::string_view line_end, WordCache& words) const;
-  void report_progress(int64_t done) const;
+  void report_progress(double progress) const;
 
   Path path_;
   const DataOptions& options_;
-  TextFile file_;
+  SteadyFile source_;
+  std::optional<TextFile> text_;  // none for Parquet and Arrow
   std::optional<RowFormat> format_;
   RowEncoder encoder_;
 };
 
-// A file holds JSON rows if its ending says so, or if the options state a format and it starts as such rows do.
-bool is_json(const Path& path, const DataOptions& options);
-// The format of a JSON file's first row, unless the options state one. None if it has no row.
+bool has_json_extension(const Path& path);
+// Whether a file is a table or JSON rows: if its ending says so, or if the options state a format or columns and it
+// starts as JSON rows do.
+bool holds_records(const Path& path, const DataOptions& options);
+// The format of such a file's first row, unless the options state one. None if it has no row.
 std::optional<RowFormat> first_format(const Path& path, const DataOptions& options);
 
 }  // namespace shardwise

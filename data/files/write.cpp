@@ -35,7 +35,7 @@ int64_t write_shard(const Path& output, const std::vector<Path>& inputs, const D
   const NewFile file(output);
   Appender tokens(file.file(), sizeof(header));
   for (const Path& input : inputs) {
-    if (!holds_ids(input) && is_json(input, options) &&
+    if (!holds_ids(input) && holds_records(input, options) &&
         first_format(input, options).value_or(RowFormat::text) != RowFormat::text) {
       refuse("{}: a shard holds a stream of text, not rows that are samples of their own. End --output with .jsonl.",
              input.string());

@@ -54,11 +54,27 @@ void refuse_weights(Fields& row) {
   }
 }
 
+// The row under our names, and its format.
+std::pair<Fields, RowFormat> open_row(const RowEncoder& encoder, OrderedJson object, DataNotes& notes) {
+  std::optional<RowFormat> known = rename_columns(object, encoder.columns, notes);
+  if (encoder.cells_are_text) read_cells(object);
+  if (known == RowFormat::prompt_completion && object.contains("prompt") && object["prompt"].is_array())
+    known = RowFormat::prompt_messages;
+  Fields row(std::move(object), encoder.passed_over);
+  const RowFormat format = format_of(row, encoder.format_is_stated ? encoder.format : known);
+  return {std::move(row), format};
+}
+
 }  // namespace
 
+RowFormat RowEncoder::format_of(OrderedJson object) const {
+  DataNotes unheard;
+  return open_row(*this, std::move(object), unheard).second;
+}
+
 std::vector<LabelledIds> RowEncoder::encode(OrderedJson object, EncoderState& state) const {
-  Fields row(std::move(object), passed_over);
-  if (const RowFormat own = format_of(row, format_is_stated ? std::optional(format) : std::nullopt); own != format)
+  auto [row, own] = open_row(*this, std::move(object), state.notes);
+  if (own != format)
     refuse("is a row of {}, but the file's first is one of {}. Give each kind a file of its own.", name_of(own),
            name_of(format));
   if (format != RowFormat::text) refuse_weights(row);

@@ -6,7 +6,7 @@
 #include <vector>
 
 #include "data/chat/template.h"
-#include "data/rows/formats.h"
+#include "data/rows/columns.h"
 
 namespace shardwise {
 
@@ -20,6 +20,9 @@ struct RowEncoder {
   // Most rows give one sample. A row of text gets no labels.
   std::vector<LabelledIds> encode(OrderedJson object, EncoderState& state) const;
 
+  // The format of a row, which is `format` if that is stated.
+  RowFormat format_of(OrderedJson object) const;
+
   RowFormat format = RowFormat::input_ids;
   bool format_is_stated = false;  // otherwise each row's fields must show it
   int64_t vocabulary = 0;
@@ -27,6 +30,8 @@ struct RowEncoder {
   std::vector<std::string> passed_over{};  // data.ignore_fields
   const Tokenizer* tokenizer = nullptr;    // these two are null unless the format needs them
   const ChatTemplate* chat = nullptr;
+  Columns columns{};
+  bool cells_are_text = false;  // as in a CSV file
 };
 
 }  // namespace shardwise

@@ -2,6 +2,7 @@
 
 #include <algorithm>
 
+#include "data/rows/columns.h"
 #include "runtime/error.h"
 #include "runtime/io/text.h"
 
@@ -53,8 +54,8 @@ RowFormat format_by_fields(const Fields& row) {
   }
   refuse(
       "has {}, but a row needs text, messages, conversations, prompt and completion, instruction and output, or "
-      "input_ids.",
-      keys.empty() ? "no field" : listed(keys, "and"));
+      "input_ids.{}",
+      keys.empty() ? "no field" : listed(keys, "and"), propose_columns(row.rest()));
 }
 
 }  // namespace

@@ -268,6 +268,19 @@ Tokenizer Tokenizer::with_end_token_added() const {
   return copy;
 }
 
+void Tokenizer::add(const SpecialTokens& special) {
+  if (special.texts.empty()) return;
+  for (const std::string& text : special.texts) {
+    if (added(text) != nullptr) continue;
+    const int32_t id = subwords_->id_of(text).value_or(static_cast<int32_t>(size()));
+    added_[id] = {.text = text, .id = id};
+  }
+  index_added_tokens();
+  config_.update(special.roles);
+  if (special.roles.contains("eos_token")) end_token_ = added(special.roles.at("eos_token"))->id;
+  fingerprint_ = Hash().add(fingerprint_).add(json_text({special.texts, special.roles})).digest();
+}
+
 int64_t Tokenizer::size() const {
   int64_t count = std::max<int64_t>(is_bytes() ? 256 : std::ssize(subwords_->spellings()), end_token_.value_or(0) + 1);
   if (!added_.empty()) count = std::max<int64_t>(count, added_.rbegin()->first + 1);

@@ -27,6 +27,11 @@ struct TokenBoundary {
   size_t started;    // those that start before it
 };
 
+struct SpecialTokens {
+  std::vector<std::string> texts{};
+  std::map<std::string, std::string> roles{};  // such as "pad_token", for some of those texts
+};
+
 class Tokenizer {
  public:
   // The ids 0 to 255 are a text's bytes, whether or not they are UTF-8.
@@ -36,6 +41,8 @@ class Tokenizer {
   static Tokenizer open(const Path& folder, std::optional<int32_t> end_token);
   // A copy that finds the end token's text in a text, as a chat template needs, even if that is no added token.
   Tokenizer with_end_token_added() const;
+  // As transformers' add_special_tokens: a text that is no token yet gets the next id. It is not for bytes.
+  void add(const SpecialTokens& special);
 
   // Appends the text's ids. Throws InputError, without saying where, for text that is not UTF-8.
   void encode(std::string_view text, Ids& ids, WordCache& cache, TextPlace place = TextPlace::start) const;

@@ -11,8 +11,6 @@ namespace shardwise {
 namespace {
 
 constexpr const char* tokens_by_id = "added_tokens_decoder";
-constexpr std::array usual_names{"bos_token", "eos_token", "unk_token", "sep_token",
-                                 "pad_token", "cls_token", "mask_token"};
 constexpr std::array list_names{"extra_special_tokens", "additional_special_tokens"};
 
 // An entry is an object, or only a special token's text.
@@ -28,10 +26,10 @@ std::vector<std::pair<std::string, AddedToken>> named_tokens(const Json& config)
   const auto add = [&](const std::string& name, const Json& entry) {
     if (entry.is_string() || entry.contains("content")) tokens.emplace_back(name, read_added_token(entry, true));
   };
-  for (const char* name : usual_names) add(name, config.value(name, Json()));
+  for (const char* name : special_token_roles) add(name, config.value(name, Json()));
   for (const Json& section : {config, config.value(list_names[0], Json())}) {
     for (const auto& item : section.items()) {
-      if (item.key().ends_with("_token") && std::ranges::count(usual_names, item.key()) == 0)
+      if (item.key().ends_with("_token") && std::ranges::count(special_token_roles, item.key()) == 0)
         add(item.key(), item.value());
     }
   }

@@ -2,6 +2,7 @@
 // templates.
 #pragma once
 
+#include <array>
 #include <map>
 #include <string>
 #include <vector>
@@ -10,6 +11,10 @@
 #include "runtime/io/json.h"
 
 namespace shardwise {
+
+// In the order in which transformers adds them, which decides their ids.
+inline constexpr std::array special_token_roles{"bos_token", "eos_token", "unk_token", "sep_token",
+                                                "pad_token", "cls_token", "mask_token"};
 
 // Returns a folder's tokenizer_config.json, with what its other files add to that.
 Json read_tokenizer_config(const Path& folder);

@@ -7,7 +7,7 @@
 #include <csignal>
 #include <sstream>
 
-#include "data/rows/formats.h"
+#include "data/rows/columns.h"
 #include "launch/commands/commands.h"
 #include "launch/commands/mpirun.h"
 #include "launch/commands/version.h"
@@ -108,7 +108,20 @@ void add_text_commands(CLI::App& program, Request& request) {
   tokenize->add_option("--ignore-field", request.tokenize.ignore_fields, "Pass over a field that would change the loss")
       ->type_name("NAME")
       ->allow_extra_args(false);
-  tokenize->add_option("inputs", request.tokenize.inputs, "Text files, or JSON rows")->required()->type_name("FILE");
+  const auto add_columns = [&request](const std::vector<std::string>& pairs) {
+    for (const std::string& pair : pairs) {
+      const std::string ours = pair.substr(0, pair.find('='));
+      if (ours.size() + 1 >= pair.size() || std::ranges::count(column_names, ours) == 0)
+        throw CLI::ValidationError(fmt::format("--column is {}, but it must be such as prompt=question.", shown(pair)));
+      request.tokenize.columns[ours] = pair.substr(ours.size() + 1);
+    }
+  };
+  tokenize->add_option_function<std::vector<std::string>>("--column", add_columns, "The file's name for a field")
+      ->type_name("OURS=THEIRS")
+      ->allow_extra_args(false);
+  tokenize->add_option("inputs", request.tokenize.inputs, "Text, JSON rows, tables, or folders from save_to_disk")
+      ->required()
+      ->type_name("FILE");
 }
 
 // A shell leaves the ~ in --output=~/file as it is, and so does a job script that quotes it.

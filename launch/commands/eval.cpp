@@ -22,17 +22,19 @@ void eval_command(const Request& request, Communicator& communicator, Console& c
   const Predictions predictions = spec.stated.task->predictions_for(rows);
   Progress progress(console);
   const auto start = std::chrono::steady_clock::now();
-  const Outcome outcome =
-      run.engine().evaluate(rows, std::bind_front(&Progress::evaluating, &progress), predictions.sink);
+  const Outcome outcome = run.engine().evaluate(rows, std::bind_front(&Progress::evaluating, &progress),
+                                                predictions.sink, {}, spec.stated.data.eval_ends);
   progress.finish();
   const std::chrono::duration<double> took = std::chrono::steady_clock::now() - start;
 
   Json result = run.summary(outcome.traffic, 1, static_cast<double>(outcome.tokens) / took.count());
-  result["eval_loss"] = outcome.loss;
+  const NamedLosses losses = named_losses(outcome, spec.stated.data.eval_names);
+  for (const auto& [name, loss] : losses) result[name] = loss;
   const Path path = folder / "eval.json";
   if (communicator.rank() == 0) write_json(path, result);
   console.line(fmt::format("eval loss {:.6f} over {}, written to {}", outcome.loss, counted(outcome.targets, "target"),
                            path.string()));
+  for (const auto& [name, loss] : std::span(losses).subspan(1)) console.line(fmt::format("{} {:.6f}", name, loss));
   if (predictions.write) console.line(predictions.write(folder, communicator));
 }
 

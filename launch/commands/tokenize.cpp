@@ -22,6 +22,8 @@ void tokenize_command(const Request& whole_request, int cores, Console& console)
   if (!tokenizer.end_token()) console.warning("the tokenizer names no end token, so nothing separates the documents.");
   const Path output = whole_request.output;
   check_output_file("--output", output);
+  if (content_extension(output) != lowercase_extension(output))
+    refuse("--output {}: shardwise writes no compressed file.", output.string());
 
   std::optional<ChatTemplate> chat;
   const auto load_chat = [&]() -> const ChatTemplate& {
@@ -42,10 +44,12 @@ void tokenize_command(const Request& whole_request, int cores, Console& console)
                             .cache = absolute(output).parent_path(),
                             .threads = cores,
                             .on_progress = std::bind_front(&Progress::tokenizing, &progress),
-                            .notes = &notes};
+                            .notes = &notes,
+                            .columns = request.columns,
+                            .keeps_notes = false};
   const std::vector<Path> inputs = find_files(request.inputs);
-  const std::string written = is_json(output, {}) ? counted(write_id_rows(output, inputs, options), "row")
-                                                  : counted(write_shard(output, inputs, options), "token");
+  const std::string written = has_json_extension(output) ? counted(write_id_rows(output, inputs, options), "row")
+                                                         : counted(write_shard(output, inputs, options), "token");
   progress.finish();
   if (!notes.ignored_fields.empty()) console.line(fmt::format("Ignored {}.", describe_ignored_fields(notes)));
   for (const std::string& warning : notes.warnings) console.warning(warning);

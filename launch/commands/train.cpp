@@ -4,6 +4,7 @@
 #include "launch/commands/commands.h"
 #include "launch/output/progress.h"
 #include "launch/run/active_run.h"
+#include "launch/run/best_checkpoint.h"
 #include "launch/run/identity.h"
 #include "launch/run/resume.h"
 #include "launch/run/stop_signals.h"
@@ -34,9 +35,10 @@ bool can_save(const OutputOptions& output, Communicator& communicator, Console& 
 
 void warn_of_small_disk(const RunSpec& spec, const RunFolder& folder, Console& console) {
   const SaveOptions& saving = spec.stated.output.saving;
-  if (saving.steps == 0 && saving.minutes == 0) return;
+  if (saving.steps == 0 && !saving.was_asked_for) return;
   const int64_t each = spec.job.state_shard_bytes() * spec.job.ranks;
-  const int64_t saves = saving.minutes > 0 ? INT32_MAX : divide_up(spec.training.steps.value_or(0), saving.steps);
+  const int64_t saves =
+      saving.minutes > 0 || saving.steps == 0 ? INT32_MAX : divide_up(spec.training.steps.value_or(0), saving.steps);
   const int64_t more = std::max<int64_t>(1, std::min(saves, saving.kept + 1) - std::ssize(folder.checkpoints()));
   std::error_code error;
   const auto free = static_cast<int64_t>(space(spec.stated.output.folder, error).available);
@@ -46,11 +48,10 @@ void warn_of_small_disk(const RunSpec& spec, const RunFolder& folder, Console& c
                   format_bytes(free), counted(more, "checkpoint"), format_bytes(each)));
 }
 
-// Readies the folder, and says what became of the files in it. Returns whether the step that the run goes on from has
-// been evaluated.
-bool open_log(RunFolder& folder, const RunSpec& spec, const ResumePoint& point, Console& console) {
+// Readies the folder, and says what became of the files in it.
+RunFolder::Start open_log(RunFolder& folder, const RunSpec& spec, const ResumePoint& point, Console& console) {
   const TrainingState& state = spec.start;
-  const RunFolder::Start start =
+  RunFolder::Start start =
       folder.begin(spec.config.resolved(), point.continues_folder ? std::optional(state.step) : std::nullopt);
   if (point.checkpoint) {
     console.line(report_row(
@@ -66,7 +67,9 @@ bool open_log(RunFolder& folder, const RunSpec& spec, const ResumePoint& point, 
   }
   warn_of_small_disk(spec, folder, console);
   // A run that begins at another run's checkpoint does not open its new log with that run's evaluation.
-  return start.evaluated || (point.checkpoint && !point.continues_folder && state.step < spec.training.steps);
+  start.evaluated =
+      start.evaluated || (point.checkpoint && !point.continues_folder && state.step < spec.training.steps);
+  return start;
 }
 
 Observer observer_for(const RunSpec& spec, RunFolder* folder, Monitors& monitors, Progress& progress) {
@@ -78,10 +81,11 @@ Observer observer_for(const RunSpec& spec, RunFolder* folder, Monitors& monitors
                 progress.step(report);
               },
           .on_evaluation =
-              [=, &monitors, &progress](int64_t step, double loss) {
-                if (folder != nullptr) folder->log_evaluation(step, loss);
-                monitors.log_evaluation(loss);
-                progress.evaluation(step, loss);
+              [=, &spec, &monitors, &progress](int64_t step, const Outcome& outcome) {
+                const NamedLosses losses = named_losses(outcome, spec.stated.data.eval_names);
+                if (folder != nullptr) folder->log_evaluation(step, losses);
+                monitors.log_evaluation(losses);
+                progress.evaluation(step, losses);
               },
           .while_evaluating = std::bind_front(&Progress::evaluating, &progress),
           .on_timeline =
@@ -93,15 +97,20 @@ Observer observer_for(const RunSpec& spec, RunFolder* folder, Monitors& monitors
               }};
 }
 
-SavePolicy save_policy_for(const ActiveRun& run, const RunSpec& spec, const RunFolder* folder,
+Path checkpoint_on_this_rank(int64_t step, const OutputOptions& output, const RunFolder* folder,
+                             Communicator& communicator) {
+  const Path place = compute_together(communicator, [&] { return folder != nullptr ? folder->place() : Path(); });
+  // A host may have its own name for output_dir, which holds until the folder is moved.
+  const std::string moved = broadcast_text(communicator, place == output.folder ? "" : place.string());
+  return checkpoint_path(moved.empty() ? output.folder : Path(moved), step);
+}
+
+SavePolicy save_policy_for(const ActiveRun& run, const RunSpec& spec, const RunFolder* folder, BestCheckpoint& best,
                            Communicator& communicator, Progress& progress) {
   const OutputOptions& output = spec.stated.output;
   const auto save = [&, folder](const TrainingState& state) {
     if (folder != nullptr) folder->sync_log();
-    const Path place = compute_together(communicator, [&] { return folder != nullptr ? folder->place() : Path(); });
-    // A host may have its own name for output_dir, which holds until the folder is moved.
-    const std::string moved = broadcast_text(communicator, place == output.folder ? "" : place.string());
-    const Path path = checkpoint_path(moved.empty() ? output.folder : Path(moved), state.step);
+    const Path path = checkpoint_on_this_rank(state.step, output, folder, communicator);
     // While every gradient is infinite, older checkpoints may be the only sound ones. A dynamic scale overflows by
     // design.
     const bool is_sound = state.skipped_in_a_row == 0 || spec.training.settings.loss_scaling.dynamic;
@@ -110,23 +119,27 @@ SavePolicy save_policy_for(const ActiveRun& run, const RunSpec& spec, const RunF
         path, run.engine(), communicator,
         CheckpointContent{state, std::bind_front(&OpenModel::exported_name, &spec.stated.model), notes_of(spec),
                           std::bind_front(&ActiveRun::describe_model_in, &run)},
-        CheckpointHooks{.locate = [=] { return checkpoint_path(folder->place(), step); },
-                        .when_safe = [=, &output] { is_sound ? folder->prune(output.saving.kept) : void(); },
-                        .when_agreed = [=, &progress] { progress.saved(step, path); }});
+        CheckpointHooks{
+            .locate = [=] { return checkpoint_path(folder->place(), step); },
+            .when_safe = [=, &output, &best] { is_sound ? folder->prune(output.saving.kept, best.step()) : void(); },
+            .when_agreed = [=, &progress] { progress.saved(step, path); }});
   };
   return {.save = save,
           .save_steps = output.saving.steps,
           .save_minutes = output.saving.minutes,
-          .stop_requested = stop_was_requested};
+          .stop_requested = stop_was_requested,
+          .by_epoch = output.saving.by_epoch,
+          .is_worth_keeping = [&best](int64_t step, const Outcome& outcome) { return best.consider(step, outcome); }};
 }
 
 void write_final(const ActiveRun& run, const RunSpec& spec, const RunFolder* folder, const TrainingTotals& totals,
-                 Console& console) {
+                 const BestCheckpoint& best, Console& console) {
   Json summary;
   const auto fill = [&](const Path* partial) {
     run.save(partial);
     summary = run.summary(totals.traffic, std::max<int64_t>(1, totals.steps), totals.tokens_per_second);
     summary["measured"]["save_pause_s"] = totals.save_seconds;
+    if (const std::optional<int64_t> step = best.step()) summary["best"] = {{"step", *step}, {"loss", best.loss()}};
     summary[identity_in_summary] = identity_of(spec);
     return summary;
   };
@@ -171,16 +184,18 @@ Ending train_command(const Request& request, Communicator& communicator, Console
     catch_stop_signals();
     console.line(report_row("to stop", how_to_stop()));
   }
-  bool evaluated = false;
-  fail_together(communicator, [&] { evaluated = folder && open_log(*folder, spec, point, console); });
+  const RunFolder::Start start = compute_together(
+      communicator, [&] { return folder ? open_log(*folder, spec, point, console) : RunFolder::Start{}; });
+  BestCheckpoint best(spec, start.evaluations, communicator);
 
   Progress progress(console, spec.training.steps.value_or(0), output.logging_steps);
-  SavePolicy policy = saves ? save_policy_for(run, spec, folder.get(), communicator, progress) : SavePolicy{};
+  SavePolicy policy = saves ? save_policy_for(run, spec, folder.get(), best, communicator, progress) : SavePolicy{};
   policy.start = spec.start;
-  policy.start_is_evaluated = all_reduce_max(communicator, evaluated ? 1 : 0) > 0;
+  policy.start_is_evaluated = all_reduce_max(communicator, start.evaluated ? 1 : 0) > 0;
   Monitors monitors(folder ? output.monitors : MonitorFolders{}, output.folder, spec.start.samples, console);
-  const TrainingTotals totals = train(run.engine(), *samples, spec.stated.data.eval.get(), spec.training.settings,
-                                      observer_for(spec, folder.get(), monitors, progress), policy);
+  const TrainingTotals totals =
+      train(run.engine(), *samples, spec.training.evaluates ? spec.stated.data.eval.get() : nullptr,
+            spec.training.settings, observer_for(spec, folder.get(), monitors, progress), policy);
   progress.finish();
   if (totals.stopped) {
     console.line(
@@ -188,7 +203,14 @@ Ending train_command(const Request& request, Communicator& communicator, Console
                     totals.reached.step));
     return Ending::stopped;
   }
-  write_final(run, spec, folder.get(), totals, console);
+  if (const std::optional<int64_t> step = best.step()) {
+    const Path path = checkpoint_on_this_rank(*step, output, folder.get(), communicator);
+    const bool becomes_final = spec.training.best.value_or(BestOptions{}).becomes_final;
+    if (becomes_final && *step != totals.reached.step) run.go_back_to(path, console);
+    console.line(fmt::format("The lowest evaluation loss, {:.4f}, is that of {}{}.", best.loss(), path.string(),
+                             becomes_final ? ", whose weights go into final/" : ""));
+  }
+  write_final(run, spec, folder.get(), totals, best, console);
   return Ending::done;
 }
 

@@ -4,6 +4,7 @@
 
 #include "launch/config/hjson.h"
 #include "launch/config/old_spellings.h"
+#include "launch/config/trainer_names.h"
 #include "runtime/error.h"
 #include "runtime/io/text.h"
 
@@ -52,14 +53,65 @@ Json parse_assignment(const std::string& assignment) {
   return Json::object({{key, std::move(value)}});
 }
 
+Json read_config_file(const std::string& file) {
+  const std::string extension = lowercase_extension(file);
+  try {
+    return with_new_spellings(read_json_object(file, parse_hjson), file);
+  } catch (const InputError&) {
+    if ((extension != ".yaml" && extension != ".yml") || !exists(Path(file))) throw;
+  }
+  refuse(
+      "{}: shardwise reads JSON, not YAML. The keys can stay as they are. Convert the file with PyYAML:\n"
+      "python3 -c 'import json, sys, yaml; json.dump(yaml.safe_load(sys.stdin), sys.stdout, indent=2)' < IN.yaml > "
+      "OUT.json",
+      file);
+}
+
 }  // namespace
 
 Config::Config(const std::vector<std::string>& files, const std::vector<std::string>& assignments)
     : all_files_(listed(files, "and")) {
-  for (const std::string& file : files) lay("", with_new_spellings(read_json_object(file, parse_hjson), file), file);
-  for (const std::string& assignment : assignments)
-    lay("", with_new_spellings(parse_assignment(assignment), "--set"), "--set");
+  std::vector<Entry> layers;
+  layers.reserve(files.size());
+  for (const std::string& file : files) layers.push_back({read_config_file(file), file});
+  const auto lay_assignments = [&] {
+    for (const std::string& assignment : assignments)
+      lay("", with_new_spellings(parse_assignment(assignment), "--set"), "--set");
+  };
+  for (const Entry& layer : layers) lay("", layer.value, layer.origin);
+  lay_assignments();
+  if (const Json deepspeed = peek<Json>("deepspeed").value_or(Json()); deepspeed.is_string() || deepspeed.is_object()) {
+    lay_beneath({deepspeed, origin("deepspeed")}, layers);
+    lay_assignments();
+  }
   check();
+  apply_trainer_names(*this);
+}
+
+// Lays the files anew, over the DeepSpeed config that they name. As in the Trainer, they may only fill in what that
+// leaves open.
+void Config::lay_beneath(const Entry& deepspeed, const std::vector<Entry>& files) {
+  const std::string path = deepspeed.value.is_string() ? with_home_expanded(deepspeed.value) : "";
+  if (deepspeed.value.is_string() && !exists(Path(path))) reject("deepspeed", "there is no such file.");
+  entries_.clear();
+  lay("", path.empty() ? with_new_spellings(deepspeed.value, deepspeed.origin) : read_config_file(path),
+      path.empty() ? deepspeed.origin + ", in deepspeed" : path);
+  const std::map<std::string, Entry> beneath = entries_;
+  for (const char* key : {"bf16.enabled", "fp16.enabled"}) {
+    if (is_auto(key)) entries_[key].value = false;  // the Trainer's default, and not the device's best
+  }
+  for (const Entry& file : files) lay("", file.value, file.origin);
+  for (const auto& [key, entry] : beneath) {
+    if (entry.value == "auto" || peek<Json>(key).value_or(entry.value) == entry.value) continue;
+    refuse(R"({}, but in {} it is {}. Make them agree, or set it to "auto" there.)", statement_of(key), entry.origin,
+           shown(entry.value));
+  }
+}
+
+void Config::fill(const std::string& key, const Json& value, const std::string& spelling) {
+  if (peek<Json>(key).value_or(value) != value) reject_both(spelling, key);
+  entries_[key] = {value, origin(spelling), spelling};
+  note_use(spelling);
 }
 
 Config Config::from_values(const Json& values, const std::string& origin) {
@@ -67,6 +119,7 @@ Config Config::from_values(const Json& values, const std::string& origin) {
   config.all_files_ = origin;
   config.lay("", values, origin);
   config.check();
+  apply_trainer_names(config);
   return config;
 }
 
@@ -84,6 +137,8 @@ void Config::lay(const std::string& key, const Json& value, const std::string& o
     const size_t removed =
         std::erase_if(entries_, [&](const auto& entry) { return (entry.first + ".").starts_with(key + "."); });
     if (removed == 0 && !is_section(key) && !known_keys().contains(key)) entries_[key] = {value, origin};
+  } else if (key == "data.eval" && value.is_object() && peek<Json>(key).value_or(Json()).is_object()) {
+    entries_[key].value.merge_patch(value);           // its sets are laid one by one
   } else if (value != "auto" || key == "strategy") {  // there, "auto" asks for something
     entries_[key] = {value, origin};
   } else if (!is_section(key)) {
@@ -150,8 +205,19 @@ ModelOverrides Config::model_overrides() {
 }
 
 void Config::reject(const std::string& key, const std::string& rest) const {
-  refuse("{}: {} is {}, but {}", origin(key), key, entries_.contains(key) ? shown(entries_.at(key).value) : "not set",
-         rest);
+  refuse("{}, but {}", statement_of(key), rest);
+}
+
+void Config::reject_both(const std::string& key, const std::string& other) const {
+  refuse("two keys for one setting disagree:\n  {}\n  {}\nKeep one, or make them agree.", statement_of(key),
+         statement_of(other));
+}
+
+std::string Config::statement_of(const std::string& key) const {
+  if (!entries_.contains(key)) return fmt::format("{}: {} is not set", all_files_, key);
+  const Entry& entry = entries_.at(key);
+  return fmt::format("{}: {}{} is {}", entry.origin, key,
+                     entry.spelling.empty() ? "" : fmt::format(" (from {})", entry.spelling), shown(entry.value));
 }
 
 std::string Config::origin(const std::string& key) const {
@@ -161,7 +227,7 @@ std::string Config::origin(const std::string& key) const {
 std::vector<std::string> Config::keys_without_effect() const {
   std::vector<std::string> keys = passed_over_;
   for (const auto& [key, entry] : entries_) {
-    if (!used_.contains(key)) keys.push_back(key);
+    if (!used_.contains(key)) keys.push_back(entry.spelling.empty() ? key : entry.spelling);
   }
   return keys;
 }

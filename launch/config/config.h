@@ -47,12 +47,20 @@ class Config {
   // Notes the value that the run uses, for resolved().
   void resolve(const std::string& key, const Json& value);
 
+  // Takes a key that has been read out of resolved() again.
+  void leave_unresolved(const std::string& top_level_key) { resolved_.erase(top_level_key); }
+  // Sets a key on behalf of another, which is its `spelling`. It refuses a key that has a different value already.
+  void fill(const std::string& key, const Json& value, const std::string& spelling);
+  void remove(const std::string& key) { entries_.erase(key); }
+
   bool is_auto(const std::string& key) const;
   bool has_section(const std::string& section) const;
   ModelOverrides model_overrides();
 
   // Throws "FILE: KEY is VALUE, but " + `rest`.
   [[noreturn]] void reject(const std::string& key, const std::string& rest) const;
+  // For two keys that say the same thing, and disagree.
+  [[noreturn]] void reject_both(const std::string& key, const std::string& other) const;
   // The file that gave a key, or all files if none did.
   std::string origin(const std::string& key) const;
 
@@ -61,17 +69,22 @@ class Config {
 
   // Reports a key as having no effect, although it has been read.
   void note_no_effect(const std::string& key) { used_.erase(key); }
+  // The opposite, for a key that has acted through another, and is not among the resolved.
+  void note_use(const std::string& key) { used_.insert(key); }
   std::vector<std::string> keys_without_effect() const;
 
  private:
   struct Entry {
     Json value;
     std::string origin;
+    std::string spelling{};  // the key that it was given as, if that is another
   };
 
   Config() = default;
 
   void lay(const std::string& key, const Json& value, const std::string& origin);
+  void lay_beneath(const Entry& deepspeed, const std::vector<Entry>& files);
+  std::string statement_of(const std::string& key) const;
   void check();
   const Json* use(const std::string& key);
 

@@ -2,10 +2,14 @@
 
 #include <fmt/format.h>
 
+#include <algorithm>
+#include <cctype>
 #include <set>
 #include <vector>
 
-#include "data/rows/formats.h"
+#include "data/rows/columns.h"
+#include "data/tokenizer/tokenizer_config.h"
+#include "launch/config/key_table.h"
 #include "models/hf/peft.h"
 #include "runtime/error.h"
 
@@ -14,40 +18,54 @@ namespace {
 
 using namespace rules;
 using enum Affects;
-using Names = std::vector<std::string>;
 
 constexpr int64_t most_steps = int64_t{1} << 32;
 constexpr int64_t largest_batch = int64_t{1} << 24;
-
-struct Table {
-  void add(const std::string& name, const ValueRule& rule, Affects affects, const char* meaning,
-           const Default& by_default = {}) {
-    all.emplace(name, Key{rule, affects, meaning, by_default, topic, static_cast<int>(all.size())});
-  }
-
-  std::map<std::string, Key> all;
-  std::string topic;
-};
-
-Default is(Json value, const char* exception = "") { return {std::move(value), exception}; }
-Default described(const char* words) { return {nullptr, words}; }
-
-// The same rule, with a leading ~ expanded in what it takes.
-ValueRule with_home(ValueRule rule) {
-  rule.canonical = [plain = rule.canonical](const Json& value) {
-    return plain(value.is_string() ? Json(with_home_expanded(value)) : value);
-  };
-  return rule;
-}
-
-ValueRule a_path() { return with_home(text("it must be a path.")); }
 
 ValueRule float_type() {
   return choice({"fp32", "bf16", "fp16"},
                 {{"float32", "fp32"}, {"bfloat16", "bf16"}, {"bfp16", "bf16"}, {"float16", "fp16"}});
 }
 
-void add_data(Table& keys) {
+// A number of steps from `least` up, or a share of the run.
+ValueRule interval(int64_t least) {
+  return either(whole(least, most_steps), positive(1),
+                fmt::format("it must be a whole number from {} up, or a share of the run below 1.", least));
+}
+
+// Files alone, or entries that say more about theirs.
+ValueRule training_files(const ValueRule& files, const ValueRule& entry) {
+  return either(
+      either(files, entry, ""), list_of(either(a_path(), entry, ""), 1, SIZE_MAX),
+      R"(it must be a file, a glob, or a list of them. An entry may be {"path": ..., "weight": ..., "columns": ...}, with a weight above 0.)");
+}
+
+// One set, or several by their names, which become parts of the names of metrics and of files.
+ValueRule evaluation_files(const ValueRule& files, const ValueRule& entry) {
+  const ValueRule one = either(files, entry, "");
+  ValueRule named = object_of(one);
+  named.canonical = [sets = named.canonical](const Json& value) {
+    const auto is_plain = [](unsigned char c) { return std::isalnum(c) != 0 || c == '_' || c == '-' || c >= 0x80; };
+    bool has_plain_names = !value.empty();
+    for (const auto& item : value.items())
+      has_plain_names &= !item.key().empty() && std::ranges::all_of(item.key(), is_plain);
+    return has_plain_names && !value.contains("path") ? sets(value) : std::nullopt;
+  };
+  return either(
+      one, named,
+      R"(it must be a file, a glob, or a list of them. Several sets go by names of letters, digits, - and _, as in {"code": "a.jsonl", "chat": "b.jsonl"}.)");
+}
+
+ValueRule special_tokens_rule() {
+  const ValueRule token = text("");
+  std::map<std::string, ValueRule> roles{{"additional_special_tokens", list_of(token, 0, SIZE_MAX)}};
+  for (const char* role : special_token_roles) roles[role] = token;
+  return either(
+      list_of(token, 0, SIZE_MAX), record(roles),
+      R"(it must be a list of tokens, or an object such as {"pad_token": "<pad>", "additional_special_tokens": ["<a>"]}.)");
+}
+
+void add_data(KeyTable& keys) {
   keys.topic = "Model and data";
   const ValueRule files =
       either(a_path(), list_of(a_path(), 1, SIZE_MAX), "it must be a file, a glob, or a list of them.");
@@ -59,8 +77,22 @@ void add_data(Table& keys) {
       described("a fresh model"));
   keys.add("model.base", a_path(), one_host, "Where the base of a PEFT folder or a checkpoint is now.",
            described("where that says"));
-  keys.add("data.train", files, results, "The training set: a file, a glob, or a list of them.");
-  keys.add("data.eval", files, execution, "The evaluation set, in the same form.");
+  std::map<std::string, ValueRule> columns;
+  for (const std::string_view name : column_names) columns[std::string(name)] = field;
+  keys.add(
+      "data.train",
+      training_files(files,
+                     record({{"path", files}, {"weight", positive(1e30)}, {"columns", record(columns)}}, {"path"})),
+      results,
+      R"(The training set: a file, a glob, a folder from `save_to_disk`, or a list of them. Entries such as `{"path": ..., "weight": ...}` are [mixed](data.md#mixing-sets).)");
+  keys.add("data.eval", evaluation_files(files, record({{"path", files}, {"columns", record(columns)}}, {"path"})),
+           execution,
+           "The evaluation set, in the same form but without weights. An object names several, which each get a loss.");
+  for (const std::string_view name : column_names)
+    keys.add("data.columns." + std::string(name), field, tokens,
+             "The files' [own name](data.md#other-column-names) for this field.");
+  keys.add("data.add_special_tokens", special_tokens_rule(), tokens,
+           "Tokens to [add to the tokenizer](data.md#adding-tokens). The embedding grows where it must.");
   keys.add("data.sequence_length", whole(1, 1 << 24), results, "The most tokens in a sample.",
            described("for a stream of text the model's context, up to 1024; otherwise the longest row"));
   keys.add("data.shuffle", flag(), results, "Takes the samples in a seeded random order, which is new in each epoch.",
@@ -68,8 +100,7 @@ void add_data(Table& keys) {
   keys.add("data.tokenizer", a_path(), tokens, "A folder, a hub name or `bytes`.",
            described("the model's; `bytes` for a fresh model"));
   keys.add("data.format", choice({row_format_names.begin(), row_format_names.end()}), tokens,
-           "Which fields JSON rows have. [Data](data.md) lists the formats.",
-           described("that of each file's first row"));
+           "Which fields rows have. [Data](data.md) lists the formats.", described("that of each file's first row"));
   keys.add("data.chat_template",
            either(choice({"chatml", "llama3"}), a_path(), "it must be chatml, llama3 or the path of a Jinja file."),
            tokens, "`chatml`, `llama3` or the path of a Jinja file.", described("the model's"));
@@ -87,7 +118,7 @@ void add_data(Table& keys) {
            described("`$SHARDWISE_CACHE`, or else `~/.cache/shardwise`"));
 }
 
-void add_tuning(Table& keys) {
+void add_tuning(KeyTable& keys) {
   keys.topic = "Frozen weights, LoRA and QLoRA";
   const ValueRule pattern = text("it must be a pattern.");
   keys.add(
@@ -119,7 +150,7 @@ void add_tuning(Table& keys) {
            is("none", "but `nf4` for a bitsandbytes folder, and for an adapter that was trained so"));
 }
 
-void add_batch(Table& keys) {
+void add_batch(KeyTable& keys) {
   keys.topic = "Batch and length";
   keys.add("train_batch_size", whole(1, largest_batch), results,
            "The samples in a step: micro-batch x accumulation x ranks. Any two of the three keys give the third.");
@@ -127,6 +158,10 @@ void add_batch(Table& keys) {
            "The samples that a rank takes through the model at once.", is(8, "without `train_batch_size`"));
   keys.add("gradient_accumulation_steps", whole(1, largest_batch), execution,
            "The micro-batches that each rank runs in a step.", is(1));
+  keys.add("micro_batch_tokens", whole(1, INT32_MAX), rounding,
+           "[Packs](memory.md#packing) a step's samples into micro-batches of at most so many tokens. The three keys "
+           "above then only give the samples in a step.",
+           described("off"));
   keys.add("max_steps", whole(1, most_steps), length, "The number of steps. It overrides `num_train_epochs`.");
   keys.add("num_train_epochs", positive(1e6), length,
            "The passes over the training set, which may be a fraction. The last step takes the samples that are left.",
@@ -134,7 +169,7 @@ void add_batch(Table& keys) {
   keys.add("seed", whole(0, INT64_MAX), results, "Seeds fresh weights, dropout and the order of the samples.", is(42));
 }
 
-void add_optimizer(Table& keys) {
+void add_optimizer(KeyTable& keys) {
   keys.topic = "Optimizer";
   keys.add("optimizer.type", choice({"Adam", "AdamW"}, {{"fusedadam", "Adam"}, {"cpuadam", "Adam"}}), results,
            "`AdamW` or `Adam`. `FusedAdam` and `CPUAdam` mean `Adam`.", is("AdamW"));
@@ -158,7 +193,7 @@ void add_optimizer(Table& keys) {
            "Ends the run after this many steps in a row whose gradient is not finite.", is(100));
 }
 
-void add_scheduler(Table& keys) {
+void add_scheduler(KeyTable& keys) {
   keys.topic = "Learning rate schedule";
   keys.add("scheduler.type", choice({"WarmupLR", "WarmupDecayLR", "WarmupCosineLR"}), results,
            "After the warm-up, `WarmupLR` keeps the learning rate constant, `WarmupDecayLR` decays it linearly, and "
@@ -180,7 +215,7 @@ void add_scheduler(Table& keys) {
            described("the run's last step"));
 }
 
-void add_precision(Table& keys) {
+void add_precision(KeyTable& keys) {
   keys.topic = "Precision";
   keys.add("bf16.enabled", flag(), results,
            R"(Trains in bf16. `"auto"` does if the device multiplies matrices in bf16 and fp16 is off.)", is(false));
@@ -211,7 +246,7 @@ void add_precision(Table& keys) {
            described("the type that the model is trained in"));
 }
 
-void add_strategy(Table& keys) {
+void add_strategy(KeyTable& keys) {
   keys.topic = "Strategy";
   const ValueRule level = numbered({"none", "activation", "norms", "products", "block"},
                                    "it must be 0 to 4, or none, activation, norms, products or block.");
@@ -281,12 +316,15 @@ void add_strategy(Table& keys) {
            described("its share of the physical cores that it is bound to"));
 }
 
-void add_output(Table& keys) {
+void add_output(KeyTable& keys) {
   keys.topic = "Output and checkpoints";
   keys.add("output_dir", a_path(), one_host, "The folder that the run writes to.",
            described("`runs/` and the first config's name"));
-  keys.add("logging_steps", whole(1, most_steps), execution, "The steps between printed lines.", is(10));
-  keys.add("eval_steps", whole(1, most_steps), execution, "The steps between evaluations.",
+  keys.add("logging_steps", interval(1), execution,
+           "The steps between printed lines. Here, in `eval_steps` and in `save_steps`, a number below 1 is a share of "
+           "the run.",
+           is(10));
+  keys.add("eval_steps", interval(1), execution, "The steps between evaluations.",
            described("after the last step only"));
   keys.add("eval_on_start", flag(), execution, "Evaluates before the first step too.", is(false));
   keys.add("trace_step", whole(1, most_steps), execution, "Writes this step's timeline as a Chrome trace.");
@@ -294,7 +332,7 @@ void add_output(Table& keys) {
            described("that of `model.from`; `fp32` for an adapter or a fresh model"));
   keys.add("max_shard_size", memory_size(), execution, "`final/` is split into files of at most this size.",
            is("50GB"));
-  keys.add("save_steps", whole(0, most_steps), execution,
+  keys.add("save_steps", interval(0), execution,
            "The steps between checkpoints. The last step is saved too. 0 saves only by time or on a signal.", is(500));
   keys.add("save_minutes", positive(), execution, "Also saves when this many minutes have passed since the last save.");
   keys.add("save_in_background", flag(), execution,
@@ -318,80 +356,13 @@ void add_output(Table& keys) {
   add_to_monitors("job_name", any_text(), "The name of that folder.", is("DeepSpeedJobName"));
 }
 
-// They tune DeepSpeed's own machinery or logs, and leave the maths alone.
-void add_keys_without_effect(Table& keys) {
-  keys.topic = "DeepSpeed's keys without effect";
-  const auto add = [&](const std::string& section, const Names& names) {
-    for (const std::string& name : names)
-      keys.add(section + name, anything(), execution, "Accepted, and listed at start-up as having no effect.");
-  };
-  add("", {"activation_checkpointing", "aio", "allgather_size", "checkpoint", "comms_logger", "compile",
-           "data_types.grad_accum_dtype", "disable_allgather", "dump_state", "flops_profiler", "fp16.auto_cast",
-           "gradient_predivide_factor", "memory_breakdown", "prescale_gradients", "steps_per_print",
-           "wall_clock_breakdown", "wandb", "zero_allow_untested_optimizer", "zero_force_ds_cpu_optimizer"});
-  add("", {"bf16.check_grad_overflow", "bf16.immediate_grad_update", "comet", "data_types.buffer_dtype", "datastates",
-           "disable_python_gc", "graph_harvesting", "log_level", "managed_gradient_accumulation", "nebula",
-           "optimizer.legacy_fusion", "optimizer.params.foreach", "optimizer.params.fp32_optimizer_states",
-           "optimizer.params.fused", "seq_parallel_communication_data_type", "sparse_gradients", "timers",
-           "use_data_before_expert_parallelism", "vocabulary_size"});
-  add("zero_optimization.",
-      {"allgather_bucket_size", "allgather_partitions", "contiguous_gradients", "cpu_offload_use_pin_memory",
-       "ignore_unused_parameters", "memory_efficient_linear", "overlap_comm", "reduce_bucket_size", "reduce_scatter",
-       "round_robin_gradients", "sub_group_size", "zero_hpz_partition_size"});
-  add("zero_optimization.",
-      {"compute_grad_norm", "elastic_checkpoint", "enable_sanity_checks", "leaf_module", "legacy_stage1",
-       "load_from_fp32_weights", "log_trace_cache_warnings", "mics_hierarchical_params_gather", "mics_shard_size",
-       "offload_optimizer.cpuadam_cores_perc", "offload_optimizer.super_offload", "override_module_apply",
-       "parameter_alignment", "pipeline_loading_checkpoint", "reflow", "retain_gpu_grad_partition_until_step",
-       "save_muon_momentum_buffer_in_memory", "use_multi_rank_bucket_allreduce", "zeropp_loco_param"});
-  for (const char* section : {"zero_optimization.", "zero_optimization.stage3_"}) {
-    add(section, {"gather_16bit_weights_on_model_save", "gather_fp16_weights_on_model_save", "max_live_parameters",
-                  "max_reuse_distance", "param_persistence_threshold", "prefetch_bucket_size", "allgather_sequential",
-                  "model_persistence_threshold", "module_granularity_threshold", "use_all_reduce_for_fetch_params"});
-  }
-  for (const char* section : {"zero_optimization.offload_optimizer.", "zero_optimization.offload_param."}) {
-    add(section,
-        {"buffer_count", "buffer_size", "fast_init", "max_in_cpu", "pin_memory", "pipeline_read", "pipeline_write"});
-  }
-}
-
-void add_unsupported_keys(Table& keys) {
-  keys.topic = "DeepSpeed's and PEFT's keys that are refused";
-  const auto add = [&](const std::string& section, const Names& names) {
-    for (const std::string& name : names)
-      keys.add(section + name, unsupported(), execution, "Accepted only when it is switched off.");
-  };
-  add("",
-      {"amp", "compression_training", "curriculum_learning", "data_efficiency", "elasticity",
-       "fp16.fp16_master_weights_and_grads", "optimizer.params.amsgrad", "optimizer.params.max_grad_norm", "pipeline",
-       "progressive_layer_drop", "quantize_training", "sparse_attention", "tensor_parallel", "torch_autocast"});
-  add("",
-      {"autotuning", "dataloader_drop_last", "eigenvalue", "expert_parallel", "hybrid_engine", "weight_quantization"});
-  add("zero_optimization.",
-      {"zenflow", "zero_quantized_gradients", "zero_quantized_nontrainable_weights", "zero_quantized_weights"});
-  add("lora.",
-      {"alpha_pattern", "ensure_weight_tying", "exclude_modules", "layer_replication", "layers_to_transform",
-       "loftq_config", "lora_bias", "rank_pattern", "target_parameters", "trainable_token_indices", "use_dora"});
-  const auto add_fixed = [&](const std::string& name, const Json& harmless, const std::string& reason) {
-    keys.add(name, exactly(harmless, fmt::format("{} Remove it, or set it to {}.", reason, harmless.dump())), execution,
-             fmt::format("Accepted only as {}.", harmless.dump()).c_str());
-  };
-  add_fixed("data_types.param_dtype", nullptr, "bf16.enabled and fp16.enabled choose the type of the parameters.");
-  add_fixed("lora.bias", "none", "shardwise does not train biases beside adapters.");
-  add_fixed("lora.init_lora_weights", true, "fresh adapters start only as in PEFT's default.");
-  add_fixed("lora.task_type", "CAUSAL_LM", "the model's family decides the task.");
-  add_fixed("sequence_parallel_size", 1, "shardwise does not split sequences.");
-  add_fixed("gradient_allreduce_op", "mean", "shardwise averages gradients.");
-  add_fixed("scheduler.params.last_batch_iteration", -1, "a schedule cannot start in its middle.");
-}
-
 }  // namespace
 
 const std::map<std::string, Key>& known_keys() {
-  static const Table table = [] {
-    Table keys;
+  static const KeyTable table = [] {
+    KeyTable keys;
     for (const auto add : {add_data, add_tuning, add_batch, add_optimizer, add_scheduler, add_precision, add_strategy,
-                           add_output, add_keys_without_effect, add_unsupported_keys})
+                           add_output, add_trainer_keys, add_deepspeed_keys})
       add(keys);
     return keys;
   }();

@@ -1,4 +1,4 @@
-// Other spellings of keys: those that DeepSpeed has renamed and still reads, and the short forms of `lora`.
+// Other spellings of keys: those that DeepSpeed and the Trainer have renamed, and short forms such as `"bf16": true`.
 #pragma once
 
 #include <string>

@@ -2,6 +2,7 @@
 #pragma once
 
 #include <cstdint>
+#include <map>
 #include <optional>
 #include <string>
 #include <vector>
@@ -27,6 +28,7 @@ struct TokenizeRequest {
   std::string chat_template{};
   std::string format{};
   std::vector<std::string> ignore_fields{};
+  std::map<std::string, std::string> columns{};
 };
 
 struct GenerateRequest {

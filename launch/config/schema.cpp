@@ -51,7 +51,10 @@ Json config_schema() {
   }
   // As old_spellings.h has them.
   root["properties"]["bfloat16"] = {{"$ref", "#/properties/bf16"}};
-  for (const char* section : {"lora", "zero_optimization"})
+  root["properties"]["evaluation_strategy"] = {{"$ref", "#/properties/eval_strategy"}};
+  root["properties"]["max_seq_length"] = {{"$ref", "#/properties/max_length"}};
+  root["properties"]["max_steps"]["anyOf"].push_back({{"const", -1}});
+  for (const char* section : {"bf16", "fp16", "lora", "zero_optimization"})
     root["properties"][section]["anyOf"].push_back({{"type", "boolean"}});
   root["definitions"]["unset"]["enum"] = Json::array({"auto", nullptr});
   root.update({{"$schema", "http://json-schema.org/draft-07/schema#"}, {"title", "A shardwise config"}});

@@ -8,9 +8,11 @@
 #include "data/files/cache.h"
 #include "data/files/glob.h"
 #include "data/files/tokenize.h"
+#include "data/mixture.h"
 #include "data/open.h"
 #include "data/own_samples.h"
 #include "data/subset.h"
+#include "launch/inputs/data_sources.h"
 #include "runtime/error.h"
 #include "runtime/io/text.h"
 
@@ -20,74 +22,156 @@ namespace {
 constexpr int64_t usual_stream_length = 1024;
 
 // One of data.train and data.eval.
-struct Source {
+struct Side {
+  Side(Config& config, const std::string& its_key, bool is_opened)
+      : key(its_key), sources(read_sources(config, its_key)), opens(is_opened) {}
+
+  std::vector<Path> all_files() const {
+    std::vector<Path> all;
+    for (const std::vector<Path>& some : files) all.insert(all.end(), some.begin(), some.end());
+    return all;
+  }
+  bool is_found() const { return !files.empty() && std::ranges::none_of(files, &std::vector<Path>::empty); }
+
   std::string key;
-  std::vector<std::string> entries;
-  std::unique_ptr<const Dataset>& set;
+  std::vector<DataSource> sources;
   bool opens;
+  std::vector<std::vector<Path>> files;  // by source
+  Datasets sets;                         // likewise, once they are open
 };
+using Sides = std::array<Side, 2>;  // for training and for evaluation
 
-std::vector<std::string> entries_at(Config& config, const std::string& key) {
-  const Json value = config.find<Json>(key).value_or(Json::array());
-  return value.is_string() ? std::vector{value.get<std::string>()} : value.get<std::vector<std::string>>();
-}
-
-std::vector<Path> files_of(const Config& config, const Source& source, bool needed) {
+std::vector<Path> files_of(const Config& config, const Side& side, const DataSource& source, bool needed) {
+  using Names = std::vector<std::string>;
   try {
-    return find_files(source.entries);
+    return find_files(source.entries,
+                      side.key == "data.train" ? Names{"train"} : Names{"validation", "valid", "dev", "eval", "test"});
   } catch (const InputError& error) {
-    if (needed) config.reject(source.key, error.what());
+    if (needed) config.reject(side.key, error.what());
     return {};
   }
 }
 
-std::optional<int64_t> length_within_context(Config& config, const ModelDescription& model) {
-  const auto length = config.find<int64_t>("data.sequence_length");
-  if (length > model.context) {
-    config.reject("data.sequence_length", fmt::format("the model's context is {} tokens.", model.context));
-  }
-  return length;
+DataOptions options_for(const DataSource& source, DataOptions options) {
+  options.columns = source.columns;
+  return options;
 }
 
-using SourceFiles = std::array<std::vector<Path>, 2>;  // for training and for evaluation
+// data.sequence_length, and TRL's max_length.
+struct LengthLimit {
+  LengthLimit(Config& config, const ModelDescription& model)
+      : stated(config.find<int64_t>("data.sequence_length")),
+        row_tokens(config.peek<int64_t>("max_length")),
+        last_is_only_target(model.objective == Objective::causal_lm) {
+    config.note_use("max_length");
+    const std::string context = fmt::format("the model's context is {} tokens.", model.context);
+    if (stated > model.context) config.reject("data.sequence_length", context);
+    if (row_tokens > model.context + (last_is_only_target ? 1 : 0)) config.reject("max_length", context);
+    if (stated && row_tokens && stated != row_tokens && stated != of_rows())
+      config.reject_both("max_length", "data.sequence_length");
+  }
+
+  std::optional<int64_t> of_rows() const { return row_tokens && last_is_only_target ? *row_tokens - 1 : row_tokens; }
+
+  std::optional<int64_t> stated;
+  std::optional<int64_t> row_tokens;
+  bool last_is_only_target;
+};
 
 // A format of rows is refused unless some file has them, and is never passed over in silence.
-void check_format_applies(const Config& config, const SourceFiles& files, const DataOptions& options) {
+void check_format_applies(const Config& config, const Sides& sides, const DataOptions& options) {
   if (options.format.value_or(RowFormat::text) == RowFormat::text || options.format == RowFormat::answer) return;
   std::vector<Path> others;
-  for (const std::vector<Path>& set : files) {
-    if (!set.empty() && !is_json(set.front(), options)) others.push_back(set.front());
+  bool applies = false;
+  for (const Side& side : sides) {
+    for (const std::vector<Path>& files : side.files) {
+      if (files.empty()) continue;
+      holds_records(files.front(), options) ? void(applies = true) : others.push_back(files.front());
+    }
   }
   if (others.empty()) return;
-  if (std::ssize(others) == std::ranges::count(files, false, &std::vector<Path>::empty))
-    config.reject("data.format", fmt::format("{} holds no JSON rows.", others.front().string()));
+  if (!applies) config.reject("data.format", fmt::format("{} holds no JSON rows.", others.front().string()));
   options.notes->warn(
       fmt::format("{} holds no JSON rows, so data.format does not apply to it.", others.front().string()));
 }
 
-void warn_of_shared_files(const SourceFiles& files, DataNotes& notes) {
-  if (files[1].empty()) return;
+void warn_of_shared_files(const Sides& sides, DataNotes& notes) {
+  const std::vector<Path> evaluated = sides[1].all_files();
+  if (evaluated.empty()) return;
   std::set<Path> trained;
-  for (const Path& path : files[0]) trained.insert(weakly_canonical(path));
+  for (const Path& path : sides[0].all_files()) trained.insert(weakly_canonical(path));
   const auto shared =
-      std::ranges::find_if(files[1], [&](const Path& path) { return trained.contains(weakly_canonical(path)); });
-  if (shared != files[1].end())
+      std::ranges::find_if(evaluated, [&](const Path& path) { return trained.contains(weakly_canonical(path)); });
+  if (shared != evaluated.end())
     notes.warn(fmt::format("{} is in both data.train and data.eval, so the evaluation is not of held-out data.",
                            shared->string()));
 }
 
-// Holds out data.eval_fraction, and caps the evaluation.
-void choose_evaluation(Config& config, std::optional<double> fraction, Data& data) {
-  const int64_t most = data.has_eval ? config.find<int64_t>("data.max_eval_samples").value_or(INT64_MAX) : INT64_MAX;
-  if (data.eval && data.eval->count() > most) data.eval = first_samples(std::move(data.eval), most);
-  if (!fraction || !data.train) return;
-  const int64_t count = data.train->count();
-  const int64_t held = std::max<int64_t>(1, std::llround(*fraction * static_cast<double>(count)));
-  if (held >= count)
-    config.reject("data.eval_fraction", fmt::format("that leaves none of {} to train on.", counted(count, "sample")));
-  Split split = hold_out(std::move(data.train), held, most, config.get<uint64_t>("seed"));
-  data.train = std::move(split.rest);
-  data.eval = std::move(split.held);
+// Holds out data.eval_fraction of each training set, and caps each evaluation set.
+void choose_evaluation(Config& config, std::optional<double> fraction, bool has_eval, Datasets& train, Datasets& eval) {
+  const int64_t most = has_eval ? config.find<int64_t>("data.max_eval_samples").value_or(INT64_MAX) : INT64_MAX;
+  for (std::shared_ptr<const Dataset>& set : eval) {
+    if (set->count() > most) set = first_samples(set, most);
+  }
+  if (!fraction) return;
+  for (std::shared_ptr<const Dataset>& set : train) {
+    const int64_t count = set->count();
+    const int64_t held = std::max<int64_t>(1, std::llround(*fraction * static_cast<double>(count)));
+    if (held >= count)
+      config.reject("data.eval_fraction", fmt::format("that leaves none of {} to train on.", counted(count, "sample")));
+    Split split = hold_out(set, held, most, config.get<uint64_t>("seed"));
+    set = std::move(split.rest);
+    eval.push_back(std::move(split.held));
+  }
+}
+
+std::shared_ptr<const Dataset> as_one_set(const Datasets& sets, const std::vector<DataSource>& sources = {}) {
+  if (sets.size() < 2) return sets.empty() ? nullptr : sets.front();
+  std::vector<double> weights;
+  for (const DataSource& source : sources) {
+    if (source.weight) weights.push_back(*source.weight);
+  }
+  return weights.empty() ? std::make_shared<JoinedSet>(sets) : std::make_shared<Mixture>(sets, weights);
+}
+
+void name_evaluation_sets(const Side& side, Data& data) {
+  for (size_t index = 0; index < side.sources.size() && !side.sources[index].name.empty(); ++index) {
+    data.eval_names.push_back(side.sources[index].name);
+    if (!side.sets.empty())
+      data.eval_ends.push_back((index > 0 ? data.eval_ends.back() : 0) + side.sets[index]->count());
+  }
+}
+
+struct KindsOfSet {
+  bool stream = false;
+  bool rows = false;
+};
+
+// Finds each source's files. It looks at their first rows only if it `asks_kinds`.
+KindsOfSet find_sources(const Config& config, Sides& sides, const DataOptions& options, bool plans, bool asks_kinds) {
+  KindsOfSet kinds;
+  for (Side& side : sides) {
+    for (const DataSource& source : side.sources) {
+      const std::vector<Path>& files =
+          side.files.emplace_back(files_of(config, side, source, /*needed=*/side.opens && !plans));
+      const Path first = files.empty() ? Path(source.entries.front()) : files.front();
+      if (asks_kinds) (holds_rows(first, options_for(source, options)) ? kinds.rows : kinds.stream) = true;
+    }
+  }
+  return kinds;
+}
+
+// Returns their longest sample.
+int64_t open_sources(Sides& sides, DataOptions options) {
+  int64_t longest = 0;
+  for (Side& side : sides) {
+    options.for_training = &side == sides.data();
+    for (size_t index = 0; side.opens && side.is_found() && index < side.sources.size(); ++index) {
+      side.sets.push_back(open_dataset(side.files[index], options_for(side.sources[index], options)));
+      longest = std::max(longest, side.sets.back()->longest_sample());
+    }
+  }
+  return longest;
 }
 
 void finish_text_tools(TextTools& text, const Config& config, const Data& data, Command command) {
@@ -98,14 +182,19 @@ void finish_text_tools(TextTools& text, const Config& config, const Data& data, 
 }
 
 // Checks that the command has the set that it needs.
-void check_sources(const Config& config, const std::array<Source, 2>& sources, bool holds_out, Command command) {
-  if (holds_out && !sources[1].entries.empty()) config.reject("data.eval_fraction", "data.eval is set too. Keep one.");
-  const Source& required = sources[sources[0].opens ? 0 : 1];
-  if (command != Command::plan && required.entries.empty())
+void check_sources(const Config& config, const Sides& sides, bool holds_out, Command command) {
+  if (holds_out && !sides[1].sources.empty()) config.reject("data.eval_fraction", "data.eval is set too. Keep one.");
+  const Side& required = sides[sides[0].opens ? 0 : 1];
+  if (command != Command::plan && required.sources.empty())
     config.reject(required.key, "it must name the files to read.");
 }
 
 }  // namespace
+
+int64_t Data::longest_sample() const {
+  const int64_t longest = std::max(train ? train->longest_sample() : 0, eval ? eval->longest_sample() : 0);
+  return is_open && longest > 0 ? longest : sequence_length;
+}
 
 Data open_files(Config& config, const DataRequest& request, std::optional<RowFormat> format) {
   const ModelDescription& model = request.model;
@@ -116,7 +205,7 @@ Data open_files(Config& config, const DataRequest& request, std::optional<RowFor
   TextFiles texts;
   DataOptions options{.vocabulary = model.vocabulary,
                       .format = format,
-                      .ignore_fields = entries_at(config, "data.ignore_fields"),
+                      .ignore_fields = texts_at(config, "data.ignore_fields"),
                       .tokenizer = [&]() -> const Tokenizer& { return text->tokenizer(config); },
                       .chat = [&]() -> const ChatTemplate& {
                         return text->chat(config, request.earlier, cache.empty() ? default_cache() : cache);
@@ -128,42 +217,32 @@ Data open_files(Config& config, const DataRequest& request, std::optional<RowFor
                       .texts = &texts,
                       .notes = &data.notes};
   const auto fraction = config.find<double>("data.eval_fraction");
-  const std::optional<int64_t> stated_length = length_within_context(config, model);
+  const LengthLimit limit(config, model);
   const bool plans = command == Command::plan;
-  const std::array sources{
-      Source{"data.train", entries_at(config, "data.train"), data.train, command != Command::eval || fraction},
-      Source{"data.eval", entries_at(config, "data.eval"), data.eval, true}};
-  check_sources(config, sources, fraction.has_value(), command);
-  data.has_eval = fraction || !sources[1].entries.empty();
+  Sides sides{Side(config, "data.train", command != Command::eval || fraction), Side(config, "data.eval", true)};
+  check_sources(config, sides, fraction.has_value(), command);
+  data.has_eval = fraction || !sides[1].sources.empty();
+  const KindsOfSet kinds =
+      find_sources(config, sides, options, plans, !limit.stated || (plans && request.needs_lengths));
+  check_format_applies(config, sides, options);
+  if (command != Command::eval) warn_of_shared_files(sides, data.notes);
 
   // A stream takes the sequence length that it is given. Rows are cut there, and may all be shorter.
-  SourceFiles files;
-  bool has_stream = false;
-  bool has_rows = false;
-  for (size_t i = 0; i < sources.size(); ++i) {
-    if (sources[i].entries.empty()) continue;
-    files[i] = files_of(config, sources[i], /*needed=*/sources[i].opens && !plans);
-    const Path first = files[i].empty() ? Path(sources[i].entries.front()) : files[i].front();
-    if (!stated_length) (holds_rows(first, options) ? has_rows : has_stream) = true;
-  }
-  check_format_applies(config, files, options);
-  if (command != Command::eval) warn_of_shared_files(files, data.notes);
-  const bool rows_decide = !stated_length && has_rows && !has_stream;
-  data.sequence_length =
-      stated_length.value_or(rows_decide ? model.context : std::min(model.context, usual_stream_length));
-
-  int64_t longest = 0;
-  options.sequence_length = data.sequence_length;
-  for (size_t i = 0; i < sources.size(); ++i) {
-    if (files[i].empty() || !sources[i].opens || (plans && !rows_decide)) continue;
-    options.for_training = i == 0;
-    sources[i].set = open_dataset(files[i], options);
-    longest = std::max(longest, sources[i].set->longest_sample());
-  }
-  if (rows_decide && longest > 0) data.sequence_length = longest;
+  const bool rows_decide = !limit.stated && kinds.rows && !kinds.stream;
+  const int64_t of_streams = std::min(model.context, limit.row_tokens.value_or(usual_stream_length));
+  options.sequence_length = limit.stated.value_or(
+      kinds.rows ? limit.of_rows().value_or(rows_decide ? model.context : of_streams) : of_streams);
+  const int64_t longest =
+      !plans || rows_decide || (kinds.rows && request.needs_lengths) ? open_sources(sides, options) : 0;
+  data.sequence_length = rows_decide && longest > 0 ? longest : options.sequence_length;
   config.resolve("data.sequence_length", data.sequence_length);
-  choose_evaluation(config, fraction, data);
-  if (command == Command::eval) data.train.reset();
+  data.is_open = std::ranges::all_of(
+      sides, [](const Side& side) { return !side.opens || side.sets.size() == side.sources.size(); });
+
+  choose_evaluation(config, fraction, data.has_eval, sides[0].sets, sides[1].sets);
+  if (command != Command::eval) data.train = as_one_set(sides[0].sets, sides[0].sources);
+  data.eval = as_one_set(sides[1].sets);
+  name_evaluation_sets(sides[1], data);
   finish_text_tools(*text, config, data, command);
   data.text = std::move(text);
   return data;
@@ -180,15 +259,18 @@ Data open_own_samples(Config& config, const Workload& workload, Command command)
   if (command == Command::eval && !data.has_eval) refuse("{} has no samples to evaluate on.", workload.name);
 
   data.sequence_length = stated_length.value_or(0);
-  for (const auto& [samples, set] : {std::pair{workload.train, &data.train}, {workload.eval, &data.eval}}) {
+  Datasets train;
+  Datasets eval;
+  for (const auto& [samples, sets] : {std::pair{workload.train, &train}, {workload.eval, &eval}}) {
     if (samples == nullptr) continue;
-    *set = as_dataset(*samples, workload.model.inputs, stated_length);
-    data.sequence_length = std::max(data.sequence_length, (*set)->longest_sample());
+    sets->push_back(as_dataset(*samples, workload.model.inputs, stated_length));
+    data.sequence_length = std::max(data.sequence_length, sets->back()->longest_sample());
   }
   if (data.sequence_length == 0) config.reject("data.sequence_length", "a plan without samples needs it.");
   config.resolve("data.sequence_length", data.sequence_length);
-  choose_evaluation(config, fraction, data);
-  if (command == Command::eval) data.train.reset();
+  choose_evaluation(config, fraction, data.has_eval, train, eval);
+  if (command != Command::eval) data.train = as_one_set(train);
+  data.eval = as_one_set(eval);
   return data;
 }
 

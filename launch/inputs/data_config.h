@@ -15,11 +15,17 @@ namespace shardwise {
 struct Data {
   // The set of which start-up shows a sample, or null.
   const Dataset* shown_set() const { return train ? train.get() : eval.get(); }
+  // It is the sequence length if a set has not been opened.
+  int64_t longest_sample() const;
 
-  std::unique_ptr<const Dataset> train{};
-  std::unique_ptr<const Dataset> eval{};
+  std::shared_ptr<const Dataset> train{};
+  std::shared_ptr<const Dataset> eval{};
+  // With several evaluation sets, which lie end to end in `eval`: each one's name, and where it ends.
+  std::vector<std::string> eval_names{};
+  std::vector<int64_t> eval_ends{};
   bool has_eval = false;  // the config names an evaluation set, whether or not it was opened
   int64_t sequence_length = 0;
+  bool is_open = true;  // `plan` may leave sets closed
   bool shuffle = true;
   std::unique_ptr<const TextTools> text{};  // none for a program's own samples
   DataNotes notes{};
@@ -31,10 +37,11 @@ struct DataRequest {
   const EarlierConfig& earlier;
   int threads = 1;  // these two are for tokenising
   TokenizingProgress on_progress{};
+  bool needs_lengths = false;  // for packing, or for the planner
 };
 
-// `train` opens both sets, and `eval` only its own. `plan` opens only rows whose lengths decide the sequence length,
-// and only if their files exist. Without a `format`, each file's first row decides.
+// `train` opens both sets, and `eval` only its own. `plan` opens only rows whose lengths decide the sequence length or
+// are needed, and only if their files exist. Without a `format`, each file's first row decides.
 Data open_files(Config& config, const DataRequest& request, std::optional<RowFormat> format);
 
 Data open_own_samples(Config& config, const Workload& workload, Command command);

@@ -3,13 +3,39 @@
 #include <algorithm>
 
 #include "data/files/cache.h"
+#include "launch/inputs/text_tools.h"
 #include "models/families/table.h"
 #include "models/hf/text_files.h"
 #include "models/tuning/tuned_weights.h"
+#include "models/unit_graph.h"
 #include "runtime/io/hash.h"
 
 namespace shardwise {
 namespace {
+
+int64_t vocabulary_with_added_tokens(Config& config, const ModelDescription& description) {
+  if (!config.peek<Json>("data.add_special_tokens")) return 0;
+  const TextTools text(config, description);
+  return text.loaded_tokenizer() != nullptr ? text.loaded_tokenizer()->size() : 0;
+}
+
+// Every new token starts with the same row, so frozen tables could not tell them apart.
+void check_new_tokens_are_trained(const Config& config, const OpenModel& model) {
+  const Model& tuned = model.tuned;
+  const Parameter& embedding = tuned.parameters[token_table];
+  const Parameter& last = tuned.parameters[tuned.units.back()->traits().parameters.back()];
+  if (!embedding.frozen && !last.frozen) return;
+  const auto module_of = [](std::string name) {
+    name.erase(name.rfind('.'));
+    return name.substr(name.rfind('.') + 1);
+  };
+  config.reject(
+      "data.add_special_tokens",
+      fmt::format("the new tokens' rows in {} would not be trained. {}", (embedding.frozen ? embedding : last).name,
+                  model.tuning.adapter
+                      ? fmt::format(R"(Set lora.modules_to_save to ["{}", "lm_head"].)", module_of(embedding.name))
+                      : "Take it out of `freeze`."));
+}
 
 ModelDescription describe_source(Config& config, const ModelSource& source, const Workload* workload) {
   const bool in_trained = source.trained && (!source.base || has_tokenizer(*source.trained));
@@ -17,8 +43,18 @@ ModelDescription describe_source(Config& config, const ModelSource& source, cons
   if (workload != nullptr) return describe_own_model(workload->name, workload->model, folder);
   if (!source.config && !config.has_section("model"))
     config.reject("model.from", "a config needs a model: a Hugging Face folder there, or the sizes of a fresh one.");
-  ModelDescription description = describe_model(source.config, config.model_overrides());
+  ModelOverrides overrides = config.model_overrides();
+  ModelDescription description = describe_model(source.config, overrides);
   description.folder = folder;
+  const int64_t needed = vocabulary_with_added_tokens(config, description);
+  const bool grows = needed > description.vocabulary;
+  if (grows) {
+    overrides["vocab_size"] = {needed, config.origin("data.add_special_tokens")};
+    description = describe_model(source.config, overrides);
+    description.folder = folder;
+  }
+  // What has been trained may have more tokens than its base.
+  description.may_grow = grows || (source.trained && source.config != source.base.value_or("") / "config.json");
   if (!source.config) config.resolve("model", description.config);
   return description;
 }
@@ -126,6 +162,7 @@ OpenModel open_model(Config& config, const Request& request, Mode mode, int rank
   if (source.base && !plans) model.base = std::make_unique<StoredWeights>(*source.base, model.description);
   model.tuning = read_tuning(config, model.description, source, model.base.get(), mode);
   model.tuned = tuned(model.description.model, model.tuning);
+  if (mode == Mode::train && model.description.may_grow && !source.trained) check_new_tokens_are_trained(config, model);
   if (plans) return model;
 
   if (source.base && !source.trained && exists(*source.base / adapter_config_name)) {

@@ -2,6 +2,7 @@
 
 #include "data/tokenizer/byte_tokenizer.h"
 #include "data/tokenizer/tokenizer_config.h"
+#include "launch/inputs/special_tokens.h"
 #include "models/hf/hub.h"
 #include "models/hf/text_files.h"
 #include "runtime/error.h"
@@ -55,6 +56,17 @@ TextTools::TextTools(Config& config, const ModelDescription& model)
   } else if (!name && model.folder && has_tokenizer(*model.folder)) {
     folder_ = model.folder;
   }
+  special_ = read_special_tokens(config);
+  if (special_.texts.empty()) return;
+  if (folder_) load_tokenizer();
+  if (!tokenizer_ || tokenizer_->is_bytes())
+    config.reject("data.add_special_tokens",
+                  "this run has no tokenizer.json to add them to. Name one in data.tokenizer.");
+  tokenizer_->add(special_);
+}
+
+void TextTools::load_tokenizer() {
+  tokenizer_ = std::make_unique<Tokenizer>(folder_ ? Tokenizer::open(*folder_, end_token_) : Tokenizer(end_token_));
 }
 
 const Tokenizer& TextTools::tokenizer(Config& config) {
@@ -65,7 +77,7 @@ const Tokenizer& TextTools::tokenizer(Config& config) {
                                                 "bytes if the model really reads those.",
                                                 model_folder_->string(), format_count(vocabulary_)));
   }
-  tokenizer_ = std::make_unique<Tokenizer>(folder_ ? Tokenizer::open(*folder_, end_token_) : Tokenizer(end_token_));
+  load_tokenizer();
   if (!folder_) {
     bytes_ = true;
     config.resolve("data.tokenizer", "bytes");
@@ -75,8 +87,7 @@ const Tokenizer& TextTools::tokenizer(Config& config) {
 
 void TextTools::load_tokenizer_if_possible() {
   try {
-    if (!tokenizer_ && (folder_ || bytes_))
-      tokenizer_ = std::make_unique<Tokenizer>(folder_ ? Tokenizer::open(*folder_, end_token_) : Tokenizer(end_token_));
+    if (!tokenizer_ && (folder_ || bytes_)) load_tokenizer();
   } catch (const InputError&) {
     tokenizer_.reset();
   }
@@ -105,6 +116,7 @@ void TextTools::finish_reading(bool will_write) {
   if (chat_) chat_->rest();
   if (!will_write) return;
   if (folder_) files_ = read_tokenizer_files(*folder_);
+  if (!special_.texts.empty()) add_to_tokenizer_files(files_, special_, *tokenizer_);
   // How to sample is a matter of the model, so the model's file comes last.
   for (const std::optional<Path>& folder : {folder_, model_folder_}) {
     if (!folder || !exists(*folder / generation_config_name)) continue;

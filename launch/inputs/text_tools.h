@@ -33,6 +33,7 @@ class TextTools {
   const Tokenizer* loaded_tokenizer() const { return tokenizer_.get(); }
 
  private:
+  void load_tokenizer();
   void write_templates(const Path& folder) const;
   void declare_tokens(const Path& folder) const;
 
@@ -42,6 +43,7 @@ class TextTools {
   int64_t vocabulary_;
   bool bytes_ = false;
   std::optional<Path> folder_;  // of the tokenizer
+  SpecialTokens special_;
   std::unique_ptr<Tokenizer> tokenizer_;
   std::unique_ptr<ChatTemplate> chat_;
   std::map<std::string, std::string> files_;      // by name

@@ -89,8 +89,16 @@ std::optional<Path> folder_of(Config& config, const std::string& section) {
 
 }  // namespace
 
-MonitorFolders read_monitor_folders(Config& config) {
-  return {folder_of(config, "tensorboard"), folder_of(config, "csv_monitor")};
+MonitorFolders read_monitor_folders(Config& config, const Path& output_dir) {
+  MonitorFolders folders{folder_of(config, "tensorboard"), folder_of(config, "csv_monitor")};
+  const Json stated = config.find<Json>("report_to").value_or(Json());
+  // A single name is walked as a list of one.
+  for (const Json& name : stated) {
+    if (name != "tensorboard" && name != "all" && name != "none") config.note_no_effect("report_to");
+    if ((name == "tensorboard" || name == "all") && !folders.tensorboard)
+      folders.tensorboard = config.find<std::string>("logging_dir").value_or(output_dir / "runs");
+  }
+  return folders;
 }
 
 Monitors::Monitors(const MonitorFolders& folders, const Path& output_dir, int64_t samples, Console& console)
@@ -117,6 +125,10 @@ void Monitors::log_step(const StepReport& report, bool with_loss_scale) {
   log("Train/Samples/grad_norm", report.outcome.gradient_norm);
   log("Train/Samples/tokens_per_s", static_cast<double>(report.outcome.tokens) / report.seconds);
   if (with_loss_scale) log("Train/Samples/loss_scale", report.loss_scale);
+}
+
+void Monitors::log_evaluation(const NamedLosses& losses) {
+  for (const auto& [name, loss] : losses) log("Eval/Samples/" + name, loss);
 }
 
 void Monitors::log(const std::string& tag, double value) {

@@ -9,6 +9,7 @@
 
 #include "launch/config/config.h"
 #include "launch/output/console.h"
+#include "launch/output/named_losses.h"
 #include "sharding/training/training.h"
 
 namespace shardwise {
@@ -17,7 +18,7 @@ struct MonitorFolders {
   std::optional<Path> tensorboard{};
   std::optional<Path> csv{};
 };
-MonitorFolders read_monitor_folders(Config& config);
+MonitorFolders read_monitor_folders(Config& config, const Path& output_dir);
 
 // Only rank 0's monitors have folders. metrics.jsonl holds all that they do, so one that cannot write is dropped with a
 // warning.
@@ -27,7 +28,7 @@ class Monitors {
   Monitors(const MonitorFolders& folders, const Path& output_dir, int64_t samples, Console& console);
 
   void log_step(const StepReport& report, bool with_loss_scale);
-  void log_evaluation(double loss) { log("Eval/Samples/eval_loss", loss); }
+  void log_evaluation(const NamedLosses& losses);
 
  private:
   struct Monitor {

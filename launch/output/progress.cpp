@@ -27,6 +27,7 @@ void Progress::step(const StepReport& report) {
                               outcome.gradient_norm, report.rate, speed_and_time_left(report.step)));
   }
 
+  if (!has_announced_) announce_total_time(report);
   draw_bar(report.step, steps_, fmt::format("loss {:.4f}  {}", outcome.loss, speed_and_time_left(report.step)));
   last_sign_of_life_ = std::chrono::steady_clock::now();
 }
@@ -51,8 +52,22 @@ void Progress::tokenizing(const Path& file, int64_t bytes_done, int64_t bytes) {
   console_.line(fmt::format("tokenised {} of {} of {}", format_bytes(bytes_done), format_bytes(bytes), file.string()));
 }
 
-void Progress::evaluation(int64_t step, double loss) {
-  console_.line(fmt::format("{}  eval loss {:.4f}", position(step), loss));
+// The first step is slower than the rest, so it counts only if there is little point in waiting for the third.
+void Progress::announce_total_time(const StepReport& report) {
+  constexpr double long_step = 60;
+  first_seconds_.push_back(report.seconds);
+  has_announced_ = first_seconds_.size() == 3 || report.seconds > long_step;
+  if (!has_announced_ || report.step == steps_) return;
+  const double each = first_seconds_.size() == 3 ? (first_seconds_[1] + first_seconds_[2]) / 2 : report.seconds;
+  console_.line(fmt::format("At the measured {} a step, all {} steps take about {}, without saves and evaluations.",
+                            format_seconds(each), format_count(steps_),
+                            format_duration(each * static_cast<double>(steps_))));
+}
+
+void Progress::evaluation(int64_t step, const NamedLosses& losses) {
+  std::string line = fmt::format("{}  eval loss {:.4f}", position(step), losses.front().second);
+  for (const auto& [name, loss] : std::span(losses).subspan(1)) line += fmt::format("  {} {:.4f}", name, loss);
+  console_.line(line);
 }
 
 bool Progress::sign_of_life_due(std::chrono::seconds silence) {
@@ -76,10 +91,7 @@ void Progress::draw_bar(int64_t done, int64_t total, const std::string& text) {
 }
 
 std::string Progress::speed_and_time_left(int64_t step) const {
-  const int64_t seconds = std::llround(recent_seconds_ / recent_steps_ * static_cast<double>(steps_ - step));
-  const std::string left = seconds < 3600
-                               ? fmt::format("{}:{:02}", seconds / 60, seconds % 60)
-                               : fmt::format("{}:{:02}:{:02}", seconds / 3600, seconds / 60 % 60, seconds % 60);
+  const std::string left = format_duration(recent_seconds_ / recent_steps_ * static_cast<double>(steps_ - step));
   return fmt::format("{} tokens/s  {} left", format_count(std::llround(recent_tokens_ / recent_seconds_)), left);
 }
 

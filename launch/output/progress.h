@@ -6,6 +6,7 @@
 #include <string>
 
 #include "launch/output/console.h"
+#include "launch/output/named_losses.h"
 #include "runtime/io/file.h"
 #include "sharding/training/training.h"
 
@@ -20,7 +21,7 @@ class Progress {
   void step(const StepReport& report);
   // A long evaluation shows how far it is.
   void evaluating(int64_t done, int64_t samples);
-  void evaluation(int64_t step, double loss);
+  void evaluation(int64_t step, const NamedLosses& losses);
   void saved(int64_t step, const Path& checkpoint);
   void tokenizing(const Path& file, int64_t bytes_done, int64_t bytes);
   void finish() { console_.status(""); }
@@ -30,11 +31,14 @@ class Progress {
   // Whether so long has passed without output. It is never true on a terminal, which shows a bar instead.
   bool sign_of_life_due(std::chrono::seconds silence);
   void draw_bar(int64_t done, int64_t total, const std::string& text);
+  void announce_total_time(const StepReport& report);
   std::string speed_and_time_left(int64_t step) const;
 
   Console& console_;
   int64_t steps_;
   int64_t logging_steps_;
+  std::vector<double> first_seconds_;  // of the steps until the total time has been announced
+  bool has_announced_ = false;
   double recent_steps_ = 0;  // these three are sums in which older steps count less and less
   double recent_seconds_ = 0;
   double recent_tokens_ = 0;

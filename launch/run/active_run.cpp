@@ -47,6 +47,16 @@ void ActiveRun::load(const StateSource& resumed, Console& console) const {
   if (!resumed.empty()) engine_->load_moments(resumed);
 }
 
+void ActiveRun::go_back_to(const Path& checkpoint, Console& console) const {
+  std::optional<Checkpoint> opened;
+  StateSource state;
+  fail_together(communicator_, [&] {
+    opened.emplace(checkpoint).verify(communicator_.rank(), communicator_.ranks());
+    state = opened->source(spec_.job.model.parameters, state_names(spec_.job.storage));
+  });
+  load(state, console);
+}
+
 void ActiveRun::warn(const CoreShare& cores, Console& console) const {
   for (const std::string& warning : warnings_about(spec_)) console.warning(warning);
   const int64_t idle = all_reduce_max(communicator_, cores.idle_cores);

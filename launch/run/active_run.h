@@ -17,6 +17,9 @@ class ActiveRun {
 
   Engine& engine() const { return *engine_; }
 
+  // Replaces the weights with those of one of this run's checkpoints, whose files it verifies.
+  void go_back_to(const Path& checkpoint, Console& console) const;
+
   // Writes a Hugging Face folder, or with LoRA a PEFT folder. Rank 0 passes the folder, and the others only send their
   // shards.
   void save(const Path* folder) const;

@@ -1,6 +1,5 @@
 #include "launch/run/prepared_run.h"
 
-#include "data/order.h"
 #include "launch/output/progress.h"
 #include "launch/run/identity.h"
 #include "launch/spec/auto_strategy.h"
@@ -91,8 +90,8 @@ PreparedRun prepare_run(const Request& request, Communicator& communicator, Cons
 }
 
 std::unique_ptr<const Samples> training_order(const StatedRun& stated, const TrainingSpec& training) {
-  return std::make_unique<SampleOrder>(*stated.data.train, training.samples.value_or(0),
-                                       stated.data.shuffle ? std::optional(training.settings.seed) : std::nullopt);
+  return stated.data.train->in_order(training.samples.value_or(0),
+                                     stated.data.shuffle ? std::optional(training.settings.seed) : std::nullopt);
 }
 
 }  // namespace shardwise

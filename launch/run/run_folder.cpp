@@ -131,40 +131,48 @@ RunFolder::Start RunFolder::begin(const Json& config, std::optional<int64_t> ste
     if (start.aside && exists(record)) copy_file(record, *start.aside / record.filename());
   }
   write_json(folder_ / resolved_config_name, config);
-  start.evaluated = keep_log_up_to(step.value_or(-1));
+  keep_log_up_to(step.value_or(-1), start);
+  begun_ = std::chrono::steady_clock::now();
   return start;
 }
 
-// Drops the lines after `step`, since those steps will be done again, and a last line that was cut off. Returns
-// whether the last line that is kept is that step's evaluation.
-bool RunFolder::keep_log_up_to(int64_t step) {
+// Drops the lines after `step`, since those steps will be done again, and a last line that was cut off.
+void RunFolder::keep_log_up_to(int64_t step, Start& start) {
   const File file = metrics_.emplace(File::create(folder_ / "metrics.jsonl", /*keep=*/true));
-  bool evaluated = false;
+  const std::vector<int64_t> saved = checkpoints();
   std::ifstream lines(file.path());
   for (std::string text; std::getline(lines, text) && !lines.eof(); metrics_bytes_ += std::ssize(text) + 1) {
     const Json line = Json::parse(text, nullptr, /*allow_exceptions=*/false);
     if (!line.is_object()) continue;
     if (line.value("step", Json()) > step) break;
-    evaluated = line.value("step", Json()) == step && line.contains("eval_loss");
+    start.evaluated = line.value("step", Json()) == step && line.contains("eval_loss");
+    if (line.contains("eval_loss") && std::ranges::count(saved, as_integer(line.value("step", Json()))) > 0)
+      start.evaluations.push_back(line);
+    if (line.value("elapsed_s", Json()).is_number()) earlier_seconds_ = line["elapsed_s"];
   }
   file.truncate(metrics_bytes_);
-  return evaluated;
 }
 
 void RunFolder::log_step(const StepReport& report, bool with_loss_scale) {
   const Outcome& outcome = report.outcome;
+  const std::chrono::duration<double> since_start = std::chrono::steady_clock::now() - begun_;
   nlohmann::ordered_json line = {{"step", report.step},
                                  {"loss", outcome.loss},  // null if not finite
                                  {"grad_norm", outcome.gradient_norm},
                                  {"lr", report.rate},
-                                 {"tokens_per_s", static_cast<double>(outcome.tokens) / report.seconds}};
+                                 {"tokens_per_s", static_cast<double>(outcome.tokens) / report.seconds},
+                                 {"epoch", report.epoch},
+                                 {"tokens", report.tokens},
+                                 {"elapsed_s", earlier_seconds_ + since_start.count()}};
   if (with_loss_scale) line["loss_scale"] = report.loss_scale;
   if (outcome.skipped) line["skipped"] = true;
   log(line.dump());
 }
 
-void RunFolder::log_evaluation(int64_t step, double loss) {
-  log(nlohmann::ordered_json{{"step", step}, {"eval_loss", loss}}.dump());
+void RunFolder::log_evaluation(int64_t step, const NamedLosses& losses) {
+  nlohmann::ordered_json line = {{"step", step}};
+  for (const auto& [name, loss] : losses) line[name] = loss;
+  log(line.dump());
 }
 
 void RunFolder::log(const std::string& line) {
@@ -178,14 +186,14 @@ void RunFolder::sync_log() const {
   if (metrics_) metrics_->sync();
 }
 
-void RunFolder::prune(int64_t kept) const {
+void RunFolder::prune(int64_t kept, std::optional<int64_t> best) const {
   const Path folder = place();
   std::vector<int64_t> steps = checkpoints_in(folder);
   std::ranges::reverse(steps);
   for (const int64_t step : steps) {
     const Path path = checkpoint_path(folder, step);
     const std::vector<std::string> files = files_of_checkpoint(path);
-    if (files.empty() || kept-- > 0) continue;
+    if (files.empty() || kept-- > 0 || step == best) continue;
     const auto is_listed = [&](const Path& file) { return std::ranges::count(files, file.filename().string()) > 0; };
     if (std::ranges::all_of(std::vector<Path>(std::filesystem::directory_iterator(path), {}), is_listed)) {
       publish(path, partial_name(path));  // so that a half-removed checkpoint is not taken for a damaged one

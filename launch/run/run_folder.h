@@ -1,11 +1,13 @@
 // A run's output_dir and the files in it. Only rank 0 has one.
 #pragma once
 
+#include <chrono>
 #include <cstdint>
 #include <functional>
 #include <optional>
 #include <vector>
 
+#include "launch/output/named_losses.h"
 #include "runtime/io/file.h"
 #include "runtime/io/json.h"
 #include "sharding/training/training.h"
@@ -34,25 +36,27 @@ class RunFolder {
   std::vector<int64_t> checkpoints() const;
 
   struct Start {
-    std::optional<Path> aside{};  // where files were moved
-    bool evaluated = false;       // the step that it goes on from has its evaluation in the log
+    std::optional<Path> aside{};      // where files were moved
+    bool evaluated = false;           // the step that it goes on from has its evaluation in the log
+    std::vector<Json> evaluations{};  // the lines of those in the log whose steps have a checkpoint
   };
   // Readies the folder for a run that starts afresh, or that goes on after `step` of the run that it holds.
   Start begin(const Json& config, std::optional<int64_t> step);
 
   void log_step(const StepReport& report, bool with_loss_scale);
-  void log_evaluation(int64_t step, double loss);
+  void log_evaluation(int64_t step, const NamedLosses& losses);
   void sync_log() const;
 
-  // Removes the files of all but the newest checkpoints, and no file that a checkpoint's manifest does not list.
-  void prune(int64_t kept) const;
+  // Removes the files of all but the newest checkpoints and the `best`, and no file that a checkpoint's manifest does
+  // not list.
+  void prune(int64_t kept, std::optional<int64_t> best) const;
 
   // `fill` writes the folder that becomes final/, and returns the summary.
   void write_final(const std::function<Json(const Path&)>& fill) const;
 
  private:
   std::optional<Path> put_aside(const std::vector<Path>& paths, const char* name) const;
-  bool keep_log_up_to(int64_t step);
+  void keep_log_up_to(int64_t step, Start& start);
   void log(const std::string& line);
 
   Path folder_;
@@ -60,6 +64,8 @@ class RunFolder {
   File handle_;  // of the folder itself
   std::optional<File> metrics_;
   int64_t metrics_bytes_ = 0;
+  double earlier_seconds_ = 0;  // up to the step that this start goes on from
+  std::chrono::steady_clock::time_point begun_;
 };
 
 }  // namespace shardwise

@@ -27,9 +27,9 @@ std::optional<Strategy> earlier_choice(const StatedRun& stated, const PlanningPr
     if (stated.earlier_config.values().empty()) return std::nullopt;
     Config earlier = Config::from_values(stated.earlier_config.values(), stated.earlier_config.path());
     Strategy strategy = read_strategy(earlier, given.ranks, given.model.block_count(), stated.platform.hardware);
-    strategy.sequence_length = given.strategy.sequence_length;
+    strategy = fitted_to_rows(strategy, earlier, given.strategy.sequence_length, given.strategy.lengths, given.ranks);
     strategy.save_in_background = given.strategy.save_in_background;
-    if (!problem.search_space.allows(given.strategy, strategy)) return std::nullopt;
+    if (!problem.search_space.allows(given.strategy, strategy, given.ranks)) return std::nullopt;
     const MemoryUse memory = forecast(*job_with(stated, strategy).job).memory;
     return problem.limits.excess(memory) == 0 ? std::optional(strategy) : std::nullopt;
   } catch (const InputError&) {
@@ -79,7 +79,8 @@ std::pair<Strategy, std::string> choose(const StatedRun& stated, const Available
 void broadcast_choice(Strategy& s, Communicator& communicator) {
   auto chosen = std::tie(s.stage, s.micro_batch, s.accumulation, s.wave, s.offload_optimizer, s.offload_parameters,
                          s.offload_activations, s.recompute, s.tile_tokens, s.optimizer_shares.offloaded,
-                         s.optimizer_shares.on_disk, s.parameter_shares.offloaded, s.parameter_shares.on_disk);
+                         s.optimizer_shares.on_disk, s.parameter_shares.offloaded, s.parameter_shares.on_disk,
+                         s.token_budget, s.packed_samples);
   const Json first = Json::parse(broadcast_text(communicator, Json(chosen).dump()));
   std::apply([&, index = 0](auto&... members) mutable { (first.at(index++).get_to(members), ...); }, chosen);
 }
@@ -88,7 +89,8 @@ void broadcast_choice(Strategy& s, Communicator& communicator) {
 // since the file goes through the page cache.
 bool background_saves_suit(const StatedRun& stated, Strategy strategy, AvailableMemory available) {
   const SaveOptions& saving = stated.output.saving;
-  const bool saves_on_the_way = saving.minutes > 0 || (saving.steps > 0 && stated.training.steps > saving.steps);
+  const bool saves_on_the_way = saving.minutes > 0 || saving.by_epoch || stated.training.best ||
+                                (saving.steps > 0 && stated.training.steps > saving.steps);
   if (!saves_on_the_way || uses_disk(strategy)) return false;
   strategy.save_in_background = true;
   const SettledJob settled = job_with(stated, strategy);

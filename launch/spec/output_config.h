@@ -13,6 +13,7 @@ namespace shardwise {
 
 struct SaveOptions {
   int64_t steps = 0;
+  bool by_epoch = false;
   double minutes = 0;
   int64_t kept = 0;
   bool was_asked_for = false;           // by the config, and not only by the defaults
@@ -33,6 +34,12 @@ struct OutputOptions {
   ResumeOptions resuming{};
   int64_t shard_bytes = 0;  // of the files in final/
 };
+
+// The steps between evaluations, saves or printed lines, or 0 if the key has no value. Below 1 it is a share of the
+// run's `steps`.
+int64_t read_interval(Config& config, const std::string& key, std::optional<int64_t> steps);
+// Adds those for saves and printed lines.
+void read_intervals(Config& config, std::optional<int64_t> steps, OutputOptions& output);
 
 // The default output_dir is named after `first_config`.
 OutputOptions read_output_options(Config& config, Mode mode, const Path& first_config);

@@ -10,6 +10,7 @@
 #include "launch/inputs/sample_text.h"
 #include "runtime/cuda/flash_limits.h"
 #include "runtime/io/text.h"
+#include "sharding/packing.h"
 
 namespace shardwise {
 namespace {
@@ -19,6 +20,18 @@ std::string describe_weights(const OpenModel& model, uint64_t seed) {
   if (source.checkpoint && !source.note) return source.checkpoint->folder().string();
   return (source.base ? source.base->string() : fmt::format("fresh, from seed {}", model.base_note(seed).seed)) +
          (source.trained ? ", with " + source.trained->string() : "");
+}
+
+std::string describe_evaluation_sets(const Data& data) {
+  if (data.eval_names.empty()) return data.eval->summary();
+  std::istringstream lines(data.eval->summary());
+  std::string text;
+  for (const std::string& name : data.eval_names) {
+    std::string line;
+    std::getline(lines, line);
+    text += fmt::format("{}: {}\n", name, line);
+  }
+  return text;
 }
 
 std::string describe_tuning(const OpenModel& model) {
@@ -75,14 +88,28 @@ std::string describe_slow_attention(const RunSpec& spec, int kernel_architecture
 std::string describe_batch(const RunSpec& spec) {
   const Job& job = spec.job;
   const Strategy& strategy = job.strategy;
+  const std::string steps = spec.training.steps ? ", " + counted(*spec.training.steps, "step") : "";
+  if (strategy.packs()) {
+    const std::string rounds =
+        fmt::format("{} x micro-batches of up to {} tokens", counted(job.ranks, "rank"), strategy.token_budget);
+    if (job.mode == Mode::evaluate) return fmt::format("{}, sequence length {}", rounds, strategy.sequence_length);
+    return fmt::format("{}, packed into {}: usually {} on a rank and at most {}, sequence length {}{}",
+                       job.batch_size(), rounds, usual_step(strategy, job.ranks).accumulation, strategy.accumulation,
+                       strategy.sequence_length, steps);
+  }
   const std::string rows = fmt::format("{} x micro-batch {}", counted(job.ranks, "rank"), strategy.micro_batch);
   if (job.mode == Mode::evaluate) return fmt::format("{}, sequence length {}", rows, strategy.sequence_length);
   return fmt::format("{} = {} x accumulation {}, sequence length {}{}", job.batch_size(), rows, strategy.accumulation,
-                     strategy.sequence_length, spec.training.steps ? ", " + counted(*spec.training.steps, "step") : "");
+                     strategy.sequence_length, steps);
 }
 
 std::string describe_learning_rate(const LearningRateSchedule& schedule) {
   using Shape = LearningRateSchedule::Shape;
+  if (const std::optional<TrainerSchedule>& trainer = schedule.trainer) {
+    return fmt::format("peak {:g} after a warm-up of {}, on the Trainer's {} schedule", schedule.peak,
+                       counted(schedule.warmup_steps, "step"),
+                       trainer_schedule_names.at(static_cast<size_t>(trainer->kind)));
+  }
   if (schedule.shape == Shape::constant) return fmt::format("{:g}, constant", schedule.peak);
   const std::string warmup =
       fmt::format("peak {:g} after a {} warm-up of {} steps, then ", schedule.peak,
@@ -138,16 +165,21 @@ std::string describe_strategy(const Job& job) {
   return strategy.save_in_background ? text + ", saves in the background" : text;
 }
 
-// The tokens of a step, or of an evaluation's wave, with every row at full length.
+// The tokens of a step, or of an evaluation's wave, with rows of the usual lengths.
 double tokens_of(const Job& job) {
-  return static_cast<double>(job.strategy.micro_batch_tokens() * job.ranks *
-                             (job.mode == Mode::train ? job.strategy.accumulation : job.strategy.wave));
+  const Strategy usual = usual_step(job.strategy, job.ranks);
+  return static_cast<double>(usual.micro_batch_tokens() * job.ranks *
+                             (job.mode == Mode::train ? usual.accumulation : usual.wave));
 }
 
 std::string describe_speed(const RunSpec& spec, double seconds) {
-  return fmt::format("{} a {}, {} tokens/s, for {}", format_seconds(seconds),
-                     spec.job.mode == Mode::train ? "step" : "wave",
-                     format_count(std::llround(tokens_of(spec.job) / seconds)), spec.stated.platform.figures.name);
+  const int64_t steps = spec.job.mode == Mode::train ? spec.training.steps.value_or(0) - spec.start.step : 0;
+  return fmt::format(
+      "{} a {}, {} tokens/s, for {}{}", format_seconds(seconds), spec.job.mode == Mode::train ? "step" : "wave",
+      format_count(std::llround(tokens_of(spec.job) / seconds)), spec.stated.platform.figures.name,
+      steps > 0
+          ? fmt::format("; {} for {}", format_duration(seconds * static_cast<double>(steps)), counted(steps, "step"))
+          : "");
 }
 
 // The model FLOPs, which leave out what is recomputed.
@@ -182,7 +214,9 @@ std::string report_row(std::string_view label, std::string_view text) { return f
 std::string describe_run(const RunSpec& spec, int kernel_architecture) {
   std::string text;
   const auto row = [&](std::string_view label, const std::string& value) {
-    text += (text.empty() ? "" : "\n") + report_row(label, value);
+    std::istringstream lines(value);
+    for (std::string line; std::getline(lines, line); label = "")
+      text += (text.empty() ? "" : "\n") + report_row(label, line);
   };
   const OpenModel& model = spec.stated.model;
   const Data& data = spec.stated.data;
@@ -192,7 +226,7 @@ std::string describe_run(const RunSpec& spec, int kernel_architecture) {
   row("weights", describe_weights(model, settings.seed));
   if (model.has_frozen_tensors()) row("tuning", describe_tuning(model));
   if (data.train) row("train", data.train->summary() + (data.shuffle ? ", shuffled" : ""));
-  if (data.eval) row("eval", data.eval->summary());
+  if (data.eval) row("eval", describe_evaluation_sets(data));
   if (const Dataset* set = data.shown_set(); set != nullptr && set->is_worth_showing())
     row("sample", show_sample(*set, data.text->loaded_tokenizer()) + "  (⟦targets⟧)");
   if (!data.notes.ignored_fields.empty()) row("ignored", describe_ignored_fields(data.notes));
@@ -206,8 +240,7 @@ std::string describe_run(const RunSpec& spec, int kernel_architecture) {
   if (spec.job.mode == Mode::train) row("lr", describe_learning_rate(settings.schedule));
   row("strategy", describe_strategy(spec.job));
   if (const std::optional<double> seconds = spec.predicted_step()) row("predicted", describe_speed(spec, *seconds));
-  std::istringstream explanation(spec.explanation);
-  for (std::string line, label = "planner"; std::getline(explanation, line); label = "") row(label, line);
+  row("planner", spec.explanation);
   if (const auto keys = spec.config.keys_without_effect(); !keys.empty()) row("no effect", listed(keys, "and"));
   return text;
 }
@@ -218,8 +251,11 @@ std::string describe_ignored_fields(const DataNotes& notes) {
 }
 
 std::string describe_choice(const Strategy& strategy) {
-  return fmt::format("stage {}, micro-batch {} x {} in waves of {}, {}{}", strategy.stage, strategy.micro_batch,
-                     strategy.accumulation, strategy.wave, describe_recompute(strategy.recompute),
+  const std::string batch = strategy.packs()
+                                ? fmt::format("micro-batches of {} tokens", strategy.token_budget)
+                                : fmt::format("micro-batch {} x {}", strategy.micro_batch, strategy.accumulation);
+  return fmt::format("stage {}, {} in waves of {}, {}{}", strategy.stage, batch, strategy.wave,
+                     describe_recompute(strategy.recompute),
                      describe_tiles(strategy) + describe_offload(strategy, true));
 }
 

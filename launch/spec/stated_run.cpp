@@ -66,14 +66,17 @@ std::unique_ptr<const StatedRun> read_run(const Request& request, Config config,
   strategy.save_in_background = mode == Mode::train && output.saving.in_background == true;
   EarlierConfig earlier_config(output.folder);
   std::unique_ptr<const Task> task = read_task(config, description, request.workload);
-  Data data = task->open_data(config, {request.command, description, earlier_config, info.host_cores, on_progress});
-  strategy.sequence_length = data.sequence_length;
+  const bool may_pack = strategy.packs() || (search_space && search_space->micro_batch);
+  Data data =
+      task->open_data(config, {request.command, description, earlier_config, info.host_cores, on_progress, may_pack});
+  strategy = fitted_to_rows(strategy, config, may_pack ? data.longest_sample() : data.sequence_length,
+                            data.shown_set() != nullptr ? data.shown_set()->lengths() : RowLengths{}, info.ranks);
   check_strategy(config, strategy, platform);
   const MemoryLimits limits{.device = config.find<int64_t>("memory_limit"),
                             .host = config.find<int64_t>("host_memory_limit"),
                             .disk = config.find<int64_t>("disk_limit")};
-  const TrainingSpec training =
-      read_training(config, data, strategy.type, strategy.micro_batch * strategy.accumulation * info.ranks, {});
+  const TrainingSpec training = read_training(config, data, strategy.type, strategy.batch_size(info.ranks), {});
+  read_intervals(config, training.steps, output);
 
   const std::string source_type(name_of(model.base && !model.tuning.adapter ? model.base->type() : DType::fp32));
   const DType save_type = type_named(plans ? config.find<std::string>("save_dtype").value_or(source_type)

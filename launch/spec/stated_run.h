@@ -23,7 +23,7 @@ struct Digests {
 };
 
 struct StatedRun {
-  int64_t batch_size() const { return strategy.micro_batch * strategy.accumulation * platform.ranks; }
+  int64_t batch_size() const { return strategy.batch_size(platform.ranks); }
 
   Config config;
   Mode mode;

@@ -9,6 +9,7 @@
 #include "models/tuning/tuning.h"
 #include "runtime/error.h"
 #include "runtime/io/text.h"
+#include "sharding/packing.h"
 
 namespace shardwise {
 namespace {
@@ -16,6 +17,7 @@ namespace {
 constexpr const char* total_key = "train_batch_size";
 constexpr const char* micro_key = "train_micro_batch_size_per_gpu";
 constexpr const char* accumulation_key = "gradient_accumulation_steps";
+constexpr const char* budget_key = "micro_batch_tokens";
 constexpr const char* master_type_key = "bf16.bf16_master_weights_and_grads";
 constexpr const char* moment_type_key = "bf16.bf16_optimizer_states";
 
@@ -41,6 +43,7 @@ void read_batch(Config& config, int64_t ranks, int blocks, const SearchSpace& se
   const auto total = config.find<int64_t>(total_key);
   const auto micro = config.find<int64_t>(micro_key);
   const auto accumulation = config.find<int64_t>(accumulation_key);
+  const auto budget = config.find<int64_t>(budget_key);
   strategy.micro_batch = micro.value_or(default_of(micro_key).get<int64_t>());
   strategy.accumulation = accumulation.value_or(default_of(accumulation_key).get<int64_t>());
   if (total && micro && accumulation) {
@@ -50,12 +53,22 @@ void read_batch(Config& config, int64_t ranks, int blocks, const SearchSpace& se
                                 counted(ranks, "rank"), *micro, *accumulation, *micro * *accumulation * ranks,
                                 total_key, micro_key, accumulation_key));
     }
-  } else if (total) {
+  } else if (total && !budget) {
     const int64_t known = micro.value_or(strategy.accumulation);
     if (*total % (ranks * known) != 0) {
       reject_indivisible(config, *total, ranks, known, micro ? "micro-batch" : (accumulation ? "accumulation" : ""));
     }
     (micro ? strategy.accumulation : strategy.micro_batch) = *total / (ranks * known);
+  }
+  if (budget) {
+    // The rest follows from the longest row.
+    strategy.token_budget = *budget;
+    strategy.packed_samples = total.value_or(strategy.micro_batch * strategy.accumulation * ranks);
+    config.resolve(total_key, strategy.packed_samples);
+    for (const char* key : {micro_key, accumulation_key}) config.leave_unresolved(key);
+    const Json wave = config.get<Json>("accumulation_wave");
+    strategy.wave = wave == "all" ? strategy.packed_samples : wave.get<int64_t>();
+    return;
   }
   if (search_space.micro_batch) strategy.accumulation *= std::exchange(strategy.micro_batch, 1);
   if (strategy.accumulation > most_accumulation(blocks) && !search_space.micro_batch) {
@@ -167,7 +180,7 @@ std::optional<SearchSpace> read_search_space(Config& config, int blocks) {
                            .offload_optimizer = unset(optimizer_offload + std::string("device")),
                            .offload_parameters = unset(parameter_offload + std::string("device")),
                            .offload_activations = unset("offload_activations"),
-                           .micro_batch = unset(micro_key) && unset(accumulation_key),
+                           .micro_batch = unset(micro_key) && unset(accumulation_key) && unset(budget_key),
                            .wave = unset("accumulation_wave"),
                            .one_wave = config.peek<Json>("accumulation_wave").value_or(Json()) == "all",
                            .tiles = unset("tile_mlp"),
@@ -193,8 +206,13 @@ void resolve_strategy(Config& config, const Strategy& strategy) {
   }
   config.resolve("tile_mlp", tile_value(strategy));
   config.resolve("offload_activations", strategy.offload_activations);
-  config.resolve(micro_key, strategy.micro_batch);
-  config.resolve(accumulation_key, strategy.accumulation);
+  if (strategy.packs()) {
+    for (const char* key : {micro_key, accumulation_key}) config.leave_unresolved(key);
+    config.resolve(budget_key, config.peek<int64_t>(budget_key).value_or(strategy.token_budget));
+  } else {
+    config.resolve(micro_key, strategy.micro_batch);
+    config.resolve(accumulation_key, strategy.accumulation);
+  }
   config.resolve("accumulation_wave", strategy.wave);
   config.resolve("recompute", {{"layers", strategy.recompute},
                                {"no_recompute_layers", config.resolved()["recompute"]["no_recompute_layers"]}});
@@ -219,14 +237,32 @@ Strategy read_strategy(Config& config, int ranks, int blocks, const Hardware& ha
   return strategy;
 }
 
+Strategy fitted_to_rows(Strategy strategy, const Config& config, int64_t longest, const RowLengths& lengths,
+                        int ranks) {
+  strategy.sequence_length = longest;
+  if (lengths != RowLengths::all_of(static_cast<double>(longest))) strategy.lengths = lengths;
+  if (!strategy.packs()) return strategy;
+  if (strategy.token_budget < longest) {
+    config.reject(budget_key, fmt::format("a micro-batch must hold the longest row, which has {} tokens. Raise it, or "
+                                          "cut rows shorter with data.sequence_length.",
+                                          longest));
+  }
+  strategy = packed(strategy, strategy.token_budget, strategy.packed_samples, ranks);
+  if (const int64_t most = most_accumulation(static_cast<int>(strategy.recompute.size())); strategy.accumulation > most)
+    config.reject(budget_key,
+                  fmt::format("a step of this model takes at most {} micro-batches a rank. Raise it.", most));
+  return strategy;
+}
+
 std::vector<std::string> assignments_between(const Strategy& from, const Strategy& to, const Json& resolved) {
   std::vector<std::string> assignments;
   const auto set_if = [&](bool changed, std::string_view key, const auto& value) {
     if (changed) assignments.push_back(fmt::format("--set {}={}", key, value));
   };
   set_if(from.stage != to.stage, "zero_optimization.stage", to.stage);
-  set_if(from.micro_batch != to.micro_batch, micro_key, to.micro_batch);
-  set_if(from.accumulation != to.accumulation, accumulation_key, to.accumulation);
+  set_if(from.token_budget != to.token_budget, budget_key, to.token_budget);
+  set_if(!to.packs() && from.micro_batch != to.micro_batch, micro_key, to.micro_batch);
+  set_if(!to.packs() && from.accumulation != to.accumulation, accumulation_key, to.accumulation);
   set_if(from.wave != to.wave || (resolved["accumulation_wave"] == "all" && to.wave != to.accumulation),
          "accumulation_wave", to.wave);
   if (from.recompute != to.recompute) {

@@ -17,9 +17,12 @@ std::optional<SearchSpace> read_search_space(Config& config, int blocks);
 // Without the choices that would change a reproducible run, or that the model or the machine does not have.
 SearchSpace narrowed(SearchSpace search_space, const Strategy& given, const Model& plain, bool has_disk);
 
-// Reads all but the sequence length, which may depend on the data. What `search_space` leaves open gets a placeholder.
+// Reads all but what depends on the data. What `search_space` leaves open gets a placeholder.
 Strategy read_strategy(Config& config, int ranks, int blocks, const Hardware& hardware,
                        const SearchSpace& search_space = {});
+
+// Completes a strategy for rows of these lengths.
+Strategy fitted_to_rows(Strategy strategy, const Config& config, int64_t longest, const RowLengths& lengths, int ranks);
 
 // Puts the planner's choices into the resolved config.
 void resolve_strategy(Config& config, const Strategy& strategy);

@@ -6,6 +6,10 @@
 #include <array>
 #include <cmath>
 
+#include "launch/spec/output_config.h"
+#include "launch/spec/schedule_config.h"
+#include "runtime/io/text.h"
+
 namespace shardwise {
 namespace {
 
@@ -25,33 +29,6 @@ double read_optimizer(Config& config, AdamSettings& adam) {
   // The Hugging Face Trainer fills in "auto" and a missing optimizer, and its default is not DeepSpeed's.
   const bool trainers_default = !config.has_section("optimizer") || config.is_auto(params + "lr");
   return trainers_default ? config.get(params + "lr", 5e-5) : config.get<double>(params + "lr");
-}
-
-LearningRateSchedule read_schedule(Config& config, double learning_rate, std::optional<int64_t> steps) {
-  using Shape = LearningRateSchedule::Shape;
-  LearningRateSchedule schedule{.peak = learning_rate};
-  if (!config.has_section("scheduler")) return schedule;
-  const auto type = config.find<std::string>("scheduler.type");
-  if (!type) config.reject("scheduler.type", "a scheduler needs one: WarmupLR, WarmupDecayLR or WarmupCosineLR.");
-
-  const std::string params = "scheduler.params.";
-  const std::string warmup = params + "warmup_num_steps";
-  schedule.warmup_steps = config.is_auto(warmup) ? config.get<int64_t>(warmup, 0) : config.get<int64_t>(warmup);
-  schedule.linear_warmup = config.get<std::string>(params + "warmup_type") == "linear";
-  if (type == "WarmupCosineLR") {
-    schedule.shape = Shape::warmup_cosine;
-    schedule.start = learning_rate * config.get<double>(params + "warmup_min_ratio");
-    schedule.end = learning_rate * config.get<double>(params + "cos_min_ratio");
-  } else {
-    schedule.shape = type == "WarmupLR" ? Shape::warmup : Shape::warmup_decay;
-    schedule.start = schedule.end = config.get<double>(params + "warmup_min_lr");
-    schedule.peak = config.get(params + "warmup_max_lr", learning_rate);
-  }
-  if (schedule.shape != Shape::warmup) {
-    const std::string key = params + "total_num_steps";
-    schedule.total_steps = steps ? config.get(key, *steps) : config.find<int64_t>(key).value_or(0);
-  }
-  return schedule;
 }
 
 LossScaling read_loss_scaling(Config& config) {
@@ -78,6 +55,41 @@ std::optional<int64_t> read_sample_count(Config& config, const Dataset* set, int
                   static_cast<int64_t>(std::ceil(epochs * static_cast<double>(set->count()) * (1 - 1e-15))));
 }
 
+// Which loss says that a checkpoint is the best: that of one of several sets, or that of all.
+std::optional<size_t> read_deciding_set(Config& config, const std::vector<std::string>& names) {
+  constexpr const char* key = "metric_for_best_model";
+  const auto metric = config.get<std::string>(key);
+  std::vector<std::string> metrics{"eval_loss"};
+  for (const std::string& name : names) metrics.push_back(loss_name(name));
+  const auto found = std::ranges::find(metrics, metric.starts_with("eval_") ? metric : "eval_" + metric);
+  if (found == metrics.end()) config.reject(key, fmt::format("this run has only {}.", listed(metrics, "and")));
+  return found == metrics.begin() ? std::nullopt : std::optional<size_t>(found - metrics.begin() - 1);
+}
+
+void read_evaluation(Config& config, const Data& data, TrainingSpec& spec) {
+  TrainingSettings& settings = spec.settings;
+  const std::string strategy = config.find<std::string>("eval_strategy").value_or("");
+  const bool loads_best = config.find<bool>("load_best_model_at_end").value_or(false);
+  const bool needs_best = loads_best || config.peek<std::string>("save_strategy") == "best";
+  spec.evaluates = data.has_eval && strategy != "no";
+  if (!spec.evaluates && needs_best) {
+    config.reject(
+        loads_best ? "load_best_model_at_end" : "save_strategy",
+        "the run has no evaluation to say which is best. It needs data.eval, and an eval_strategy other than no.");
+  }
+  if (!data.has_eval && !strategy.empty() && strategy != "no")
+    config.reject("eval_strategy", "there is nothing to evaluate on. Set data.eval or data.eval_fraction.");
+  if (!spec.evaluates) return;
+  settings.eval_ends = data.eval_ends;
+  settings.eval_by_epoch = strategy == "epoch";
+  if (!settings.eval_by_epoch) {
+    const bool as_logged = strategy == "steps" && !config.peek<Json>("eval_steps");
+    settings.eval_steps = read_interval(config, as_logged ? "logging_steps" : "eval_steps", spec.steps);
+  }
+  settings.eval_on_start = config.get<bool>("eval_on_start");
+  if (needs_best) spec.best = {read_deciding_set(config, data.eval_names), loads_best};
+}
+
 }  // namespace
 
 TrainingSpec read_training(Config& config, const Data& data, DType type, int64_t batch_size,
@@ -93,10 +105,8 @@ TrainingSpec read_training(Config& config, const Data& data, DType type, int64_t
   settings.traced_step = config.find<int64_t>("trace_step").value_or(0);
   if (spec.steps && settings.traced_step > *spec.steps)
     config.reject("trace_step", fmt::format("the run ends at step {}.", *spec.steps));
-  if (data.has_eval) {
-    settings.eval_steps = config.find<int64_t>("eval_steps").value_or(0);
-    settings.eval_on_start = config.get<bool>("eval_on_start");
-  }
+  if (data.train) settings.epoch_samples = data.train->count();
+  read_evaluation(config, data, spec);
   return spec;
 }
 

@@ -1,4 +1,5 @@
-// Reads the keys that say what a run learns: its length, the optimizer, the learning rate schedule and the loss scale.
+// Reads the keys that say what a run learns: its length, the optimizer, its schedule, the loss scale and the
+// evaluations.
 #pragma once
 
 #include <optional>
@@ -9,11 +10,21 @@
 
 namespace shardwise {
 
+// For a run that keeps the checkpoint with the lowest evaluation loss.
+struct BestOptions {
+  double loss_in(const Outcome& outcome) const { return set ? outcome.part_losses.at(*set) : outcome.loss; }
+
+  std::optional<size_t> set{};  // of several; otherwise all count together
+  bool becomes_final = false;
+};
+
 struct TrainingSpec {
   // Both count from the run's beginning. They are unknown if they depend on a training set that was not opened.
   std::optional<int64_t> samples{};
   std::optional<int64_t> steps{};
   TrainingSettings settings{};
+  bool evaluates = false;
+  std::optional<BestOptions> best{};
 };
 
 // The length, and with it the schedule, depends on the `start`, since a run may resume with another batch size.

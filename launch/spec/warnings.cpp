@@ -13,14 +13,18 @@ std::vector<std::string> warnings_about(const RunSpec& spec) {
   warnings.insert(warnings.end(), model.warnings.begin(), model.warnings.end());
   if (spec.job.mode != Mode::train) return warnings;
 
+  const Config& config = spec.config;
   const LearningRateSchedule& schedule = spec.training.settings.schedule;
   if (const std::optional<int64_t> steps = spec.training.steps; steps && schedule.warmup_steps > *steps) {
     warnings.push_back(
         fmt::format("the warm-up takes {} steps, but the run has only {}, so the learning rate never reaches its peak. "
-                    "Lower scheduler.params.warmup_num_steps.",
-                    format_count(schedule.warmup_steps), format_count(*steps)));
+                    "Lower {}.",
+                    format_count(schedule.warmup_steps), format_count(*steps),
+                    config.peek<Json>("warmup_steps") ? "warmup_steps" : "scheduler.params.warmup_num_steps"));
   }
-  const Config& config = spec.config;
+  if (config.has_section("scheduler") && config.peek<Json>("lr_scheduler_type"))
+    warnings.emplace_back(
+        "the DeepSpeed file has a scheduler, which replaces lr_scheduler_type, as it does in the Trainer.");
   const bool has_peak = schedule.shape != LearningRateSchedule::Shape::warmup_cosine &&
                         config.peek<double>("scheduler.params.warmup_max_lr");
   if (!config.peek<double>("optimizer.params.lr") && !has_peak && schedule.peak == default_of("optimizer.params.lr")) {

@@ -32,9 +32,9 @@ PythonChild::PythonChild(const char* script, const Library& library) {
     end();
   }
   refuse(
-      "{} need Python 3.9 or later with {}, and {} cannot import that.\nRun `apt-get install {}` or `pip install {}`, "
+      "{} need Python 3.9 or later with {}, and {} cannot import that.\nRun {}, "
       "or name another Python in SHARDWISE_PYTHON.",
-      library.needed_for, library.module, listed(pythons, "and"), library.package, library.module);
+      library.needed_for, library.module, listed(pythons, "and"), library.how_to_install);
 }
 
 bool PythonChild::start(const std::string& python, const std::string& script) {

@@ -13,8 +13,8 @@ namespace shardwise {
 class PythonChild {
  public:
   struct Library {
-    const char* module;   // as Python imports it, and pip installs it
-    const char* package;  // in Debian and Ubuntu
+    const char* module;
+    const char* how_to_install;
     const char* needed_for;
   };
 

@@ -4,6 +4,7 @@
 
 #include <algorithm>
 #include <array>
+#include <cmath>
 
 namespace shardwise {
 namespace {
@@ -38,6 +39,12 @@ std::string format_bytes(int64_t bytes) {
 std::string format_seconds(double seconds) {
   if (seconds < 0.1) return fmt::format("{:.3g} ms", seconds * 1e3);
   return seconds < 100 ? fmt::format("{:#.4g} s", seconds) : fmt::format("{:.0f} s", seconds);
+}
+
+std::string format_duration(double seconds) {
+  const int64_t whole = std::llround(seconds);
+  return whole < 3600 ? fmt::format("{}:{:02}", whole / 60, whole % 60)
+                      : fmt::format("{}:{:02}:{:02}", whole / 3600, whole / 60 % 60, whole % 60);
 }
 
 std::string format_count(int64_t count) {

@@ -12,6 +12,8 @@ namespace shardwise {
 std::string format_bytes(int64_t bytes);
 // "1.25 s", "31.0 ms"
 std::string format_seconds(double seconds);
+// "0:07", "1:02:03"
+std::string format_duration(double seconds);
 // "124,439,808"
 std::string format_count(int64_t count);
 // "1 rank", "2 ranks"

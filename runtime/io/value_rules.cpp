@@ -171,4 +171,21 @@ ValueRule object_of(const ValueRule& member) {
           {{"type", "object"}, {"additionalProperties", member.schema}}};
 }
 
+ValueRule record(const std::map<std::string, ValueRule>& members, const std::vector<std::string>& required) {
+  Json schema = {{"type", "object"}, {"additionalProperties", false}, {"required", required}};
+  for (const auto& [name, member] : members) schema["properties"][name] = member.schema;
+  return {[=](Json value) -> Canonical {
+            const auto is_there = [&](const std::string& name) { return value.contains(name); };
+            if (!value.is_object() || !std::ranges::all_of(required, is_there)) return std::nullopt;
+            for (const auto& item : value.items()) {
+              const Canonical member =
+                  members.contains(item.key()) ? members.at(item.key()).canonical(item.value()) : std::nullopt;
+              if (!member) return std::nullopt;
+              item.value() = *member;
+            }
+            return value;
+          },
+          "", schema};
+}
+
 }  // namespace shardwise::rules

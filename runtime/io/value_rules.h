@@ -47,6 +47,8 @@ ValueRule unsupported();
 ValueRule either(const ValueRule& one, const ValueRule& other, std::string demand);
 ValueRule list_of(const ValueRule& member, size_t fewest, size_t most, std::string demand = "");
 ValueRule object_of(const ValueRule& member);
+// An object with none but these members.
+ValueRule record(const std::map<std::string, ValueRule>& members, const std::vector<std::string>& required = {});
 
 }  // namespace rules
 }  // namespace shardwise

@@ -10,9 +10,9 @@
 
 namespace shardwise {
 
-// The consecutive samples of one micro-batch, packed end to end. There may be none.
+// The samples of one micro-batch, which lie end to end. There may be none.
 struct Rows {
-  int64_t first_sample = 0;
+  std::vector<int64_t> samples{};
   std::vector<int32_t> offsets{0};
   int64_t targets = 0;  // these two are sums of SampleShape's
   int64_t masked = 0;

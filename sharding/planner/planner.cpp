@@ -7,10 +7,12 @@
 #include "sharding/planner/planner.h"
 
 #include <algorithm>
+#include <cmath>
 #include <queue>
 #include <set>
 
 #include "sharding/engine.h"
+#include "sharding/packing.h"
 #include "sharding/planner/tiers.h"
 #include "sharding/schedule/passes.h"
 #include "sharding/schedule/schedule.h"
@@ -49,6 +51,37 @@ std::vector<int64_t> thinned(const std::vector<int64_t>& numbers, size_t few) {
       kept.push_back(number);
   }
   return kept;
+}
+
+// From the longest row, doubling up to what holds all of a usual step on a rank, with some to spare.
+std::vector<int64_t> token_budgets(const Strategy& strategy, int64_t rows) {
+  const double mean = strategy.lengths.mean > 0 ? strategy.lengths.mean : static_cast<double>(strategy.sequence_length);
+  const int64_t ample =
+      std::min(rows * strategy.sequence_length, round_up(std::llround(1.25 * mean * static_cast<double>(rows)), 64));
+  std::vector<int64_t> budgets{strategy.sequence_length};
+  while (budgets.back() < ample) budgets.push_back(std::min(ample, 2 * budgets.back()));
+  return budgets;
+}
+
+// The given strategy with each size of micro-batch that may be chosen, for a step of `samples`. Where rows differ much
+// in length, a budget of tokens does all that a count of rows does in less memory, so no count is tried.
+std::vector<Strategy> micro_batch_choices(const Strategy& given, bool free, int64_t samples, int ranks) {
+  const int64_t rows = divide_up(samples, ranks);
+  const bool are_uneven =
+      given.lengths.mean > 0 && given.lengths.mean < 0.9 * static_cast<double>(given.sequence_length);
+  std::vector<Strategy> all;
+  if (given.packs() || (free && are_uneven)) {
+    for (const int64_t budget : choices(free, given.token_budget, token_budgets(given, rows)))
+      all.push_back(packed(given, budget, samples, ranks));
+    return all;
+  }
+  for (const int64_t micro : choices(free, given.micro_batch, thinned(divisors(rows), 24))) {
+    if (rows % micro != 0) continue;
+    all.push_back(given);
+    all.back().micro_batch = micro;
+    all.back().accumulation = rows / micro;
+  }
+  return all;
 }
 
 // What a micro-batch size costs in each unit, at each level.
@@ -95,8 +128,8 @@ struct Candidate {
 
 class Search {
  public:
-  // For `ranks` that take `rows` each in a step.
-  Search(const PlanningProblem& problem, int ranks, int64_t rows)
+  // For `ranks` that take `samples` between them in a step.
+  Search(const PlanningProblem& problem, int ranks, int64_t samples)
       : problem_(problem),
         job_(problem.job),
         ranks_(ranks),
@@ -104,12 +137,8 @@ class Search {
         layout_(lay_out(job_.model, ranks, job_.strategy.tensor_fusion, job_.strategy.reproducible)),
         tiers_(problem.search_space, problem.limits, [this](const Strategy& s) { return least_memory(s); }) {
     const Strategy& given = job_.strategy;
-    for (const int64_t micro :
-         choices(problem.search_space.micro_batch, given.micro_batch, thinned(divisors(rows), 24))) {
-      Strategy strategy = given;
-      strategy.micro_batch = micro;
-      strategy.accumulation = rows / micro;
-      if (rows % micro != 0 || strategy.micro_batch_tokens() > INT32_MAX ||
+    for (Strategy strategy : micro_batch_choices(given, problem.search_space.micro_batch, samples, ranks)) {
+      if (strategy.micro_batch_tokens() > INT32_MAX ||
           strategy.accumulation > most_accumulation(job_.model.block_count()))
         continue;
       // A tile that takes the whole micro-batch would change nothing.
@@ -123,7 +152,7 @@ class Search {
     }
     // Of equally fast candidates, the simplest wins.
     std::ranges::sort(candidates_, {}, [](const Candidate& c) {
-      return std::tuple(kind_of(c), c.strategy.tile_tokens, c.strategy.wave, -c.strategy.micro_batch);
+      return std::tuple(kind_of(c), c.strategy.tile_tokens, c.strategy.wave, -c.strategy.micro_batch_tokens());
     });
   }
   Search(const Search&) = delete;
@@ -143,8 +172,9 @@ class Search {
 
   void add_waves(Strategy strategy) {
     const SearchSpace& free = problem_.search_space;
-    for (const int64_t wave : choices(free.wave, free.one_wave ? strategy.accumulation : job_.strategy.wave,
-                                      thinned(divisors(strategy.accumulation), 6))) {
+    const int64_t given = strategy.packs() ? strategy.wave : job_.strategy.wave;
+    for (const int64_t wave : choices(free.wave, free.one_wave ? strategy.accumulation : given,
+                                      thinned(divisors(usual_step(strategy, ranks_).accumulation), 6))) {
       strategy.wave = wave;
       if (wave <= strategy.accumulation) add_candidates(strategy);
     }
@@ -176,12 +206,13 @@ class Search {
   }
 
   void add_costs(Strategy strategy) {
-    std::vector<UnitCosts>& costs = costs_[{strategy.micro_batch, strategy.tile_tokens}];
+    std::vector<UnitCosts>& costs = costs_[{strategy.micro_batch_tokens(), strategy.tile_tokens}];
     const int units = static_cast<int>(job_.model.units.size());
     costs.resize(units);
     for (int level = 0; level < levels; ++level) {
       std::ranges::fill(strategy.recompute, static_cast<Recompute>(level));
       const Job job = job_with(strategy);
+      const Job usual = job_with(usual_step(strategy, ranks_));
       for (int unit = 0; unit < units; ++unit) {
         UnitCosts& cost = costs[unit];
         const bool has_backward = unit >= job.layout.first_trained_unit;
@@ -190,7 +221,8 @@ class Search {
           if (phase == Phase::forward && unit + 1 == units) continue;
           if (phase == Phase::backward && !has_backward) continue;
           const Visit visit = plan_visit(job, unit, phase);
-          cost.seconds.at(level) += problem_.deployment.seconds_of(Stream::compute, visit.cost);
+          cost.seconds.at(level) += problem_.deployment.seconds_of(
+              Stream::compute, (strategy.lengths.mean > 0 ? plan_visit(usual, unit, phase) : visit).cost);
           cost.saved_bytes.at(level) = has_backward ? visit.saved_bytes : 0;
           if (phase != Phase::forward) cost.scratch_bytes = std::min(cost.scratch_bytes, visit.scratch_bytes);
         }
@@ -215,7 +247,9 @@ class Search {
     return strategy;
   }
 
-  const std::vector<UnitCosts>& costs_of(const Strategy& s) const { return costs_.at({s.micro_batch, s.tile_tokens}); }
+  const std::vector<UnitCosts>& costs_of(const Strategy& s) const {
+    return costs_.at({s.micro_batch_tokens(), s.tile_tokens});
+  }
 
   const StateBytes& state_bytes(const Strategy& s) const {
     const auto [entry, is_new] = state_bytes_.try_emplace(
@@ -240,7 +274,7 @@ class Search {
     double seconds = 0;
     for_units(strategy,
               [&](const UnitCosts& cost, size_t level, bool /*offloads*/) { seconds += cost.seconds.at(level); });
-    return seconds * static_cast<double>(strategy.accumulation) * (1 - 1e-6);
+    return seconds * static_cast<double>(usual_step(strategy, ranks_).accumulation) * (1 - 1e-6);
   }
 
   // A lower bound: the persistent state, and what is alive when a wave turns from forward to backward.
@@ -322,7 +356,8 @@ class Search {
 
   // For the samples of a whole step, so that evaluations with waves of any size compare.
   double seconds_of(const Strategy& strategy) const {
-    const double waves = trains() ? 1 : static_cast<double>(divide_up(strategy.accumulation, strategy.wave));
+    const Strategy usual = usual_step(strategy, ranks_);
+    const double waves = trains() ? 1 : static_cast<double>(divide_up(usual.accumulation, usual.wave));
     return waves * predict_step(job_with(strategy), problem_.deployment);
   }
 
@@ -408,7 +443,7 @@ std::optional<Choice> Search::closest(bool only_if_it_fits) const {
   std::map<int, Candidate> leanest;
   for (const Candidate& candidate : candidates_) {
     const auto size = [](const Strategy& s) {
-      return std::tuple(s.wave * s.micro_batch, s.micro_batch, -s.tile_tokens);
+      return std::tuple(s.wave * s.micro_batch_tokens(), s.micro_batch_tokens(), -s.tile_tokens);
     };
     Candidate& kept = leanest.try_emplace(kind_of(candidate), candidate).first->second;
     if (size(candidate.strategy) < size(kept.strategy)) kept = candidate;
@@ -433,16 +468,15 @@ std::optional<Choice> Search::closest(bool only_if_it_fits) const {
   return best;
 }
 
-int64_t rows_of(const Strategy& strategy) { return strategy.micro_batch * strategy.accumulation; }
-
 }  // namespace
 
 double predict_step(const Job& job, const Deployment& deployment) {
-  if (job.mode == Mode::evaluate) return simulate(evaluation_plan(job), deployment).step_seconds;
+  const Strategy usual = usual_step(job.strategy, job.ranks);
+  if (job.mode == Mode::evaluate) return simulate(evaluation_plan(Job(job.model, usual, job)), deployment).step_seconds;
   const auto with_waves = [&](int64_t waves) {
-    return simulate(training_plan(Job(job.model, first_waves(job.strategy, waves), job)), deployment).step_seconds;
+    return simulate(training_plan(Job(job.model, first_waves(usual, waves), job)), deployment).step_seconds;
   };
-  const int64_t waves = job.strategy.accumulation / job.strategy.wave;
+  const int64_t waves = usual.accumulation / usual.wave;
   const double three = with_waves(3);
   return waves <= 3 ? three : three + static_cast<double>(waves - 3) * (three - with_waves(2));
 }
@@ -459,7 +493,7 @@ SearchSpace SearchSpace::everything(int blocks) {
           .shares = true};
 }
 
-bool SearchSpace::allows(const Strategy& given, const Strategy& other) const {
+bool SearchSpace::allows(const Strategy& given, const Strategy& other, int ranks) const {
   Strategy kept = other;
   if (stage) kept.stage = given.stage;
   if (offload_optimizer) kept.offload_optimizer = given.offload_optimizer;
@@ -469,8 +503,10 @@ bool SearchSpace::allows(const Strategy& given, const Strategy& other) const {
   if (tiles) kept.tile_tokens = given.tile_tokens;
   if (offload_activations) kept.offload_activations = given.offload_activations;
   if (wave || (one_wave && other.wave == other.accumulation)) kept.wave = given.wave;
-  if (micro_batch && rows_of(other) == rows_of(given))
-    std::tie(kept.micro_batch, kept.accumulation) = std::tie(given.micro_batch, given.accumulation);
+  if (micro_batch && other.batch_size(ranks) == given.batch_size(ranks)) {
+    std::tie(kept.micro_batch, kept.accumulation, kept.token_budget, kept.packed_samples) =
+        std::tie(given.micro_batch, given.accumulation, given.token_budget, given.packed_samples);
+  }
   for (size_t block = 0; block < std::min(recompute.size(), kept.recompute.size()); ++block) {
     if (recompute[block]) kept.recompute[block] = given.recompute[block];
   }
@@ -478,29 +514,29 @@ bool SearchSpace::allows(const Strategy& given, const Strategy& other) const {
 }
 
 std::vector<Choice> choose_strategy(const PlanningProblem& problem) {
-  return Search(problem, problem.job.ranks, rows_of(problem.job.strategy)).best();
+  return Search(problem, problem.job.ranks, problem.job.batch_size()).best();
 }
 
 bool any_strategy_fits(const PlanningProblem& problem) {
-  return Search(problem, problem.job.ranks, rows_of(problem.job.strategy)).closest(true).has_value();
+  return Search(problem, problem.job.ranks, problem.job.batch_size()).closest(true).has_value();
 }
 
 Choice nearest_strategy(const PlanningProblem& problem) {
   const Job& job = problem.job;
-  return Search(problem, job.ranks, rows_of(job.strategy)).closest(false).value_or(Choice{job.strategy});
+  return Search(problem, job.ranks, job.batch_size()).closest(false).value_or(Choice{job.strategy});
 }
 
 std::optional<EnoughRanks> enough_ranks(const PlanningProblem& problem, int most,
                                         const std::function<MemoryLimits(int)>& limits_on) {
   const Job& job = problem.job;
-  const int64_t least_rows = problem.search_space.micro_batch ? 1 : job.strategy.micro_batch;
+  const int64_t least_rows = problem.search_space.micro_batch || job.strategy.packs() ? 1 : job.strategy.micro_batch;
   std::vector<int64_t> counts = divisors(job.batch_size() / least_rows);
   while (counts.back() < most) counts.push_back(2 * counts.back());
   for (const int64_t ranks : counts) {
     if (ranks <= job.ranks || ranks > most) continue;
     PlanningProblem larger = problem;
     larger.limits = limits_on(static_cast<int>(ranks));
-    if (Search(larger, static_cast<int>(ranks), std::max(least_rows, job.batch_size() / ranks)).closest(true))
+    if (Search(larger, static_cast<int>(ranks), ranks * std::max(least_rows, job.batch_size() / ranks)).closest(true))
       return EnoughRanks{static_cast<int>(ranks), ranks * least_rows > job.batch_size()};
   }
   return std::nullopt;

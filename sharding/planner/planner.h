@@ -21,7 +21,7 @@ struct SearchSpace {
   bool offload_optimizer = false;
   bool offload_parameters = false;
   bool offload_activations = false;
-  bool micro_batch = false;
+  bool micro_batch = false;  // its rows, or its budget of tokens
   bool wave = false;
   bool one_wave = false;          // the wave is fixed, at whatever the accumulation becomes
   std::vector<bool> recompute{};  // by block
@@ -31,7 +31,7 @@ struct SearchSpace {
 
   static SearchSpace everything(int blocks);  // but the disk
   // Whether `other` differs from `given` only in what is free.
-  bool allows(const Strategy& given, const Strategy& other) const;
+  bool allows(const Strategy& given, const Strategy& other, int ranks) const;
 };
 
 struct PlanningProblem {

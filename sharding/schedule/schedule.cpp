@@ -47,12 +47,11 @@ std::vector<std::vector<int>> weight_needs(const Job& job, const Route& route, i
 }
 
 // Copies in the inputs of a wave. The step's last may be shorter than the others.
-Wave bring_wave(PlanBuilder& builder, int64_t index) {
+Wave bring_wave(PlanBuilder& builder, int64_t index, int64_t accumulation) {
   const Strategy& strategy = builder.job.strategy;
   const std::vector<Region> by_unit(builder.job.model.units.size());
   Wave wave;
-  for (int64_t micro = index * strategy.wave; micro < std::min((index + 1) * strategy.wave, strategy.accumulation);
-       ++micro) {
+  for (int64_t micro = index * strategy.wave; micro < std::min((index + 1) * strategy.wave, accumulation); ++micro) {
     const Region inputs = bring_micro_batch(builder.plan, builder.job.model, builder.staged_inputs, micro);
     wave.push_back({.micro_batch = micro, .inputs = inputs, .unit_inputs = by_unit, .saved = by_unit});
   }
@@ -152,20 +151,20 @@ class StepTotals {
 // and run it; on the way back, all-gather them again, run backward, and reduce-scatter its gradients; then clip by the
 // global norm and update this rank's shard. Lower stages leave gathers and reductions out. Nothing here waits: ops
 // overlap wherever their data allows, since the waits are derived afterwards.
-Plan training_plan(const Job& job) {
+Plan training_plan(const Job& job, int64_t accumulation) {
   PlanBuilder builder(job);
   const Route route = training_route(job);
-  const int64_t waves = divide_up(job.strategy.accumulation, job.strategy.wave);
+  const int64_t waves = divide_up(accumulation, job.strategy.wave);
   StepTotals totals(builder);
   Gathers gathers(builder, weight_needs(job, route, waves), /*replicas_stale=*/true);
   const std::unique_ptr<Gradients> gradients = make_gradients(builder, totals.squares());
 
-  Wave next = bring_wave(builder, 0);
+  Wave next = bring_wave(builder, 0, accumulation);
   for (int64_t index = 0; index < waves; ++index) {
     Wave wave = std::exchange(next, {});
     for (const Visit& visit : route) {
       const UnitMemory memory{.weights = gathers.next()};
-      if (visit.unit == last_unit(job)) next = bring_wave(builder, index + 1);
+      if (visit.unit == last_unit(job)) next = bring_wave(builder, index + 1, accumulation);
       if (visit.unit == last_unit(job) && index + 1 == waves)
         read_ahead(builder.plan, job.model, builder.staged_inputs);
       if (visit.phase == Phase::forward) {
@@ -184,13 +183,15 @@ Plan training_plan(const Job& job) {
   return std::move(builder.plan);
 }
 
+Plan training_plan(const Job& job) { return training_plan(job, job.strategy.accumulation); }
+
 Plan evaluation_plan(const Job& job) {
   PlanBuilder builder(job);
   const Route route = evaluation_route(job);
   StepTotals totals(builder);
   Gathers gathers(builder, weight_needs(job, route, 1), /*replicas_stale=*/false);
 
-  Wave wave = bring_wave(builder, 0);
+  Wave wave = bring_wave(builder, 0, job.strategy.accumulation);
   for (const Visit& visit : route) forward(builder, visit, {.weights = gathers.next()}, totals.loss(), wave);
   for (const MicroBatchBuffers& buffers : wave) {
     if (!buffers.predictions) continue;

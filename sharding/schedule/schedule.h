@@ -6,8 +6,9 @@
 
 namespace shardwise {
 
-// strategy.accumulation micro-batches, and the update.
+// strategy.accumulation micro-batches, or fewer, and the update.
 Plan training_plan(const Job& job);
+Plan training_plan(const Job& job, int64_t accumulation);
 
 // One wave, forward only. It has no gradient buffer, and at stages 1 and 2 it relies on refresh_plan.
 Plan evaluation_plan(const Job& job);

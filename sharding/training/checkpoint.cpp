@@ -71,6 +71,7 @@ void Checkpoint::read_manifest(const Json& manifest) {
   if (const Json& scale = manifest.at("loss_scale"); !scale.is_null()) {
     state_.loss_scale = {scale.at("scale"), count_at(scale, "patience"), count_at(scale, "clean_steps")};
   }
+  if (manifest.contains("tokens")) state_.tokens = count_at(manifest, "tokens");
   notes_ = manifest.at("notes");
   for (const auto& [name, entry] : manifest.at("files").get_ref<const Json::object_t&>()) {
     if (name.find('/') != std::string::npos) refuse("{} lies outside the folder", shown(name));

@@ -65,6 +65,7 @@ Json manifest_of(const Job& job, const CheckpointContent& content, Json files) {
                    {"step", state.step},
                    {"updates", state.updates},
                    {"samples", state.samples},
+                   {"tokens", state.tokens},
                    {"skipped_in_a_row", state.skipped_in_a_row},
                    {"loss_scale", nullptr},
                    {"tensors", tensors},

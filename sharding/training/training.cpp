@@ -99,12 +99,16 @@ class SaveScheduler {
   }
 
   // After a step or a wave that carried request(). True on every rank if there is something to save.
-  bool is_due(const TrainingState& state, bool last) {
+  bool is_due(const TrainingState& state, bool last = false, bool ends_epoch = false) {
     if (!policy_.save) return false;
     need_ = static_cast<Need>(engine_.request());
     const int64_t every = policy_.save_steps;
     const bool by_step = last ? every > 0 || policy_.save_minutes > 0 : every > 0 && state.step % every == 0;
-    return state.step != saved_step_ && (need_ >= Need::save || by_step);
+    return state.step != saved_step_ && (need_ >= Need::save || by_step || (policy_.by_epoch && (ends_epoch || last)));
+  }
+
+  void save_if_worth_keeping(const TrainingState& state, const Outcome& evaluation) {
+    if (policy_.is_worth_keeping(state.step, evaluation) && policy_.save && state.step != saved_step_) save(state);
   }
 
   // After is_due(). Whether every rank has finished its part of a background save's phase.
@@ -140,18 +144,18 @@ class SaveScheduler {
 };
 
 // A request to stop cuts it short, and the run makes it again when it goes on.
-void evaluate(Engine& engine, const Samples& held_out, const TrainingState& state, const Observer& observer,
-              SaveScheduler& scheduler, bool is_last) {
+void evaluate(Engine& engine, const Samples& held_out, const TrainingSettings& settings, const TrainingState& state,
+              const Observer& observer, SaveScheduler& scheduler, bool is_last) {
   struct CutShort {};
   try {
     const auto on_progress = [&](int64_t done, int64_t samples) {
       if (observer.while_evaluating) observer.while_evaluating(done, samples);
       if (done == samples) return;
-      scheduler.is_due(state, /*last=*/false);
+      scheduler.is_due(state);
       if (scheduler.can_advance()) scheduler.advance();
       if (scheduler.stopping()) throw CutShort{};
     };
-    const Outcome outcome = engine.evaluate(held_out, on_progress, {}, scheduler.request());
+    const Outcome outcome = engine.evaluate(held_out, on_progress, {}, scheduler.request(), settings.eval_ends);
     if (is_last && outcome.targets > 0 && !std::isfinite(outcome.loss)) {
       throw SharedError(
           fmt::format(
@@ -159,9 +163,10 @@ void evaluate(Engine& engine, const Samples& held_out, const TrainingState& stat
               outcome.loss),
           /*bad_input=*/false);
     }
-    observer.on_evaluation(state.step, outcome.loss);
+    observer.on_evaluation(state.step, outcome);
+    scheduler.save_if_worth_keeping(state, outcome);
   } catch (const CutShort&) {
-    if (scheduler.is_due(state, /*last=*/false)) scheduler.save(state);
+    if (scheduler.is_due(state)) scheduler.save(state);
   }
 }
 
@@ -171,13 +176,17 @@ TrainingTotals take_steps(Engine& engine, const Samples& run, const Samples* hel
   TrainingTotals totals{.reached = policy.start};
   TrainingState& state = totals.reached;
   OverflowWatch watch(settings, state);
+  const auto ends_epoch = [&] {
+    const int64_t epoch = settings.epoch_samples;
+    return epoch > 0 && state.samples >= epoch && state.samples % epoch < batch_size;
+  };
   const auto evaluates = [&] {
     const bool by_step =
         state.step == 0 ? settings.eval_on_start : settings.eval_steps > 0 && state.step % settings.eval_steps == 0;
-    return held_out != nullptr && (by_step || state.samples >= run.count());
+    return held_out != nullptr && (by_step || (settings.eval_by_epoch && ends_epoch()) || state.samples >= run.count());
   };
   if (evaluates() && !policy.start_is_evaluated)
-    evaluate(engine, *held_out, state, observer, scheduler, state.samples >= run.count());
+    evaluate(engine, *held_out, settings, state, observer, scheduler, state.samples >= run.count());
 
   double all_seconds = 0;
   int64_t all_tokens = 0;
@@ -199,17 +208,20 @@ TrainingTotals take_steps(Engine& engine, const Samples& run, const Samples* hel
     const double seconds = std::chrono::duration<double>(now - std::exchange(since, now)).count();
     ++state.step;
     state.samples += batch.count;
+    state.tokens += outcome.tokens;
     state.updates += outcome.skipped ? 0 : 1;
     totals.traffic = outcome.traffic;
     all_seconds += seconds;
     all_tokens += outcome.tokens;
-    observer.on_step({state.step, outcome, update.adam.rate, update.loss_scale, seconds, state.samples});
+    observer.on_step(
+        {state.step, outcome, update.adam.rate, update.loss_scale, seconds, state.samples, state.tokens,
+         static_cast<double>(state.samples) / static_cast<double>(std::max<int64_t>(1, settings.epoch_samples))});
     watch.observe(state.step, outcome);
     if (state.samples == run.count()) watch.check_last_step(state.step, state.updates, outcome);
     watch.note_in(state);
     if (update.timed) observer.on_timeline(engine.training_ops(), engine.timeline());
 
-    const bool saves = scheduler.is_due(state, /*last=*/state.samples == run.count());
+    const bool saves = scheduler.is_due(state, /*last=*/state.samples == run.count(), ends_epoch());
     if (!saves && !evaluates() && !scheduler.can_advance()) continue;
     engine.finish();
     const auto paused = Clock::now();
@@ -218,7 +230,7 @@ TrainingTotals take_steps(Engine& engine, const Samples& run, const Samples* hel
     if (state.samples < run.count())
       totals.save_seconds += std::chrono::duration<double>(Clock::now() - paused).count();
     if (evaluates() && !scheduler.stopping())
-      evaluate(engine, *held_out, state, observer, scheduler, state.samples >= run.count());
+      evaluate(engine, *held_out, settings, state, observer, scheduler, state.samples >= run.count());
     since += Clock::now() - paused;
   }
   engine.finish();

@@ -28,8 +28,11 @@ struct TrainingSettings {
   uint64_t seed = 42;
   int64_t eval_steps = 0;  // 0: after the last step only
   bool eval_on_start = false;
-  int64_t traced_step = 0;          // 0: none
-  int64_t max_skipped_steps = 100;  // in a row, for gradients that are not finite
+  int64_t traced_step = 0;           // 0: none
+  int64_t max_skipped_steps = 100;   // in a row, for gradients that are not finite
+  int64_t epoch_samples = 0;         // 0: the run has no epochs
+  bool eval_by_epoch = false;        // also evaluates after each step in which an epoch ends
+  std::vector<int64_t> eval_ends{};  // as Engine::evaluate takes them
 };
 
 struct StepReport {
@@ -39,12 +42,14 @@ struct StepReport {
   double loss_scale = 1;
   double seconds = 0;
   int64_t samples = 0;  // of the run so far
+  int64_t tokens = 0;   // likewise
+  double epoch = 0;
 };
 
 // Callbacks from the training loop, which are made on every rank.
 struct Observer {
   std::function<void(const StepReport&)> on_step = [](const StepReport&) {};
-  std::function<void(int64_t step, double loss)> on_evaluation = [](int64_t, double) {};
+  std::function<void(int64_t step, const Outcome&)> on_evaluation = [](int64_t, const Outcome&) {};
   EvaluationProgress while_evaluating{};
   std::function<void(const Plan&, const std::vector<Span>&)> on_timeline = [](const Plan&, const std::vector<Span>&) {};
 };
@@ -56,6 +61,7 @@ struct TrainingState {
   int64_t samples = 0;  // places of the run that have been used
   int64_t skipped_in_a_row = 0;
   std::optional<LossScaler::State> loss_scale{};
+  int64_t tokens = 0;  // that have been trained on
 };
 
 // A save that has begun. It goes in phases, and every rank takes part in ending each.
@@ -78,6 +84,9 @@ struct SavePolicy {
   int64_t save_steps = 0;                                       // and the last; 0: neither
   double save_minutes = 0;                                      // since the last save; 0: off
   std::function<bool()> stop_requested = [] { return false; };  // on any one rank; called from any thread
+  bool by_epoch = false;  // also saves after each step in which an epoch ends, and after the last
+  // Whether the step that has just been evaluated is to be saved for that.
+  std::function<bool(int64_t step, const Outcome&)> is_worth_keeping = [](int64_t, const Outcome&) { return false; };
 };
 
 struct TrainingTotals {

@@ -10,7 +10,20 @@ import statistics
 import tempfile
 from pathlib import Path
 
-from harness import CONFIGS, MIB, PROGRAM, RANKS, Config, assignments, describe_machine, has_bf16, launch, measure, output_of, print_table
+from harness import (
+    CONFIGS,
+    MIB,
+    PROGRAM,
+    RANKS,
+    Config,
+    assignments,
+    describe_machine,
+    has_bf16,
+    launch,
+    measure,
+    output_of,
+    print_table,
+)
 
 OPTIMIZER, PARAMETERS = "zero_optimization.offload_optimizer.", "zero_optimization.offload_param."
 SMALL_STATE: Config = {"bf16.bf16_master_weights_and_grads": True, "bf16.bf16_optimizer_states": True}
@@ -31,14 +44,20 @@ def disk(accumulations: list[int], wave: str) -> None:
         reads, writes = disk_rates(folder)
         print(f"The disk reads {reads / 1e9:.2f} GB/s and writes {writes / 1e9:.2f} GB/s.\n")
         for accumulation in accumulations:
-            common = GPT2_774M | {"bf16.enabled": True, "recompute.level": 4, "accumulation_wave": 1 if wave == "1" else wave}
+            common = GPT2_774M | {
+                "bf16.enabled": True,
+                "recompute.level": 4,
+                "accumulation_wave": 1 if wave == "1" else wave,
+            }
             common |= {"gradient_accumulation_steps": accumulation}
             on_disk = {f"{OPTIMIZER}device": "nvme", f"{PARAMETERS}device": "nvme", f"{OPTIMIZER}nvme_path": folder}
             tokens = 1024 * RANKS * accumulation
             compute = tokens / measure("train", common, steps=2).tokens_per_s
             result = measure("train", common | on_disk, steps=2)
             plan, step = result.plan, tokens / result.tokens_per_s
-            transfers = RANKS * (plan["disk_bytes_read_per_step"] / reads + plan["disk_bytes_written_per_step"] / writes)
+            transfers = RANKS * (
+                plan["disk_bytes_read_per_step"] / reads + plan["disk_bytes_written_per_step"] / writes
+            )
             times = [f"{seconds:.1f}" for seconds in (compute, transfers, step)]
             rss = RANKS * result.peak_rss_bytes // MIB
             rows.append([str(tokens), *times, f"{step / max(compute, transfers):.2f}x", str(rss)])

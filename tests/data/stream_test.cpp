@@ -77,7 +77,11 @@ TEST_CASE("a file that would be misread is refused by name") {
   check("short.bin", uint16s({1, 2, 3, 4}), "one sample takes 5");
   check("empty.txt", "", "0 tokens");
   check("letters.txt", "abcde", "needs 256");
-  check("packed.gz", std::string("\x1f\x8b\x08\0\0\0\0", 7), "zero bytes");
+  check("packed.xz",
+        std::string("\xfd"
+                    "7zXZ\0\0",
+                    7),
+        "zero bytes");
   check("utf16.txt", std::string("a\0b\0c\0", 6), "UTF-16");
   check_mentions(refusal_of([&] { find_files({scratch / "*.none"}); }), {"no file matches", "*.none"});
   check_mentions(refusal_of([&] { find_files({scratch.path()}); }), {"is a folder"});

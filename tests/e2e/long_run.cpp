@@ -6,7 +6,10 @@
 namespace shardwise {
 
 std::vector<Json> without_speed(std::vector<Json> lines) {
-  for (Json& line : lines) line.erase("tokens_per_s");
+  for (Json& line : lines) {
+    line.erase("tokens_per_s");
+    line.erase("elapsed_s");
+  }
   return lines;
 }
 

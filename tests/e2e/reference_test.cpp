@@ -35,8 +35,10 @@ void check_against_pytorch(const std::string& name, int ranks, int stage, int mi
   }
 
   const Json summary = run.json("summary.json");
+  const bool packs = summary["plan"]["config"].contains("micro_batch_tokens");  // the plan is then of the worst step
   for (const char* key : {"collectives_per_step", "bytes_sent_per_step"})
-    CHECK(summary["measured"].at(key) == summary["plan"].at(key));
+    CHECK((packs ? summary["measured"].at(key) <= summary["plan"].at(key)
+                 : summary["measured"].at(key) == summary["plan"].at(key)));
   if (type != "fp32") return;
   const SavedTensors weights = run.weights();
   const SavedTensors expected_weights = load_tensors(fixtures() / name / "expected/final");
@@ -105,6 +107,28 @@ TEST_CASE("the Llama family agrees with PyTorch", "[any processor][gpu]") {
     if (tests_gpu() && name != std::string("qwen3")) continue;
     for (const char* type : {"bf16", "fp16"})
       check_against_pytorch(name, gpu_ranks(2), 3, 1, gpu_type(type), all_savings());
+  }
+}
+
+TEST_CASE("Gemma 3, Phi-3, OLMo 2, SmolLM3, Granite and GPT-NeoX agree with PyTorch", "[gpu]") {
+  int turn = 0;
+  for (const char* name : {"gemma3_text", "phi3", "olmo2", "smollm3", "granite", "gpt_neox", "gpt_neox_serial"}) {
+    for (int run = tests_gpu() ? 1 : 0; run < 2; ++run, ++turn) {
+      const Words level{fmt::format("recompute.level={}", turn % 5)};
+      check_against_pytorch(name, gpu_ranks(1 + turn % 3), turn % 4, 2, "fp32",
+                            run == 0 ? level + Words{"tile_mlp=7"} : level);
+    }
+    if (!tests_gpu()) check_against_pytorch(name, 2, 3, 1, turn % 4 == 0 ? "bf16" : "fp16", all_savings());
+  }
+  for (const char* name : {"tuning/lora_gpt_neox", "tuning/qlora_granite"})
+    check_against_pytorch(name, gpu_ranks(2), 3, 2, "fp32");
+}
+
+TEST_CASE("packed micro-batches agree with PyTorch on 1 to 4 ranks", "[gpu]") {
+  for (int ranks = tests_gpu() ? 2 : 1; ranks <= (tests_gpu() ? 2 : 4); ++ranks) {
+    check_against_pytorch("rows", gpu_ranks(ranks), 4 - ranks, 1, "fp32", {"micro_batch_tokens=90"});
+    check_against_pytorch(ranks % 2 == 0 ? "phi3" : "bert", gpu_ranks(ranks), 3, 1, "fp32",
+                          {"micro_batch_tokens=71", "accumulation_wave=2"});
   }
 }
 

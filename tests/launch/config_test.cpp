@@ -4,36 +4,13 @@
 #include <set>
 
 #include "launch/config/schema.h"
-#include "launch/spec/run_spec.h"
+#include "launch/layers.h"
 #include "launch/spec/warnings.h"
 #include "sharding/engine.h"
 #include "support/catch.h"
 #include "support/folders.h"
 
 namespace shardwise {
-namespace {
-
-using Words = std::vector<std::string>;
-
-// A small fresh model, with `layers` on top, planned for two ranks.
-std::unique_ptr<const StatedRun> spec_of(const Words& layers, const Words& assignments = {}) {
-  const Scratch scratch;
-  Request request{.command = Command::plan, .assignments = assignments};
-  request.files.push_back(
-      scratch.write("base.json", R"({"model": {"n_layer": 4, "n_embd": 24, "n_positions": 2048}})"));
-  for (const std::string& layer : layers)
-    request.files.push_back(scratch.write(fmt::format("layer{}.json", request.files.size()), layer));
-  return read_planned_run(request, 0, 2, 1);
-}
-
-Json resolved(const Words& layers, const Words& assignments = {}) {
-  return spec_of(layers, assignments)->config.resolved();
-}
-std::string refusal(const std::string& layer, const Words& assignments = {}) {
-  return refusal_of([&] { spec_of({layer}, assignments); });
-}
-
-}  // namespace
 
 TEST_CASE("later layers override earlier ones key by key") {
   const Json config =
@@ -201,8 +178,8 @@ TEST_CASE("a misspelt or repeated or mistyped key is refused with its path") {
   check_mentions(refusal(R"({"sede": null})"), {"seed?"});
   check_mentions(refusal(R"({"data.shuffle": true})"), {"cannot be a key"});
   check_mentions(refusal(R"({"fp16": {"enabled": true, "enabled": false}})"), {"fp16.enabled is given twice"});
-  check_mentions(refusal(R"({"fp16": true, "seed": "1", "max_steps": 0.5})"),
-                 {"fp16 is true, but it must be an object", R"(seed is "1")", "max_steps is 0.5"});
+  check_mentions(refusal(R"({"fp16": 16, "seed": "1", "max_steps": 0.5})"),
+                 {"fp16 is 16, but it must be an object", R"(seed is "1")", "max_steps is 0.5"});
   check_mentions(refusal("{}", {"optimizer.params.betas=[0.9,1]"}), {"--set: optimizer.params.betas"});
   check_mentions(refusal("{}", {"seed"}), {"key.path=value"});
   check_mentions(refusal("[]"), {"layer1.json", "object"});

@@ -94,6 +94,8 @@ inline Json record_pass(const Model& model, const Unit& unit, Phase phase, Recom
   for (const Input& input : model.inputs)
     pass.batch.inputs.tensors.emplace_back(input.name, tensor(tokens, input.columns));
   pass.batch.positions = tensor(tokens, 1);
+  const std::array<int32_t, 2> one_row{0, tokens};
+  pass.batch.row_offsets = one_row;
   for (const int index : unit.traits().parameters) {
     const Parameter& parameter = model.parameters[index];
     pass.weights.push_back(tensor(parameter.elements() / parameter.shape.back(), parameter.shape.back()));

@@ -113,15 +113,19 @@ class RandomBlock {
     const Value x = use(from);
     const Activation function = below(2) == 0 ? Activation::silu : Activation::gelu_tanh;
     Node made{{}, from.width};
-    switch (below(7)) {
+    switch (below(9)) {
       case 0: made.value = g_.norm(x, name(), {0.1F, below(2) == 0}); break;
       case 1: made.value = g_.activation(x, function); break;
       case 2: made.value = g_.dropout(x, {0.25F, count_++}); break;
       case 3: made = from.width % 4 == 0 ? Node{g_.gate(x, function), from.width / 2} : projection(x); break;
       case 4:
-        made = {g_.linear(x, {{name(), other.width}}, {.add = use(other), .dropout = site()}), other.width};
+        made = {g_.linear(x, {{name(), other.width}},
+                          {.add = use(other), .dropout = site(), .scale = below(2) == 0 ? 1 : 0.5F}),
+                other.width};
         break;
       case 5: made = attention(x); break;
+      case 6: made.value = other.width == from.width ? g_.add(x, use(other)) : g_.scale(x, 0.75F); break;
+      case 7: made.value = g_.norm(x, name(), {0.1F, /*rms=*/true, /*offset=*/1}); break;
       default: made = projection(x);
     }
     nodes_.push_back(made);
@@ -137,7 +141,12 @@ class RandomBlock {
     const int64_t key_heads = 1 + below(2);
     Value qkv = g_.linear(x, {{name(), (2 + 2 * key_heads) * 4}});
     RopeOptions rope{2, key_heads, {{1, 0.1F}}};
-    if (below(2) == 0) rope.norms = {name(), name(), {0.1F, true}};
+    if (key_heads == 2 && below(2) == 0) qkv = g_.deinterleave(qkv, 2);
+    if (below(2) == 0) {
+      rope.norms = {name(), name(), {0.1F, true}, /*across_heads=*/below(2) == 0};
+    } else if (below(2) == 0) {
+      rope.rotation = {.frequencies = {1}, .scale = 1.2F, .long_frequencies = {0.3F}, .short_context = 4};
+    }
     if (below(3) > 0) qkv = g_.rope(qkv, rope);
     return {g_.attention(qkv, {.heads = 2, .key_heads = key_heads, .window = below(2) * int64_t{3}, .dropout = site()}),
             8};
@@ -154,7 +163,8 @@ Model random_model(uint32_t seed, bool tune) {
   UnitGraph embedding(model, {.name = "embedding"}, "", 0.4F);
   embedding.finish(embedding.embedding({{"tokens", 53, "input_ids"}}, RandomBlock::width));
   const RandomBlock block(model, seed);
-  add_language_head(model, "final_norm", {1e-5F}, /*tied=*/false);
+  add_language_head(model, "final_norm", {1e-5F}, /*tied=*/false,
+                    {.scale = seed % 3 == 0 ? 0.7F : 1, .cap = seed % 4 == 1 ? 2.0F : 0});
   std::mt19937 random(seed);
   return tune ? tuned(model, draw_tuning(model, random)) : model;
 }

@@ -1,6 +1,7 @@
 #include <fmt/format.h>
 
 #include <fstream>
+#include <set>
 
 #include "models/families/llama.h"
 #include "models/families/table.h"
@@ -41,6 +42,9 @@ TEST_CASE("published shapes have their published sizes") {
   CHECK(size(R"({"model_type": "llama", "vocab_size": 49152, "hidden_size": 576, "intermediate_size": 1536,
     "num_hidden_layers": 30, "num_attention_heads": 9, "num_key_value_heads": 3, "tie_word_embeddings": true})") ==
         134'515'008);
+  CHECK(size(R"({"model_type": "phi3"})") == 3'821'079'552);
+  CHECK(size(R"({"model_type": "smollm3"})") == 3'075'098'624);
+  CHECK(size(R"({"model_type": "gpt_neox"})") == 20'554'567'680);
 }
 
 TEST_CASE("both forms of the rope settings are read and an unknown type is refused") {
@@ -62,8 +66,10 @@ TEST_CASE("both forms of the rope settings are read and an unknown type is refus
   CHECK(read(saved.dump()).rotation.frequencies.size() == 6);
 
   const auto refusal = [](const char* keys) { return refusal_of([&] { read(keys); }); };
-  check_mentions(refusal(R"({"rope_scaling": {"rope_type": "yarn", "factor": 4}})"),
-                 {"config.json: rope_scaling", "yarn", "llama3"});
+  check_mentions(refusal(R"({"rope_scaling": {"rope_type": "dynamic", "factor": 4}})"),
+                 {"config.json: rope_scaling", "dynamic", "llama3"});
+  check_mentions(refusal(R"({"rope_scaling": {"rope_type": "longrope", "short_factor": [1]}})"),
+                 {"short_factor of 64 numbers"});
   check_mentions(refusal(R"({"rope_scaling": {"rope_type": "llama3", "factor": 4}})"), {"low_freq_factor"});
   check_mentions(refusal(R"({"rope_parameters": {"factor": 4}})"), {"has no factor"});
   check_mentions(refusal(R"({"rope_theta": 1e4, "rope_parameters": {"rope_theta": 5e5}})"), {"Keep one"});
@@ -122,7 +128,8 @@ TEST_CASE("weights go out in shards and come back") {
 }
 
 TEST_CASE("logits from the cache give PyTorch's loss") {
-  const Path fixture = fixtures() / GENERATE("rows", "llama", "mistral", "qwen2", "qwen3");
+  const Path fixture = fixtures() / GENERATE("rows", "llama", "mistral", "qwen2", "qwen3", "gemma3_text", "olmo2",
+                                             "smollm3", "granite", "gpt_neox");
   const ModelDescription description = describe_model(fixture / "model/config.json", {});
   const StoredWeights weights(fixture / "expected/final", description);
   const size_t length = read_json_object(fixture / "config.json")["data"]["sequence_length"];
@@ -147,6 +154,52 @@ TEST_CASE("logits from the cache give PyTorch's loss") {
   }
   const std::string metrics = text_of(fixture / "expected/metrics.jsonl");
   CHECK(std::abs(sum / targets - Json::parse(metrics.substr(metrics.rfind('{')))["eval_loss"].get<double>()) < 2e-6);
+}
+
+TEST_CASE("a text that outgrows LongRoPE's short context gets the logits of one that was fed at once") {
+  const ModelDescription description = describe_model(fixtures() / "phi3/model/config.json", {});
+  const StoredWeights weights(fixtures() / "phi3/model", description);
+  const auto fresh = [&] {
+    return Generator(description.model, weights.source(), DType::fp32, description.vocabulary, 1);
+  };
+  Generator stepwise = fresh();
+  std::vector<int32_t> text;
+  while (text.size() < 20) {
+    text.push_back(static_cast<int32_t>(7 * text.size() % 100));
+    CHECK(largest_difference(stepwise.feed({&text.back(), 1}), fresh().feed(text)) < 2e-5);
+  }
+}
+
+TEST_CASE("the config that each family saves describes the same model") {
+  const Path path = fixtures() / GENERATE("gemma3_text", "phi3", "olmo2", "smollm3", "granite", "gpt_neox") / "model";
+  const auto logits_by = [&](const Json& config) {
+    const Scratch folder;
+    const ModelDescription description = describe_model(folder.write("config.json", config.dump()), {});
+    const StoredWeights weights(path, description);
+    CHECK(weights.unused().empty());
+    return Generator(description.model, weights.source(), DType::fp32, description.vocabulary, 1)
+        .feed(std::vector{1, 2, 3, 4, 5, 6, 7});
+  };
+  const std::vector<float> expected = logits_by(read_json_object(path / "config.json"));
+  Json saved = describe_model(path / "config.json", {}).config;
+  CHECK(logits_by(saved) == expected);
+  saved.erase("rope_parameters");  // as transformers 4 reads it
+  CHECK(logits_by(saved) == expected);
+}
+
+TEST_CASE("top-k and top-p keep only the likeliest tokens") {
+  const std::vector<float> logits{std::log(0.1F), std::log(0.4F), std::log(0.2F), std::log(0.3F)};
+  const auto drawn = [&](const Sampling& sampling) {
+    std::mt19937_64 random(1);
+    std::set<int32_t> tokens;
+    for (int draw = 0; draw < 300; ++draw) tokens.insert(choose_token(logits, sampling, random));
+    return tokens;
+  };
+  CHECK(drawn({1}).size() == 4);
+  CHECK(drawn({.temperature = 1, .top_k = 3}) == std::set{1, 2, 3});
+  CHECK(drawn({.temperature = 1, .top_p = 0.65}) == std::set{1, 3});
+  CHECK(drawn({.temperature = 1, .top_p = 0}) == std::set{1});
+  CHECK(drawn({.temperature = 1, .top_k = 2, .top_p = 0.55}) == std::set{1});  // 0.4 is over 0.55 of the two
 }
 
 TEST_CASE("tokens are drawn by their tempered probabilities") {

@@ -123,7 +123,7 @@ TEST_CASE("with shares and a disk, the choice fits every limit and is never slow
       REQUIRE((whole.empty() || !choices.empty()));
       if (choices.empty()) continue;
       CHECK(limits.excess(forecast(drawn.job_of(choices.front().strategy)).memory) == 0);
-      CHECK(search_space.allows(drawn.trial.strategy, choices.front().strategy));
+      CHECK(search_space.allows(drawn.trial.strategy, choices.front().strategy, drawn.trial.ranks));
       const bool gains = whole.empty() || choices.front().step_seconds < whole.front().step_seconds;
       if (!gains) CHECK(choices.front().step_seconds <= whole.front().step_seconds * (1 + 2e-7));
       beyond_whole_offloads += gains ? 1 : 0;
@@ -142,8 +142,8 @@ TEST_CASE("the planner keeps what is fixed") {
     const Strategy& s = choice.strategy;
     CHECK(std::tuple(s.stage, s.micro_batch, s.wave, s.offload_activations) == std::tuple(1, 2, 3, false));
     CHECK(s.recompute == drawn.trial.strategy.recompute);
-    CHECK(search_space.allows(drawn.trial.strategy, s));
-    CHECK(SearchSpace{.one_wave = true}.allows(drawn.trial.strategy, s) != s.offload_optimizer);
+    CHECK(search_space.allows(drawn.trial.strategy, s, drawn.trial.ranks));
+    CHECK(SearchSpace{.one_wave = true}.allows(drawn.trial.strategy, s, drawn.trial.ranks) != s.offload_optimizer);
   }
 }
 

@@ -222,10 +222,12 @@ TEST_CASE("removing any one wait is caught", "[races on purpose]") {
       try {
         return !trial.run().same_bits(intact);
       } catch (const std::exception& error) {
-        // Poison that is read ends as an id out of range, or as a gradient of NaN. Any other failure proves nothing.
+        // Poison that is read ends as an id out of range, or as a gradient or a loss of NaN. Any other failure proves
+        // nothing.
         const std::string message = error.what();
         CAPTURE(message);
-        CHECK((message.find("outside") != std::string::npos || message.find("not finite") != std::string::npos));
+        const auto mentions = [&](const char* part) { return message.find(part) != std::string::npos; };
+        CHECK(std::ranges::any_of(std::array{"outside", "not finite", "is nan", "is -nan"}, mentions));
         return true;
       }
     };

@@ -152,14 +152,15 @@ Result Trial::run() const {
   for (const Parameter& parameter : model->parameters)
     result.weights.insert(result.weights.end(), parameter.elements(), parameter.frozen ? 0 : NAN);
   if (save_steps > 0) result.saved_weights.assign(samples->count() / job().batch_size() / save_steps, result.weights);
-  const Observer recorder{.on_step =
-                              [&](const StepReport& report) {
-                                result.losses.push_back(report.outcome.loss);
-                                result.norms.push_back(report.outcome.gradient_norm);
-                                result.skipped.push_back(report.outcome.skipped);
-                                result.loss_scales.push_back(report.loss_scale);
-                              },
-                          .on_evaluation = [&](int64_t, double loss) { evaluations.push_back(loss); }};
+  const Observer recorder{
+      .on_step =
+          [&](const StepReport& report) {
+            result.losses.push_back(report.outcome.loss);
+            result.norms.push_back(report.outcome.gradient_norm);
+            result.skipped.push_back(report.outcome.skipped);
+            result.loss_scales.push_back(report.loss_scale);
+          },
+      .on_evaluation = [&](int64_t, const Outcome& outcome) { evaluations.push_back(outcome.loss); }};
   on_ranks(ranks, [&](Communicator& communicator) {
     const bool first = communicator.rank() == 0;
     const Job own = job(communicator.rank());

@@ -1,0 +1,31 @@
+// A file's own names for the fields of a row, as data.columns gives them.
+#pragma once
+
+#include <array>
+#include <map>
+#include <optional>
+#include <string>
+
+#include "data/notes.h"
+#include "data/rows/formats.h"
+
+namespace shardwise {
+
+// From our name to the file's.
+using Columns = std::map<std::string, std::string>;
+
+// Our names. The first eight decide a row's format.
+inline constexpr std::array<std::string_view, 13> column_names{
+    "text",      "messages", "conversations", "prompt", "completion", "instruction", "output",
+    "input_ids", "input",    "labels",        "system", "tools",      "history"};
+
+// Gives a row's fields our names. Returns the format that the renamed ones belong to, if they decide on one.
+std::optional<RowFormat> rename_columns(OrderedJson& row, const Columns& columns, DataNotes& notes);
+
+// For a row of a CSV file, whose cells are all strings: reads the lists, numbers and flags in those that are no text.
+void read_cells(OrderedJson& row);
+
+// For a row of no known format: a sentence with the likeliest data.columns, or nothing.
+std::string propose_columns(const OrderedJson& row);
+
+}  // namespace shardwise

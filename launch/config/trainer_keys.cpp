@@ -1,0 +1,226 @@
+// The arguments of the Hugging Face Trainer and of TRL's SFTTrainer.
+#include <fmt/format.h>
+
+#include "launch/config/key_table.h"
+#include "launch/config/trainer_names.h"
+#include "runtime/io/text.h"
+#include "sharding/training/learning_rate.h"
+
+namespace shardwise {
+namespace {
+
+using namespace rules;
+using enum Affects;
+
+// A YAML reader leaves 2e-5 as text, and so does a JSON file that was converted with it.
+ValueRule also_as_text(ValueRule rule) {
+  rule.canonical = [plain = rule.canonical](const Json& value) {
+    const bool holds_json = value.is_string() && Json::accept(value.get<std::string>());
+    return plain(holds_json ? Json::parse(value.get<std::string>()) : value);
+  };
+  rule.schema = {{"anyOf", {rule.schema, {{"type", "string"}, {"pattern", "^[0-9.eE+-]+$"}}}}};
+  return rule;
+}
+
+void add_trainer_spellings(KeyTable& keys) {
+  keys.topic = "The Trainer's and TRL's names for keys above";
+  for (const Spelling& spelling : trainer_spellings()) {
+    const Key& key = keys.all.at(spelling.ours);
+    keys.add(spelling.theirs, std::string(spelling.ours).starts_with("optimizer.") ? also_as_text(key) : ValueRule(key),
+             key.affects, fmt::format("`{}`{}.", spelling.ours, spelling.needs_peft ? ", if `use_peft` is true" : ""),
+             spelling.peft_default.is_null() ? Default{} : is(spelling.peft_default));
+  }
+  for (const char* name : {"adam_beta1", "adam_beta2"})
+    keys.add(name, at_least(0, 1), results, "The two of `optimizer.params.betas`.");
+  keys.add("use_peft", flag(), results, "`lora.enabled`, with TRL's defaults.");
+  keys.add("load_in_4bit", flag(), results, "True is a `quantization` of `nf4`.");
+  keys.add("gradient_checkpointing", flag(), execution, "True is a `recompute.level` of 4.");
+  keys.add("use_cpu", flag(), execution, "True is a `device` of `cpu`.");
+  keys.add("max_length", whole(2, 1 << 24), results,
+           "The tokens at which a row is cut. The last is only a target, so `data.sequence_length` becomes at most one "
+           "less. For a stream of text it is that key's value.");
+}
+
+void add_trainer_schedule(KeyTable& keys) {
+  keys.topic = "The Trainer's learning rate schedule";
+  const std::vector<std::string> types(trainer_schedule_names.begin(), trainer_schedule_names.end());
+  const ValueRule steps = whole(0, int64_t{1} << 32);
+  const ValueRule ramp = choice({"linear", "cosine", "1-sqrt"});
+  keys.add("lr_scheduler_type", choice(types), results, fmt::format("In place of `scheduler`: {}.", listed(types)),
+           described("`linear` if `learning_rate` or a warm-up is given"));
+  keys.add("warmup_steps", either(steps, positive(1), "it must be a whole number, or a share of the run below 1."),
+           results,
+           R"(The steps of the warm-up, or below 1 their share of the run. It also fills in a `scheduler`'s `"auto"`.)",
+           is(0));
+  keys.add("warmup_ratio", at_least(0, 1), results, "That share, under its older name.");
+  const auto add = [&](const char* name, const ValueRule& rule, const char* meaning, const Default& value = {}) {
+    keys.add(std::string("lr_scheduler_kwargs.") + name, rule, results, meaning, value);
+  };
+  add("num_cycles", at_least(0), "The waves of a cosine.", described("0.5, but 1 with restarts"));
+  add("min_lr", also_as_text(at_least(0)), "The last learning rate of the two `min_lr` schedules.");
+  add("min_lr_rate", between(0, 1), "The same as a share of the peak.");
+  add("warmup_lr_rate", between(0, 1), "The share of the peak at which `cosine_warmup_with_min_lr` starts.");
+  add("lr_end", also_as_text(at_least(0)), "The last learning rate of `polynomial`.", is(1e-7));
+  add("power", positive(), "Its exponent.", is(1));
+  add("timescale", positive(), "That of `inverse_sqrt`.", described("the warm-up, or 10,000 without one"));
+  add("num_decay_steps", steps, "The steps of the decay in `warmup_stable_decay`.");
+  add("num_stable_steps", steps, "Those before it at the peak.", described("all that are left"));
+  add("min_lr_ratio", between(0, 1), "The share of the peak at which it starts and ends.", is(0));
+  add("warmup_type", ramp, "How it rises: `linear`, `cosine` or `1-sqrt`.", is("linear"));
+  add("decay_type", ramp, "How it falls, likewise.", is("cosine"));
+}
+
+void add_trainer_loop(KeyTable& keys) {
+  keys.topic = "The Trainer's other arguments";
+  const ValueRule name = text("it must be a name.");
+  keys.add("deepspeed",
+           either(a_path(), any_object(""), "it must be the path of a DeepSpeed config, or one in braces."), execution,
+           R"(A DeepSpeed config. The other keys fill in its `"auto"` values, and must agree with the rest.)");
+  keys.add("eval_strategy", choice({"no", "steps", "epoch"}), execution,
+           "`steps` evaluates every `eval_steps`, or else `logging_steps`, and `epoch` after each step in which an "
+           "epoch ends. Both evaluate after the last step too. `no` never does.");
+  keys.add("save_strategy", choice({"no", "steps", "epoch", "best"}), execution,
+           "`steps` saves every `save_steps`, `epoch` as above, `best` after each evaluation with a new lowest loss, "
+           "and `no` only by time or on a signal.",
+           described("`steps`"));
+  keys.add("load_best_model_at_end", flag(), execution,
+           "Saves and keeps the checkpoint with the lowest evaluation loss, and writes `final/` from it.", is(false));
+  keys.add("metric_for_best_model", name, execution, "`eval_loss`, or `eval_NAME_loss` for one of several sets.",
+           is("eval_loss"));
+  keys.add("report_to", either(name, list_of(name, 0, SIZE_MAX), "it must be a name or a list of names."), execution,
+           "`tensorboard` and `all` write TensorBoard events. Any other service is listed as having no effect.");
+  keys.add("logging_dir", a_path(), one_host, "The folder for those events.", described("`runs` in `output_dir`"));
+}
+
+void add_idle_trainer_keys(KeyTable& keys) {
+  keys.topic = "The Trainer's and TRL's arguments without effect";
+  keys.add_without_effect("", {"accelerator_config",
+                               "activation_checkpointing_kwargs",
+                               "activation_offloading",
+                               "attn_implementation",
+                               "auto_find_batch_size",
+                               "batch_eval_metrics",
+                               "bf16_full_eval",
+                               "bnb_4bit_quant_storage",
+                               "dataloader_in_order",
+                               "dataloader_multiprocessing_context",
+                               "dataloader_num_workers",
+                               "dataloader_persistent_workers",
+                               "dataloader_pin_memory",
+                               "dataloader_prefetch_factor",
+                               "dataset_num_proc",
+                               "dataset_streaming",
+                               "ddp_backend",
+                               "ddp_broadcast_buffers",
+                               "ddp_bucket_cap_mb",
+                               "ddp_find_unused_parameters",
+                               "ddp_static_graph",
+                               "ddp_timeout",
+                               "debug",
+                               "disable_tqdm",
+                               "do_eval",
+                               "do_train",
+                               "dtype",
+                               "enable_jit_checkpoint",
+                               "eval_accumulation_steps",
+                               "eval_delay",
+                               "eval_do_concat_batches",
+                               "eval_packing",
+                               "eval_use_gather_object",
+                               "fp16_backend",
+                               "fp16_full_eval",
+                               "fp16_opt_level",
+                               "fsdp",
+                               "fsdp_config",
+                               "full_determinism",
+                               "gradient_checkpointing_kwargs",
+                               "half_precision_backend"});
+  keys.add_without_effect("", {"hub_always_push",
+                               "hub_model_id",
+                               "hub_private_repo",
+                               "hub_revision",
+                               "hub_strategy",
+                               "hub_token",
+                               "ignore_bias_buffers",
+                               "include_for_metrics",
+                               "include_num_input_tokens_seen",
+                               "include_tokens_per_second",
+                               "label_names",
+                               "length_column_name",
+                               "liger_kernel_config",
+                               "local_rank",
+                               "log_level_replica",
+                               "log_on_each_node",
+                               "logging_first_step",
+                               "logging_nan_inf_filter",
+                               "logging_strategy",
+                               "overwrite_output_dir",
+                               "packing_strategy",
+                               "pad_to_multiple_of",
+                               "pad_token",
+                               "padding_free",
+                               "per_device_eval_batch_size",
+                               "prediction_loss_only",
+                               "project",
+                               "push_to_hub",
+                               "remove_unused_columns",
+                               "restore_callback_states_from_checkpoint",
+                               "run_name",
+                               "save_on_each_node",
+                               "save_only_model",
+                               "save_safetensors",
+                               "shuffle_dataset",
+                               "skip_memory_metrics",
+                               "torch_compile",
+                               "torch_compile_backend",
+                               "torch_compile_mode",
+                               "torch_dtype",
+                               "torch_empty_cache_steps",
+                               "trackio_bucket_id",
+                               "trackio_space_id",
+                               "trackio_static_space_id",
+                               "trust_remote_code",
+                               "use_bnb_nested_quant",
+                               "use_cache",
+                               "use_liger_kernel"});
+  keys.add_without_effect("",
+                          {"average_tokens_across_devices", "data_seed", "group_by_length", "train_sampling_strategy"});
+}
+
+void add_refused_trainer_keys(KeyTable& keys) {
+  keys.topic = "The Trainer's and TRL's arguments that are refused";
+  ValueRule optimizer =
+      choice({"adamw_torch", "adamw_torch_fused", "adamw_hf", "adamw_apex_fused", "paged_adamw_32bit"});
+  optimizer.demand =
+      "shardwise has only AdamW, as in adamw_torch. For smaller state, see bf16.bf16_optimizer_states and the "
+      "offloads.";
+  keys.add("optim", optimizer, execution, "Accepted only as a kind of AdamW with fp32 state.");
+  keys.add_unsupported("", {"dataset_config", "dataset_kwargs", "do_predict", "ignore_data_skip", "load_in_8bit",
+                            "lora_target_parameters", "model_init_kwargs", "neftune_noise_alpha", "optim_args",
+                            "optim_target_modules", "parallelism_config", "router_aux_loss_coef", "use_dora"});
+  keys.add_fixed("packing", false,
+                 "TRL's packing changes which samples a step has. micro_batch_tokens packs without that, for the "
+                 "samples of train_batch_size.");
+  for (const char* name : {"assistant_only_loss", "completion_only_loss"})
+    keys.add_fixed(name, true, "prompts are never targets here. To train on all of a row, give it as text.");
+  keys.add_fixed("greater_is_better", false, "the best checkpoint is that of the lowest loss.");
+  keys.add_fixed("label_smoothing_factor", 0, "shardwise has no label smoothing.");
+  keys.add_fixed("loss_type", "nll", "shardwise has only the cross-entropy.");
+  keys.add_fixed("truncation_mode", "keep_start", "rows are cut at their ends.");
+  keys.add_fixed("bnb_4bit_quant_type", "nf4", "shardwise has only NF4.");
+  keys.add_fixed("lora_task_type", "CAUSAL_LM", "the model's family decides the task.");
+  keys.add_fixed("model_revision", "main",
+                 "shardwise fetches only that. Download another revision with `hf download`, and name its folder.");
+  keys.add_fixed("dataset_train_split", "train", "data.train names a split by its folder or its files.");
+  keys.add_fixed("dataset_test_split", "test", "data.eval names a split by its folder or its files.");
+}
+
+}  // namespace
+
+void add_trainer_keys(KeyTable& keys) {
+  for (const auto add :
+       {add_trainer_spellings, add_trainer_schedule, add_trainer_loop, add_idle_trainer_keys, add_refused_trainer_keys})
+    add(keys);
+}
+
+}  // namespace shardwise

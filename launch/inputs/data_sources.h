@@ -1,0 +1,27 @@
+// What data.train and data.eval name, before any file is opened.
+#pragma once
+
+#include <optional>
+#include <string>
+#include <vector>
+
+#include "data/rows/columns.h"
+#include "launch/config/config.h"
+
+namespace shardwise {
+
+// Files that are opened together, as one set.
+struct DataSource {
+  std::vector<std::string> entries{};  // files, globs and folders
+  Columns columns{};
+  std::optional<double> weight{};  // either all of data.train's sources have one, or none has
+  std::string name{};              // of one of several evaluation sets
+};
+
+// A text or a list of them. Empty if the key is not set.
+std::vector<std::string> texts_at(Config& config, const std::string& key);
+
+// Empty if the key is not set.
+std::vector<DataSource> read_sources(Config& config, const std::string& key);
+
+}  // namespace shardwise

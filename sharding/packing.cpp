@@ -1,0 +1,130 @@
+#include "sharding/packing.h"
+
+#include <algorithm>
+#include <cmath>
+#include <optional>
+#include <queue>
+#include <utility>
+
+#include "runtime/error.h"
+
+namespace shardwise {
+namespace {
+
+struct ShapedSample {
+  int64_t place;
+  SampleShape shape;
+};
+
+ShapedSample shaped_sample(const Samples& samples, int64_t place, const Strategy& strategy) {
+  const SampleShape shape = samples.shape(place);
+  expect(shape.tokens <= strategy.sequence_length, "a sample is longer than the sequence length");
+  expect(shape.masked >= 0 && shape.masked <= shape.tokens, "a sample's count of masked tokens is impossible");
+  return {place, shape};
+}
+
+void append_row(Rows& rows, const ShapedSample& sample) {
+  rows.samples.push_back(sample.place);
+  rows.offsets.push_back(static_cast<int32_t>(rows.tokens() + sample.shape.tokens));
+  rows.targets += sample.shape.targets;
+  rows.masked += sample.shape.masked;
+}
+
+// Each sample, the longest first, goes into the emptiest micro-batch. That cannot fail with room for all samples at the
+// longest length: a micro-batch that is too full for one more already holds its share of them.
+std::optional<std::vector<Rows>> spread_over(int64_t count, const std::vector<ShapedSample>& longest_first,
+                                             int64_t budget) {
+  std::vector<Rows> all(count);
+  using Load = std::pair<int64_t, int64_t>;  // the tokens in a micro-batch, and its number
+  std::priority_queue<Load, std::vector<Load>, std::greater<>> emptiest;
+  for (int64_t number = 0; number < count; ++number) emptiest.emplace(0, number);
+  for (const ShapedSample& sample : longest_first) {
+    const auto [tokens, number] = emptiest.top();
+    if (tokens + sample.shape.tokens > budget) return std::nullopt;
+    emptiest.pop();
+    append_row(all[number], sample);
+    emptiest.emplace(all[number].tokens(), number);
+  }
+  return all;
+}
+
+}  // namespace
+
+Strategy packed(Strategy strategy, int64_t budget, int64_t samples, int ranks) {
+  expect(budget >= strategy.sequence_length, "a micro-batch of tokens cannot hold the longest row");
+  // The bits of a reproducible run depend on the budget, so there it must not follow the ranks.
+  const int64_t most_rows = strategy.reproducible ? samples : divide_up(samples, ranks);
+  strategy.token_budget = std::min(budget, most_rows * strategy.sequence_length);
+  strategy.packed_samples = samples;
+  strategy.micro_batch = strategy.token_budget / strategy.sequence_length;
+  strategy.accumulation = divide_up(samples, strategy.micro_batch * ranks);
+  strategy.wave = std::min(strategy.wave, strategy.accumulation);
+  return strategy;
+}
+
+std::vector<int64_t> planned_accumulations(const Strategy& strategy) {
+  std::vector<int64_t> counts;
+  for (int64_t waves = 1; strategy.packs() && waves * strategy.wave < strategy.accumulation;
+       waves += divide_up(waves, 3))
+    counts.push_back(waves * strategy.wave);
+  counts.push_back(strategy.accumulation);
+  return counts;
+}
+
+Strategy usual_step(Strategy strategy, int ranks) {
+  const RowLengths lengths = std::exchange(strategy.lengths, {});
+  if (lengths.mean == 0) return strategy;
+  const double tokens = lengths.mean * static_cast<double>(strategy.batch_size(ranks)) / ranks;
+  if (strategy.packs()) {
+    constexpr double usual_fill = 0.9;
+    const double needed = std::ceil(tokens / (usual_fill * static_cast<double>(strategy.token_budget)));
+    strategy.accumulation = std::min(strategy.accumulation, static_cast<int64_t>(needed));
+    strategy.wave = std::min(strategy.wave, strategy.accumulation);
+  }
+  strategy.packed_samples = strategy.batch_size(ranks);
+  strategy.token_budget = std::max<int64_t>(1, std::llround(tokens / static_cast<double>(strategy.accumulation)));
+  // Attention costs the square of a row's length, so long rows count for more.
+  strategy.sequence_length = std::max<int64_t>(1, std::llround(lengths.mean_square / lengths.mean));
+  return strategy;
+}
+
+std::vector<Rows> deal_step(const Samples& samples, int64_t first, int64_t end, const Strategy& strategy, int ranks) {
+  if (!strategy.packs() || first == end) return deal_in_order(samples, first, end, strategy, INT64_MAX);
+  std::vector<ShapedSample> all;
+  int64_t tokens = 0;
+  for (int64_t place = first; place < end; ++place)
+    tokens += all.emplace_back(shaped_sample(samples, place, strategy)).shape.tokens;
+  std::ranges::stable_sort(all, std::greater{}, [](const ShapedSample& sample) { return sample.shape.tokens; });
+
+  // A reproducible run must make the same micro-batches on any ranks.
+  const int64_t round = strategy.reproducible ? 1 : ranks;
+  const int64_t enough = round_up(divide_up(end - first, strategy.micro_batch), round);
+  std::optional<std::vector<Rows>> dealt;
+  for (int64_t count = std::max<int64_t>(1, divide_up(tokens, strategy.token_budget)); !dealt;
+       count += 1 + count / 16) {
+    count = std::min(enough, round_up(count, round));
+    dealt = spread_over(count, all, strategy.token_budget);
+  }
+  // Ranks wait for each other in every round, so a round gets micro-batches of like size. The largest of each goes to
+  // the first and the last rank in turn.
+  std::ranges::stable_sort(*dealt, std::greater{}, &Rows::tokens);
+  for (int64_t start = round; start < std::ssize(*dealt); start += 2 * round)
+    std::reverse(dealt->begin() + start, dealt->begin() + start + round);
+  return std::move(*dealt);
+}
+
+std::vector<Rows> deal_in_order(const Samples& samples, int64_t first, int64_t end, const Strategy& strategy,
+                                int64_t most) {
+  std::vector<Rows> all;
+  for (int64_t place = first; place < end; ++place) {
+    const ShapedSample sample = shaped_sample(samples, place, strategy);
+    const bool is_full =
+        all.empty() || (strategy.packs() ? all.back().tokens() + sample.shape.tokens > strategy.token_budget
+                                         : std::ssize(all.back().samples) == strategy.micro_batch);
+    if (is_full && std::ssize(all) == most) break;
+    append_row(is_full ? all.emplace_back() : all.back(), sample);
+  }
+  return all;
+}
+
+}  // namespace shardwise
