@@ -47,8 +47,8 @@ def fine_tune(kind: str, folder: Path) -> tuple[list[str], bool]:
     for key, rows in parts.items():
         (folder / f"{key}.jsonl").write_text("".join(json.dumps(row) + "\n" for row in rows))
     settings = {f"data.{key}": str(folder / f"{key}.jsonl") for key in parts}
-    more = {"data.eval_fraction": None, "bf16": None, "fp16": None, "train_batch_size": 4, "num_train_epochs": 15}
-    more |= {"optimizer.params.lr": 1e-3, "eval_on_start": True, "output_dir": str(folder)}
+    more: dict[str, Any] = {"data.eval_fraction": None, "bf16": None, "fp16": None, "train_batch_size": 4}
+    more |= {"num_train_epochs": 15, "optimizer.params.lr": 1e-3, "eval_on_start": True, "output_dir": str(folder)}
     configs = [CONFIGS / "smollm2_finetune.json", CONFIGS / f"tuning/{kind}.json"]
     output_of([PROGRAM, "train", *configs, *assignments(settings | more)])
     lines = [json.loads(line) for line in (folder / "metrics.jsonl").read_text().splitlines()]
