@@ -104,6 +104,8 @@ class Kernels : public LayerKernels {
   virtual void sum_parts(const Tensor& sum, const Tensor& parts, const Tensor& own, int64_t own_row,
                          bool accumulate) = 0;
 
+  // sum = all of `parts` together, as if they were one rank's.
+  virtual void add_totals(RankTotals* sum, std::span<const RankTotals> parts) = 0;
   virtual void finalize_step(StepResult* result, std::span<const RankTotals> ranks, const GradientScaling& scaling) = 0;
   virtual void adamw(const AdamSlice& slice, const AdamStep& step, const StepResult* result) = 0;
 };

@@ -29,12 +29,13 @@ class Tiers {
 };
 
 BucketStorage stored_weights(const Bucket& bucket, const Strategy& strategy, Space space) {
-  const int64_t held = strategy.stage == 3 ? bucket.shard : bucket.elements;
-  const bool replicated = strategy.stage == 0 || (bucket.frozen && strategy.stage < 3);
+  const auto ranks = static_cast<int>(bucket.elements / bucket.shard);
+  const int64_t held = bucket.elements / (strategy.stage == 3 ? strategy.group_size(ranks) : 1);
+  const bool replicated = strategy.stage == 0 || bucket.frozen;
   return {.weights = bucket.quantized ? StoredArray{DType::byte, nf4_bytes(held), space}
                                       : StoredArray{strategy.type, held, space},
           .replicated = replicated,
-          .owned = replicated ? bucket.elements : bucket.shard};
+          .owned = replicated ? held : bucket.shard};
 }
 
 void add_optimizer_state(BucketStorage& storage, const Strategy& strategy, Space space) {

@@ -31,9 +31,10 @@ struct OptimizerState : StoredArray {
 };
 
 struct BucketStorage {
-  StoredArray weights{};    // the whole bucket, or at stage 3 this rank's shard. If it is quantised, the bytes of that
-  bool replicated = false;  // every rank owns all of it: at stage 0, and below stage 3 if it is frozen
-  int64_t owned = 0;        // the elements that this rank loads and updates: its shard, or all
+  StoredArray
+      weights{};  // the whole bucket, or at stage 3 its part within the group. If it is quantised, the bytes of that
+  bool replicated = false;  // the rank owns all that it holds, as others do: at stage 0, or if it is frozen
+  int64_t owned = 0;        // the elements that this rank loads and updates: its shard, or all that it holds
   bool trained = false;
   std::vector<OptimizerState> states{};  // none unless it is trained
   StoredArray gradient{};                // its share of the sum, which lasts only from backward to the update

@@ -36,12 +36,12 @@ void check_same_collectives(const Programs& programs, Communicator& communicator
   for (const Program* program : {&programs.refresh, &programs.evaluate, &programs.train, &programs.save}) {
     hashes += fmt::format("{:016x}", program->plan.collective_hash());
   }
-  const std::vector<std::string> all = communicator.all_gather_text(hashes);
-  const auto other = std::ranges::find_if(all, [&](const std::string& theirs) { return theirs != all.front(); });
-  if (other == all.end()) return;
+  const bool differs = broadcast_text(communicator, hashes) != hashes;
+  const std::string other = first_text(communicator, differs ? std::to_string(communicator.rank()) : "");
+  if (other.empty()) return;
   throw SharedError(fmt::format("rank {} planned other collectives than rank 0. Give every rank the same configs, "
                                 "model and version of shardwise.",
-                                other - all.begin()),
+                                other),
                     /*bad_input=*/true);
 }
 
@@ -53,7 +53,9 @@ double mean_loss(const ExactSum& sum, int64_t targets) {
 
 Forecast Programs::forecast() const {
   const Plan& repeated = (train.plan.ops.empty() ? evaluate : train).plan;
-  Forecast all{.traffic = repeated.traffic(), .disk_traffic = repeated.disk_traffic()};
+  Forecast all{.traffic = repeated.traffic(),
+               .disk_traffic = repeated.disk_traffic(),
+               .bytes_leaving_host = repeated.bytes_leaving_host()};
   std::vector programs{&load, &refresh, &evaluate, &train, &save, &load_moments, &save_state};
   for (const auto& [count, program] : shorter_steps) programs.push_back(&program);
   for (const Program* program : programs) {

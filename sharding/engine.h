@@ -16,9 +16,10 @@ namespace shardwise {
 // The memory and traffic that a job will take, known before anything is allocated.
 struct Forecast {
   MemoryUse memory{};
-  Traffic traffic{};           // of a training step, or of one wave of an evaluation
-  int64_t plan_bytes = 0;      // about what the plans themselves take of host memory, beside the arenas
-  DiskTraffic disk_traffic{};  // of what `traffic` is of
+  Traffic traffic{};               // of a training step, or of one wave of an evaluation
+  int64_t plan_bytes = 0;          // about what the plans themselves take of host memory, beside the arenas
+  DiskTraffic disk_traffic{};      // these two are of what `traffic` is of
+  int64_t bytes_leaving_host = 0;  // from all ranks of this one's host
 };
 
 Forecast forecast(const Job& job);

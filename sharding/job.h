@@ -4,6 +4,7 @@
 #include <cstdint>
 #include <utility>
 
+#include "runtime/collectives/team.h"
 #include "runtime/kernels.h"
 #include "runtime/model.h"
 #include "sharding/bucket_storage.h"
@@ -20,6 +21,7 @@ struct JobContext {
   int rank = 0;
   int ranks = 1;
   int64_t workspace_bytes = 0;  // what the back end's kernels ask for
+  Hosts hosts{};
 };
 
 inline KernelNeeds kernel_needs(const Model& model, const Strategy& strategy) {
@@ -33,11 +35,14 @@ struct Job : JobContext {
         model(its_model),
         strategy(std::move(its_strategy)),
         layout(lay_out(model, ranks, strategy.tensor_fusion, strategy.reproducible)),
-        storage(storage_of(layout, strategy, /*trained=*/mode == Mode::train)) {}
+        storage(storage_of(layout, strategy, /*trained=*/mode == Mode::train)),
+        teams(make_teams(hosts, rank, ranks, strategy.group_size(ranks))) {}
   Job(const Job&) = delete;
   Job& operator=(const Job&) = delete;
 
   int64_t batch_size() const { return strategy.batch_size(ranks); }
+  // Which shard of each bucket this rank updates and saves. On one host without groups, that is its rank.
+  int slot() const { return teams.all.slot; }
   // What one rank saves in a checkpoint, with the padding.
   int64_t state_shard_bytes() const {
     int64_t bytes = 0;
@@ -52,6 +57,7 @@ struct Job : JobContext {
   const Strategy strategy;
   const Layout layout;
   const std::vector<BucketStorage> storage;  // by bucket
+  const Teams teams;
 };
 
 }  // namespace shardwise

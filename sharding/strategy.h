@@ -3,6 +3,7 @@
 
 #include <compare>
 #include <cstdint>
+#include <numeric>
 #include <vector>
 
 #include "runtime/device.h"
@@ -22,7 +23,8 @@ struct OffloadShares {
 };
 
 struct Strategy {
-  int stage = 0;  // sharded: 1 the optimizer's state, 2 the gradients too, 3 the parameters too
+  int stage = 0;        // sharded: 1 the optimizer's state, 2 the gradients too, 3 the parameters too
+  int shard_ranks = 0;  // gradients and parameters are sharded within groups of so many ranks; 0: over all
   DType type = DType::fp32;
   DType communication_type = DType::fp32;
   DType master_type = DType::fp32;  // of the master weights and the gradient sums
@@ -57,6 +59,8 @@ struct Strategy {
   RowLengths lengths{};        // only predictions of time use them
 
   bool operator==(const Strategy&) const = default;
+  // The ranks over which gradients are sharded, and at stage 3 the parameters. Stages 0 and 1 have groups of one.
+  int group_size(int ranks) const { return stage < 2 ? 1 : std::gcd(shard_ranks, ranks); }
   bool packs() const { return token_budget > 0; }
   int64_t micro_batch_tokens() const { return packs() ? token_budget : micro_batch * sequence_length; }
   int64_t batch_size(int ranks) const { return packs() ? packed_samples : micro_batch * accumulation * ranks; }

@@ -2,11 +2,14 @@
 #include <algorithm>
 #include <chrono>
 #include <cmath>
+#include <deque>
 
 #include "launch/commands/commands.h"
 #include "launch/commands/counting_rows.h"
 #include "launch/commands/diagnostics.h"
 #include "models/families/gpt2.h"
+#include "runtime/check/kernel_harness.h"
+#include "runtime/collectives/collectives.h"
 #include "runtime/cpu/disk_file.h"
 #include "runtime/cpu/host_limits.h"
 #include "runtime/error.h"
@@ -86,13 +89,41 @@ class Bench {
                    [&](Kernels& kernels) { kernels.zero(Tensor::dense(arena.memory.get(), DType::byte, 1, 256)); });
   }
 
+  // FLOPs a second of causal attention in rows of `length`, forward and backward.
+  double attention_rate(DType type, int64_t length) const {
+    constexpr int64_t head_size = 64;
+    const int64_t heads = diagnostics_.hardware.gpu ? 32 : 4;
+    const int64_t tokens = diagnostics_.hardware.gpu ? 4096 : 1024;
+    std::vector<int32_t> offsets;
+    for (int64_t offset = 0; offset <= tokens; offset += length) offsets.push_back(static_cast<int32_t>(offset));
+    const Attention attention{offsets, heads, 0.125F};
+    const int64_t workspace_bytes =
+        diagnostics_.hardware.workspace_bytes({length, head_size, heads, tokens, type}, diagnostics_.threads);
+    KernelHarness harness(device_, 0);
+    const Tensor workspace = harness.empty(DType::byte, 1, workspace_bytes);
+    const Tensor qkv = harness.random(type, tokens, 3 * heads * head_size);
+    const Tensor qkv_gradient = harness.empty(type, tokens, qkv.columns);
+    const Tensor out = harness.empty(type, tokens, heads * head_size);
+    const Tensor log_sums = harness.empty(DType::fp32, tokens, heads);
+    const auto flops = static_cast<double>(6 * out.elements() * (length + 1));
+    return flops / seconds(Stream::compute, 2, [&](Kernels& kernels) {
+             kernels.use_workspace(workspace);
+             kernels.attend(out, log_sums, qkv, attention);
+             kernels.attend_backward(qkv_gradient, out, out, log_sums, qkv, attention);
+           });
+  }
+
   struct Passes {
     double seconds = 0;
-    Cost cost{};
+    double matrix_flops = 0;
+    double attention_flops = 0;
+    double bytes = 0;
     double count = 0;
   };
-  // Forward and backward through a small GPT-2, on each rank by itself.
-  Passes passes(DType type, int64_t width, int64_t length, int steps, bool tf32 = false) const {
+  // Forward and backward through a small GPT-2, on each rank by itself, in micro-batches of each number of `rows`.
+  // Those take turns, so that a machine whose speed drifts is the same for all.
+  std::vector<Passes> passes(DType type, int64_t width, int64_t length, const std::vector<int64_t>& rows, int steps,
+                             bool tf32 = false) const {
     const int64_t vocabulary = 8 * width;
     const Model model = make_gpt2({.vocabulary = vocabulary,
                                    .context = length,
@@ -100,40 +131,53 @@ class Bench {
                                    .inner_width = 4 * width,
                                    .blocks = 2,
                                    .heads = width / 64});
-    const Strategy strategy{.type = type,
-                            .tf32 = tf32,
-                            .sequence_length = length,
-                            .micro_batch = diagnostics_.hardware.gpu && length > 16 ? 8 : 1,
-                            .recompute = {2, Recompute::activation},
-                            .efficient_rows = diagnostics_.hardware.efficient_rows()};
-    const Job job(model, strategy,
-                  {Mode::train, 0, 1,
-                   diagnostics_.hardware.workspace_bytes(kernel_needs(model, strategy), diagnostics_.threads)});
     const std::unique_ptr<Communicator> alone = make_single_rank_communicator();
-    const CountingRows rows(strategy.micro_batch, length, /*variety=*/1, vocabulary);
-    Engine engine(job, compile(job), device_, *alone);
-    engine.load(fresh_weights(model, 1));
-    Passes all;
-    std::vector<double> times;
-    for (int step = 0; step <= steps; ++step) {
-      ranks_.all_gather_text("");
-      engine.train({rows, 0, rows.count()}, {.adam = {.epsilon = 1}, .timed = true});
-      const std::vector<Span> spans = engine.timeline();
-      all = {};
-      for (size_t index = 0; index < spans.size(); ++index) {
-        const Cost& cost = engine.training_ops().ops[index].cost;
-        if (cost.flops == 0) continue;
-        all = {all.seconds + spans[index].end - spans[index].start,
-               {all.cost.flops + cost.flops, all.cost.bytes + cost.bytes},
-               all.count + 1};
-      }
-      if (step > 0) times.push_back(slowest(all.seconds));
+    const CountingRows samples(std::ranges::max(rows), length, /*variety=*/1, vocabulary);
+    std::deque<Job> jobs;
+    std::deque<Engine> engines;
+    for (const int64_t micro_batch : rows) {
+      const Strategy strategy{.type = type,
+                              .tf32 = tf32,
+                              .sequence_length = length,
+                              .micro_batch = micro_batch,
+                              .recompute = {2, Recompute::activation},
+                              .efficient_rows = diagnostics_.hardware.efficient_rows()};
+      const int64_t workspace =
+          diagnostics_.hardware.workspace_bytes(kernel_needs(model, strategy), diagnostics_.threads);
+      const Job& job = jobs.emplace_back(model, strategy, JobContext{Mode::train, 0, 1, workspace});
+      engines.emplace_back(job, compile(job), device_, *alone).load(fresh_weights(model, 1));
     }
-    all.seconds = median(times);
+    std::vector<Passes> all(rows.size());
+    std::vector<std::vector<double>> times(rows.size());
+    for (int step = 0; step <= steps; ++step) {
+      for (size_t index = 0; index < rows.size(); ++index) {
+        all[index] = timed_step(engines[index], {samples, 0, rows[index]});
+        if (step > 0) times[index].push_back(slowest(all[index].seconds));
+      }
+    }
+    for (size_t index = 0; index < rows.size(); ++index) all[index].seconds = median(times[index]);
     return all;
   }
 
  private:
+  Passes timed_step(Engine& engine, const Batch& batch) const {
+    ranks_.all_gather_text("");
+    engine.train(batch, {.adam = {.epsilon = 1}, .timed = true});
+    const std::vector<Span> spans = engine.timeline();
+    engine.finish();
+    Passes all;
+    for (size_t index = 0; index < spans.size(); ++index) {
+      const Cost& cost = engine.training_ops().ops[index].cost;
+      if (cost.flops == 0) continue;
+      all.seconds += spans[index].end - spans[index].start;
+      all.matrix_flops += cost.flops - cost.attention_flops;
+      all.attention_flops += cost.attention_flops;
+      all.bytes += static_cast<double>(cost.bytes);
+      ++all.count;
+    }
+    return all;
+  }
+
   // A step waits for its slowest rank.
   double slowest(double seconds) const {
     return static_cast<double>(all_reduce_max(ranks_, std::llround(seconds * 1e12))) / 1e12;
@@ -166,21 +210,71 @@ void measure_links(const Bench& bench, Communicator& ranks, Json& file) {
   file.update({{"host_link_bandwidth", copy.bytes_per_s},
                {"host_link_latency_s", copy.latency_s},
                {"interconnect_bandwidth", copy.bytes_per_s}});
-  const auto local = std::ssize(ranks.local_ranks());
-  if (ranks.ranks() == 1 || local < ranks.ranks())
+  const Team all(ranks.hosts().in_order(ranks.ranks()), ranks.hosts(), ranks.rank());
+  if (ranks.ranks() == 1 || all.host_count() > 1)
     file["_assumed"] =
         "interconnect_bandwidth is that of a copy. Calibrate with several ranks on one host to measure it.";
   if (ranks.ranks() == 1) return;
-  const Link sent =
-      bench.link(Stream::comm, Space::device, ranks.ranks() - 1,
-                 [&](Kernels& /*kernels*/, const Tensor& to, const Tensor& from) { ranks.all_gather(to, from); });
-  if (local == ranks.ranks())
+  const int64_t slots = all.host_count() == 1 ? all.gather.sent : all.gather.leaving_host;
+  const Link sent = bench.link(
+      Stream::comm, Space::device, slots,
+      [&](Kernels& kernels, const Tensor& to, const Tensor& from) { all_gather(kernels, ranks, all, to, from); });
+  if (all.host_count() == 1)
     return file.update({{"interconnect_bandwidth", sent.bytes_per_s}, {"interconnect_latency_s", sent.latency_s}});
-  const double leaving =
-      file["device"] == "cuda" ? 1 : static_cast<double>(local * (ranks.ranks() - local)) / (ranks.ranks() - 1);
-  file.update({{"ranks_per_host", local},
-               {"network_bandwidth", sent.bytes_per_s * leaving},
-               {"network_latency_s", sent.latency_s * (ranks.ranks() - 1)}});
+  file.update({{"ranks_per_host", all.size_of_host(all.host)},
+               {"network_bandwidth", sent.bytes_per_s},
+               {"network_latency_s", sent.latency_s * static_cast<double>(slots)}});
+}
+
+// A rate that grows with a size, as full x size / (size + half_rate_size).
+struct RisingRate {
+  // Through two measurements.
+  RisingRate(double small, double small_rate, double large, double large_rate) {
+    const double ratio = std::clamp(large_rate / small_rate, 1.0, large / small / 2);
+    half_rate_size = (ratio - 1) / (1 / small - ratio / large);
+  }
+  // The factor by which the rate at a size lies below the full one.
+  double slowness(double size) const { return 1 + half_rate_size / size; }
+
+  double half_rate_size;
+};
+
+// The sizes at which rates halve are those of the type that training is likeliest to use.
+void measure_arithmetic(const Bench& bench, const Hardware& hardware, double memory_rate, double sharers, Json& file) {
+  constexpr double short_row = 64;
+  constexpr double long_row = 1024;
+  const DType usual = hardware.gpu ? DType::fp16 : DType::fp32;
+  const RisingRate by_length(short_row, bench.attention_rate(usual, short_row), long_row,
+                             bench.attention_rate(usual, long_row));
+  file["half_rate_length"] = by_length.half_rate_size;
+
+  const Bench::Passes tiny = bench.passes(DType::fp32, 64, 2, {1}, 21).front();
+  const double latency = tiny.seconds / tiny.count;
+  file["pass_latency_s"] = latency;
+
+  const int64_t many = hardware.gpu ? 64 : 8;
+  const int64_t length = hardware.gpu ? 128 : 64;
+  std::optional<RisingRate> by_rows;
+  const auto measure = [&](DType type, bool tf32) {
+    const std::string name = tf32 ? "tf32" : std::string(name_of(type));
+    const double attention = bench.attention_rate(type, long_row) * by_length.slowness(long_row);
+    const auto matrix_rate = [&](const Bench::Passes& all) {
+      const double others = all.count * latency + all.bytes / memory_rate +
+                            all.attention_flops / attention * by_length.slowness(static_cast<double>(length));
+      return all.matrix_flops / std::max(all.seconds - others, all.seconds / 4);
+    };
+    const std::vector<Bench::Passes> timed = bench.passes(
+        type, hardware.gpu ? 2048 : 512, length, by_rows ? std::vector{many} : std::vector<int64_t>{many, 1}, 15, tf32);
+    const auto rows = static_cast<double>(many * length);
+    if (!by_rows) by_rows.emplace(length, matrix_rate(timed.back()), rows, matrix_rate(timed.front()));
+    file["half_rate_rows"] = by_rows->half_rate_size;
+    file["matrix_flops"][name] = sharers * matrix_rate(timed.front()) * by_rows->slowness(rows);
+    if (!tf32) file["attention_flops"][name] = sharers * attention;
+  };
+  measure(usual, /*tf32=*/false);
+  measure(hardware.gpu ? DType::fp32 : DType::fp16, /*tf32=*/false);
+  if (!hardware.gpu || hardware.bf16_matmul) measure(DType::bf16, /*tf32=*/false);
+  if (hardware.has_tf32()) measure(DType::fp32, /*tf32=*/true);
 }
 
 }  // namespace
@@ -221,22 +315,7 @@ void calibrate_command(const Request& request, Communicator& communicator, Conso
   if (const std::optional<FreeMemory> free = free_memory()) file["host_memory_bytes"] = free->bytes;
   measure_links(bench, diagnostics.back_end.communicator(), file);
   if (disk) file.update(bench.disk_figures(*disk));
-
-  const Bench::Passes tiny = bench.passes(DType::fp32, 64, 2, 21);
-  const double latency = tiny.seconds / tiny.count;
-  file["pass_latency_s"] = latency;
-  const auto matrix_flops = [&](DType type, bool tf32) {
-    const Bench::Passes large =
-        hardware.gpu ? bench.passes(type, 2048, 1024, 15, tf32) : bench.passes(type, 512, 512, 21);
-    const double in_products =
-        large.seconds - large.count * latency - static_cast<double>(large.cost.bytes) / memory_rate;
-    return sharers * large.cost.flops / std::max(in_products, large.seconds / 4);
-  };
-  for (const DType type : {DType::fp32, DType::bf16, DType::fp16}) {
-    if (type == DType::bf16 && hardware.gpu && !hardware.bf16_matmul) continue;
-    file["matrix_flops"][std::string(name_of(type))] = matrix_flops(type, /*tf32=*/false);
-  }
-  if (hardware.has_tf32()) file["matrix_flops"]["tf32"] = matrix_flops(DType::fp32, /*tf32=*/true);
+  measure_arithmetic(bench, hardware, memory_rate, sharers, file);
   fail_together(communicator, [&] {
     if (communicator.rank() == 0) write_json(request.output, file);
   });

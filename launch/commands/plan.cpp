@@ -35,8 +35,8 @@ void plan_command(const Request& request, int cores, Console& console) {
   if (available.host) console.line(report_row("host", describe_planned_host(available)));
   if (planned.memory[Space::disk].arena_bytes > 0)
     console.line(report_row("disk", describe_disk_traffic(spec, planned.disk_traffic)));
-  console.line(fmt::format("{}\n\n{}", report_row("traffic", describe_traffic(job, planned.traffic)),
-                           memory_table(planned.memory)));
+  console.line(
+      fmt::format("{}\n\n{}", report_row("traffic", describe_traffic(job, planned)), memory_table(planned.memory)));
   if (!describe_plan_bytes(planned).empty())
     console.line("That is for the arenas" + describe_plan_bytes(planned) + ".");
   for (const std::string& warning : warnings_about(spec)) console.warning(warning);

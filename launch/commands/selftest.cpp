@@ -77,7 +77,7 @@ std::vector<double> short_run(const BackEnd& back_end, const Hardware& hardware,
   strategy.recompute = {Recompute::block, Recompute::norms, Recompute::none};
   const Job job(model, strategy,
                 {Mode::train, communicator.rank(), communicator.ranks(),
-                 hardware.workspace_bytes(kernel_needs(model, strategy), threads)});
+                 hardware.workspace_bytes(kernel_needs(model, strategy), threads), communicator.hosts()});
   const CountingRows samples(steps * batch_size, small_model.context, /*variety=*/5, small_model.vocabulary);
   Engine engine(job, compile(job), back_end.device(), communicator);
   engine.load(fresh_weights(model, 1));

@@ -151,9 +151,9 @@ void write_final(const ActiveRun& run, const RunSpec& spec, const RunFolder* fol
                                         (folder->place() / "final").string());
   if (totals.steps == 0) return console.line("No step was left to train. " + place);
   console.line(
-      fmt::format("Trained {}{} at {} tokens/s, in {} a rank. {}", counted(totals.steps, "step"),
+      fmt::format("Trained {}{} at {} tokens/s{}, in {} a rank. {}", counted(totals.steps, "step"),
                   totals.updates < totals.steps ? fmt::format(" ({} skipped)", totals.steps - totals.updates) : "",
-                  format_count(std::llround(totals.tokens_per_second)),
+                  format_count(std::llround(totals.tokens_per_second)), describe_mfu(spec, totals.tokens_per_second),
                   format_bytes(summary["measured"]["peak_rss_bytes"]), place));
 }
 

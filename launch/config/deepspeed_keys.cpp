@@ -26,7 +26,7 @@ void add_keys_without_effect(KeyTable& keys) {
   keys.add_without_effect(
       "zero_optimization.",
       {"compute_grad_norm", "elastic_checkpoint", "enable_sanity_checks", "leaf_module", "legacy_stage1",
-       "load_from_fp32_weights", "log_trace_cache_warnings", "mics_hierarchical_params_gather", "mics_shard_size",
+       "load_from_fp32_weights", "log_trace_cache_warnings", "mics_hierarchical_params_gather",
        "offload_optimizer.cpuadam_cores_perc", "offload_optimizer.super_offload", "override_module_apply",
        "parameter_alignment", "pipeline_loading_checkpoint", "reflow", "retain_gpu_grad_partition_until_step",
        "save_muon_momentum_buffer_in_memory", "use_multi_rank_bucket_allreduce", "zeropp_loco_param"});

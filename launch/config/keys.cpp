@@ -256,6 +256,12 @@ void add_strategy(KeyTable& keys) {
   keys.add("hardware", a_path(), one_host, "A hardware file, whose figures predict a step's time.");
   keys.add("zero_optimization.stage", whole(0, 3), execution,
            "The ZeRO stage. 1 shards the optimizer state, 2 the gradients too, and 3 the parameters too.", is(0));
+  keys.add("zero_optimization.shard_ranks", whole(0, 1 << 24), execution,
+           "At stages 2 and 3, gradients and parameters are sharded within groups of so many ranks, and cross between "
+           "groups once a step. It must divide the number of ranks; 0 means all of them.",
+           is(0));
+  keys.add("zero_optimization.mics_shard_size", anything(), execution,
+           "The old spelling of `shard_ranks`. It has no effect unless it divides the number of ranks.");
   keys.add("zero_optimization.offload_optimizer.device", choice({"cpu", "nvme", "none"}), execution,
            "`cpu` keeps the optimizer state in host memory, and `nvme` on a disk. Either way the host updates it.",
            is("none"));

@@ -40,16 +40,25 @@ HardwareFile read_hardware(const Json& figures, const std::string& source) {
   machine.ranks_per_host = ranks_per_host.value_or(INT32_MAX);
   const double sharers = is_gpu ? 1 : machine.cores;  // a CPU's figures are those of all its cores
 
-  JsonReader flops(file.get("matrix_flops", rules::any_object(R"(it must be an object such as {"fp32": 8.1e12}.)")),
-                   source + ": matrix_flops.");
-  const double matrix_share = efficiency("matrix_efficiency") / sharers;
-  machine.flops_per_s[DType::fp32] = matrix_share * flops.get("fp32", any_rate).get<double>();
-  for (const DType type : {DType::bf16, DType::fp16}) {
-    if (const auto peak = flops.find<double>(std::string(name_of(type)), any_rate))
-      machine.flops_per_s[type] = matrix_share * *peak;
-  }
-  if (const auto peak = flops.find<double>("tf32", any_rate)) hardware.tf32_flops_per_s = matrix_share * *peak;
-  flops.refuse_unknown_keys("a hardware file");
+  const ValueRule by_type = rules::any_object(R"(it must be an object such as {"fp32": 8.1e12}.)");
+  const Json peaks = file.get("matrix_flops", by_type);
+  hardware.matrix_efficiency = efficiency("matrix_efficiency");
+  const auto read_rates = [&](const char* key, double share, std::map<DType, double>& rates) -> std::optional<double> {
+    JsonReader flops(file.get(key, by_type, peaks), fmt::format("{}: {}.", source, key));
+    rates[DType::fp32] = share / sharers * flops.get("fp32", any_rate).get<double>();
+    for (const DType type : {DType::bf16, DType::fp16}) {
+      if (const auto peak = flops.find<double>(std::string(name_of(type)), any_rate))
+        rates[type] = share / sharers * *peak;
+    }
+    const std::optional<double> tf32 = flops.find<double>("tf32", any_rate);
+    flops.refuse_unknown_keys("a hardware file");
+    return tf32 ? std::optional(share / sharers * *tf32) : std::nullopt;
+  };
+  hardware.tf32_flops_per_s = read_rates("matrix_flops", hardware.matrix_efficiency, machine.flops_per_s);
+  read_rates("attention_flops", file.get("attention_efficiency", rules::between(1e-3, 1), hardware.matrix_efficiency),
+             machine.attention_flops_per_s);
+  machine.half_rate_rows = file.get("half_rate_rows", rules::between(0, 1e6), 0);
+  machine.half_rate_length = file.get("half_rate_length", rules::between(0, 1e6), 0);
 
   const double share = efficiency("bandwidth_efficiency");
   machine.memory_bytes_per_s = share * rate("memory_bandwidth") / sharers;

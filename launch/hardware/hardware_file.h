@@ -14,6 +14,7 @@ namespace shardwise {
 struct HardwareFile {
   std::string name{};
   Machine machine{};
+  double matrix_efficiency = 1;  // by which the machine's rates lie below the peaks
   std::optional<double> tf32_flops_per_s{};
   std::optional<int64_t> device_bytes{};
   int64_t reserved_bytes = 0;           // of those, for CUDA and its libraries

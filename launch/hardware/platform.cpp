@@ -13,8 +13,20 @@ int64_t Platform::workspace_bytes(const Model& model, const Strategy& strategy) 
 
 Deployment Platform::deployment(const Strategy& strategy) const {
   Machine machine = figures.machine;
-  if (strategy.tf32 && figures.tf32_flops_per_s) machine.flops_per_s[DType::fp32] = *figures.tf32_flops_per_s;
+  if (strategy.tf32 && figures.tf32_flops_per_s) {
+    // Attention in fp32 is made of the same matrix multiplications.
+    machine.attention_flops_per_s[DType::fp32] *= *figures.tf32_flops_per_s / machine.flops_per_s[DType::fp32];
+    machine.flops_per_s[DType::fp32] = *figures.tf32_flops_per_s;
+  }
   return {machine, strategy.type, ranks, threads};
+}
+
+std::optional<double> Platform::peak_flops_per_s(const Strategy& strategy) const {
+  if (!figures_are_stated) return std::nullopt;
+  const Machine machine = deployment(strategy).machine;
+  const double cores = static_cast<double>(machine.cores) / std::min(ranks, machine.ranks_per_host);
+  const double each = machine.is_gpu ? 1 : std::min<double>(threads, cores);
+  return machine.flops_per_s.at(strategy.type) / figures.matrix_efficiency * each * ranks;
 }
 
 Platform read_platform(Config& config, const std::optional<Hardware>& claimed, const std::string& hardware_file,
@@ -32,6 +44,7 @@ Platform read_platform(Config& config, const std::optional<Hardware>& claimed, c
   const int planned_cores = std::max(1, machine.cores / std::min(info.ranks, machine.ranks_per_host));
   return {.rank = info.rank,
           .ranks = info.ranks,
+          .hosts = running ? info.hosts : Hosts::filled(info.ranks, machine.ranks_per_host),
           .hardware = hardware,
           .figures = figures,
           .figures_are_stated = file.has_value(),

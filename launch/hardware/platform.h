@@ -18,14 +18,18 @@ struct RankInfo {
   int cores = 1;        // its share of its host's
   int host_cores = 1;   // of all ranks on its host
   int local_ranks = 0;  // on its host; 0 if the job is only planned
+  Hosts hosts{};        // of a job that runs
 };
 
 struct Platform {
   int64_t workspace_bytes(const Model& model, const Strategy& strategy) const;
   Deployment deployment(const Strategy& strategy) const;
+  // Of all ranks together, by the hardware file's `matrix_flops`. None unless a file was named.
+  std::optional<double> peak_flops_per_s(const Strategy& strategy) const;
 
   int rank = 0;
   int ranks = 1;
+  Hosts hosts{};
   Hardware hardware{};
   HardwareFile figures{};
   bool figures_are_stated = false;  // otherwise they are those of the most similar built-in file

@@ -23,6 +23,7 @@ ActiveRun::ActiveRun(PreparedRun& prepared, const RunSpec& spec, const Checkpoin
   console.line(describe_run(spec, back_end.kernel_architecture()));
   if (!back_end.locality().empty()) console.line(report_row("host", "on rank 0, " + back_end.locality()));
   console.line(report_row("memory", arena_sizes(forecast_.memory) + " per rank" + describe_plan_bytes(forecast_)));
+  if (spec.job.hosts.count() > 1) console.line(report_row("traffic", describe_traffic(spec.job, forecast_)));
   if (prepared.disk) console.line(report_row("disk", describe_disk_traffic(spec, forecast_.disk_traffic)));
   fail_together(communicator, [&] {
     engine_ = std::make_unique<Engine>(spec.job, std::move(prepared.programs), device_, back_end.communicator(),
@@ -111,6 +112,9 @@ Json ActiveRun::summary(const Traffic& traffic, int64_t steps, double tokens_per
   measured["peak_rss_bytes"] = largest(peak_resident_bytes());
   measured["collectives_per_step"] = largest(traffic.collectives);
   measured["bytes_sent_per_step"] = largest(traffic.bytes_sent);
+  const bool on_first_host = spec_.job.hosts.of(spec_.job.rank) == 0;
+  measured["bytes_leaving_host_per_step"] = all_reduce_sum(communicator_, on_first_host ? traffic.bytes_leaving : 0);
+  if (const std::optional<double> share = mfu_at(spec_, tokens_per_second)) measured["mfu"] = *share;
   measured["optimizer_launches_per_step"] = largest((device_.optimizer_launches() - launches_before_) / steps);
   return {{"plan", plan_json(spec_, forecast_)}, {"measured", measured}};
 }

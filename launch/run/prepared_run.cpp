@@ -12,8 +12,12 @@ std::unique_ptr<const StatedRun> read_on_all_ranks(const Request& request, const
   Config config = compute_together(communicator, [&] { return Config(request.files, request.assignments); });
   const Hardware hardware = claim_hardware(config, installed_cuda(), communicator);
   if (!hardware.warning.empty()) console.warning(hardware.warning);
-  const RankInfo info{communicator.rank(), communicator.ranks(), cores.threads, cores.host_cores,
-                      static_cast<int>(communicator.local_ranks().size())};
+  const RankInfo info{communicator.rank(),
+                      communicator.ranks(),
+                      cores.threads,
+                      cores.host_cores,
+                      static_cast<int>(communicator.local_ranks().size()),
+                      communicator.hosts()};
   Progress progress(console);
   std::unique_ptr<const StatedRun> stated;
   // Rank 0 goes first, so that it is the one that downloads and tokenises, and shows how far it is.

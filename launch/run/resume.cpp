@@ -18,11 +18,9 @@ std::string open_whole(std::optional<Checkpoint>& checkpoint, const Path& path, 
       damage = error.what();
     }
   });
-  const std::vector<std::string> all = communicator.all_gather_text(damage);
-  const auto first = std::ranges::find_if_not(all, &std::string::empty);
-  if (first == all.end()) return "";
-  checkpoint.reset();
-  return *first;
+  damage = first_text(communicator, damage);
+  if (!damage.empty()) checkpoint.reset();
+  return damage;
 }
 
 std::optional<Checkpoint> newest_whole(const OutputOptions& output, const RunFolder* folder, Communicator& communicator,

@@ -39,7 +39,8 @@ std::optional<Strategy> earlier_choice(const StatedRun& stated, const PlanningPr
 
 std::string explain(const StatedRun& stated, const std::vector<Choice>& choices) {
   std::string text =
-      fmt::format("the shortest predicted step that fits, by the figures of {}:", stated.platform.figures.name);
+      fmt::format("the simplest strategy that fits within 3% of the shortest predicted step, by the figures of {}:",
+                  stated.platform.figures.name);
   for (const Choice& choice : choices) {
     text += fmt::format("\n{:<9} {:>9}  {}\n{:<20} {}", &choice == &choices.front() ? "chosen" : "runner-up",
                         format_seconds(choice.step_seconds), describe_choice(choice.strategy), "",
@@ -77,10 +78,10 @@ std::pair<Strategy, std::string> choose(const StatedRun& stated, const Available
 
 // Gives every rank the members of rank 0's strategy that the planner chooses.
 void broadcast_choice(Strategy& s, Communicator& communicator) {
-  auto chosen = std::tie(s.stage, s.micro_batch, s.accumulation, s.wave, s.offload_optimizer, s.offload_parameters,
-                         s.offload_activations, s.recompute, s.tile_tokens, s.optimizer_shares.offloaded,
-                         s.optimizer_shares.on_disk, s.parameter_shares.offloaded, s.parameter_shares.on_disk,
-                         s.token_budget, s.packed_samples);
+  auto chosen = std::tie(s.stage, s.shard_ranks, s.micro_batch, s.accumulation, s.wave, s.offload_optimizer,
+                         s.offload_parameters, s.offload_activations, s.recompute, s.tile_tokens,
+                         s.optimizer_shares.offloaded, s.optimizer_shares.on_disk, s.parameter_shares.offloaded,
+                         s.parameter_shares.on_disk, s.token_budget, s.packed_samples);
   const Json first = Json::parse(broadcast_text(communicator, Json(chosen).dump()));
   std::apply([&, index = 0](auto&... members) mutable { (first.at(index++).get_to(members), ...); }, chosen);
 }

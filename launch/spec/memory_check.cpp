@@ -95,7 +95,7 @@ std::string advice(const SettledJob& settled, const AvailableMemory& available, 
                            stated.mode == Mode::train ? "step" : "wave");
   }
   if (entries.empty()) return "Besides, " + describe_shortfall(stated, available, problem);
-  return fmt::format("Each of these fits, with the same batch and precision. The fastest on {} comes first:{}",
+  return fmt::format("Each of these fits, with the same batch and precision. The best on {} comes first:{}",
                      stated.platform.figures.name, entries);
 }
 

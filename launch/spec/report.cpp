@@ -152,11 +152,17 @@ std::string describe_tiles(const Strategy& strategy) {
   return strategy.tile_tokens > 0 ? ", MLP in tiles of " + counted(strategy.tile_tokens, "token") : "";
 }
 
+std::string describe_stage(const Strategy& strategy) {
+  const bool has_groups = strategy.stage >= 2 && strategy.shard_ranks > 0;
+  return fmt::format("stage {}{}", strategy.stage,
+                     has_groups ? " in groups of " + counted(strategy.shard_ranks, "rank") : "");
+}
+
 std::string describe_strategy(const Job& job) {
   const Strategy& strategy = job.strategy;
   const bool trains = job.mode == Mode::train;
   std::string text =
-      fmt::format("stage {}, {}", strategy.stage,
+      fmt::format("{}, {}", describe_stage(strategy),
                   counted(std::ssize(job.layout.buckets), strategy.tensor_fusion ? "fused bucket" : "unfused tensor"));
   if (trains) text += ", " + describe_recompute(strategy.recompute);
   if (strategy.reproducible && trains) text += ", reproducible";
@@ -175,20 +181,19 @@ double tokens_of(const Job& job) {
 std::string describe_speed(const RunSpec& spec, double seconds) {
   const int64_t steps = spec.job.mode == Mode::train ? spec.training.steps.value_or(0) - spec.start.step : 0;
   return fmt::format(
-      "{} a {}, {} tokens/s, for {}{}", format_seconds(seconds), spec.job.mode == Mode::train ? "step" : "wave",
-      format_count(std::llround(tokens_of(spec.job) / seconds)), spec.stated.platform.figures.name,
+      "{} a {}, {} tokens/s{}, for {}{}", format_seconds(seconds), spec.job.mode == Mode::train ? "step" : "wave",
+      format_count(std::llround(tokens_of(spec.job) / seconds)), describe_mfu(spec, tokens_of(spec.job) / seconds),
+      spec.stated.platform.figures.name,
       steps > 0
           ? fmt::format("; {} for {}", format_duration(seconds * static_cast<double>(steps)), counted(steps, "step"))
           : "");
 }
 
 // The model FLOPs, which leave out what is recomputed.
-double flops_per_token(const Job& job) {
+double flops_per_token(const Job& job, int64_t row_length) {
   double flops = 0;
   for (const auto& unit : job.model.units) {
-    const auto of = [&](Phase phase) {
-      return unit->flops_per_token(phase, Recompute::none, job.strategy.sequence_length);
-    };
+    const auto of = [&](Phase phase) { return unit->flops_per_token(phase, Recompute::none, row_length); };
     const bool has_backward = &unit - job.model.units.data() >= job.layout.first_trained_unit;
     flops += job.mode == Mode::evaluate
                  ? of(Phase::evaluate)
@@ -230,8 +235,9 @@ std::string describe_run(const RunSpec& spec, int kernel_architecture) {
   if (const Dataset* set = data.shown_set(); set != nullptr && set->is_worth_showing())
     row("sample", show_sample(*set, data.text->loaded_tokenizer()) + "  (⟦targets⟧)");
   if (!data.notes.ignored_fields.empty()) row("ignored", describe_ignored_fields(data.notes));
-  row("device", fmt::format("{}, {} x {}", platform.hardware.describe(), counted(platform.ranks, "rank"),
-                            counted(platform.threads, "thread")));
+  row("device", fmt::format("{}, {} x {}{}", platform.hardware.describe(), counted(platform.ranks, "rank"),
+                            counted(platform.threads, "thread"),
+                            platform.hosts.count() > 1 ? " on " + counted(platform.hosts.count(), "host") : ""));
   if (!platform.hardware.reason.empty()) row("", "chosen since " + platform.hardware.reason);
   row("precision", describe_precision(spec));
   if (const std::string slow = describe_slow_attention(spec, kernel_architecture); !slow.empty())
@@ -254,7 +260,7 @@ std::string describe_choice(const Strategy& strategy) {
   const std::string batch = strategy.packs()
                                 ? fmt::format("micro-batches of {} tokens", strategy.token_budget)
                                 : fmt::format("micro-batch {} x {}", strategy.micro_batch, strategy.accumulation);
-  return fmt::format("stage {}, {} in waves of {}, {}{}", strategy.stage, batch, strategy.wave,
+  return fmt::format("{}, {} in waves of {}, {}{}", describe_stage(strategy), batch, strategy.wave,
                      describe_recompute(strategy.recompute),
                      describe_tiles(strategy) + describe_offload(strategy, true));
 }
@@ -289,9 +295,23 @@ std::string describe_plan_bytes(const Forecast& forecast) {
                      format_bytes(forecast.plan_bytes));
 }
 
-std::string describe_traffic(const Job& job, const Traffic& traffic) {
-  return fmt::format("{} and {} sent, per rank and {}", counted(traffic.collectives, "collective"),
-                     format_bytes(traffic.bytes_sent), job.mode == Mode::train ? "step" : "wave");
+std::optional<double> mfu_at(const RunSpec& spec, double tokens_per_second) {
+  const Job& job = spec.job;
+  const std::optional<double> peak = spec.stated.platform.peak_flops_per_s(job.strategy);
+  if (!peak) return std::nullopt;
+  return tokens_per_second * flops_per_token(job, usual_step(job.strategy, job.ranks).sequence_length) / *peak;
+}
+
+std::string describe_mfu(const RunSpec& spec, double tokens_per_second) {
+  const std::optional<double> share = mfu_at(spec, tokens_per_second);
+  return share ? fmt::format(" ({:.0f}% MFU)", 100 * *share) : "";
+}
+
+std::string describe_traffic(const Job& job, const Forecast& forecast) {
+  return fmt::format(
+      "{} and {} sent, per rank and {}{}", counted(forecast.traffic.collectives, "collective"),
+      format_bytes(forecast.traffic.bytes_sent), job.mode == Mode::train ? "step" : "wave",
+      job.hosts.count() > 1 ? fmt::format("; {} leave a host", format_bytes(forecast.bytes_leaving_host)) : "");
 }
 
 std::string describe_disk_traffic(const RunSpec& spec, const DiskTraffic& traffic) {
@@ -311,12 +331,18 @@ Json plan_json(const RunSpec& spec, const Forecast& forecast) {
                {"trained_parameters", spec.job.mode == Mode::train ? spec.job.model.trained_parameter_count() : 0},
                {"collectives_per_step", forecast.traffic.collectives},
                {"bytes_sent_per_step", forecast.traffic.bytes_sent},
+               {"bytes_leaving_host_per_step", forecast.bytes_leaving_host},
                {"disk_bytes_read_per_step", forecast.disk_traffic.read},
                {"disk_bytes_written_per_step", forecast.disk_traffic.written},
-               {"flops_per_token", flops_per_token(spec.job)},
+               {"flops_per_token", flops_per_token(spec.job, spec.job.strategy.sequence_length)},
                {"predicted_step_s", nullptr},
+               {"predicted_mfu", nullptr},
                {"config", spec.config.resolved()}};
-  if (const std::optional<double> seconds = spec.predicted_step()) plan["predicted_step_s"] = *seconds;
+  if (const std::optional<double> seconds = spec.predicted_step()) {
+    plan["predicted_step_s"] = *seconds;
+    if (const std::optional<double> share = mfu_at(spec, tokens_of(spec.job) / *seconds))
+      plan["predicted_mfu"] = *share;
+  }
   for (const Space space : all_spaces) {
     const std::string name(name_of(space));
     plan[fmt::format("{}_bytes", name)] = forecast.memory[space].arena_bytes;

@@ -1,6 +1,7 @@
 // Describes what has been decided about a run and what it will take, for people and as JSON.
 #pragma once
 
+#include <optional>
 #include <string>
 
 #include "launch/spec/run_spec.h"
@@ -27,7 +28,11 @@ std::string memory_table(const MemoryUse& memory);
 std::string arena_sizes(const MemoryUse& memory);
 // A clause that starts with a comma, or nothing if the plan is small.
 std::string describe_plan_bytes(const Forecast& forecast);
-std::string describe_traffic(const Job& job, const Traffic& traffic);
+// The model FLOPs utilisation: the share of the hardware file's peak that a speed stands for. None without such a file.
+std::optional<double> mfu_at(const RunSpec& spec, double tokens_per_second);
+// " (45% MFU)", or nothing.
+std::string describe_mfu(const RunSpec& spec, double tokens_per_second);
+std::string describe_traffic(const Job& job, const Forecast& forecast);
 // With the bytes that are written in a day, by which a drive wears out.
 std::string describe_disk_traffic(const RunSpec& spec, const DiskTraffic& traffic);
 

@@ -18,6 +18,8 @@ constexpr const char* total_key = "train_batch_size";
 constexpr const char* micro_key = "train_micro_batch_size_per_gpu";
 constexpr const char* accumulation_key = "gradient_accumulation_steps";
 constexpr const char* budget_key = "micro_batch_tokens";
+constexpr const char* group_key = "zero_optimization.shard_ranks";
+constexpr const char* old_group_key = "zero_optimization.mics_shard_size";
 constexpr const char* master_type_key = "bf16.bf16_master_weights_and_grads";
 constexpr const char* moment_type_key = "bf16.bf16_optimizer_states";
 
@@ -121,6 +123,31 @@ void read_state_types(Config& config, Strategy& strategy) {
   strategy.moment_type = DType::bf16;
 }
 
+// Any value has always been accepted under the old key, so one that cannot be used stays without effect.
+std::optional<int> old_group_size(const Config& config, int ranks) {
+  const int64_t size = as_integer(config.peek<Json>(old_group_key).value_or(Json())).value_or(0);
+  return size > 0 && ranks % size == 0 ? std::optional(static_cast<int>(size)) : std::nullopt;
+}
+
+void read_groups(Config& config, int ranks, const SearchSpace& search_space, Strategy& strategy) {
+  const bool has_effect = strategy.stage >= 2 || search_space.stage;
+  const std::optional<int> old_size =
+      has_effect && !config.peek<int>(group_key) ? old_group_size(config, ranks) : std::nullopt;
+  if (old_size) config.note_use(old_group_key);
+  const int size = old_size ? config.get(group_key, *old_size) : config.get<int>(group_key);
+  if (size == 0) return;
+  if (!has_effect) return config.note_no_effect(group_key);
+  if (ranks % size != 0) {
+    std::vector<std::string> sizes;
+    for (int divisor = 1; divisor <= ranks; ++divisor) {
+      if (ranks % divisor == 0) sizes.push_back(std::to_string(divisor));
+    }
+    config.reject(group_key, fmt::format("it must divide the {}. Use {}, or 0 for all of them.", counted(ranks, "rank"),
+                                         listed(sizes)));
+  }
+  strategy.shard_ranks = size % ranks;
+}
+
 Json tile_value(const Strategy& strategy) {
   const int64_t tile = strategy.tile_tokens;
   return tile == 0 || tile == strategy.efficient_rows ? Json(tile > 0) : Json(tile);
@@ -176,15 +203,17 @@ std::optional<SearchSpace> read_search_space(Config& config, int blocks) {
   config.resolve("strategy", "manual");  // the resolved config has every choice made
   if (!automatic) return std::nullopt;
   const auto unset = [&](const std::string& key) { return !config.peek<Json>(key); };
-  SearchSpace search_space{.stage = unset("zero_optimization.stage"),
-                           .offload_optimizer = unset(optimizer_offload + std::string("device")),
-                           .offload_parameters = unset(parameter_offload + std::string("device")),
-                           .offload_activations = unset("offload_activations"),
-                           .micro_batch = unset(micro_key) && unset(accumulation_key) && unset(budget_key),
-                           .wave = unset("accumulation_wave"),
-                           .one_wave = config.peek<Json>("accumulation_wave").value_or(Json()) == "all",
-                           .tiles = unset("tile_mlp"),
-                           .shares = true};
+  SearchSpace search_space{
+      .stage = unset("zero_optimization.stage"),
+      .offload_optimizer = unset(optimizer_offload + std::string("device")),
+      .offload_parameters = unset(parameter_offload + std::string("device")),
+      .offload_activations = unset("offload_activations"),
+      .micro_batch = unset(micro_key) && unset(accumulation_key) && unset(budget_key),
+      .wave = unset("accumulation_wave"),
+      .one_wave = config.peek<Json>("accumulation_wave").value_or(Json()) == "all",
+      .tiles = unset("tile_mlp"),
+      .shares = true,
+      .groups = unset(group_key) && as_integer(config.peek<Json>(old_group_key).value_or(Json())).value_or(0) <= 0};
   for (const std::optional<Recompute>& level : stated_levels(config, blocks))
     search_space.recompute.push_back(!level && unset("recompute.level"));
   return search_space;
@@ -200,6 +229,7 @@ SearchSpace narrowed(SearchSpace search_space, const Strategy& given, const Mode
 
 void resolve_strategy(Config& config, const Strategy& strategy) {
   config.resolve("zero_optimization.stage", strategy.stage);
+  config.resolve(group_key, strategy.shard_ranks);
   const Json offloads = offload_keys(strategy);
   for (const auto& item : offloads.items()) {
     if (!item.value().is_null()) config.resolve(item.key(), item.value());
@@ -227,6 +257,7 @@ Strategy read_strategy(Config& config, int ranks, int blocks, const Hardware& ha
   strategy.efficient_rows = hardware.efficient_rows();
   strategy.stage =
       search_space.stage ? config.get("zero_optimization.stage", 3) : config.get<int>("zero_optimization.stage");
+  read_groups(config, ranks, search_space, strategy);
   strategy.reproducible = config.get<bool>("reproducible");
   strategy.tensor_fusion = config.get<bool>("tensor_fusion");
   read_offloads(config, strategy);
@@ -260,6 +291,7 @@ std::vector<std::string> assignments_between(const Strategy& from, const Strateg
     if (changed) assignments.push_back(fmt::format("--set {}={}", key, value));
   };
   set_if(from.stage != to.stage, "zero_optimization.stage", to.stage);
+  set_if(from.shard_ranks != to.shard_ranks, group_key, to.shard_ranks);
   set_if(from.token_budget != to.token_budget, budget_key, to.token_budget);
   set_if(!to.packs() && from.micro_batch != to.micro_batch, micro_key, to.micro_batch);
   set_if(!to.packs() && from.accumulation != to.accumulation, accumulation_key, to.accumulation);

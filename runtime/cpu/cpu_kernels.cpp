@@ -109,6 +109,9 @@ class CpuKernels final : public Kernels {
     kernel::sum_parts(workers_, sum, parts, own, own_row, accumulate);
   }
 
+  void add_totals(RankTotals* sum, std::span<const RankTotals> parts) override {
+    compute_totals(*sum, parts.data(), parts.size());
+  }
   void finalize_step(StepResult* result, std::span<const RankTotals> ranks, const GradientScaling& scaling) override {
     compute_step_result(*result, ranks.data(), ranks.size(), scaling);
   }

@@ -131,6 +131,7 @@ class CudaKernels final : public Kernels {
     cuda::sum_parts(queue_, sum, parts, own, own_row, accumulate);
   }
 
+  void add_totals(RankTotals* sum, std::span<const RankTotals> parts) override { cuda::add_totals(queue_, sum, parts); }
   void finalize_step(StepResult* result, std::span<const RankTotals> ranks, const GradientScaling& scaling) override {
     cuda::finalize_step(queue_, result, ranks, scaling);
   }

@@ -6,6 +6,8 @@
 #include <condition_variable>
 #include <thread>
 
+#include "runtime/collectives/collectives.h"
+#include "runtime/collectives/tree.h"
 #include "runtime/cuda/calls.h"
 #include "runtime/cuda/deadline.h"
 #include "runtime/error.h"
@@ -26,7 +28,7 @@ ncclUniqueId shared_id(Communicator& ranks) {
   fail_together(ranks, [&] {
     if (ranks.rank() == 0) check_nccl(ncclGetUniqueId(&id), "starting up");
   });
-  std::ranges::copy(ranks.all_gather_text(std::string(id.internal, sizeof(id.internal))).front(), id.internal);
+  std::ranges::copy(broadcast_text(ranks, std::string(id.internal, sizeof(id.internal))), id.internal);
   return id;
 }
 
@@ -57,39 +59,44 @@ class NcclCommunicator final : public Communicator {
   int rank() const override { return ranks_.rank(); }
   int ranks() const override { return ranks_.ranks(); }
   std::vector<int> local_ranks() const override { return ranks_.local_ranks(); }
-  std::vector<std::string> all_gather_text(const std::string& text) override { return ranks_.all_gather_text(text); }
+  Hosts hosts() const override { return ranks_.hosts(); }
+  void transfer_on_host(const Round& round) override { ranks_.transfer_on_host(round); }
   [[noreturn]] void abort(int status) override {
     ranks_.abort(status);
     std::_Exit(status);
   }
 
   void all_gather(const Tensor& whole, const Tensor& part) override {
-    call(part.bytes(), [&] {
+    call([&] {
       check_nccl(ncclAllGather(part.data, whole.data, part.bytes(), ncclUint8, nccl_, connection_.stream), "a gather");
     });
+    for (int peer = 0; peer < ranks(); ++peer) {
+      if (peer != rank()) count_sent(peer, part.bytes());
+    }
+    count_collective();
   }
 
-  void all_to_all(const Tensor& incoming, const Tensor& outgoing) override {
-    const int64_t bytes = outgoing.columns * size_of(outgoing.type);
-    call(bytes, [&] {
+  void transfer(const Round& round) override {
+    call([&] {
       check_nccl(ncclGroupStart(), "an exchange");
-      for (int peer = 0; peer < ranks(); ++peer) {
-        if (peer == rank()) continue;
-        check_nccl(ncclSend(outgoing.row(peer), bytes, ncclUint8, peer, nccl_, connection_.stream), "an exchange");
-        check_nccl(ncclRecv(incoming.row(peer), bytes, ncclUint8, peer, nccl_, connection_.stream), "an exchange");
-      }
+      for (const auto& [peer, bytes] : round.sends)
+        check_nccl(ncclSend(bytes.data(), bytes.size(), ncclUint8, peer, nccl_, connection_.stream), "an exchange");
+      for (const auto& [peer, bytes] : round.receives)
+        check_nccl(ncclRecv(bytes.data(), bytes.size(), ncclUint8, peer, nccl_, connection_.stream), "an exchange");
       check_nccl(ncclGroupEnd(), "an exchange");
     });
   }
 
-  // NCCL connects, and allocates its buffers, when an operation is first used.
+  // NCCL connects two ranks, and allocates their buffers, when they first exchange. So this goes along the routes of
+  // a step, and not between all pairs.
   void warm_up() {
-    constexpr int64_t part_bytes = 256 << 10;
-    const DeviceMemory memory = allocate_on_device(2 * part_bytes * ranks());
-    const Tensor both = Tensor::dense(memory.get(), DType::byte, 2 * ranks(), part_bytes);
-    check(cudaMemsetAsync(both.data, 0, both.bytes(), connection_.stream), "clearing memory");
-    all_gather(both.row_range(0, ranks()), both.row_range(rank(), 1));
-    all_to_all(both.row_range(ranks(), ranks()), both.row_range(0, ranks()));
+    const int64_t part_bytes = std::min<int64_t>(256 << 10, round_up((64 << 20) / ranks(), 256));
+    const DeviceMemory memory = allocate_on_device(part_bytes * ranks());
+    const Tensor parts = Tensor::dense(memory.get(), DType::byte, ranks(), part_bytes);
+    check(cudaMemsetAsync(parts.data, 0, parts.bytes(), connection_.stream), "clearing memory");
+    if (hosts().count() == 1) all_gather(parts, parts.row_range(rank(), 1));
+    for (const Round& round : gather_rounds(Team(hosts().in_order(ranks()), hosts(), rank()), parts)) exchange(round);
+    for (const TreeLevel& level : tree_levels(rank(), ranks())) exchange(tree_round(level, parts));
     check(cudaStreamSynchronize(connection_.stream), "the first collectives");
     deadline_.set_message(
         fmt::format("a collective has not finished in {:g} s (stall_timeout), so another rank or a link has stalled.",
@@ -98,11 +105,10 @@ class NcclCommunicator final : public Communicator {
 
  private:
   template <class Calls>
-  void call(int64_t bytes_to_each, const Calls& calls) {
+  void call(const Calls& calls) {
     const std::lock_guard lock(calling_);
     deadline_.restart();
     calls();
-    count_collective((ranks() - 1) * bytes_to_each);
   }
 
   // Puts the deadline off while no collective is outstanding. A fault of the GPU is the launching thread's to report.

@@ -1,11 +1,11 @@
 #include "runtime/mpi/mpi_communicator.h"
 
 #include <mpi.h>
+#include <xxhash.h>
 
 #include <algorithm>
 #include <chrono>
 #include <cstdlib>
-#include <cstring>
 #include <thread>
 
 #include "runtime/error.h"
@@ -61,6 +61,12 @@ class MpiCommunicator final : public Communicator {
     local_ranks_.resize(count);
     MPI_Allgather(&rank_, 1, MPI_INT, local_ranks_.data(), 1, MPI_INT, host);
     MPI_Comm_free(&host);
+
+    const std::string stated = environment("SHARDWISE_HOST_ID");
+    const uint64_t label = stated.empty() ? local_ranks_.front() : XXH64(stated.data(), stated.size(), 0);
+    std::vector<uint64_t> labels(ranks_);
+    MPI_Allgather(&label, 1, MPI_UINT64_T, labels.data(), 1, MPI_UINT64_T, MPI_COMM_WORLD);
+    hosts_ = Hosts(labels);
   }
   MpiCommunicator(const MpiCommunicator&) = delete;
   MpiCommunicator& operator=(const MpiCommunicator&) = delete;
@@ -69,32 +75,25 @@ class MpiCommunicator final : public Communicator {
   int rank() const override { return rank_; }
   int ranks() const override { return ranks_; }
   std::vector<int> local_ranks() const override { return local_ranks_; }
+  Hosts hosts() const override { return hosts_; }
 
-  void all_gather(const Tensor& whole, const Tensor& part) override {
-    const Tensor parts = whole.reshaped(ranks_, part.elements());
-    if (parts.row(rank_) != part.data) std::memcpy(parts.row(rank_), part.data, part.bytes());
-    all_to_all(parts, {part.data, part.type, ranks_, part.elements(), /*stride=*/0});
-  }
-
-  void all_to_all(const Tensor& incoming, const Tensor& outgoing) override {
-    const int64_t bytes = outgoing.columns * size_of(outgoing.type);
-    exchange([&](int from) { return std::span(incoming.row(from), bytes); },
-             [&](int to) { return std::span(outgoing.row(to), bytes); });
-    count_collective((ranks_ - 1) * bytes);
-  }
-
-  std::vector<std::string> all_gather_text(const std::string& text) override {
-    // Members, since a request that has timed out still points to them.
+  void transfer(const Round& round) override {
     if (!stall_.empty()) throw std::runtime_error(stall_);
-    lengths_.assign(ranks_, text.size());
-    exchange([&](int from) { return std::as_writable_bytes(std::span(&lengths_[from], 1)); },
-             [&](int /*to*/) { return std::as_bytes(std::span(&lengths_[rank_], 1)); });
-    texts_.assign(ranks_, "");
-    for (int other = 0; other < ranks_; ++other)
-      texts_[other] = other == rank_ ? text : std::string(lengths_[other], '\0');
-    exchange([&](int from) { return std::as_writable_bytes(std::span(texts_[from])); },
-             [&](int /*to*/) { return std::as_bytes(std::span(texts_[rank_])); });
-    return texts_;
+    requests_.clear();
+    peers_.clear();
+    for (const auto& [peer, memory] : round.receives) {
+      for (const auto [offset, bytes] : message_pieces(std::ssize(memory))) {
+        MPI_Irecv(memory.data() + offset, bytes, MPI_BYTE, peer, 0, MPI_COMM_WORLD, &requests_.emplace_back());
+        peers_.push_back(peer);
+      }
+    }
+    for (const auto& [peer, memory] : round.sends) {
+      for (const auto [offset, bytes] : message_pieces(std::ssize(memory))) {
+        MPI_Isend(memory.data() + offset, bytes, MPI_BYTE, peer, 0, MPI_COMM_WORLD, &requests_.emplace_back());
+        peers_.push_back(peer);
+      }
+    }
+    if (!wait_politely(requests_, timeout_)) give_up();
   }
 
   void set_timeout(std::chrono::duration<double> timeout) override { timeout_ = timeout; }
@@ -105,27 +104,6 @@ class MpiCommunicator final : public Communicator {
   }
 
  private:
-  // Between each pair of ranks directly, so that it is known who has not answered.
-  template <class Incoming, class Outgoing>
-  void exchange(const Incoming& incoming, const Outgoing& outgoing) {
-    requests_.clear();
-    peers_.clear();
-    // Each rank starts with its own neighbour, so that no rank is everybody's first.
-    for (int distance = 1; distance < ranks_; ++distance) {
-      const int from = (rank_ + ranks_ - distance) % ranks_;
-      const int to = (rank_ + distance) % ranks_;
-      for (const auto [offset, bytes] : message_pieces(std::ssize(incoming(from)))) {
-        MPI_Irecv(incoming(from).data() + offset, bytes, MPI_BYTE, from, 0, MPI_COMM_WORLD, &requests_.emplace_back());
-        peers_.push_back(from);
-      }
-      for (const auto [offset, bytes] : message_pieces(std::ssize(outgoing(to)))) {
-        MPI_Isend(outgoing(to).data() + offset, bytes, MPI_BYTE, to, 0, MPI_COMM_WORLD, &requests_.emplace_back());
-        peers_.push_back(to);
-      }
-    }
-    if (!wait_politely(requests_, timeout_)) give_up();
-  }
-
   [[noreturn]] void give_up() {
     std::vector<std::string> silent;
     for (size_t index = 0; index < requests_.size() && silent.size() < 8; ++index) {
@@ -143,10 +121,9 @@ class MpiCommunicator final : public Communicator {
   int rank_ = 0;
   int ranks_ = 1;
   std::vector<int> local_ranks_;
+  Hosts hosts_;
   std::vector<MPI_Request> requests_;
   std::vector<int> peers_;  // by request
-  std::vector<size_t> lengths_;
-  std::vector<std::string> texts_;
   std::chrono::duration<double> timeout_ = std::chrono::duration<double>::max();
   std::string stall_;
 };

@@ -10,7 +10,23 @@
 
 namespace shardwise {
 
-// constexpr so that GPU kernels may call it.
+// These two are constexpr so that GPU kernels may call them.
+constexpr void compute_totals(RankTotals& sum, const RankTotals* parts, size_t count) {
+  const auto add_up = [&](ExactSum RankTotals::* member) {
+    for (int place = 0; place <= ExactSum::nans; ++place) {
+      int64_t all = 0;
+      for (size_t part = 0; part < count; ++part) all += (parts[part].*member).digits[place];
+      (sum.*member).digits[place] = all;
+    }
+  };
+  add_up(&RankTotals::loss);
+  add_up(&RankTotals::squares);
+  add_up(&RankTotals::host_squares);
+  uint8_t request = 0;
+  for (size_t part = 0; part < count; ++part) request = std::max(request, parts[part].request);
+  sum.request = request;
+}
+
 constexpr void compute_step_result(StepResult& result, const RankTotals* ranks, size_t count,
                                    const GradientScaling& scaling) {
   const auto digit = [=](ExactSum RankTotals::* sum, int place) {

@@ -14,10 +14,14 @@ struct Link {
 };
 
 struct Machine {
-  // A CPU's first two rates are those of one core, and all its streams share the cores.
+  // A CPU's first three rates are those of one core, and all its streams share the cores.
   bool is_gpu = false;
-  std::map<DType, double> flops_per_s{};  // of the types that it can compute in
+  std::map<DType, double> flops_per_s{};            // of the types that it can compute in
+  std::map<DType, double> attention_flops_per_s{};  // the same where a type is missing
   double memory_bytes_per_s = 1;
+  // Small work is slower. Matrix multiplications of so many rows, and attention in rows so long, reach half their rate.
+  double half_rate_rows = 0;
+  double half_rate_length = 0;
   double op_latency_s = 0;
   double pass_latency_s = 0;  // of a unit's pass, which launches many kernels
 

@@ -57,10 +57,17 @@ void Plan::keep(const Region& region) {
 Traffic Plan::traffic() const {
   Traffic total;
   for (const Op& op : ops) {
-    total.collectives += op.cost.bytes_sent > 0 ? 1 : 0;
-    total.bytes_sent += op.cost.bytes_sent;
+    total.collectives += op.cost.network.sent > 0 ? 1 : 0;
+    total.bytes_sent += op.cost.network.sent;
+    total.bytes_leaving += op.cost.network.leaving;
   }
   return total;
+}
+
+int64_t Plan::bytes_leaving_host() const {
+  int64_t bytes = 0;
+  for (const Op& op : ops) bytes += op.cost.network.leaving_host;
+  return bytes;
 }
 
 DiskTraffic Plan::disk_traffic() const {
@@ -72,7 +79,9 @@ DiskTraffic Plan::disk_traffic() const {
 uint64_t Plan::collective_hash() const {
   uint64_t hash = 0;
   for (const Op& op : ops) {
-    if (op.cost.bytes_sent > 0) hash = XXH64(op.name.data(), op.name.size(), hash + op.cost.bytes_sent);
+    // What a rank sends depends on its place among the hosts, but what it starts from does not.
+    if (op.stream != Stream::comm || op.reads.empty()) continue;
+    hash = XXH64(op.name.data(), op.name.size(), hash + op.reads.front().bytes());
   }
   return hash;
 }

@@ -8,6 +8,7 @@
 #include <string>
 #include <vector>
 
+#include "runtime/collectives/team.h"
 #include "runtime/communicator.h"
 #include "runtime/device.h"
 #include "runtime/tensor.h"
@@ -80,9 +81,12 @@ struct DiskTraffic {
 
 struct Cost {
   double flops = 0;
-  int64_t bytes = 0;       // copied, or streamed through memory
-  int64_t bytes_sent = 0;  // to other ranks; an op that sends is one collective
+  int64_t bytes = 0;  // copied, or streamed through memory
+  Volume network{};   // in bytes. An op that sends is one collective
   DiskTraffic disk{};
+  double attention_flops = 0;  // among `flops`
+  int64_t rows = 0;            // of its matrix multiplications; 0: enough for their full rate
+  int64_t row_length = 0;      // of its attention, likewise
 };
 
 struct Op {
@@ -113,6 +117,8 @@ struct Plan {
   void keep(const Region& region);
 
   Traffic traffic() const;
+  // From all ranks of this one's host.
+  int64_t bytes_leaving_host() const;
   DiskTraffic disk_traffic() const;
   // Equal on ranks that will make the same collectives in the same order.
   uint64_t collective_hash() const;

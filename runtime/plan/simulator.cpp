@@ -23,21 +23,26 @@ struct Demand {
 
 int ranks_on_host(const Deployment& on) { return std::min(on.ranks, on.machine.ranks_per_host); }
 
-// An exchange, which is a collective that also adds up, sends to every rank directly, and so does a gather on CPUs.
-// Between GPUs a gather is a ring, whose bytes leave a host once.
-Demand collective(const Deployment& on, const Cost& cost) {
-  const Machine& machine = on.machine;
-  const auto sent = static_cast<double>(cost.bytes_sent);
-  const double local = ranks_on_host(on);
-  const double peers = on.ranks - 1;
-  const double within = sent / machine.interconnect.bytes_per_s + peers * machine.interconnect.latency_s;
-  double across = 0;
-  if (local < on.ranks) {
-    const double leaving = machine.is_gpu && cost.bytes == 0 ? sent : local * sent * (on.ranks - local) / peers;
-    across = leaving / machine.network.bytes_per_s + machine.network.latency_s;
-  }
-  if (machine.is_gpu) return {std::max(within, across)};
-  return {std::max(0.0, across - within), within, 1};
+// A collective's two levels follow each other, and all ranks of a host share its link to the others.
+Demand collective(const Machine& machine, const Volume& bytes) {
+  const double within = static_cast<double>(bytes.sent - bytes.leaving) / machine.interconnect.bytes_per_s +
+                        static_cast<double>(bytes.messages) * machine.interconnect.latency_s;
+  const double across = bytes.leaving_host > 0 ? static_cast<double>(bytes.leaving_host) / machine.network.bytes_per_s +
+                                                     machine.network.latency_s
+                                               : 0;
+  return machine.is_gpu ? Demand{within + across} : Demand{across, within, 1};
+}
+
+// On one core of a CPU.
+double arithmetic_seconds(const Machine& machine, DType type, const Cost& cost) {
+  const auto slowness = [](double half_rate_size, int64_t size) {
+    return size > 0 ? 1 + half_rate_size / static_cast<double>(size) : 1;
+  };
+  const double matrix_rate = machine.flops_per_s.at(type);
+  const auto own_rate = machine.attention_flops_per_s.find(type);
+  const double attention_rate = own_rate != machine.attention_flops_per_s.end() ? own_rate->second : matrix_rate;
+  return (cost.flops - cost.attention_flops) / matrix_rate * slowness(machine.half_rate_rows, cost.rows) +
+         cost.attention_flops / attention_rate * slowness(machine.half_rate_length, cost.row_length);
 }
 
 Demand demand_of(const Deployment& on, Stream stream, const Cost& cost) {
@@ -50,12 +55,12 @@ Demand demand_of(const Deployment& on, Stream stream, const Cost& cost) {
   }
   if (stream == Stream::host)
     return {0, machine.op_latency_s + bytes / machine.core_bytes_per_s / on.threads, on.threads};
-  Demand demand = cost.bytes_sent > 0 ? collective(on, cost) : Demand{};
+  Demand demand = cost.network.sent > 0 ? collective(machine, cost.network) : Demand{};
   const int cores = stream == Stream::compute && !machine.is_gpu ? on.threads : 1;
   double seconds = machine.host_link.latency_s + bytes / machine.host_link.bytes_per_s;
   if (stream == Stream::compute || stream == Stream::comm) {
     seconds = (cost.flops > 0 ? machine.pass_latency_s : machine.op_latency_s) +
-              (cost.flops / machine.flops_per_s.at(on.type) + bytes / machine.memory_bytes_per_s) / cores;
+              (arithmetic_seconds(machine, on.type, cost) + bytes / machine.memory_bytes_per_s) / cores;
   }
   (machine.is_gpu ? demand.idle_seconds : demand.busy_seconds) += seconds;
   demand.cores = machine.is_gpu ? 0 : cores;

@@ -63,7 +63,7 @@ void write_timeline(const Path& path, const std::string& title, const Plan& plan
          {"tid", index_of(op.stream) + 1},
          {"ts", start / 1000},
          {"dur", std::max(0.0, nanoseconds(spans[index].end) - start - 2) / 1000},
-         {"args", {{"flops", op.cost.flops}, {"bytes", op.cost.bytes}, {"bytes_sent", op.cost.bytes_sent}}}});
+         {"args", {{"flops", op.cost.flops}, {"bytes", op.cost.bytes}, {"bytes_sent", op.cost.network.sent}}}});
   }
   for (const Space space : all_spaces) {
     if (std::ranges::count(plan.buffers, space, &Buffer::space) == 0) continue;

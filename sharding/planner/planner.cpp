@@ -84,6 +84,23 @@ std::vector<Strategy> micro_batch_choices(const Strategy& given, bool free, int6
   return all;
 }
 
+// Each offload, a disk and groups count as one.
+int complexity_of(const Strategy& s) {
+  const std::array used{s.offload_optimizer, s.offload_parameters, s.offload_activations, uses_disk(s),
+                        s.shard_ranks > 0};
+  return static_cast<int>(std::ranges::count(used, true));
+}
+
+// All ranks, and where there are several hosts, groups of one host, of four, of sixteen and so on.
+std::vector<int> group_sizes(const Hosts& hosts, int ranks) {
+  std::vector<int> sizes{0};
+  if (ranks % hosts.count() != 0) return sizes;
+  for (int size = ranks / hosts.count(); size < ranks; size *= 4) {
+    if (ranks % size == 0 && size > 1) sizes.push_back(size);
+  }
+  return sizes;
+}
+
 // What a micro-batch size costs in each unit, at each level.
 struct UnitCosts {
   std::array<int64_t, levels> saved_bytes{};
@@ -133,6 +150,7 @@ class Search {
       : problem_(problem),
         job_(problem.job),
         ranks_(ranks),
+        hosts_(ranks == job_.ranks ? job_.hosts : Hosts::filled(ranks, problem.deployment.machine.ranks_per_host)),
         free_blocks_(std::ranges::count(problem.search_space.recompute, true)),
         layout_(lay_out(job_.model, ranks, job_.strategy.tensor_fusion, job_.strategy.reproducible)),
         tiers_(problem.search_space, problem.limits, [this](const Strategy& s) { return least_memory(s); }) {
@@ -165,7 +183,7 @@ class Search {
   static int kind_of(const Candidate& candidate) {
     const Strategy& s = candidate.strategy;
     return s.stage + (s.offload_activations ? 4 : 0) + (s.offload_optimizer ? 8 : 0) + (s.offload_parameters ? 16 : 0) +
-           (candidate.relief == Space::disk ? 32 : 0);
+           (candidate.relief == Space::disk ? 32 : 0) + (s.shard_ranks > 0 ? 64 : 0);
   }
   bool trains() const { return job_.mode == Mode::train; }
   int64_t top_rung() const { return trains() ? (levels - 1) * free_blocks_ : 0; }
@@ -184,8 +202,14 @@ class Search {
     const SearchSpace& free = problem_.search_space;
     if (free.offload_optimizer && trains()) strategy.optimizer_shares = {};
     if (free.offload_parameters) strategy.parameter_shares = {};
-    candidates_.push_back({strategy});
-    if (free.disk && may_need_relief(strategy)) candidates_.push_back({strategy, Space::disk});
+    // Groups save traffic only where it would be repeated: in several waves, or in gathers for both directions.
+    const bool repeats = strategy.stage == 3 || (strategy.stage == 2 && strategy.wave < strategy.accumulation);
+    for (const int size :
+         choices(free.groups, strategy.shard_ranks, repeats ? group_sizes(hosts_, ranks_) : std::vector{0})) {
+      strategy.shard_ranks = size;
+      candidates_.push_back({strategy});
+      if (free.disk && may_need_relief(strategy)) candidates_.push_back({strategy, Space::disk});
+    }
   }
 
   void add_candidates(Strategy strategy) {
@@ -234,7 +258,7 @@ class Search {
   }
 
   Job job_with(const Strategy& strategy) const {
-    return {job_.model, strategy, {job_.mode, 0, ranks_, problem_.workspace_bytes(strategy)}};
+    return {job_.model, strategy, {job_.mode, 0, ranks_, problem_.workspace_bytes(strategy), hosts_}};
   }
 
   // The first blocks are raised first, since their activations are held the longest.
@@ -253,7 +277,7 @@ class Search {
 
   const StateBytes& state_bytes(const Strategy& s) const {
     const auto [entry, is_new] = state_bytes_.try_emplace(
-        {s.stage, s.offload_optimizer, s.offload_parameters, s.optimizer_shares, s.parameter_shares});
+        {s.stage, s.shard_ranks, s.offload_optimizer, s.offload_parameters, s.optimizer_shares, s.parameter_shares});
     if (is_new) entry->second = state_bytes_of(layout_, storage_of(layout_, s, trains()));
     return entry->second;
   }
@@ -292,7 +316,7 @@ class Search {
       if (&cost != &costs_of(strategy).back())
         activations += strategy.wave * (cost.saved_bytes.at(level) + (offloads ? 0 : cost.input_bytes));
     });
-    const int64_t gradients = strategy.stage < 2 ? state.unsharded_gradients : state.owned_gradients;
+    const int64_t gradients = state.unsharded_gradients / strategy.group_size(ranks_);
     const bool outlast_a_wave = strategy.accumulation >= 2 * strategy.wave && !strategy.reproducible;
     on_device += outlast_a_wave ? gradients + activations : std::max(state.owned_gradients, activations);
     return memory;
@@ -364,21 +388,29 @@ class Search {
   const PlanningProblem& problem_;
   const Job& job_;
   int ranks_;
+  Hosts hosts_;
   int64_t free_blocks_;
   Layout layout_;
   TierSearch tiers_;
-  mutable std::map<std::tuple<int, bool, bool, OffloadShares, OffloadShares>, StateBytes> state_bytes_;
+  mutable std::map<std::tuple<int, int, bool, bool, OffloadShares, OffloadShares>, StateBytes> state_bytes_;
   std::map<std::pair<int64_t, int64_t>, std::vector<UnitCosts>> costs_;  // by the sizes of micro-batch and tile
   std::vector<Candidate> candidates_;
 };
 
 std::vector<Choice> Search::best() const {
   std::vector<Choice> found = best_before_filling();
-  if (found.empty() || !tiers_.can_move(found.front().strategy)) return found;
-  for (Choice& choice : found) {
-    if (tiers_.can_move(choice.strategy)) choice = with_device_filled(choice);
+  if (found.empty()) return found;
+  if (tiers_.can_move(found.front().strategy)) {
+    for (Choice& choice : found) {
+      if (tiers_.can_move(choice.strategy)) choice = with_device_filled(choice);
+    }
+    std::ranges::stable_sort(found, {}, [](const Choice& choice) { return static_cast<float>(choice.step_seconds); });
   }
-  std::ranges::stable_sort(found, {}, [](const Choice& choice) { return static_cast<float>(choice.step_seconds); });
+  const double tolerable = worthwhile_speedup * found.front().step_seconds;
+  const auto simplest = std::ranges::min_element(
+      found, {}, [&](const Choice& c) { return c.step_seconds <= tolerable ? complexity_of(c.strategy) : INT32_MAX; });
+  std::rotate(found.begin(), simplest, std::next(simplest));
+  if (found.size() > most_choices) found.resize(most_choices);
   return found;
 }
 
@@ -414,11 +446,15 @@ std::vector<Choice> Search::best_before_filling() const {
 
   std::vector<Choice> found;
   std::set<int> kinds;
-  while (!queue.empty() && found.size() < most_choices) {
+  double tolerable = INFINITY;  // a simpler strategy still wins with a step so long
+  int simplest = INT32_MAX;
+  while (!queue.empty() && (found.size() < most_choices || queue.top().seconds <= tolerable)) {
     const Entry entry = queue.top();
     queue.pop();
     const Candidate& candidate = candidates_[entry.candidate];
-    if (kinds.contains(kind_of(candidate))) continue;
+    const int complexity = complexity_of(shared[entry.candidate]);
+    const bool may_win = entry.seconds <= tolerable && complexity < simplest;
+    if (kinds.contains(kind_of(candidate)) || (found.size() >= most_choices && !may_win)) continue;
     if (entry.known == Known::passes) {
       offer(entry.candidate, Known::streams, entry.rung);
     } else if (entry.known == Known::streams) {
@@ -426,13 +462,15 @@ std::vector<Choice> Search::best_before_filling() const {
     } else {
       const Strategy strategy = at_rung(shared[entry.candidate], entry.rung);
       // A runner-up is only shown, and is not worth its whole plan.
-      const MemoryUse memory = found.empty() ? memory_of(strategy) : memory_of_first_waves(strategy);
+      const MemoryUse memory = may_win ? memory_of(strategy) : memory_of_first_waves(strategy);
       if (problem_.limits.excess(memory) > 0) {
         offer(entry.candidate, Known::rung, entry.rung + 1);
         continue;
       }
       found.push_back({strategy, memory, predict_step(job_with(strategy), problem_.deployment)});
       kinds.insert(kind_of(candidate));
+      tolerable = worthwhile_speedup * found.front().step_seconds;
+      simplest = std::min(simplest, complexity);
     }
   }
   return found;
@@ -442,6 +480,7 @@ std::optional<Choice> Search::closest(bool only_if_it_fits) const {
   // Of each kind, the candidate with the smallest waves and micro-batches, and with tiles.
   std::map<int, Candidate> leanest;
   for (const Candidate& candidate : candidates_) {
+    if (problem_.search_space.groups && candidate.strategy.shard_ranks > 0) continue;  // groups only take memory
     const auto size = [](const Strategy& s) {
       return std::tuple(s.wave * s.micro_batch_tokens(), s.micro_batch_tokens(), -s.tile_tokens);
     };
@@ -490,7 +529,8 @@ SearchSpace SearchSpace::everything(int blocks) {
           .wave = true,
           .recompute = std::vector(blocks, true),
           .tiles = true,
-          .shares = true};
+          .shares = true,
+          .groups = true};
 }
 
 bool SearchSpace::allows(const Strategy& given, const Strategy& other, int ranks) const {
@@ -500,6 +540,7 @@ bool SearchSpace::allows(const Strategy& given, const Strategy& other, int ranks
   if (offload_parameters) kept.offload_parameters = given.offload_parameters;
   if (offload_optimizer && shares) kept.optimizer_shares = given.optimizer_shares;
   if (offload_parameters && shares) kept.parameter_shares = given.parameter_shares;
+  if (groups) kept.shard_ranks = given.shard_ranks;
   if (tiles) kept.tile_tokens = given.tile_tokens;
   if (offload_activations) kept.offload_activations = given.offload_activations;
   if (wave || (one_wave && other.wave == other.accumulation)) kept.wave = given.wave;

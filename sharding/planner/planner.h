@@ -28,6 +28,7 @@ struct SearchSpace {
   bool tiles = false;
   bool shares = false;  // of the offloads that are free
   bool disk = false;    // those may put a share there
+  bool groups = false;
 
   static SearchSpace everything(int blocks);  // but the disk
   // Whether `other` differs from `given` only in what is free.
@@ -48,9 +49,12 @@ struct Choice {
   double step_seconds = 0;
 };
 
-// Returns the best strategy, and then a few runners-up with other stages or offloads; none if nothing fits. Unless the
-// shares are free, a larger limit never gives a longer step. A runner-up's memory is that of its first waves, which can
-// be a little too low.
+// No prediction is good enough to be worth an offload or groups for less than this factor.
+constexpr double worthwhile_speedup = 1.03;
+
+// Returns the simplest strategy within that factor of the fastest, and then a few runners-up with other stages,
+// offloads or groups; none if nothing fits. A runner-up's memory is that of its first waves, which can be a little too
+// low.
 std::vector<Choice> choose_strategy(const PlanningProblem& problem);
 
 // The same question, but quicker, since it predicts no time.

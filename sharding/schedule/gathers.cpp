@@ -7,6 +7,28 @@ namespace {
 
 constexpr size_t prefetch_depth = 1;
 
+// Whether other ranks update some of the weights that this one holds.
+bool goes_stale(const Job& job, int bucket) {
+  const BucketStorage& storage = job.storage[bucket];
+  return !storage.replicated && storage.owned < storage.weights.count;
+}
+
+// At stage 3 with groups: brings the rank's weights up to date in `on_device`, from the shards of their replicas.
+void gather_from_replicas(PlanBuilder& builder, int bucket, const Region& on_device) {
+  const Team& replicas = builder.job.teams.replicas;
+  const std::string& name = builder.job.layout.buckets[bucket].name;
+  const Region updated = builder.buckets[bucket].owned_weights;
+  const Region own = slot_in(replicas, on_device);
+  if (own != updated) builder.weight_reads.copy("fetch weights of " + name, own, updated);
+  builder.all_gather("refresh " + name, replicas, on_device, own);
+}
+
+void write_back(PlanBuilder& builder, int bucket, const Region& on_device) {
+  const Region weights = builder.buckets[bucket].weights;
+  if (weights != on_device)
+    builder.disk.copy("offload weights of " + builder.job.layout.buckets[bucket].name, weights, on_device);
+}
+
 }  // namespace
 
 Gathers::Gathers(PlanBuilder& builder, std::vector<std::vector<int>> needs, bool replicas_stale)
@@ -57,32 +79,45 @@ void Gathers::supply(size_t visit) {
 
 Region Gathers::gather(int bucket) {
   const Job& job = builder_.job;
-  const Bucket& layout = job.layout.buckets[bucket];
+  const Team& group = job.teams.group;
+  const std::string& name = job.layout.buckets[bucket].name;
   const Region weights = builder_.buckets[bucket].weights;
+  const bool is_stale = replicas_stale_ && !whole_[bucket] && goes_stale(job, bucket);
   if (job.strategy.stage < 3) {
-    if (!job.storage[bucket].replicated && replicas_stale_) {
-      builder_.all_gather("gather " + layout.name, weights, builder_.own_part(weights));
-    }
+    if (is_stale) builder_.all_gather("gather " + name, weights);
     return weights;
   }
-  if (job.ranks == 1 && weights.space == Space::device) return weights;
 
+  const bool is_resident = weights.space == Space::device;
   const Region whole =
-      builder_.plan.buffer(Space::device, Purpose::parameters, weights.type, job.ranks * weights.count);
-  const Region shard = weights.space == Space::device ? weights : builder_.own_part(whole);
-  if (shard != weights) builder_.weight_reads.copy("fetch weights of " + layout.name, shard, weights);
-  builder_.all_gather("gather " + layout.name, whole, shard);
+      group.size() == 1 && is_resident
+          ? weights
+          : builder_.plan.buffer(Space::device, Purpose::parameters, weights.type, group.size() * weights.count);
+  const Region shard = is_resident ? weights : slot_in(group, whole);
+  if (is_stale) {
+    gather_from_replicas(builder_, bucket, shard);
+  } else if (!is_resident) {
+    builder_.weight_reads.copy("fetch weights of " + name, shard, weights);
+  }
+  builder_.all_gather("gather " + name, group, whole, shard);
+  if (is_stale) write_back(builder_, bucket, shard);
   return whole;
 }
 
 Plan refresh_plan(const Job& job) {
   PlanBuilder builder(job);
-  if (job.strategy.stage < 3) {
-    std::vector<int> all;
-    for (int bucket = 0; bucket < std::ssize(job.storage); ++bucket) {
-      if (!job.storage[bucket].replicated) all.push_back(bucket);
+  for (int bucket = 0; bucket < std::ssize(job.storage); ++bucket) {
+    if (!goes_stale(job, bucket)) continue;
+    const Region weights = builder.buckets[bucket].weights;
+    if (job.strategy.stage < 3) {
+      builder.all_gather("gather " + job.layout.buckets[bucket].name, weights);
+      continue;
     }
-    Gathers(builder, {all}, /*replicas_stale=*/true).next();
+    const Region on_device = weights.space == Space::device
+                                 ? weights
+                                 : builder.plan.buffer(Space::device, Purpose::parameters, weights.type, weights.count);
+    gather_from_replicas(builder, bucket, on_device);
+    write_back(builder, bucket, on_device);
   }
   return std::move(builder.plan);
 }

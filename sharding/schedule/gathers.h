@@ -13,10 +13,12 @@ namespace shardwise {
 // Stages 1 and 2: the others' updated shards are gathered in place before a bucket's first use in a step, which
 // overlaps with the forward pass; after the update there would be nothing to overlap with. A frozen bucket
 // never changes, so they do not gather it at all.
+// Stage 3 with groups does both: the first use brings the rank's part up to date from the other groups, and every use
+// gathers within the group.
 // A quantised bucket travels packed, and is dequantised just before each visit.
 class Gathers {
  public:
-  // `needs` lists the buckets that each visit reads. `replicas_stale`: stages 1 and 2 must gather.
+  // `needs` lists the buckets that each visit reads. `replicas_stale`: other ranks have updated their shards.
   Gathers(PlanBuilder& builder, std::vector<std::vector<int>> needs, bool replicas_stale);
 
   // Returns the unsharded buckets for the next visit, and starts to gather those for the one after.
@@ -37,7 +39,7 @@ class Gathers {
   std::map<int, Region> dequantized_;  // the latest visit's quantised buckets
 };
 
-// At stages 1 and 2, completes every rank's weights outside a step. Otherwise it has no ops.
+// Outside a step, gathers those of a rank's weights that other ranks update. It may have no ops.
 Plan refresh_plan(const Job& job);
 
 }  // namespace shardwise

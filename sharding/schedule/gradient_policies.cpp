@@ -5,27 +5,39 @@
 namespace shardwise {
 namespace {
 
-// ZeRO stages 0 and 1, like DDP with no_sync(): each rank accumulates unsharded gradients, and they are reduced in the
-// last wave. Between waves they wait in the optimizer's tier and type.
+// Gradients cross between groups once, in the last wave. With groups of one that is ZeRO's stages 0 and 1, or DDP with
+// no_sync(): each rank accumulates unsharded gradients. Larger groups reduce every wave's among themselves, as FSDP's
+// hybrid sharding does. Between waves the sums wait in the optimizer's tier and type.
 class ReduceOncePerStep final : public Gradients {
  public:
   using Gradients::Gradients;
 
  private:
-  void prefetch(int bucket, int /*unit*/) override { fetch(unsharded[bucket], bucket); }
+  bool is_alone() const { return job.teams.group.size() == 1; }
+  Region& sum_of_group(int bucket) { return is_alone() ? unsharded[bucket] : sums_[bucket]; }
+
+  void prefetch(int bucket, int /*unit*/) override { fetch(sum_of_group(bucket), bucket); }
 
   void after_wave(int bucket, int unit, bool last_wave) override {
     if (unit != layout_of(bucket).first_unit) return;  // an earlier unit has yet to add to it
-    if (last_wave) {
-      reduce_in_place(bucket, last_wave);
+    Region& sum = sum_of_group(bucket);
+    if (!is_alone()) {
+      add_reduced(bucket, job.teams.group, sum);
       release(unsharded[bucket]);
+    }
+    if (last_wave) {
+      reduce_in_place(bucket, job.teams.replicas, sum, last_wave);
+      release(sum);
     } else {
-      put_away(unsharded[bucket], bucket, job.strategy.master_type);
+      put_away(sum, bucket, job.strategy.master_type, is_alone() ? Stream::compute : Stream::comm);
     }
   }
+
+  std::map<int, Region> sums_;  // by bucket
 };
 
-// ZeRO stages 2 and 3, like FSDP: every wave's gradients are reduce-scattered, and only the owner's shard outlives it.
+// Stages 2 and 3 in one group, like FSDP: every wave's gradients are reduce-scattered, and only the owner's shard
+// outlives it.
 class ReduceEveryWave final : public Gradients {
  public:
   using Gradients::Gradients;
@@ -36,20 +48,18 @@ class ReduceEveryWave final : public Gradients {
     // One rank sends nothing, so backward can add straight to the optimizer's gradient.
     if (job.ranks == 1 && stays_as_it_is(bucket) && !last_wave) return;
     if (job.ranks == 1 || !stays_as_it_is(bucket)) {
-      reduce_in_place(bucket, last_wave);
+      reduce_in_place(bucket, job.teams.group, unsharded[bucket], last_wave);
     } else {
-      const bool accumulate = static_cast<bool>(owned[bucket]);
-      if (!accumulate) owned[bucket] = new_shard(bucket);
-      reduce_scatter(bucket, owned[bucket], accumulate);
+      add_reduced(bucket, job.teams.group, owned[bucket]);
       if (last_wave) add_squares(bucket, owned[bucket]);
     }
     release(unsharded[bucket]);
   }
 };
 
-// `reproducible`, at any stage: each micro-batch's gradient is reduced alone, and its owner adds them in the order of
-// the step's micro-batches. A tied weight has a sum for each unit that writes it, since waves change the order of
-// those. The sums stay in fp32 until the step's last wave.
+// `reproducible`, at any stage and on any hosts: each micro-batch's gradient is reduced alone, and its owner adds them
+// in the order of the step's micro-batches. A tied weight has a sum for each unit that writes it, since waves change
+// the order of those. The sums stay in fp32 until the step's last wave.
 class ReduceInFixedOrder final : public Gradients {
  public:
   using Gradients::Gradients;
@@ -58,16 +68,13 @@ class ReduceInFixedOrder final : public Gradients {
   void prefetch(int bucket, int unit) override { fetch(sums_[bucket][unit], bucket); }
 
   void after_micro_batch(int bucket, int unit) override {
-    Region& sum = sums_[bucket][unit];
-    const bool accumulate = static_cast<bool>(sum);
-    if (!accumulate) sum = new_shard(bucket);
-    reduce_scatter(bucket, sum, accumulate);
+    add_reduced(bucket, job.teams.all, sums_[bucket][unit]);
     release(unsharded[bucket]);
   }
 
   void after_wave(int bucket, int unit, bool last_wave) override {
     Region& sum = sums_[bucket][unit];
-    if (!last_wave) put_away(sum, bucket, DType::fp32);
+    if (!last_wave) put_away(sum, bucket, DType::fp32, Stream::comm);
     if (!last_wave || unit != layout_of(bucket).first_unit) return;
 
     const Bucket& layout = layout_of(bucket);
@@ -75,9 +82,9 @@ class ReduceInFixedOrder final : public Gradients {
       if (term != sum) add_to(builder.plan, "add tied gradient of " + layout.name, Stream::comm, sum, term);
     }
     Region gathered;
-    if (job.strategy.stage == 0 && job.ranks > 1) {
+    if (job.storage[bucket].replicated && job.ranks > 1) {
       gathered = builder.plan.buffer(Space::device, Purpose::gradients, DType::fp32, layout.elements);
-      builder.all_gather("gather gradient of " + layout.name, gathered, sum);
+      builder.all_gather("gather gradient of " + layout.name, job.teams.replicas, gathered, sum);
     }
     give_to_optimizer(bucket, gathered ? gathered : sum, last_wave);
     release(gathered);
@@ -92,7 +99,7 @@ class ReduceInFixedOrder final : public Gradients {
 std::unique_ptr<Gradients> make_gradients(PlanBuilder& builder, const Squares& squares) {
   const Strategy& strategy = builder.job.strategy;
   if (strategy.reproducible) return std::make_unique<ReduceInFixedOrder>(builder, squares);
-  if (builder.job.ranks > 1 && strategy.stage < 2) return std::make_unique<ReduceOncePerStep>(builder, squares);
+  if (builder.job.teams.replicas.size() > 1) return std::make_unique<ReduceOncePerStep>(builder, squares);
   return std::make_unique<ReduceEveryWave>(builder, squares);
 }
 

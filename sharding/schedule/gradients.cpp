@@ -5,6 +5,7 @@
 #include <set>
 
 #include "offload/optimizer.h"
+#include "runtime/collectives/collectives.h"
 
 namespace shardwise {
 
@@ -79,14 +80,11 @@ void Gradients::close(int unit, bool last_wave) {
   if (unit > job.layout.first_trained_unit) return;
   release(outgoing_);
   release(incoming_);
+  release(partial_);
 }
 
 void Gradients::keep_in_flight() {
   for (const Region& region : std::exchange(in_flight_, {})) builder.plan.keep(region);
-}
-
-Region Gradients::new_shard(int bucket) {
-  return builder.plan.buffer(Space::device, Purpose::gradients, DType::fp32, layout_of(bucket).shard);
 }
 
 void Gradients::release(Region& region) { in_flight_.push_back(std::exchange(region, {})); }
@@ -97,11 +95,11 @@ bool Gradients::stays_as_it_is(int bucket) const {
 }
 
 // Each rank has a sum of its own here, and so takes its own noise.
-void Gradients::put_away(Region& sum, int bucket, DType type) {
+void Gradients::put_away(Region& sum, int bucket, DType type, Stream made_on) {
   const Bucket& layout = layout_of(bucket);
-  const Region stored = store_.store({layout.name, sum, Stream::compute, tensor_runs(layout, 0, layout.elements),
-                                      ++stores_[bucket] * job.ranks + job.rank},
-                                     job.storage[bucket].gradient.space, type);
+  const Region stored = store_.store(
+      {layout.name, sum, made_on, tensor_runs(layout, 0, sum.count), ++stores_[bucket] * job.ranks + job.rank},
+      job.storage[bucket].gradient.space, type);
   if (stored.space != Space::device) in_flight_.push_back(sum);
   sum = stored;
 }
@@ -110,13 +108,20 @@ void Gradients::fetch(Region& sum, int bucket) {
   if (sum) sum = store_.fetch(layout_of(bucket).name, sum);
 }
 
-void Gradients::reduce_in_place(int bucket, bool last_wave) {
-  const Region whole = unsharded[bucket];
-  const Region sum = builder.own_part(whole);
-  if (job.ranks > 1) reduce_scatter(bucket, sum, /*accumulate=*/false);
+void Gradients::add_reduced(int bucket, const Team& team, Region& sum) {
+  const bool accumulate = static_cast<bool>(sum);
+  if (!accumulate)
+    sum = builder.plan.buffer(Space::device, Purpose::gradients, DType::fp32, layout_of(bucket).elements / team.size());
+  reduce_scatter(bucket, team, sum, unsharded[bucket], accumulate);
+}
+
+void Gradients::reduce_in_place(int bucket, const Team& team, const Region& whole, bool last_wave) {
+  const Region sum = slot_in(team, whole);
+  if (team.size() > 1) reduce_scatter(bucket, team, sum, whole, /*accumulate=*/false);
+  if (!job.storage[bucket].replicated) return give_to_optimizer(bucket, sum, last_wave);
   // Stage 0 needs an all-reduce, which is a reduce-scatter and an all-gather.
-  if (job.strategy.stage == 0) builder.all_gather("gather gradient of " + layout_of(bucket).name, whole, sum);
-  give_to_optimizer(bucket, job.strategy.stage == 0 ? whole : sum, last_wave);
+  builder.all_gather("gather gradient of " + layout_of(bucket).name, team, whole, sum);
+  give_to_optimizer(bucket, whole, last_wave);
 }
 
 // The step's last rounding is always draw 0, so that waves do not change a reproducible run.
@@ -132,47 +137,42 @@ void Gradients::give_to_optimizer(int bucket, const Region& sum, bool last_wave)
   owned[bucket] = store_.store(gradient, job.storage[bucket].gradient.space, job.storage[bucket].gradient.type);
 }
 
-// A reduce-scatter as an all-to-all and a local sum. Each term is rounded once, the owner's too, and all are
-// added in fp32 and in rank order: a ring would round at every hop, in an order of its own.
-void Gradients::reduce_scatter(int bucket, const Region& sum, bool accumulate) {
-  const Bucket& layout = layout_of(bucket);
-  const Region whole = unsharded[bucket];
+void Gradients::reduce_scatter(int bucket, const Team& team, const Region& sum, const Region& whole, bool accumulate) {
   Plan& plan = builder.plan;
   const DType type = job.strategy.communication_type;
-  const int64_t ranks = job.ranks;
+  const int64_t ranks = team.size();
+  const bool two_levels = team.has_two_levels();
   if (!incoming_) {
-    outgoing_ = plan.buffer(Space::device, Purpose::workspace, type, 0);
-    incoming_ = plan.buffer(Space::device, Purpose::workspace, type, 0);
+    for (Region* scratch : {&outgoing_, &incoming_, &partial_})
+      *scratch = plan.buffer(Space::device, Purpose::workspace, type, 0);
   }
   // A very large bucket goes in pieces, to bound the scratch; but on many ranks each message stays long.
   const int64_t piece = round_up(std::max(4 * job.strategy.slice / ranks, job.strategy.slice / 4), 64);
-  for_slices(layout.shard, piece, [&](int64_t first, int64_t count) {
-    const Region outgoing = type == DType::fp32 ? Region{} : plan.reuse(outgoing_, type, ranks * count);
-    const Region incoming = plan.reuse(incoming_, type, ranks * count);
+  for_slices(sum.count, piece, [&](int64_t first, int64_t count) {
+    const Region outgoing = type == DType::fp32 && !two_levels ? Region{} : plan.reuse(outgoing_, type, ranks * count);
+    const Region incoming = plan.reuse(incoming_, type, team.incoming_slots * count);
+    const Region partial = two_levels ? plan.reuse(partial_, DType::fp32, team.host_count() * count) : Region{};
     const Region target = sum.slice(first, count);
-    plan.add({.name = "reduce " + layout.name,
+    plan.add({.name = "reduce " + layout_of(bucket).name,
               .stream = Stream::comm,
               .reads = {whole, accumulate ? target : Region{}},
-              .writes = {target, outgoing, incoming},
-              .cost = {.bytes = ranks * target.bytes(), .bytes_sent = (ranks - 1) * count * size_of(type)},
-              .call = [=](const Launch& launch) {
-                Tensor terms = launch[whole].reshaped(ranks, whole.count / ranks).column_range(first, count);
-                if (outgoing) {
-                  const Tensor rounded = launch[outgoing].reshaped(ranks, count);
-                  launch.kernels.convert(rounded, terms);
-                  terms = rounded;
-                }
-                const Tensor parts = launch[incoming].reshaped(ranks, count);
-                const int rank = launch.communicator.rank();
-                if (ranks > 1) launch.communicator.all_to_all(parts, terms);
-                launch.kernels.sum_parts(launch[target], parts, terms.row_range(rank, 1), rank, accumulate);
+              .writes = {target, outgoing, incoming, partial},
+              .cost = {.bytes = ranks * target.bytes() + 2 * partial.bytes(),
+                       .network = team.reduction.of_size(count * size_of(type))},
+              .call = [=, &team](const Launch& launch) {
+                const auto rows = [&](const Region& region) {
+                  return launch[region].reshaped(region.count / count, count);
+                };
+                const Tensor terms = launch[whole].reshaped(ranks, whole.count / ranks).column_range(first, count);
+                shardwise::reduce_scatter(launch.kernels, launch.communicator, team, launch[target], terms,
+                                          {rows(outgoing), rows(incoming), rows(partial)}, accumulate);
               }});
   });
 }
 
 void Gradients::add_squares(int bucket, const Region& sum) {
   // At stage 0 every rank holds the whole gradient, and still counts only its shard.
-  const Region shard = job.strategy.stage == 0 ? builder.own_part(sum) : sum;
+  const Region shard = job.storage[bucket].replicated ? builder.own_part(sum) : sum;
   if (shard.space == Space::host && !host_squares_) {
     host_squares_ =
         zeroed_buffer(builder.plan, "clear norm", Space::host, Purpose::workspace, DType::byte, sizeof(ExactSum));

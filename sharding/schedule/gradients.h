@@ -44,20 +44,18 @@ class Gradients {
   virtual void after_wave(int bucket, int unit, bool last_wave) = 0;
 
   const Bucket& layout_of(int bucket) const { return job.layout.buckets[bucket]; }
-  Region new_shard(int bucket);
   // Gives up a buffer once the ops that have been added for it are done.
   void release(Region& region);
   // Whether the optimizer takes a bucket's gradient as backward makes it: in fp32 on the device.
   bool stays_as_it_is(int bucket) const;
-  // Moves a running sum to the optimizer's tier between waves, in `type`, and back. Only an unsharded one may be
-  // rounded.
-  void put_away(Region& sum, int bucket, DType type);
+  // Moves a running sum to the optimizer's tier between waves, in `type`, and back.
+  void put_away(Region& sum, int bucket, DType type, Stream made_on);
   void fetch(Region& sum, int bucket);
 
-  // sum = this rank's shard of the sum of all ranks' `unsharded`, or += with `accumulate`.
-  void reduce_scatter(int bucket, const Region& sum, bool accumulate);
-  // Reduces `unsharded` within its own memory, and passes the result to give_to_optimizer().
-  void reduce_in_place(int bucket, bool last_wave);
+  // sum += this rank's slot of the sum of a team's `unsharded`. An absent sum starts at zero.
+  void add_reduced(int bucket, const Team& team, Region& sum);
+  // Reduces `whole` within its own memory, and passes the result to give_to_optimizer().
+  void reduce_in_place(int bucket, const Team& team, const Region& whole, bool last_wave);
   // Stores `sum` as the optimizer's gradient, or adds it to that. In the last wave it also counts towards the norm.
   void give_to_optimizer(int bucket, const Region& sum, bool last_wave);
   void add_squares(int bucket, const Region& sum);
@@ -69,14 +67,16 @@ class Gradients {
 
  private:
   void begin_unsharded(int bucket, int unit);
+  void reduce_scatter(int bucket, const Team& team, const Region& sum, const Region& whole, bool accumulate);
   Stream sum_stream() const { return job.ranks > 1 ? Stream::comm : Stream::compute; }
 
   GradientStore store_;
   std::vector<uint64_t> stores_;  // by bucket: how often a running sum has been stored in this step
   Squares squares_;
   Region host_squares_;
-  Region outgoing_;  // these two are the comm stream's scratch memory, for one wave
+  Region outgoing_;  // these three are the comm stream's scratch memory, for one wave
   Region incoming_;
+  Region partial_;
   // By bucket: the offset and size of each tensor in `unsharded` that has been neither cleared nor written.
   std::vector<std::map<int64_t, int64_t>> unwritten_;
   std::vector<Region> in_flight_;

@@ -53,10 +53,18 @@ Cost cost_of(const Job& job, int index, Phase phase, Recompute level) {
     weights += flops > 0 ? tiles * slot.elements() : 0;
     gradients += flops > 0 && !slot.frozen ? tiles * slot.elements() : 0;
   }
-  if (phase != Phase::backward) return {flops, 2 * tensors + weights * element_bytes};
+  // Attention is the part that grows with the length of a row.
+  const double without_attention = static_cast<double>(tokens) * unit.flops_per_token(phase, level, 1);
+  Cost cost{.flops = flops,
+            .bytes = 2 * tensors + weights * element_bytes,
+            .attention_flops = std::max(0.0, flops - without_attention),
+            .rows = divide_up(tokens, tiles),
+            .row_length = job.strategy.sequence_length};
+  if (phase != Phase::backward) return cost;
   const int64_t rebuilt = inner - kept_at(level);
   const int64_t unread = flops > 0 ? overwritten_bytes(job.layout.units[index]) : 0;
-  return {flops, 4 * tensors + 2 * rebuilt + weights * element_bytes + 2 * gradients * size_of(DType::fp32) - unread};
+  cost.bytes += 2 * tensors + 2 * rebuilt + 2 * gradients * size_of(DType::fp32) - unread;
+  return cost;
 }
 
 std::vector<Tensor> parameters_in(const Launch& launch, const UnitLayout& layout, const std::vector<Region>& buckets) {

@@ -1,6 +1,7 @@
 #include "sharding/schedule/plan_builder.h"
 
 #include "offload/batch.h"
+#include "runtime/collectives/collectives.h"
 #include "runtime/error.h"
 
 namespace shardwise {
@@ -39,10 +40,13 @@ PlanBuilder::PlanBuilder(const Job& its_job)
     return plan.persistent_buffer(array.space, purpose, array.type, array.count);
   };
   for (const BucketStorage& storage : job.storage) {
+    const int64_t first_of_shard = job.slot() * job.layout.buckets[buckets.size()].shard;
     BucketBuffers& bucket = buckets.emplace_back();
-    bucket.first_owned = storage.replicated ? 0 : job.rank * storage.owned;
+    bucket.first_owned = first_of_shard - first_of_shard % storage.owned;
     bucket.weights = allocate(Purpose::parameters, storage.weights);
-    bucket.owned_weights = job.strategy.stage == 3 || storage.replicated ? bucket.weights : own_part(bucket.weights);
+    bucket.owned_weights = storage.replicated
+                               ? bucket.weights
+                               : bucket.weights.slice(bucket.first_owned % bucket.weights.count, storage.owned);
     for (const OptimizerState& state : storage.states)
       bucket.states[state.name] = state.is_weights ? bucket.owned_weights : allocate(Purpose::optimizer, state);
   }
@@ -64,19 +68,29 @@ TensorRuns tensor_runs(const Bucket& bucket, int64_t first, int64_t count) {
   return sliced(all, first, count);
 }
 
-Region PlanBuilder::own_part(const Region& whole) const {
-  const int64_t count = whole.count / job.ranks;
-  return whole.slice(job.rank * count, count);
+Region slot_in(const Team& team, const Region& whole) {
+  const int64_t count = whole.count / team.size();
+  return whole.slice(team.slot * count, count);
 }
 
-void PlanBuilder::all_gather(std::string name, const Region& whole, const Region& part) {
-  if (job.ranks == 1) return expect(part == whole, "one rank has nothing to gather");
+Region PlanBuilder::own_part(const Region& whole) const { return slot_in(job.teams.all, whole); }
+
+void PlanBuilder::all_gather(std::string name, const Team& team, const Region& whole, const Region& part) {
+  if (team.size() == 1) return expect(part == whole, "one rank has nothing to gather");
   plan.add({.name = std::move(name),
             .stream = Stream::comm,
             .reads = {part},
             .writes = {whole},
-            .cost = {.bytes_sent = (job.ranks - 1) * part.bytes()},
-            .call = [=](const Launch& launch) { launch.communicator.all_gather(launch[whole], launch[part]); }});
+            .cost = {.network = team.gather.of_size(part.bytes())},
+            .call = [=, &team](const Launch& launch) {
+              shardwise::all_gather(launch.kernels, launch.communicator, team, launch[whole], launch[part]);
+            }});
+}
+
+void PlanBuilder::all_gather(const std::string& name, const Region& whole) {
+  const Region of_replicas = slot_in(job.teams.group, whole);
+  all_gather(name, job.teams.replicas, of_replicas, own_part(whole));
+  all_gather(name, job.teams.group, whole, of_replicas);
 }
 
 }  // namespace shardwise

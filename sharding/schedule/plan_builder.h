@@ -28,8 +28,10 @@ struct PlanBuilder {
 
   // This rank's part of a region that has one for every rank.
   Region own_part(const Region& whole) const;
-  // `part` may already be own_part(whole).
-  void all_gather(std::string name, const Region& whole, const Region& part);
+  // `part` may already be slot_in(team, whole).
+  void all_gather(std::string name, const Team& team, const Region& whole, const Region& part);
+  // From every rank's own_part(), in place: first between the groups, and then within each.
+  void all_gather(const std::string& name, const Region& whole);
 
   const Job& job;
   Plan plan;
@@ -41,6 +43,9 @@ struct PlanBuilder {
   Region host_result;    // the StepResult that the launching thread reads
   Region snapshot;       // with background saves: this rank's shard of every state
 };
+
+// This rank's part of a region that has one for each member of a team.
+Region slot_in(const Team& team, const Region& whole);
 
 // The tensors in a range of a bucket.
 TensorRuns tensor_runs(const Bucket& bucket, int64_t first, int64_t count);

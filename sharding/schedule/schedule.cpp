@@ -1,15 +1,13 @@
 #include "sharding/schedule/schedule.h"
 
-#include <span>
-
 #include "offload/batch.h"
 #include "offload/transfer.h"
 #include "runtime/error.h"
-#include "runtime/plan/step_arguments.h"
 #include "sharding/schedule/gathers.h"
 #include "sharding/schedule/gradient_policies.h"
 #include "sharding/schedule/passes.h"
 #include "sharding/schedule/plan_builder.h"
+#include "sharding/schedule/step_totals.h"
 
 namespace shardwise {
 namespace {
@@ -91,59 +89,6 @@ void backward(PlanBuilder& builder, const Visit& visit, UnitMemory memory, Gradi
     gradients.after_pass(visit.unit);
   }
 }
-
-// Every rank's RankTotals, of which this rank adds to its own.
-class StepTotals {
- public:
-  explicit StepTotals(PlanBuilder& builder)
-      : builder_(builder),
-        all_(zeroed_buffer(builder.plan, "clear totals", Space::device, Purpose::workspace, DType::byte,
-                           builder.job.ranks * static_cast<int64_t>(sizeof(RankTotals)))) {}
-
-  Region loss() const { return sum_at(offsetof(RankTotals, loss)); }
-  Squares squares() const {
-    return {sum_at(offsetof(RankTotals, squares)), sum_at(offsetof(RankTotals, host_squares))};
-  }
-
-  // Every rank computes the same norm and overflow flag from the same numbers. Its copy on the host is the plan's
-  // result.
-  Region finalize_step() {
-    Plan& plan = builder_.plan;
-    note_request();
-    builder_.all_gather("gather totals", all_, builder_.own_part(all_));
-    const Region result = plan.buffer(Space::device, Purpose::workspace, DType::byte, sizeof(StepResult));
-    plan.add({.name = "finalize step",
-              .stream = Stream::compute,
-              .reads = {all_},
-              .writes = {result},
-              .call = [result, all = all_](const Launch& launch) {
-                const std::span totals(launch[all].row<const RankTotals>(), all.count / sizeof(RankTotals));
-                launch.kernels.finalize_step(launch[result].row<StepResult>(), totals,
-                                             launch.arguments<StepArguments>().scaling);
-              }});
-    copy(plan, "report step result", builder_.host_result, result);
-    plan.result_op = static_cast<int>(plan.ops.size()) - 1;
-    return result;
-  }
-
- private:
-  Region sum_at(int64_t offset) const { return builder_.own_part(all_).slice(offset, sizeof(ExactSum)); }
-
-  // Requests to save or stop travel with the totals, so the ranks agree on them without an exchange of their own.
-  void note_request() {
-    const Region request = builder_.own_part(all_).slice(offsetof(RankTotals, request), 1);
-    builder_.plan.add({.name = "note request",
-                       .stream = builder_.job.ranks > 1 ? Stream::comm : Stream::compute,
-                       .writes = {request},
-                       .call = [request](const Launch& launch) {
-                         const RequestSource& source = launch.arguments<StepArguments>().request;
-                         launch.kernels.set_byte(launch[request].row<uint8_t>(), source ? source() : 0);
-                       }});
-  }
-
-  PlanBuilder& builder_;
-  Region all_;
-};
 
 }  // namespace
 

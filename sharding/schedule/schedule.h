@@ -10,7 +10,7 @@ namespace shardwise {
 Plan training_plan(const Job& job);
 Plan training_plan(const Job& job, int64_t accumulation);
 
-// One wave, forward only. It has no gradient buffer, and at stages 1 and 2 it relies on refresh_plan.
+// One wave, forward only. It has no gradient buffer, and relies on refresh_plan.
 Plan evaluation_plan(const Job& job);
 
 }  // namespace shardwise

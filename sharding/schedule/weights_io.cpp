@@ -94,7 +94,7 @@ void clear_state(PlanBuilder& builder, const std::string& name, const Region& st
 // `values` start at element `first` of this rank's shard.
 void hand_over(const Job& job, const Bucket& bucket, std::string_view state, int64_t first, const Tensor& values,
                const StateSink& sink) {
-  bucket.for_runs(job.rank * bucket.shard + first, values.columns,
+  bucket.for_runs(job.slot() * bucket.shard + first, values.columns,
                   [&](int parameter, int64_t element, int64_t offset, int64_t count) {
                     sink(state, parameter, element, values.column_range(offset, count));
                   });
@@ -174,7 +174,7 @@ Plan save_state_plan(const Job& job) {
   for_saved_shards(job, [&](size_t index, const OptimizerState& state, int64_t offset) {
     const Bucket& bucket = job.layout.buckets[index];
     const Region held = builder.buckets[index].states.at(state.name);
-    const Region shard = job.strategy.stage == 0 ? builder.own_part(held) : held;
+    const Region shard = job.storage[index].replicated ? builder.own_part(held) : held;
     if (builder.snapshot) {
       const Region copied{builder.snapshot.buffer, Space::host, shard.type, offset, shard.count};
       return builder.disk.copy("fetch " + bucket.name, copied, shard);
@@ -219,17 +219,17 @@ Plan save_plan(const Job& job) {
   Staging on_device(plan, Space::device, Purpose::workspace);
   Staging on_host(plan, Space::host, Purpose::workspace);
   Staging widened(plan, Space::host, Purpose::workspace);
-  const int64_t parts = job.strategy.stage == 0 ? 1 : job.ranks;
   for (size_t index = 0; index < builder.buckets.size(); ++index) {
     const Bucket& bucket = job.layout.buckets[index];
     if (bucket.frozen) continue;
+    const int64_t parts = job.storage[index].replicated ? 1 : job.ranks;
     const Region master = builder.buckets[index].states.at(master_state);
     for_slices(master.count, divide_up(slice_of(job), parts), [&](int64_t first, int64_t count) {
       Region values = master.slice(first, count);
       if (parts > 1) {
         const Region part = std::exchange(values, on_device.next(master.type, parts * count));
         builder.disk.copy("stage " + bucket.name, builder.own_part(values), part);
-        builder.all_gather("gather master of " + bucket.name, values, builder.own_part(values));
+        builder.all_gather("gather master of " + bucket.name, values);
       }
       if (job.rank != 0) return;
       if (values.space != Space::host) {

@@ -13,33 +13,6 @@ int64_t count_at(const Json& object, const char* key) {
   return count;
 }
 
-// The pieces of one state of one tensor, by their first element.
-using Pieces = std::map<int64_t, StoredTensor>;
-
-void read_pieces(const Pieces& pieces, int64_t first, std::span<float> values) {
-  for (auto piece = std::prev(pieces.upper_bound(first)); !values.empty(); ++piece) {
-    const int64_t count = std::min(std::ssize(values), piece->first + piece->second.shape.front() - first);
-    piece->second.read(first - piece->first, values.first(count));
-    values = values.subspan(count);
-    first += count;
-  }
-}
-
-// Takes the tensor's pieces out of `stored`, from its first element to its last.
-Pieces take_pieces(std::map<std::string, StoredTensor>& stored, std::string_view state, const Parameter& tensor,
-                   const Path& folder) {
-  Pieces pieces;
-  for (int64_t first = 0; first < tensor.elements();) {
-    const auto piece = stored.extract(fmt::format("{}/{}@{}", state, tensor.name, first));
-    if (!piece || !piece.mapped().type || piece.mapped().shape.size() != 1) {
-      throw DamagedCheckpoint(
-          fmt::format("{}: lacks element {} of the {} of {}.", folder.string(), first, state, tensor.name));
-    }
-    first += pieces.emplace(first, piece.mapped()).first->second.shape.front();
-  }
-  return pieces;
-}
-
 }  // namespace
 
 Checkpoint::Checkpoint(Path folder) : folder_(std::move(folder)) {
@@ -84,6 +57,9 @@ void Checkpoint::read_manifest(const Json& manifest) {
     for (const int64_t size : tensor.shape) {
       if (size < 1 || __builtin_mul_overflow(elements, size, &elements)) refuse("{} has no valid shape", tensor.name);
     }
+    if (!entry.contains("split")) continue;
+    const Json& split = entry["split"];
+    splits_[tensor.name] = {count_at(split, "offset"), std::max<int64_t>(1, count_at(split, "per_file"))};
   }
 }
 
@@ -137,22 +113,18 @@ StateSource Checkpoint::source(const std::vector<Parameter>& parameters,
   }
   if (!shapes.empty()) refuse("{}: is of another model, which also has {}.", folder_.string(), shapes.begin()->first);
 
-  std::map<std::string, StoredTensor> stored;
+  std::set<std::string> files;
   for (const auto& [name, entry] : files_) {
-    if (entry.holds_state) stored.merge(open_safetensors(folder_ / name));
+    if (entry.holds_state) files.insert(name);
   }
+  const auto pieces = std::make_shared<CheckpointPieces>(folder_, std::move(files), splits_);
   StateSource sources;
   for (const std::string_view state : states) {
-    auto pieces = std::make_shared<std::vector<std::vector<Pieces>>>();  // by parameter and part
-    for (const Parameter& parameter : parameters) {
-      pieces->emplace_back();
-      if (parameter.frozen) continue;
-      for (const Parameter& tensor : tensors_of({parameter}))
-        pieces->back().push_back(take_pieces(stored, state, tensor, folder_));
-    }
-    sources[state] = [pieces, parameters](int index, int64_t first, std::span<float> values) {
+    sources[state] = [pieces, parameters, name = std::string(state)](int index, int64_t first,
+                                                                     std::span<float> values) {
+      const std::vector<Parameter> tensors = tensors_of({parameters[index]});
       for_parts(parameters[index], first, std::ssize(values), [&](const PartRun& run) {
-        read_pieces((*pieces)[index].at(run.part), run.first, values.subspan(run.offset, run.count));
+        pieces->read(name, tensors[run.part].name, run.first, values.subspan(run.offset, run.count));
       });
     };
   }

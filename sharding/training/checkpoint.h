@@ -10,6 +10,7 @@
 #include "runtime/error.h"
 #include "runtime/io/json.h"
 #include "runtime/io/safetensors.h"
+#include "sharding/training/checkpoint_pieces.h"
 #include "sharding/training/training.h"
 
 namespace shardwise {
@@ -60,6 +61,7 @@ class Checkpoint {
   Json notes_;
   std::map<std::string, FileEntry> files_;
   std::vector<TensorEntry> tensors_;
+  std::map<std::string, TensorSplit> splits_;  // by tensor. Checkpoints of earlier releases have none
 };
 
 }  // namespace shardwise

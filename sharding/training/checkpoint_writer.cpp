@@ -9,8 +9,6 @@
 namespace shardwise {
 namespace {
 
-std::string shard_file_name(size_t rank) { return fmt::format("rank-{:05}.safetensors", rank); }
-
 Json entry_of(int64_t bytes, const std::string& checksum, bool holds_state) {
   return {{"bytes", bytes}, {"checksum", checksum}, {"holds_state", holds_state}};
 }
@@ -37,7 +35,7 @@ Json write_shard(const Path& path, const Job& job, const std::function<void(cons
           types.push_back(state.type);
         });
       };
-      bucket.for_runs(job.rank * bucket.shard, bucket.shard, add_pieces);
+      bucket.for_runs(job.slot() * bucket.shard, bucket.shard, add_pieces);
     }
   }
   SafetensorsWriter writer(path, pieces, types, /*hashed=*/true);
@@ -51,13 +49,32 @@ Json write_shard(const Path& path, const Job& job, const std::function<void(cons
   return entry_of(writer.bytes(), writer.digest(), /*holds_state=*/true);
 }
 
+// By tensor: what tells a reader which file has an element, so that it need not open the others.
+std::map<std::string, Json> splits_of(const Job& job) {
+  std::map<std::string, Json> splits;
+  for (const Bucket& bucket : job.layout.buckets) {
+    for (const Bucket::Entry& entry : bucket.entries) {
+      const Parameter& parameter = job.model.parameters[entry.parameter];
+      const std::vector<Parameter> tensors = tensors_of({parameter});
+      for_parts(parameter, 0, entry.count, [&](const PartRun& run) {
+        splits[tensors[run.part].name] = {{"offset", entry.offset + run.offset}, {"per_file", bucket.shard}};
+      });
+    }
+  }
+  return splits;
+}
+
 Json manifest_of(const Job& job, const CheckpointContent& content, Json files) {
   const std::vector<Parameter> own = tensors_of(job.model.parameters);
+  const std::map<std::string, Json> splits = splits_of(job);
   Json tensors = Json::array();
   for (size_t index = 0; index < own.size(); ++index) {
     if (own[index].frozen) continue;
     const std::string& name = own[index].name;
-    tensors.push_back({{"name", name}, {"exported_name", content.exported_name(name)}, {"shape", own[index].shape}});
+    tensors.push_back({{"name", name},
+                       {"exported_name", content.exported_name(name)},
+                       {"shape", own[index].shape},
+                       {"split", splits.at(name)}});
   }
   const int in_fp32 = tensors.size() == own.size() ? whole_model_version : trained_part_version;
   const TrainingState& state = content.state;
@@ -98,7 +115,7 @@ CheckpointWriter::CheckpointWriter(const Path& folder, Engine& engine, Communica
   });
   std::function<void(const StateSink&)> read_state;
   together([&] { read_state = engine.state_reader(); });
-  start([this, read_state] { return write_shard(partial_ / shard_file_name(job_.rank), job_, read_state).dump(); });
+  start([this, read_state] { return write_shard(partial_ / shard_file_name(job_.slot()), job_, read_state).dump(); });
 }
 
 bool CheckpointWriter::advance() {
@@ -112,7 +129,8 @@ bool CheckpointWriter::advance() {
     if (job_.rank != 0) return std::string();
     const Path folder = hooks_.locate();
     partial_ = partial_name(folder);
-    for (size_t rank = 0; rank < entries.size(); ++rank) files_[shard_file_name(rank)] = Json::parse(entries[rank]);
+    for (int slot = 0; slot < job_.ranks; ++slot)
+      files_[shard_file_name(slot)] = Json::parse(entries[job_.teams.all.owners[slot]]);
     write_file(partial_ / manifest_name, sealed(manifest_of(job_, content_, files_)));  // syncs the folder too
     publish(partial_, folder);
     hooks_.when_safe();

@@ -1,6 +1,8 @@
 // What the writer and the reader of a checkpoint's manifest share. docs/checkpoints.md has the format.
 #pragma once
 
+#include <fmt/format.h>
+
 #include <string>
 #include <string_view>
 
@@ -10,6 +12,8 @@
 namespace shardwise {
 
 constexpr const char* manifest_name = "manifest.json";
+
+inline std::string shard_file_name(int64_t slot) { return fmt::format("rank-{:05}.safetensors", slot); }
 
 // A checkpoint has the lowest version that can hold it, so that earlier releases read all that they could.
 constexpr int whole_model_version = 1;

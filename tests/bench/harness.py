@@ -54,6 +54,12 @@ def launch(ranks: int, program: str | Path = PROGRAM) -> list[str | Path]:
     return ["mpirun", "-np", str(ranks), "--oversubscribe", "--bind-to", "none", program] if ranks else [program]
 
 
+def launch_as_hosts(ranks: int, per_host: int) -> list[str | Path]:
+    """The ranks route their collectives as if they lay on hosts of that size."""
+    script = f'SHARDWISE_HOST_ID=$((OMPI_COMM_WORLD_RANK / {per_host})) exec "$0" "$@"'
+    return [*launch(ranks, "sh"), "-c", script, PROGRAM]
+
+
 def assignments(settings: dict[str, Any]) -> list[str]:
     return [f"--set={key}={json.dumps(value)}" for key, value in settings.items()]
 
@@ -65,7 +71,9 @@ def shardwise(command: str, config: Config, *arguments: str, ranks: int = RANKS)
         return output_of([*launch(ranks), command, file.name, *arguments])
 
 
-def run_on_noise(command: str, arguments: Sequence[str | Path], ranks: int, steps: int, vocabulary: int) -> Measurement:
+def run_on_noise(
+    command: str, arguments: Sequence[str | Path], ranks: int, steps: int, vocabulary: int, per_host: int = 0
+) -> Measurement:
     """Trains or evaluates on random tokens. A training speed is the median of `steps` steps after the first."""
     with tempfile.TemporaryDirectory() as name:
         folder = Path(name)
@@ -73,7 +81,8 @@ def run_on_noise(command: str, arguments: Sequence[str | Path], ranks: int, step
         (folder / "ids.bin").write_bytes(b"".join(value.to_bytes(2, "little") for value in ids))
         paths = {f"data.{command}": str(folder / "ids.bin"), "output_dir": name}
         own = assignments({**paths, "max_steps": steps + 1, "save_dtype": "bf16"})
-        output_of([*launch(ranks), command, "--set=save_steps=0", *arguments, *own])
+        start = launch_as_hosts(ranks, per_host) if per_host else launch(ranks)
+        output_of([*start, command, "--set=save_steps=0", *arguments, *own])
         summary = json.loads((folder / ("summary.json" if command == "train" else "eval.json")).read_text())
         measured = summary["measured"]
         speeds = [measured["tokens_per_s"]]
@@ -85,8 +94,8 @@ def run_on_noise(command: str, arguments: Sequence[str | Path], ranks: int, step
         return Measurement(statistics.median(speeds), measured["peak_rss_bytes"], summary["plan"], speeds, measured)
 
 
-def train(files: Sequence[Path], settings: dict[str, Any], ranks: int, steps: int) -> Measurement:
-    return run_on_noise("train", [*files, *assignments(settings)], ranks, steps, vocabulary=2048)
+def train(files: Sequence[Path], settings: dict[str, Any], ranks: int, steps: int, per_host: int = 0) -> Measurement:
+    return run_on_noise("train", [*files, *assignments(settings)], ranks, steps, 2048, per_host)
 
 
 def measure(command: str, settings: dict[str, Any], steps: int, ranks: int = RANKS) -> Measurement:

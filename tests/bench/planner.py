@@ -2,7 +2,8 @@
 """Holds the simulator and the planner to measurements on this machine's processor.
 
 It compares predicted and measured steps for many strategies, and under three memory limits the planner's choice with
-a measured grid. Against drift, each of several rounds calibrates and then runs them all in a shuffled order.
+a measured grid. All runs take turns of a quarter of a second, so they see the same drift. `calibrate` cannot be
+paused, and so runs before, between and after the rounds. It needs psutil.
 """
 
 import argparse
@@ -10,10 +11,12 @@ import json
 import random
 import statistics
 import tempfile
+from contextlib import ExitStack
 from pathlib import Path
 from typing import Any
 
-from harness import MIB, RANKS, Config, describe_machine, launch, output_of, print_table, train
+from harness import MIB, RANKS, Config, assignments, describe_machine, launch, output_of, print_table
+from race import Racer, race
 
 BASE = {
     "model": {"vocab_size": 6000, "n_positions": 256, "n_embd": 384, "n_layer": 6, "n_head": 6},
@@ -65,41 +68,59 @@ def describe(config: Config) -> str:
     return ", ".join([f"stage {zero['stage']}, {sizes}, level {levels}", *(name for name, on in options.items() if on)])
 
 
+def calibrate(file: Path) -> Path:
+    output_of([*launch(RANKS), "calibrate", "--set=device=cpu", "--output", file])
+    return file
+
+
+def planned(base: Path, case: Config, hardware: Path) -> Config:
+    command = [*launch(0), "plan", base, "--json", f"--ranks={RANKS}", "--hardware", hardware, *assignments(case)]
+    return dict(json.loads(output_of(command)))
+
+
+def racer(base: Path, case: Config, folder: Path) -> Racer:
+    run = {"data.train": str(base.with_name("ids.bin")), "output_dir": str(folder), "max_steps": 10**5}
+    settings = assignments(case | run | {"save_steps": 0, "logging_steps": 1})
+    return Racer([[*launch(RANKS), "train", base, *settings]], TOKENS)
+
+
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--rounds", type=int, default=5)
-    rounds, shuffler = parser.parse_args().rounds, random.Random(0)
-    with tempfile.TemporaryDirectory() as name:
-        base, hardware = Path(name) / "base.json", Path(name) / "hardware.json"
+    parser.add_argument("--rounds", type=int, default=3)
+    parser.add_argument("--steps", type=int, default=4, help="of each strategy in a round")
+    options = parser.parse_args()
+    limits = [400 * MIB, 240 * MIB, 130 * MIB]
+    with tempfile.TemporaryDirectory() as name, ExitStack() as running:
+        folder = Path(name)
+        base = folder / "base.json"
         base.write_text(json.dumps(BASE))
-        limits = [400 * MIB, 240 * MIB, 130 * MIB]
-        cases = [*GRID, *OTHERS, *({"strategy": "auto", "memory_limit": limit} for limit in limits)]
-        cases = [case | {"hardware": str(hardware)} for case in cases]
-        speeds: list[list[float]] = [[] for _ in cases]
-        predictions: list[list[float]] = [[] for _ in cases]
-        plans: list[Config] = [{} for _ in cases]
-        for _ in range(rounds):
-            output_of([*launch(RANKS), "calibrate", "--set=device=cpu", "--output", hardware])
-            for index in shuffler.sample(range(len(cases)), len(cases)):
-                run = train([base], cases[index], RANKS, steps=3)
-                speeds[index] += run.step_speeds
-                predictions[index].append(run.plan["predicted_step_s"])
-                plans[index] = run.plan
-    seconds = [TOKENS / statistics.median(its_speeds) for its_speeds in speeds]
+        ids = random.Random(0).choices(range(2048), k=1 << 18)
+        (folder / "ids.bin").write_bytes(b"".join(value.to_bytes(2, "little") for value in ids))
+        files = [calibrate(folder / "hardware.json")]
+        automatic = [{"strategy": "auto", "memory_limit": limit, "hardware": str(files[0])} for limit in limits]
+        cases: list[Config] = [*GRID, *OTHERS, *automatic]
+        plans = [planned(base, case, files[0]) for case in cases]
+        racers = [running.enter_context(racer(base, case, folder / str(index))) for index, case in enumerate(cases)]
+        rounds = []
+        for number in range(options.rounds):
+            rounds.append(race(dict.fromkeys(racers, options.steps)))
+            files.append(calibrate(folder / f"hardware-{number}.json"))
+        seconds = [statistics.mean(TOKENS / speed for speed in speeds) for speeds in zip(*rounds, strict=True)]
+        predictions = [
+            statistics.mean(planned(base, case, file)["predicted_step_s"] for file in files) for case in GRID + OTHERS
+        ]
 
     print(describe_machine())
     rows = []
-    for planned, measured, its_predictions in zip(plans[: -len(limits)], seconds, predictions, strict=False):
-        predicted = statistics.median(its_predictions)
+    for plan, measured, predicted in zip(plans, seconds, predictions, strict=False):
         times = [f"{predicted:.3f}", f"{measured:.3f}", f"{predicted / measured - 1:+.0%}"]
-        rows.append([describe(planned["config"]), str(planned["device_bytes"] // MIB), *times])
+        rows.append([describe(plan["config"]), str(plan["device_bytes"] // MIB), *times])
     print_table(["strategy", "arena, MiB", "predicted, s", "measured, s", "error"], rows)
     rows = []
-    for limit, planned, measured in zip(limits, plans[-len(limits) :], seconds[-len(limits) :], strict=True):
+    for limit, plan, measured in zip(limits, plans[-len(limits) :], seconds[-len(limits) :], strict=True):
         fitting = [seconds[index] for index in range(len(GRID)) if plans[index]["device_bytes"] <= limit]
         times = [f"{measured:.3f}", f"{min(fitting):.3f} of {len(fitting)}", f"{measured / min(fitting):.3f}x"]
-        rows.append([str(limit // MIB), describe(planned["config"]), *times])
-    print()
+        rows.append([str(limit // MIB), describe(plan["config"]), *times])
     print_table(["limit, MiB", "the planner's choice", "measured, s", "the grid's best, s", "ratio"], rows)
 
 

@@ -1,7 +1,7 @@
 #!/usr/bin/env python3
 """Runs configs/benchmarks on 1, 2, 4 and 8 ranks: at full size on GPUs, and scaled down on a processor.
 
-First it sets the plan's memory and predicted speed on A100s beside published figures; that needs no GPU.
+Under SHARDWISE_HOST_ID, the same ranks then stand for two hosts, without groups and with them.
 """
 
 import argparse
@@ -11,10 +11,8 @@ import tempfile
 from pathlib import Path
 from typing import Any
 
-from harness import CONFIGS, MIB, Config, assignments, launch, print_table, train
-
-BENCHMARKS = CONFIGS / "benchmarks"
-GIB = 1 << 30
+from harness import MIB, Config, launch, print_table, train
+from predictions import BENCHMARKS, largest_micro_batch
 
 
 def exempt(blocks: int) -> dict[str, Any]:
@@ -29,43 +27,6 @@ CASES: dict[str, tuple[str, dict[str, Any]]] = {
     "stage 3, 8 waves, no fusion": ("collectives.json", {"tensor_fusion": False}),
     "stage 3, 1 wave": ("collectives.json", {"accumulation_wave": "all"}),
 }
-
-
-def plan(name: str, ranks: int, hardware: str, settings: dict[str, Any]) -> Config | None:
-    arguments = ["plan", str(BENCHMARKS / name), "--json", f"--ranks={ranks}", f"--hardware={hardware}"]
-    done = subprocess.run([*launch(0), *arguments, *assignments(settings)], capture_output=True, text=True, check=False)
-    if done.returncode != 0 and "device arena needs" not in done.stderr:
-        raise SystemExit(done.stderr)
-    return None if done.returncode else dict(json.loads(done.stdout))
-
-
-def predicted_speed(planned: Config) -> float:
-    config = planned["config"]
-    return float(config["train_batch_size"] * config["data"]["sequence_length"] / planned["predicted_step_s"])
-
-
-def largest_micro_batch(ranks: int, level: int, hardware: str) -> int:
-    low, high = 0, 1024
-    while low < high:
-        middle = (low + high + 1) // 2
-        settings = {"recompute.level": level, "train_micro_batch_size_per_gpu": middle}
-        low, high = (middle, high) if plan("gpt2_1558m.json", ranks, hardware, settings) else (low, middle - 1)
-    return low
-
-
-def print_predictions() -> None:
-    print("Predicted for A100 40 GB, beside PaddleFleetX's published figures:")
-    rows = []
-    for ranks, blocks, published, gain in ((1, 6, "14,954", "+3.2%"), (8, 4, "113,371", "+1.9%")):
-        full, partial = (plan("gpt_1.3b.json", ranks, "a100", settings) or {} for settings in ({}, exempt(blocks)))
-        speed = predicted_speed(full)
-        rows.append([str(ranks), "0", f"{full['device_bytes'] / GIB:.1f}", f"{speed:,.0f}", published])
-        gained = f"{predicted_speed(partial) / speed - 1:+.1%}"
-        rows.append([str(ranks), str(blocks), f"{partial['device_bytes'] / GIB:.1f}", gained, gain])
-    print_table(["GPT 1.3B on", "blocks exempt", "device arena, GiB", "predicted tokens/s", "published"], rows)
-    print("\nThe largest micro-batch of GPT-2 1558M that the plan fits into 40 GB, at stage 1:")
-    rows = [[str(ranks), *(str(largest_micro_batch(ranks, level, "a100")) for level in range(5))] for ranks in (1, 8)]
-    print_table(["ranks", *(f"level {level}" for level in range(5))], [*rows, ["llm.c", "10", "12", "", "", ""]])
 
 
 def least_traffic(planned: Config, ranks: int) -> float:
@@ -96,15 +57,23 @@ def run_case(
     return rows
 
 
+def print_hosts(files: list[Path], settings: Config, ranks: int) -> None:
+    rows = []
+    for group in (0, ranks // 2) if ranks % 2 == 0 else ():
+        run = train(files, settings | {"zero_optimization.shard_ranks": group}, ranks, steps=3, per_host=ranks // 2)
+        leaving = run.plan["bytes_leaving_host_per_step"]
+        if run.measured["bytes_leaving_host_per_step"] != leaving:
+            raise SystemExit(f"FAILED: groups of {group} sent {run.measured}, and not what was planned")
+        sizes = [f"{run.plan['device_bytes'] / MIB:,.0f}", f"{leaving / MIB:,.1f}"]
+        rows.append([str(group or "all"), f"{run.tokens_per_s:,.0f}", *sizes])
+    print_table(["ranks in a group, on two hosts", "tokens/s", "arena, MiB", "leaves a host, MiB"], rows)
+
+
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--hardware", type=Path, help="a file with the peak to compare with (default: calibrate)")
     parser.add_argument("--ranks", type=int, nargs="+", default=[1, 2, 4, 8])
-    parser.add_argument("--predictions-only", action="store_true")
     options = parser.parse_args()
-    print_predictions()
-    if options.predictions_only:
-        return
     with tempfile.TemporaryDirectory() as name:
         hardware = options.hardware or Path(name) / "hardware.json"
         if not options.hardware:
@@ -118,9 +87,10 @@ def main() -> None:
             cases |= {f"GPT-2 1558M, level {level}, micro-batch {size}": ("gpt2_1558m.json", settings)} if size else {}
     # With one thread a rank, a processor's speed can rise with the ranks until its cores are taken.
     common = {"device": "cuda"} if on_gpus else {"device": "cpu", "threads": 1}
+    scaling = [] if on_gpus else [BENCHMARKS / "scaled_down.json"]
     rows = []
     for label, (file, settings) in cases.items():
-        files = [BENCHMARKS / file, *([] if on_gpus else [BENCHMARKS / "scaled_down.json"])]
+        files = [BENCHMARKS / file, *scaling]
         rows += run_case(label, files, settings | common, options.ranks, figures["matrix_flops"])
     print(f"\nMeasured on {figures['name']}{'' if on_gpus else ', scaled down'}:")
     header = [
@@ -134,6 +104,7 @@ def main() -> None:
         "sent / table",
     ]
     print_table(header, rows)
+    print_hosts([BENCHMARKS / "collectives.json", *scaling], common, max(options.ranks))
 
 
 if __name__ == "__main__":

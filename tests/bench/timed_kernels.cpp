@@ -142,6 +142,9 @@ class TimedKernels final : public Kernels {
          own, own_row, accumulate);
   }
 
+  void add_totals(RankTotals* sum, std::span<const RankTotals> parts) override {
+    time("gradient sums and norm", {}, &Kernels::add_totals, sum, parts);
+  }
   void finalize_step(StepResult* result, std::span<const RankTotals> ranks, const GradientScaling& scaling) override {
     time("gradient sums and norm", {}, &Kernels::finalize_step, result, ranks, scaling);
   }

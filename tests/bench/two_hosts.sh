@@ -1,9 +1,10 @@
 #!/usr/bin/env bash
-# Usage: tests/bench/two_hosts.sh [RATE]        As root, with iproute2. The link's rate is 200mbit unless given.
-# Trains on two hosts made of network namespaces, joined by a slow link, in eight waves a step and in one.
+# Usage: tests/bench/two_hosts.sh [RATE]        As root, with iproute2. The link's rate is 400mbit unless given.
+# Trains on two hosts of four ranks, made of network namespaces and joined by a slow link. It compares flat collectives,
+# two levels, waves and groups, and holds the plan's bytes to the link's own counter.
 set -euo pipefail
 root=$(cd "$(dirname "${BASH_SOURCE[0]}")/../.." && pwd)
-rate=${1:-200mbit}
+rate=${1:-400mbit}
 hosts=("shardwise-$$-a" "shardwise-$$-b")
 scratch=$(mktemp -d)
 trap 'for host in "${hosts[@]}"; do ip netns delete "$host" || true; done; rm -rf "$scratch"' EXIT
@@ -28,22 +29,43 @@ chmod +x "$scratch/enter"
 # shellcheck disable=SC2016  # the inner shell expands them
 on_both() {
   ip netns exec "${hosts[0]}" unshare --uts sh -c 'hostname "$0" && exec "$@"' "${hosts[0]}" \
-    mpirun --host "${hosts[0]},${hosts[1]}" --bind-to none --mca plm_rsh_agent "$scratch/enter" \
-    --mca pml ob1 --mca btl self,tcp --mca btl_tcp_if_include wire --mca oob_tcp_if_include wire \
+    mpirun --host "${hosts[0]}:4,${hosts[1]}:4" -x "SHARDWISE_HOST_ID=${SHARDWISE_HOST_ID:-}" \
+    --bind-to none --mca plm_rsh_agent "$scratch/enter" \
+    --mca pml ob1 --mca btl self,vader,tcp --mca btl_tcp_if_include wire --mca oob_tcp_if_include wire \
     "$root/build/shardwise" "$@" --set device=cpu --set threads=1
 }
 
+sent_on_link() { ip netns exec "${hosts[0]}" cat /sys/class/net/wire/statistics/tx_bytes; }
+
+# Trains for one step and for three. The difference on the link is that of two steps, without start-up and saving.
+measure() {
+  local name=$1 before
+  for steps in 1 3; do
+    before=$(sent_on_link)
+    on_both train "$root"/configs/benchmarks/{collectives,scaled_down}.json --set "data.train=$scratch/text.txt" \
+      --set "data.cache_dir=$scratch" --set gradient_accumulation_steps=2 --set save_steps=0 --set "max_steps=$steps" \
+      --set "output_dir=$scratch/$name/$steps" "${@:2}" >"$scratch/log" 2>&1 || { cat "$scratch/log"; exit 1; }
+    echo $(($(sent_on_link) - before)) >"$scratch/$name/$steps/link"
+  done
+}
+
 head -c 1000000 /dev/zero | tr '\0' a >"$scratch/text.txt"
-printf '| waves a step | sent in a step, MiB | tokens/s |\n|---|---|---|\n'
-for wave in 1 8; do
-  on_both train "$root"/configs/benchmarks/{collectives,scaled_down}.json --set "data.train=$scratch/text.txt" \
-    --set "data.cache_dir=$scratch" --set max_steps=3 --set "accumulation_wave=$wave" \
-    --set "output_dir=$scratch/$wave" >"$scratch/log" 2>&1 || { cat "$scratch/log"; exit 1; }
-done
+SHARDWISE_HOST_ID=one measure flat  # ranks that take themselves to be on one host exchange in one level
+measure "two levels"
+measure "one wave" --set accumulation_wave=all
+measure "groups of 4" --set zero_optimization.shard_ranks=4
 python3 - "$scratch" <<'END'
-import json, sys
-runs = [json.load(open(f"{sys.argv[1]}/{wave}/summary.json"))["measured"] for wave in (1, 8)]
-for waves, run in zip((8, 1), runs):
-    print(f"| {waves} | {run['bytes_sent_per_step'] / 2**20:.0f} | {run['tokens_per_s']:.0f} |")
-print(f"One wave is {runs[1]['tokens_per_s'] / runs[0]['tokens_per_s']:.1f} times as fast.")
+import json, pathlib, sys
+print("| collectives | planned to leave a host, MiB a step | on the link | tokens/s | ratio |\n|---|---|---|---|---|")
+speeds = []
+for name in ("flat", "two levels", "one wave", "groups of 4"):
+    short, long = (pathlib.Path(sys.argv[1], name, steps) for steps in "13")
+    summary = json.loads((long / "summary.json").read_text())
+    planned = summary["plan"]["bytes_leaving_host_per_step"] / 2**20
+    counted = (int((long / "link").read_text()) - int((short / "link").read_text())) / 2 / 2**20
+    speeds.append(summary["measured"]["tokens_per_s"])
+    shown = f"{planned:.1f}" if planned else ""
+    print(f"| {name} | {shown} | {counted:.1f} | {speeds[-1]:.0f} | {speeds[-1] / speeds[0]:.1f}x |")
+    if planned and not 1 <= counted / planned < 1.08:
+        sys.exit("FAILED: the link carried more than the planned bytes and their headers, or fewer")
 END

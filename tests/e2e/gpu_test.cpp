@@ -10,30 +10,6 @@
 namespace shardwise {
 namespace {
 
-// Ranks dealt out to hosts.
-class OnHosts final : public Communicator {
- public:
-  OnHosts(Communicator& all, std::vector<int> hosts) : all_(all), hosts_(std::move(hosts)) {}
-
-  int rank() const override { return all_.rank(); }
-  int ranks() const override { return all_.ranks(); }
-  std::vector<int> local_ranks() const override {
-    std::vector<int> found;
-    for (int other = 0; other < ranks(); ++other) {
-      if (hosts_[other] == hosts_[rank()]) found.push_back(other);
-    }
-    return found;
-  }
-  void all_gather(const Tensor& whole, const Tensor& part) override { all_.all_gather(whole, part); }
-  void all_to_all(const Tensor& incoming, const Tensor& outgoing) override { all_.all_to_all(incoming, outgoing); }
-  std::vector<std::string> all_gather_text(const std::string& text) override { return all_.all_gather_text(text); }
-  [[noreturn]] void abort(int status) override { std::_Exit(status); }
-
- private:
-  Communicator& all_;
-  std::vector<int> hosts_;
-};
-
 struct ListedGpus final : CudaModule {
   std::string versions() const override { return ""; }
   std::vector<Gpu> gpus() const override { return list; }
@@ -45,17 +21,19 @@ struct ListedGpus final : CudaModule {
 // Each rank's GPU, or -1. `visible` has each rank's GPUs by their numbers on its host.
 std::vector<int> chosen(const std::vector<int>& hosts, const std::vector<std::vector<int>>& visible) {
   std::vector<int> indices(hosts.size());
-  on_ranks(static_cast<int>(hosts.size()), [&](Communicator& all) {
-    ListedGpus module;
-    for (const int number : visible[all.rank()]) {
-      module.list.push_back(
-          {static_cast<int>(module.list.size()), "", fmt::format("{}/{}", hosts[all.rank()], number), 80});
-    }
-    OnHosts communicator(all, hosts);
-    Config settings({}, {});
-    const CudaSource source{[] { return ""; }, [&]() -> const CudaModule& { return module; }};
-    indices[all.rank()] = claim_hardware(settings, source, communicator).gpu.value_or(Gpu{-1}).index;
-  });
+  on_ranks(
+      static_cast<int>(hosts.size()),
+      [&](Communicator& all) {
+        ListedGpus module;
+        for (const int number : visible[all.rank()]) {
+          module.list.push_back(
+              {static_cast<int>(module.list.size()), "", fmt::format("{}/{}", hosts[all.rank()], number), 80});
+        }
+        Config settings({}, {});
+        const CudaSource source{[] { return ""; }, [&]() -> const CudaModule& { return module; }};
+        indices[all.rank()] = claim_hardware(settings, source, all).gpu.value_or(Gpu{-1}).index;
+      },
+      Hosts(std::vector<uint64_t>(hosts.begin(), hosts.end())));
   return indices;
 }
 

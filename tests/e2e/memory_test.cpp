@@ -105,8 +105,8 @@ TEST_CASE_METHOD(LargerModel, "a refusal shows the plan and settings that fit") 
 TEST_CASE_METHOD(LargerModel, "the first advice on running out of memory is the planner's choice") {
   const Words limit{"--hardware", "t4", "--set", "memory_limit=400MiB", "--set", "train_micro_batch_size_per_gpu=null"};
   const std::string refusal = run_process(launcher(0) + Words{"plan", config, "--ranks", "2"} + limit).output;
-  check_mentions(refusal, {"The fastest on", "predicted"});
-  const size_t first = refusal.find("--set", refusal.find("The fastest on"));
+  check_mentions(refusal, {"The best on", "predicted"});
+  const size_t first = refusal.find("--set", refusal.find("The best on"));
   std::istringstream advice(refusal.substr(first, refusal.find('\n', first) - first));
   Words words{std::istream_iterator<std::string>(advice), {}};
   for (std::string& word : words) std::erase(word, '\'');

@@ -68,6 +68,14 @@ Words launcher_with_odd_rank(const std::string& prelude, const Words& mpirun_fla
                          program()};
 }
 
+Words launcher_on_hosts(const std::string& hosts) {
+  Words command = launcher(static_cast<int>(hosts.size()));
+  command.pop_back();
+  return command + Words{"bash", "-c",
+                         "all=" + hosts + R"(; SHARDWISE_HOST_ID=${all:OMPI_COMM_WORLD_RANK:1} exec "$0" "$@")",
+                         program()};
+}
+
 Words operator+(Words first, const Words& second) {
   first.insert(first.end(), second.begin(), second.end());
   return first;
@@ -85,8 +93,10 @@ void check_refused(const Exit& exit, std::initializer_list<std::string> parts) {
   check_mentions(exit.output, parts);
 }
 
-Run::Run(int ranks, const Words& arguments, const Words& assignments) {
-  Words command = launcher(ranks) + arguments + Words{"--set", "output_dir=" + folder.string()};
+Run::Run(int ranks, const Words& arguments, const Words& assignments) : Run(launcher(ranks), arguments, assignments) {}
+
+Run::Run(const Words& launch, const Words& arguments, const Words& assignments) {
+  Words command = launch + arguments + Words{"--set", "output_dir=" + folder.string()};
   for (const std::string& assignment : assignments) command = command + Words{"--set", assignment};
   exit = run_process(command);
 }

@@ -23,6 +23,9 @@ Words launcher(int ranks, const Words& mpirun_flags = {"--bind-to", "none"});
 // Ranks of which one runs the shell commands `prelude` before the program. They may change "$@".
 Words launcher_with_odd_rank(const std::string& prelude, const Words& mpirun_flags = {}, int ranks = 2, int odd = 0);
 
+// A rank for each letter, which names the host that it takes itself to be on.
+Words launcher_on_hosts(const std::string& hosts);
+
 Words operator+(Words first, const Words& second);
 
 std::vector<Json> lines_of(const Path& path);
@@ -35,6 +38,7 @@ void check_refused(const Exit& exit, std::initializer_list<std::string> parts);
 // One command with a fresh output_dir.
 struct Run {
   Run(int ranks, const Words& arguments, const Words& assignments = {});
+  Run(const Words& launch, const Words& arguments, const Words& assignments);
 
   // These three require that it ended well.
   std::vector<Json> metrics() const;

@@ -11,13 +11,14 @@ namespace shardwise {
 namespace {
 
 void check_against_pytorch(const std::string& name, int ranks, int stage, int micro_batch, const std::string& type,
-                           const Words& more = {}) {
-  CAPTURE(name, ranks, stage, micro_batch, type, more);
+                           const Words& more = {}, const std::string& hosts = "") {
+  CAPTURE(name, ranks, stage, micro_batch, type, more, hosts);
   Words settings{fmt::format("zero_optimization.stage={}", stage),
                  fmt::format("train_micro_batch_size_per_gpu={}", micro_batch)};
   if (type != "fp32") settings.push_back(type + ".enabled=true");
   if (tests_gpu()) settings.emplace_back("device=cuda");
-  const Run run(ranks, {"train", name + "/config.json"}, settings + more);
+  const Run run(hosts.empty() ? launcher(ranks) : launcher_on_hosts(hosts), {"train", name + "/config.json"},
+                settings + more);
   const std::vector<Json> metrics = run.metrics();
   const std::vector<Json> expected = lines_of(fixtures() / name / "expected/metrics.jsonl");
   REQUIRE(metrics.size() == expected.size());
@@ -36,7 +37,8 @@ void check_against_pytorch(const std::string& name, int ranks, int stage, int mi
 
   const Json summary = run.json("summary.json");
   const bool packs = summary["plan"]["config"].contains("micro_batch_tokens");  // the plan is then of the worst step
-  for (const char* key : {"collectives_per_step", "bytes_sent_per_step"})
+  for (const char* key :
+       {"collectives_per_step", hosts.empty() ? "bytes_sent_per_step" : "bytes_leaving_host_per_step"})
     CHECK((packs ? summary["measured"].at(key) <= summary["plan"].at(key)
                  : summary["measured"].at(key) == summary["plan"].at(key)));
   if (type != "fp32") return;
@@ -170,6 +172,22 @@ TEST_CASE("a tiled MLP and state on a disk agree with PyTorch", "[gpu]") {
     if (++turn == 2 && tests_gpu()) return;
   }
   check_against_pytorch("llama", 2, 3, 2, "bf16", on_disk + Words{"tile_mlp=7"});
+}
+
+TEST_CASE("hosts of 2 + 2, 3 + 3 and 3 + 1 ranks, and groups, agree with PyTorch", "[gpu]") {
+  const auto check = [](const char* name, const std::string& hosts, int stage, const char* type, const Words& more) {
+    const int ranks = static_cast<int>(hosts.size());
+    if (gpu_ranks(ranks) == ranks) check_against_pytorch(name, ranks, stage, 1, gpu_type(type), more, hosts);
+  };
+  const Words pairs{"zero_optimization.shard_ranks=2"};
+  check("tied", "aabb", 3, "fp32", {});
+  check("relu", "aaabbb", 2, "fp32", pairs);
+  check("rows", "aaab", 3, "bf16", {});
+  check("tied", "aabb", 3, "fp32", pairs + Words{"zero_optimization.offload_param.device=cpu"});
+  if (tests_gpu()) return;
+  check("llama", "aaab", 0, "fp32", {});
+  check("tied", "aaabbb", 3, "fp16", {"zero_optimization.mics_shard_size=3"});
+  check("tuning/qlora", "abab", 3, "fp32", pairs);
 }
 
 TEST_CASE("state in bf16 agrees with PyTorch as closely as bf16 does") {

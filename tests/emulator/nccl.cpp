@@ -3,7 +3,9 @@
 #include <mpi.h>
 #include <nccl.h>
 
+#include <array>
 #include <cstring>
+#include <map>
 #include <set>
 #include <thread>
 #include <vector>
@@ -13,6 +15,7 @@
 #include "emulator/memory.h"
 #include "emulator/streams.h"
 #include "runtime/io/file.h"
+#include "runtime/numerics/random.h"
 
 struct ncclComm {  // NOLINT(readability-identifier-naming): nccl.h declares it
   int rank = 0;
@@ -25,7 +28,6 @@ namespace shardwise::emulator {
 namespace {
 
 struct Message {
-  bool operator==(const Message&) const = default;
   size_t bytes() const {
     if (type == ncclUint8 || type == ncclInt8) return count;
     return count * (type == ncclFloat16 || type == ncclBfloat16 ? 2 : 4);
@@ -36,18 +38,23 @@ struct Message {
   size_t count = 0;
 };
 
+// One send or receive.
+struct Side {
+  Message message;
+  void* memory = nullptr;
+};
+
 // What one call, or one group, has this rank do with one other.
 struct Pairing {
-  Message sent, received;
-  const void* from = nullptr;
-  void* to = nullptr;
+  std::vector<Side> sent, received;
 };
+using Pairings = std::map<int, Pairing>;  // by peer
 
 struct Group {
   int depth = 0;
   ncclComm_t communicator = nullptr;
   cudaStream_t stream = nullptr;
-  std::vector<Pairing> pairings;
+  Pairings pairings;
 } group;
 
 void await(std::vector<MPI_Request>& requests) {
@@ -69,34 +76,62 @@ std::vector<Value> exchanged(ncclComm& communicator, const std::vector<Value>& v
   return theirs;
 }
 
-void carry_out(ncclComm& communicator, cudaStream_t stream, const std::vector<Pairing>& pairings) {
-  require(communicator.gpu == current_gpu(), "a communicator is used on another GPU than its own");
-  const Operation operation = enqueue(stream, "a collective");
-  const std::vector<Pairing> theirs = exchanged(communicator, pairings);
-  for (int peer = 0; peer < communicator.ranks; ++peer) {
-    const Pairing& own = pairings[peer];
-    require(own.received == theirs[peer].sent && own.sent == theirs[peer].received,
+uint64_t signature_of(const std::vector<Side>& sides) {
+  uint64_t signature = 0;
+  for (const auto& [message, memory] : sides)
+    signature = child_key(child_key(signature, message.count), 256 * static_cast<int>(message.call) + message.type);
+  return signature;
+}
+
+void check_match(ncclComm& communicator, const Pairings& pairings) {
+  using Signatures = std::array<uint64_t, 2>;
+  std::map<int, std::pair<Signatures, Signatures>> all;  // this rank's and the peer's
+  std::vector<MPI_Request> requests;
+  for (const auto& [peer, pairing] : pairings) {
+    auto& [own, theirs] = all[peer];
+    own = {signature_of(pairing.sent), signature_of(pairing.received)};
+    MPI_Irecv(theirs.data(), 2, MPI_UINT64_T, peer, 1, communicator.mpi, &requests.emplace_back());
+    MPI_Isend(own.data(), 2, MPI_UINT64_T, peer, 1, communicator.mpi, &requests.emplace_back());
+  }
+  await(requests);
+  for (const auto& [peer, both] : all) {
+    require(both.first[0] == both.second[1] && both.first[1] == both.second[0],
             "mismatched collectives: ranks {} and {} differ in the call, its type or its count", communicator.rank,
             peer);
-    touch(operation, Use::read, Kind::device, own.from, own.sent.bytes());
-    if (own.to != own.from) touch(operation, Use::write, Kind::device, own.to, own.received.bytes());
-    for (const Pairing& other : pairings) {
-      const auto* to = static_cast<const std::byte*>(own.to);
-      const auto* from = static_cast<const std::byte*>(other.from);
-      require(to + own.received.bytes() <= from || from + other.sent.bytes() <= to ||
-                  (to == from && peer == communicator.rank),
+  }
+}
+
+void check_apart(const Side& received, const Pairings& pairings) {
+  const auto* to = static_cast<const std::byte*>(received.memory);
+  for (const auto& [peer, pairing] : pairings) {
+    for (const Side& sent : pairing.sent) {
+      const auto* from = static_cast<const std::byte*>(sent.memory);
+      require(to + received.message.bytes() <= from || from + sent.message.bytes() <= to,
               "a collective's two sides overlap, and it is not in place");
+    }
+  }
+}
+
+void carry_out(ncclComm& communicator, cudaStream_t stream, const Pairings& pairings) {
+  require(communicator.gpu == current_gpu(), "a communicator is used on another GPU than its own");
+  const Operation operation = enqueue(stream, "a collective");
+  check_match(communicator, pairings);
+  for (const auto& [peer, pairing] : pairings) {
+    for (const Side& side : pairing.sent) touch(operation, Use::read, Kind::device, side.memory, side.message.bytes());
+    for (const Side& side : pairing.received) {
+      touch(operation, Use::write, Kind::device, side.memory, side.message.bytes());
+      check_apart(side, pairings);
     }
   }
   const DeviceAccess access;
   std::vector<MPI_Request> requests;
-  for (int peer = 0; peer < communicator.ranks; ++peer) {
-    const Pairing& own = pairings[peer];
-    if (own.to == own.from) continue;
-    MPI_Irecv(own.to, static_cast<int>(own.received.bytes()), MPI_BYTE, peer, 0, communicator.mpi,
-              &requests.emplace_back());
-    MPI_Isend(own.from, static_cast<int>(own.sent.bytes()), MPI_BYTE, peer, 0, communicator.mpi,
-              &requests.emplace_back());
+  for (const auto& [peer, pairing] : pairings) {
+    for (const auto& [message, memory] : pairing.received)
+      MPI_Irecv(memory, static_cast<int>(message.bytes()), MPI_BYTE, peer, 0, communicator.mpi,
+                &requests.emplace_back());
+    for (const auto& [message, memory] : pairing.sent)
+      MPI_Isend(memory, static_cast<int>(message.bytes()), MPI_BYTE, peer, 0, communicator.mpi,
+                &requests.emplace_back());
   }
   await(requests);
 }
@@ -109,8 +144,7 @@ ncclResult_t nccl_call(const Body& body) {
 Pairing& grouped(ncclComm_t communicator, cudaStream_t stream, int peer) {
   require(group.depth > 0, "a send or a receive stands outside a group, where ranks can wait for each other forever");
   require(peer >= 0 && peer < communicator->ranks, "there is no rank {}", peer);
-  if (group.communicator == nullptr)
-    group = {group.depth, communicator, stream, std::vector<Pairing>(communicator->ranks)};
+  if (group.communicator == nullptr) group = {group.depth, communicator, stream, {}};
   require(group.communicator == communicator && group.stream == stream, "a group has several communicators or streams");
   return group.pairings[peer];
 }
@@ -170,10 +204,11 @@ ncclResult_t ncclAllGather(const void* part, void* whole, size_t count, ncclData
   return nccl_call([&] {
     require(group.depth == 0, "an all-gather in a group is not emulated");
     const Message message{Message::Call::all_gather, type, count};
-    std::vector<Pairing> pairings;
-    pairings.reserve(communicator->ranks);
+    Pairings pairings;
     for (int peer = 0; peer < communicator->ranks; ++peer) {
-      pairings.push_back({message, message, part, static_cast<std::byte*>(whole) + peer * message.bytes()});
+      void* to = static_cast<std::byte*>(whole) + peer * message.bytes();
+      const bool is_in_place = peer == communicator->rank && to == part;
+      if (!is_in_place) pairings[peer] = {{{message, const_cast<void*>(part)}}, {{message, to}}};
     }
     carry_out(*communicator, stream, pairings);
   });
@@ -185,17 +220,14 @@ ncclResult_t ncclGroupStart() {
 ncclResult_t ncclSend(const void* from, size_t count, ncclDataType_t type, int peer, ncclComm_t communicator,
                       cudaStream_t stream) {
   return nccl_call([&] {
-    Pairing& pairing = grouped(communicator, stream, peer);
-    require(std::exchange(pairing.from, from) == nullptr, "two sends to one rank in a group are not emulated");
-    pairing.sent = {Message::Call::send_and_receive, type, count};
+    grouped(communicator, stream, peer)
+        .sent.push_back({{Message::Call::send_and_receive, type, count}, const_cast<void*>(from)});
   });
 }
 ncclResult_t ncclRecv(void* to, size_t count, ncclDataType_t type, int peer, ncclComm_t communicator,
                       cudaStream_t stream) {
   return nccl_call([&] {
-    Pairing& pairing = grouped(communicator, stream, peer);
-    require(std::exchange(pairing.to, to) == nullptr, "two receives from one rank in a group are not emulated");
-    pairing.received = {Message::Call::send_and_receive, type, count};
+    grouped(communicator, stream, peer).received.push_back({{Message::Call::send_and_receive, type, count}, to});
   });
 }
 ncclResult_t ncclGroupEnd() {

@@ -36,11 +36,10 @@ class CountedExchanges final : public Communicator {
   int rank() const override { return all_.rank(); }
   int ranks() const override { return all_.ranks(); }
   std::vector<int> local_ranks() const override { return all_.local_ranks(); }
-  void all_gather(const Tensor& whole, const Tensor& part) override { all_.all_gather(whole, part); }
-  void all_to_all(const Tensor& incoming, const Tensor& outgoing) override { all_.all_to_all(incoming, outgoing); }
-  std::vector<std::string> all_gather_text(const std::string& text) override {
+  void transfer(const Round& round) override { all_.transfer(round); }
+  void transfer_on_host(const Round& round) override {
     ++exchanges;
-    return all_.all_gather_text(text);
+    all_.transfer(round);
   }
   [[noreturn]] void abort(int status) override { std::_Exit(status); }
 

@@ -11,9 +11,9 @@ TEST_CASE("a packed step has each sample once, within the budget and the plan, a
   std::mt19937 random(GENERATE(range(0, 200)));
   const auto below = [&](int64_t limit) { return static_cast<int64_t>(random() % limit); };
   const int ranks = 1 + static_cast<int>(below(5));
-  const int64_t longest = 1 + below(40);
-  const TokenRows rows(1 + below(70), longest, random());
-  const Strategy strategy = packed({.sequence_length = longest}, longest + below(3 * longest), rows.count(), ranks);
+  const int64_t longest_row = 1 + below(40);
+  const TokenRows rows(1 + below(70), longest_row, random());
+  const Strategy strategy = packed({.sequence_length = longest_row}, longest_row + below(3 * longest_row), rows.count(), ranks);
   const std::vector<Rows> dealt = deal_step(rows, 0, rows.count(), strategy, ranks);
   CHECK(std::ssize(dealt) <= strategy.accumulation * ranks);
 
@@ -28,7 +28,7 @@ TEST_CASE("a packed step has each sample once, within the budget and the plan, a
   std::iota(all.begin(), all.end(), 0);
   std::ranges::sort(seen);
   CHECK(seen == all);
-  CHECK(std::ranges::max(by_rank) - std::ranges::min(by_rank) <= longest);
+  CHECK(std::ranges::max(by_rank) - std::ranges::min(by_rank) <= longest_row);
 }
 
 TEST_CASE("every drawn strategy agrees with the plain run when it packs") {
@@ -37,8 +37,8 @@ TEST_CASE("every drawn strategy agrees with the plain run when it packs") {
   Trial trial = seed % 2 == 0 ? Trial(tiny_gpt2(0.1F)) : Trial(tiny_llama(0.1F));
   const Result expected = trial.on(1, 0, 12).run();
   draw_strategy(trial, random);
-  const int64_t longest = trial.strategy.sequence_length;
-  trial.strategy = packed(trial.strategy, longest + static_cast<int64_t>(random() % (2 * longest)), 12, trial.ranks);
+  const int64_t longest_row = trial.strategy.sequence_length;
+  trial.strategy = packed(trial.strategy, longest_row + static_cast<int64_t>(random() % (2 * longest_row)), 12, trial.ranks);
   INFO("seed " << seed << ": " << trial.describe());
   check_agreement(trial.run(), expected);
 }

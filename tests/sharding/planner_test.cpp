@@ -47,6 +47,10 @@ struct Drawn {
   Deployment deployment;
 };
 
+double shortest_step(const std::vector<Choice>& choices) {
+  return std::ranges::min(choices, {}, &Choice::step_seconds).step_seconds;
+}
+
 SearchSpace whole_offloads() {
   SearchSpace search_space = SearchSpace::everything(3);
   search_space.shares = false;
@@ -55,7 +59,7 @@ SearchSpace whole_offloads() {
 
 }  // namespace
 
-TEST_CASE("the choice never exceeds its limit and more memory is never slower") {
+TEST_CASE("the choice never exceeds its limit and more memory is never slower by a worthwhile factor") {
   Drawn drawn(GENERATE(range(0, draws(12))));
   const SearchSpace search_space = whole_offloads();
   const std::optional<int64_t> host = drawn.random() % 3 == 0 ? std::optional(150'000) : std::nullopt;
@@ -73,13 +77,15 @@ TEST_CASE("the choice never exceeds its limit and more memory is never slower") 
     CHECK(forecast(job).memory[Space::host].arena_bytes <= host.value_or(INT64_MAX));
     CHECK(job.batch_size() == 12);
     const double seconds = predict_step(job, drawn.deployment);
-    CHECK(seconds <= before * (1 + 2e-7));  // the planner compares floats
-    times.insert(before = seconds);
+    CHECK(seconds <= before * worthwhile_speedup * (1 + 2e-7));  // the planner compares floats
+    const double fastest = shortest_step(choices);
+    CHECK(fastest <= before * (1 + 2e-7));
+    times.insert(before = fastest);
   }
   CHECK(times.size() > 3);
 }
 
-TEST_CASE("no drawn strategy that fits is faster than the choice") {
+TEST_CASE("no drawn strategy that fits is faster than the choice by a worthwhile factor") {
   const int seed = GENERATE(range(0, draws(10)));
   Drawn drawn(seed);
   if (seed % 2 == 1) drawn.trial.tune(draw_tuning(*drawn.trial.model, drawn.random));
@@ -92,7 +98,7 @@ TEST_CASE("no drawn strategy that fits is faster than the choice") {
     strategy.slice = Strategy{}.slice;
     strategy.tensor_fusion = true;
     strategy.optimizer_shares = strategy.parameter_shares = {};
-    strategy.tile_tokens = 0;
+    strategy.tile_tokens = strategy.shard_ranks = 0;
     strategy.save_in_background = false;
     strategy.wave = draw % 3 == 0 ? strategy.accumulation : 1;
     std::ranges::fill(strategy.recompute, strategy.recompute.front());
@@ -102,7 +108,8 @@ TEST_CASE("no drawn strategy that fits is faster than the choice") {
     const std::vector<Choice> choices =
         drawn.choose(search_space, {memory[Space::device].arena_bytes, memory[Space::host].arena_bytes});
     REQUIRE_FALSE(choices.empty());
-    CHECK(choices.front().step_seconds <= predict_step(job, drawn.deployment) * (1 + 2e-7));
+    CHECK(shortest_step(choices) <= predict_step(job, drawn.deployment) * (1 + 2e-7));
+    CHECK(choices.front().step_seconds <= shortest_step(choices) * worthwhile_speedup);
   }
 }
 
@@ -124,12 +131,31 @@ TEST_CASE("with shares and a disk, the choice fits every limit and is never slow
       if (choices.empty()) continue;
       CHECK(limits.excess(forecast(drawn.job_of(choices.front().strategy)).memory) == 0);
       CHECK(search_space.allows(drawn.trial.strategy, choices.front().strategy, drawn.trial.ranks));
-      const bool gains = whole.empty() || choices.front().step_seconds < whole.front().step_seconds;
-      if (!gains) CHECK(choices.front().step_seconds <= whole.front().step_seconds * (1 + 2e-7));
+      const bool gains = whole.empty() || shortest_step(choices) < shortest_step(whole);
+      if (!gains) CHECK(shortest_step(choices) <= shortest_step(whole) * (1 + 2e-7));
       beyond_whole_offloads += gains ? 1 : 0;
     }
   }
   CHECK(beyond_whole_offloads > 0);
+}
+
+TEST_CASE("an offload is chosen only where it gains a worthwhile factor") {
+  Drawn drawn(0);
+  drawn.deployment.machine = {.is_gpu = true,
+                              .flops_per_s = {{DType::fp32, 1e9}},
+                              .memory_bytes_per_s = 1e12,
+                              .core_bytes_per_s = 1e15,
+                              .host_link = {1e15, 0}};
+  // The host's update is all but free, so an offload gains what the device's update takes.
+  const auto choices = [&] {
+    return drawn.choose({.offload_optimizer = true, .recompute = std::vector(3, false)}, {});
+  };
+  const std::vector<Choice> close = choices();
+  CHECK_FALSE(close.at(0).strategy.offload_optimizer);
+  CHECK(close.at(1).step_seconds < close.at(0).step_seconds);
+  drawn.deployment.machine.memory_bytes_per_s = 1e6;
+  drawn.trial.strategy.sequence_length = drawn.trial.strategy.accumulation = 1;
+  CHECK(choices().at(0).strategy.offload_optimizer);
 }
 
 TEST_CASE("the planner keeps what is fixed") {

@@ -20,7 +20,9 @@ TEST_CASE("every drawn strategy agrees with the plain run") {
     INFO(trial.describe());
     const Result result = trial.run();
     check_agreement(result, plain, type);
-    CHECK(result.traffic == forecast(trial.job()).traffic);
+    const Forecast planned = forecast(trial.job());
+    CHECK(result.traffic == planned.traffic);
+    CHECK(result.bytes_leaving_host == planned.bytes_leaving_host);
   }
 }
 

@@ -1,9 +1,10 @@
 #include "sharding/thread_ranks.h"
 
+#include <algorithm>
 #include <condition_variable>
-#include <cstring>
+#include <deque>
+#include <map>
 #include <mutex>
-#include <numeric>
 #include <thread>
 
 #include "runtime/error.h"
@@ -11,20 +12,20 @@
 namespace shardwise {
 namespace {
 
-class Meeting {
+class Mailboxes {
  public:
-  explicit Meeting(int ranks) : tensors(ranks), texts(ranks) {}
-
-  void meet() {
+  void transfer(int rank, const Round& round) {
     std::unique_lock lock(mutex_);
-    const int64_t round = round_;
-    if (++arrived_ == tensors.size()) {
-      arrived_ = 0;
-      ++round_;
-      changed_.notify_all();
+    for (const auto& [peer, bytes] : round.sends) queues_[{rank, peer}].emplace_back(bytes.begin(), bytes.end());
+    changed_.notify_all();
+    for (const PeerBuffer& receive : round.receives) {
+      auto& queue = queues_[{receive.peer, rank}];
+      changed_.wait(lock, [&] { return !queue.empty() || failure; });
+      if (queue.empty()) throw std::runtime_error("another rank failed");
+      expect(queue.front().size() == receive.bytes.size(), "the ranks' collectives differ");
+      std::ranges::copy(queue.front(), receive.bytes.begin());
+      queue.pop_front();
     }
-    changed_.wait(lock, [&] { return round_ != round || failure; });
-    if (round_ == round) throw std::runtime_error("another rank failed");
   }
 
   void fail() {
@@ -33,76 +34,55 @@ class Meeting {
     changed_.notify_all();
   }
 
-  std::vector<Tensor> tensors;
-  std::vector<std::string> texts;
+  bool are_empty() const {
+    return std::ranges::all_of(queues_, [](const auto& entry) { return entry.second.empty(); });
+  }
+
   std::exception_ptr failure;
 
  private:
   std::mutex mutex_;
   std::condition_variable changed_;
-  size_t arrived_ = 0;
-  int64_t round_ = 0;
+  std::map<std::pair<int, int>, std::deque<std::vector<std::byte>>> queues_;  // by sender and receiver
 };
 
 class ThreadCommunicator final : public Communicator {
  public:
-  ThreadCommunicator(Meeting& meeting, int rank) : meeting_(meeting), rank_(rank) {}
+  ThreadCommunicator(Mailboxes& mailboxes, int rank, int ranks, Hosts hosts)
+      : mailboxes_(mailboxes), rank_(rank), ranks_(ranks), hosts_(std::move(hosts)) {}
 
   int rank() const override { return rank_; }
-  int ranks() const override { return static_cast<int>(meeting_.tensors.size()); }
-  std::vector<int> local_ranks() const override { return {rank_}; }
-
-  void all_gather(const Tensor& whole, const Tensor& part) override {
-    const Tensor parts = whole.reshaped(ranks(), part.elements());
-    if (parts.row(rank_) != part.data) std::memcpy(parts.row(rank_), part.data, part.bytes());
-    all_to_all(parts, {part.data, part.type, ranks(), part.elements(), 0});
-  }
-
-  void all_to_all(const Tensor& incoming, const Tensor& outgoing) override {
-    const int64_t bytes = incoming.columns * size_of(incoming.type);
-    meeting_.tensors[rank_] = outgoing;
-    meeting_.meet();
-    for (int other = 0; other < ranks(); ++other) {
-      const Tensor theirs = meeting_.tensors[other].row_range(rank_, 1);
-      expect(theirs.bytes() == bytes, "the ranks' collectives differ");
-      if (other != rank_) std::memcpy(incoming.row(other), theirs.data, bytes);
-    }
-    meeting_.meet();
-    count_collective((ranks() - 1) * bytes);
-  }
-
-  std::vector<std::string> all_gather_text(const std::string& text) override {
-    meeting_.texts[rank_] = text;
-    meeting_.meet();
-    std::vector<std::string> all = meeting_.texts;
-    meeting_.meet();
-    return all;
-  }
-
+  int ranks() const override { return ranks_; }
+  std::vector<int> local_ranks() const override { return hosts_.beside(rank_, ranks_); }
+  Hosts hosts() const override { return hosts_; }
+  void transfer(const Round& round) override { mailboxes_.transfer(rank_, round); }
   [[noreturn]] void abort(int /*status*/) override { throw std::logic_error("a rank aborted"); }
 
  private:
-  Meeting& meeting_;
+  Mailboxes& mailboxes_;
   int rank_;
+  int ranks_;
+  Hosts hosts_;
 };
 
 }  // namespace
 
-void on_ranks(int ranks, const std::function<void(Communicator&)>& work) {
-  Meeting meeting(ranks);
+void on_ranks(int ranks, const std::function<void(Communicator&)>& work, const Hosts& hosts) {
+  Mailboxes mailboxes;
   std::vector<std::thread> threads(ranks);
   for (int rank = 0; rank < ranks; ++rank) {
     threads[rank] = std::thread([&, rank] {
-      ThreadCommunicator communicator(meeting, rank);
+      ThreadCommunicator communicator(mailboxes, rank, ranks, hosts);
       try {
         work(communicator);
       } catch (...) {
-        meeting.fail();
+        mailboxes.fail();
       }
     });
   }
   for (std::thread& thread : threads) thread.join();
-  if (meeting.failure) std::rethrow_exception(meeting.failure);
+  if (mailboxes.failure) std::rethrow_exception(mailboxes.failure);
+  expect(mailboxes.are_empty(), "a message was sent that no rank received");
 }
 
 }  // namespace shardwise

@@ -8,7 +8,7 @@
 namespace shardwise {
 
 // Runs `work` once per rank. If one rank throws, the others' collectives throw too, and the first failure is
-// thrown here. Collectives that differ in size fail.
-void on_ranks(int ranks, const std::function<void(Communicator&)>& work);
+// thrown here. A message of another size than its receiver expects fails.
+void on_ranks(int ranks, const std::function<void(Communicator&)>& work, const Hosts& hosts = {});
 
 }  // namespace shardwise

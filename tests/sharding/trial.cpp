@@ -136,7 +136,15 @@ Trial& Trial::tune(const Tuning& tuning) {
 }
 
 Job Trial::job(int rank, Mode mode) const {
-  return {*model, strategy, {mode, rank, ranks, test_workspace_bytes(kernel_needs(*model, strategy), threads)}};
+  return {
+      *model, strategy, {mode, rank, ranks, test_workspace_bytes(kernel_needs(*model, strategy), threads), hosts()}};
+}
+
+Hosts Trial::hosts() const {
+  std::vector<uint64_t> labels(ranks);
+  for (int rank = 0; rank < ranks; ++rank)
+    labels[rank] = static_cast<unsigned char>(host_names[rank % host_names.size()]);
+  return Hosts(labels);
 }
 
 Result Trial::run() const {
@@ -161,33 +169,39 @@ Result Trial::run() const {
             result.loss_scales.push_back(report.loss_scale);
           },
       .on_evaluation = [&](int64_t, const Outcome& outcome) { evaluations.push_back(outcome.loss); }};
-  on_ranks(ranks, [&](Communicator& communicator) {
-    const bool first = communicator.rank() == 0;
-    const Job own = job(communicator.rank());
-    Programs programs = compile(own);
-    tamper(programs, communicator.rank());
-    const auto device = make_test_device(threads);
-    MemoryDisk disk(programs.forecast().memory[Space::disk].arena_bytes);
-    Engine engine(own, std::move(programs), *device, communicator, &disk);
-    engine.load(source);
-    SavePolicy policy{.save_steps = save_steps};
-    if (save_steps > 0) {
-      policy.save = [&](const TrainingState& state) {
-        std::vector<float>& all = result.saved_weights.at(state.step / save_steps - 1);
-        return std::make_unique<StateCopy>(
-            engine, [&](std::string_view name, int parameter, int64_t element, const Tensor& values) {
+  on_ranks(
+      ranks,
+      [&](Communicator& communicator) {
+        const bool first = communicator.rank() == 0;
+        const Job own = job(communicator.rank());
+        Programs programs = compile(own);
+        tamper(programs, communicator.rank());
+        const auto device = make_test_device(threads);
+        MemoryDisk disk(programs.forecast().memory[Space::disk].arena_bytes);
+        Engine engine(own, std::move(programs), *device, communicator, &disk);
+        engine.load(source);
+        SavePolicy policy{.save_steps = save_steps};
+        if (save_steps > 0) {
+          policy.save = [&](const TrainingState& state) {
+            std::vector<float>& all = result.saved_weights.at(state.step / save_steps - 1);
+            return std::make_unique<StateCopy>(engine, [&](std::string_view name, int parameter, int64_t element,
+                                                           const Tensor& values) {
               if (name == master_state)
                 widen(std::span(all).subspan(starts[parameter] + element, values.columns), values.data, values.type);
             });
-      };
-    }
-    const TrainingTotals totals =
-        train(engine, *samples, held_out.get(), settings, first ? recorder : Observer{}, policy);
-    engine.save(into(result.weights));
-    if (!first) return;
-    result.traffic = totals.traffic;
-    result.optimizer_launches = device->optimizer_launches() / totals.steps;
-  });
+          };
+        }
+        const TrainingTotals totals =
+            train(engine, *samples, held_out.get(), settings, first ? recorder : Observer{}, policy);
+        engine.save(into(result.weights));
+        const int64_t leaving =
+            all_reduce_sum(communicator, own.hosts.of(own.rank) == 0 ? totals.traffic.bytes_leaving : 0);
+        if (!first) return;
+        result.bytes_leaving_host = leaving;
+        result.traffic = totals.traffic;
+        result.optimizer_launches = device->optimizer_launches() / totals.steps;
+      },
+      hosts());
   if (!evaluations.empty()) result.losses.push_back(evaluations.back());
   return result;
 }
@@ -196,13 +210,15 @@ std::string Trial::describe() const {
   std::string levels;
   for (const Recompute level : strategy.recompute) levels += std::to_string(static_cast<int>(level));
   return fmt::format(
-      "{} ranks x {} threads, stage {}, {}, {} x {} in waves of {}, fusion {}, offload {}/{}/{}, levels {}, slice {}, "
+      "{} ranks x {} threads on {}, stage {} in groups of {}, {}, {} x {} in waves of {}, fusion {}, offload {}/{}/{}, "
+      "levels {}, slice {}, "
       "shares {}:{}/{}:{}, state in {}/{}, tiles of {}, background {}",
-      ranks, threads, strategy.stage, name_of(strategy.type), strategy.micro_batch, strategy.accumulation,
-      strategy.wave, strategy.tensor_fusion, strategy.offload_optimizer, strategy.offload_parameters,
-      strategy.offload_activations, levels, strategy.slice, strategy.optimizer_shares.offloaded,
-      strategy.optimizer_shares.on_disk, strategy.parameter_shares.offloaded, strategy.parameter_shares.on_disk,
-      name_of(strategy.master_type), name_of(strategy.moment_type), strategy.tile_tokens, strategy.save_in_background);
+      ranks, threads, host_names, strategy.stage, strategy.shard_ranks, name_of(strategy.type), strategy.micro_batch,
+      strategy.accumulation, strategy.wave, strategy.tensor_fusion, strategy.offload_optimizer,
+      strategy.offload_parameters, strategy.offload_activations, levels, strategy.slice,
+      strategy.optimizer_shares.offloaded, strategy.optimizer_shares.on_disk, strategy.parameter_shares.offloaded,
+      strategy.parameter_shares.on_disk, name_of(strategy.master_type), name_of(strategy.moment_type),
+      strategy.tile_tokens, strategy.save_in_background);
 }
 
 int draws(int all) { return environment("TEST_DRAWS") == "few" ? (all + 3) / 4 : all; }
@@ -228,6 +244,9 @@ void draw_strategy(Trial& trial, std::mt19937& random) {
   strategy.parameter_shares = shares.at(below(shares.size()));
   strategy.tile_tokens = below(3) == 0 ? 1 + below(24) : 0;
   strategy.save_in_background = below(2) == 0;
+  std::mt19937 apart(random);
+  trial.host_names = std::array{"a", "a", "aabb", "aaab", "abb", "ab"}.at(apart() % 6);
+  strategy.shard_ranks = std::array{0, 0, 1, 2}.at(apart() % 4);
 }
 
 void set_state_types(Strategy& strategy, uint32_t kind) {

@@ -40,6 +40,7 @@ struct Result {
   std::vector<float> weights;                     // all master weights, in the model's order; zeros for frozen ones
   std::vector<std::vector<float>> saved_weights;  // likewise, at each save
   Traffic traffic;                                // of a step, on rank 0
+  int64_t bytes_leaving_host = 0;                 // in a step, from all ranks beside rank 0
   int64_t optimizer_launches = 0;
 
   bool same_bits(const Result& other) const;
@@ -55,12 +56,14 @@ struct Trial {
   // Its adapters start away from zero, so that A has a gradient from the first step on.
   Trial& tune(const Tuning& tuning);
   Job job(int rank = 0, Mode mode = Mode::train) const;
+  Hosts hosts() const;
   Result run() const;
   std::string describe() const;
 
   std::shared_ptr<const Model> model;
   Strategy strategy;
   int ranks = 1;
+  std::string host_names = "a";  // a letter for each rank, repeated if there are more ranks
   int threads = 1;
   int64_t save_steps = 0;
   TrainingSettings settings;
@@ -76,8 +79,8 @@ struct Trial {
 // How many seeded cases a property test draws: all, or with TEST_DRAWS=few the first quarter, for sanitizers' sake.
 int draws(int all);
 
-// A seeded draw of stage, ranks, micro-batch, wave, fusion, offloads and their tiers, recompute levels, tiles, slice,
-// the kind of saves and threads.
+// A seeded draw of stage, ranks, hosts, groups, micro-batch, wave, fusion, offloads and their tiers, recompute levels,
+// tiles, slice, the kind of saves and threads.
 void draw_strategy(Trial& trial, std::mt19937& random);
 
 // State in fp32, master weights and gradients in bf16, or all of it in bf16, for `kind` 0, 1 and 2.

@@ -6,6 +6,10 @@
 namespace shardwise::cuda {
 namespace {
 
+__global__ void add_totals_kernel(RankTotals* sum, const RankTotals* parts, size_t count) {
+  compute_totals(*sum, parts, count);
+}
+
 __global__ void finalize_step_kernel(StepResult* result, const RankTotals* ranks, size_t count,
                                      GradientScaling scaling) {
   compute_step_result(*result, ranks, count, scaling);
@@ -61,6 +65,10 @@ __global__ void adamw_kernel(Slice<Element, Master, Moment> slice, AdamFactors f
 }
 
 }  // namespace
+
+void add_totals(const Queue& queue, RankTotals* sum, std::span<const RankTotals> parts) {
+  launch(queue, "add totals", add_totals_kernel, {1, 1}, sum, parts.data(), parts.size());
+}
 
 void finalize_step(const Queue& queue, StepResult* result, std::span<const RankTotals> ranks,
                    const GradientScaling& scaling) {

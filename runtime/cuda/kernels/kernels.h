@@ -68,6 +68,7 @@ void sum_parts(const Queue& queue, const Tensor& sum, const Tensor& parts, const
                bool accumulate);
 
 // adamw.cu
+void add_totals(const Queue& queue, RankTotals* sum, std::span<const RankTotals> parts);
 void finalize_step(const Queue& queue, StepResult* result, std::span<const RankTotals> ranks,
                    const GradientScaling& scaling);
 void round_stochastically(const Queue& queue, const Tensor& to, const Tensor& from, const RoundingNoise& noise);

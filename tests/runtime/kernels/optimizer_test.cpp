@@ -65,6 +65,22 @@ TEST_CASE("squares have the same digits on the device and the host however they 
   CHECK(digits(bench, 7 * sum_block) == digits(host, 0));
 }
 
+TEST_CASE("totals add up exactly, and keep the largest request") {
+  Bench bench;
+  std::vector parts{totals_of(1e20, 9), totals_of(1, 16), totals_of(-1e20, 0)};
+  parts[0].request = 1;
+  parts[1].request = 2;
+  parts[2].host_squares.add(7);
+  const Tensor from = bench.raw(DType::byte, parts);
+  const Tensor to = bench.empty(DType::byte, 1, sizeof(RankTotals));
+  bench.run(
+      [&](Kernels& kernels) { kernels.add_totals(to.row<RankTotals>(), {from.row<RankTotals>(), parts.size()}); });
+  const RankTotals sum = bench.download<RankTotals>(to).front();
+  CHECK(sum.loss.value() == 1);
+  CHECK(sum.squares.value() + sum.host_squares.value() == 32);
+  CHECK(sum.request == 2);
+}
+
 TEST_CASE("the verdict unscales and clips and skips") {
   Bench bench;
   const auto judged = [&](const std::vector<std::pair<double, double>>& sums, const GradientScaling& scaling) {

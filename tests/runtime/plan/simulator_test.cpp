@@ -42,14 +42,23 @@ TEST_CASE("a new buffer waits for the memory of those that ended") {
   CHECK(spans[3].start == spans[2].end);  // the third copy, behind the first compute
 }
 
-TEST_CASE("collectives between hosts share the network") {
+TEST_CASE("a collective pays for its messages, its bytes within the host, and those of the whole host to others") {
   Deployment on = unit_rates(true, 1, 4);
   on.machine.interconnect = {100, 1};
-  CHECK(on.seconds_of(Stream::comm, {.bytes_sent = 300}) == 3 + 3);
-  on.machine.ranks_per_host = 2;
   on.machine.network = {10, 2};
-  CHECK(on.seconds_of(Stream::comm, {.bytes_sent = 300}) == 30 + 2);
-  CHECK(on.seconds_of(Stream::comm, {.bytes = 1, .bytes_sent = 300}) == 2 * 20 + 2 + 1);
+  CHECK(on.seconds_of(Stream::comm, {.network = {.sent = 300, .messages = 3}}) == 3 + 3);
+  CHECK(on.seconds_of(Stream::comm, {.network = {300, 100, 200, 2}}) == 2 + 2 + 20 + 2);
+}
+
+TEST_CASE("attention, few rows and short rows have rates of their own") {
+  Deployment on = unit_rates(true);
+  const Cost cost{.flops = 30, .attention_flops = 10, .rows = 8, .row_length = 4};
+  CHECK(on.seconds_of(Stream::compute, cost) == 30);
+  on.machine.attention_flops_per_s[DType::fp32] = 0.5;
+  CHECK(on.seconds_of(Stream::compute, cost) == 20 + 20);
+  on.machine.half_rate_rows = 8;
+  on.machine.half_rate_length = 2;
+  CHECK(on.seconds_of(Stream::compute, cost) == 40 + 30);
 }
 
 }  // namespace shardwise
