@@ -13,7 +13,8 @@ TEST_CASE("a packed step has each sample once, within the budget and the plan, a
   const int ranks = 1 + static_cast<int>(below(5));
   const int64_t longest_row = 1 + below(40);
   const TokenRows rows(1 + below(70), longest_row, random());
-  const Strategy strategy = packed({.sequence_length = longest_row}, longest_row + below(3 * longest_row), rows.count(), ranks);
+  const Strategy strategy =
+      packed({.sequence_length = longest_row}, longest_row + below(3 * longest_row), rows.count(), ranks);
   const std::vector<Rows> dealt = deal_step(rows, 0, rows.count(), strategy, ranks);
   CHECK(std::ssize(dealt) <= strategy.accumulation * ranks);
 
@@ -38,7 +39,8 @@ TEST_CASE("every drawn strategy agrees with the plain run when it packs") {
   const Result expected = trial.on(1, 0, 12).run();
   draw_strategy(trial, random);
   const int64_t longest_row = trial.strategy.sequence_length;
-  trial.strategy = packed(trial.strategy, longest_row + static_cast<int64_t>(random() % (2 * longest_row)), 12, trial.ranks);
+  trial.strategy =
+      packed(trial.strategy, longest_row + static_cast<int64_t>(random() % (2 * longest_row)), 12, trial.ranks);
   INFO("seed " << seed << ": " << trial.describe());
   check_agreement(trial.run(), expected);
 }
