@@ -3,7 +3,8 @@
 // first, over lower bounds on time that are refined only when needed, so most candidates are never written as a plan.
 //
 // An offload moves everything to the host at first. Where the host cannot take that, a candidate keeps just enough on
-// the device, or has a twin that puts just enough on the disk. Last, the winners fill what is left of the device.
+// the device, or has a twin that puts just enough on the disk. One that loses time to something else than its passes
+// gets twins with groups. Last, the winners fill what is left of the device.
 #include "sharding/planner/planner.h"
 
 #include <algorithm>
@@ -14,6 +15,7 @@
 #include "sharding/engine.h"
 #include "sharding/packing.h"
 #include "sharding/planner/tiers.h"
+#include "sharding/schedule/gathers.h"
 #include "sharding/schedule/passes.h"
 #include "sharding/schedule/schedule.h"
 
@@ -91,9 +93,9 @@ int complexity_of(const Strategy& s) {
   return static_cast<int>(std::ranges::count(used, true));
 }
 
-// All ranks, and where there are several hosts, groups of one host, of four, of sixteen and so on.
+// Groups of one host, of four, of sixteen and so on.
 std::vector<int> group_sizes(const Hosts& hosts, int ranks) {
-  std::vector<int> sizes{0};
+  std::vector<int> sizes;
   if (ranks % hosts.count() != 0) return sizes;
   for (int size = ranks / hosts.count(); size < ranks; size *= 4) {
     if (ranks % size == 0 && size > 1) sizes.push_back(size);
@@ -136,6 +138,22 @@ StateBytes state_bytes_of(const Layout& layout, const std::vector<BucketStorage>
     all.unsharded_gradients += layout.buckets[index].elements * size_of(gradient.type);
   }
   return all;
+}
+
+// Of the plans that do not depend on the waves or on what is recomputed.
+MemoryUse memory_outside_steps(const Job& job) {
+  MemoryUse memory = place(load_plan(job)).memory;
+  memory.cover(place(refresh_plan(job)).memory);
+  if (job.mode != Mode::train) return memory;
+  for (const auto plan_of : {save_plan, load_moments_plan, save_state_plan}) memory.cover(place(plan_of(job)).memory);
+  return memory;
+}
+
+// All of a strategy that decides what a rank stores.
+using StorageKey = std::tuple<int, int, bool, bool, OffloadShares, OffloadShares>;
+
+StorageKey storage_key(const Strategy& s) {
+  return {s.stage, s.shard_ranks, s.offload_optimizer, s.offload_parameters, s.optimizer_shares, s.parameter_shares};
 }
 
 struct Candidate {
@@ -202,14 +220,9 @@ class Search {
     const SearchSpace& free = problem_.search_space;
     if (free.offload_optimizer && trains()) strategy.optimizer_shares = {};
     if (free.offload_parameters) strategy.parameter_shares = {};
-    // Groups save traffic only where it would be repeated: in several waves, or in gathers for both directions.
-    const bool repeats = strategy.stage == 3 || (strategy.stage == 2 && strategy.wave < strategy.accumulation);
-    for (const int size :
-         choices(free.groups, strategy.shard_ranks, repeats ? group_sizes(hosts_, ranks_) : std::vector{0})) {
-      strategy.shard_ranks = size;
-      candidates_.push_back({strategy});
-      if (free.disk && may_need_relief(strategy)) candidates_.push_back({strategy, Space::disk});
-    }
+    if (free.groups) strategy.shard_ranks = 0;
+    candidates_.push_back({strategy});
+    if (free.disk && may_need_relief(strategy)) candidates_.push_back({strategy, Space::disk});
   }
 
   void add_candidates(Strategy strategy) {
@@ -276,8 +289,7 @@ class Search {
   }
 
   const StateBytes& state_bytes(const Strategy& s) const {
-    const auto [entry, is_new] = state_bytes_.try_emplace(
-        {s.stage, s.shard_ranks, s.offload_optimizer, s.offload_parameters, s.optimizer_shares, s.parameter_shares});
+    const auto [entry, is_new] = state_bytes_.try_emplace(storage_key(s));
     if (is_new) entry->second = state_bytes_of(layout_, storage_of(layout_, s, trains()));
     return entry->second;
   }
@@ -326,7 +338,29 @@ class Search {
   MemoryUse memory_of(const Strategy& strategy) const { return forecast(job_with(strategy)).memory; }
 
   // The later waves of a step seldom need more.
-  MemoryUse memory_of_first_waves(const Strategy& strategy) const { return memory_of(first_waves(strategy, 2)); }
+  MemoryUse memory_of_first_waves(const Strategy& strategy) const {
+    const Job job = job_with(first_waves(strategy, 2));
+    const auto [entry, is_new] = outside_steps_.try_emplace({storage_key(strategy), strategy.micro_batch_tokens()});
+    if (is_new) entry->second = memory_outside_steps(job);
+    MemoryUse memory = entry->second;
+    memory.cover(place(evaluation_plan(job)).memory);
+    if (trains()) memory.cover(place(training_plan(job)).memory);
+    return memory;
+  }
+
+  // Groups only take memory, unless the same strategy without them waits for traffic that they would not repeat.
+  std::vector<Candidate> twins_with_groups(Candidate candidate, const Strategy& simulated, double seconds) const {
+    const bool repeats = simulated.stage == 3 || (simulated.stage == 2 && simulated.wave < simulated.accumulation);
+    if (!problem_.search_space.groups || simulated.shard_ranks > 0 || !repeats ||
+        seconds <= worthwhile_speedup * least_seconds(simulated))
+      return {};
+    std::vector<Candidate> twins;
+    for (const int size : group_sizes(hosts_, ranks_)) {
+      candidate.strategy.shard_ranks = size;
+      twins.push_back(candidate);
+    }
+    return twins;
+  }
 
   bool may_need_relief(const Strategy& strategy) const {
     return tiers_.can_move(strategy) && (problem_.limits.host || problem_.limits.both);
@@ -392,8 +426,9 @@ class Search {
   int64_t free_blocks_;
   Layout layout_;
   TierSearch tiers_;
-  mutable std::map<std::tuple<int, int, bool, bool, OffloadShares, OffloadShares>, StateBytes> state_bytes_;
-  std::map<std::pair<int64_t, int64_t>, std::vector<UnitCosts>> costs_;  // by the sizes of micro-batch and tile
+  mutable std::map<StorageKey, StateBytes> state_bytes_;
+  mutable std::map<std::pair<StorageKey, int64_t>, MemoryUse> outside_steps_;  // also by the size of a micro-batch
+  std::map<std::pair<int64_t, int64_t>, std::vector<UnitCosts>> costs_;        // by the sizes of micro-batch and tile
   std::vector<Candidate> candidates_;
 };
 
@@ -426,16 +461,18 @@ std::vector<Choice> Search::best_before_filling() const {
     auto operator<=>(const Entry&) const = default;
   };
   std::priority_queue<Entry, std::vector<Entry>, std::greater<>> queue;
-  std::vector<Strategy> shared(candidates_.size());  // each candidate with its shares so far
+  std::vector<Candidate> candidates = candidates_;
+  std::vector<Strategy> shared(candidates.size());  // each candidate with its shares so far
   const auto offer = [&](size_t candidate, Known known, int64_t rung) {
-    if (rung > top_rung()) return;
+    if (rung > top_rung()) return 0.0;
     const Strategy strategy = at_rung(shared[candidate], rung);
-    queue.push({static_cast<float>(known == Known::passes ? least_seconds(strategy) : seconds_of(strategy)), candidate,
-                known, rung});
+    const double seconds = known == Known::passes ? least_seconds(strategy) : seconds_of(strategy);
+    queue.push({static_cast<float>(seconds), candidate, known, rung});
+    return seconds;
   };
   const auto offer_lowest = [&](size_t candidate, Known known) {
     const bool exactly = known == Known::rung;
-    const std::optional<Strategy> strategy = relieved(candidates_[candidate], exactly);
+    const std::optional<Strategy> strategy = relieved(candidates[candidate], exactly);
     if (!strategy) return;
     shared[candidate] = *strategy;
     offer(candidate, known, lowest_rung(*strategy, [&](const Strategy& s) {
@@ -443,6 +480,15 @@ std::vector<Choice> Search::best_before_filling() const {
           }));
   };
   for (size_t candidate = 0; candidate < candidates_.size(); ++candidate) offer_lowest(candidate, Known::passes);
+  const auto simulate_and_add_twins = [&](const Entry& entry) {
+    const double seconds = offer(entry.candidate, Known::streams, entry.rung);
+    for (const Candidate& twin :
+         twins_with_groups(candidates[entry.candidate], at_rung(shared[entry.candidate], entry.rung), seconds)) {
+      candidates.push_back(twin);
+      shared.emplace_back();
+      offer_lowest(candidates.size() - 1, Known::passes);
+    }
+  };
 
   std::vector<Choice> found;
   std::set<int> kinds;
@@ -451,12 +497,12 @@ std::vector<Choice> Search::best_before_filling() const {
   while (!queue.empty() && (found.size() < most_choices || queue.top().seconds <= tolerable)) {
     const Entry entry = queue.top();
     queue.pop();
-    const Candidate& candidate = candidates_[entry.candidate];
+    const Candidate candidate = candidates[entry.candidate];
     const int complexity = complexity_of(shared[entry.candidate]);
     const bool may_win = entry.seconds <= tolerable && complexity < simplest;
     if (kinds.contains(kind_of(candidate)) || (found.size() >= most_choices && !may_win)) continue;
     if (entry.known == Known::passes) {
-      offer(entry.candidate, Known::streams, entry.rung);
+      simulate_and_add_twins(entry);
     } else if (entry.known == Known::streams) {
       offer_lowest(entry.candidate, Known::rung);
     } else {
@@ -480,7 +526,6 @@ std::optional<Choice> Search::closest(bool only_if_it_fits) const {
   // Of each kind, the candidate with the smallest waves and micro-batches, and with tiles.
   std::map<int, Candidate> leanest;
   for (const Candidate& candidate : candidates_) {
-    if (problem_.search_space.groups && candidate.strategy.shard_ranks > 0) continue;  // groups only take memory
     const auto size = [](const Strategy& s) {
       return std::tuple(s.wave * s.micro_batch_tokens(), s.micro_batch_tokens(), -s.tile_tokens);
     };
