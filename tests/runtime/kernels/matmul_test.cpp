@@ -75,10 +75,10 @@ TEST_CASE("products of several tiles and panels") {
 }
 
 TEST_CASE("products whose depth is one short of a whole number of AMX tiles") {
+  const DType type = has_bf16() ? DType::bf16 : DType::fp16;
   Bench bench;
   for (const auto [rows, columns, depth] : {std::array{65, 10, 63}, {65, 40, 63}, {250, 300, 959}, {20, 20, 31}}) {
-    for (const uint32_t options : {0, 0b1000001000})
-      check_drawn_product(bench, DType::bf16, rows, columns, depth, options);
+    for (const uint32_t options : {0, 0b1000001000}) check_drawn_product(bench, type, rows, columns, depth, options);
   }
 }
 
