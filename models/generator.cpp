@@ -8,6 +8,7 @@
 #include "runtime/cpu/cpu_device.h"
 #include "runtime/cpu/cpu_kernels.h"
 #include "runtime/error.h"
+#include "runtime/sorting.h"
 
 namespace shardwise {
 namespace {
@@ -23,7 +24,7 @@ Tensor buffer_in(std::vector<std::byte>& storage, int64_t bytes) {
 void keep_likeliest(std::vector<double>& weights, const Sampling& sampling) {
   std::vector<size_t> order(weights.size());
   std::iota(order.begin(), order.end(), 0);
-  std::ranges::stable_sort(order, std::greater{}, [&](size_t token) { return weights[token]; });
+  sort_stably(order, [&](size_t token) { return -weights[token]; });
   const size_t most = sampling.top_k > 0 ? std::min<size_t>(sampling.top_k, order.size()) : order.size();
   double total = 0;
   for (size_t place = 0; place < most; ++place) total += weights[order[place]];

@@ -17,7 +17,8 @@ class Tiers {
 
   Space next(int64_t elements) {
     left_ -= elements;
-    const double from_end = static_cast<double>(left_ + elements / 2) / static_cast<double>(all_);
+    const int64_t middle = left_ + elements / 2;
+    const double from_end = static_cast<double>(middle) / static_cast<double>(all_);
     if (from_end < shares_.on_disk) return Space::disk;
     return from_end < shares_.offloaded ? Space::host : Space::device;
   }

@@ -6,6 +6,7 @@
 #include "runtime/error.h"
 #include "runtime/numerics/exact_sum.h"
 #include "runtime/numerics/nf4.h"
+#include "runtime/sorting.h"
 
 namespace shardwise {
 namespace {
@@ -45,7 +46,7 @@ std::vector<Group> groups_by_first_use(const Model& model, bool fusion, bool apa
   for (int unit = 0; unit < std::ssize(model.units); ++unit) {
     const Unit::Traits& traits = model.units[unit]->traits();
     std::vector<int> by_kind = traits.parameters;
-    std::ranges::stable_sort(by_kind, {}, [&](int index) { return kind_of_parameter(model.parameters[index]); });
+    sort_stably(by_kind, [&](int index) { return kind_of_parameter(model.parameters[index]); });
     for (const int index : by_kind) {
       if (seen.at(index)) continue;
       seen[index] = true;

@@ -7,6 +7,7 @@
 #include <utility>
 
 #include "runtime/error.h"
+#include "runtime/sorting.h"
 
 namespace shardwise {
 namespace {
@@ -94,7 +95,7 @@ std::vector<Rows> deal_step(const Samples& samples, int64_t first, int64_t end, 
   int64_t tokens = 0;
   for (int64_t place = first; place < end; ++place)
     tokens += all.emplace_back(shaped_sample(samples, place, strategy)).shape.tokens;
-  std::ranges::stable_sort(all, std::greater{}, [](const ShapedSample& sample) { return sample.shape.tokens; });
+  sort_stably(all, [](const ShapedSample& sample) { return -sample.shape.tokens; });
 
   // A reproducible run must make the same micro-batches on any ranks.
   const int64_t round = strategy.reproducible ? 1 : ranks;
@@ -107,7 +108,7 @@ std::vector<Rows> deal_step(const Samples& samples, int64_t first, int64_t end, 
   }
   // Ranks wait for each other in every round, so a round gets micro-batches of like size. The largest of each goes to
   // the first and the last rank in turn.
-  std::ranges::stable_sort(*dealt, std::greater{}, &Rows::tokens);
+  sort_stably(*dealt, [](const Rows& rows) { return -rows.tokens(); });
   for (int64_t start = round; start < std::ssize(*dealt); start += 2 * round)
     std::reverse(dealt->begin() + start, dealt->begin() + start + round);
   return std::move(*dealt);

@@ -115,7 +115,7 @@ AvailableMemory planned_memory(const StatedRun& stated, std::optional<int64_t> h
 
 std::string describe_planned_host(const AvailableMemory& available) {
   if (!available.planned || !available.host) return "";
-  const std::string host =
+  std::string host =
       fmt::format("{} of RAM for {}", format_bytes(available.host->bytes), counted(available.ranks, "rank"));
   if (!available.host_is_assumed) return host;
   return fmt::format("The hardware file assumes {}. State your host's with --host-memory.", host);

@@ -67,7 +67,7 @@ std::optional<Path> read_nvme_path(Config& config, const Strategy& strategy, con
                   fmt::format("no folder on that disk is named. Set {}nvme_path.", on_disk.front()));
   if (sections.empty()) return std::nullopt;
 
-  const std::string path = path_in(sections.front());
+  std::string path = path_in(sections.front());
   for (const std::string& section : on_disk) {
     if (path_in(section).empty() ||
         (Path(path_in(section)) / "").lexically_normal() == (Path(path) / "").lexically_normal())

@@ -316,8 +316,8 @@ std::string describe_traffic(const Job& job, const Forecast& forecast) {
 
 std::string describe_disk_traffic(const RunSpec& spec, const DiskTraffic& traffic) {
   const bool trains = spec.job.mode == Mode::train;
-  const std::string text = fmt::format("{} read and {} written, per rank and {}", format_bytes(traffic.read),
-                                       format_bytes(traffic.written), trains ? "step" : "wave");
+  std::string text = fmt::format("{} read and {} written, per rank and {}", format_bytes(traffic.read),
+                                 format_bytes(traffic.written), trains ? "step" : "wave");
   if (traffic.written == 0) return text;
   // Makers state a drive's endurance in decimal terabytes.
   const Deployment deployment = spec.stated.platform.deployment(spec.job.strategy);

@@ -40,6 +40,11 @@ constexpr const char* moment_type_key = "bf16.bf16_optimizer_states";
                                        rank_counts.empty() ? "" : listed(rank_counts) + " ranks, or ", listed(totals)));
 }
 
+int64_t read_wave(Config& config, int64_t all) {
+  const Json wave = config.get<Json>("accumulation_wave");
+  return wave == "all" ? all : wave.get<int64_t>();
+}
+
 // Two of the three sizes give the third.
 void read_batch(Config& config, int64_t ranks, int blocks, const SearchSpace& search_space, Strategy& strategy) {
   const auto total = config.find<int64_t>(total_key);
@@ -68,8 +73,7 @@ void read_batch(Config& config, int64_t ranks, int blocks, const SearchSpace& se
     strategy.packed_samples = total.value_or(strategy.micro_batch * strategy.accumulation * ranks);
     config.resolve(total_key, strategy.packed_samples);
     for (const char* key : {micro_key, accumulation_key}) config.leave_unresolved(key);
-    const Json wave = config.get<Json>("accumulation_wave");
-    strategy.wave = wave == "all" ? strategy.packed_samples : wave.get<int64_t>();
+    strategy.wave = read_wave(config, strategy.packed_samples);
     return;
   }
   if (search_space.micro_batch) strategy.accumulation *= std::exchange(strategy.micro_batch, 1);
@@ -82,8 +86,7 @@ void read_batch(Config& config, int64_t ranks, int blocks, const SearchSpace& se
   config.resolve(micro_key, strategy.micro_batch);
   config.resolve(accumulation_key, strategy.accumulation);
 
-  const Json wave = config.get<Json>("accumulation_wave");
-  strategy.wave = wave == "all" ? strategy.accumulation : wave.get<int64_t>();
+  strategy.wave = read_wave(config, strategy.accumulation);
   if (strategy.wave > strategy.accumulation) {
     config.reject("accumulation_wave", fmt::format(R"(a step has only {} on each rank. Use at most that, or "all".)",
                                                    fmt::format("{} micro-batch{}", strategy.accumulation,

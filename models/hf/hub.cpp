@@ -81,7 +81,7 @@ std::optional<Path> find_model_folder(const std::string& path_or_name) {
 std::optional<Path> fetch_model_folder(const std::string& path_or_name, Needs needs) {
   std::optional<Path> folder = find_model_folder(path_or_name);
   const auto is_adapter = [](const std::optional<Path>& its) { return its && exists(*its / adapter_config_name); };
-  if (is_adapter(folder) && exists(*folder / "adapter_model.safetensors")) return folder;
+  if (folder && is_adapter(folder) && exists(*folder / "adapter_model.safetensors")) return folder;
   const bool is_usable = folder && (exists(*folder / "config.json") || exists(*folder / "tokenizer.json")) &&
                          (needs != Needs::weights || has_weights(*folder));
   // Loading a model alone in transformers leaves a snapshot without its tokenizer.

@@ -119,6 +119,10 @@ class Runs {
   };
 
   size_t stream_of(int task) const { return index_of(plan_.ops[task % count_].stream); }
+  bool can_start(const Lane& lane, const Latest& finished) const {
+    return !lane.running && lane.next < lane.tasks.size() &&
+           std::ranges::equal(after_[lane.tasks[lane.next]], finished, std::less_equal{});
+  }
   void require(int task, int earlier) {
     if (earlier >= 0) after_[task][stream_of(earlier)] = std::max(after_[task][stream_of(earlier)], earlier);
   }
@@ -140,8 +144,7 @@ Prediction Runs::play(const Deployment& on) const {
     double wanted = 0;
     double on_disk = 0;
     for (Lane& lane : lanes) {
-      if (!lane.running && lane.next < lane.tasks.size() &&
-          std::ranges::equal(after_[lane.tasks[lane.next]], finished, std::less_equal{})) {
+      if (can_start(lane, finished)) {
         const Op& op = plan_.ops[lane.tasks[lane.next] % count_];
         lane.running = true;
         lane.left = demand_of(on, op.stream, op.cost);

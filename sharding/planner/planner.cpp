@@ -12,6 +12,7 @@
 #include <queue>
 #include <set>
 
+#include "runtime/sorting.h"
 #include "sharding/engine.h"
 #include "sharding/packing.h"
 #include "sharding/planner/tiers.h"
@@ -110,6 +111,15 @@ struct UnitCosts {
   int64_t input_bytes = 0;
   int64_t scratch_bytes = INT64_MAX;  // the least of any level
 };
+
+// The last unit's forward pass is part of its backward visit.
+std::vector<Phase> phases_of(const Job& job, int unit) {
+  if (job.mode != Mode::train) return {Phase::evaluate};
+  std::vector<Phase> phases;
+  if (unit + 1 < std::ssize(job.model.units)) phases.push_back(Phase::forward);
+  if (unit >= job.layout.first_trained_unit) phases.push_back(Phase::backward);
+  return phases;
+}
 
 // What a rank holds whatever its batch is.
 struct StateBytes {
@@ -253,10 +263,7 @@ class Search {
       for (int unit = 0; unit < units; ++unit) {
         UnitCosts& cost = costs[unit];
         const bool has_backward = unit >= job.layout.first_trained_unit;
-        for (const Phase phase :
-             trains() ? std::vector{Phase::forward, Phase::backward} : std::vector{Phase::evaluate}) {
-          if (phase == Phase::forward && unit + 1 == units) continue;
-          if (phase == Phase::backward && !has_backward) continue;
+        for (const Phase phase : phases_of(job, unit)) {
           const Visit visit = plan_visit(job, unit, phase);
           cost.seconds.at(level) += problem_.deployment.seconds_of(
               Stream::compute, (strategy.lengths.mean > 0 ? plan_visit(usual, unit, phase) : visit).cost);
@@ -439,7 +446,7 @@ std::vector<Choice> Search::best() const {
     for (Choice& choice : found) {
       if (tiers_.can_move(choice.strategy)) choice = with_device_filled(choice);
     }
-    std::ranges::stable_sort(found, {}, [](const Choice& choice) { return static_cast<float>(choice.step_seconds); });
+    sort_stably(found, [](const Choice& choice) { return static_cast<float>(choice.step_seconds); });
   }
   const double tolerable = worthwhile_speedup * found.front().step_seconds;
   const auto simplest = std::ranges::min_element(
@@ -497,10 +504,10 @@ std::vector<Choice> Search::best_before_filling() const {
   while (!queue.empty() && (found.size() < most_choices || queue.top().seconds <= tolerable)) {
     const Entry entry = queue.top();
     queue.pop();
-    const Candidate candidate = candidates[entry.candidate];
+    const int kind = kind_of(candidates[entry.candidate]);
     const int complexity = complexity_of(shared[entry.candidate]);
     const bool may_win = entry.seconds <= tolerable && complexity < simplest;
-    if (kinds.contains(kind_of(candidate)) || (found.size() >= most_choices && !may_win)) continue;
+    if (kinds.contains(kind) || (found.size() >= most_choices && !may_win)) continue;
     if (entry.known == Known::passes) {
       simulate_and_add_twins(entry);
     } else if (entry.known == Known::streams) {
@@ -514,7 +521,7 @@ std::vector<Choice> Search::best_before_filling() const {
         continue;
       }
       found.push_back({strategy, memory, predict_step(job_with(strategy), problem_.deployment)});
-      kinds.insert(kind_of(candidate));
+      kinds.insert(kind);
       tolerable = worthwhile_speedup * found.front().step_seconds;
       simplest = std::min(simplest, complexity);
     }

@@ -79,7 +79,7 @@ std::optional<Strategy> TierSearch::fill_device(const Strategy& strategy, const 
   for (int attempt = 0, end = whole_share; attempt < 4; ++attempt) {
     end = first_where(1, end, overflows) - 1;
     if (end == 0) break;
-    const Strategy filled = keeping(end);
+    Strategy filled = keeping(end);
     const MemoryUse memory = exact(filled);
     if (limits_.excess(memory) == 0) return filled;
     estimate = estimate_from(filled, memory);

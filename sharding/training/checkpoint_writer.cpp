@@ -68,13 +68,12 @@ Json manifest_of(const Job& job, const CheckpointContent& content, Json files) {
   const std::vector<Parameter> own = tensors_of(job.model.parameters);
   const std::map<std::string, Json> splits = splits_of(job);
   Json tensors = Json::array();
-  for (size_t index = 0; index < own.size(); ++index) {
-    if (own[index].frozen) continue;
-    const std::string& name = own[index].name;
-    tensors.push_back({{"name", name},
-                       {"exported_name", content.exported_name(name)},
-                       {"shape", own[index].shape},
-                       {"split", splits.at(name)}});
+  for (const Parameter& tensor : own) {
+    if (tensor.frozen) continue;
+    tensors.push_back({{"name", tensor.name},
+                       {"exported_name", content.exported_name(tensor.name)},
+                       {"shape", tensor.shape},
+                       {"split", splits.at(tensor.name)}});
   }
   const int in_fp32 = tensors.size() == own.size() ? whole_model_version : trained_part_version;
   const TrainingState& state = content.state;

@@ -21,6 +21,12 @@ struct Window {
   bool transposed;
 };
 
+double dot(Window& a, int64_t row, Window& b, int64_t column, int64_t depth) {
+  double sum = 0;
+  for (int64_t k = 0; k < depth; ++k) sum += a.at(row, k) * b.at(k, column);
+  return sum;
+}
+
 void check_drawn_product(Bench& bench, DType type, int64_t rows, int64_t columns, int64_t depth, uint32_t options) {
   CAPTURE(name_of(type), rows, columns, depth, options);
   const auto option = [&](int bit) { return (options >> bit & 1) == 1; };
@@ -38,8 +44,7 @@ void check_drawn_product(Bench& bench, DType type, int64_t rows, int64_t columns
     for (int64_t column = 0; column < columns; ++column) {
       double sum = bias[column] + (product.accumulate ? out.at(row, column) : 0);
       if (product.residual) sum += (in_place ? out : residual).at(row, column);
-      for (int64_t k = 0; k < depth; ++k) sum += a.at(row, k) * b.at(k, column);
-      out.at(row, column) = product.scale * sum;
+      out.at(row, column) = product.scale * (sum + dot(a, row, b, column, depth));
     }
   }
   bench.run([&](Kernels& kernels) { kernels.matmul(out.tensor, a.tensor, b.tensor, product); });

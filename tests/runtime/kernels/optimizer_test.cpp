@@ -158,8 +158,8 @@ TEST_CASE("stochastic rounding neither makes an overflow nor hides one") {
   constexpr float largest = std::numeric_limits<float>::max();
   const std::array kinds{
       largest, -largest, INFINITY, std::bit_cast<float>(0x7f800001), std::bit_cast<float>(0xffffffff), 0.0F};
-  std::vector<float> all;
-  for (size_t index = 0; index < 600; ++index) all.push_back(kinds.at(index % kinds.size()));
+  std::vector<float> all(600);
+  for (size_t index = 0; index < all.size(); ++index) all[index] = kinds.at(index % kinds.size());
   Bench bench;
   const Tensor rounded = bench.empty(DType::bf16, 1, 600);
   const Tensor values = bench.raw(DType::fp32, all).reshaped(1, 600);
