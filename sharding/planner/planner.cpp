@@ -15,76 +15,22 @@
 #include "runtime/sorting.h"
 #include "sharding/engine.h"
 #include "sharding/packing.h"
+#include "sharding/planner/choices.h"
+#include "sharding/planner/lower_bounds.h"
 #include "sharding/planner/tiers.h"
 #include "sharding/schedule/gathers.h"
-#include "sharding/schedule/passes.h"
 #include "sharding/schedule/schedule.h"
 
 namespace shardwise {
 namespace {
 
 constexpr size_t most_choices = 4;
-constexpr int levels = static_cast<int>(Recompute::block) + 1;
 
 // Cuts a step down to its first waves. The later ones repeat those, and would only make its plan longer.
 Strategy first_waves(Strategy strategy, int64_t waves) {
   strategy.accumulation =
       std::min(strategy.accumulation, waves * strategy.wave + strategy.accumulation % strategy.wave);
   return strategy;
-}
-
-template <class Value>
-std::vector<Value> choices(bool free, Value given, const std::vector<Value>& all) {
-  return free ? all : std::vector{given};
-}
-
-std::vector<int64_t> divisors(int64_t number) {
-  std::set<int64_t> all;
-  for (int64_t divisor = 1; divisor * divisor <= number; ++divisor) {
-    if (number % divisor == 0) all.insert({divisor, number / divisor});
-  }
-  return {all.begin(), all.end()};
-}
-
-// Thins a list of more than `few` numbers to a roughly geometric series, keeping the largest.
-std::vector<int64_t> thinned(const std::vector<int64_t>& numbers, size_t few) {
-  std::vector<int64_t> kept;
-  for (const int64_t number : numbers) {
-    if (numbers.size() <= few || kept.empty() || number >= 2 * kept.back() || number == numbers.back())
-      kept.push_back(number);
-  }
-  return kept;
-}
-
-// From the longest row, doubling up to what holds all of a usual step on a rank, with some to spare.
-std::vector<int64_t> token_budgets(const Strategy& strategy, int64_t rows) {
-  const double mean = strategy.lengths.mean > 0 ? strategy.lengths.mean : static_cast<double>(strategy.sequence_length);
-  const int64_t ample =
-      std::min(rows * strategy.sequence_length, round_up(std::llround(1.25 * mean * static_cast<double>(rows)), 64));
-  std::vector<int64_t> budgets{strategy.sequence_length};
-  while (budgets.back() < ample) budgets.push_back(std::min(ample, 2 * budgets.back()));
-  return budgets;
-}
-
-// The given strategy with each size of micro-batch that may be chosen, for a step of `samples`. Where rows differ much
-// in length, a budget of tokens does all that a count of rows does in less memory, so no count is tried.
-std::vector<Strategy> micro_batch_choices(const Strategy& given, bool free, int64_t samples, int ranks) {
-  const int64_t rows = divide_up(samples, ranks);
-  const bool are_uneven =
-      given.lengths.mean > 0 && given.lengths.mean < 0.9 * static_cast<double>(given.sequence_length);
-  std::vector<Strategy> all;
-  if (given.packs() || (free && are_uneven)) {
-    for (const int64_t budget : choices(free, given.token_budget, token_budgets(given, rows)))
-      all.push_back(packed(given, budget, samples, ranks));
-    return all;
-  }
-  for (const int64_t micro : choices(free, given.micro_batch, thinned(divisors(rows), 24))) {
-    if (rows % micro != 0) continue;
-    all.push_back(given);
-    all.back().micro_batch = micro;
-    all.back().accumulation = rows / micro;
-  }
-  return all;
 }
 
 // Each offload, a disk and groups count as one.
@@ -94,62 +40,6 @@ int complexity_of(const Strategy& s) {
   return static_cast<int>(std::ranges::count(used, true));
 }
 
-// Groups of one host, of four, of sixteen and so on.
-std::vector<int> group_sizes(const Hosts& hosts, int ranks) {
-  std::vector<int> sizes;
-  if (ranks % hosts.count() != 0) return sizes;
-  for (int size = ranks / hosts.count(); size < ranks; size *= 4) {
-    if (ranks % size == 0 && size > 1) sizes.push_back(size);
-  }
-  return sizes;
-}
-
-// What a micro-batch size costs in each unit, at each level.
-struct UnitCosts {
-  std::array<int64_t, levels> saved_bytes{};
-  std::array<double, levels> seconds{};
-  int64_t input_bytes = 0;
-  int64_t scratch_bytes = INT64_MAX;  // the least of any level
-};
-
-// The last unit's forward pass is part of its backward visit.
-std::vector<Phase> phases_of(const Job& job, int unit) {
-  if (job.mode != Mode::train) return {Phase::evaluate};
-  std::vector<Phase> phases;
-  if (unit + 1 < std::ssize(job.model.units)) phases.push_back(Phase::forward);
-  if (unit >= job.layout.first_trained_unit) phases.push_back(Phase::backward);
-  return phases;
-}
-
-// What a rank holds whatever its batch is.
-struct StateBytes {
-  MemoryUse persistent{};       // with the gradients that are offloaded
-  int64_t owned_gradients = 0;  // these two are of the buckets whose optimizer is on the device
-  int64_t unsharded_gradients = 0;
-};
-
-StateBytes state_bytes_of(const Layout& layout, const std::vector<BucketStorage>& storage) {
-  StateBytes all;
-  const auto add = [&](const StoredArray& array) {
-    all.persistent.spaces[index_of(array.space)].arena_bytes += array.bytes();
-  };
-  for (size_t index = 0; index < storage.size(); ++index) {
-    add(storage[index].weights);
-    for (const OptimizerState& state : storage[index].states) {
-      if (!state.is_weights) add(state);
-    }
-    if (!storage[index].trained) continue;
-    const StoredArray& gradient = storage[index].gradient;
-    if (gradient.space != Space::device) {
-      add(gradient);
-      continue;
-    }
-    all.owned_gradients += gradient.bytes();
-    all.unsharded_gradients += layout.buckets[index].elements * size_of(gradient.type);
-  }
-  return all;
-}
-
 // Of the plans that do not depend on the waves or on what is recomputed.
 MemoryUse memory_outside_steps(const Job& job) {
   MemoryUse memory = place(load_plan(job)).memory;
@@ -157,13 +47,6 @@ MemoryUse memory_outside_steps(const Job& job) {
   if (job.mode != Mode::train) return memory;
   for (const auto plan_of : {save_plan, load_moments_plan, save_state_plan}) memory.cover(place(plan_of(job)).memory);
   return memory;
-}
-
-// All of a strategy that decides what a rank stores.
-using StorageKey = std::tuple<int, int, bool, bool, OffloadShares, OffloadShares>;
-
-StorageKey storage_key(const Strategy& s) {
-  return {s.stage, s.shard_ranks, s.offload_optimizer, s.offload_parameters, s.optimizer_shares, s.parameter_shares};
 }
 
 struct Candidate {
@@ -178,10 +61,9 @@ class Search {
       : problem_(problem),
         job_(problem.job),
         ranks_(ranks),
-        hosts_(ranks == job_.ranks ? job_.hosts : Hosts::filled(ranks, problem.deployment.machine.ranks_per_host)),
+        bounds_(problem, ranks),
         free_blocks_(std::ranges::count(problem.search_space.recompute, true)),
-        layout_(lay_out(job_.model, ranks, job_.strategy.tensor_fusion, job_.strategy.reproducible)),
-        tiers_(problem.search_space, problem.limits, [this](const Strategy& s) { return least_memory(s); }) {
+        tiers_(problem.search_space, problem.limits, [this](const Strategy& s) { return bounds_.least_memory(s); }) {
     const Strategy& given = job_.strategy;
     for (Strategy strategy : micro_batch_choices(given, problem.search_space.micro_batch, samples, ranks)) {
       if (strategy.micro_batch_tokens() > INT32_MAX ||
@@ -192,7 +74,7 @@ class Search {
       for (const int64_t tile_tokens :
            problem.search_space.tiles ? std::set<int64_t>{0, tile} : std::set{given.tile_tokens}) {
         strategy.tile_tokens = tile_tokens;
-        add_costs(strategy);
+        bounds_.add_costs(strategy);
         add_waves(strategy);
       }
     }
@@ -214,7 +96,7 @@ class Search {
            (candidate.relief == Space::disk ? 32 : 0) + (s.shard_ranks > 0 ? 64 : 0);
   }
   bool trains() const { return job_.mode == Mode::train; }
-  int64_t top_rung() const { return trains() ? (levels - 1) * free_blocks_ : 0; }
+  int64_t top_rung() const { return trains() ? (recompute_levels - 1) * free_blocks_ : 0; }
 
   void add_waves(Strategy strategy) {
     const SearchSpace& free = problem_.search_space;
@@ -252,35 +134,6 @@ class Search {
     }
   }
 
-  void add_costs(Strategy strategy) {
-    std::vector<UnitCosts>& costs = costs_[{strategy.micro_batch_tokens(), strategy.tile_tokens}];
-    const int units = static_cast<int>(job_.model.units.size());
-    costs.resize(units);
-    for (int level = 0; level < levels; ++level) {
-      std::ranges::fill(strategy.recompute, static_cast<Recompute>(level));
-      const Job job = job_with(strategy);
-      const Job usual = job_with(usual_step(strategy, ranks_));
-      for (int unit = 0; unit < units; ++unit) {
-        UnitCosts& cost = costs[unit];
-        const bool has_backward = unit >= job.layout.first_trained_unit;
-        for (const Phase phase : phases_of(job, unit)) {
-          const Visit visit = plan_visit(job, unit, phase);
-          cost.seconds.at(level) += problem_.deployment.seconds_of(
-              Stream::compute, (strategy.lengths.mean > 0 ? plan_visit(usual, unit, phase) : visit).cost);
-          cost.saved_bytes.at(level) = has_backward ? visit.saved_bytes : 0;
-          if (phase != Phase::forward) cost.scratch_bytes = std::min(cost.scratch_bytes, visit.scratch_bytes);
-        }
-        if (unit > 0 && has_backward)
-          cost.input_bytes = job_.model.units[unit - 1]->traits().output_width * strategy.micro_batch_tokens() *
-                             size_of(strategy.type);
-      }
-    }
-  }
-
-  Job job_with(const Strategy& strategy) const {
-    return {job_.model, strategy, {job_.mode, 0, ranks_, problem_.workspace_bytes(strategy), hosts_}};
-  }
-
   // The first blocks are raised first, since their activations are held the longest.
   Strategy at_rung(Strategy strategy, int64_t rung) const {
     int64_t free = 0;
@@ -291,62 +144,12 @@ class Search {
     return strategy;
   }
 
-  const std::vector<UnitCosts>& costs_of(const Strategy& s) const {
-    return costs_.at({s.micro_batch_tokens(), s.tile_tokens});
-  }
-
-  const StateBytes& state_bytes(const Strategy& s) const {
-    const auto [entry, is_new] = state_bytes_.try_emplace(storage_key(s));
-    if (is_new) entry->second = state_bytes_of(layout_, storage_of(layout_, s, trains()));
-    return entry->second;
-  }
-
-  // visit(a unit's costs, its level, whether its input may wait on the host)
-  template <class Visit>
-  void for_units(const Strategy& strategy, const Visit& visit) const {
-    size_t block = 0;
-    const std::vector<UnitCosts>& costs = costs_of(strategy);
-    for (size_t unit = 0; unit < costs.size(); ++unit) {
-      const bool is_block = job_.model.units[unit]->traits().is_block;
-      visit(costs[unit], is_block ? index_of(strategy.recompute[block++]) : 0,
-            is_block && strategy.offload_activations);
-    }
-  }
-
-  double least_seconds(const Strategy& strategy) const {
-    double seconds = 0;
-    for_units(strategy,
-              [&](const UnitCosts& cost, size_t level, bool /*offloads*/) { seconds += cost.seconds.at(level); });
-    return seconds * static_cast<double>(usual_step(strategy, ranks_).accumulation) * (1 - 1e-6);
-  }
-
-  // A lower bound: the persistent state, and what is alive when a wave turns from forward to backward.
-  MemoryUse least_memory(const Strategy& strategy) const {
-    const StateBytes& state = state_bytes(strategy);
-    MemoryUse memory = state.persistent;
-    int64_t& on_device = memory.spaces[index_of(Space::device)].arena_bytes;
-    on_device += problem_.workspace_bytes(strategy);
-    int64_t activations = costs_of(strategy).back().scratch_bytes;
-    if (!trains()) {
-      on_device += activations;
-      return memory;
-    }
-    for_units(strategy, [&](const UnitCosts& cost, size_t level, bool offloads) {
-      if (&cost != &costs_of(strategy).back())
-        activations += strategy.wave * (cost.saved_bytes.at(level) + (offloads ? 0 : cost.input_bytes));
-    });
-    const int64_t gradients = state.unsharded_gradients / strategy.group_size(ranks_);
-    const bool outlast_a_wave = strategy.accumulation >= 2 * strategy.wave && !strategy.reproducible;
-    on_device += outlast_a_wave ? gradients + activations : std::max(state.owned_gradients, activations);
-    return memory;
-  }
-
-  bool may_fit(const Strategy& strategy) const { return problem_.limits.excess(least_memory(strategy)) == 0; }
-  MemoryUse memory_of(const Strategy& strategy) const { return forecast(job_with(strategy)).memory; }
+  bool may_fit(const Strategy& strategy) const { return problem_.limits.excess(bounds_.least_memory(strategy)) == 0; }
+  MemoryUse memory_of(const Strategy& strategy) const { return forecast(bounds_.job_with(strategy)).memory; }
 
   // The later waves of a step seldom need more.
   MemoryUse memory_of_first_waves(const Strategy& strategy) const {
-    const Job job = job_with(first_waves(strategy, 2));
+    const Job job = bounds_.job_with(first_waves(strategy, 2));
     const auto [entry, is_new] = outside_steps_.try_emplace({storage_key(strategy), strategy.micro_batch_tokens()});
     if (is_new) entry->second = memory_outside_steps(job);
     MemoryUse memory = entry->second;
@@ -359,10 +162,10 @@ class Search {
   std::vector<Candidate> twins_with_groups(Candidate candidate, const Strategy& simulated, double seconds) const {
     const bool repeats = simulated.stage == 3 || (simulated.stage == 2 && simulated.wave < simulated.accumulation);
     if (!problem_.search_space.groups || simulated.shard_ranks > 0 || !repeats ||
-        seconds <= worthwhile_speedup * least_seconds(simulated))
+        seconds <= worthwhile_speedup * bounds_.least_seconds(simulated))
       return {};
     std::vector<Candidate> twins;
-    for (const int size : group_sizes(hosts_, ranks_)) {
+    for (const int size : group_sizes(bounds_.hosts(), ranks_)) {
       candidate.strategy.shard_ranks = size;
       twins.push_back(candidate);
     }
@@ -376,9 +179,9 @@ class Search {
   // need no disk.
   std::optional<Strategy> relieved(const Candidate& candidate, bool exactly) const {
     if (!may_need_relief(candidate.strategy)) return candidate.strategy;
-    const std::optional<Strategy> strategy =
-        tiers_.relieve_host(at_rung(candidate.strategy, top_rung()), candidate.relief,
-                            [&](const Strategy& s) { return exactly ? memory_of_first_waves(s) : least_memory(s); });
+    const std::optional<Strategy> strategy = tiers_.relieve_host(
+        at_rung(candidate.strategy, top_rung()), candidate.relief,
+        [&](const Strategy& s) { return exactly ? memory_of_first_waves(s) : bounds_.least_memory(s); });
     if (candidate.relief == Space::device) return strategy.value_or(candidate.strategy);
     return strategy && (!exactly || uses_disk(*strategy)) ? strategy : std::nullopt;
   }
@@ -392,7 +195,7 @@ class Search {
       const std::optional<Strategy> filled =
           tiers_.fill_device(base, std::bind_front(&Search::memory_of_first_waves, this));
       if (!filled) continue;
-      const double seconds = predict_step(job_with(*filled), problem_.deployment);
+      const double seconds = predict_step(bounds_.job_with(*filled), problem_.deployment);
       if (seconds > worth_a_share * choice.step_seconds) continue;
       if (const MemoryUse memory = memory_of(*filled); problem_.limits.excess(memory) == 0)
         choice = {*filled, memory, seconds};
@@ -423,19 +226,16 @@ class Search {
   double seconds_of(const Strategy& strategy) const {
     const Strategy usual = usual_step(strategy, ranks_);
     const double waves = trains() ? 1 : static_cast<double>(divide_up(usual.accumulation, usual.wave));
-    return waves * predict_step(job_with(strategy), problem_.deployment);
+    return waves * predict_step(bounds_.job_with(strategy), problem_.deployment);
   }
 
   const PlanningProblem& problem_;
   const Job& job_;
   int ranks_;
-  Hosts hosts_;
+  LowerBounds bounds_;
   int64_t free_blocks_;
-  Layout layout_;
   TierSearch tiers_;
-  mutable std::map<StorageKey, StateBytes> state_bytes_;
   mutable std::map<std::pair<StorageKey, int64_t>, MemoryUse> outside_steps_;  // also by the size of a micro-batch
-  std::map<std::pair<int64_t, int64_t>, std::vector<UnitCosts>> costs_;        // by the sizes of micro-batch and tile
   std::vector<Candidate> candidates_;
 };
 
@@ -473,7 +273,7 @@ std::vector<Choice> Search::best_before_filling() const {
   const auto offer = [&](size_t candidate, Known known, int64_t rung) {
     if (rung > top_rung()) return 0.0;
     const Strategy strategy = at_rung(shared[candidate], rung);
-    const double seconds = known == Known::passes ? least_seconds(strategy) : seconds_of(strategy);
+    const double seconds = known == Known::passes ? bounds_.least_seconds(strategy) : seconds_of(strategy);
     queue.push({static_cast<float>(seconds), candidate, known, rung});
     return seconds;
   };
@@ -520,7 +320,7 @@ std::vector<Choice> Search::best_before_filling() const {
         offer(entry.candidate, Known::rung, entry.rung + 1);
         continue;
       }
-      found.push_back({strategy, memory, predict_step(job_with(strategy), problem_.deployment)});
+      found.push_back({strategy, memory, predict_step(bounds_.job_with(strategy), problem_.deployment)});
       kinds.insert(kind);
       tolerable = worthwhile_speedup * found.front().step_seconds;
       simplest = std::min(simplest, complexity);
@@ -543,7 +343,7 @@ std::optional<Choice> Search::closest(bool only_if_it_fits) const {
   for (const auto& [kind, candidate] : leanest) {
     const int64_t to_beat = best ? problem_.limits.excess(best->memory) : (only_if_it_fits ? 1 : INT64_MAX);
     const auto may_win = [&](const std::optional<Strategy>& s) {
-      return s && problem_.limits.excess(least_memory(at_rung(*s, top_rung()))) < to_beat;
+      return s && problem_.limits.excess(bounds_.least_memory(at_rung(*s, top_rung()))) < to_beat;
     };
     const auto consider = [&](const std::optional<Strategy>& s) {
       if (!s || !may_win(s)) return;
