@@ -15,7 +15,6 @@ namespace shardwise {
 struct ValueShape {
   int64_t width = 0;
   bool fp32 = false;   // otherwise it has the model's type
-  int64_t rows = 0;    // for scratch memory that has so many, and not one for each token
   bool tiled = false;  // it has rows for one tile of tokens. Only a schedule sets this
 };
 

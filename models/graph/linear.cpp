@@ -122,7 +122,7 @@ void LinearLayer::append_to(LayerList& list, std::optional<Recompute> rebuilt_fr
   Layer layer{{.reads = {x, added},
                .writes = {y},
                .call = [self](const Frame& f) { linear_forward(*self, f); },
-               .flops = matmul_flops((inputs + (lora ? lora->width() : 0)) * outputs)},
+               .flops = matmul_flops(inputs * outputs + (lora ? lora->expansion() : 0))},
               rebuilt_from,
               [self](Backward& b) { linear_backward(self, b); }};
   for (const Piece& piece : pieces) {

@@ -15,13 +15,17 @@ std::optional<LoraBranch> LoraBranch::make(UnitTuner& tuner, LayerList& list,
     stacked.parts.push_back({name, rows});
     stacked.shape.front() += rows;
   };
+  ColumnRange in_y;
   for (const Projection& projection : projections) {
-    if (tuner.tuning.adapted.contains(projection.name)) {
-      branch.adapted_.push_back({branch.outputs_, projection.outputs});
-      append(down, projection.lora_a(), lora.rank);
-      append(up, projection.lora_b(), projection.outputs);
+    in_y = {in_y.first + in_y.count, projection.outputs};
+    if (!tuner.tuning.adapted.contains(projection.name)) {
+      branch.others_.push_back(in_y);
+      continue;
     }
+    branch.adapted_.push_back({in_y, {branch.width(), lora.rank}, branch.outputs_});
     branch.outputs_ += projection.outputs;
+    append(down, projection.lora_a(), lora.rank);
+    append(up, projection.lora_b(), projection.outputs);
   }
   if (branch.adapted_.empty()) return std::nullopt;
 
@@ -32,27 +36,7 @@ std::optional<LoraBranch> LoraBranch::make(UnitTuner& tuner, LayerList& list,
   branch.x_ = x;
   branch.narrow_ = list.make({branch.width()});
   if (lora.dropout > 0) branch.dropped_ = list.make({branch.inputs_});
-  if (projections.size() > 1) branch.spread_ = list.make({.width = branch.width(), .rows = branch.outputs_});
   return branch;
-}
-
-template <class Visit>
-void LoraBranch::for_blocks(const Tensor& stacked, const Tensor& spread, const Visit& visit) const {
-  int64_t row = 0;
-  int64_t column = 0;
-  for (const auto& [first, count] : adapted_) {
-    visit(stacked.row_range(row, count), spread.row_range(first, count).column_range(column, rank_));
-    row += count;
-    column += rank_;
-  }
-}
-
-Tensor LoraBranch::spread_up(const Frame& f, Value scratch) const {
-  if (!scratch) return f.pass.weights[up_];
-  f.pass.kernels.zero(f[scratch]);
-  for_blocks(f.pass.weights[up_], f[scratch],
-             [&](const Tensor& rows, const Tensor& block) { f.pass.kernels.convert(block, rows); });
-  return f[scratch];
 }
 
 Tensor LoraBranch::dropped_input(const Frame& f, Value scratch) const {
@@ -74,37 +58,31 @@ void LoraBranch::join(LayerList& list, Layer& linear) const {
                                      .flops = matmul_flops(inputs_ * width())},
                          .rebuilt_from = std::nullopt});
   linear.forward.reads.push_back(narrow_);
-  linear.forward.writes.push_back(spread_);
   linear.parameters.insert(linear.parameters.end(), {down_, up_});
 }
 
 void LoraBranch::expand(const Frame& f, const Tensor& y, const Tensor& residual) const {
-  f.pass.kernels.matmul(y, f[narrow_], spread_up(f, spread_), {.transpose_b = true, .residual = residual});
-}
-
-void LoraBranch::up_gradient(const Frame& f, const Tensor& dy, Value scratch) const {
   LayerKernels& kernels = f.pass.kernels;
-  const Tensor& gradient = f.pass.gradients[up_];
-  const bool accumulate = f.pass.accumulates(up_);
-  if (!scratch) return kernels.matmul(gradient, dy, f[narrow_], {.transpose_a = true, .accumulate = accumulate});
-  kernels.matmul(f[scratch], dy, f[narrow_], {.transpose_a = true});
-  for_blocks(gradient, f[scratch], [&](const Tensor& rows, const Tensor& block) {
-    accumulate ? kernels.dropout_add(rows, rows, block, {}) : kernels.convert(rows, block);
-  });
+  for (const Adapted& one : adapted_) {
+    kernels.matmul(one.in_y.of(y), one.in_narrow.of(f[narrow_]), one.rows_of(f.pass.weights[up_]),
+                   {.transpose_b = true, .residual = one.in_y.of(residual)});
+  }
+  for (const ColumnRange& other : others_)
+    residual ? kernels.convert(other.of(y), other.of(residual)) : kernels.zero(other.of(y));
 }
 
 Value LoraBranch::backward_to_narrow(Backward& b, Value dy) const {
   const Value gradient = b.make_like(narrow_);
-  const Value spread = spread_ ? b.make_like(spread_) : Value{};
-  const Value spread_gradient = spread_ ? b.make({width(), /*fp32=*/true, outputs_}) : Value{};
   const auto call = [=, *this](const Frame& f) {
-    up_gradient(f, f[dy], spread_gradient);
-    f.pass.kernels.matmul(f[gradient], f[dy], spread_up(f, spread), {.scale = scale_});
+    const bool accumulate = f.pass.accumulates(up_);  // asking counts as writing
+    for (const Adapted& one : adapted_) {
+      const Tensor its_dy = one.in_y.of(f[dy]);
+      f.pass.kernels.matmul(one.rows_of(f.pass.gradients[up_]), its_dy, one.in_narrow.of(f[narrow_]),
+                            {.transpose_a = true, .accumulate = accumulate});
+      f.pass.kernels.matmul(one.in_narrow.of(f[gradient]), its_dy, one.rows_of(f.pass.weights[up_]), {.scale = scale_});
+    }
   };
-  b.add({.reads = {dy, narrow_},
-         .writes = {gradient, spread, spread_gradient},
-         .call = call,
-         .flops = matmul_flops(2 * width() * outputs_)});
+  b.add({.reads = {dy, narrow_}, .writes = {gradient}, .call = call, .flops = matmul_flops(2 * expansion())});
   return gradient;
 }
 

@@ -1,8 +1,7 @@
 // The LoRA branch of a linear layer: narrow = scale x dropout(x) A', and y gets narrow B'.
 //
-// Fused projections each have their own A and B, as in PEFT. Their As lie one below the other, and their Bs are spread
-// along the diagonal of a matrix in scratch memory. So the branch takes two matrix multiplications forward and four
-// backward, however many projections there are. They share one dropout mask.
+// Fused projections each have their own A and B, as in PEFT. Their As lie one below the other and take one matrix
+// multiplication, so they share one dropout mask. Each B takes its own.
 #pragma once
 
 #include <cstdint>
@@ -31,6 +30,9 @@ class LoraBranch {
   // Of `narrow`: the rank times the adapted projections.
   int64_t width() const { return rank_ * std::ssize(adapted_); }
 
+  // The multiply-adds of expand() for one token.
+  int64_t expansion() const { return rank_ * outputs_; }
+
   // Appends the layer that makes `narrow`, and declares in the `linear` layer what expand() touches.
   void join(LayerList& list, Layer& linear) const;
   // y = narrow B' + the optional residual.
@@ -44,26 +46,29 @@ class LoraBranch {
   void backward_to_input(const Frame& f, const Tensor& dx, const Tensor& narrow_gradient, const Tensor& earlier) const;
 
  private:
-  // visit(a projection's rows in `stacked`, its block in `spread`)
-  template <class Visit>
-  void for_blocks(const Tensor& stacked, const Tensor& spread, const Visit& visit) const;
-  // Each returns the tensor itself if there is no `scratch`, or nothing to drop.
-  Tensor spread_up(const Frame& f, Value scratch) const;
+  struct Adapted {
+    ColumnRange in_y;
+    ColumnRange in_narrow;
+    int64_t first_row = 0;  // of its B
+
+    Tensor rows_of(const Tensor& stacked) const { return stacked.row_range(first_row, in_y.count); }
+  };
+
+  // x itself if there is nothing to drop.
   Tensor dropped_input(const Frame& f, Value scratch) const;
-  void up_gradient(const Frame& f, const Tensor& dy, Value scratch) const;
 
   size_t down_ = 0;  // the parameters A and B
   size_t up_ = 0;
   int64_t rank_ = 0;
   float scale_ = 1;
   int64_t inputs_ = 0;
-  int64_t outputs_ = 0;
-  std::vector<ColumnRange> adapted_;  // within y
+  int64_t outputs_ = 0;  // of the adapted projections
+  std::vector<Adapted> adapted_;
+  std::vector<ColumnRange> others_;  // in y
   DropoutSite dropout_;
   Value x_;
   Value narrow_;
   Value dropped_;  // absent without dropout
-  Value spread_;   // absent if y is a single projection
 };
 
 }  // namespace shardwise

@@ -105,7 +105,7 @@ void PassSchedule::assign_slots() {
     const bool is_temporary = lives[index].exists() && !has_memory && std::ranges::count(kept_, value) == 0;
     if (is_temporary) temporary.push_back(value);
     Life& life = lives[index];
-    if (tiles_begin_ == tiles_end_ || !life.overlaps(tiles) || shapes_[index].rows > 0) continue;
+    if (tiles_begin_ == tiles_end_ || !life.overlaps(tiles)) continue;
     // Any other value that a tile touches must outlast all tiles.
     shapes_[index].tiled = is_temporary && tiles.first <= life.first && life.last <= tiles.last;
     if (!shapes_[index].tiled) life = {std::min(life.first, tiles.first), std::max(life.last, tiles.last)};
@@ -120,8 +120,8 @@ void PassSchedule::assign_slots() {
     const auto fits = [&](const std::vector<Value>& slot) {
       const auto clashes = [&](Value other) { return lives[value.index].overlaps(lives[other.index]); };
       const ValueShape& room = shapes_[slot.front().index];
-      return room.fp32 == shape.fp32 && room.rows == shape.rows && room.tiled == shape.tiled &&
-             room.width >= shape.width && std::ranges::none_of(slot, clashes);
+      return room.fp32 == shape.fp32 && room.tiled == shape.tiled && room.width >= shape.width &&
+             std::ranges::none_of(slot, clashes);
     };
     if (result_ && lives[value.index].first < lives[result_.index].first && fits(in_result_)) {
       in_result_.push_back(value);
@@ -143,7 +143,7 @@ std::vector<Tensor> PassSchedule::carve(Storage& storage) const {
   const auto take = [&](Carver& memory, Value value) {
     const ValueShape& shape = shapes_[value.index];
     const int64_t tokens = shape.tiled ? std::min(storage.tokens, storage.tile_tokens) : storage.tokens;
-    return memory.take(shape.fp32 ? DType::fp32 : storage.type, shape.rows > 0 ? shape.rows : tokens, shape.width);
+    return memory.take(shape.fp32 ? DType::fp32 : storage.type, tokens, shape.width);
   };
   std::vector<Tensor> tensors(shapes_.size());
   for (const Value value : kept_) tensors[value.index] = take(storage.saved, value);
@@ -168,7 +168,7 @@ void PassSchedule::run_tile(const Frame& whole, int64_t first, int64_t count) co
   Frame tile = whole;
   for (size_t index = 0; index < shapes_.size(); ++index) {
     Tensor& tensor = tile.tensors[index];
-    if (tensor && shapes_[index].rows == 0) tensor = tensor.row_range(shapes_[index].tiled ? 0 : first, count);
+    if (tensor) tensor = tensor.row_range(shapes_[index].tiled ? 0 : first, count);
   }
   Tensor& keys = whole.pass.batch.noise_keys;
   const Tensor all_keys = std::exchange(keys, keys.row_range(first, count));

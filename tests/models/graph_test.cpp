@@ -221,7 +221,7 @@ TEST_CASE("random graphs train the same in tiles, at every recompute level") {
   }
 }
 
-TEST_CASE("a fused projection's adapters take six matrix multiplications, and its frozen weight two") {
+TEST_CASE("a fused projection takes two matrix multiplications if frozen, three for its As and three for each B") {
   const Model plain = make_llama(tiny_llama());
   const auto products = [&](const std::vector<std::string>& adapted) {
     Tuning tuning;
@@ -237,8 +237,8 @@ TEST_CASE("a fused projection's adapters take six matrix multiplications, and it
     return count;
   };
   CHECK(products({}) == 4 * 2);
-  CHECK(products({"q_proj"}) == 4 * 2 + 6);
-  CHECK(products({"q_proj", "k_proj", "v_proj"}) == 4 * 2 + 6);
+  CHECK(products({"q_proj"}) == 4 * 2 + 3 + 3);
+  CHECK(products({"q_proj", "k_proj", "v_proj"}) == 4 * 2 + 3 + 3 * 3);
 }
 
 TEST_CASE("the poison finds a step that reads more than it declares") {
