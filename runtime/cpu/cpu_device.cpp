@@ -24,7 +24,7 @@ class CpuDevice final : public Device {
   explicit CpuDevice(int threads) {
     for (size_t stream = 0; stream < stream_count; ++stream) {
       const bool computes = stream == index_of(Stream::compute) || stream == index_of(Stream::host);
-      kernels_[stream] = make_cpu_kernels(computes ? threads : 1, optimizer_launches_);
+      kernels_[stream] = make_cpu_kernels(computes ? threads : 1, counts_);
     }
   }
 
@@ -63,7 +63,7 @@ class CpuDevice final : public Device {
     return {taken.begin(), taken.end()};
   }
 
-  int64_t optimizer_launches() const override { return optimizer_launches_; }
+  int64_t optimizer_launches() const override { return counts_.optimizer_launches; }
 
  private:
   Streams::Mark& mark_of(int event) {
@@ -71,7 +71,7 @@ class CpuDevice final : public Device {
     return events_[event];
   }
 
-  std::atomic<int64_t> optimizer_launches_ = 0;
+  KernelCounts counts_;
   std::array<std::unique_ptr<Kernels>, stream_count> kernels_;
   std::vector<Streams::Mark> events_;
   std::deque<double> stamps_;

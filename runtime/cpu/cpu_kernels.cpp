@@ -24,8 +24,7 @@ namespace kernel = HWY_NAMESPACE;
 
 class CpuKernels final : public Kernels {
  public:
-  CpuKernels(int threads, std::atomic<int64_t>& optimizer_launches)
-      : workers_(threads), optimizer_launches_(optimizer_launches) {}
+  CpuKernels(int threads, KernelCounts& counts) : workers_(threads, counts.tasks), counts_(counts) {}
 
   void use_workspace(const Tensor& workspace) override { workers_.use_workspace(workspace); }
 
@@ -91,7 +90,7 @@ class CpuKernels final : public Kernels {
   }
   void attend_backward(const Tensor& qkv_gradient, const Tensor& out_gradient, const Tensor& out,
                        const Tensor& log_sums, const Tensor& qkv, const Attention& attention) override {
-    kernel::attend_backward(workers_, qkv_gradient, out_gradient, out, log_sums, qkv, attention);
+    kernel::attend_backward(workers_, {qkv_gradient, out_gradient, out, log_sums}, qkv, attention);
   }
 
   void cross_entropy(const Tensor& losses, const Tensor& gradient, const Tensor& logits, const Tensor& targets,
@@ -117,17 +116,17 @@ class CpuKernels final : public Kernels {
   }
 
   void adamw(const AdamSlice& slice, const AdamStep& step, const StepResult* result) override {
-    ++optimizer_launches_;
+    ++counts_.optimizer_launches;
     kernel::adamw(workers_, slice, step, *result);
   }
 
  private:
   Workers workers_;
-  std::atomic<int64_t>& optimizer_launches_;
+  KernelCounts& counts_;
 };
 
-std::unique_ptr<Kernels> make_kernels(int threads, std::atomic<int64_t>& optimizer_launches) {
-  return std::make_unique<CpuKernels>(threads, optimizer_launches);
+std::unique_ptr<Kernels> make_kernels(int threads, KernelCounts& counts) {
+  return std::make_unique<CpuKernels>(threads, counts);
 }
 
 }  // namespace
@@ -137,10 +136,10 @@ HWY_AFTER_NAMESPACE();
 #if HWY_ONCE
 namespace shardwise {
 
-std::unique_ptr<Kernels> make_cpu_kernels(int threads, std::atomic<int64_t>& optimizer_launches) {
+std::unique_ptr<Kernels> make_cpu_kernels(int threads, KernelCounts& counts) {
   // oneDNN's answer is taken, so that one variable lowers both libraries' instructions.
-  if (instruction_set().avx512) return N_AVX3::make_kernels(threads, optimizer_launches);
-  return N_AVX2::make_kernels(threads, optimizer_launches);
+  if (instruction_set().avx512) return N_AVX3::make_kernels(threads, counts);
+  return N_AVX2::make_kernels(threads, counts);
 }
 
 // The most that any CPU's kernels carve, so that a plan is the same on all of them.
@@ -156,10 +155,10 @@ int64_t cpu_workspace_bytes(const KernelNeeds& needs, int threads) {
   if (needs.head_size == 0) return threads * each;
   for (const DType type : {DType::fp32, DType::bf16}) {
     const auto tiles = [&](Carver& memory) {
-      return AttentionTiles(memory, type, needs.longest_row, round_up(needs.head_size, N_AVX3::patch_columns));
+      return AttentionTiles(memory, type, needs.longest_row, round_up(needs.head_size, 2 * N_AVX3::lanes));
     };
     each = std::max({each, bytes([&](Carver& memory) { return ForwardScratch(tiles(memory)); }),
-                     bytes([&](Carver& memory) { return BackwardScratch(tiles(memory), needs.group); })});
+                     bytes([&](Carver& memory) { return BackwardScratch(tiles(memory)); })});
   }
   return threads * each + bytes([&](Carver& memory) {
            return take_group_sums(memory, needs.longest_row, needs.head_size, needs.group);

@@ -9,8 +9,14 @@
 
 namespace shardwise {
 
+// What the kernels of a device have done so far.
+struct KernelCounts {
+  std::atomic<int64_t> optimizer_launches = 0;
+  std::atomic<int64_t> tasks = 0;  // that their threads could share
+};
+
 // The calling thread must have been through prepare_kernel_thread().
-std::unique_ptr<Kernels> make_cpu_kernels(int threads, std::atomic<int64_t>& optimizer_launches);
+std::unique_ptr<Kernels> make_cpu_kernels(int threads, KernelCounts& counts);
 
 int64_t cpu_workspace_bytes(const KernelNeeds& needs, int threads);
 

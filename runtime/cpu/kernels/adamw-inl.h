@@ -14,11 +14,11 @@ namespace shardwise::HWY_NAMESPACE {
 
 // As rounded_stochastically(), if the values will be stored in bf16.
 template <class Stored>
-HWY_INLINE Vector rounded_for(Vector values, Words noise) {
+HWY_INLINE Vector rounded_for(Vector values, Bits noise) {
   if constexpr (std::is_same_v<Stored, float>) return values;
   const auto grows = hn::Lt(hn::Abs(values), splat(std::bit_cast<float>(largest_bf16_bits)));
-  const Words added = hn::IfThenElseZero(hn::RebindMask(words, grows), hn::And(noise, hn::Set(words, 0xffff)));
-  const Words bits = hn::And(hn::BitCast(words, values) + added, hn::Set(words, 0xffff0000));
+  const Bits added = hn::IfThenElseZero(hn::RebindMask(words, grows), hn::And(noise, hn::Set(words, 0xffff)));
+  const Bits bits = hn::And(hn::BitCast(words, values) + added, hn::Set(words, 0xffff0000));
   return hn::IfThenElse(hn::Eq(values, values), hn::BitCast(floats, bits), values);
 }
 
@@ -64,7 +64,7 @@ void adamw_run(const AdamSlice& slice, const AdamFactors& factors, float gradien
     square = hn::MulAdd(second_share, hn::MulSub(gradient, gradient, square), square);
     const Vector direction = mean / hn::MulAdd(hn::Sqrt(square), root_correction, epsilon);
     master -= hn::MulAdd(step_size, direction, shrink * master);
-    const Words bits = random_words(noise.key, noise.first + first + i);
+    const Bits bits = random_words(noise.key, noise.first + first + i);
     master = rounded_for<Master>(master, bits);
     store(rounded_for<Moment>(mean, hn::ShiftRight<16>(bits)), means + i, n);
     store(rounded_for<Moment>(square, scrambled(bits)), squares + i, n);

@@ -13,14 +13,25 @@ namespace shardwise::HWY_NAMESPACE {
 
 class AttentionTiles {
  public:
-  // `factor_type` is bf16 for oneDNN, and fp32 for our own kernel.
+  // `factor_type` is from type_for().
   AttentionTiles(Carver& its_memory, DType factor_type, int64_t length, int64_t head_size)
       : type(factor_type),
         side(side_for(factor_type, length)),
         count(divide_up(length, side)),
-        width(round_up(head_size, patch_columns)),
+        width(round_up(head_size, 2 * lanes)),
         memory_(its_memory),
         gemm_scratch_(type == DType::fp32 ? Tensor{} : memory_.take(DType::byte, 1, Gemm::scratch_bytes)) {}
+
+  // Tiles are in bf16 for oneDNN, and in fp32 for our own kernel.
+  static DType type_for(DType stored) { return Gemm::takes(stored) ? stored : DType::fp32; }
+
+  // Small tiles waste less on the diagonal, but a call of oneDNN needs a large one to pay. Few sizes, so that rows of
+  // any length share its primitives.
+  static int64_t side_for(DType type, int64_t length) {
+    if (type == DType::fp32) return length > 256 ? 64 : 32;
+    if (length > 256) return 128;
+    return length > 32 ? 64 : 32;
+  }
 
   // Rows that lie a power of two apart would compete for the same few places in the cache.
   Tensor take(DType its_type, int64_t rows, int64_t columns) const {
@@ -30,34 +41,38 @@ class AttentionTiles {
   Tensor take_rounded(const Tensor& sums) const {
     return type == DType::fp32 ? sums : take(type, sums.rows, sums.columns);
   }
-  // Room for so many tiles of an operand that is multiplied transposed. Our kernel needs them turned over.
-  Tensor take_across(int64_t tiles) const {
-    return type == DType::fp32 ? take(type, tiles * width, side) : take(type, tiles * side, width);
+  // Room for turned(plain), which only our own kernel needs as a copy.
+  Tensor take_turned(const Tensor& plain) const {
+    return type == DType::fp32 ? take(type, plain.columns, plain.rows) : Tensor{};
   }
 
-  Tensor tile(const Tensor& operand, int64_t index) const { return operand.row_range(index * side, side); }
-  // The part of a tile that has tokens.
-  Tensor tokens(const Tensor& operand, int64_t index) const {
-    return operand.row_range(index * side, std::min(side, operand.rows - index * side));
+  // One of the `count` tiles of an operand that spans the row.
+  Tensor tile(const Tensor& operand, int64_t index) const {
+    return operand.row_range(index * (operand.rows / count), operand.rows / count);
   }
-  Factor across(const Tensor& operand, int64_t index) const {
-    return type == DType::fp32 ? Factor{operand.row_range(index * width, width)} : Factor{tile(operand, index), true};
+  // The rows of the tiles from `first` up to `end` that are tokens.
+  Tensor tokens(const Tensor& operand, int64_t first, int64_t end) const {
+    return operand.row_range(first * side, std::min(end * side, operand.rows) - first * side);
   }
 
   // Pads with zeros.
-  static void pack(const Tensor& packed, const Tensor& source) {
-    clear(source.columns < packed.columns ? packed : packed.row_range(source.rows, packed.rows - source.rows));
-    fetch_block(packed.row_range(0, source.rows).column_range(0, source.columns), source);
+  static void pack(const Tensor& plain, const Tensor& source) {
+    const Tensor padding =
+        source.columns < plain.columns ? plain : plain.row_range(source.rows, plain.rows - source.rows);
+    for (int64_t row = 0; row < padding.rows; ++row) std::memset(padding.row(row), 0, plain.row_range(0, 1).bytes());
+    fetch_block(plain.row_range(0, source.rows).column_range(0, source.columns), source);
   }
-  static void pack(const Factor& across, const Tensor& source) {
-    if (across.transposed) return pack(across.stored, source);
-    if (source.elements() < across.stored.elements()) clear(across.stored);
-    transpose_block(across.stored, source);
+  // Prepares the transpose of `plain` as a right factor.
+  Factor turned(const Tensor& room, const Tensor& plain) const {
+    if (type != DType::fp32) return {plain, true};
+    transpose_block(room, plain);
+    return {room};
   }
 
+  // `b` is plain, or from turned().
   void multiply(Gemm& gemm, const Tensor& out, const Factor& a, const Factor& b, bool accumulate) const {
-    if (type == DType::fp32) return multiply_in_cache(out, a, b.stored, accumulate);
-    gemm.multiply(out, a, b, accumulate, gemm_scratch_);
+    if (type != DType::fp32) return gemm.multiply(out, a, b, accumulate, gemm_scratch_);
+    (a.transposed ? multiply_in_cache<true> : multiply_in_cache<false>)(out, a.stored, b.stored, accumulate);
   }
 
   const DType type;
@@ -66,16 +81,6 @@ class AttentionTiles {
   const int64_t width;  // of a padded head
 
  private:
-  // Small tiles waste less on the diagonal, but a call of oneDNN needs a large one to pay. Few sizes, so that rows of
-  // any length share its primitives.
-  static int64_t side_for(DType type, int64_t length) {
-    if (length > 256) return type == DType::fp32 ? 64 : 128;
-    return length > 32 ? 64 : 32;
-  }
-  static void clear(const Tensor& rows) {
-    for (int64_t row = 0; row < rows.rows; ++row) std::memset(rows.row(row), 0, rows.columns * size_of(rows.type));
-  }
-
   Carver& memory_;
   Tensor gemm_scratch_;
 };

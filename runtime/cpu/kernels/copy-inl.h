@@ -27,18 +27,18 @@ inline void convert_block(const Tensor& to, const Tensor& from) {
 // The same, for short rows that lie far apart in memory. The CPU cannot prefetch those, so several are read at once
 // while the next are asked for.
 inline void fetch_block(const Tensor& to, const Tensor& from) {
-  constexpr int64_t fail_together = 4;
+  constexpr int64_t rows_at_once = 4;
   const int64_t out_stride = to.stride;
   const int64_t in_stride = from.stride;
   with_type(to.type, [&]<class To>(To) {
     with_type(from.type, [&]<class From>(From) {
-      for (int64_t first = 0; first < to.rows; first += fail_together) {
+      for (int64_t first = 0; first < to.rows; first += rows_at_once) {
         To* out = to.row<To>(first);
         const From* in = from.row<From>(first);
-        const int64_t rows = std::min(fail_together, to.rows - first);
+        const int64_t rows = std::min(rows_at_once, to.rows - first);
         for_vectors(to.columns, [=](int64_t i, int64_t n) {
           for (int64_t row = 0; row < rows; ++row) {
-            __builtin_prefetch(in + (row + fail_together) * in_stride + i);
+            __builtin_prefetch(in + (row + rows_at_once) * in_stride + i);
             store(load(in + row * in_stride + i, n), out + row * out_stride + i, n);
           }
         });

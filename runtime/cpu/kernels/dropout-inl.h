@@ -13,43 +13,38 @@ namespace shardwise::HWY_NAMESPACE {
 
 class DropoutMask {
  public:
-  DropoutMask(const Dropout& dropout, int64_t token)
-      : key_(dropout.probability > 0 ? child_key(*dropout.keys.row<uint64_t>(token), dropout.site) : 0),
-        threshold_(dropout_threshold(dropout.probability)),
-        scale_(1 / (1 - dropout.probability)) {}
-  DropoutMask(const Dropout& dropout, int64_t token, int64_t head) : DropoutMask(dropout, token) {
-    key_ = child_key(key_, head);
+  explicit DropoutMask(const Dropout& dropout)
+      : threshold_(dropout_threshold(dropout.probability)), scale_(1 / (1 - dropout.probability)) {}
+
+  static uint64_t key_of(const Dropout& dropout, int64_t token) {
+    return dropout.probability > 0 ? child_key(*dropout.keys.row<uint64_t>(token), dropout.site) : 0;
   }
 
-  // Drops or rescales the elements from index `first` on.
-  HWY_INLINE Vector operator()(Vector values, int64_t first) const {
-    if (threshold_ == 0) return values;
-    const Words bits = random_words(key_, first);
+  bool drops() const { return threshold_ != 0; }
+  // Drops or rescales each element by its random bits.
+  HWY_INLINE Vector operator()(Vector values, Bits bits) const {
     const auto dropped = hn::Lt(hn::BitCast(integers, hn::ShiftRight<8>(bits)), hn::Set(integers, threshold_));
     return hn::IfThenZeroElse(hn::RebindMask(floats, dropped), values * splat(scale_));
   }
 
  private:
-  uint64_t key_;
   int32_t threshold_;
   float scale_;
-};
-
-struct KeepAll {
-  HWY_INLINE Vector operator()(Vector values, int64_t /*first*/) const { return values; }
 };
 
 inline void dropout_add(Workers& workers, const Tensor& out, const Tensor& in, const Tensor& residual,
                         const Dropout& dropout) {
   with_type(in.type, [&]<class Element>(Element) {
     workers.for_rows(in, [&](int64_t token) {
-      const DropoutMask mask(dropout, token);
+      const DropoutMask mask(dropout);
+      const uint64_t key = DropoutMask::key_of(dropout, token);
       const Element* x = in.row<Element>(token);
       const Element* added = residual ? residual.row<Element>(token) : nullptr;
       Element* y = out.row<Element>(token);
       const Vector scale = splat(dropout.scale);
       for_vectors(in.columns, [=](int64_t i, int64_t n) {
-        const Vector kept = mask(load(x + i, n) * scale, i);
+        Vector kept = load(x + i, n) * scale;
+        if (mask.drops()) kept = mask(kept, random_words(key, i));
         store(added != nullptr ? kept + load(added + i, n) : kept, y + i, n);
       });
     });

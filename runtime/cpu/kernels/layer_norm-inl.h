@@ -58,8 +58,8 @@ inline void layer_norm_weight_gradients(Workers& workers, const Norm& gradients,
                                         const Tensor& in, const Tensor& statistics) {
   with_type(in.type, [&]<class Element>(Element) {
     workers.for_column_bands(in, [&](int64_t first, int64_t count) {
-      std::array<float, Workers::band> weight{};
-      std::array<float, Workers::band> bias{};
+      std::array<float, Workers::widest_band> weight{};
+      std::array<float, Workers::widest_band> bias{};
       for (int64_t token = 0; token < in.rows; ++token) {
         const NormalisedRow<Element> normal(in, statistics, token);
         const Element* dy = out_gradient.row<Element>(token) + first;

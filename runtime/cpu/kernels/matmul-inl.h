@@ -19,21 +19,23 @@ struct Tiling {
   int64_t columns;
 };
 
-constexpr Tiling largest_packed_tile{1032, 768};  // rows for 1024 tokens, in whole patches
+constexpr Tiling largest_packed_tile{1024, 768};
 constexpr Tiling largest_library_tile{512, 768};
 
-// Each tile packs its factors anew, so they are as few as keep all threads busy. Their borders change no bit.
-inline Tiling packed_tiling(const Tensor& out, int64_t threads) {
-  constexpr int64_t smallest_side = 96;
+// Each tile packs its right factor anew, so they are as few as keep all threads busy. Their borders change no bit.
+inline Tiling packed_tiling(const Tensor& out, int64_t depth, int64_t threads) {
+  constexpr int64_t least_multiply_adds = 1 << 18;  // that are worth waking a thread
   int64_t down = divide_up(out.rows, largest_packed_tile.rows);
   int64_t across = divide_up(out.columns, largest_packed_tile.columns);
   while (true) {
     const Tiling tiling{round_up(divide_up(out.rows, down), patch_rows),
                         round_up(divide_up(out.columns, across), patch_columns)};
     const int64_t tiles = tiling.tiles(out);
-    const bool balanced = round_up(tiles, threads) * 15 <= tiles * 16;
-    if (balanced || std::max(tiling.rows, tiling.columns) <= smallest_side) return tiling;
-    ++(tiling.rows > tiling.columns ? down : across);
+    const bool balanced = tiles >= threads && round_up(tiles, threads) * 15 <= tiles * 16;
+    const bool can_narrow = tiling.columns > patch_columns;
+    const bool small = tiling.rows * std::min(tiling.columns, out.columns) * depth <= least_multiply_adds;
+    if (balanced || small || tiles >= 4 * threads || (!can_narrow && tiling.rows == patch_rows)) return tiling;
+    ++(can_narrow && tiling.columns >= tiling.rows ? across : down);
   }
 }
 
@@ -48,7 +50,7 @@ inline Tiling library_tiling(const Tensor& out) {
 
 struct PackedScratch {
   explicit PackedScratch(Carver& memory)
-      : product(memory, largest_packed_tile.rows, largest_packed_tile.columns),
+      : product(memory, largest_packed_tile.rows),
         sums(memory.take(DType::fp32, largest_packed_tile.rows, largest_packed_tile.columns)) {}
 
   PackedProduct product;
@@ -99,18 +101,23 @@ struct Output {
   float scale;
 };
 
-inline void multiply_tile(Worker& worker, const Output& tile, const Factor& a, const Factor& b, bool accumulate) {
-  if (Gemm::takes(a.stored.type)) {
-    const LibraryScratch scratch(worker.memory);
-    const Tensor sums = tile.sums_in(scratch.sums);
-    worker.gemm.multiply(sums, a, b, accumulate, scratch.gemm);
-    return tile.finish(sums);
-  }
+inline void multiply_packed(Worker& worker, const Output& tile, const Factor& a, const Factor& b, bool accumulate) {
   const PackedScratch scratch(worker.memory);
   const Tensor sums = tile.sums_in(scratch.sums);
-  scratch.product.multiply(sums, a, b, accumulate, [&](int64_t row, int64_t rows, int64_t column, int64_t columns) {
-    tile.part(row, rows, column, columns).finish(sums.row_range(row, rows).column_range(column, columns));
-  });
+  // Sums that are finished at once can all use the same place, which stays in the first cache.
+  const bool passing = sums.data != tile.out.data && PackedProduct::part_of(b.rows()) >= b.rows();
+  const auto sums_at = [&](int64_t row, int64_t rows, int64_t column, int64_t columns) {
+    return passing ? sums.reshaped(rows, columns) : sums.row_range(row, rows).column_range(column, columns);
+  };
+  scratch.product.multiply(a, b, accumulate, sums_at,
+                           [&](auto... part) { tile.part(part...).finish(sums_at(part...)); });
+}
+
+inline void multiply_in_library(Worker& worker, const Output& tile, const Factor& a, const Factor& b, bool accumulate) {
+  const LibraryScratch scratch(worker.memory);
+  const Tensor sums = tile.sums_in(scratch.sums);
+  worker.gemm.multiply(sums, a, b, accumulate, scratch.gemm);
+  tile.finish(sums);
 }
 
 inline void matmul(Workers& workers, const Tensor& out, const Factor& a, const Factor& b, const Product& product) {
@@ -119,7 +126,9 @@ inline void matmul(Workers& workers, const Tensor& out, const Factor& a, const F
   // An fp32 output holds the sums themselves, so they start from a residual that lies there.
   const bool accumulate = product.accumulate || (out.type == DType::fp32 && product.residual.data == out.data);
   const Output output{out, product.bias, accumulate ? Tensor{} : product.residual, product.scale};
-  const Tiling tiling = Gemm::takes(a.stored.type) ? library_tiling(out) : packed_tiling(out, workers.threads());
+  const bool in_library = Gemm::takes(a.stored.type);
+  const auto multiply_tile = in_library ? multiply_in_library : multiply_packed;
+  const Tiling tiling = in_library ? library_tiling(out) : packed_tiling(out, b.rows(), workers.threads());
   const int64_t down = divide_up(out.rows, tiling.rows);
   workers.for_each_with_workspace(workers.workspace(), tiling.tiles(out), [&](int64_t tile, Worker& worker) {
     const int64_t row = tile % down * tiling.rows;
@@ -134,7 +143,7 @@ inline void matmul(Workers& workers, const Tensor& out, const Factor& a, const F
 inline void add_column_sums(Workers& workers, const Tensor& sums, const Tensor& matrix) {
   with_type(matrix.type, [&]<class Element>(Element) {
     workers.for_column_bands(matrix, [&](int64_t first, int64_t count) {
-      std::array<float, Workers::band> band{};
+      std::array<float, Workers::widest_band> band{};
       for (int64_t row = 0; row < matrix.rows; ++row) add_row(band.data(), matrix.row<Element>(row) + first, count);
       add_row(sums.row<float>() + first, band.data(), count);
     });

@@ -1,5 +1,6 @@
-// One thread's large matrix multiplication in fp32, after Goto and van de Geijn. Its factors are copied piece by piece
-// into the order in which patches read them. That copy also widens and transposes them, so neither costs anything more.
+// One thread's large matrix multiplication, after Goto and van de Geijn. The right factor is copied a block at a time
+// into the order in which patches read it, and stays in the second cache while strips of the left one pass by. That
+// copy also widens and transposes it, so neither costs anything more.
 #if defined(SHARDWISE_KERNELS_PACKED_PRODUCT_TOGGLE) == defined(HWY_TARGET_TOGGLE)
 #ifdef SHARDWISE_KERNELS_PACKED_PRODUCT_TOGGLE
 #undef SHARDWISE_KERNELS_PACKED_PRODUCT_TOGGLE
@@ -7,115 +8,78 @@
 #define SHARDWISE_KERNELS_PACKED_PRODUCT_TOGGLE
 #endif
 
+#include <unistd.h>
+
+#include "runtime/cpu/kernels/packing-inl.h"
 #include "runtime/cpu/kernels/patch-inl.h"
 
 HWY_BEFORE_NAMESPACE();
 namespace shardwise::HWY_NAMESPACE {
 
-// A strip of the left factor stays in the first cache while a block of the right one passes from the second.
-constexpr int64_t packed_depth = 256;
-constexpr int64_t block_columns = 12 * patch_columns;
-// Rows that lie a power of two apart would compete for the same few places in the cache.
-constexpr int64_t packed_row_stride = packed_depth + 16;
+constexpr int64_t most_packed_depth = 384;
+constexpr int64_t most_block_bytes = 768 << 10;
+// AVX-512 takes three cache lines a step from the second cache. With AVX2, asking ahead was measured to cost time.
+constexpr bool prefetches_block = lanes == 16;
 
-// Cuts `source` [depth, columns] into panels of `step` columns. Each becomes a dense [depth, width] in `packed`.
-template <int64_t step, int64_t width>
-void pack_panels(float* packed, const Tensor& source) {
-  constexpr int64_t fail_together = 8;  // rows, as in fetch_block
-  const int64_t depth = source.rows;
-  const int64_t columns = source.columns;
-  const int64_t stride = source.stride;
-  with_type(source.type, [&]<class Element>(Element) {
-    for (int64_t first = 0; first < depth; first += fail_together) {
-      for (int64_t column = 0; column < columns; column += step) {
-        const Element* from = source.row<Element>(first) + column;
-        float* to = packed + (column / step * depth + first) * width;
-        const int64_t left = columns - column;
-        for (int64_t k = std::min(fail_together, depth - first); k > 0; --k, from += stride, to += width) {
-          __builtin_prefetch(from + fail_together * stride);
-#pragma GCC unroll 4
-          for (int64_t i = 0; i < width; i += lanes) {
-            store(left >= width ? load(from + i) : load(from + i, std::clamp<int64_t>(left - i, 0, lanes)), to + i);
-          }
-        }
-      }
-    }
-  });
-}
-
-// Panels of a patch's columns, padded with zeros.
-inline void pack_right(const Tensor& packed, const Factor& b) {
-  if (!b.transposed) return pack_panels<patch_columns, patch_columns>(packed.row<float>(), b.stored);
-  for (int64_t column = 0; column < b.columns(); column += patch_columns) {
-    const Tensor panel = Tensor::dense(packed.row<float>() + column * b.rows(), DType::fp32, b.rows(), patch_columns);
-    const int64_t count = std::min(patch_columns, b.columns() - column);
-    if (count < patch_columns) std::memset(panel.data, 0, panel.bytes());
-    transpose_block(panel, b.stored.row_range(column, count));
-  }
-}
-
-// A patch takes this factor one element at a time, so it keeps the direction in which it is stored.
-inline void pack_left(const Tensor& packed, const Factor& a) {
-  if (a.transposed) return pack_panels<patch_rows, lanes>(packed.row<float>(), a.stored);
-  const Tensor padded = packed.reshaped(round_up(a.rows(), patch_third), packed_row_stride);
-  fetch_block(padded.row_range(0, a.rows()).column_range(0, a.columns()), a.stored);
-  std::memset(padded.row(a.rows()), 0, padded.row_range(a.rows(), padded.rows - a.rows()).bytes());
-}
-
-// Brings the part of a patch that lies inside the output to its place.
-inline void store_edge(const Tensor& out, const float* patch, bool accumulate) {
-  for (int64_t r = 0; r < out.rows; ++r, patch += patch_columns) {
-    auto* sums = out.row<float>(r);
-    for (int64_t c = 0; c < out.columns; ++c) sums[c] = accumulate ? sums[c] + patch[c] : patch[c];
-  }
-}
-
-// The strip of the packed left factor that starts at `row`, against every panel of a packed block.
+// A strip of the left factor against every panel of a packed block. The strip has all rows of a patch, even where `out`
+// has fewer. A transposed one lies in a panel of `lanes` rows.
 template <bool transposed>
-HWY_NOINLINE HWY_FLATTEN void multiply_strip(const Tensor& out, const float* left, int64_t row, const float* right,
-                                             int64_t depth, bool accumulate) {
-  const float* a = left + (transposed ? row / patch_rows * depth * lanes : row * packed_row_stride);
-  with_patch_rows(out.rows, [&](auto rows) {
-    std::array<float, rows * patch_columns> edge;
-    for (int64_t column = 0; column < out.columns; column += patch_columns) {
-      const int64_t columns = std::min(patch_columns, out.columns - column);
-      const bool whole = out.rows == rows && columns == patch_columns;
-      float* sums = reinterpret_cast<float*>(out.data) + column;
-      // They arrive from memory while the depth runs through.
-      for (int64_t r = 0; r < out.rows; ++r) {
-        for (int64_t c = 0; c < columns; c += 16) __builtin_prefetch(sums + r * out.stride + c);
-      }
-      multiply_patch<rows>(
-          whole ? sums : edge.data(), whole ? out.stride : patch_columns,
-          {a, transposed ? 1 : packed_row_stride, transposed ? lanes : 1, right + column * depth, patch_columns, depth},
-          accumulate && whole);
-      if (!whole) store_edge(out.column_range(column, columns), edge.data(), accumulate);
+HWY_NOINLINE HWY_FLATTEN void multiply_strip(const Tensor& out, const Tensor& left, const float* right, int64_t depth,
+                                             bool accumulate) {
+  Strips strips{left.row<float>(), transposed ? 1 : left.stride, transposed ? lanes : 1, right, patch_columns, depth};
+  std::array<float, patch_rows * patch_columns> edge;
+  for (int64_t column = 0; column < out.columns; column += patch_columns, strips.b += patch_columns * depth) {
+    const int64_t columns = std::min(patch_columns, out.columns - column);
+    const bool whole = out.rows == patch_rows && columns % lanes == 0;
+    float* sums = reinterpret_cast<float*>(out.data) + column;
+    // They arrive from memory while the depth runs through.
+    for (int64_t r = 0; r < out.rows; ++r) {
+      for (int64_t c = 0; c < columns; c += 16) __builtin_prefetch(sums + r * out.stride + c);
     }
-  });
+    with_patch_vectors(columns, [&](auto vectors) {
+      multiply_patch<vectors, prefetches_block>(whole ? sums : edge.data(), whole ? out.stride : patch_columns, strips,
+                                                accumulate && whole);
+    });
+    for (int64_t r = 0; r < out.rows && !whole; ++r) {
+      if (accumulate) {
+        add_row(sums + r * out.stride, &edge[r * patch_columns], columns);
+      } else {
+        std::copy_n(&edge[r * patch_columns], columns, sums + r * out.stride);
+      }
+    }
+  }
 }
 
 class PackedProduct {
  public:
-  PackedProduct(Carver& memory, int64_t most_rows, int64_t most_columns)
-      : left_(memory.take(DType::fp32, divide_up(most_rows, patch_rows) * lanes, packed_depth)),
-        right_(memory.take(DType::fp32, packed_depth, most_columns)) {}
+  PackedProduct(Carver& memory, int64_t most_rows)
+      : left_(memory.take(DType::fp32, most_rows, most_packed_depth)),
+        right_(memory.take(DType::fp32, 1, most_block_bytes / size_of(DType::fp32))) {}
 
-  // sums = a b, or += with `accumulate`. finish(row, rows, column, columns) gets each part that is complete, while
-  // it is still in the cache.
-  template <class Finish>
-  void multiply(const Tensor& sums, const Factor& a, const Factor& b, bool accumulate, const Finish& finish) const {
+  // The depth is summed in equal parts, which follow from it alone.
+  static int64_t part_of(int64_t depth) { return round_up(divide_up(depth, divide_up(depth, most_packed_depth)), 32); }
+
+  // Multiplies a and b into sums_at(row, rows, column, columns), or adds to them with `accumulate`. `finish` is called
+  // with the same arguments for each part that is complete, while it is still in the cache.
+  template <class SumsAt, class Finish>
+  void multiply(const Factor& a, const Factor& b, bool accumulate, const SumsAt& sums_at, const Finish& finish) const {
     const auto multiply_next = a.transposed ? multiply_strip<true> : multiply_strip<false>;
-    for (int64_t first = 0; first < b.rows(); first += packed_depth) {
-      const int64_t depth = std::min(packed_depth, b.rows() - first);
-      pack_left(left_, a.column_range(first, depth));
-      pack_right(right_, b.row_range(first, depth));
-      for (int64_t column = 0; column < sums.columns; column += block_columns) {
-        const int64_t columns = std::min(block_columns, sums.columns - column);
-
-        for (int64_t row = 0; row < sums.rows; row += patch_rows) {
-          const int64_t rows = std::min(patch_rows, sums.rows - row);
-          multiply_next(sums.row_range(row, rows).column_range(column, columns), left_.row<float>(), row,
-                        right_.row<float>() + column * depth, depth, accumulate || first > 0);
+    const auto pack_right = b.transposed ? pack_along<patch_columns> : pack_across<patch_columns>;
+    const int64_t part = part_of(b.rows());
+    const int64_t block = block_columns(part, b.columns());
+    for (int64_t first = 0; first < b.rows(); first += part) {
+      const int64_t depth = std::min(part, b.rows() - first);
+      const Factor left = a.column_range(first, depth);
+      if (a.transposed) pack_across<lanes>(left_.row<float>(), left.stored);
+      for (int64_t column = 0; column < b.columns(); column += block) {
+        const int64_t columns = std::min(block, b.columns() - column);
+        pack_right(right_.row<float>(), b.row_range(first, depth).column_range(column, columns).stored);
+        for (int64_t row = 0; row < a.rows(); row += patch_rows) {
+          const int64_t rows = std::min(patch_rows, a.rows() - row);
+          const Tensor strip =
+              a.transposed ? packed_strip(row, depth) : readable_strip(left.stored.row_range(row, rows));
+          multiply_next(sums_at(row, rows, column, columns), strip, right_.row<float>(), depth,
+                        accumulate || first > 0);
           if (first + depth == b.rows()) finish(row, rows, column, columns);
         }
       }
@@ -123,6 +87,29 @@ class PackedProduct {
   }
 
  private:
+  // Equal blocks of whole patches, each within half of this CPU's second cache.
+  static int64_t block_columns(int64_t depth, int64_t columns) {
+    static const int64_t bytes = std::clamp<int64_t>(::sysconf(_SC_LEVEL2_CACHE_SIZE) / 2, 128 << 10, most_block_bytes);
+    const int64_t most_panels = std::max<int64_t>(1, bytes / size_of(DType::fp32) / depth / patch_columns);
+    const int64_t panels = divide_up(columns, patch_columns);
+    return divide_up(panels, divide_up(panels, most_panels)) * patch_columns;
+  }
+
+  Tensor packed_strip(int64_t row, int64_t depth) const {
+    return left_.column_range(row / lanes * lanes * depth + row % lanes, 0);
+  }
+
+  // A whole strip in fp32 is read where it lies, unless its rows would fill all eight ways of one set of the first
+  // cache. Any other is copied, and padded with zeros.
+  Tensor readable_strip(const Tensor& strip) const {
+    const bool crowds = patch_rows >= 8 && strip.stride % 1024 == 0;
+    if (strip.type == DType::fp32 && strip.rows == patch_rows && !crowds) return strip;
+    const Tensor copy = left_.reshaped(patch_rows, strip.columns + 16);
+    std::memset(copy.row(strip.rows), 0, copy.row_range(strip.rows, patch_rows - strip.rows).bytes());
+    fetch_block(copy.row_range(0, strip.rows).column_range(0, strip.columns), strip);
+    return copy;
+  }
+
   Tensor left_;
   Tensor right_;
 };

@@ -13,14 +13,13 @@
 HWY_BEFORE_NAMESPACE();
 namespace shardwise::HWY_NAMESPACE {
 
-// 6 x 16 of AVX2's 16 registers, or 12 x 32 of AVX-512's 32. An edge takes one or two thirds of the rows.
-constexpr int64_t patch_vectors = 2;
+// The sums take three quarters of the registers: 4 x 24 of AVX2's 16, or 8 x 48 of AVX-512's 32.
+constexpr int64_t patch_rows = lanes / 2;
+constexpr int64_t patch_vectors = 3;
 constexpr int64_t patch_columns = patch_vectors * lanes;
-constexpr int64_t patch_third = lanes / 4;
-constexpr int64_t patch_rows = 3 * patch_third;
 
 // What a patch multiplies. Element (r, k) of the left factor is a[r * a_row + k * a_depth], and row k of the right one
-// starts at b + k * b_depth. Both must be readable up to a whole third of rows and a whole patch of columns.
+// starts at b + k * b_depth.
 struct Strips {
   const float* a;
   int64_t a_row;
@@ -30,10 +29,11 @@ struct Strips {
   int64_t depth;
 };
 
-// out = a b, or += with `accumulate`. Inlined, so that strides which are constants stay so.
-template <int64_t rows>
+// out = a b, or += with `accumulate`. Inlined, so that strides which are constants stay so. `prefetches` asks for
+// the right factor ahead of its use.
+template <int64_t vectors, bool prefetches = false>
 HWY_INLINE void multiply_patch(float* out, int64_t stride, const Strips& strips, bool accumulate) {
-  constexpr int64_t count = rows * patch_vectors;
+  constexpr int64_t count = patch_rows * vectors;
   Vector sums[count];  // std::array would drop the vector's attributes
 #pragma GCC unroll 24
   for (Vector& sum : sums) sum = hn::Zero(floats);
@@ -41,42 +41,46 @@ HWY_INLINE void multiply_patch(float* out, int64_t stride, const Strips& strips,
   const float* b = strips.b;
 #pragma GCC unroll 4
   for (const float* end = b + strips.depth * strips.b_depth; b != end; a += strips.a_depth, b += strips.b_depth) {
+#pragma GCC unroll 3
+    for (int64_t i = 0; prefetches && i < vectors; ++i) __builtin_prefetch(b + 8 * strips.b_depth + i * lanes);
 #pragma GCC unroll 24
     for (int64_t i = 0; i < count; ++i) {
-      sums[i] = hn::MulAdd(splat(a[i / patch_vectors * strips.a_row]), load(b + i % patch_vectors * lanes), sums[i]);
+      sums[i] = hn::MulAdd(splat(a[i / vectors * strips.a_row]), load(b + i % vectors * lanes), sums[i]);
     }
   }
 #pragma GCC unroll 24
   for (int64_t i = 0; i < count; ++i) {
-    float* place = out + i / patch_vectors * stride + i % patch_vectors * lanes;
+    float* place = out + i / vectors * stride + i % vectors * lanes;
     store(accumulate ? sums[i] + load(place) : sums[i], place);
   }
 }
 
-// body(rows), with a constant that is the fewest thirds of a patch which hold `wanted` rows, or all three.
+// body(vectors), with a constant that is the fewest vectors which hold `columns`, or all of a patch's.
 template <class Body>
-HWY_FLATTEN HWY_INLINE void with_patch_rows(int64_t wanted, const Body& body) {
-  if (wanted > 2 * patch_third) return body(std::integral_constant<int64_t, patch_rows>{});
-  if (wanted > patch_third) return body(std::integral_constant<int64_t, 2 * patch_third>{});
-  body(std::integral_constant<int64_t, patch_third>{});
+HWY_FLATTEN HWY_INLINE void with_patch_vectors(int64_t columns, const Body& body) {
+  if (columns > 2 * lanes) return body(std::integral_constant<int64_t, 3>{});
+  if (columns > lanes) return body(std::integral_constant<int64_t, 2>{});
+  body(std::integral_constant<int64_t, 1>{});
 }
 
 // For fp32 factors that are already in the cache, and so are read where they lie. Their sizes leave no edges.
-inline HWY_NOINLINE HWY_FLATTEN void multiply_in_cache(const Tensor& out, const Factor& a, const Tensor& b,
-                                                       bool accumulate) {
-  expect(out.rows % patch_third == 0 && out.columns % patch_columns == 0, "a product in the cache has edges");
-  const int64_t a_row = a.transposed ? 1 : a.stored.stride;
-  Strips strips{a.stored.row<float>(), a_row, a.transposed ? a.stored.stride : 1, nullptr, b.stride, b.rows};
-  const float* right = b.row<float>();
-  const int64_t columns = out.columns;
+template <bool transposed>
+HWY_NOINLINE HWY_FLATTEN void multiply_in_cache(const Tensor& out, const Tensor& a, const Tensor& b, bool accumulate) {
+  expect(out.rows % patch_rows == 0 && out.columns % lanes == 0, "a product in the cache has edges");
+  const int64_t rows = out.rows;
   const int64_t stride = out.stride;
-  for (int64_t row = 0; row < out.rows; row += patch_rows, strips.a += patch_rows * a_row) {
-    float* sums = out.row<float>(row);
-    with_patch_rows(out.rows - row, [&](auto rows) {
-      for (int64_t column = 0; column < columns; column += patch_columns) {
-        strips.b = right + column;
-        multiply_patch<rows>(sums + column, stride, strips, accumulate);
+  for (int64_t column = 0; column < out.columns;) {
+    const int64_t left = out.columns - column;
+    // A single vector has too few sums to keep the CPU busy, so none is left over.
+    with_patch_vectors(left == 4 * lanes ? 2 * lanes : left, [&](auto vectors) {
+      Strips strips{
+          a.row<float>(), transposed ? 1 : a.stride, transposed ? a.stride : 1, b.row<float>() + column, b.stride,
+          b.rows};
+      float* sums = out.row<float>() + column;
+      for (int64_t row = 0; row < rows; row += patch_rows, strips.a += patch_rows * strips.a_row) {
+        multiply_patch<vectors>(sums + row * stride, stride, strips, accumulate);
       }
+      column += vectors * lanes;
     });
   }
 }

@@ -49,9 +49,9 @@ HWY_INLINE double block_sum(const float* values) {
 
 template <bool squared>
 ExactSum sum_all(Workers& workers, const Tensor& values) {
-  std::array<ExactSum, 64> partials{};
+  std::array<ExactSum, 128> partials{};
   const int64_t length = values.elements() / sum_block * sum_block;
-  const int64_t run = round_up(divide_up(length + 1, std::ssize(partials)), Workers::grain);
+  const int64_t run = round_up(divide_up(length + 1, std::ssize(partials)), workers.grain_for(length));
   workers.for_each(divide_up(length, run), [&](int64_t index) {
     const int64_t end = std::min(length, (index + 1) * run);
     for (int64_t first = index * run; first < end; first += sum_block)

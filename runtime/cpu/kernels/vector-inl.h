@@ -93,17 +93,20 @@ void with_type(DType type, const Body& body) {
   with_float_type<Bf16, Fp16>(type, body);
 }
 
-using Words = hn::Vec<hn::RebindToUnsigned<Floats>>;
+using Bits = hn::Vec<hn::RebindToUnsigned<Floats>>;
 
-// These two are scramble() and random_bits(), the latter for the indices from `first` on.
-HWY_INLINE Words scrambled(Words x) {
+// These are scramble() and random_bits(): with a key for each lane, or with one for the indices from `first` on.
+HWY_INLINE Bits scrambled(Bits x) {
   x = hn::Xor(x, hn::ShiftRight<16>(x)) * hn::Set(words, scramble_first);
   x = hn::Xor(x, hn::ShiftRight<13>(x)) * hn::Set(words, scramble_second);
   return hn::Xor(x, hn::ShiftRight<16>(x));
 }
-HWY_INLINE Words random_words(uint64_t key, int64_t first) {
-  const Words counters = hn::Set(words, static_cast<uint32_t>(key + first)) + hn::Iota(words, 0);
-  return scrambled(hn::Xor(scrambled(counters), hn::Set(words, static_cast<uint32_t>(key >> 32))));
+HWY_INLINE Bits random_words(Bits low_key_plus_index, Bits high_key) {
+  return scrambled(hn::Xor(scrambled(low_key_plus_index), high_key));
+}
+HWY_INLINE Bits random_words(uint64_t key, int64_t first) {
+  return random_words(hn::Set(words, static_cast<uint32_t>(key + first)) + hn::Iota(words, 0),
+                      hn::Set(words, static_cast<uint32_t>(key >> 32)));
 }
 
 // Within 2 ulp; 0 below -87, and capped above 88. Highway's own Exp turns NaN into 0, which would hide an overflow.

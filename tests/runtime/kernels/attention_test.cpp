@@ -123,24 +123,29 @@ TEST_CASE("attention in both directions") {
   check_attention(type, {0, 3, 67, 197}, 64, 0.25F, 2, 2, 0, /*causal=*/false);
 }
 
-TEST_CASE("query heads add up their key head's gradient in one order on any number of threads") {
-  const auto on = [](int threads) {
-    const std::vector<int32_t> offsets{0, 70, 70, 75};
-    const Attention attention{.row_offsets = offsets, .heads = 4, .scale = 0.3F, .group = 4};
+TEST_CASE("attention gives the same bits on any number of threads") {
+  // With many threads, heads are cut into parts. Query heads add up their key head's gradient in one order.
+  const DType type = any_float_type();
+  const auto [group, window, causal] =
+      GENERATE(std::tuple(4, 0, true), std::tuple(2, 40, true), std::tuple(1, 0, false));
+  const std::vector<int32_t> offsets{0, 270, 270, 275};
+  const Attention attention{
+      .row_offsets = offsets, .heads = 4, .scale = 0.3F, .group = group, .window = window, .causal = causal};
+  const auto on = [&](int threads) {
     Bench bench(threads);
-    const Tensor qkv = bench.random(DType::fp32, 75, 6 * 8);
-    const Tensor out_gradient = bench.random(DType::fp32, 75, 4 * 8);
-    const Tensor out = bench.empty(DType::fp32, 75, 4 * 8);
-    const Tensor log_sums = bench.empty(DType::fp32, 75, 4);
-    const Tensor qkv_gradient = bench.empty(DType::fp32, 75, qkv.columns);
+    const Tensor qkv = bench.random(type, 275, (4 + 2 * attention.key_heads()) * 8);
+    const Tensor out_gradient = bench.random(type, 275, 4 * 8);
+    const Tensor out = bench.empty(type, 275, 4 * 8);
+    const Tensor log_sums = bench.empty(DType::fp32, 275, 4);
+    const Tensor qkv_gradient = bench.empty(type, 275, qkv.columns);
     bench.run([&](Kernels& kernels) {
       kernels.attend(out, log_sums, qkv, attention);
       kernels.attend_backward(qkv_gradient, out_gradient, out, log_sums, qkv, attention);
     });
-    return bench.values(qkv_gradient);
+    return std::pair(bench.values(out), bench.values(qkv_gradient));
   };
-  const Values alone = on(1);
-  for (const int threads : {2, 3, 5, 8}) CHECK((on(threads) == alone));
+  const auto alone = on(1);
+  for (const int threads : {2, 5, 32}) CHECK((on(threads) == alone));
 }
 
 TEST_CASE("attention at head sizes up to 256") {
@@ -191,7 +196,7 @@ TEST_CASE("attention whose scores keep growing along a row") {
 
 TEST_CASE("attention's workspace is linear in the length of a row") {
   const auto bytes = [](int64_t length) { return cpu_workspace_bytes({length, 64}, 1); };
-  CHECK(bytes(32768) - bytes(16384) == 2 * (bytes(16384) - bytes(8192)));
+  CHECK(bytes(65536) - bytes(32768) == 2 * (bytes(32768) - bytes(16384)));
   CHECK(bytes(8192) < 8192 * 8192 / 4);
   const auto on_gpu = [](int64_t length) { return cuda::workspace_bytes({length, 64, 12, length, DType::bf16}); };
   CHECK(on_gpu(1 << 18) - on_gpu(1 << 17) == 2 * (on_gpu(1 << 17) - on_gpu(1 << 16)));

@@ -72,8 +72,8 @@ TEST_CASE("products of drawn shapes and strides") {
 TEST_CASE("products of several tiles and panels") {
   const DType type = any_float_type();
   Bench bench;
-  // Each is one row, column or layer more than a tile or a panel holds.
-  for (const auto [rows, columns, depth] : {std::array{257, 385, 17}, {1033, 2305, 2}, {9, 20, 1025}}) {
+  // Each is just more than a tile or a panel holds. The last has rows that lie a page apart.
+  for (const auto [rows, columns, depth] : {std::array{257, 385, 17}, {1033, 2305, 2}, {9, 20, 1025}, {9, 20, 1024}}) {
     for (const uint32_t options : {0b100001000, 0b1100000010, 0b000010101, 0b111000010, 0b010110111})
       check_drawn_product(bench, type, rows, columns, depth, options);
   }

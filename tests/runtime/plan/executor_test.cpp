@@ -53,7 +53,9 @@ TEST_CASE("a kernel's tasks cover a range beyond 32 bits exactly") {
   constexpr int64_t length = (int64_t{1} << 31) + 8;
   std::atomic<int64_t> elements = 0;
   std::atomic<int64_t> index_sum = 0;
-  Workers(3).for_runs(Tensor::dense(nullptr, DType::fp32, 1, length), [&](int64_t, int64_t first, int64_t count) {
+  std::atomic<int64_t> tasks = 0;
+  Workers workers(3, tasks);
+  workers.for_runs(Tensor::dense(nullptr, DType::fp32, 1, length), [&](int64_t, int64_t first, int64_t count) {
     elements += count;
     index_sum += first * count + count * (count - 1) / 2;
   });
