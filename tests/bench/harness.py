@@ -7,7 +7,8 @@ import random
 import statistics
 import subprocess
 import tempfile
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
@@ -20,6 +21,7 @@ MIB = 1 << 20
 ENVIRONMENT = {**os.environ, "OMPI_ALLOW_RUN_AS_ROOT": "1", "OMPI_ALLOW_RUN_AS_ROOT_CONFIRM": "1"}
 
 Config = dict[str, Any]
+Rows = list[list[str]]
 
 # GPT-2 124M without dropout, as a fresh model has none.
 GPT2: Config = {
@@ -122,3 +124,13 @@ def print_table(header: Sequence[str], rows: Sequence[Sequence[str]]) -> None:
     for row in (header, ["---"] * len(header), *rows):
         print(f"| {' | '.join(row)} |")
     print(flush=True)
+
+
+@contextmanager
+def printed_table(header: Sequence[str]) -> Iterator[Rows]:
+    """Prints the rows that it has been given by the end, even if that is a failure."""
+    rows: Rows = []
+    try:
+        yield rows
+    finally:
+        print_table(header, rows)

@@ -16,7 +16,20 @@ from pathlib import Path
 
 from chart import Standing, draw
 from contenders import PEERS, SHAPES, Contenders, Shape
-from harness import MIB, PROGRAM, RANKS, Config, describe_machine, has_bf16, launch, output_of, print_table, shardwise
+from harness import (
+    MIB,
+    PROGRAM,
+    RANKS,
+    Config,
+    Rows,
+    describe_machine,
+    has_bf16,
+    launch,
+    output_of,
+    print_table,
+    printed_table,
+    shardwise,
+)
 from race import Racer, race
 
 SECTIONS = ("adamw", "kernels", "peers", "own", "growth")
@@ -46,34 +59,48 @@ class Comparison(Contenders):
         return self.shardwise(shape, {"zero_optimization.stage": stage, **PRECISIONS[precision]})
 
     def against_peers(self, chart: Path | None) -> None:
-        """One run of ours races each peer in turn, since they do not all fit into memory at once."""
-        standings, shares, rows = {}, [], []
-        for shape, precision in [(shape, precision) for precision in self.precisions for shape in self.shapes]:
-            work, speeds, sustained, sizes = f"{shape.name}, {precision}", [], [], {}
-            ratios: dict[str, list[float]] = {}
+        standings: dict[str, list[Standing]] = {}
+        with (
+            printed_table(["work", "limit, tokens/s", "our share", "in single races", "of sustained peak"]) as shares,
+            printed_table(["work", "trainer", "tokens/s", "ours over it", "peak RSS, MiB", "ours over it"]) as rows,
+        ):
+            for shape, precision in [(shape, precision) for precision in self.precisions for shape in self.shapes]:
+                work = f"{shape.name}, {precision}"
+                standings[work] = self.race_peers(work, shape, precision, rows, shares)
+        if chart:
+            draw(chart, standings)
+
+    def race_peers(self, work: str, shape: Shape, precision: str, rows: Rows, shares: Rows) -> list[Standing]:
+        """One run of ours races each peer in turn, since they do not all fit into memory at once. The finished races
+        get their rows even if a later one fails."""
+        speeds, sustained, sizes = [], [], {}
+        ratios: dict[str, list[float]] = {}
+        standings = []
+        try:
             with self.ours(shape, precision) as ours, self.limit(f"peak-{precision}") as peak:
                 for name in PEERS * self.rounds:
                     with self.peer(shape, name, precision) as peer:
                         own, theirs, flops = race({ours: max(1, self.steps // 2), peer: self.steps, peak: LIMIT_STEPS})
-                        sizes[name] = peer.peak_rss_bytes() / MIB
+                        size, sizes[name] = ours.peak_rss_bytes() / MIB, peer.peak_rss_bytes() / MIB
                     note(f"{work}: {own:.0f} tokens/s beside {name}'s {theirs:.0f}, at {flops / 1e9:.0f} GFLOP/s")
+                    limit = RANKS * best_rate(peak) / shape.flops_per_token()
                     speeds.append(own)
                     sustained.append(own * shape.flops_per_token() / flops)
                     ratios.setdefault(name, []).append(own / theirs)
-                speed, size = statistics.median(speeds), ours.peak_rss_bytes() / MIB
-                limit = RANKS * best_rate(peak) / shape.flops_per_token()
-            # A peer's speed is told for the machine as it was at our median.
-            peers = [Standing(name, speed / statistics.median(ratios[name]), sizes[name]) for name in PEERS]
-            standings[work] = [Standing("shardwise, stage 3", speed, size), *peers]
-            for one in standings[work]:
-                fast = [f"{one.tokens_per_s:.0f}", f"{speed / one.tokens_per_s:.2f}x"]
-                rows.append([work, one.trainer, *fast, f"{one.peak_rss_mib:.0f}", f"{size / one.peak_rss_mib:.2f}x"])
-            spread = f"{min(speeds) / limit:.0%} to {max(speeds) / limit:.0%}"
-            shares.append([work, f"{limit:.0f}", f"{speed / limit:.0%}", spread, f"{statistics.median(sustained):.0%}"])
-        print_table(["work", "trainer", "tokens/s", "ours over it", "peak RSS, MiB", "ours over it"], rows)
-        print_table(["work", "limit, tokens/s", "our share", "in single races", "share of the sustained peak"], shares)
-        if chart:
-            draw(chart, standings)
+        finally:
+            if speeds:
+                # A peer's speed is told for the machine as it was at our median.
+                speed = statistics.median(speeds)
+                standings = [Standing("shardwise, stage 3", speed, size)]
+                standings += [Standing(name, speed / statistics.median(ratios[name]), sizes[name]) for name in ratios]
+                for one in standings:
+                    fast = [f"{one.tokens_per_s:.0f}", f"{speed / one.tokens_per_s:.2f}x"]
+                    lean = [f"{one.peak_rss_mib:.0f}", f"{size / one.peak_rss_mib:.2f}x"]
+                    rows.append([work, one.trainer, *fast, *lean])
+                spread = f"{min(speeds) / limit:.0%} to {max(speeds) / limit:.0%}"
+                share = [f"{speed / limit:.0%}", spread, f"{statistics.median(sustained):.0%}"]
+                shares.append([work, f"{limit:.0f}", *share])
+        return standings
 
     def against_itself(self) -> None:
         columns = []

@@ -1,0 +1,87 @@
+#!/usr/bin/env python3
+"""Races fine-tuning on chat-like rows against transformers and PEFT. Each is one process on all cores, and ours gets
+the peer's peak RSS as its memory limit. It needs requirements.txt, and downloads the model."""
+
+import argparse
+import json
+import math
+import os
+import random
+import statistics
+import sys
+import tempfile
+from pathlib import Path
+
+from contenders import Contenders
+from harness import MIB, PROGRAM, Config, describe_machine, has_bf16, printed_table
+from huggingface_hub import snapshot_download
+from race import Racer, race
+
+BATCH = 8
+BESIDE_ARENA = 128 * MIB  # more than our process needs
+TUNINGS = {"full": 0, "LoRA": 16}
+
+
+def write_rows(file: Path) -> int:
+    """Lengths are the quantiles of a log-normal around 120 tokens, and 55% of a row is prompt. Returns the tokens that
+    are read."""
+    draw = random.Random(0)
+    logarithms = statistics.NormalDist(math.log(120), 0.5)
+    lengths = [round(math.exp(logarithms.inv_cdf((index + 0.5) / BATCH))) for index in range(BATCH)]
+    with file.open("w") as out:
+        for length in lengths:
+            ids, prompt = draw.choices(range(1000, 30_000), k=length), round(0.55 * length)
+            print(json.dumps({"input_ids": ids, "labels": [-100] * prompt + ids[prompt:]}), file=out)
+    return sum(lengths) - BATCH
+
+
+def our_config(model: str, rows: Path, precision: str, rank: int, limit_bytes: int) -> Config:
+    config: Config = {
+        "model_name_or_path": model,
+        "data": {"train": str(rows)},
+        "train_batch_size": BATCH,
+        "optimizer": {"type": "AdamW", "params": {"lr": 1e-5, "weight_decay": 0.01}},
+        "gradient_clipping": 1,
+        "bf16": {"enabled": precision == "bf16"},
+        "strategy": "auto",
+        "memory_limit": limit_bytes,
+        "device": "cpu",
+        "max_steps": 100_000,
+        "save_steps": 0,
+        "logging_steps": 1,
+        "output_dir": str(rows.with_name("run")),
+    }
+    return config | ({"lora": {"r": rank, "lora_alpha": 2 * rank}} if rank else {})
+
+
+def compare(model: str, precision: str, rank: int, steps: int) -> list[str]:
+    with tempfile.TemporaryDirectory() as folder:
+        rows, config = Path(folder, "rows.jsonl"), Path(folder, "config.json")
+        tokens = write_rows(rows)
+        script = Path(__file__).with_name("peer_fine_tuning.py")
+        environment = Contenders.python_environment() | {"OMP_NUM_THREADS": str(len(os.sched_getaffinity(0)))}
+        with Racer([[sys.executable, script, model, rows, precision, str(rank)]], tokens, environment) as peer:
+            race({peer: 1})  # its memory is at its peak once the optimizer has its state
+            arena_bytes = peer.peak_rss_bytes() - BESIDE_ARENA
+            config.write_text(json.dumps(our_config(model, rows, precision, rank, arena_bytes)))
+            with Racer([[PROGRAM, "train", config]], tokens) as ours:
+                own, theirs = race({ours: 2 * steps, peer: steps})
+                sizes = [f"{racer.peak_rss_bytes() / MIB:.0f}" for racer in (ours, peer)]
+    return [f"{own:.0f}", f"{theirs:.0f}", f"{own / theirs:.2f}x", " / ".join(sizes)]
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--model", default="HuggingFaceTB/SmolLM2-135M-Instruct")
+    parser.add_argument("--steps", type=int, default=3, help="timed steps of the peer")
+    arguments = parser.parse_args()
+    print(describe_machine())
+    model = snapshot_download(arguments.model, allow_patterns=["*.json", "model.safetensors"])
+    with printed_table(["work", "ours, tokens/s", "the peer's", "ratio", "peak RSS of the two, MiB"]) as rows:
+        for precision in ["fp32", "bf16"] if has_bf16() else ["fp32"]:
+            for tuning, rank in TUNINGS.items():
+                rows.append([f"{tuning}, {precision}", *compare(model, precision, rank, arguments.steps)])
+
+
+if __name__ == "__main__":
+    main()
