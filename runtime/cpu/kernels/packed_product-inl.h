@@ -18,7 +18,7 @@ namespace shardwise::HWY_NAMESPACE {
 
 constexpr int64_t most_packed_depth = 384;
 constexpr int64_t most_block_bytes = 768 << 10;
-// AVX-512 takes three cache lines a step from the second cache. With AVX2, asking ahead was measured to cost time.
+// AVX-512 takes three cache lines a step from the second cache. With AVX2, asking ahead gains nothing.
 constexpr bool prefetches_block = lanes == 16;
 
 // A strip of the left factor against every panel of a packed block. The strip has all rows of a patch, even where `out`
