@@ -1,4 +1,4 @@
-// What one block asks of a GPU, against the least that its maths needs. docs/performance.md has the printed table.
+// What one block asks of a GPU, against the least that its maths needs. docs/gpus.md has the printed table.
 #include <fmt/format.h>
 
 #include "emulator/emulator.h"
