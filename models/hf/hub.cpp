@@ -80,8 +80,8 @@ std::optional<Path> find_model_folder(const std::string& path_or_name) {
 
 std::optional<Path> fetch_model_folder(const std::string& path_or_name, Needs needs) {
   std::optional<Path> folder = find_model_folder(path_or_name);
-  const auto is_adapter = [](const std::optional<Path>& its) { return its && exists(*its / adapter_config_name); };
-  if (folder && is_adapter(folder) && exists(*folder / "adapter_model.safetensors")) return folder;
+  const auto is_adapter = [](const Path& its) { return exists(its / adapter_config_name); };
+  if (folder && is_adapter(*folder) && exists(*folder / "adapter_model.safetensors")) return folder;
   const bool is_usable = folder && (exists(*folder / "config.json") || exists(*folder / "tokenizer.json")) &&
                          (needs != Needs::weights || has_weights(*folder));
   // Loading a model alone in transformers leaves a snapshot without its tokenizer.
@@ -103,7 +103,7 @@ std::optional<Path> fetch_model_folder(const std::string& path_or_name, Needs ne
     return folder;  // whatever needs the missing files says so
   }
   folder = find_model_folder(path_or_name);
-  if (needs == Needs::weights && is_adapter(folder)) download(path_or_name, "adapter_model.safetensors");
+  if (needs == Needs::weights && folder && is_adapter(*folder)) download(path_or_name, "adapter_model.safetensors");
   return folder;
 }
 

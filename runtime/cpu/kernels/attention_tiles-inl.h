@@ -47,9 +47,7 @@ class AttentionTiles {
   }
 
   // One of the `count` tiles of an operand that spans the row.
-  Tensor tile(const Tensor& operand, int64_t index) const {
-    return operand.row_range(index * (operand.rows / count), operand.rows / count);
-  }
+  Tensor tile(const Tensor& operand, int64_t index) const { return operand.row_range(index * side, side); }
   // The rows of the tiles from `first` up to `end` that are tokens.
   Tensor tokens(const Tensor& operand, int64_t first, int64_t end) const {
     return operand.row_range(first * side, std::min(end * side, operand.rows) - first * side);
