@@ -44,7 +44,7 @@ class Turns {
   std::atomic<int64_t> ended_ = 0;
 };
 
-// Tasks shrink as threads grow, but no sum is split between two, so results do not depend on the number of threads.
+// Tasks shrink as threads grow, but only exact sums are split, so results do not depend on the number of threads.
 class Workers {
  public:
   Workers(int threads, std::atomic<int64_t>& task_count) : pool_(threads), gemms_(threads), task_count_(task_count) {}

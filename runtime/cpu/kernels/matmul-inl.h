@@ -104,7 +104,7 @@ struct Output {
 inline void multiply_packed(Worker& worker, const Output& tile, const Factor& a, const Factor& b, bool accumulate) {
   const PackedScratch scratch(worker.memory);
   const Tensor sums = tile.sums_in(scratch.sums);
-  // Sums that are finished at once can all use the same place, which stays in the first cache.
+  // Sums that are finished at once can all use the same place, which stays in the L1 cache.
   const bool passing = sums.data != tile.out.data && PackedProduct::part_of(b.rows()) >= b.rows();
   const auto sums_at = [&](int64_t row, int64_t rows, int64_t column, int64_t columns) {
     return passing ? sums.reshaped(rows, columns) : sums.row_range(row, rows).column_range(column, columns);

@@ -1,5 +1,5 @@
 // One thread's large matrix multiplication, after Goto and van de Geijn. The right factor is copied a block at a time
-// into the order in which patches read it, and stays in the second cache while strips of the left one pass by. That
+// into the order in which patches read it, and stays in the L2 cache while strips of the left one pass by. That
 // copy also widens and transposes it, so neither costs anything more.
 #if defined(SHARDWISE_KERNELS_PACKED_PRODUCT_TOGGLE) == defined(HWY_TARGET_TOGGLE)
 #ifdef SHARDWISE_KERNELS_PACKED_PRODUCT_TOGGLE
@@ -18,7 +18,7 @@ namespace shardwise::HWY_NAMESPACE {
 
 constexpr int64_t most_packed_depth = 384;
 constexpr int64_t most_block_bytes = 768 << 10;
-// AVX-512 takes three cache lines a step from the second cache. With AVX2, asking ahead gains nothing.
+// AVX-512 takes three cache lines a step from the L2 cache. With AVX2, asking ahead gains nothing.
 constexpr bool prefetches_block = lanes == 16;
 
 // A strip of the left factor against every panel of a packed block. The strip has all rows of a patch, even where `out`
@@ -87,7 +87,7 @@ class PackedProduct {
   }
 
  private:
-  // Equal blocks of whole patches, each within half of this CPU's second cache.
+  // Equal blocks of whole patches, each within half of this CPU's L2 cache.
   static int64_t block_columns(int64_t depth, int64_t columns) {
     static const int64_t bytes = std::clamp<int64_t>(::sysconf(_SC_LEVEL2_CACHE_SIZE) / 2, 128 << 10, most_block_bytes);
     const int64_t most_panels = std::max<int64_t>(1, bytes / size_of(DType::fp32) / depth / patch_columns);
@@ -99,7 +99,7 @@ class PackedProduct {
     return left_.column_range(row / lanes * lanes * depth + row % lanes, 0);
   }
 
-  // A whole strip in fp32 is read where it lies, unless its rows would fill all eight ways of one set of the first
+  // A whole strip in fp32 is read where it lies, unless its rows would fill all eight ways of one set of the L1
   // cache. Any other is copied, and padded with zeros.
   Tensor readable_strip(const Tensor& strip) const {
     const bool crowds = patch_rows >= 8 && strip.stride % 1024 == 0;
