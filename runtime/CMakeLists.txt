@@ -4,8 +4,8 @@ shardwise_folder(runtime
   collectives/collectives.cpp collectives/hosts.cpp collectives/team.cpp collectives/tree.cpp
   cpu/cores.cpp cpu/cpu_device.cpp cpu/cpu_kernels.cpp cpu/disk_file.cpp cpu/gemm.cpp cpu/host_limits.cpp
   cpu/numa.cpp cpu/streams.cpp cpu/thread_pool.cpp
-  io/encoding.cpp io/file.cpp io/hash.cpp io/json.cpp io/json_reader.cpp io/python.cpp io/safetensors.cpp
-  io/steady_file.cpp io/text.cpp io/value_rules.cpp
+  io/encoding.cpp io/file.cpp io/hash.cpp io/json.cpp io/json_reader.cpp io/process.cpp io/python.cpp
+  io/safetensors.cpp io/steady_file.cpp io/text.cpp io/value_rules.cpp
   mpi/mpi_communicator.cpp
   numerics/elements.cpp numerics/nf4.cpp
   plan/executor.cpp plan/placement.cpp plan/plan.cpp plan/simulator.cpp plan/timeline.cpp plan/waits.cpp)

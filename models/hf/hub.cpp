@@ -1,7 +1,5 @@
 #include "models/hf/hub.h"
 
-#include <spawn.h>
-#include <sys/wait.h>
 #include <unistd.h>
 
 #include <algorithm>
@@ -13,6 +11,7 @@
 #include "models/hf/text_files.h"
 #include "runtime/error.h"
 #include "runtime/io/json.h"
+#include "runtime/io/process.h"
 #include "runtime/io/text.h"
 
 namespace shardwise {
@@ -47,20 +46,9 @@ bool has_weights(const Path& folder) {
 // Returns its exit status, or none if there is no such program. One pattern a call, since versions of it take several
 // in different ways.
 std::optional<int> download(const std::string& name, const char* pattern) {
-  std::array<std::string, 5> words{"hf", "download", name, "--include", pattern};
-  std::array<char*, words.size() + 1> arguments{};
-  std::ranges::transform(words, arguments.begin(), [](std::string& word) { return word.data(); });
-  posix_spawn_file_actions_t actions{};
-  ::posix_spawn_file_actions_init(&actions);
-  ::posix_spawn_file_actions_adddup2(&actions, STDERR_FILENO, STDOUT_FILENO);  // ours may be JSON, or a model's text
-  pid_t process = 0;
-  const int error = ::posix_spawnp(&process, "hf", &actions, nullptr, arguments.data(), environ);
-  ::posix_spawn_file_actions_destroy(&actions);
-  if (error != 0) return std::nullopt;
-  int status = 0;
-  while (::waitpid(process, &status, 0) < 0 && errno == EINTR) {
-  }
-  return status;
+  // Our standard output may be JSON, or a model's text.
+  const auto process = start_process({"hf", "download", name, "--include", pattern}, STDIN_FILENO, STDERR_FILENO);
+  return process ? std::optional(await_process(*process)) : std::nullopt;
 }
 
 }  // namespace

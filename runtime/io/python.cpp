@@ -1,8 +1,6 @@
 #include "runtime/io/python.h"
 
-#include <spawn.h>
 #include <sys/socket.h>
-#include <sys/wait.h>
 #include <unistd.h>
 
 #include <array>
@@ -13,6 +11,7 @@
 
 #include "runtime/error.h"
 #include "runtime/io/file.h"
+#include "runtime/io/process.h"
 #include "runtime/io/text.h"
 
 namespace shardwise {
@@ -42,13 +41,7 @@ bool PythonChild::start(const std::string& python, const std::string& script) {
   if (::socketpair(AF_UNIX, SOCK_STREAM | SOCK_CLOEXEC, 0, ends.data()) != 0)
     throw std::system_error(errno, std::generic_category(), "cannot make a socket for Python");
   socket_ = ends[0];
-  std::array<std::string, 3> words{python, "-c", script};
-  const std::array<char*, 4> arguments{words[0].data(), words[1].data(), words[2].data(), nullptr};
-  posix_spawn_file_actions_t actions{};
-  ::posix_spawn_file_actions_init(&actions);
-  for (const int stream : {STDIN_FILENO, STDOUT_FILENO}) ::posix_spawn_file_actions_adddup2(&actions, ends[1], stream);
-  if (::posix_spawnp(&process_, python.c_str(), &actions, nullptr, arguments.data(), environ) != 0) process_ = -1;
-  ::posix_spawn_file_actions_destroy(&actions);
+  process_ = start_process({python, "-c", script}, ends[1], ends[1]).value_or(-1);
   ::close(ends[1]);
   return process_ > 0;
 }
@@ -57,9 +50,7 @@ void PythonChild::end() {
   if (socket_ >= 0) ::close(std::exchange(socket_, -1));
   if (process_ <= 0) return;
   ::kill(process_, SIGKILL);
-  while (::waitpid(process_, nullptr, 0) < 0 && errno == EINTR) {
-  }
-  process_ = -1;
+  await_process(std::exchange(process_, -1));
 }
 
 std::optional<std::string> PythonChild::ask(std::string_view line) {

@@ -1,0 +1,19 @@
+// Child processes: the programs that do the jobs of Python's ecosystem.
+#pragma once
+
+#include <sys/types.h>
+
+#include <optional>
+#include <string>
+#include <vector>
+
+namespace shardwise {
+
+// Starts the program that the first of `words` names in the PATH, with the given descriptors as its standard input and
+// output. No shell sees the words. There is no process if there is no such program.
+std::optional<pid_t> start_process(std::vector<std::string> words, int input, int output);
+
+// Returns the status as waitpid() gives it, which is 0 for success.
+int await_process(pid_t process);
+
+}  // namespace shardwise
