@@ -52,14 +52,11 @@ std::vector<AddedToken> in_order_of_ids(const Json& entries) {
 }  // namespace
 
 Json read_tokenizer_config(const Path& folder) {
-  const auto file = [&](const char* name) {
-    return exists(folder / name) ? read_json_object(folder / name) : Json::object();
-  };
-  Json config = file("tokenizer_config.json");
+  Json config = read_optional_json_object(folder / "tokenizer_config.json");
   // transformers reads these two only for a config from before it listed the added tokens itself.
   if (!config.contains(tokens_by_id)) {
-    config.update(file("special_tokens_map.json"));
-    config["added_tokens.json"] = file("added_tokens.json");
+    config.update(read_optional_json_object(folder / "special_tokens_map.json"));
+    config["added_tokens.json"] = read_optional_json_object(folder / "added_tokens.json");
   }
   Json templates = Json::object();
   if (exists(folder / "chat_template.jinja")) templates["default"] = read_text(folder / "chat_template.jinja");

@@ -17,7 +17,7 @@ constexpr int64_t largest_byte_vocabulary = 320;
 // Changes keys in a JSON file. One that is missing is made only with `create`.
 void update(const Path& path, const Json& changes, bool create) {
   if (!create && !exists(path)) return;
-  Json values = exists(path) ? read_json_object(path) : Json::object();
+  Json values = read_optional_json_object(path);
   values.update(changes);
   write_json(path, values);
 }

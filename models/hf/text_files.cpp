@@ -15,7 +15,7 @@ constexpr std::array companion_files{"merges.txt", "tokenizer_config.json", "spe
                                      "added_tokens.json", "chat_template.jinja"};
 
 void set_token_key(const Path& file, const char* key, const Json& value) {
-  Json config = exists(file) ? read_json_object(file) : Json::object();
+  Json config = read_optional_json_object(file);
   if (config.value(key, Json()) == value) return;
   config[key] = value;
   config.erase("_from_model_config");  // or transformers may take the model's config instead

@@ -132,6 +132,8 @@ Json read_json_object(const Path& path, Json (*parse)(std::string_view, const st
   return value;
 }
 
+Json read_optional_json_object(const Path& path) { return exists(path) ? read_json_object(path) : Json::object(); }
+
 std::string json_text(const Json& value, int indent) {
   return value.dump(indent, ' ', false, Json::error_handler_t::replace);
 }

@@ -22,6 +22,8 @@ Json parse_json(std::string_view text, const std::string& source);
 OrderedJson parse_ordered_json(std::string_view text, const std::string& source);
 // A file of at most 64 MiB that holds one object.
 Json read_json_object(const Path& path, Json (*parse)(std::string_view, const std::string&) = parse_json);
+// A missing file counts as an empty object.
+Json read_optional_json_object(const Path& path);
 // In one line, unless indented. Bytes that are not UTF-8, as a path may have, become U+FFFD.
 std::string json_text(const Json& value, int indent = -1);
 void write_json(const Path& path, const Json& value);
