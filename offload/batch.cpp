@@ -82,27 +82,27 @@ int64_t micro_batch_bytes(const Model& model, int64_t most_tokens) {
   return bytes_of(model, most_tokens, round_up(most_tokens, target_multiple));
 }
 
-Region bring_micro_batch(Plan& plan, const Model& model, const Region& staging, int64_t index) {
+Region bring_micro_batch(Plan& plan, const Model& model, const Region& staging, Counter index) {
   const Region inputs = plan.buffer(Space::device, Purpose::inputs, DType::byte, staging.count);
-  plan.add({.name = fmt::format("read micro-batch {}", index),
+  plan.add({.name = fmt::format("read micro-batch {}", index.first),
             .stream = Stream::input,
-            .reads = {index == 0 ? staging : Region{}},
+            .reads = {index.first == 0 ? staging : Region{}},
             .writes = {staging},
             .cost = {.bytes = staging.bytes()},
             .call =
                 [=, &model](const Launch& launch) {
                   const auto& step = launch.arguments<StepArguments>();
-                  if (index > 0 || !step.first_is_staged)
-                    read_rows(model, launch[staging], step, step.micro_batches[index]);
+                  if (index.first > 0 || !step.first_is_staged)
+                    read_rows(model, launch[staging], step, step.micro_batches[index.at(launch)]);
                 },
             .on_host = true});
-  plan.add({.name = fmt::format("copy micro-batch {}", index),
+  plan.add({.name = fmt::format("copy micro-batch {}", index.first),
             .stream = Stream::input,
             .reads = {staging},
             .writes = {inputs},
             .cost = {.bytes = staging.bytes()},
             .call = [=, &model](const Launch& launch) {
-              const Rows& rows = launch.arguments<StepArguments>().micro_batches[index];
+              const Rows& rows = launch.arguments<StepArguments>().micro_batches[index.at(launch)];
               const int64_t used = bytes_of(model, rows.tokens(), list_entries_of(rows));
               if (used > 0) launch.kernels.copy(launch[inputs.slice(0, used)], launch[staging.slice(0, used)]);
             }});

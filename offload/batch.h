@@ -14,7 +14,7 @@ int64_t micro_batch_bytes(const Model& model, int64_t most_tokens);
 
 // Reads micro-batch `index` of the StepArguments into `staging`, a persistent buffer of micro_batch_bytes() on the
 // host, and copies it to a new device buffer.
-Region bring_micro_batch(Plan& plan, const Model& model, const Region& staging, int64_t index);
+Region bring_micro_batch(Plan& plan, const Model& model, const Region& staging, Counter index);
 
 // Leaves the next step's first micro-batch in `staging`, so that the step can start without waiting for a disk.
 void read_ahead(Plan& plan, const Model& model, const Region& staging);

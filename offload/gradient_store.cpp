@@ -20,20 +20,20 @@ GradientStore::GradientStore(Plan& plan, DiskStaging& disk, int64_t slice)
       arriving_(plan, Space::host, Purpose::workspace) {}
 
 void GradientStore::round(const ArrivingGradient& gradient, const Region& to) {
-  plan_.add({.name = "round gradient of " + gradient.name,
-             .stream = gradient.stream,
-             .reads = {gradient.values},
-             .writes = {to},
-             .cost = kernel_cost(gradient.stream, gradient.values.bytes() + to.bytes()),
-             .call = [=](const Launch& launch) {
-               // Child 0 of the step's key is AdamW's.
-               const uint64_t key = child_key(launch.arguments<StepArguments>().rounding_key, 1 + gradient.draw);
-               for (const TensorRun& run : gradient.runs) {
-                 launch.kernels.round_stochastically(launch[to.slice(run.offset, run.count)],
-                                                     launch[gradient.values.slice(run.offset, run.count)],
-                                                     run.noise(key));
-               }
-             }});
+  plan_.add(
+      {.name = "round gradient of " + gradient.name,
+       .stream = gradient.stream,
+       .reads = {gradient.values},
+       .writes = {to},
+       .cost = kernel_cost(gradient.stream, gradient.values.bytes() + to.bytes()),
+       .call = [=](const Launch& launch) {
+         // Child 0 of the step's key is AdamW's.
+         const uint64_t key = child_key(launch.arguments<StepArguments>().rounding_key, 1 + gradient.draw.at(launch));
+         for (const TensorRun& run : gradient.runs) {
+           launch.kernels.round_stochastically(launch[to.slice(run.offset, run.count)],
+                                               launch[gradient.values.slice(run.offset, run.count)], run.noise(key));
+         }
+       }});
 }
 
 Region GradientStore::store(const ArrivingGradient& gradient, Space space, DType type) {

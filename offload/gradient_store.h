@@ -16,7 +16,7 @@ struct ArrivingGradient {
   Region values{};
   Stream stream = Stream::compute;  // that has made it
   TensorRuns runs{};
-  uint64_t draw = 0;  // each rounding of these elements within a step needs a number of its own
+  Counter draw{};  // each rounding of these elements within a step needs a number of its own
 };
 
 class GradientStore {

@@ -140,9 +140,8 @@ Outcome Engine::train(const Batch& batch, const Update& update) {
   std::vector<Rows> all = deal_step(batch.samples, batch.first, batch.first + batch.count, job_.strategy, job_.ranks);
   const auto shorter = programs_.shorter_steps.lower_bound(divide_up(std::ssize(all), job_.ranks));
   const bool is_short = shorter != programs_.shorter_steps.end();
-  latest_step_ = is_short ? &shorter->second : &programs_.train;
-  StepArguments arguments =
-      own_share(batch.samples, std::move(all), is_short ? shorter->first : job_.strategy.accumulation, outcome);
+  latest_accumulation_ = is_short ? shorter->first : job_.strategy.accumulation;
+  StepArguments arguments = own_share(batch.samples, std::move(all), latest_accumulation_, outcome);
   arguments.noise_key = root_key(update.seed, Draw::dropout);
   arguments.rounding_key = child_key(root_key(update.seed, Draw::rounding), update.step);
   arguments.loss_weight =
@@ -153,12 +152,15 @@ Outcome Engine::train(const Batch& batch, const Update& update) {
   arguments.first_is_staged = staged_ == Staged{&batch.samples, arguments.micro_batches.front(), arguments.noise_key};
   arguments.read_ahead = first_of_next_step(batch);
   staged_ = {&batch.samples, arguments.read_ahead, arguments.noise_key};
-  const StepResult result = run(*latest_step_, std::move(arguments), outcome, update.timed);
+  const StepResult result =
+      run(is_short ? shorter->second : programs_.train, std::move(arguments), outcome, update.timed);
   outcome.loss = mean_loss(result.loss, outcome.targets);
   outcome.gradient_norm = result.norm;
   outcome.skipped = result.skip != 0;
   return outcome;
 }
+
+Plan Engine::unrolled_step() const { return unrolled_training_plan(job_, latest_accumulation_); }
 
 Outcome Engine::evaluate(const Samples& samples, const EvaluationProgress& on_progress,
                          const PredictionSink& on_prediction, const RequestSource& request,

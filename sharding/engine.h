@@ -96,9 +96,9 @@ class Engine {
   std::function<void(const StateSink&)> state_reader();
   void finish() { executor_.finish(); }
 
-  // Of the step before, which must have been timed: a span for each op of training_ops().
+  // Of the step before, which must have been timed: a span for each op of unrolled_step().
   std::vector<Span> timeline() { return executor_.timeline(); }
-  const Plan& training_ops() const { return (latest_step_ != nullptr ? *latest_step_ : programs_.train).plan; }
+  Plan unrolled_step() const;
 
   const Job& job() const { return job_; }
   Communicator& communicator() const { return communicator_; }
@@ -123,7 +123,7 @@ class Engine {
   Communicator& communicator_;
   Programs programs_;
   Executor executor_;
-  const Program* latest_step_ = nullptr;
+  int64_t latest_accumulation_ = 0;
   Staged staged_;
   int64_t request_ = 0;
 };

@@ -165,9 +165,10 @@ class Bench {
     engine.train(batch, {.adam = {.epsilon = 1}, .timed = true});
     const std::vector<Span> spans = engine.timeline();
     engine.finish();
+    const Plan plan = engine.unrolled_step();
     Passes all;
     for (size_t index = 0; index < spans.size(); ++index) {
-      const Cost& cost = engine.training_ops().ops[index].cost;
+      const Cost& cost = plan.ops[index].cost;
       if (cost.flops == 0) continue;
       all.seconds += spans[index].end - spans[index].start;
       all.matrix_flops += cost.flops - cost.attention_flops;

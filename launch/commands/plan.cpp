@@ -20,7 +20,8 @@ void plan_command(const Request& request, int cores, Console& console) {
   const Forecast planned = forecast(job);
   check_memory(settled, planned, available);
   if (!trace.empty()) {
-    const Plan plan = job.mode == Mode::evaluate ? evaluation_plan(job) : training_plan(job);
+    const Plan plan =
+        job.mode == Mode::evaluate ? evaluation_plan(job) : unrolled_training_plan(job, job.strategy.accumulation);
     write_timeline(trace, "predicted for " + stated->platform.figures.name, plan,
                    simulate(plan, stated->platform.deployment(job.strategy)).spans);
   }

@@ -291,7 +291,7 @@ std::string arena_sizes(const MemoryUse& memory) {
 std::string describe_plan_bytes(const Forecast& forecast) {
   constexpr int64_t worth_a_word = 16 << 20;
   if (forecast.plan_bytes < worth_a_word) return "";
-  return fmt::format(", and the plan itself takes about {} of host memory, which grows with the accumulation",
+  return fmt::format(", and the plan itself takes about {} of host memory, which grows with accumulation_wave",
                      format_bytes(forecast.plan_bytes));
 }
 

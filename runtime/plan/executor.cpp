@@ -18,8 +18,8 @@ struct Run {
 
 class PlacedLaunch final : public Launch {
  public:
-  PlacedLaunch(const Run& run, const Op& op, Kernels& stream_kernels)
-      : Launch(stream_kernels, run.communicator, run.arguments), run_(run), op_(op) {}
+  PlacedLaunch(const Run& run, const Op& op, Kernels& stream_kernels, int64_t its_lap)
+      : Launch(stream_kernels, run.communicator, run.arguments, its_lap), run_(run), op_(op) {}
 
   Tensor operator[](const Region& region) const override {
     if (!region || region.count == 0) return {};
@@ -81,21 +81,25 @@ void Executor::switch_to(const Program& program) {
     for (const int op : waits) awaited_[op] = true;
   }
   if (program.plan.result_op >= 0) awaited_[program.plan.result_op] = true;
+  if (program.plan.loop.laps > 1) awaited_[program.plan.loop.first_op] = true;
 }
 
 void Executor::run(const Program& program, std::any arguments, bool timed) {
   if (current_ != &program) switch_to(program);
   const auto run =
       std::make_shared<const Run>(Run{program.placement, arenas_, disk_, communicator_, std::move(arguments)});
-  for (int index = 0; index < std::ssize(program.plan.ops); ++index) {
-    const Op& op = program.plan.ops[index];
+  const Plan& plan = program.plan;
+  plan.for_each_launch(plan.loop.laps, [&](int index, int64_t lap) {
+    // A lap is launched once the one before has begun. That keeps the streams fed, and their queues short.
+    if (lap > 0 && index == plan.loop.first_op) device_.synchronize(index);
+    const Op& op = plan.ops[index];
     for (const int other : program.waits[index]) device_.wait(op.stream, other);
     if (timed) device_.stamp(op.stream);
-    const auto work = [run, &op](Kernels& kernels) { op.call(PlacedLaunch(*run, op, kernels)); };
+    const auto work = [run, &op, lap](Kernels& kernels) { op.call(PlacedLaunch(*run, op, kernels, lap)); };
     op.on_host ? device_.launch_on_host(op.stream, work) : device_.launch(op.stream, work);
     if (timed) device_.stamp(op.stream);
     if (awaited_[index]) device_.record(op.stream, index);
-  }
+  });
 }
 
 std::vector<Span> Executor::timeline() {

@@ -36,7 +36,7 @@ class Executor {
   // Launches every op and returns. Runs of one program may overlap; another program first waits for them, since
   // it lays out the arenas differently. The program must outlive the executor.
   void run(const Program& program, std::any arguments, bool timed = false);
-  // Waits for a timed run, and returns when each of its ops ran.
+  // Waits for a timed run, and returns when each of its launches ran.
   std::vector<Span> timeline();
   // Waits for the latest run's result op, and returns what it wrote on the host.
   std::byte* result();

@@ -50,9 +50,20 @@ class Occupancy {
  public:
   explicit Occupancy(size_t moments) : moments_(std::bit_ceil(moments)), nodes_(2 * moments_) {}
 
-  // Takes the lowest `bytes` that are free from moment `first` to moment `last`.
-  int64_t take(size_t first, size_t last, int64_t bytes) {
-    select(first, last);
+  // Adds the moments from `first` to `last` to those of the next take().
+  void select(size_t first, size_t last) {
+    for (size_t left = moments_ + first, right = moments_ + last + 1; left < right; left /= 2, right /= 2) {
+      if (left % 2 == 1) inside_.push_back(left++);
+      if (right % 2 == 1) inside_.push_back(--right);
+    }
+    for (size_t left = (moments_ + first) / 2, right = (moments_ + last) / 2; left > 0; left /= 2, right /= 2) {
+      above_.push_back(left);
+      if (right != left) above_.push_back(right);
+    }
+  }
+
+  // Takes the lowest `bytes` that are free at all the selected moments.
+  int64_t take(int64_t bytes) {
     obstacles_.clear();
     for (const size_t node : inside_) obstacles_.push_back(&nodes_[node].sometime);
     for (const size_t node : above_) obstacles_.push_back(&nodes_[node].throughout);
@@ -68,6 +79,8 @@ class Occupancy {
       nodes_[node].sometime.add(offset, offset + bytes);
     }
     for (const size_t node : above_) nodes_[node].sometime.add(offset, offset + bytes);
+    inside_.clear();
+    above_.clear();
     return offset;
   }
 
@@ -77,24 +90,10 @@ class Occupancy {
     Spans sometime;    // taken by this node or one below it
   };
 
-  // inside_ becomes the fewest nodes that make up the moments, and above_ the ancestors of the two ends.
-  void select(size_t first, size_t last) {
-    inside_.clear();
-    above_.clear();
-    for (size_t left = moments_ + first, right = moments_ + last + 1; left < right; left /= 2, right /= 2) {
-      if (left % 2 == 1) inside_.push_back(left++);
-      if (right % 2 == 1) inside_.push_back(--right);
-    }
-    for (size_t left = (moments_ + first) / 2, right = (moments_ + last) / 2; left > 0; left /= 2, right /= 2) {
-      above_.push_back(left);
-      if (right != left) above_.push_back(right);
-    }
-  }
-
   size_t moments_;
   std::vector<Node> nodes_;
-  std::vector<size_t> inside_;
-  std::vector<size_t> above_;
+  std::vector<size_t> inside_;  // the fewest nodes that make up the selected moments
+  std::vector<size_t> above_;   // the ancestors of their ends
   std::vector<const Spans*> obstacles_;
 };
 
@@ -169,9 +168,20 @@ SpaceUse place_space(const Plan& plan, Space space, std::vector<int64_t>& offset
   const std::vector<size_t> moments = moments_of_ops(plan, passing);
   Occupancy occupancy(moments.back() + 1);
   const int64_t floor = use.arena_bytes;
+  const auto select_life = [&](int index) {
+    occupancy.select(moments[plan.buffers[index].first_op], moments[plan.buffers[index].last_op]);
+  };
+  std::vector<bool> is_successor(plan.buffers.size());
+  for (const Buffer& buffer : plan.buffers) {
+    if (buffer.successor >= 0) is_successor[buffer.successor] = true;
+  }
   for (const int index : passing) {
+    if (is_successor[index]) continue;
     const Buffer& buffer = plan.buffers[index];
-    offsets[index] = floor + occupancy.take(moments[buffer.first_op], moments[buffer.last_op], padded_bytes(buffer));
+    select_life(index);
+    if (buffer.successor >= 0) select_life(buffer.successor);
+    offsets[index] = floor + occupancy.take(padded_bytes(buffer));
+    if (buffer.successor >= 0) offsets[buffer.successor] = offsets[index];
     use.arena_bytes = std::max(use.arena_bytes, offsets[index] + padded_bytes(buffer));
   }
   return use;

@@ -8,6 +8,32 @@
 #include "runtime/error.h"
 
 namespace shardwise {
+namespace {
+
+// Whether the loop reads a value from before it, in a buffer that then dies without a successor. Later laps would find
+// something else there.
+bool loses_a_value(const Plan& plan) {
+  std::vector<bool> written(plan.buffers.size());
+  for (int op = plan.loop.first_op; op < plan.loop.end_op; ++op) {
+    for (const Region& region : plan.ops[op].reads) {
+      const Buffer& buffer = plan.buffers[region.buffer];
+      const bool lasts = buffer.persistent || buffer.successor >= 0 || buffer.last_op >= plan.loop.end_op;
+      if (!lasts && !written[region.buffer]) return true;
+    }
+    for (const Region& region : plan.ops[op].writes) written[region.buffer] = true;
+  }
+  return false;
+}
+
+// Of measure(op.cost), over a run.
+template <class Measure>
+int64_t sum_of_costs(const Plan& plan, const Measure& measure) {
+  int64_t sum = 0;
+  for (int op = 0; op < std::ssize(plan.ops); ++op) sum += plan.loop.launches_of(op) * measure(plan.ops[op].cost);
+  return sum;
+}
+
+}  // namespace
 
 std::string_view name_of(Purpose purpose) {
   constexpr std::array names{"parameters", "gradients", "optimizer", "activations",
@@ -54,30 +80,38 @@ void Plan::keep(const Region& region) {
   if (region) buffers.at(region.buffer).last_op = static_cast<int>(ops.size()) - 1;
 }
 
-Traffic Plan::traffic() const {
-  Traffic total;
-  for (const Op& op : ops) {
-    total.collectives += op.cost.network.sent > 0 ? 1 : 0;
-    total.bytes_sent += op.cost.network.sent;
-    total.bytes_leaving += op.cost.network.leaving;
+void Plan::repeat(const Loop& its_loop, std::span<const Region> taken, std::span<const Region> left) {
+  loop = its_loop;
+  expect(taken.size() == left.size(), "a lap leaves other values than it takes");
+  for (size_t index = 0; index < taken.size(); ++index) {
+    if (taken[index] == left[index]) continue;
+    Buffer& earlier = buffers.at(taken[index].buffer);
+    const Buffer& later = buffers.at(left[index].buffer);
+    if (earlier.first_op < 0 || earlier.last_op < loop.first_op) continue;  // the loop has no use for it
+    expect(earlier.space == later.space && earlier.bytes == later.bytes && earlier.last_op < later.first_op,
+           "a buffer and its successor cannot share an address");
+    earlier.successor = left[index].buffer;
   }
-  return total;
+  expect(!loses_a_value(*this), "a loop takes a value that it does not leave for its next lap");
+}
+
+Traffic Plan::traffic() const {
+  return {.collectives = sum_of_costs(*this, [](const Cost& cost) { return cost.network.sent > 0 ? 1 : 0; }),
+          .bytes_sent = sum_of_costs(*this, [](const Cost& cost) { return cost.network.sent; }),
+          .bytes_leaving = sum_of_costs(*this, [](const Cost& cost) { return cost.network.leaving; })};
 }
 
 int64_t Plan::bytes_leaving_host() const {
-  int64_t bytes = 0;
-  for (const Op& op : ops) bytes += op.cost.network.leaving_host;
-  return bytes;
+  return sum_of_costs(*this, [](const Cost& cost) { return cost.network.leaving_host; });
 }
 
 DiskTraffic Plan::disk_traffic() const {
-  DiskTraffic total;
-  for (const Op& op : ops) total = {total.read + op.cost.disk.read, total.written + op.cost.disk.written};
-  return total;
+  return {sum_of_costs(*this, [](const Cost& cost) { return cost.disk.read; }),
+          sum_of_costs(*this, [](const Cost& cost) { return cost.disk.written; })};
 }
 
 uint64_t Plan::collective_hash() const {
-  uint64_t hash = 0;
+  uint64_t hash = loop.laps;
   for (const Op& op : ops) {
     // What a rank sends depends on its place among the hosts, but what it starts from does not.
     if (op.stream != Stream::comm || op.reads.empty()) continue;

@@ -5,6 +5,7 @@
 #include <any>
 #include <cstdint>
 #include <functional>
+#include <span>
 #include <string>
 #include <vector>
 
@@ -27,6 +28,7 @@ struct Buffer {
   bool persistent = false;  // keeps its contents between runs and between plans
   int first_op = -1;        // the others live from first_op to last_op
   int last_op = -1;
+  int successor = -1;  // in a loop: the buffer that each lap leaves at this one's address, for the next lap
 };
 
 // A run of elements in a buffer.
@@ -51,8 +53,8 @@ struct Region {
 // What an op's call gets: its kernels, the communicator, and the memory of its regions.
 class Launch {
  public:
-  Launch(Kernels& stream_kernels, Communicator& all_ranks, const std::any& arguments)
-      : kernels(stream_kernels), communicator(all_ranks), arguments_(arguments) {}
+  Launch(Kernels& stream_kernels, Communicator& all_ranks, const std::any& arguments, int64_t its_lap)
+      : kernels(stream_kernels), communicator(all_ranks), lap(its_lap), arguments_(arguments) {}
   virtual ~Launch() = default;
 
   // The region as one row, or no tensor for no region. It must lie within what the op declared.
@@ -69,9 +71,18 @@ class Launch {
 
   Kernels& kernels;
   Communicator& communicator;
+  int64_t lap;  // of the plan's loop, from 0. Ops before the loop count as its first lap, and those after as its last
 
  private:
   const std::any& arguments_;
+};
+
+// A number that grows with each lap of the plan's loop, such as that of a micro-batch.
+struct Counter {
+  int64_t first = 0;
+  int64_t per_lap = 0;
+
+  int64_t at(const Launch& launch) const { return first + launch.lap * per_lap; }
 };
 
 struct DiskTraffic {
@@ -99,10 +110,20 @@ struct Op {
   bool on_host = false;  // the call uses host memory itself, though its stream is not the host's
 };
 
+// Ops that run several times in a row, so that a plan need not grow with the length of its step.
+struct Loop {
+  int first_op = 0;
+  int end_op = 0;
+  int64_t laps = 1;
+
+  int64_t launches_of(int op) const { return first_op <= op && op < end_op ? laps : 1; }
+};
+
 struct Plan {
   std::vector<Buffer> buffers{};
   std::vector<Op> ops{};
   int result_op = -1;  // the launching thread may read what this op writes, without waiting for the later ones
+  Loop loop{};
 
   Region buffer(Space space, Purpose purpose, DType type, int64_t count);
   // Plans that share persistent buffers declare them first and in the same order, which gives them the same offsets.
@@ -115,6 +136,21 @@ struct Plan {
   // Keeps a buffer's memory from others up to the latest op. A buffer that was reused as soon as another stream's
   // op on it had been launched would make its next user wait for that op.
   void keep(const Region& region);
+  // Gives a finished plan its loop. A lap finds values in the buffers `taken`, and leaves those for the next lap in
+  // `left`, in the same order. Where the two differ they get one address, so nothing is copied.
+  void repeat(const Loop& its_loop, std::span<const Region> taken, std::span<const Region> left);
+
+  // Calls visit(op, lap) in the order of a run, as if the loop had so many laps.
+  template <class Visit>
+  void for_each_launch(int64_t laps, const Visit& visit) const {
+    int64_t lap = 0;
+    for (int op = 0; op < std::ssize(ops);) {
+      visit(op++, lap);
+      if (op != loop.end_op || lap + 1 == laps) continue;
+      op = loop.first_op;
+      ++lap;
+    }
+  }
 
   Traffic traffic() const;
   // From all ranks of this one's host.

@@ -72,6 +72,7 @@ class Runs {
  public:
   Runs(const Plan& plan, const Waits& waits)
       : plan_(plan), count_(static_cast<int>(plan.ops.size())), after_(2 * count_, none) {
+    expect(plan.loop.laps == 1, "the simulator is given a plan with a loop");
     for (int task = 0; task < 2 * count_; ++task) {
       const int op = task % count_;
       for (const int other : waits[op]) require(task, task - op + other - (other > op ? count_ : 0));

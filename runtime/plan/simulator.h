@@ -1,4 +1,5 @@
 // Predicts a step's time by playing its plan's streams against a machine's rates. All ranks are taken to be alike.
+// The plan must have no loop.
 #pragma once
 
 #include <vector>

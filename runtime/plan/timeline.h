@@ -15,7 +15,7 @@ struct Span {
   double end = 0;
 };
 
-// `spans` has one for each op.
+// `spans` has one for each op of the plan, which has no loop.
 void write_timeline(const Path& path, const std::string& title, const Plan& plan, const std::vector<Span>& spans);
 
 }  // namespace shardwise

@@ -57,15 +57,18 @@ class History {
 }  // namespace
 
 Waits derive_waits(const Plan& plan, const Placement& placement) {
-  const int count = static_cast<int>(plan.ops.size());
-  Waits waits(count);
+  // Two laps show all that a loop needs: a third stands to the second as that does to the first.
+  std::vector<int> launches;
+  plan.for_each_launch(std::min<int64_t>(plan.loop.laps, 2), [&](int op, int64_t) { launches.push_back(op); });
+  const int count = static_cast<int>(launches.size());
+  Waits waits(plan.ops.size());
   std::array<History, space_count> histories;
   std::array<Clock, stream_count> known{};   // what each stream is already ordered after
   std::vector<Clock> clocks(2 * count + 1);  // the same, as each op left it
 
   // The plan is played twice and the second run's waits are kept, so that they cover the run before.
   for (int serial = 1; serial <= 2 * count; ++serial) {
-    const int index = (serial - 1) % count;
+    const int index = launches[(serial - 1) % count];
     const Op& op = plan.ops[index];
     Clock needed{};
     for (const Region& region : op.reads) {
@@ -82,10 +85,10 @@ Waits derive_waits(const Plan& plan, const Placement& placement) {
     std::ranges::sort(needed, std::greater{});  // a later op may imply an earlier one, never the reverse
     for (const int other : needed) {
       if (other == 0) break;
-      const int other_index = (other - 1) % count;
+      const int other_index = launches[(other - 1) % count];
       if (clock[index_of(plan.ops[other_index].stream)] >= other) continue;
       advance(clock, clocks[other]);
-      if (serial > count) waits[index].push_back(other_index);
+      if (serial > count && std::ranges::count(waits[index], other_index) == 0) waits[index].push_back(other_index);
     }
     clocks[serial] = clock;
   }

@@ -71,7 +71,7 @@ struct EnoughRanks {
 std::optional<EnoughRanks> enough_ranks(const PlanningProblem& problem, int most,
                                         const std::function<MemoryLimits(int)>& limits_on);
 
-// The most micro-batches in a step, since the plan holds an op for every pass of each.
+// The most micro-batches in a step, since a timeline holds every pass of each, and so does the plan of one wave.
 constexpr int64_t most_accumulation(int blocks) { return (1 << 19) / (blocks + 2); }
 
 }  // namespace shardwise

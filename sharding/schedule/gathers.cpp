@@ -52,6 +52,12 @@ std::vector<Region> Gathers::next() {
   return regions;
 }
 
+std::vector<Region> Gathers::carried() const {
+  std::vector<Region> regions = whole_;
+  for (const auto& [bucket, weights] : dequantized_) regions.push_back(weights);
+  return regions;
+}
+
 // This is not done ahead. It would run on the same stream anyway, and a second unit's weights would take memory.
 Region Gathers::dequantize(int bucket) {
   const Bucket& layout = builder_.job.layout.buckets[bucket];

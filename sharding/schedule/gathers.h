@@ -23,6 +23,8 @@ class Gathers {
 
   // Returns the unsharded buckets for the next visit, and starts to gather those for the one after.
   std::vector<Region> next();
+  // All that later visits may read without another gather.
+  std::vector<Region> carried() const;
 
  private:
   void supply(size_t visit);

@@ -1,5 +1,7 @@
 #include "sharding/schedule/gradient_policies.h"
 
+#include <algorithm>
+#include <iterator>
 #include <ranges>
 
 namespace shardwise {
@@ -33,7 +35,9 @@ class ReduceOncePerStep final : public Gradients {
     }
   }
 
-  std::map<int, Region> sums_;  // by bucket
+  std::vector<Region> running_sums() const override { return sums_; }
+
+  std::vector<Region> sums_ = std::vector<Region>(job.layout.buckets.size());  // by bucket
 };
 
 // Stages 2 and 3 in one group, like FSDP: every wave's gradients are reduce-scattered, and only the owner's shard
@@ -89,6 +93,13 @@ class ReduceInFixedOrder final : public Gradients {
     give_to_optimizer(bucket, gathered ? gathered : sum, last_wave);
     release(gathered);
     release(sum);
+  }
+
+  std::vector<Region> running_sums() const override {
+    std::vector<Region> regions;
+    for (const auto& [bucket, by_unit] : sums_)
+      std::ranges::copy(by_unit | std::views::values, std::back_inserter(regions));
+    return regions;
   }
 
   std::map<int, std::map<int, Region>> sums_;  // by bucket and unit

@@ -87,6 +87,13 @@ void Gradients::keep_in_flight() {
   for (const Region& region : std::exchange(in_flight_, {})) builder.plan.keep(region);
 }
 
+std::vector<Region> Gradients::carried() const {
+  std::vector<Region> regions = running_sums();
+  for (const std::vector<Region>* more : {&unsharded, &owned, &in_flight_})
+    regions.insert(regions.end(), more->begin(), more->end());
+  return regions;
+}
+
 void Gradients::release(Region& region) { in_flight_.push_back(std::exchange(region, {})); }
 
 bool Gradients::stays_as_it_is(int bucket) const {
@@ -97,9 +104,9 @@ bool Gradients::stays_as_it_is(int bucket) const {
 // Each rank has a sum of its own here, and so takes its own noise.
 void Gradients::put_away(Region& sum, int bucket, DType type, Stream made_on) {
   const Bucket& layout = layout_of(bucket);
-  const Region stored = store_.store(
-      {layout.name, sum, made_on, tensor_runs(layout, 0, sum.count), ++stores_[bucket] * job.ranks + job.rank},
-      job.storage[bucket].gradient.space, type);
+  const Counter draw{++stores_[bucket] * job.ranks + job.rank, waves_per_lap * job.ranks};
+  const Region stored = store_.store({layout.name, sum, made_on, tensor_runs(layout, 0, sum.count), draw},
+                                     job.storage[bucket].gradient.space, type);
   if (stored.space != Space::device) in_flight_.push_back(sum);
   sum = stored;
 }
@@ -128,7 +135,7 @@ void Gradients::reduce_in_place(int bucket, const Team& team, const Region& whol
 void Gradients::give_to_optimizer(int bucket, const Region& sum, bool last_wave) {
   const ArrivingGradient gradient{layout_of(bucket).name, sum, sum_stream(),
                                   tensor_runs(layout_of(bucket), builder.buckets[bucket].first_owned, sum.count),
-                                  last_wave ? 0 : ++stores_[bucket]};
+                                  last_wave ? Counter{} : Counter{++stores_[bucket], waves_per_lap}};
   const auto on_sum = [&](const Region& part) {
     if (last_wave) add_squares(bucket, part);
   };

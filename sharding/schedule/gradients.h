@@ -32,6 +32,8 @@ class Gradients {
   // Buffers that were last sent off keep their memory up to here. If it were reused at once, the next pass would have
   // to wait for their transfers, and nothing would overlap.
   void keep_in_flight();
+  // Between waves: all that the next one takes over.
+  std::vector<Region> carried() const;
 
   // After the last wave, in this order.
   void complete_squares();
@@ -42,6 +44,8 @@ class Gradients {
   virtual void prefetch(int /*bucket*/, int /*unit*/) {}
   virtual void after_micro_batch(int /*bucket*/, int /*unit*/) {}
   virtual void after_wave(int bucket, int unit, bool last_wave) = 0;
+  // The sums that a policy keeps between waves, apart from `unsharded` and `owned`.
+  virtual std::vector<Region> running_sums() const { return {}; }
 
   const Bucket& layout_of(int bucket) const { return job.layout.buckets[bucket]; }
   // Gives up a buffer once the ops that have been added for it are done.
@@ -71,7 +75,7 @@ class Gradients {
   Stream sum_stream() const { return job.ranks > 1 ? Stream::comm : Stream::compute; }
 
   GradientStore store_;
-  std::vector<uint64_t> stores_;  // by bucket: how often a running sum has been stored in this step
+  std::vector<int64_t> stores_;  // by bucket: how often a running sum has been stored, which is once a wave
   Squares squares_;
   Region host_squares_;
   Region outgoing_;  // these three are the comm stream's scratch memory, for one wave

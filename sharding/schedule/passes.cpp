@@ -104,7 +104,7 @@ void clear_unwritten(Kernels& kernels, const std::vector<Tensor>& gradients, con
 struct PassCall {
   void operator()(const Launch& launch) const {
     const auto& step = launch.arguments<StepArguments>();
-    const Rows& rows = step.micro_batches[micro_batch];
+    const Rows& rows = step.micro_batches[micro_batch.at(launch)];
     const UnitLayout& layout = job->layout.units[visit.unit];
     std::vector<Tensor> gradients = parameters_in(launch, layout, memory.gradients);
     if (rows.tokens() == 0) return clear_unwritten(launch.kernels, gradients, memory.unwritten);
@@ -138,7 +138,7 @@ struct PassCall {
 
   const Job* job;
   Visit visit;
-  int64_t micro_batch;
+  Counter micro_batch;
   UnitMemory memory;
   Region workspace, inputs, input, loss, saved, scratch, output, output_gradient, input_gradient, unwanted;
 };
@@ -187,7 +187,8 @@ void write_pass(PlanBuilder& builder, const Visit& visit, const UnitMemory& memo
     call.output = buffers.predictions = activations(DType::fp32, tokens * unit.traits().output_width);
   }
 
-  Op op{.name = fmt::format("{} {} #{}", backward ? "backward" : "forward", unit.traits().name, buffers.micro_batch),
+  Op op{.name =
+            fmt::format("{} {} #{}", backward ? "backward" : "forward", unit.traits().name, buffers.micro_batch.first),
         .stream = Stream::compute,
         .reads = {call.inputs, call.input, call.output_gradient, call.loss},
         .writes = {call.workspace, call.scratch, call.output, call.input_gradient, call.loss, call.unwanted},

@@ -22,7 +22,7 @@ Visit plan_visit(const Job& job, int unit, Phase phase);
 
 // The buffers that one micro-batch holds between passes.
 struct MicroBatchBuffers {
-  int64_t micro_batch = 0;
+  Counter micro_batch{};
   Region inputs{};
   std::vector<Region> unit_inputs{};  // by unit; on the host while offloaded
   std::vector<Region> saved{};        // by unit

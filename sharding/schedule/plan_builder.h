@@ -13,6 +13,10 @@
 
 namespace shardwise {
 
+// A step of many waves loops over two of them. One would not do: a wave's inputs arrive while those of the wave before
+// are still in use, so they cannot have the same address.
+constexpr int64_t waves_per_lap = 2;
+
 // The buffers that a BucketStorage describes.
 struct BucketBuffers {
   Region weights{};

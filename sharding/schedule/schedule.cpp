@@ -50,8 +50,9 @@ Wave bring_wave(PlanBuilder& builder, int64_t index, int64_t accumulation) {
   const std::vector<Region> by_unit(builder.job.model.units.size());
   Wave wave;
   for (int64_t micro = index * strategy.wave; micro < std::min((index + 1) * strategy.wave, accumulation); ++micro) {
-    const Region inputs = bring_micro_batch(builder.plan, builder.job.model, builder.staged_inputs, micro);
-    wave.push_back({.micro_batch = micro, .inputs = inputs, .unit_inputs = by_unit, .saved = by_unit});
+    const Counter number{micro, waves_per_lap * strategy.wave};
+    const Region inputs = bring_micro_batch(builder.plan, builder.job.model, builder.staged_inputs, number);
+    wave.push_back({.micro_batch = number, .inputs = inputs, .unit_inputs = by_unit, .saved = by_unit});
   }
   return wave;
 }
@@ -90,13 +91,27 @@ void backward(PlanBuilder& builder, const Visit& visit, UnitMemory memory, Gradi
   }
 }
 
-}  // namespace
+// The point between two waves, with the buffers that one leaves for the next.
+struct WaveStart {
+  int op = 0;
+  std::vector<Region> carried{};
+};
+
+WaveStart wave_start(const Plan& plan, const Wave& wave, const Gathers& gathers, const Gradients& gradients) {
+  WaveStart start{static_cast<int>(plan.ops.size()), gathers.carried()};
+  for (const Region& region : gradients.carried()) start.carried.push_back(region);
+  for (const MicroBatchBuffers& buffers : wave) start.carried.push_back(buffers.inputs);
+  return start;
+}
 
 // One step at any ZeRO stage. Stage 3, which is FSDP, reads: for each unit on the way forward, all-gather its weights
 // and run it; on the way back, all-gather them again, run backward, and reduce-scatter its gradients; then clip by the
 // global norm and update this rank's shard. Lower stages leave gathers and reductions out. Nothing here waits: ops
 // overlap wherever their data allows, since the waits are derived afterwards.
-Plan training_plan(const Job& job, int64_t accumulation) {
+//
+// `accumulation` counts the micro-batches that are written. With several `laps`, the waves before the last full one run
+// so many times.
+Plan write_step(const Job& job, int64_t accumulation, int64_t laps) {
   PlanBuilder builder(job);
   const Route route = training_route(job);
   const int64_t waves = divide_up(accumulation, job.strategy.wave);
@@ -104,9 +119,11 @@ Plan training_plan(const Job& job, int64_t accumulation) {
   Gathers gathers(builder, weight_needs(job, route, waves), /*replicas_stale=*/true);
   const std::unique_ptr<Gradients> gradients = make_gradients(builder, totals.squares());
 
+  std::vector<WaveStart> starts;
   Wave next = bring_wave(builder, 0, accumulation);
   for (int64_t index = 0; index < waves; ++index) {
     Wave wave = std::exchange(next, {});
+    if (laps > 1) starts.push_back(wave_start(builder.plan, wave, gathers, *gradients));
     for (const Visit& visit : route) {
       const UnitMemory memory{.weights = gathers.next()};
       if (visit.unit == last_unit(job)) next = bring_wave(builder, index + 1, accumulation);
@@ -125,8 +142,27 @@ Plan training_plan(const Job& job, int64_t accumulation) {
   // No slice is updated before the global norm, and with it the decision to skip, is known.
   gradients->complete_squares();
   gradients->update(totals.finalize_step());
+
+  if (laps > 1) {
+    const int64_t last_full = accumulation / job.strategy.wave - 1;
+    const WaveStart& first = starts.at(last_full - waves_per_lap);
+    const WaveStart& end = starts.at(last_full);
+    builder.plan.repeat({first.op, end.op, laps}, first.carried, end.carried);
+  }
   return std::move(builder.plan);
 }
+
+}  // namespace
+
+// The first wave is unlike the others, since it starts the sums. A loop must also be followed by a full wave, whose
+// inputs its last lap brings.
+Plan training_plan(const Job& job, int64_t accumulation) {
+  const int64_t wave = job.strategy.wave;
+  const int64_t laps = std::max<int64_t>(1, (accumulation / wave - 2) / waves_per_lap);
+  return write_step(job, accumulation - (laps - 1) * waves_per_lap * wave, laps);
+}
+
+Plan unrolled_training_plan(const Job& job, int64_t accumulation) { return write_step(job, accumulation, 1); }
 
 Plan training_plan(const Job& job) { return training_plan(job, job.strategy.accumulation); }
 
@@ -140,7 +176,7 @@ Plan evaluation_plan(const Job& job) {
   for (const Visit& visit : route) forward(builder, visit, {.weights = gathers.next()}, totals.loss(), wave);
   for (const MicroBatchBuffers& buffers : wave) {
     if (!buffers.predictions) continue;
-    deliver_predictions(builder.plan, buffers.micro_batch, buffers.predictions,
+    deliver_predictions(builder.plan, buffers.micro_batch.first, buffers.predictions,
                         job.model.units.back()->traits().output_width);
   }
   totals.finalize_step();

@@ -219,7 +219,7 @@ TrainingTotals take_steps(Engine& engine, const Samples& run, const Samples* hel
     watch.observe(state.step, outcome);
     if (state.samples == run.count()) watch.check_last_step(state.step, state.updates, outcome);
     watch.note_in(state);
-    if (update.timed) observer.on_timeline(engine.training_ops(), engine.timeline());
+    if (update.timed) observer.on_timeline(engine.unrolled_step(), engine.timeline());
 
     const bool saves = scheduler.is_due(state, /*last=*/state.samples == run.count(), ends_epoch());
     if (!saves && !evaluates() && !scheduler.can_advance()) continue;

@@ -28,14 +28,15 @@ TEST_CASE("a user's text cannot steer the terminal") {
                 {"--temperature"});
 }
 
-TEST_CASE("a plan that is large itself is counted") {
-  const auto plan = [](const std::string& batch) {
+TEST_CASE("a plan that is large itself is counted, and only its waves can make it so") {
+  const auto plan = [](const std::string& batch, const std::string& wave) {
     return run_process(launcher(0) + Words{"plan", "tied/config.json", "--set", "train_micro_batch_size_per_gpu=1",
-                                           "--set", "train_batch_size=" + batch})
+                                           "--set", "train_batch_size=" + batch, "--set", "accumulation_wave=" + wave})
         .output;
   };
-  CHECK(occurrences(plan("8"), "the plan itself") == 0);
-  CHECK(occurrences(plan("4096"), "the plan itself") == 1);
+  CHECK(occurrences(plan("8", "all"), "the plan itself") == 0);
+  CHECK(occurrences(plan("4096", "1"), "the plan itself") == 0);
+  CHECK(occurrences(plan("4096", "all"), "the plan itself") == 1);
 }
 
 }  // namespace shardwise

@@ -31,7 +31,7 @@ void declare_host_accesses(Plan& plan) {
 // The rule that a run breaks without one of its waits, or nothing.
 std::string fault_without(const std::optional<Wait>& wait) {
   Trial trial = offloaded_trial(3);
-  trial.tamper = [&](Programs& programs, int /*rank*/) {
+  trial.tamper = [&](Programs& programs, const Job&) {
     declare_host_accesses(programs.train.plan);
     if (wait) std::erase(programs.train.waits[wait->consumer], wait->producer);
   };
@@ -53,6 +53,16 @@ TEST_CASE("a step holds up the launching thread once") {
     return emulator::blocking_calls() - before;
   };
   CHECK(blocking_calls(5) - blocking_calls(2) == 3);
+}
+
+TEST_CASE("the laps of a loop break no rule") {
+  Trial trial = offloaded_trial(9).on(1, 3, 1, 9);
+  trial.tamper = [](Programs& programs, const Job&) {
+    REQUIRE(programs.train.plan.loop.laps == 3);
+    declare_host_accesses(programs.train.plan);
+  };
+  trial.run();
+  CHECK(emulator::take_fault().empty());
 }
 
 TEST_CASE("a wait removed from a training step is caught") {

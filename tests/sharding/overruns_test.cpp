@@ -59,8 +59,8 @@ class OverrunWatch {
 
 std::string overruns_in(Trial trial, const std::function<void(Plan&)>& damage = [](Plan&) {}) {
   OverrunWatch watch;
-  trial.tamper = [&](Programs& programs, int rank) {
-    if (rank != 0) return;
+  trial.tamper = [&](Programs& programs, const Job& own) {
+    if (own.rank != 0) return;
     damage(programs.train.plan);
     watch.attach(programs);
   };

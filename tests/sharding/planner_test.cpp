@@ -179,7 +179,7 @@ TEST_CASE("a prediction is near that of the whole plan with its own waits") {
   drawn.deployment.ranks = drawn.trial.ranks;
   INFO(drawn.trial.describe());
   const Job job = drawn.job_of(drawn.trial.strategy);
-  const Program program = compile(training_plan(job));
+  const Program program = compile(unrolled_training_plan(job, job.strategy.accumulation));
   const double ratio =
       predict_step(job, drawn.deployment) / simulate(program.plan, program.waits, drawn.deployment).step_seconds;
   CHECK(ratio > 0.99);

@@ -49,7 +49,7 @@ void prepend(Op& op, Call first) {
 
 // Adds an op that poisons each buffer where it dies.
 Program with_poisoned_deaths(const Plan& plan) {
-  Plan poisoned{.buffers = plan.buffers};
+  Plan poisoned{.buffers = plan.buffers, .loop = plan.loop};
   for (Buffer& buffer : poisoned.buffers) buffer.first_op = buffer.last_op = -1;
   std::multimap<int, int> deaths;
   for (int index = 0; index < std::ssize(plan.buffers); ++index) {
@@ -58,6 +58,8 @@ Program with_poisoned_deaths(const Plan& plan) {
   }
   for (int op = 0; op < std::ssize(plan.ops); ++op) {
     if (op == plan.result_op) poisoned.result_op = static_cast<int>(poisoned.ops.size());
+    if (op == plan.loop.first_op) poisoned.loop.first_op = static_cast<int>(poisoned.ops.size());
+    if (op == plan.loop.end_op) poisoned.loop.end_op = static_cast<int>(poisoned.ops.size());
     poisoned.add(plan.ops[op]);
     for (auto [death, end] = deaths.equal_range(op); death != end; ++death) {
       const Buffer& buffer = plan.buffers[death->second];
@@ -141,13 +143,14 @@ TEST_CASE("random delays and poisoned memory change no bit") {
   draw_strategy(trial, random);
   trial.strategy.reproducible = seed % 3 == 0;
   set_state_types(trial.strategy, random() % 3);
+  if (seed % 5 < 2) draw_many_waves(trial, random);
   INFO(trial.describe());
   const Result calm = trial.run();
-  trial.tamper = [seed](Programs& programs, int rank) {
+  trial.tamper = [seed](Programs& programs, const Job& own) {
     if (seed % 2 == 1) {
       for (Program* program : {&programs.train, &programs.evaluate}) *program = with_poisoned_deaths(program->plan);
     }
-    std::mt19937 delays(seed * 8 + rank);
+    std::mt19937 delays(seed * 8 + own.rank);
     disturb(programs, [&](const Op&) { return std::chrono::microseconds(delays() % 8 == 0 ? delays() % 1500 : 0); });
   };
   CHECK(trial.run().same_bits(calm));
@@ -168,7 +171,7 @@ TEST_CASE("a save holds its own step however slow the copies and the writer are"
   }
   trial.save_steps = 2;
   for (const Stream slow : {tier == 2 ? Stream::from_disk : Stream::to_host, Stream::host}) {
-    trial.tamper = [=](Programs& programs, int /*rank*/) {
+    trial.tamper = [=](Programs& programs, const Job&) {
       disturb(programs, [=](const Op& op) { return std::chrono::microseconds(op.stream == slow ? 300 : 0); });
     };
     CHECK((trial.run().saved_weights == expected));
@@ -184,12 +187,12 @@ TEST_CASE("one slow stream changes no bit") {
   trial.strategy.offload_parameters = offload && stage == 3;
   trial.strategy.optimizer_shares = trial.strategy.parameter_shares = {1, 0.4};
   trial.settings.eval_steps = 1;
-  trial.tamper = [](Programs& programs, int) {
+  trial.tamper = [](Programs& programs, const Job&) {
     for (Program* program : {&programs.evaluate, &programs.train, &programs.save}) run_serially(*program);
   };
   const Result serial = trial.run();
   for (size_t slow = 0; slow < stream_count; ++slow) {
-    trial.tamper = [slow](Programs& programs, int) {
+    trial.tamper = [slow](Programs& programs, const Job&) {
       disturb(programs, [&](const Op& op) { return std::chrono::microseconds(index_of(op.stream) == slow ? 500 : 0); });
     };
     CAPTURE(trial.describe(), slow);
@@ -215,9 +218,9 @@ TEST_CASE("removing any one wait is caught", "[races on purpose]") {
   const std::vector<Wait> waits = necessary_waits(compile(job).train);
   for (const Wait& wait : waits) {
     const auto changes_result = [&](Swap swap) {
-      trial.tamper = [&](Programs& programs, int rank) {
+      trial.tamper = [&](Programs& programs, const Job& own) {
         disturb(programs, [](const Op&) { return std::chrono::microseconds(0); });
-        if (rank == 0) swap_order(programs.train, wait, swap);
+        if (own.rank == 0) swap_order(programs.train, wait, swap);
       };
       try {
         return !trial.run().same_bits(intact);

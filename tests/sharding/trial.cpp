@@ -175,7 +175,7 @@ Result Trial::run() const {
         const bool first = communicator.rank() == 0;
         const Job own = job(communicator.rank());
         Programs programs = compile(own);
-        tamper(programs, communicator.rank());
+        tamper(programs, own);
         const auto device = make_test_device(threads);
         MemoryDisk disk(programs.forecast().memory[Space::disk].arena_bytes);
         Engine engine(own, std::move(programs), *device, communicator, &disk);
@@ -249,6 +249,16 @@ void draw_strategy(Trial& trial, std::mt19937& random) {
   strategy.shard_ranks = std::array{0, 0, 1, 2}.at(apart() % 4);
 }
 
+void draw_many_waves(Trial& trial, std::mt19937& random) {
+  const auto below = [&](int64_t limit) { return static_cast<int64_t>(random() % limit); };
+  Strategy& strategy = trial.strategy;
+  strategy.micro_batch = 1;
+  strategy.wave = 1 + below(2);
+  strategy.accumulation = (6 + below(4)) * strategy.wave;
+  strategy.accumulation += below(strategy.wave);
+  trial.samples = std::make_shared<TokenRows>(2 * strategy.batch_size(trial.ranks), strategy.sequence_length, 1);
+}
+
 void set_state_types(Strategy& strategy, uint32_t kind) {
   strategy.master_type = kind > 0 ? DType::bf16 : DType::fp32;
   strategy.moment_type = kind > 1 ? DType::bf16 : DType::fp32;
@@ -294,6 +304,7 @@ std::vector<bool> ordered_after(const Program& program, int first) {
 void run_serially(Program& program) {
   const int count = static_cast<int>(program.waits.size());
   for (int op = 0; op < count; ++op) program.waits[op] = {(op + count - 1) % count};
+  if (const Loop& loop = program.plan.loop; loop.laps > 1) program.waits[loop.first_op].push_back(loop.end_op - 1);
 }
 
 std::vector<Wait> necessary_waits(const Program& program) {

@@ -70,7 +70,7 @@ struct Trial {
   std::shared_ptr<const Samples> samples;  // the whole run
   std::shared_ptr<const Samples> held_out;
   WeightSource source;
-  std::function<void(Programs&, int rank)> tamper = [](Programs&, int) {};
+  std::function<void(Programs&, const Job&)> tamper = [](Programs&, const Job&) {};
 
  private:
   Trial(Model its_model, int64_t longest_row);
@@ -82,6 +82,9 @@ int draws(int all);
 // A seeded draw of stage, ranks, hosts, groups, micro-batch, wave, fusion, offloads and their tiers, recompute levels,
 // tiles, slice, the kind of saves and threads.
 void draw_strategy(Trial& trial, std::mt19937& random);
+
+// Makes a run two steps of six to nine waves, which is enough for a loop. The last may be short.
+void draw_many_waves(Trial& trial, std::mt19937& random);
 
 // State in fp32, master weights and gradients in bf16, or all of it in bf16, for `kind` 0, 1 and 2.
 void set_state_types(Strategy& strategy, uint32_t kind);

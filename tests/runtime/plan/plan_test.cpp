@@ -25,17 +25,20 @@ bool conflict(const Placement& placement, const Op& one, const Op& other) {
 // Whether, over two runs, every pair of conflicting ops is ordered by streams and waits.
 bool orders_all_conflicts(const Program& program, const Waits& waits) {
   const std::vector<Op>& ops = program.plan.ops;
-  const int count = static_cast<int>(ops.size());
-  std::vector<std::vector<bool>> after(2 * ops.size(), std::vector<bool>(2 * ops.size()));
-  for (int later = 0; later < 2 * count; ++later) {
+  std::vector<int> order;
+  for (int run = 0; run < 2; ++run)
+    program.plan.for_each_launch(program.plan.loop.laps, [&](int op, int64_t /*lap*/) { order.push_back(op); });
+  std::vector<std::vector<bool>> after(order.size(), std::vector<bool>(order.size()));
+  for (int later = 0; later < std::ssize(order); ++later) {
+    std::vector<int> awaited = waits[order[later]];  // each in its latest launch alone
     for (int earlier = later - 1; earlier >= 0; --earlier) {
-      const bool waited = later - earlier < count && std::ranges::count(waits[later % count], earlier % count) > 0;
-      if (waited || ops[earlier % count].stream == ops[later % count].stream) {
+      const bool waited = std::erase(awaited, order[earlier]) > 0;
+      if (waited || ops[order[earlier]].stream == ops[order[later]].stream) {
         after[later][earlier] = true;
         for (int third = 0; third < earlier; ++third)
           after[later][third] = after[later][third] || after[earlier][third];
       }
-      if (!after[later][earlier] && conflict(program.placement, ops[earlier % count], ops[later % count])) return false;
+      if (!after[later][earlier] && conflict(program.placement, ops[order[earlier]], ops[order[later]])) return false;
     }
   }
   return true;
@@ -89,6 +92,36 @@ TEST_CASE("the waits order every conflict and none of them is spare") {
     }
   }
   CHECK(removed > 10);
+}
+
+TEST_CASE("the waits of a loop order every conflict in all its laps") {
+  Plan plan = random_plan(GENERATE(range(0U, 12U)), 30);
+  const Waits without_loop = compile(plan).waits;
+  plan.loop = {8, 22, 5};
+  const Program program = compile(std::move(plan));
+  CHECK(orders_all_conflicts(program, program.waits));
+  CHECK_FALSE(orders_all_conflicts(program, without_loop));
+}
+
+TEST_CASE("a lap leaves a value at the address where it found one, which is free in between") {
+  Plan plan;
+  const auto buffer = [&](int64_t bytes) { return plan.buffer(Space::device, Purpose::gradients, DType::byte, bytes); };
+  const std::array taken{buffer(1024)};
+  const std::array left{buffer(1024)};
+  const Region small = buffer(256);
+  const Region large = buffer(2048);
+  plan.add({.writes = {taken[0]}});
+  plan.add({.reads = {taken[0]}, .writes = {small}});
+  plan.add({.reads = {small}, .writes = {large, small}});
+  plan.add({.reads = {small}, .writes = {left[0]}});
+  plan.add({.reads = {left[0]}});
+  const Loop loop{1, 4, 3};
+  CHECK_THROWS_AS(Plan(plan).repeat(loop, {}, {}), std::logic_error);
+
+  plan.repeat(loop, taken, left);
+  const Placement placement = place(plan);
+  CHECK(placement.address(left[0]) == placement.address(taken[0]));
+  CHECK(placement.memory[Space::device].arena_bytes == 2048 + 256);
 }
 
 TEST_CASE("a plan refuses an op that reads what nothing wrote or reaches outside a buffer") {
