@@ -100,10 +100,11 @@ class AttentionHead {
       const auto add = tiles_.type == DType::fp32 ? &RunningSoftmax::add<float> : &RunningSoftmax::add<Bf16>;
       const TileRange keys = keys_of(i);
       for (int64_t j = keys.first; j < keys.end; ++j) {
-        multiply(s.scores, {tiles_.tile(s.k, j)}, q, false);
-        (softmax.*add)(s.weights, s.scores, j * tiles_.side);
+        const Square square = square_of(i, j);
+        fill_square(square, s.scores, tiles_.tile(s.k, j), q);
+        (softmax.*add)(s.weights, s.scores, square);
         if (j > keys.first) softmax.decay(s.out_sums);
-        multiply(s.out_sums, {s.weights, true}, {tiles_.tile(s.v, j)}, j > keys.first);
+        sum_over_keys(square, s.out_sums, s.weights, tiles_.tile(s.v, j), j > keys.first);
       }
       softmax.normalise(s.out_sums);
       const Tensor result = tile_of(out, head_, i);
@@ -158,12 +159,39 @@ class AttentionHead {
   QueryMasks masks_of(int64_t i) const {
     return {attention_, first_token_, length_, head_, i * tiles_.side, tiles_.side};
   }
-  void multiply(const Tensor& out, const Factor& a, const Factor& b, bool accumulate) const {
-    tiles_.multiply(gemm_, out, a, b, accumulate);
+  Square square_of(int64_t i, int64_t j) const {
+    return {j * tiles_.side, tiles_.side, attention_.causal && i == j ? tiles_.diagonal_band() : tiles_.side};
   }
   void pack_keys(const Tensor& k, const Tensor& v, int64_t j) const {
     AttentionTiles::pack(tiles_.tile(k, j), tile_of(qkv_, k_head_, j));
     AttentionTiles::pack(tiles_.tile(v, j), tile_of(qkv_, v_head_, j));
+  }
+
+  // The three kinds of product, each a band at a time. `values` are those of the square.
+  void fill_square(const Square& square, const Tensor& values, const Tensor& by_key, const Factor& by_query) const {
+    for (int64_t first = 0; first < square.side; first += square.band) {
+      const int64_t queries = square.side - first;
+      tiles_.multiply(gemm_, values.row_range(first, square.band).column_range(first, queries),
+                      {by_key.row_range(first, square.band)}, by_query.column_range(first, queries), false);
+    }
+  }
+  void sum_over_keys(const Square& square, const Tensor& sums, const Tensor& values, const Tensor& by_key,
+                     bool accumulate) const {
+    for (int64_t first = 0; first < square.side; first += square.band) {
+      const int64_t keys = square.keys_of(first);
+      tiles_.multiply(gemm_, sums.row_range(first, square.band),
+                      {values.row_range(0, keys).column_range(first, square.band), true}, {by_key.row_range(0, keys)},
+                      accumulate);
+    }
+  }
+  void sum_over_queries(const Square& square, const Tensor& sums, const Tensor& values, const Tensor& by_query,
+                        bool accumulate) const {
+    for (int64_t first = 0; first < square.side; first += square.band) {
+      const int64_t queries = square.side - first;
+      tiles_.multiply(gemm_, sums.row_range(first, square.band),
+                      {values.row_range(first, square.band).column_range(first, queries)},
+                      {by_query.row_range(first, queries)}, accumulate);
+    }
   }
 
   QueryTerms terms_of(const AttentionGradients& g, int64_t i) const {
@@ -198,14 +226,15 @@ class AttentionHead {
     const auto differentiate = tiles_.type == DType::fp32 ? differentiate_softmax<float> : differentiate_softmax<Bf16>;
     const SoftmaxTiles& t = s.squares;
     for (int64_t j = seen.first; j < seen.end; ++j) {
-      multiply(t.scores, {tiles_.tile(s.k, j)}, q, false);
-      multiply(t.weight_gradients, {tiles_.tile(s.v, j)}, out_gradient, false);
-      differentiate(t, masks, terms, attention_.scale, j * tiles_.side);
-      if (wants_queries) multiply(s.q_sums, {t.score_gradients, true}, {tiles_.tile(s.k, j)}, j > seen.first);
+      const Square square = square_of(i, j);
+      fill_square(square, t.scores, tiles_.tile(s.k, j), q);
+      fill_square(square, t.weight_gradients, tiles_.tile(s.v, j), out_gradient);
+      differentiate(t, masks, terms, attention_.scale, square);
+      if (wants_queries) sum_over_keys(square, s.q_sums, t.score_gradients, tiles_.tile(s.k, j), j > seen.first);
       if (!wanted_keys.contains(j)) continue;
       const bool has_sums = i > (attention_.causal ? j : 0);
-      multiply(tiles_.tile(s.k_sums, j), {t.score_gradients}, {s.q.plain}, has_sums);
-      multiply(tiles_.tile(s.v_sums, j), {t.weights}, {s.out_gradient.plain}, has_sums);
+      sum_over_queries(square, tiles_.tile(s.k_sums, j), t.score_gradients, s.q.plain, has_sums);
+      sum_over_queries(square, tiles_.tile(s.v_sums, j), t.weights, s.out_gradient.plain, has_sums);
     }
     if (wants_queries) convert_block(tile_of(g.qkv_gradient, head_, i), s.q_sums);
   }

@@ -17,12 +17,23 @@ constexpr int64_t most_tile_side = 128;
 template <class Number>
 using PerQuery = std::array<Number, most_tile_side>;
 
+// One tile of keys against one of queries. A square on a causal diagonal is cut into bands, and a band of keys meets no
+// earlier band of queries: nothing is computed or read there. Any other square is a single band.
+struct Square {
+  int64_t first_query_of(int64_t key) const { return key & -band; }
+  int64_t keys_of(int64_t query) const { return (query & -band) + band; }
+
+  int64_t first_key;  // in the row
+  int64_t side;
+  int64_t band;  // a power of two
+};
+
 // Which keys each query of a tile sees, and which of their weights it drops.
 class QueryMasks {
  public:
   QueryMasks(const Attention& attention, int64_t first_token, int64_t length, int64_t head, int64_t first_query,
              int64_t side)
-      : dropout_(attention.dropout), side_(side) {
+      : dropout_(attention.dropout) {
     for (int64_t i = 0, query = first_query; i < side; ++i, ++query) {
       first_keys_[i] = static_cast<int32_t>(attention.first_key(query));
       end_keys_[i] = static_cast<int32_t>(attention.end_key(query, length));
@@ -34,13 +45,13 @@ class QueryMasks {
   }
 
   // The scores of keys that a query does not see get a weight of 0.
-  void hide_unseen(const Tensor& scores, int64_t first_key) const {
-    if (first_keys_[side_ - 1] <= first_key && first_key + side_ <= end_keys_[0]) return;
-    for (int64_t query = 0; query < side_; query += lanes) {
+  void hide_unseen(const Tensor& scores, const Square& square) const {
+    if (first_keys_[square.side - 1] <= square.first_key && square.first_key + square.side <= end_keys_[0]) return;
+    for (int64_t query = 0; query < square.side; query += lanes) {
       const auto first = hn::LoadU(integers, &first_keys_[query]);
       const auto last = hn::LoadU(integers, &end_keys_[query]) - hn::Set(integers, 1);
-      for (int64_t row = 0; row < side_; ++row) {
-        const auto key = hn::Set(integers, static_cast<int32_t>(first_key + row));
+      for (int64_t row = 0; row < square.keys_of(query); ++row) {
+        const auto key = hn::Set(integers, static_cast<int32_t>(square.first_key + row));
         const auto unseen = hn::RebindMask(floats, hn::Or(hn::Lt(key, first), hn::Gt(key, last)));
         float* place = scores.row<float>(row) + query;
         store(hn::IfThenElse(unseen, splat(-infinity), load(place)), place);
@@ -60,7 +71,6 @@ class QueryMasks {
 
  private:
   DropoutMask dropout_;
-  int64_t side_;
   PerQuery<int32_t> first_keys_{}, end_keys_{};
   PerQuery<uint32_t> low_keys_{}, high_keys_{};  // the halves of each query's random key
 };
@@ -74,21 +84,21 @@ class RunningSoftmax {
 
   // Makes the next tile's weights, which are not yet divided by their sum.
   template <class Element>
-  HWY_FLATTEN void add(const Tensor& weights, const Tensor& scores, int64_t first_key) {
-    masks_.hide_unseen(scores, first_key);
-    const int64_t side = scores.rows;
+  HWY_FLATTEN void add(const Tensor& weights, const Tensor& scores, const Square square) {
+    masks_.hide_unseen(scores, square);
     const int64_t in_stride = scores.stride;
     const int64_t out_stride = weights.stride;
-    for (int64_t query = 0; query < side; query += lanes) raise_maxima(scores, query);
+    for (int64_t query = 0; query < square.side; query += lanes) raise_maxima(scores, query, square.keys_of(query));
     masks_.with_dropout([&](const auto& kept) {
       const Vector scale = splat(scale_);
-      for (int64_t query = 0; query < side; query += lanes) {
+      for (int64_t query = 0; query < square.side; query += lanes) {
+        const int64_t end = square.first_key + square.keys_of(query);
         const float* from = scores.row<float>() + query;
         Element* to = weights.row<Element>() + query;
         const Vector maxima = load(&maxima_[query]);
         Vector sums = splat(0);
 #pragma GCC unroll 2
-        for (int64_t key = first_key; key < first_key + side; ++key, from += in_stride, to += out_stride) {
+        for (int64_t key = square.first_key; key < end; ++key, from += in_stride, to += out_stride) {
           const Vector whole = exponential(hn::MulSub(load(from), scale, maxima));
           sums += whole;
           store(kept(whole, key, query), to);
@@ -108,11 +118,11 @@ class RunningSoftmax {
   float log_sum(int64_t query) const { return maxima_[query] + std::log(sums_[query]); }
 
  private:
-  HWY_INLINE void raise_maxima(const Tensor& scores, int64_t query) {
+  HWY_INLINE void raise_maxima(const Tensor& scores, int64_t query, int64_t keys) {
     const int64_t stride = scores.stride;
     const float* from = scores.row<float>() + query;
     Vector best = splat(-infinity);
-    for (int64_t key = 0; key < scores.rows; key += 4, from += 4 * stride) {
+    for (int64_t key = 0; key < keys; key += 4, from += 4 * stride) {
       best = hn::Max(best, hn::Max(hn::Max(load(from), load(from + stride)),
                                    hn::Max(load(from + 2 * stride), load(from + 3 * stride))));
     }
@@ -150,9 +160,8 @@ struct SoftmaxTiles {
 
 template <class Element>
 HWY_FLATTEN void differentiate_softmax(const SoftmaxTiles& t, const QueryMasks& masks, const QueryTerms& terms,
-                                       float its_scale, int64_t first_key) {
-  masks.hide_unseen(t.scores, first_key);
-  const int64_t side = t.scores.rows;
+                                       float its_scale, const Square square) {
+  masks.hide_unseen(t.scores, square);
   const int64_t in_stride = t.scores.stride;
   const int64_t out_stride = t.weights.stride;
   const float* scores = t.scores.row<float>();
@@ -161,13 +170,13 @@ HWY_FLATTEN void differentiate_softmax(const SoftmaxTiles& t, const QueryMasks& 
   Element* score_gradients = t.score_gradients.row<Element>();
   masks.with_dropout([&](const auto& kept) {
     const Vector scale = splat(its_scale);
-    for (int64_t row = 0; row < side; ++row) {
+    for (int64_t row = 0; row < square.side; ++row) {
 #pragma GCC unroll 2
-      for (int64_t query = 0; query < side; query += lanes) {
+      for (int64_t query = square.first_query_of(row); query < square.side; query += lanes) {
         const int64_t from = row * in_stride + query;
         const int64_t to = row * out_stride + query;
         const Vector whole = exponential(hn::MulSub(load(scores + from), scale, load(&terms.log_sums[query])));
-        const Vector weight = kept(whole, first_key + row, query);
+        const Vector weight = kept(whole, square.first_key + row, query);
         const Vector gradient = hn::MulSub(weight, load(weight_gradients + from), whole * load(&terms.dots[query]));
         store(weight, weights + to);
         store(gradient * scale, score_gradients + to);

@@ -33,6 +33,9 @@ class AttentionTiles {
     return length > 32 ? 64 : 32;
   }
 
+  // Into what a tile on a causal diagonal is cut.
+  int64_t diagonal_band() const { return type == DType::fp32 ? 16 : side; }
+
   // Rows that lie a power of two apart would compete for the same few places in the cache.
   Tensor take(DType its_type, int64_t rows, int64_t columns) const {
     return memory_.take(its_type, rows, columns + 64 / size_of(its_type)).column_range(0, columns);
