@@ -54,6 +54,13 @@ File nameless_file_in(const Path& folder) {
   }
 }
 
+std::runtime_error disk_failure(const char* action, const Path& folder, const std::system_error& error) {
+  return std::runtime_error(
+      fmt::format("a {} of the run's state in nvme_path {} failed: {}.\n"
+                  "Checkpoints do not depend on that file, and the same command resumes from the newest.",
+                  action, folder.string(), error.code().message()));
+}
+
 }  // namespace
 
 DiskFile::DiskFile(Path folder, int64_t bytes)
@@ -71,47 +78,56 @@ DiskFile::DiskFile(Path folder, int64_t bytes)
   }
 }
 
-// Calls transfer(bytes done, bytes). Chunks end at the ends of pages, so no two threads share a page.
-template <class Transfer>
-void DiskFile::in_chunks(const char* action, int64_t offset, int64_t count, const Transfer& transfer) const {
-  expect(offset >= 0 && offset + count <= bytes_, "a transfer reaches outside the disk's file");
-  const int64_t skipped = offset % disk_page_bytes;
-  const int64_t chunks = divide_up(skipped + count, disk_chunk_bytes);
+void DiskFile::read_pages(int64_t offset, std::span<std::byte> to) const {
   try {
-    ThreadPool(static_cast<int>(std::min(chunks, disk_threads))).run(chunks, [&](int64_t chunk, int /*thread*/) {
-      const int64_t done = std::max<int64_t>(0, chunk * disk_chunk_bytes - skipped);
-      transfer(done, std::min(count, (chunk + 1) * disk_chunk_bytes - skipped) - done);
-    });
+    file_.read_at(offset, to);
   } catch (const std::system_error& error) {
-    throw std::runtime_error(
-        fmt::format("a {} of the run's state in nvme_path {} failed: {}.\n"
-                    "Checkpoints do not depend on that file, and the same command resumes from the newest.",
-                    action, folder_.string(), error.code().message()));
+    throw disk_failure("read", folder_, error);
   }
 }
 
+void DiskFile::write_pages(int64_t offset, std::span<const std::byte> from) const {
+  try {
+    file_.write_at(offset, from);
+  } catch (const std::system_error& error) {
+    throw disk_failure("write", folder_, error);
+  }
+}
+
+// Calls transfer(bytes done, bytes). Chunks end at the ends of pages, so no two threads share a page.
+template <class Transfer>
+void DiskFile::in_chunks(int64_t offset, int64_t count, const Transfer& transfer) const {
+  expect(offset >= 0 && offset + count <= bytes_, "a transfer reaches outside the disk's file");
+  const int64_t skipped = offset % disk_page_bytes;
+  const int64_t chunks = divide_up(skipped + count, disk_chunk_bytes);
+  ThreadPool(static_cast<int>(std::min(chunks, disk_threads))).run(chunks, [&](int64_t chunk, int /*thread*/) {
+    const int64_t done = std::max<int64_t>(0, chunk * disk_chunk_bytes - skipped);
+    transfer(done, std::min(count, (chunk + 1) * disk_chunk_bytes - skipped) - done);
+  });
+}
+
 void DiskFile::read(int64_t offset, std::span<std::byte> to) {
-  in_chunks("read", offset, std::ssize(to), [&](int64_t done, int64_t count) {
+  in_chunks(offset, std::ssize(to), [&](int64_t done, int64_t count) {
     const std::span chunk = to.subspan(done, count);
-    if (is_whole_pages(offset + done, chunk)) return file_.read_at(offset + done, chunk);
+    if (is_whole_pages(offset + done, chunk)) return read_pages(offset + done, chunk);
     PagesAround pages(offset + done, count);
-    file_.read_at(offset + done - pages.skipped(), pages.all());
+    read_pages(offset + done - pages.skipped(), pages.all());
     std::ranges::copy(pages.range(), chunk.begin());
   });
 }
 
 // The rest of a page is written back as it was, so a read of those bytes may run meanwhile.
 void DiskFile::write(int64_t offset, std::span<const std::byte> from) {
-  in_chunks("write", offset, std::ssize(from), [&](int64_t done, int64_t count) {
+  in_chunks(offset, std::ssize(from), [&](int64_t done, int64_t count) {
     const std::span chunk = from.subspan(done, count);
-    if (is_whole_pages(offset + done, chunk)) return file_.write_at(offset + done, chunk);
+    if (is_whole_pages(offset + done, chunk)) return write_pages(offset + done, chunk);
     PagesAround pages(offset + done, count);
     const int64_t first = offset + done - pages.skipped();
     const int64_t last = first + std::ssize(pages.all()) - disk_page_bytes;
-    if (pages.skipped() > 0) file_.read_at(first, pages.all().first(disk_page_bytes));
-    if ((pages.skipped() + count) % disk_page_bytes > 0) file_.read_at(last, pages.all().last(disk_page_bytes));
+    if (pages.skipped() > 0) read_pages(first, pages.all().first(disk_page_bytes));
+    if ((pages.skipped() + count) % disk_page_bytes > 0) read_pages(last, pages.all().last(disk_page_bytes));
     std::ranges::copy(chunk, pages.range().begin());
-    file_.write_at(first, pages.all());
+    write_pages(first, pages.all());
   });
 }
 

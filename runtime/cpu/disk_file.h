@@ -22,8 +22,10 @@ class DiskFile final : public Disk {
   const std::string& warning() const { return warning_; }
 
  private:
+  void read_pages(int64_t offset, std::span<std::byte> to) const;
+  void write_pages(int64_t offset, std::span<const std::byte> from) const;
   template <class Transfer>
-  void in_chunks(const char* action, int64_t offset, int64_t count, const Transfer& transfer) const;
+  void in_chunks(int64_t offset, int64_t count, const Transfer& transfer) const;
 
   Path folder_;
   File file_;

@@ -83,7 +83,9 @@ TEST_CASE("a failed read or write of the disk tier ends all, and spares the only
                        "zero_optimization.offload_param.nvme_path=" + disk.path().string()};
   const LongRun run(settings);
   run.run_to(2, 2);
-  for (const auto& [call, action] : {std::pair{"pread 150", "a read"}, {"pwrite 50", "a write"}}) {
+  // The first read of all is that of a page which is written in part.
+  for (const auto& [call, action] :
+       {std::pair{"pread 1", "a read"}, {"pread 150", "a read"}, {"pwrite 50", "a write"}}) {
     const Exit exit = run_process(failing(fmt::format("{} {}", call, EIO), disk.path(), "1") + launcher(2) +
                                   run.arguments({"save_steps=0"}));
     CHECK(exit.status == 1);
