@@ -14,7 +14,8 @@ namespace {
 constexpr size_t cell_page_bytes = 1024;
 constexpr size_t cell_bytes = 2;
 constexpr uint32_t several = 1U << 31;  // marks a reader who is not alone in its phase
-using Page = std::array<Accesses::Cell, cell_page_bytes / cell_bytes>;
+constexpr size_t page_cells = cell_page_bytes / cell_bytes;
+using Page = std::array<Accesses::Cell, page_cells>;
 
 // Kept from kernel to kernel, since allocating them would take most of the time.
 std::vector<std::unique_ptr<Page>> pages;
@@ -52,7 +53,7 @@ void Accesses::enter(uint32_t thread) {
 }
 void Accesses::leave() { watching = nullptr; }
 
-void Accesses::note(Cell& cell, Use use, bool shared) const {
+Accesses::Cell Accesses::after_use(Cell cell, Use use, bool shared) const {
   const auto conflicts = [&](uint32_t other) {
     const uint32_t number = other & ~several;
     if (number < block_start_) return other != 0 && !shared;  // each block has shared memory of its own
@@ -62,41 +63,51 @@ void Accesses::note(Cell& cell, Use use, bool shared) const {
     kernel_fault(shared ? "a race: two threads use the same shared memory, one of them writing, with no __syncthreads"
                         : "a race: two threads use the same device memory, one of them writing, with no barrier");
   }
-  if (use == Use::write) {
-    cell.writer = current_;
-  } else {
-    cell.reader = conflicts(cell.reader) ? cell.reader | several : current_;
+  if (use == Use::write) return {current_, cell.reader};
+  return {cell.writer, conflicts(cell.reader) ? cell.reader | several : current_};
+}
+
+// Neighbours mostly have the same past, and so share one judgement.
+void Accesses::note_cells(Cell* first, Cell* end, Use use, bool shared) const {
+  while (first != end) {
+    const Cell before = *first;
+    const Cell after = after_use(before, use, shared);
+    for (; first != end && *first == before; ++first) *first = after;
   }
 }
 
-void Accesses::note(const void* address, size_t bytes, Use use) {
-  if (holds(memory_.stacks, address) || bytes == 0) return;
+[[gnu::noinline]] void Accesses::open_page(size_t index) {
+  watching = nullptr;  // the library's code may be a copy with hooks
+  if (spare_pages.empty()) spare_pages.push_back(std::make_unique<Page>());
+  pages[index] = std::move(spare_pages.back());
+  spare_pages.pop_back();
+  pages[index]->fill({});
+  touched_pages_.push_back(index);
+  watching = this;
+}
+
+[[gnu::noinline, gnu::flatten]] void Accesses::note_common(const void* address, size_t bytes, Use use) {
+  if (bytes == 0) return;
   const auto* first = static_cast<const std::byte*>(address);
   const bool shared = holds(memory_.shared, first);
   const std::span<const std::byte> space = shared ? memory_.shared : memory_.device;
-  if (!holds(space, first) || !holds(space, first + bytes - 1)) {
-    const bool constant = holds(memory_.arguments, address) || (address >= &__executable_start && address < &_end);
-    if (constant && use == Use::read) return;
+  if (!holds(space, first) || !holds(space, first + bytes - 1))
     kernel_fault("an access is out of bounds: it lies neither in device memory nor in the block's shared memory");
-  }
   const auto offset = static_cast<size_t>(first - space.data());
-  for (size_t cell = offset / cell_bytes; cell * cell_bytes < offset + bytes; ++cell) {
-    if (shared) {
-      note(shared_cells[cell], use, true);
-      continue;
-    }
-    std::unique_ptr<Page>& page = pages[cell / Page().size()];
-    if (!page) {
-      watching = nullptr;  // the library's code may be a copy with hooks
-      if (spare_pages.empty()) spare_pages.push_back(std::make_unique<Page>());
-      page = std::move(spare_pages.back());
-      spare_pages.pop_back();
-      page->fill({});
-      touched_pages_.push_back(cell / page->size());
-      watching = this;
-    }
-    note((*page)[cell % page->size()], use, false);
+  const size_t end = (offset + bytes - 1) / cell_bytes + 1;
+  size_t cell = offset / cell_bytes;
+  if (shared) return note_cells(shared_cells.data() + cell, shared_cells.data() + end, use, true);
+  for (size_t page = cell / page_cells; cell < end; cell = ++page * page_cells) {
+    if (!pages[page]) open_page(page);
+    Cell* cells = pages[page]->data();
+    note_cells(cells + cell % page_cells, cells + std::min(page_cells, end - page * page_cells), use, false);
   }
+}
+
+[[gnu::always_inline]] inline void Accesses::note(const void* address, size_t bytes, Use use) {
+  if (holds(memory_.stacks, address)) return;
+  const bool constant = holds(memory_.arguments, address) || (address >= &__executable_start && address < &_end);
+  if (!constant || use == Use::write) note_common(address, bytes, use);
 }
 
 void Accesses::report(const Operation& operation) const {

@@ -30,17 +30,23 @@ class Accesses {
   static void leave();
 
   // Ends the kernel if the access breaks a rule.
-  void note(const void* address, size_t bytes, Use use);
+  inline void note(const void* address, size_t bytes, Use use);
   // Hands all accesses to device memory to touch().
   void report(const Operation& operation) const;
 
   // Who last wrote two bytes, and who has read them since: numbers that rise with the block, the phase and the thread.
   struct Cell {
+    bool operator==(const Cell&) const = default;
+
     uint32_t writer, reader;
   };
 
  private:
-  void note(Cell& cell, Use use, bool shared) const;
+  // Of memory that other threads can reach too.
+  void note_common(const void* address, size_t bytes, Use use);
+  void note_cells(Cell* first, Cell* end, Use use, bool shared) const;
+  Cell after_use(Cell cell, Use use, bool shared) const;
+  void open_page(size_t index);
 
   KernelMemory memory_;
   std::vector<size_t> touched_pages_;

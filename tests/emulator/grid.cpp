@@ -28,10 +28,10 @@ constexpr size_t stack_bytes = (64 << 10) + 192;  // no power of two, or all sta
 constexpr size_t warp_lanes = Lanes().size();
 
 struct Thread {
-  enum class State : uint8_t { ready, at_instruction, at_barrier, done };
+  enum class State : uint8_t { unstarted, at_instruction, at_barrier, done };
 
   context::fcontext_t fiber = nullptr;
-  State state = State::ready;
+  State state = State::unstarted;
   uint3 index{};
   int barrier_line = 0;
   void (*instruction)(const Lanes&) = nullptr;
@@ -40,49 +40,87 @@ struct Thread {
 };
 using State = Thread::State;
 
+// A page of it takes memory only once a thread has used it.
+alignas(64) std::byte stack_memory[most_threads * stack_bytes];
+
 struct Block {
-  std::vector<std::byte> stacks;
+  std::span<std::byte> stacks = stack_memory;
   std::vector<uint4> shared;
   std::vector<Thread> threads;
   const KernelLaunch* launch = nullptr;
+  Accesses* accesses = nullptr;
   Thread* running = nullptr;
+  Thread* warp_end = nullptr;  // of the running warp
   context::fcontext_t scheduler = nullptr;
   const char* fault = nullptr;
 } block;
 
 std::map<const void*, size_t> allowed_shared_bytes;
 
-void suspend(State state) {
-  Accesses::leave();
-  block.running->state = state;
-  block.scheduler = context::jump_fcontext(block.scheduler, nullptr).fctx;
+// Leaves this context in `own`, and goes on in another. Whoever is resumed stores the context that it came from.
+void switch_context(context::fcontext_t& own, context::fcontext_t other) {
+  const context::transfer_t from = context::jump_fcontext(other, static_cast<void*>(&own));
+  *static_cast<context::fcontext_t*>(from.data) = from.fctx;
 }
 
-void start_thread(context::transfer_t from) {
-  block.scheduler = from.fctx;
-  block.launch->run_thread(block.launch->arguments.data());
-  if (!block.running->copies.empty()) kernel_fault("a thread ends before its asynchronous copies have");
+// The running warp's first lane from this one on that has not left the kernel.
+Thread* next_lane(Thread* lane) {
+  while (lane != block.warp_end && lane->state == State::done) ++lane;
+  return lane != block.warp_end && block.fault == nullptr ? lane : nullptr;
+}
+
+void enter(Thread& thread) {
+  block.running = &thread;
+  threadIdx = thread.index;
+  block.accesses->enter(static_cast<uint32_t>(&thread - block.threads.data()));
+}
+
+void run_fiber(context::transfer_t from);
+
+void resume(Thread& thread, context::fcontext_t& own) {
+  if (thread.state == State::unstarted) {
+    std::byte* top = block.stacks.data() + (&thread - block.threads.data() + 1) * stack_bytes;
+    thread.fiber = context::make_fcontext(top, stack_bytes, run_fiber);
+  }
+  enter(thread);
+  switch_context(own, thread.fiber);
+}
+
+// Switches take much of the emulator's time. So a lane hands over to the next, and only the last to the scheduler.
+void suspend(State state) {
+  Accesses::leave();
+  Thread& thread = *block.running;
+  thread.state = state;
+  Thread* next = next_lane(&thread + 1);
+  next != nullptr ? resume(*next, thread.fiber) : switch_context(thread.fiber, block.scheduler);
+}
+
+// A thread that ends leaves its fiber to the next lane, if that has not started.
+void run_fiber(context::transfer_t from) {
+  *static_cast<context::fcontext_t*>(from.data) = from.fctx;
+  for (;;) {
+    block.launch->run_thread(block.launch->arguments.data());
+    if (!block.running->copies.empty()) kernel_fault("a thread ends before its asynchronous copies have");
+    Thread* next = next_lane(block.running + 1);
+    if (next == nullptr || next->state != State::unstarted) break;
+    block.running->state = State::done;
+    enter(*next);
+  }
   suspend(State::done);
 }
 
-void resume(Thread& thread, Accesses& accesses) {
-  block.running = &thread;
-  threadIdx = thread.index;
-  accesses.enter(static_cast<uint32_t>(&thread - block.threads.data()));
-  thread.fiber = context::jump_fcontext(thread.fiber, nullptr).fctx;
-  if (block.fault != nullptr) throw Fault(std::exchange(block.fault, nullptr));
-}
-
 // Until all its lanes are at the barrier or done.
-void run_warp(std::span<Thread> warp, Accesses& accesses) {
-  for (;;) {
+void run_warp(std::span<Thread> warp) {
+  block.warp_end = warp.data() + warp.size();
+  while (Thread* first = next_lane(warp.data())) {
+    resume(*first, block.scheduler);
+    if (block.fault != nullptr) throw Fault(std::exchange(block.fault, nullptr));
     Lanes lanes{};
     void (*instruction)(const Lanes&) = nullptr;
     bool diverged = false;
     bool at_barrier = false;
     for (size_t lane = 0; lane < warp.size(); ++lane) {
-      Thread& thread = warp[lane];
-      if (thread.state != State::done) resume(thread, accesses);
+      const Thread& thread = warp[lane];
       at_barrier = at_barrier || thread.state == State::at_barrier;
       if (thread.state != State::at_instruction) continue;
       diverged = diverged || (instruction != nullptr && instruction != thread.instruction);
@@ -97,17 +135,14 @@ void run_warp(std::span<Thread> warp, Accesses& accesses) {
 
 void run_block(Accesses& accesses) {
   std::memset(block.shared.data(), poison, block.shared.size() * sizeof(uint4));
-  for (unsigned number = 0; number < block.threads.size(); ++number) {
-    Thread& thread = block.threads[number];
-    thread.fiber = context::make_fcontext(&block.stacks[number * stack_bytes] + stack_bytes, stack_bytes, start_thread);
-    thread.state = State::ready;
-    thread.index = {number % blockDim.x, number / blockDim.x % blockDim.y, number / blockDim.x / blockDim.y};
+  for (Thread& thread : block.threads) {
+    thread.state = State::unstarted;
     thread.copies.clear();
   }
   const std::span all(block.threads);
   for (accesses.begin_block(all.size());; accesses.begin_phase()) {
     for (size_t first = 0; first < all.size(); first += warp_lanes) {
-      run_warp(all.subspan(first, std::min(warp_lanes, all.size() - first)), accesses);
+      run_warp(all.subspan(first, std::min(warp_lanes, all.size() - first)));
     }
     if (std::ranges::all_of(all, [](const Thread& thread) { return thread.state == State::done; })) return;
     require(std::ranges::all_of(all,
@@ -145,10 +180,12 @@ void run_blocks(const KernelLaunch& launch) {
   count_kernel(launch.name, launch.shared_bytes);
   block.launch = &launch;
   block.threads.resize(size_t{launch.block.x} * launch.block.y * launch.block.z);
-  block.stacks.resize(std::max(block.stacks.size(), block.threads.size() * stack_bytes));
   block.shared.resize(launch.shared_bytes / sizeof(uint4) + 1);
   gridDim = launch.grid;
   blockDim = launch.block;
+  for (unsigned number = 0; number < block.threads.size(); ++number)
+    block.threads[number].index = {number % blockDim.x, number / blockDim.x % blockDim.y,
+                                   number / blockDim.x / blockDim.y};
 
   const DeviceAccess device;
   const FlushingDenormals flushing;
@@ -156,6 +193,7 @@ void run_blocks(const KernelLaunch& launch) {
                      std::as_bytes(std::span(block.shared)).first(launch.shared_bytes),
                      block.stacks,
                      launch.arguments});
+  block.accesses = &accesses;
   for (blockIdx.z = 0; blockIdx.z < gridDim.z; ++blockIdx.z) {
     for (blockIdx.y = 0; blockIdx.y < gridDim.y; ++blockIdx.y) {
       for (blockIdx.x = 0; blockIdx.x < gridDim.x; ++blockIdx.x) run_block(accesses);

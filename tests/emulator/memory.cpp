@@ -49,9 +49,16 @@ struct History {
 struct Allocation {
   using Histories = std::map<size_t, History>;
 
-  Histories::iterator split(size_t offset) {
-    const auto holder = std::prev(histories.upper_bound(offset));
-    return histories.try_emplace(std::next(holder), offset, holder->second);
+  // Makes `begin` and `end` the starts of histories.
+  std::pair<Histories::iterator, Histories::iterator> split(size_t begin, size_t end) {
+    const auto split_before = [&](Histories::iterator next, size_t offset) {
+      const auto holder = std::prev(next);
+      return holder->first == offset ? holder : histories.emplace_hint(next, offset, holder->second);
+    };
+    auto next = histories.upper_bound(begin);
+    const auto first = split_before(next, begin);
+    while (next != histories.end() && next->first <= end) ++next;
+    return {first, split_before(next, end)};
   }
 
   size_t bytes;
@@ -119,8 +126,7 @@ void touch(const Operation& operation, Use use, Kind kind, const void* first, si
       "\"{}\" {} out of bounds, or memory that was freed", operation.name, use == Use::read ? "reads" : "writes");
 
   Allocation& allocation = holder->second;
-  const auto end = allocation.split(begin + bytes - holder->first);
-  const auto start = allocation.split(begin - holder->first);
+  const auto [start, end] = allocation.split(begin - holder->first, begin + bytes - holder->first);
   for (auto part = start; part != end; ++part) {
     History& history = part->second;
     require_order(operation, use, history.write, "writes");
@@ -136,8 +142,12 @@ void touch(const Operation& operation, Use use, Kind kind, const void* first, si
   start->second = {operation, {}};
 }
 
-DeviceAccess::DeviceAccess()
-    : first(addresses(Kind::device).base), bytes(round_up(addresses(Kind::device).used + page_bytes, huge_page_bytes)) {
+DeviceAccess::DeviceAccess() {
+  const Addresses& space = addresses(Kind::device);
+  const auto lowest = allocations().lower_bound(space.base);
+  const int64_t freed = lowest == allocations().end() ? space.used : std::min(space.used, lowest->first - space.base);
+  first = space.base + freed / huge_page_bytes * huge_page_bytes;
+  bytes = space.base + round_up(space.used + page_bytes, huge_page_bytes) - first;
   ::mprotect(first, bytes, PROT_READ | PROT_WRITE);
 }
 

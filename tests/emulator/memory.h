@@ -33,7 +33,7 @@ class DeviceAccess {
   DeviceAccess& operator=(const DeviceAccess&) = delete;
   ~DeviceAccess();
 
-  // Every allocation so far lies here.
+  // Every allocation that has not been freed lies here.
   std::byte* first;
   size_t bytes;
 };

@@ -22,7 +22,7 @@ Operands& of(const Lanes& lanes, int lane) {
 }
 
 template <class Operands>
-Operands fail_together(unsigned mask, Operands operands) {
+Operands with_warp(unsigned mask, Operands operands) {
   warp_instruction(mask, Operands::carry_out, &operands);
   return operands;
 }
@@ -78,25 +78,28 @@ struct LoadMatrices {
 
 template <bool fp16>
 struct Multiply {
-  static void unpack(float* pair, uint32_t bits) {
-    for (const uint32_t half : {bits & 0xffff, bits >> 16}) {
-      *pair++ = fp16 ? _cvtsh_ss(static_cast<uint16_t>(half)) : std::bit_cast<float>(half << 16);
-    }
+  static float widened(uint32_t half) {
+    return fp16 ? _cvtsh_ss(static_cast<uint16_t>(half)) : std::bit_cast<float>(half << 16);
+  }
+  static void unpack(float* pair, int stride, uint32_t bits) {
+    pair[0] = widened(bits & 0xffff);
+    pair[stride] = widened(bits >> 16);
   }
   static void carry_out(const Lanes& lanes) {
     float left[16][16];
-    float right[8][16];  // transposed
+    float right[16][8];
     for (int lane = 0; lane < lane_count; ++lane) {
       const auto& own = of<Multiply>(lanes, lane);
-      for (int i = 0; i < 4; ++i) unpack(&left[lane / 4 + 8 * (i % 2)][2 * (lane % 4) + 8 * (i / 2)], own.a[i]);
-      for (int i = 0; i < 2; ++i) unpack(&right[lane / 4][2 * (lane % 4) + 8 * i], own.b[i]);
+      const int g = lane / 4;
+      const int t = 2 * (lane % 4);
+      for (int i = 0; i < 4; ++i) unpack(&left[g + 8 * (i % 2)][t + 8 * (i / 2)], 1, own.a[i]);
+      for (int i = 0; i < 2; ++i) unpack(&right[t + 8 * i][g], 8, own.b[i]);
     }
-    for (int lane = 0; lane < lane_count; ++lane) {
-      for (int i = 0; i < 4; ++i) {
-        float sum = 0;
-        for (int k = 0; k < 16; ++k) sum += left[lane / 4 + 8 * (i / 2)][k] * right[2 * (lane % 4) + i % 2][k];
-        of<Multiply>(lanes, lane).c[i] += sum;
-      }
+    for (int row = 0; row < 16; ++row) {
+      __m256 sums = _mm256_setzero_ps();
+      for (int k = 0; k < 16; ++k) sums += left[row][k] * _mm256_loadu_ps(right[k]);
+      for (int column = 0; column < 8; ++column)
+        of<Multiply>(lanes, 4 * (row % 8) + column / 2).c[2 * (row / 8) + column % 2] += sums[column];
     }
   }
 
@@ -107,11 +110,13 @@ struct Multiply {
 
 }  // namespace
 
-uint64_t shuffle_xor(unsigned mask, uint64_t bits, int distance) {
-  return fail_together(mask, Shuffle{bits, distance}).result;
+// After a switch of fibers every return is mispredicted, so the most common instruction makes no calls on its way
+// there.
+[[gnu::flatten]] uint64_t shuffle_xor(unsigned mask, uint64_t bits, int distance) {
+  return with_warp(mask, Shuffle{bits, distance}).result;
 }
 
-unsigned ballot(unsigned mask, bool vote) { return fail_together(mask, Ballot{vote}).result; }
+unsigned ballot(unsigned mask, bool vote) { return with_warp(mask, Ballot{vote}).result; }
 
 void load_matrices(uint32_t (&to)[4], const void* row, bool transposed) {
   if (reinterpret_cast<uintptr_t>(row) % 16 != 0) kernel_fault("a misaligned address in ldmatrix");
@@ -119,15 +124,15 @@ void load_matrices(uint32_t (&to)[4], const void* row, bool transposed) {
   note_access(row, 16, Use::read);
   std::array<uint16_t, 8> elements{};
   std::memcpy(elements.data(), row, 16);
-  std::ranges::copy(transposed ? fail_together(UINT32_MAX, LoadMatrices<true>{elements}).result
-                               : fail_together(UINT32_MAX, LoadMatrices<false>{elements}).result,
+  std::ranges::copy(transposed ? with_warp(UINT32_MAX, LoadMatrices<true>{elements}).result
+                               : with_warp(UINT32_MAX, LoadMatrices<false>{elements}).result,
                     to);
 }
 
 void multiply_fragments(float (&c)[4], const uint32_t (&a)[4], uint32_t b0, uint32_t b1, bool fp16) {
   if (capability() < 80 && !fp16) kernel_fault("an mma in bf16 needs sm_80");
-  std::ranges::copy(fp16 ? fail_together(UINT32_MAX, Multiply<true>{std::to_array(c), std::to_array(a), {b0, b1}}).c
-                         : fail_together(UINT32_MAX, Multiply<false>{std::to_array(c), std::to_array(a), {b0, b1}}).c,
+  std::ranges::copy(fp16 ? with_warp(UINT32_MAX, Multiply<true>{std::to_array(c), std::to_array(a), {b0, b1}}).c
+                         : with_warp(UINT32_MAX, Multiply<false>{std::to_array(c), std::to_array(a), {b0, b1}}).c,
                     c);
 }
 
