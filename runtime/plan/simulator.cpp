@@ -187,10 +187,7 @@ double Deployment::seconds_of(Stream stream, const Cost& cost) const {
 }
 
 Prediction simulate(const Plan& plan, const Deployment& deployment) {
-  Placement apart{.offsets = std::vector<int64_t>(plan.buffers.size())};
-  for (size_t index = 1; index < plan.buffers.size(); ++index)
-    apart.offsets[index] = apart.offsets[index - 1] + plan.buffers[index - 1].bytes;
-  Runs runs(plan, derive_waits(plan, apart));
+  Runs runs(plan, derive_waits_without_reuse(plan));
   runs.add_reuse();
   return runs.play(deployment);
 }

@@ -2,7 +2,6 @@
 
 #include <algorithm>
 #include <array>
-#include <functional>
 #include <map>
 
 namespace shardwise {
@@ -15,7 +14,16 @@ void advance(Clock& clock, const Clock& other) {
   for (size_t stream = 0; stream < stream_count; ++stream) clock[stream] = std::max(clock[stream], other[stream]);
 }
 
-// The latest accesses to every address of an arena. Both calls advance `needed` to the ops that must come first.
+// The latest op of `needed` that `known` does not cover, or zero.
+int latest_beyond(const Clock& needed, const Clock& known) {
+  int latest = 0;
+  for (size_t stream = 0; stream < stream_count; ++stream)
+    latest = std::max(latest, needed[stream] > known[stream] ? needed[stream] : 0);
+  return latest;
+}
+
+// The latest accesses to every address of an arena or a buffer. Both calls advance `needed` to the ops that must come
+// first.
 class History {
  public:
   void read(int64_t begin, int64_t end, Stream stream, int serial, Clock& needed) {
@@ -54,15 +62,14 @@ class History {
   Segments segments_{{0, Accesses{}}};
 };
 
-}  // namespace
-
-Waits derive_waits(const Plan& plan, const Placement& placement) {
+// `locate` gives a region's history, and its address there.
+template <class Locate>
+Waits waits_by(const Plan& plan, const Locate& locate) {
   // Two laps show all that a loop needs: a third stands to the second as that does to the first.
   std::vector<int> launches;
   plan.for_each_launch(std::min<int64_t>(plan.loop.laps, 2), [&](int op, int64_t) { launches.push_back(op); });
   const int count = static_cast<int>(launches.size());
   Waits waits(plan.ops.size());
-  std::array<History, space_count> histories;
   std::array<Clock, stream_count> known{};   // what each stream is already ordered after
   std::vector<Clock> clocks(2 * count + 1);  // the same, as each op left it
 
@@ -72,27 +79,39 @@ Waits derive_waits(const Plan& plan, const Placement& placement) {
     const Op& op = plan.ops[index];
     Clock needed{};
     for (const Region& region : op.reads) {
-      const int64_t begin = placement.address(region);
-      histories[index_of(region.space)].read(begin, begin + region.bytes(), op.stream, serial, needed);
+      const auto [history, begin] = locate(region);
+      history->read(begin, begin + region.bytes(), op.stream, serial, needed);
     }
     for (const Region& region : op.writes) {
-      const int64_t begin = placement.address(region);
-      histories[index_of(region.space)].write(begin, begin + region.bytes(), op.stream, serial, needed);
+      const auto [history, begin] = locate(region);
+      history->write(begin, begin + region.bytes(), op.stream, serial, needed);
     }
 
     Clock& clock = known[index_of(op.stream)];
     clock[index_of(op.stream)] = serial;
-    std::ranges::sort(needed, std::greater{});  // a later op may imply an earlier one, never the reverse
-    for (const int other : needed) {
-      if (other == 0) break;
-      const int other_index = launches[(other - 1) % count];
-      if (clock[index_of(plan.ops[other_index].stream)] >= other) continue;
+    // The latest first, since a later op may imply an earlier one, but never the reverse.
+    while (const int other = latest_beyond(needed, clock)) {
       advance(clock, clocks[other]);
+      const int other_index = launches[(other - 1) % count];
       if (serial > count && std::ranges::count(waits[index], other_index) == 0) waits[index].push_back(other_index);
     }
     clocks[serial] = clock;
   }
   return waits;
+}
+
+}  // namespace
+
+Waits derive_waits(const Plan& plan, const Placement& placement) {
+  std::array<History, space_count> histories;
+  return waits_by(plan, [&](const Region& region) {
+    return std::pair(&histories[index_of(region.space)], placement.address(region));
+  });
+}
+
+Waits derive_waits_without_reuse(const Plan& plan) {
+  std::vector<History> histories(plan.buffers.size());
+  return waits_by(plan, [&](const Region& region) { return std::pair(&histories[region.buffer], region.offset); });
 }
 
 }  // namespace shardwise

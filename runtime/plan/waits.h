@@ -13,5 +13,7 @@ namespace shardwise {
 using Waits = std::vector<std::vector<int>>;
 
 Waits derive_waits(const Plan& plan, const Placement& placement);
+// As if no two buffers shared memory.
+Waits derive_waits_without_reuse(const Plan& plan);
 
 }  // namespace shardwise
