@@ -1,5 +1,7 @@
 #include "runtime/cpu/streams.h"
 
+#include <algorithm>
+
 #include "runtime/cpu/thread_pool.h"
 
 namespace shardwise {
@@ -38,7 +40,10 @@ Streams::Mark Streams::mark(Stream stream) {
 
 void Streams::await(std::unique_lock<std::mutex>& lock, Mark mark) {
   Lane& lane = lanes_[index_of(mark.stream)];
-  lane.progressed.wait(lock, [&] { return lane.finished >= mark.tasks; });
+  while (lane.finished < mark.tasks) {
+    lane.awaited = std::min(lane.awaited, mark.tasks);
+    lane.progressed.wait(lock);
+  }
 }
 
 void Streams::synchronize(Mark mark) {
@@ -76,7 +81,8 @@ void Streams::serve(Lane& lane) {
       lock.lock();
       if (!failure_) failure_ = failure;
     }
-    ++lane.finished;
+    if (++lane.finished < lane.awaited) continue;
+    lane.awaited = none_awaited;  // those who wait for a later task say so again
     lane.progressed.notify_all();
   }
 }

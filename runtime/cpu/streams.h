@@ -40,10 +40,12 @@ class Streams {
     Mark after{};
     std::function<void()> work{};
   };
+  static constexpr int64_t none_awaited = INT64_MAX;
   struct Lane {
     std::deque<Task> queue;
     int64_t pushed = 0;
     int64_t finished = 0;
+    int64_t awaited = none_awaited;  // the earliest mark that a thread waits for; no task before it wakes anyone
     std::condition_variable has_tasks;
     std::condition_variable progressed;
     std::thread thread;

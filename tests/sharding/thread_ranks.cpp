@@ -16,11 +16,15 @@ class Mailboxes {
  public:
   void transfer(int rank, const Round& round) {
     std::unique_lock lock(mutex_);
-    for (const auto& [peer, bytes] : round.sends) queues_[{rank, peer}].emplace_back(bytes.begin(), bytes.end());
-    changed_.notify_all();
+    for (const auto& [peer, bytes] : round.sends) {
+      Queue& queue = queues_[{rank, peer}];
+      queue.messages.emplace_back(bytes.begin(), bytes.end());
+      queue.changed.notify_all();
+    }
     for (const PeerBuffer& receive : round.receives) {
-      auto& queue = queues_[{receive.peer, rank}];
-      changed_.wait(lock, [&] { return !queue.empty() || failure; });
+      Queue& from = queues_[{receive.peer, rank}];
+      auto& queue = from.messages;
+      from.changed.wait(lock, [&] { return !queue.empty() || failure; });
       if (queue.empty()) throw std::runtime_error("another rank failed");
       expect(queue.front().size() == receive.bytes.size(), "the ranks' collectives differ");
       std::ranges::copy(queue.front(), receive.bytes.begin());
@@ -31,19 +35,23 @@ class Mailboxes {
   void fail() {
     const std::lock_guard lock(mutex_);
     if (!failure) failure = std::current_exception();
-    changed_.notify_all();
+    for (auto& [ranks, queue] : queues_) queue.changed.notify_all();
   }
 
   bool are_empty() const {
-    return std::ranges::all_of(queues_, [](const auto& entry) { return entry.second.empty(); });
+    return std::ranges::all_of(queues_, [](const auto& entry) { return entry.second.messages.empty(); });
   }
 
   std::exception_ptr failure;
 
  private:
+  struct Queue {
+    std::deque<std::vector<std::byte>> messages;
+    std::condition_variable changed;
+  };
+
   std::mutex mutex_;
-  std::condition_variable changed_;
-  std::map<std::pair<int, int>, std::deque<std::vector<std::byte>>> queues_;  // by sender and receiver
+  std::map<std::pair<int, int>, Queue> queues_;  // by sender and receiver
 };
 
 class ThreadCommunicator final : public Communicator {
