@@ -75,7 +75,7 @@ mkdir -p "$bundle"/{bin,etc,libexec,lib/{shardwise,openmpi,pmix},share/{shardwis
 
 # add_binary SOURCE PLACE copies a program or a library, and then every library that it needs and a host may lack.
 add_binary() {
-  local name path package
+  local name path
   install -m 755 "$1" "$bundle/$2"
   if [[ $1 == "$build"/* ]]; then strip "$bundle/$2"; fi
   # Unlike a RUNPATH, an RPATH wins over a cluster's LD_LIBRARY_PATH, which may name another MPI.
@@ -88,10 +88,16 @@ add_binary() {
     [[ -e $path ]] || fail "$1 needs $name, which this host lacks."
     [[ ! -e $bundle/lib/$name ]] || continue
     add_binary "$path" "lib/$name"
-    if package=$(dpkg-query --search "*/$name" 2>/dev/null) && [[ -e /usr/share/doc/${package%%:*}/copyright ]]; then
-      install -D -m 644 "/usr/share/doc/${package%%:*}/copyright" "$bundle/share/doc/${package%%:*}/copyright"
-    fi
   done < <(ldd "$1" | grep ' => ')
+}
+
+# Of the packages that the libraries came from, where dpkg knows them.
+add_copyrights() {
+  local libraries=("$bundle"/lib/*.so*) package
+  while IFS=: read -r package _; do
+    [[ -e /usr/share/doc/$package/copyright ]] || continue
+    install -D -m 644 "/usr/share/doc/$package/copyright" "$bundle/share/doc/$package/copyright"
+  done < <(dpkg-query --search "${libraries[@]/#"$bundle/lib"/*}" 2>/dev/null)
 }
 
 add_shardwise() {
@@ -147,6 +153,7 @@ END
 
 add_shardwise
 add_mpirun
+add_copyrights
 tar --create --gzip --file "$scratch/bundle.tar.gz" --directory "$scratch" --owner=0 --group=0 --exclude=__pycache__ shardwise
 mv -- "$scratch/bundle.tar.gz" "$archive"
 echo "Wrote $archive ($((($(stat --format=%s -- "$archive") >> 20) + 1)) MiB). Unpack it anywhere, and put its shardwise/bin on the PATH."
