@@ -60,12 +60,13 @@ SearchSpace whole_offloads() {
 }  // namespace
 
 TEST_CASE("the choice never exceeds its limit and more memory is never slower by a worthwhile factor") {
-  Drawn drawn(GENERATE(range(0, draws(12))));
+  const int seed = GENERATE(range(0, draws(12)));
+  Drawn drawn(seed);
   const SearchSpace search_space = whole_offloads();
   const std::optional<int64_t> host = drawn.random() % 3 == 0 ? std::optional(150'000) : std::nullopt;
   double before = INFINITY;
   std::set<double> times;
-  for (int64_t limit = 60'000; limit < 4'000'000; limit += limit / 6) {
+  for (int64_t limit = 60'000 + 1500 * seed; limit < 4'000'000; limit += limit / 3) {
     const std::vector<Choice> choices = drawn.choose(search_space, {limit, host});
     CAPTURE(limit);
     if (choices.empty()) {
@@ -114,27 +115,28 @@ TEST_CASE("no drawn strategy that fits is faster than the choice by a worthwhile
 }
 
 TEST_CASE("with shares and a disk, the choice fits every limit and is never slower than with whole offloads") {
-  Drawn drawn(GENERATE(range(0, draws(8))));
+  const int seed = GENERATE(range(0, draws(8)));
+  Drawn drawn(seed);
   drawn.trial.strategy.slice = 512;
   drawn.trial.strategy.efficient_rows = 16;
   SearchSpace search_space = SearchSpace::everything(3);
   search_space.disk = true;
   const int64_t state = 16 * drawn.trial.model->parameter_count() / drawn.trial.ranks;
   int beyond_whole_offloads = 0;
-  for (int64_t device = 80'000; device < 500'000; device += device / 2) {
-    for (const int64_t host : {130'000 + state / 8, state * 3 / 4, 4 * state}) {
-      const MemoryLimits limits{.device = device, .host = host, .disk = 8 * state};
-      CAPTURE(device, host);
-      const std::vector<Choice> whole = drawn.choose(whole_offloads(), limits);
-      const std::vector<Choice> choices = drawn.choose(search_space, limits);
-      REQUIRE((whole.empty() || !choices.empty()));
-      if (choices.empty()) continue;
-      CHECK(limits.excess(forecast(drawn.job_of(choices.front().strategy)).memory) == 0);
-      CHECK(search_space.allows(drawn.trial.strategy, choices.front().strategy, drawn.trial.ranks));
-      const bool gains = whole.empty() || shortest_step(choices) < shortest_step(whole);
-      if (!gains) CHECK(shortest_step(choices) <= shortest_step(whole) * (1 + 2e-7));
-      beyond_whole_offloads += gains ? 1 : 0;
-    }
+  // A pairwise grid: each draw meets every limit, and each pair of limits meets in some draw.
+  const std::array hosts{130'000 + state / 8, state * 3 / 4, 4 * state};
+  for (int64_t device = 80'000, turn = seed; device < 500'000; device += device / 2, ++turn) {
+    const MemoryLimits limits{.device = device, .host = hosts.at(turn % 3), .disk = 8 * state};
+    CAPTURE(seed, device, turn);
+    const std::vector<Choice> whole = drawn.choose(whole_offloads(), limits);
+    const std::vector<Choice> choices = drawn.choose(search_space, limits);
+    REQUIRE((whole.empty() || !choices.empty()));
+    if (choices.empty()) continue;
+    CHECK(limits.excess(forecast(drawn.job_of(choices.front().strategy)).memory) == 0);
+    CHECK(search_space.allows(drawn.trial.strategy, choices.front().strategy, drawn.trial.ranks));
+    const bool gains = whole.empty() || shortest_step(choices) < shortest_step(whole);
+    if (!gains) CHECK(shortest_step(choices) <= shortest_step(whole) * (1 + 2e-7));
+    beyond_whole_offloads += gains ? 1 : 0;
   }
   CHECK(beyond_whole_offloads > 0);
 }

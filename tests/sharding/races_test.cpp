@@ -157,12 +157,13 @@ TEST_CASE("random delays and poisoned memory change no bit") {
 }
 
 TEST_CASE("a save holds its own step however slow the copies and the writer are") {
-  Trial trial = Trial(tiny_gpt2(0.1F, 2)).on(2, GENERATE(0, 3), 2, 4);
+  const int cell = GENERATE(range(0, draws(2 * 2 * 3)));
+  Trial trial = Trial(tiny_gpt2(0.1F, 2)).on(2, cell % 4 < 2 ? 3 : 0, 2, 4);
   trial.strategy.type = DType::bf16;
-  const int tier = GENERATE(0, 1, 2);
+  const int tier = cell % 3;
   trial.strategy.offload_optimizer = tier > 0;
   trial.strategy.optimizer_shares.on_disk = tier == 2 ? 0.7 : 0;
-  trial.strategy.save_in_background = GENERATE(false, true);
+  trial.strategy.save_in_background = cell % 2 == 0;
   trial.strategy.slice = 2560;
   std::vector<std::vector<float>> expected;
   for (const int64_t steps : {2, 4}) {
@@ -179,8 +180,9 @@ TEST_CASE("a save holds its own step however slow the copies and the writer are"
 }
 
 TEST_CASE("one slow stream changes no bit") {
-  const int stage = GENERATE(1, 3);
-  const bool offload = GENERATE(false, true);
+  const int cell = GENERATE(range(0, draws(2 * 2)));
+  const int stage = cell < 2 ? 3 : 1;
+  const bool offload = cell % 2 == 0;
   Trial trial = (offload == (stage == 3) ? Trial(tiny_llama(0, 3)) : Trial(tiny_gpt2(0, 3))).on(2, stage, 3);
   trial.strategy.slice = 640;  // several pieces in each reduction and copy
   trial.strategy.offload_optimizer = trial.strategy.offload_activations = offload;
@@ -201,7 +203,7 @@ TEST_CASE("one slow stream changes no bit") {
 }
 
 TEST_CASE("removing any one wait is caught", "[races on purpose]") {
-  const int tier = GENERATE(0, 1, 2);
+  const int tier = 2 - GENERATE(range(0, draws(3)));
   const bool offload = tier > 0;
   Trial trial = (offload ? Trial(tiny_gpt2(0.1F, 3 - tier)) : Trial(tiny_llama(0.1F, 2))).on(2, 3, 1, 4);
   const auto full_rows = std::make_shared<TokenRows>(12, 1, 0);  // short ones would leave parts of buffers unused

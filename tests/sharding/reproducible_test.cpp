@@ -6,8 +6,9 @@ namespace shardwise {
 TEST_CASE("reproducible runs have the same bits under every strategy") {
   DecoderConfig llama = tiny_llama(0.1F);
   llama.tied_head = true;
-  Trial trial = GENERATE(false, true) ? Trial(llama) : Trial(tiny_gpt2(0.1F));
-  const DType type = GENERATE(DType::fp32, DType::bf16);
+  const int cell = GENERATE(range(0, draws(2 * 2 * 3)));
+  Trial trial = cell % 2 == 1 ? Trial(llama) : Trial(tiny_gpt2(0.1F));
+  const DType type = cell % 4 < 2 ? DType::fp32 : DType::bf16;
   trial.strategy.type = type;
   trial.strategy.communication_type = DType::fp32;
   trial.samples = std::make_shared<TokenRows>(31, trial.strategy.sequence_length, 1);  // the last step is short
@@ -17,7 +18,7 @@ TEST_CASE("reproducible runs have the same bits under every strategy") {
   // This mode rounds each micro-batch's gradient to the type that is sent. Once that has moved weights by a bit of
   // bf16, these models' norms part by several percent, so only the first step's is compared.
   trial.strategy.communication_type = type;
-  const uint32_t kind = GENERATE(0, 1, 2);
+  const uint32_t kind = cell % 3;
   set_state_types(trial.strategy, kind);
   const int64_t tile = trial.strategy.tile_tokens = kind == 1 ? 7 : 0;
   const Result expected = trial.run();

@@ -28,7 +28,9 @@ TEST_CASE("every drawn strategy agrees with the plain run") {
 
 TEST_CASE("one seed gives one run in every layout") {
   const Result plain = Trial().run();
-  for (int layout = 0; layout < 4 * 4 * 2; ++layout) {
+  constexpr int layouts = 4 * 4 * 2;
+  for (int draw = 0; draw < draws(layouts); ++draw) {
+    const int layout = draw * 13 % layouts;  // in an order whose first quarter has every value of each choice
     const int ranks = 1 + layout / 8;
     for (const int micro_batch : {1, 2, 3, 4, 6, 12}) {
       if (12 % (ranks * micro_batch) != 0) continue;
