@@ -188,7 +188,7 @@ TEST_CASE("tf32 rounds the factors of fp32 runs on sm_80, and is listed where it
 }
 
 TEST_CASE("a rank binds itself to its GPU's NUMA node if that has cores for its threads", "[.emulated]") {
-  const Words on_two_nodes = Words{"HWLOC_XMLFILE=two_numa_nodes.xml"} + launcher(0);
+  const Words on_two_nodes = Words{"HWLOC_COMPONENTS=xml", "HWLOC_XMLFILE=two_numa_nodes.xml"} + launcher(0);
   check_trained(train_under(on_two_nodes, {"threads=1"}), {"NUMA node 1; threads are bound there"});
   check_trained(train_under(on_two_nodes, {"threads=999"}), {"NUMA node 1; threads are not bound there"});
 }

@@ -36,7 +36,8 @@ TEST_CASE_METHOD(LargerModel, "peak RSS is the plan's arenas and plan foretells 
           "--set",
           R"(zero_optimization={"stage": 3, "offload_optimizer": {"device": "cpu"}, "offload_param": {"device": "cpu"}})",
           "--set", "bf16.enabled=true"});
-  const Run run(2, Words{"train", config} + strategy);
+  const Words short_rows{"--set", "data.sequence_length=16"};
+  const Run run(2, Words{"train", config} + strategy + short_rows);
   Json summary = run.json("summary.json");
   const int64_t arenas =
       summary["plan"].at("device_bytes").get<int64_t>() + summary["plan"].at("host_bytes").get<int64_t>();
@@ -44,7 +45,7 @@ TEST_CASE_METHOD(LargerModel, "peak RSS is the plan's arenas and plan foretells 
   CHECK(resident >= arenas);
   CHECK(resident <= arenas + arenas / 20 + (150 << 20));
 
-  Json foretold = plan(2, strategy);
+  Json foretold = plan(2, strategy + short_rows);
   foretold.erase("config");
   summary["plan"].erase("config");
   CHECK(foretold == summary["plan"]);
