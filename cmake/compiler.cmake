@@ -31,3 +31,7 @@ if(SHARDWISE_SANITIZE)
   add_compile_options(-fsanitize=${SHARDWISE_SANITIZE} -fno-sanitize-recover=all -fno-omit-frame-pointer)
   add_link_options(-fsanitize=${SHARDWISE_SANITIZE})
 endif()
+
+if(SHARDWISE_TESTS)
+  file(STRINGS /proc/cpuinfo TESTED_WITH_AVX512 REGEX avx512f LIMIT_COUNT 1)
+endif()

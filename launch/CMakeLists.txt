@@ -16,7 +16,9 @@ shardwise_folder(launch
   spec/training_config.cpp spec/warnings.cpp)
 target_link_libraries(shardwise_launch PUBLIC shardwise_sharding shardwise_models shardwise_data PRIVATE CLI11::CLI11)
 # None of this runs within a step, and its JSON and its command line are slow to optimise.
-if(CMAKE_UNITY_BUILD)
+if(SHARDWISE_SANITIZE)
+  target_compile_options(shardwise_launch PRIVATE -O0)
+elseif(CMAKE_UNITY_BUILD)
   target_compile_options(shardwise_launch PRIVATE $<$<CONFIG:Release>:-O1>)
 endif()
 

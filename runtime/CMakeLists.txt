@@ -25,6 +25,10 @@ if(SHARDWISE_SANITIZE MATCHES fuzzer)
   # No parser runs a kernel, and counting their branches would slow the tests that share this build.
   set_property(SOURCE cpu/cpu_kernels.cpp APPEND PROPERTY COMPILE_OPTIONS -fno-sanitize=fuzzer-no-link)
 endif()
+if(SHARDWISE_SANITIZE AND SHARDWISE_TESTS AND NOT TESTED_WITH_AVX512)
+  # No test could run the AVX-512 copy, and it is the slower one to compile.
+  set_property(SOURCE cpu/cpu_kernels.cpp APPEND PROPERTY COMPILE_DEFINITIONS SHARDWISE_AVX2_ONLY)
+endif()
 # The emulator replaces gpu.cpp when it is linked. GCC warns of a private type in gemm.cpp once that file is included.
 set_source_files_properties(gpu.cpp cpu/gemm.cpp PROPERTIES SKIP_UNITY_BUILD_INCLUSION ON)
 

@@ -6,3 +6,6 @@ shardwise_folder(sharding
   training/checkpoint.cpp training/checkpoint_pieces.cpp training/checkpoint_writer.cpp training/learning_rate.cpp
   training/loss_scale.cpp training/training.cpp)
 target_link_libraries(shardwise_sharding PUBLIC shardwise_runtime shardwise_offload)
+if(SHARDWISE_SANITIZE MATCHES fuzzer)
+  target_compile_options(shardwise_sharding PRIVATE -fno-sanitize=fuzzer-no-link)  # no parser runs any of it
+endif()

@@ -4,14 +4,17 @@ include(Catch)
 # clang-tidy looks for its settings beside the unity files.
 configure_file(.clang-tidy .clang-tidy COPYONLY)
 
-add_library(test_support STATIC support/back_end.cpp support/folders.cpp support/main.cpp)
+# The tests' own code is slow to optimise, and most of their time is spent in the product.
+add_compile_options(-Og)
+
+add_library(test_support STATIC support/back_end.cpp support/folders.cpp)
 target_include_directories(test_support PUBLIC ${CMAKE_CURRENT_SOURCE_DIR})
-target_link_libraries(test_support PUBLIC shardwise_runtime Catch2::Catch2)
+target_link_libraries(test_support PUBLIC shardwise_runtime Catch2::Catch2WithMain)
 target_compile_definitions(test_support PRIVATE FIXTURES="${CMAKE_CURRENT_SOURCE_DIR}/fixtures")
-# Catch2 and its macros are slow to optimise, and the time of a test is spent in the product.
-target_compile_options(test_support PRIVATE -O0)
-set_target_properties(test_support PROPERTIES UNITY_BUILD OFF)  # main.cpp includes Catch2 in a way of its own
-add_compile_options(-O1)
+add_library(test_environment OBJECT support/environment.cpp)
+target_include_directories(test_environment PRIVATE ${CMAKE_CURRENT_SOURCE_DIR})
+target_link_libraries(test_environment PRIVATE shardwise_runtime)
+target_link_libraries(test_support INTERFACE $<TARGET_OBJECTS:test_environment>)
 if(Catch2_VERSION VERSION_LESS 3)
   shardwise_precompile(test_headers Catch2::Catch2 HEADERS <catch2/catch.hpp>)
 else()
@@ -64,6 +67,9 @@ add_executable(fuzzer EXCLUDE_FROM_ALL fuzz/fuzzer.cpp)  # the asan preset build
 target_compile_definitions(fuzzer PRIVATE FIXTURES="${CMAKE_CURRENT_SOURCE_DIR}/fixtures")
 target_link_libraries(fuzzer PRIVATE parsers -fsanitize=fuzzer)
 
+# These tests' references are long loops. GCC 12 may crash on headers that were precompiled at another level.
+target_compile_options(kernels_cases PRIVATE -O2)
+set_target_properties(kernels_cases PROPERTIES DISABLE_PRECOMPILE_HEADERS ON)
 target_link_libraries(sharding_cases PUBLIC trials)
 target_link_libraries(models_cases PUBLIC trials)
 target_link_libraries(data_cases PUBLIC shardwise_data PRIVATE zlib zstd)
@@ -94,11 +100,13 @@ endif()
 add_library(own_model_example OBJECT ${PROJECT_SOURCE_DIR}/examples/own_model/own_model.cpp)
 target_link_libraries(own_model_example PRIVATE shardwise::shardwise)
 
-# The same again as a processor without AVX-512 runs it.
-add_test(NAME "kernels/all, with AVX2 only" COMMAND kernels_tests)
-add_test(NAME "e2e/PyTorch's numbers, with AVX2 only" COMMAND e2e_tests "[any processor]")
-set_tests_properties("kernels/all, with AVX2 only" "e2e/PyTorch's numbers, with AVX2 only"
-  PROPERTIES ENVIRONMENT ONEDNN_MAX_CPU_ISA=AVX2 TIMEOUT 900)
+# The same again as a processor without AVX-512 runs it. On one of those, the tests above have done so.
+if(TESTED_WITH_AVX512)
+  add_test(NAME "kernels/all, with AVX2 only" COMMAND kernels_tests)
+  add_test(NAME "e2e/PyTorch's numbers, with AVX2 only" COMMAND e2e_tests "[any processor]")
+  set_tests_properties("kernels/all, with AVX2 only" "e2e/PyTorch's numbers, with AVX2 only"
+    PROPERTIES ENVIRONMENT ONEDNN_MAX_CPU_ISA=AVX2 TIMEOUT 900)
+endif()
 
 if(SHARDWISE_HAS_CUDA)
   include(gpu_tests.cmake)

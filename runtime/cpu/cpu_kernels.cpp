@@ -125,7 +125,7 @@ class CpuKernels final : public Kernels {
   KernelCounts& counts_;
 };
 
-std::unique_ptr<Kernels> make_kernels(int threads, KernelCounts& counts) {
+[[maybe_unused]] std::unique_ptr<Kernels> make_kernels(int threads, KernelCounts& counts) {
   return std::make_unique<CpuKernels>(threads, counts);
 }
 
@@ -137,8 +137,10 @@ HWY_AFTER_NAMESPACE();
 namespace shardwise {
 
 std::unique_ptr<Kernels> make_cpu_kernels(int threads, KernelCounts& counts) {
+#ifndef SHARDWISE_AVX2_ONLY
   // oneDNN's answer is taken, so that one variable lowers both libraries' instructions.
   if (instruction_set().avx512) return N_AVX3::make_kernels(threads, counts);
+#endif
   return N_AVX2::make_kernels(threads, counts);
 }
 
