@@ -49,9 +49,36 @@ MemoryUse memory_outside_steps(const Job& job) {
   return memory;
 }
 
+// The search comes back to many strategies, and each answer costs a plan.
+template <class Answer>
+class Memo {
+ public:
+  explicit Memo(std::function<Answer(const Strategy&)> compute) : compute_(std::move(compute)) {}
+
+  Answer operator()(const Strategy& strategy) const {
+    const auto known = std::ranges::find(answers_, strategy, &std::pair<Strategy, Answer>::first);
+    return known != answers_.end() ? known->second : answers_.emplace_back(strategy, compute_(strategy)).second;
+  }
+
+ private:
+  std::function<Answer(const Strategy&)> compute_;
+  mutable std::vector<std::pair<Strategy, Answer>> answers_;
+};
+
 struct Candidate {
   Strategy strategy;
   Space relief = Space::device;  // for a host that is too small
+};
+
+// A candidate's time is known from its passes alone, then from a simulation, and last at the rung that really fits.
+// Each refinement can only raise its rung and its time.
+enum class Known : uint8_t { passes, streams, rung };
+struct QueueEntry {
+  float seconds;  // so that rounding breaks no tie
+  size_t candidate;
+  Known known;
+  int64_t rung;
+  auto operator<=>(const QueueEntry&) const = default;
 };
 
 class Search {
@@ -148,7 +175,7 @@ class Search {
   MemoryUse memory_of(const Strategy& strategy) const { return forecast(bounds_.job_with(strategy)).memory; }
 
   // The later waves of a step seldom need more.
-  MemoryUse memory_of_first_waves(const Strategy& strategy) const {
+  MemoryUse place_first_waves(const Strategy& strategy) const {
     const Job job = bounds_.job_with(first_waves(strategy, 2));
     const auto [entry, is_new] = outside_steps_.try_emplace({storage_key(strategy), strategy.micro_batch_tokens()});
     if (is_new) entry->second = memory_outside_steps(job);
@@ -181,7 +208,7 @@ class Search {
     if (!may_need_relief(candidate.strategy)) return candidate.strategy;
     const std::optional<Strategy> strategy = tiers_.relieve_host(
         at_rung(candidate.strategy, top_rung()), candidate.relief,
-        [&](const Strategy& s) { return exactly ? memory_of_first_waves(s) : bounds_.least_memory(s); });
+        [&](const Strategy& s) { return exactly ? memory_of_first_waves_(s) : bounds_.least_memory(s); });
     if (candidate.relief == Space::device) return strategy.value_or(candidate.strategy);
     return strategy && (!exactly || uses_disk(*strategy)) ? strategy : std::nullopt;
   }
@@ -192,10 +219,9 @@ class Search {
     const Strategy start = choice.strategy;
     const Strategy leanest = at_rung(start, top_rung());
     for (const Strategy& base : start == leanest ? std::vector{start} : std::vector{start, leanest}) {
-      const std::optional<Strategy> filled =
-          tiers_.fill_device(base, std::bind_front(&Search::memory_of_first_waves, this));
+      const std::optional<Strategy> filled = tiers_.fill_device(base, std::cref(memory_of_first_waves_));
       if (!filled) continue;
-      const double seconds = predict_step(bounds_.job_with(*filled), problem_.deployment);
+      const double seconds = step_seconds_(*filled);
       if (seconds > worth_a_share * choice.step_seconds) continue;
       if (const MemoryUse memory = memory_of(*filled); problem_.limits.excess(memory) == 0)
         choice = {*filled, memory, seconds};
@@ -222,11 +248,22 @@ class Search {
     return low;
   }
 
+  // The candidate with its shares, and its lowest rung that fits, by the lower bound or exactly.
+  std::optional<std::pair<Strategy, int64_t>> lowest_fit(const Candidate& candidate, bool exactly) const {
+    const std::optional<Strategy> strategy = relieved(candidate, exactly);
+    if (!strategy) return std::nullopt;
+    const int64_t rung = lowest_rung(*strategy, [&](const Strategy& s) {
+      return may_fit(s) && (!exactly || problem_.limits.excess(memory_of_first_waves_(s)) == 0);
+    });
+    return rung <= top_rung() ? std::optional(std::pair(*strategy, rung)) : std::nullopt;
+  }
+
   // For the samples of a whole step, so that evaluations with waves of any size compare.
-  double seconds_of(const Strategy& strategy) const {
+  double seconds_of(const Strategy& strategy, Known known) const {
+    if (known == Known::passes) return bounds_.least_seconds(strategy);
     const Strategy usual = usual_step(strategy, ranks_);
     const double waves = trains() ? 1 : static_cast<double>(divide_up(usual.accumulation, usual.wave));
-    return waves * predict_step(bounds_.job_with(strategy), problem_.deployment);
+    return waves * step_seconds_(strategy);
   }
 
   const PlanningProblem& problem_;
@@ -236,6 +273,9 @@ class Search {
   int64_t free_blocks_;
   TierSearch tiers_;
   mutable std::map<std::pair<StorageKey, int64_t>, MemoryUse> outside_steps_;  // also by the size of a micro-batch
+  Memo<MemoryUse> memory_of_first_waves_{[this](const Strategy& s) { return place_first_waves(s); }};
+  Memo<double> step_seconds_{
+      [this](const Strategy& s) { return predict_step(bounds_.job_with(s), problem_.deployment); }};
   std::vector<Candidate> candidates_;
 };
 
@@ -257,37 +297,24 @@ std::vector<Choice> Search::best() const {
 }
 
 std::vector<Choice> Search::best_before_filling() const {
-  // A candidate's time is known from its passes alone, then from a simulation, and last at the rung that really fits.
-  // Each refinement can only raise its rung and its time.
-  enum class Known : uint8_t { passes, streams, rung };
-  struct Entry {
-    float seconds;  // so that rounding breaks no tie
-    size_t candidate;
-    Known known;
-    int64_t rung;
-    auto operator<=>(const Entry&) const = default;
-  };
-  std::priority_queue<Entry, std::vector<Entry>, std::greater<>> queue;
+  std::priority_queue<QueueEntry, std::vector<QueueEntry>, std::greater<>> queue;
   std::vector<Candidate> candidates = candidates_;
   std::vector<Strategy> shared(candidates.size());  // each candidate with its shares so far
   const auto offer = [&](size_t candidate, Known known, int64_t rung) {
     if (rung > top_rung()) return 0.0;
-    const Strategy strategy = at_rung(shared[candidate], rung);
-    const double seconds = known == Known::passes ? bounds_.least_seconds(strategy) : seconds_of(strategy);
+    const double seconds = seconds_of(at_rung(shared[candidate], rung), known);
     queue.push({static_cast<float>(seconds), candidate, known, rung});
     return seconds;
   };
   const auto offer_lowest = [&](size_t candidate, Known known) {
-    const bool exactly = known == Known::rung;
-    const std::optional<Strategy> strategy = relieved(candidates[candidate], exactly);
-    if (!strategy) return;
-    shared[candidate] = *strategy;
-    offer(candidate, known, lowest_rung(*strategy, [&](const Strategy& s) {
-            return may_fit(s) && (!exactly || problem_.limits.excess(memory_of_first_waves(s)) == 0);
-          }));
+    const auto lowest = lowest_fit(candidates[candidate], /*exactly=*/known == Known::rung);
+    if (!lowest) return false;
+    shared[candidate] = lowest->first;
+    offer(candidate, known, lowest->second);
+    return true;
   };
   for (size_t candidate = 0; candidate < candidates_.size(); ++candidate) offer_lowest(candidate, Known::passes);
-  const auto simulate_and_add_twins = [&](const Entry& entry) {
+  const auto simulate_and_add_twins = [&](const QueueEntry& entry) {
     const double seconds = offer(entry.candidate, Known::streams, entry.rung);
     for (const Candidate& twin :
          twins_with_groups(candidates[entry.candidate], at_rung(shared[entry.candidate], entry.rung), seconds)) {
@@ -301,26 +328,28 @@ std::vector<Choice> Search::best_before_filling() const {
   std::set<int> kinds;
   double tolerable = INFINITY;  // a simpler strategy still wins with a step so long
   int simplest = INT32_MAX;
+  bool only_misfits = false;
   while (!queue.empty() && (found.size() < most_choices || queue.top().seconds <= tolerable)) {
-    const Entry entry = queue.top();
+    const QueueEntry entry = queue.top();
     queue.pop();
     const int kind = kind_of(candidates[entry.candidate]);
     const int complexity = complexity_of(shared[entry.candidate]);
     const bool may_win = entry.seconds <= tolerable && complexity < simplest;
     if (kinds.contains(kind) || (found.size() >= most_choices && !may_win)) continue;
     if (entry.known == Known::passes) {
-      simulate_and_add_twins(entry);
+      // While the lower bounds prove too hopeful, it is quicker to ask what fits before asking what is fast.
+      if (!only_misfits || lowest_fit(candidates[entry.candidate], /*exactly=*/true)) simulate_and_add_twins(entry);
     } else if (entry.known == Known::streams) {
-      offer_lowest(entry.candidate, Known::rung);
+      only_misfits = !offer_lowest(entry.candidate, Known::rung) && found.empty();
     } else {
       const Strategy strategy = at_rung(shared[entry.candidate], entry.rung);
       // A runner-up is only shown, and is not worth its whole plan.
-      const MemoryUse memory = may_win ? memory_of(strategy) : memory_of_first_waves(strategy);
+      const MemoryUse memory = may_win ? memory_of(strategy) : memory_of_first_waves_(strategy);
       if (problem_.limits.excess(memory) > 0) {
         offer(entry.candidate, Known::rung, entry.rung + 1);
         continue;
       }
-      found.push_back({strategy, memory, predict_step(bounds_.job_with(strategy), problem_.deployment)});
+      found.push_back({strategy, memory, step_seconds_(strategy)});
       kinds.insert(kind);
       tolerable = worthwhile_speedup * found.front().step_seconds;
       simplest = std::min(simplest, complexity);
@@ -348,7 +377,7 @@ std::optional<Choice> Search::closest(bool only_if_it_fits) const {
     const auto consider = [&](const std::optional<Strategy>& s) {
       if (!s || !may_win(s)) return;
       const Strategy strategy = at_rung(*s, top_rung());
-      const MemoryUse memory = memory_of_first_waves(strategy);
+      const MemoryUse memory = memory_of_first_waves_(strategy);
       if (problem_.limits.excess(memory) < (best ? problem_.limits.excess(best->memory) : to_beat))
         best = {strategy, memory};
     };
