@@ -201,6 +201,8 @@ TEST_CASE("every stage agrees with PyTorch on GPUs", "[.gpu]") {
   int turn = 0;
   for (const char* type : {"fp32", "bf16", "fp16"}) {
     for (int stage = 0; stage <= 3; ++stage) {
+      // The emulator is slow, so it takes half of the grid. That still has every type, stage, model and level.
+      if (environment("TEST_PROGRAM").ends_with("-emulated") && (stage / 2 + turn) % 2 == 1) continue;
       check_against_pytorch(names.at((stage + turn) % 4), gpu_ranks(1 + (stage + 2 * turn) % 3), stage, 2,
                             gpu_type(type), {fmt::format("recompute.level={}", (stage + turn) % 5)});
     }

@@ -91,7 +91,7 @@ TEST_CASE("no drawn strategy that fits is faster than the choice by a worthwhile
   Drawn drawn(seed);
   if (seed % 2 == 1) drawn.trial.tune(draw_tuning(*drawn.trial.model, drawn.random));
   const SearchSpace search_space = SearchSpace::everything(3);
-  for (int draw = 0; draw < 15; ++draw) {
+  for (int draw = 0; draw < draws(15); ++draw) {
     Trial other = drawn.trial;
     draw_strategy(other, drawn.random);
     other.on(drawn.trial.ranks, other.strategy.stage, 1 + draw % 2);
