@@ -77,7 +77,7 @@ struct Trial {
 };
 
 // How many seeded cases a property test draws: all, or with TEST_DRAWS=few the first quarter, for sanitizers' sake.
-// A grid that is cut short so begins with the cells that reach the most code.
+// A test that passes the size of a grid should order its cells so that the first quarter reaches the most code.
 int draws(int all);
 
 // A seeded draw of stage, ranks, hosts, groups, micro-batch, wave, fusion, offloads and their tiers, recompute levels,
