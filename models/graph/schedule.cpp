@@ -1,8 +1,10 @@
 #include "models/graph/schedule.h"
 
 #include <algorithm>
+#include <array>
 #include <climits>
 #include <ranges>
+#include <tuple>
 #include <utility>
 
 #include "runtime/error.h"
@@ -33,6 +35,41 @@ std::vector<Life> lives_of(const std::vector<Step>& steps, size_t values) {
     touch(steps[index].writes, 2 * index + 1);
   }
   return lives;
+}
+
+// Gives each value in turn the first slot that fits it. The result's memory is free until the result is written, and so
+// is tried first.
+SlotAssignment first_fit(const std::vector<Value>& values, Value result, const std::vector<ValueShape>& shapes,
+                         const std::vector<Life>& lives) {
+  SlotAssignment slots;
+  if (result) slots.in_result = {result};
+  for (const Value value : values) {
+    const ValueShape& shape = shapes[value.index];
+    const auto fits = [&](const std::vector<Value>& slot) {
+      const auto clashes = [&](Value other) { return lives[value.index].overlaps(lives[other.index]); };
+      const ValueShape& room = shapes[slot.front().index];
+      return room.fp32 == shape.fp32 && room.tiled == shape.tiled && room.width >= shape.width &&
+             std::ranges::none_of(slot, clashes);
+    };
+    if (result && lives[value.index].first < lives[result.index].first && fits(slots.in_result)) {
+      slots.in_result.push_back(value);
+    } else if (const auto slot = std::ranges::find_if(slots.scratch, fits); slot != slots.scratch.end()) {
+      slot->push_back(value);
+    } else {
+      slots.scratch.push_back({value});
+    }
+  }
+  return slots;
+}
+
+// The columns of the slots that hold all tokens, and then of those that hold only a tile.
+std::array<int64_t, 2> scratch_width(const SlotAssignment& slots, const std::vector<ValueShape>& shapes) {
+  std::array<int64_t, 2> columns{};
+  for (const std::vector<Value>& slot : slots.scratch) {
+    const ValueShape& shape = shapes[slot.front().index];
+    columns.at(shape.tiled ? 1 : 0) += shape.width;
+  }
+  return columns;
 }
 
 size_t tileable_tail(const LayerList& list) {
@@ -94,7 +131,7 @@ void PassSchedule::write_backward(Recompute level, size_t first_tiled_layer) {
   std::ranges::move(backward.take_steps(), std::back_inserter(steps_));
 }
 
-// First fit, widest first. The result's memory is free until the result is written, and so is tried first.
+// The widest values are placed first.
 void PassSchedule::assign_slots() {
   std::vector<Life> lives = lives_of(steps_, shapes_.size());
   const Life tiles{2 * static_cast<int>(tiles_begin_), 2 * static_cast<int>(tiles_end_) - 1};
@@ -110,27 +147,21 @@ void PassSchedule::assign_slots() {
     shapes_[index].tiled = is_temporary && tiles.first <= life.first && life.last <= tiles.last;
     if (!shapes_[index].tiled) life = {std::min(life.first, tiles.first), std::max(life.last, tiles.last)};
   }
-  // Among equals the latest goes first, so that a last layer which can work in place does so.
-  std::ranges::sort(temporary, std::greater{},
-                    [&](Value value) { return std::pair(shapes_[value.index].width, value.index); });
 
-  if (result_) in_result_ = {result_};
-  for (const Value value : temporary) {
-    const ValueShape& shape = shapes_[value.index];
-    const auto fits = [&](const std::vector<Value>& slot) {
-      const auto clashes = [&](Value other) { return lives[value.index].overlaps(lives[other.index]); };
-      const ValueShape& room = shapes_[slot.front().index];
-      return room.fp32 == shape.fp32 && room.tiled == shape.tiled && room.width >= shape.width &&
-             std::ranges::none_of(slot, clashes);
-    };
-    if (result_ && lives[value.index].first < lives[result_.index].first && fits(in_result_)) {
-      in_result_.push_back(value);
-    } else if (const auto slot = std::ranges::find_if(slots_, fits); slot != slots_.end()) {
-      slot->push_back(value);
-    } else {
-      slots_.push_back({value});
-    }
-  }
+  // Among values of one width, no single order is best for every shape. With the latest first, a last layer that can
+  // work in place does so. With the longest-lived first, the result's memory goes to the value that is hardest to
+  // place, such as the residual stream's gradient.
+  const auto packed = [&](auto priority) {
+    std::ranges::sort(temporary, std::greater{}, [&](Value value) {
+      return std::tuple(shapes_[value.index].width, priority(lives[value.index]), value.index);
+    });
+    return first_fit(temporary, result_, shapes_, lives);
+  };
+  const SlotAssignment latest_first = packed([](const Life& /*life*/) { return 0; });
+  const SlotAssignment longest_first = packed([](const Life& life) { return life.last - life.first; });
+  slots_ = std::min(latest_first, longest_first, [&](const SlotAssignment& a, const SlotAssignment& b) {
+    return scratch_width(a, shapes_) < scratch_width(b, shapes_);
+  });
 }
 
 double PassSchedule::flops_per_token(int64_t row_length) const {
@@ -147,7 +178,7 @@ std::vector<Tensor> PassSchedule::carve(Storage& storage) const {
   };
   std::vector<Tensor> tensors(shapes_.size());
   for (const Value value : kept_) tensors[value.index] = take(storage.saved, value);
-  for (const std::vector<Value>& slot : slots_) {
+  for (const std::vector<Value>& slot : slots_.scratch) {
     const Tensor memory = take(storage.scratch, slot.front());
     for (const Value value : slot) tensors[value.index] = memory.reshaped(memory.rows, shapes_[value.index].width);
   }
@@ -159,7 +190,7 @@ Frame PassSchedule::open_frame(Pass& pass) const {
   if (list_.input) frame.tensors[list_.input.index] = pass.input;
   if (output_gradient_) frame.tensors[output_gradient_.index] = pass.output_gradient;
   const Tensor& result = phase_ == Phase::backward ? pass.input_gradient : pass.output;
-  for (const Value value : in_result_)
+  for (const Value value : slots_.in_result)
     frame.tensors[value.index] = result.reshaped(pass.storage.tokens, shapes_[value.index].width);
   return frame;
 }

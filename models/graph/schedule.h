@@ -11,6 +11,12 @@
 
 namespace shardwise {
 
+// Values whose lives do not overlap share a slot of memory, which is as wide as the first of them.
+struct SlotAssignment {
+  std::vector<std::vector<Value>> scratch;
+  std::vector<Value> in_result;  // those that use the result's memory, the result among them
+};
+
 class PassSchedule {
  public:
   PassSchedule(const LayerList& list, Phase phase, Recompute level, bool tiled = false);
@@ -37,10 +43,7 @@ class PassSchedule {
   std::vector<Value> kept_;  // from forward to backward
   Value output_gradient_;
   Value result_;  // forward's output, or backward's gradient of the input
-
-  // Values whose lives do not overlap share a slot of scratch memory, which is as wide as the first of them.
-  std::vector<std::vector<Value>> slots_;
-  std::vector<Value> in_result_;  // those that use the result's memory, the result among them
+  SlotAssignment slots_;
 };
 
 }  // namespace shardwise

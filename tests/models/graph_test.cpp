@@ -195,6 +195,33 @@ TEST_CASE("each family makes the kernel calls of a hand-written block, in no mor
   }
 }
 
+// By hand, one slot serves the gradients of the norms', the attention's and the gate's outputs, and another those of
+// the two fused projections. The residual stream's gradient lies where the input's will.
+TEST_CASE("a Llama block of any shape needs no more scratch memory for its gradients than a hand-written one") {
+  std::mt19937 random(GENERATE(range(0U, 200U)));
+  const auto up_to = [&](int64_t most) { return 1 + static_cast<int64_t>(random()) % most; };
+  DecoderConfig c = tiny_llama();
+  c.width = up_to(100);
+  c.inner_width = up_to(4 * c.width);
+  c.key_heads = up_to(4);
+  c.heads = c.key_heads * up_to(4);
+  c.head_size = 2 * up_to(8);
+  c.rotation.frequencies.resize(c.head_size / 2);
+  c.head_norms = up_to(2) == 1;
+  CAPTURE(c.width, c.inner_width, c.key_heads, c.heads, c.head_size, c.head_norms);
+
+  const int64_t queries = c.heads * c.head_size;
+  const int64_t columns = std::max({c.width, queries, c.inner_width}) +
+                          std::max(queries + 2 * c.key_heads * c.head_size, 2 * c.inner_width) +
+                          (c.head_norms ? queries : 0);
+  for (const Recompute level : {Recompute::none, Recompute::activation}) {
+    Storage sizes{Phase::backward, level, DType::fp32, 256};
+    make_llama(c).units[1]->lay_out(sizes);
+    const int64_t rebuilt = level == Recompute::activation ? c.inner_width : 0;
+    CHECK(sizes.scratch.used() <= 4 * sizes.tokens * (columns + rebuilt));
+  }
+}
+
 TEST_CASE("random graphs have the right gradients at every recompute level, with dead memory poisoned") {
   const uint32_t seed = GENERATE(range(0, draws(60)));
   const bool tune = GENERATE(false, true);
