@@ -21,6 +21,7 @@ namespace {
 
 constexpr int64_t disk_transfer_bytes = 8 << 20;
 constexpr int64_t measured_disk_bytes = 1 << 30;  // of a host
+constexpr int timed_rounds = 7;                   // a figure is the median of so many
 
 double median(std::vector<double> values) {
   std::ranges::sort(values);
@@ -186,7 +187,7 @@ class Bench {
 
   double seconds(Stream stream, int repeats, const std::function<void(Kernels&)>& work) const {
     std::vector<double> times;
-    for (int round = 0; round < 7; ++round) {
+    for (int round = 0; round < timed_rounds; ++round) {
       device_.synchronize();
       ranks_.all_gather_text("");
       const auto start = std::chrono::steady_clock::now();
@@ -264,8 +265,11 @@ void measure_arithmetic(const Bench& bench, const Hardware& hardware, double mem
                             all.attention_flops / attention * by_length.slowness(static_cast<double>(length));
       return all.matrix_flops / std::max(all.seconds - others, all.seconds / 4);
     };
-    const std::vector<Bench::Passes> timed = bench.passes(
-        type, hardware.gpu ? 2048 : 512, length, by_rows ? std::vector{many} : std::vector<int64_t>{many, 1}, 15, tf32);
+    const int64_t width = hardware.gpu ? 2048 : 512;
+    // The ratio of two rates magnifies their noise, so the first type takes more steps.
+    const std::vector<Bench::Passes> timed =
+        by_rows ? bench.passes(type, width, length, {many}, timed_rounds, tf32)
+                : bench.passes(type, width, length, {many, 1}, 2 * timed_rounds + 1, tf32);
     const auto rows = static_cast<double>(many * length);
     if (!by_rows) by_rows.emplace(length, matrix_rate(timed.back()), rows, matrix_rate(timed.front()));
     file["half_rate_rows"] = by_rows->half_rate_size;
