@@ -137,11 +137,13 @@ HWY_AFTER_NAMESPACE();
 namespace shardwise {
 
 std::unique_ptr<Kernels> make_cpu_kernels(int threads, KernelCounts& counts) {
-#ifndef SHARDWISE_AVX2_ONLY
   // oneDNN's answer is taken, so that one variable lowers both libraries' instructions.
-  if (instruction_set().avx512) return N_AVX3::make_kernels(threads, counts);
+  if (!instruction_set().avx512) return N_AVX2::make_kernels(threads, counts);
+#ifdef SHARDWISE_AVX2_ONLY
+  throw std::runtime_error("this sanitized build has no AVX-512 kernels. Run CMake again on this machine.");
+#else
+  return N_AVX3::make_kernels(threads, counts);
 #endif
-  return N_AVX2::make_kernels(threads, counts);
 }
 
 // The most that any CPU's kernels carve, so that a plan is the same on all of them.
