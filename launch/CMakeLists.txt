@@ -1,11 +1,13 @@
+set(parsing
+  config/config.cpp config/deepspeed_keys.cpp config/hjson.cpp config/keys.cpp config/old_spellings.cpp
+  config/trainer_keys.cpp config/trainer_names.cpp hardware/hardware_file.cpp)
 shardwise_folder(launch
-  trainer.cpp
+  trainer.cpp ${parsing}
   commands/calibrate.cpp commands/command_line.cpp commands/diagnostics.cpp commands/eval.cpp commands/export.cpp
   commands/generate.cpp commands/mpirun.cpp commands/plan.cpp commands/schema.cpp commands/selftest.cpp
   commands/tokenize.cpp commands/train.cpp commands/version.cpp
-  config/config.cpp config/deepspeed_keys.cpp config/hjson.cpp config/keys.cpp config/old_spellings.cpp config/schema.cpp
-  config/trainer_keys.cpp config/trainer_names.cpp
-  hardware/back_end.cpp hardware/hardware.cpp hardware/hardware_file.cpp hardware/platform.cpp
+  config/schema.cpp
+  hardware/back_end.cpp hardware/hardware.cpp hardware/platform.cpp
   output/console.cpp output/event_file.cpp output/monitors.cpp output/progress.cpp
   run/active_run.cpp run/best_checkpoint.cpp run/identity.cpp run/model_writer.cpp run/prepared_run.cpp run/resume.cpp
   run/run_folder.cpp run/stop_signals.cpp
@@ -31,6 +33,17 @@ foreach(name a10 a100 a100-80gb cpu h100 h200 l4 rtx4090 t4)
 endforeach()
 file(CONFIGURE OUTPUT built_in_hardware.inc CONTENT "@entries@" @ONLY)
 target_include_directories(shardwise_launch PRIVATE ${CMAKE_CURRENT_BINARY_DIR})
+
+# All that the fuzzer needs of this folder, in a quarter of the time to compile.
+if(SHARDWISE_SANITIZE)
+  add_library(shardwise_launch_parsers STATIC EXCLUDE_FROM_ALL ${parsing})
+  target_include_directories(shardwise_launch_parsers
+    PUBLIC ${PROJECT_BINARY_DIR}/include/launch PRIVATE ${CMAKE_CURRENT_BINARY_DIR})
+  target_link_libraries(shardwise_launch_parsers PUBLIC shardwise_sharding shardwise_models shardwise_data)
+  target_compile_options(shardwise_launch_parsers PRIVATE -O0)
+else()
+  add_library(shardwise_launch_parsers ALIAS shardwise_launch)
+endif()
 
 add_library(shardwise_main OBJECT main.cpp)  # the emulated program has it too
 target_link_libraries(shardwise_main PUBLIC shardwise_launch)

@@ -7,3 +7,7 @@ shardwise_folder(models
   hf/bitsandbytes.cpp hf/config_file.cpp hf/folder.cpp hf/hub.cpp hf/peft.cpp hf/text_files.cpp hf/rope_config.cpp
   tuning/tuned_weights.cpp tuning/tuning.cpp)
 target_link_libraries(shardwise_models PUBLIC shardwise_runtime)
+if(SHARDWISE_SANITIZE)
+  # Its JSON is slow to optimise, and the sanitizers' tests spend their time in the kernels.
+  target_compile_options(shardwise_models PRIVATE -O0)
+endif()

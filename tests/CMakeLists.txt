@@ -61,11 +61,16 @@ add_library(trials STATIC sharding/thread_ranks.cpp sharding/trial.cpp)
 target_link_libraries(trials PUBLIC test_support shardwise_sharding shardwise_models)
 add_library(parsers STATIC fuzz/parsers.cpp)
 target_include_directories(parsers PUBLIC ${CMAKE_CURRENT_SOURCE_DIR})
-target_link_libraries(parsers PUBLIC shardwise_launch)
+target_link_libraries(parsers PUBLIC shardwise_launch_parsers)
 target_link_libraries(fuzz_cases PUBLIC parsers)
 add_executable(fuzzer EXCLUDE_FROM_ALL fuzz/fuzzer.cpp)  # the asan preset builds it
 target_compile_definitions(fuzzer PRIVATE FIXTURES="${CMAKE_CURRENT_SOURCE_DIR}/fixtures")
 target_link_libraries(fuzzer PRIVATE parsers -fsanitize=fuzzer)
+if(SHARDWISE_SANITIZE MATCHES fuzzer)
+  foreach(target plan_cases sharding_cases trials)
+    target_compile_options(${target} PRIVATE -fno-sanitize=fuzzer-no-link)  # the fuzzer runs none of them
+  endforeach()
+endif()
 
 # These tests' references are long loops. GCC 12 may crash on headers that were precompiled at another level.
 target_compile_options(kernels_cases PRIVATE -O2)
