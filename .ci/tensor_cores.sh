@@ -1,5 +1,5 @@
 #!/usr/bin/env bash
-# Usage: .ci/tensor_cores.sh FOLDER MODULE
+# Usage: .ci/tensor_cores.sh FOLDER OBJECT...
 # Reads the flash attention kernels' machine code. FOLDER has cuobjdump and nvdisasm.
 # Each must use the tensor cores (HMMA) and no local memory. At heads of 128, the forward kernel may load from shared
 # memory at most 0.35 fragments for each HMMA: by LDSM, or by a 128-bit LDS for queries that do not fit its registers.
@@ -10,7 +10,7 @@ PATH=$1:$PATH
 # On sm_75 the bf16 kernels, and the two that those replace, are never launched and compile to a trap.
 declare -A expected=([sm_75]=12 [sm_80]=26 [sm_90]=26)
 for architecture in sm_75 sm_80 sm_90; do
-  cuobjdump --dump-sass --gpu-architecture "$architecture" "$2" |
+  for object in "${@:2}"; do cuobjdump --dump-sass --gpu-architecture "$architecture" "$object"; done |
     awk -v architecture="$architecture" -v expected="${expected[$architecture]}" '
       /Function :/ { kernel = $3 }
       kernel !~ /flash_.*_kernel/ { next }

@@ -42,5 +42,8 @@ configure() {
   cmake -S "$1" -B "$2" "${generator[@]}" --log-level=WARNING "${@:3}"
 }
 
+# They save Clang a sixth of its time.
+use_huge_pages() { export GLIBC_TUNABLES=glibc.malloc.hugetlb=1; }
+
 # Open MPI refuses root, which is who a container's user is, unless both are set.
 export OMPI_ALLOW_RUN_AS_ROOT=1 OMPI_ALLOW_RUN_AS_ROOT_CONFIRM=1

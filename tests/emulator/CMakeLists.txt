@@ -12,12 +12,14 @@ set(flags -x c++ -std=c++20 -O2 -fPIC -mavx2 -mfma -ffp-contract=off -fno-math-e
   -I${CMAKE_CURRENT_SOURCE_DIR}/include -I${PROJECT_SOURCE_DIR}/tests -I${PROJECT_BINARY_DIR}/include/runtime)
 list(TRANSFORM CUDAToolkit_INCLUDE_DIRS PREPEND -isystem OUTPUT_VARIABLE cuda_headers)
 file(GENERATE OUTPUT compile_flags.txt CONTENT "$<JOIN:${flags};${cuda_headers},\n>\n")
+file(WRITE ${CMAKE_CURRENT_BINARY_DIR}/sources.txt "")  # for clang-tidy, the files that emulated_kernels() is given
 set_property(GLOBAL PROPERTY EMULATED_KERNEL_FLAGS ${flags} ${cuda_headers})
 
 # Compiles .cu files as C++, with a call into accesses.cpp before each load and store.
 function(emulated_kernels objects)
   get_property(flags GLOBAL PROPERTY EMULATED_KERNEL_FLAGS)
   foreach(source ${ARGN})
+    file(APPEND ${PROJECT_BINARY_DIR}/tests/emulator/sources.txt "${source}\n")
     cmake_path(GET source STEM name)
     set(object ${CMAKE_CURRENT_BINARY_DIR}/${name}.cu.o)
     add_custom_command(OUTPUT ${object} DEPENDS ${source} DEPFILE ${object}.d VERBATIM
