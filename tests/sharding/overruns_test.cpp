@@ -35,26 +35,42 @@ class OverrunWatch {
           bases_[index_of(region.space)] = launch[region].data - placement.address(region);
       }
     }
-    for (size_t space = 0; space < space_count; ++space) {
-      if (bases_[space] != nullptr)
-        expected_[space].assign(bases_[space], bases_[space] + predicted_.spaces[space].arena_bytes + guard_bytes);
-    }
+    std::vector<std::span<const std::byte>> watched;
+    for (const Space space : all_spaces) add_undeclared(watched, op, placement, space);
+    before_.clear();
+    for (const auto bytes : watched) before_.append(reinterpret_cast<const char*>(bytes.data()), bytes.size());
     op.call(launch);
+    const char* before = before_.data();
+    for (const auto bytes : watched) {
+      if (std::memcmp(bytes.data(), before, bytes.size()) != 0) faults += op.name + "\n";
+      before += bytes.size();
+    }
+  }
+
+  // Adds the gaps that an op's writes leave in an arena, and the guard after it.
+  void add_undeclared(std::vector<std::span<const std::byte>>& gaps, const Op& op, const Placement& placement,
+                      Space space) const {
+    const std::byte* base = bases_[index_of(space)];
+    if (base == nullptr) return;  // as for the disk, which has no memory that a kernel could overrun
+    const int64_t arena = predicted_[space].arena_bytes;
+    std::vector<std::pair<int64_t, int64_t>> written;
     for (const Region& region : op.writes) {
-      if (region.space == Space::disk) continue;  // it has no memory that a kernel could overrun
       const int64_t address = placement.address(region);
-      const int64_t within = std::min(region.bytes(), predicted_[region.space].arena_bytes - address);
-      std::memcpy(&expected_[index_of(region.space)][address], launch[region].data, within);
+      if (region.space == space && address < arena)
+        written.emplace_back(address, std::min(arena, address + region.bytes()));
     }
-    for (size_t space = 0; space < space_count; ++space) {
-      if (bases_[space] != nullptr && std::memcmp(bases_[space], expected_[space].data(), expected_[space].size()) != 0)
-        faults += op.name + "\n";
+    std::ranges::sort(written);
+    int64_t next = 0;
+    for (const auto& [begin, end] : written) {
+      if (begin > next) gaps.emplace_back(base + next, base + begin);
+      next = std::max(next, end);
     }
+    gaps.emplace_back(base + next, base + arena + guard_bytes);
   }
 
   MemoryUse predicted_;
   std::array<std::byte*, space_count> bases_{};
-  std::array<std::vector<std::byte>, space_count> expected_;
+  std::string before_;  // the watched bytes
 };
 
 std::string overruns_in(Trial trial, const std::function<void(Plan&)>& damage = [](Plan&) {}) {

@@ -21,7 +21,7 @@ void poison(const Launch& launch, const Region& region) {
 }
 
 // What an op writes without reading it is dead until the op has run.
-Call output_poisoner(const Op& op) {
+Call output_poisoner(const Op& op, int64_t most_bytes = INT64_MAX) {
   std::vector<Region> outputs;
   for (const Region& written : op.writes) {
     const auto read = std::ranges::find_if(
@@ -34,7 +34,7 @@ Call output_poisoner(const Op& op) {
       outputs.push_back(written.slice(before + read->count, written.count - before - read->count));
     }
   }
-  std::erase_if(outputs, [](const Region& region) { return region.count == 0; });
+  std::erase_if(outputs, [&](const Region& region) { return region.count == 0 || region.bytes() > most_bytes; });
   return [outputs](const Launch& launch) {
     for (const Region& region : outputs) poison(launch, region);
   };
@@ -76,7 +76,10 @@ void disturb(Programs& programs, const std::function<std::chrono::microseconds(c
   for (Program* program :
        {&programs.load, &programs.refresh, &programs.evaluate, &programs.train, &programs.save, &programs.save_state}) {
     for (Op& op : program->plan.ops) {
-      prepend(op, [delay = delay_of(op), poisoner = output_poisoner(op)](const Launch& launch) {
+      const std::chrono::microseconds delay = delay_of(op);
+      // Only the kernels' workspace is larger than this. Poisoning it before every op would take most of the time.
+      const int64_t most_bytes = delay.count() > 0 ? INT64_MAX : 1 << 20;
+      prepend(op, [delay, poisoner = output_poisoner(op, most_bytes)](const Launch& launch) {
         poisoner(launch);
         std::this_thread::sleep_for(delay);
       });
