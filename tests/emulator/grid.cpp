@@ -133,14 +133,14 @@ void run_warp(std::span<Thread> warp) {
   }
 }
 
-void run_block(Accesses& accesses) {
+void run_block() {
   std::memset(block.shared.data(), poison, block.shared.size() * sizeof(uint4));
   for (Thread& thread : block.threads) {
     thread.state = State::unstarted;
     thread.copies.clear();
   }
   const std::span all(block.threads);
-  for (accesses.begin_block(all.size());; accesses.begin_phase()) {
+  for (block.accesses->begin_block(all.size());; block.accesses->begin_phase()) {
     for (size_t first = 0; first < all.size(); first += warp_lanes) {
       run_warp(all.subspan(first, std::min(warp_lanes, all.size() - first)));
     }
@@ -196,7 +196,7 @@ void run_blocks(const KernelLaunch& launch) {
   block.accesses = &accesses;
   for (blockIdx.z = 0; blockIdx.z < gridDim.z; ++blockIdx.z) {
     for (blockIdx.y = 0; blockIdx.y < gridDim.y; ++blockIdx.y) {
-      for (blockIdx.x = 0; blockIdx.x < gridDim.x; ++blockIdx.x) run_block(accesses);
+      for (blockIdx.x = 0; blockIdx.x < gridDim.x; ++blockIdx.x) run_block();
     }
   }
   accesses.report(operation);
