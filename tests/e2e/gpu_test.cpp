@@ -160,7 +160,9 @@ TEST_CASE("ranks that NCCL never connects end with advice", "[.emulated]") {
 
 TEST_CASE("start-up says when attention is of the slower kind", "[.emulated]") {
   const auto with_heads_of = [](const std::string& size, const Words& more) {
-    return train_under(launcher(0), Words{"model.from=null", "model.n_head=1", "model.n_embd=" + size} + more);
+    return train_under(launcher(0), Words{"model.from=null", "model.vocab_size=101", "model.n_layer=1",
+                                          "model.n_head=1", "model.n_embd=" + size} +
+                                        more);
   };
   check_trained(with_heads_of("16", {}), {"attention  the slower kind", "needs bf16 or fp16"});
   check_trained(with_heads_of("12", {"bf16.enabled=true"}), {"attention  the slower kind", "multiple of 8"});

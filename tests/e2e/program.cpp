@@ -14,7 +14,11 @@ namespace shardwise {
 namespace {
 
 // Open MPI spends half of a short run on listing the PCI devices, and on shared memory for its ranks' addresses.
-const Words quick_start{"HWLOC_PLUGINS_PATH=", "HWLOC_COMPONENTS=-linuxio", "PMIX_MCA_gds=hash"};
+// A run on a real GPU needs that list, to find the GPU's NUMA node.
+Words quick_start() {
+  if (tests_gpu() && !program_is_emulated()) return {};
+  return {"HWLOC_PLUGINS_PATH=", "HWLOC_COMPONENTS=-linuxio", "PMIX_MCA_gds=hash"};
+}
 
 std::string program() { return built_path("TEST_PROGRAM", PROGRAM); }
 
@@ -31,7 +35,7 @@ Exit run_process(const Words& command) {
                       fixtures(),
                       "OMPI_ALLOW_RUN_AS_ROOT=1",
                       "OMPI_ALLOW_RUN_AS_ROOT_CONFIRM=1"} +
-                quick_start + (tests_gpu() ? Words{} : Words{"CUDA_VISIBLE_DEVICES="}) + command;
+                quick_start() + (tests_gpu() ? Words{} : Words{"CUDA_VISIBLE_DEVICES="}) + command;
   std::vector<char*> arguments(words.size() + 1);
   std::ranges::transform(words, arguments.begin(), [](std::string& word) { return word.data(); });
   posix_spawn_file_actions_t actions{};

@@ -101,7 +101,8 @@ TEST_CASE("all ways to save memory at once agree with PyTorch", "[any processor]
 TEST_CASE("the Llama family agrees with PyTorch", "[any processor][gpu]") {
   int turn = 0;
   for (const char* name : {"llama", "mistral", "qwen2", "qwen3"}) {
-    // The emulator is slow, and the tests of single kernels have covered the rest.
+    // The emulator is slow, above all on this fixture's long rows, and the tests of single kernels cover the rest.
+    if (program_is_emulated() && name == std::string("llama")) continue;
     for (int stage = tests_gpu() ? 3 : 0; stage <= 3; ++stage, ++turn) {
       check_against_pytorch(name, gpu_ranks(2 + turn % 2), stage, 2, "fp32",
                             {fmt::format("recompute.level={}", turn % 5)});
@@ -202,7 +203,7 @@ TEST_CASE("every stage agrees with PyTorch on GPUs", "[.gpu]") {
   for (const char* type : {"fp32", "bf16", "fp16"}) {
     for (int stage = 0; stage <= 3; ++stage) {
       // The emulator is slow, so it takes half of the grid. That still has every type, stage, model and level.
-      if (environment("TEST_PROGRAM").ends_with("-emulated") && (stage / 2 + turn) % 2 == 1) continue;
+      if (program_is_emulated() && (stage / 2 + turn) % 2 == 1) continue;
       check_against_pytorch(names.at((stage + turn) % 4), gpu_ranks(1 + (stage + 2 * turn) % 3), stage, 2,
                             gpu_type(type), {fmt::format("recompute.level={}", (stage + turn) % 5)});
     }
@@ -212,8 +213,10 @@ TEST_CASE("every stage agrees with PyTorch on GPUs", "[.gpu]") {
 
 TEST_CASE("offload and recompute and waves agree with PyTorch on GPUs", "[.gpu]") {
   check_against_pytorch("rows", gpu_ranks(2), 3, 1, "fp32", all_savings());
-  check_against_pytorch("wide", gpu_ranks(2), 3, 3, gpu_type("bf16"), all_savings());
-  check_against_pytorch("tied", gpu_ranks(3), 3, 1, "fp16", all_savings());
+  if (!program_is_emulated()) {  // the tests of Llama, BERT and LoRA run these types with all savings too
+    check_against_pytorch("wide", gpu_ranks(2), 3, 3, gpu_type("bf16"), all_savings());
+    check_against_pytorch("tied", gpu_ranks(3), 3, 1, "fp16", all_savings());
+  }
   for (int stage = 0; stage <= 2; ++stage) {
     check_against_pytorch("tied", gpu_ranks(2), stage, 2, "fp32",
                           {"zero_optimization.offload_optimizer.device=cpu", "accumulation_wave=2"});

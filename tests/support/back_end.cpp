@@ -10,6 +10,8 @@ namespace shardwise {
 
 bool tests_gpu() { return environment("TEST_DEVICE") == "cuda"; }
 
+bool program_is_emulated() { return environment("TEST_PROGRAM").ends_with("-emulated"); }
+
 bool has_bf16() { return !tests_gpu() || installed_cuda().load().gpus().front().bf16_matmul(); }
 
 std::unique_ptr<Device> make_test_device(int threads) {

@@ -145,7 +145,8 @@ TEST_CASE("attention gives the same bits on any number of threads") {
     return std::pair(bench.values(out), bench.values(qkv_gradient));
   };
   const auto alone = on(1);
-  for (const int threads : {2, 5, 32}) CHECK((on(threads) == alone));
+  // A GPU does not use the host's threads, so there a second run only shows that the bits repeat.
+  for (const int threads : tests_gpu() ? std::vector{2} : std::vector{2, 5, 32}) CHECK((on(threads) == alone));
 }
 
 TEST_CASE("attention at head sizes up to 256") {
