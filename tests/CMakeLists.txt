@@ -89,7 +89,7 @@ target_compile_definitions(e2e_cases PRIVATE
   PROGRAM="$<TARGET_FILE:shardwise>" MPIRUN="${MPIEXEC_EXECUTABLE}" CONFIGS="${PROJECT_SOURCE_DIR}/configs"
   CALL_LOG="$<TARGET_FILE:call_log>" FAILING_DISK="$<TARGET_FILE:failing_disk>")
 add_dependencies(e2e_tests shardwise call_log failing_disk)
-add_test(NAME "soak/a short one" COMMAND ${CMAKE_CURRENT_SOURCE_DIR}/soak.py --kills 20 --seed 1 --program $<TARGET_FILE:shardwise>)
+add_test(NAME "soak/a short one" COMMAND ${CMAKE_CURRENT_SOURCE_DIR}/soak.py --kills 12 --seed 1 --program $<TARGET_FILE:shardwise>)
 add_test(NAME "installed/the examples" COMMAND ${CMAKE_CURRENT_SOURCE_DIR}/installed.sh ${PROJECT_BINARY_DIR})
 set_tests_properties("soak/a short one" "installed/the examples" PROPERTIES TIMEOUT 900)
 

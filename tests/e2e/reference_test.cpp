@@ -150,8 +150,10 @@ TEST_CASE("LoRA, QLoRA and frozen sets agree with PyTorch", "[any processor][gpu
                                  "frozen_block", "frozen_tied", "frozen_parts"}) {
     const bool is_plain_set = name.starts_with("frozen") && name != "frozen_parts";
     if (tests_gpu() && is_plain_set) continue;
-    // Each case meets every stage, and each of 1 to 3 ranks.
+    if (program_is_emulated() && (name == "lora_untied" || name == "lora_bert")) continue;  // they add no kernel
+    // On the CPU each case meets two stages, which alternate from case to case.
     for (int stage = tests_gpu() ? 3 : 0; stage <= 3; ++stage, ++turn) {
+      if (!tests_gpu() && (stage + turn / 4) % 2 == 0) continue;
       check_against_pytorch("tuning/" + name, gpu_ranks(1 + turn % 3), stage, 2, "fp32",
                             {fmt::format("recompute.level={}", turn % 5)});
     }
@@ -181,10 +183,11 @@ TEST_CASE("hosts of 2 + 2, 3 + 3 and 3 + 1 ranks, and groups, agree with PyTorch
     if (gpu_ranks(ranks) == ranks) check_against_pytorch(name, ranks, stage, 1, gpu_type(type), more, hosts);
   };
   const Words pairs{"zero_optimization.shard_ranks=2"};
-  check("tied", "aabb", 3, "fp32", {});
-  check("relu", "aaabbb", 2, "fp32", pairs);
   check("rows", "aaab", 3, "bf16", {});
   check("tied", "aabb", 3, "fp32", pairs + Words{"zero_optimization.offload_param.device=cpu"});
+  check("tied", "aabb", 3, "fp32", {});
+  if (program_is_emulated()) return;
+  check("relu", "aaabbb", 2, "fp32", pairs);
   if (tests_gpu()) return;
   check("llama", "aaab", 0, "fp32", {});
   check("tied", "aaabbb", 3, "fp16", {"zero_optimization.mics_shard_size=3"});

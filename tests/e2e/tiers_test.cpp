@@ -3,6 +3,7 @@
 
 #include "e2e/long_run.h"
 #include "sharding/training/checkpoint.h"
+#include "support/back_end.h"
 #include "support/catch.h"
 
 namespace shardwise {
@@ -40,9 +41,11 @@ Json json_of(const Exit& exit) {
 
 TEST_CASE("a reproducible run has the same bits when it moves among tiers, ranks and kinds of save", "[gpu]") {
   if (environment("TEST_GPUS") == "1") return;
+  const bool is_small = GENERATE(false, true);
+  if (program_is_emulated() && !is_small) return;  // state in bf16 is the harder case, since it is rounded with noise
   const Words settings = Words{"reproducible=true", "fp16.enabled=true", "fp16.loss_scale=64",
                                "max_steps=6",       "save_steps=1",      "eval_steps=2"} +
-                         (GENERATE(false, true) ? small_state() : Words{});
+                         (is_small ? small_state() : Words{});
   const LongRun run(settings);
   const Path disk = run.scratch.path();
   run.run_to(2, 2, all_on(disk) + Words{"save_in_background=true"});

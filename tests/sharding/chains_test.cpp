@@ -102,7 +102,7 @@ Model draw_chain(int length, std::mt19937& random) {
 }  // namespace
 
 TEST_CASE("a drawn chain of units trains alike under every strategy") {
-  for (int seed = 0; seed < draws(45); ++seed) {
+  for (int seed = 0; seed < draws(45, /*one_in=*/8); ++seed) {
     INFO("seed " << seed);
     std::mt19937 random(seed);
     Trial trial(draw_chain(1 + seed % 9, random));

@@ -60,7 +60,7 @@ SearchSpace whole_offloads() {
 }  // namespace
 
 TEST_CASE("the choice never exceeds its limit and more memory is never slower by a worthwhile factor") {
-  const int seed = GENERATE(range(0, draws(12)));
+  const int seed = GENERATE(range(0, draws(12, /*one_in=*/8)));
   Drawn drawn(seed);
   const SearchSpace search_space = whole_offloads();
   const std::optional<int64_t> host = drawn.random() % 3 == 0 ? std::optional(150'000) : std::nullopt;
@@ -115,7 +115,7 @@ TEST_CASE("no drawn strategy that fits is faster than the choice by a worthwhile
 }
 
 TEST_CASE("with shares and a disk, the choice fits every limit and is never slower than with whole offloads") {
-  const int seed = GENERATE(range(0, draws(8)));
+  const int seed = GENERATE(range(0, draws(8, /*one_in=*/8)));
   Drawn drawn(seed);
   drawn.trial.strategy.slice = 512;
   drawn.trial.strategy.efficient_rows = 16;

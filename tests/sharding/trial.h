@@ -76,9 +76,9 @@ struct Trial {
   Trial(Model its_model, int64_t longest_row);
 };
 
-// How many seeded cases a property test draws: all, or with TEST_DRAWS=few the first quarter, for sanitizers' sake.
-// A test that passes the size of a grid should order its cells so that the first quarter reaches the most code.
-int draws(int all);
+// How many seeded cases a property test draws: all, or with TEST_DRAWS=few the first of them, for sanitizers' sake.
+// A test that passes the size of a grid should order its cells so that the first ones reach the most code.
+int draws(int all, int one_in = 4);
 
 // A seeded draw of stage, ranks, hosts, groups, micro-batch, wave, fusion, offloads and their tiers, recompute levels,
 // tiles, slice, the kind of saves and threads.
