@@ -221,7 +221,9 @@ std::string Trial::describe() const {
       strategy.tile_tokens, strategy.save_in_background);
 }
 
-int draws(int all, int one_in) { return environment("TEST_DRAWS") == "few" ? (all + one_in - 1) / one_in : all; }
+int draws(int all, int one_in) {
+  return environment("TEST_DRAWS") == "few" ? static_cast<int>(divide_up(all, one_in)) : all;
+}
 
 void draw_strategy(Trial& trial, std::mt19937& random) {
   const auto below = [&](int64_t limit) { return static_cast<int>(random() % limit); };
