@@ -72,7 +72,7 @@ class Communicator {
   virtual void transfer(const Round& round) = 0;
   virtual void transfer_on_host(const Round& round) { transfer(round); }
 
-  // From now on, a call that has waited so long for another rank throws, and names it.
+  // From now on, a call that has waited so long throws, and names the ranks that have stalled.
   virtual void set_timeout(std::chrono::duration<double> /*timeout*/) {}
 
   // Ends every rank, after a failure that the others cannot know of.

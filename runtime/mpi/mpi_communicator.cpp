@@ -6,6 +6,7 @@
 #include <algorithm>
 #include <chrono>
 #include <cstdlib>
+#include <functional>
 #include <thread>
 
 #include "runtime/error.h"
@@ -17,11 +18,15 @@ namespace shardwise {
 namespace {
 
 using namespace std::chrono_literals;
+using Seconds = std::chrono::duration<double>;
+
+constexpr int data_tag = 0;
+constexpr int roll_call_tag = 1;
 
 // MPI's own waits spin, and would take half of a core that computes. This one sleeps while nothing moves.
 // Data moves only inside MPI calls, so a call that took long has made progress and is repeated at once.
-// False if the requests are not done within `timeout`.
-bool wait_politely(std::vector<MPI_Request>& requests, std::chrono::duration<double> timeout) {
+// False if `gives_up`, which is told the time waited so far, ends the wait before the requests are done.
+bool wait_politely(std::vector<MPI_Request>& requests, const std::function<bool(Seconds)>& gives_up) {
   WaitingTime waited;
   constexpr auto sign_of_progress = 4us;
   constexpr auto longest_nap = 400us;
@@ -32,7 +37,7 @@ bool wait_politely(std::vector<MPI_Request>& requests, std::chrono::duration<dou
     int done = 0;
     MPI_Testall(static_cast<int>(requests.size()), requests.data(), &done, MPI_STATUSES_IGNORE);
     if (done != 0) return true;
-    if (waited.so_far() > timeout) return false;
+    if (gives_up(waited.so_far())) return false;
     const bool after_nap = idle_polls > eager_polls;  // a call with cold caches is slow without moving anything
     if (std::chrono::steady_clock::now() - start > sign_of_progress * (after_nap ? 8 : 1)) {
       idle_polls = 0;
@@ -42,6 +47,34 @@ bool wait_politely(std::vector<MPI_Request>& requests, std::chrono::duration<dou
       nap = std::min(2 * nap, longest_nap);
     }
   }
+}
+
+bool roll_call_has_begun() {
+  int arrived = 0;
+  MPI_Iprobe(MPI_ANY_SOURCE, roll_call_tag, MPI_COMM_WORLD, &arrived, MPI_STATUS_IGNORE);
+  return arrived != 0;
+}
+
+// Finds the ranks that have stalled. The peers of an unfinished round need not be among them, since they may be waiting
+// for a third rank. So a rank that gives up tells all others, and each of them that is waiting gives up in turn.
+// Returns the ranks that are not heard from within `limit`.
+std::vector<int> absent_from_roll_call(int rank, int ranks, Seconds limit) {
+  std::vector<MPI_Request> answers(ranks, MPI_REQUEST_NULL);
+  for (int peer = 0; peer < ranks; ++peer) {
+    if (peer == rank) continue;
+    MPI_Irecv(nullptr, 0, MPI_BYTE, peer, roll_call_tag, MPI_COMM_WORLD, &answers[peer]);
+    MPI_Request call = MPI_REQUEST_NULL;
+    MPI_Isend(nullptr, 0, MPI_BYTE, peer, roll_call_tag, MPI_COMM_WORLD, &call);
+    MPI_Request_free(&call);
+  }
+  wait_politely(answers, [&](Seconds waited) { return waited > limit; });
+  std::vector<int> absent;
+  for (int peer = 0; peer < ranks; ++peer) {
+    int answered = 0;
+    MPI_Test(&answers[peer], &answered, MPI_STATUS_IGNORE);
+    if (answered == 0) absent.push_back(peer);
+  }
+  return absent;
 }
 
 // MPI's default error handler ends the job, so no call's status is looked at.
@@ -80,23 +113,24 @@ class MpiCommunicator final : public Communicator {
   void transfer(const Round& round) override {
     if (!stall_.empty()) throw std::runtime_error(stall_);
     requests_.clear();
-    peers_.clear();
     for (const auto& [peer, memory] : round.receives) {
       for (const auto [offset, bytes] : message_pieces(std::ssize(memory))) {
-        MPI_Irecv(memory.data() + offset, bytes, MPI_BYTE, peer, 0, MPI_COMM_WORLD, &requests_.emplace_back());
-        peers_.push_back(peer);
+        MPI_Irecv(memory.data() + offset, bytes, MPI_BYTE, peer, data_tag, MPI_COMM_WORLD, &requests_.emplace_back());
       }
     }
     for (const auto& [peer, memory] : round.sends) {
       for (const auto [offset, bytes] : message_pieces(std::ssize(memory))) {
-        MPI_Isend(memory.data() + offset, bytes, MPI_BYTE, peer, 0, MPI_COMM_WORLD, &requests_.emplace_back());
-        peers_.push_back(peer);
+        MPI_Isend(memory.data() + offset, bytes, MPI_BYTE, peer, data_tag, MPI_COMM_WORLD, &requests_.emplace_back());
       }
     }
-    if (!wait_politely(requests_, timeout_)) give_up();
+    // Short waits, which are nearly all, do not pay for the probe.
+    const auto stalled = [this](Seconds waited) {
+      return waited > timeout_ || (waited > 50ms && roll_call_has_begun());
+    };
+    if (!wait_politely(requests_, stalled)) give_up();
   }
 
-  void set_timeout(std::chrono::duration<double> timeout) override { timeout_ = timeout; }
+  void set_timeout(Seconds timeout) override { timeout_ = timeout; }
 
   [[noreturn]] void abort(int status) override {
     MPI_Abort(MPI_COMM_WORLD, status);
@@ -106,11 +140,8 @@ class MpiCommunicator final : public Communicator {
  private:
   [[noreturn]] void give_up() {
     std::vector<std::string> silent;
-    for (size_t index = 0; index < requests_.size() && silent.size() < 8; ++index) {
-      int done = 0;
-      MPI_Test(&requests_[index], &done, MPI_STATUS_IGNORE);
-      const std::string name = fmt::format("rank {}", peers_[index]);
-      if (done == 0 && std::ranges::count(silent, name) == 0) silent.push_back(name);
+    for (const int peer : absent_from_roll_call(rank_, ranks_, std::min<Seconds>(timeout_ / 3, 10s))) {
+      if (silent.size() < 8) silent.push_back(fmt::format("rank {}", peer));
     }
     stall_ =
         fmt::format("no answer from {} in {:g} s (stall_timeout). The same command resumes from the newest checkpoint.",
@@ -123,8 +154,7 @@ class MpiCommunicator final : public Communicator {
   std::vector<int> local_ranks_;
   Hosts hosts_;
   std::vector<MPI_Request> requests_;
-  std::vector<int> peers_;  // by request
-  std::chrono::duration<double> timeout_ = std::chrono::duration<double>::max();
+  Seconds timeout_ = Seconds::max();
   std::string stall_;
 };
 

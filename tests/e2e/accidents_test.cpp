@@ -204,6 +204,19 @@ TEST_CASE("a dead or stalled or starved rank ends the job") {
   check_mentions(starved.output, {"cannot allocate", "rank 1"});
 }
 
+TEST_CASE("a stall is blamed on the rank whose disk hangs, and not on those that wait for it") {
+  const Scratch disk;
+  const LongRun run({"zero_optimization.stage=3", "zero_optimization.offload_param.device=nvme",
+                     "zero_optimization.offload_param.nvme_path=" + disk.path().string(), "stall_timeout=3"});
+  // Collectives across hosts have two levels, so some ranks wait for rank 1 only through others.
+  const Exit exit =
+      run_process(failing("pwrite 50 -1", disk.path(), "1") + launcher_on_hosts("aabbcc") + run.arguments());
+  INFO(exit.output);
+  CHECK(exit.status == 1);
+  CHECK(occurrences(exit.output, "no answer from") > 0);
+  CHECK(occurrences(exit.output, "no answer from rank 1 in 3 s") == occurrences(exit.output, "no answer from"));
+}
+
 TEST_CASE("ranks that see other settings or data or folders are refused") {
   const LongRun run;
   const auto odd = [&](const std::string& assignment, const Words& more = {}) {

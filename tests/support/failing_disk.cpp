@@ -1,7 +1,7 @@
-// Preloaded into the program, it fails or dies at one of the calls that write a checkpoint or use the disk tier.
+// Preloaded into the program, it fails, hangs or dies at a call that writes a checkpoint or uses the disk tier.
 // FAULT is "CALL N ACTION": the Nth call of pread, pwrite, fsync, close, rename or any but pread, on a path with
-// FAULT_PATH in it, gets the error with that number, or with 0 the process is killed. Only rank FAULT_RANK is affected,
-// if that is set.
+// FAULT_PATH in it, gets the error with that number. With 0 the process is killed, and with -1 the call never returns.
+// Only rank FAULT_RANK is affected, if that is set.
 #include <dlfcn.h>
 #include <fcntl.h>
 #include <unistd.h>
@@ -34,6 +34,9 @@ bool fails(const std::string& call, const std::string& path) {
     return false;
   if (++seen != number) return false;
   if (error == 0) std::raise(SIGKILL);
+  if (error == -1) {
+    for (;;) ::pause();
+  }
   errno = error;
   return true;
 }
