@@ -28,7 +28,7 @@ ThreadPool::~ThreadPool() {
   for (std::thread& worker : workers_) worker.join();
 }
 
-void ThreadPool::run_all(int64_t count, const AnyTask& task) {
+void ThreadPool::run(int64_t count, Task task) {
   if (count <= 1 || workers_.empty()) {
     for (int64_t index = 0; index < count; ++index) task(index, 0);
     return;

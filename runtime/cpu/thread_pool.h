@@ -5,10 +5,11 @@
 #include <condition_variable>
 #include <cstdint>
 #include <exception>
-#include <functional>
 #include <mutex>
 #include <thread>
 #include <vector>
+
+#include "runtime/cpu/function_ref.h"
 
 namespace shardwise {
 
@@ -26,23 +27,18 @@ class ThreadPool {
 
   int threads() const { return static_cast<int>(workers_.size()) + 1; }
 
-  // Calls task(index, worker) for each index below `count`, in no fixed order.
-  template <class Task>
-  void run(int64_t count, const Task& task) {
-    run_all(count, std::cref(task));
-  }
+  using Task = FunctionRef<void(int64_t index, int worker)>;
+  // Calls the task for each index below `count`, in no fixed order.
+  void run(int64_t count, Task task);
 
  private:
-  using AnyTask = std::function<void(int64_t, int)>;
-
-  void run_all(int64_t count, const AnyTask& task);
   void take_tasks(int worker);
   void serve(int worker);
 
   std::mutex mutex_;
   std::condition_variable started_;
   std::condition_variable finished_;
-  const AnyTask* task_ = nullptr;
+  const Task* task_ = nullptr;
   int64_t count_ = 0;
   std::atomic<int64_t> next_ = 0;
   int vacancies_ = 0;  // workers that may still join the current run

@@ -1,12 +1,11 @@
 // The threads behind one stream's kernels, each with its primitives and its part of the workspace.
 #pragma once
 
-#include <algorithm>
 #include <atomic>
-#include <bit>
 #include <cstdint>
 #include <vector>
 
+#include "runtime/cpu/function_ref.h"
 #include "runtime/cpu/gemm.h"
 #include "runtime/cpu/thread_pool.h"
 #include "runtime/error.h"
@@ -58,61 +57,18 @@ class Workers {
     return Carver(workspace_);
   }
 
-  // Calls task(index) for each index below `count`.
-  template <class Task>
-  void for_each(int64_t count, const Task& task) {
-    task_count_ += count;
-    pool_.run(count, [&](int64_t index, int /*worker*/) { task(index); });
-  }
-
-  // Calls task(index, worker). The threads share out what is left of the workspace.
-  template <class Task>
-  void for_each_with_workspace(const Carver& workspace, int64_t count, const Task& task) {
-    const int64_t first = round_up(workspace.used(), alignment_bytes);
-    const int64_t each = (workspace_.bytes() - first) / threads() / alignment_bytes * alignment_bytes;
-    task_count_ += count;
-    pool_.run(count, [&](int64_t index, int thread) {
-      Worker worker{gemms_[thread],
-                    Carver(Tensor::dense(workspace_.data + first + thread * each, DType::byte, 1, each))};
-      task(index, worker);
-    });
-  }
-
-  // Calls task(row) for each row.
-  template <class Task>
-  void for_rows(const Tensor& shape, const Task& task) {
-    const int64_t rows_per_task = divide_up(grain_for(shape.elements()), std::max<int64_t>(1, shape.columns));
-    for_each(divide_up(shape.rows, rows_per_task), [&](int64_t index) {
-      const int64_t end = std::min(shape.rows, (index + 1) * rows_per_task);
-      for (int64_t row = index * rows_per_task; row < end; ++row) task(row);
-    });
-  }
-
-  // Calls task(row, first column, count), for work on single elements. Long rows are cut up too.
-  template <class Task>
-  void for_runs(const Tensor& shape, const Task& task) {
-    const int64_t grain = grain_for(shape.elements());
-    const int64_t runs = divide_up(shape.columns, grain);
-    if (runs == 1) return for_rows(shape, [&](int64_t row) { task(row, 0, shape.columns); });
-    for_each(shape.rows * runs, [&](int64_t index) {
-      const int64_t first = index % runs * grain;
-      task(index / runs, first, std::min(grain, shape.columns - first));
-    });
-  }
-
-  // Calls task(first column, count), for sums down the rows.
-  template <class Task>
-  void for_column_bands(const Tensor& shape, const Task& task) {
-    const int64_t band = std::clamp<int64_t>(shape.columns / threads() / 16 * 16, 16, widest_band);
-    for_each(divide_up(shape.columns, band),
-             [&](int64_t index) { task(index * band, std::min(band, shape.columns - index * band)); });
-  }
+  // Calls the task for each index below `count`.
+  void for_each(int64_t count, FunctionRef<void(int64_t index)> task);
+  // The same, and the threads share out what is left of the workspace.
+  void for_each_with_workspace(const Carver& workspace, int64_t count, FunctionRef<void(int64_t index, Worker&)> task);
+  void for_rows(const Tensor& shape, FunctionRef<void(int64_t row)> task);
+  // For work on single elements. Long rows are cut up too.
+  void for_runs(const Tensor& shape, FunctionRef<void(int64_t row, int64_t first_column, int64_t count)> task);
+  // For sums down the rows.
+  void for_column_bands(const Tensor& shape, FunctionRef<void(int64_t first_column, int64_t count)> task);
 
   // The elements in a task: a power of two that gives each thread two tasks, if those are worth waking it.
-  int64_t grain_for(int64_t elements) const {
-    const auto share = static_cast<uint64_t>(elements / threads() / 2);
-    return std::clamp<int64_t>(static_cast<int64_t>(std::bit_floor(share)), 1 << 13, 1 << 15);
-  }
+  int64_t grain_for(int64_t elements) const;
 
   static constexpr int64_t widest_band = 256;
 
