@@ -44,37 +44,37 @@ struct Tanh {
   }
 };
 
-// body(Element{}, Function{})
+// body(i, f(x[i])) for each element. Every thread takes the same branch, and these kernels wait for memory, so one
+// kernel serves all functions.
 template <class Body>
-void with_function(DType type, Activation activation, const Body& body) {
-  with_type(type, [&](auto element) {
-    switch (activation) {
-      case Activation::gelu_tanh: return body(element, GeluTanh{});
-      case Activation::gelu_erf: return body(element, GeluErf{});
-      case Activation::relu: return body(element, Relu{});
-      case Activation::silu: return body(element, Silu{});
-      case Activation::tanh: return body(element, Tanh{});
-    }
-  });
+__device__ __forceinline__ void each_activated(Activation activation, const Pack& x, const Body& body) {
+  const auto map = [&](auto function) { each([&](int i) { body(i, function(x[i])); }); };
+  switch (activation) {
+    case Activation::gelu_tanh: return map(GeluTanh{});
+    case Activation::gelu_erf: return map(GeluErf{});
+    case Activation::relu: return map(Relu{});
+    case Activation::silu: return map(Silu{});
+    case Activation::tanh: return map(Tanh{});
+  }
 }
 
-template <class Element, class Function>
-__global__ void activation_kernel(Matrix<Element> out, Matrix<Element> in) {
+template <class Element>
+__global__ void activation_kernel(Matrix<Element> out, Matrix<Element> in, Activation activation) {
   const Place place(in);
   if (!place.inside) return;
   Pack x = in.load(place);
-  each([&](int i) { x[i] = Function{}(x[i]).value; });
+  each_activated(activation, x, [&](int i, Activated f) { x[i] = f.value; });
   out.store(place, x);
 }
 
-template <class Element, class Function>
-__global__ void activation_backward_kernel(Matrix<Element> gradient, Matrix<Element> in, Matrix<Element> out) {
+template <class Element>
+__global__ void activation_backward_kernel(Matrix<Element> gradient, Matrix<Element> in, Activation activation,
+                                           Matrix<Element> out) {
   const Place place(in);
   if (!place.inside) return;
   Pack x = in.load(place);
   Pack dy = gradient.load(place);
-  each([&](int i) {
-    const Activated f = Function{}(x[i]);
+  each_activated(activation, x, [&](int i, Activated f) {
     x[i] = f.value;
     dy[i] *= f.slope;
   });
@@ -91,27 +91,26 @@ struct Halves {
   Matrix<Element> a, b;
 };
 
-template <class Element, class Function>
-__global__ void gate_kernel(Matrix<Element> out, Halves<Element> in) {
+template <class Element>
+__global__ void gate_kernel(Matrix<Element> out, Halves<Element> in, Activation activation) {
   const Place place(out);
   if (!place.inside) return;
   const Pack a = in.a.load(place);
   Pack y = in.b.load(place);
-  each([&](int i) { y[i] *= Function{}(a[i]).value; });
+  each_activated(activation, a, [&](int i, Activated f) { y[i] *= f.value; });
   out.store(place, y);
 }
 
-template <class Element, class Function>
+template <class Element>
 __global__ void gate_backward_kernel(Halves<Element> in_gradient, Matrix<Element> out_gradient, Halves<Element> in,
-                                     Matrix<Element> out) {
+                                     Activation activation, Matrix<Element> out) {
   const Place place(out_gradient);
   if (!place.inside) return;
   const Pack dy = out_gradient.load(place);
   Pack a = in.a.load(place);
   Pack b = in.b.load(place);
   Pack y;
-  each([&](int i) {
-    const Activated f = Function{}(a[i]);
+  each_activated(activation, a, [&](int i, Activated f) {
     y[i] = b[i] * f.value;
     a[i] = dy[i] * b[i] * f.slope;
     b[i] = dy[i] * f.value;
@@ -139,30 +138,30 @@ __global__ void dropout_kernel(Matrix<Element> out, Matrix<Element> in, Matrix<E
 }  // namespace
 
 void activate(const Queue& queue, const Tensor& out, const Tensor& in, Activation activation) {
-  with_function(in.type, activation, [&]<class Element, class Function>(Element, Function) {
-    launch(queue, "activation", activation_kernel<Element, Function>, pack_grid(in), out, in);
+  with_type(in.type, [&]<class Element>(Element) {
+    launch(queue, "activation", activation_kernel<Element>, pack_grid(in), out, in, activation);
   });
 }
 
 void activate_backward(const Queue& queue, const Tensor& gradient, const Tensor& in, Activation activation,
                        const Tensor& out) {
-  with_function(in.type, activation, [&]<class Element, class Function>(Element, Function) {
-    launch(queue, "activation backward", activation_backward_kernel<Element, Function>, pack_grid(in), gradient, in,
+  with_type(in.type, [&]<class Element>(Element) {
+    launch(queue, "activation backward", activation_backward_kernel<Element>, pack_grid(in), gradient, in, activation,
            out);
   });
 }
 
 void gate(const Queue& queue, const Tensor& out, const Tensor& in, Activation activation) {
-  with_function(in.type, activation, [&]<class Element, class Function>(Element, Function) {
-    launch(queue, "gate", gate_kernel<Element, Function>, pack_grid(out), out, in);
+  with_type(in.type, [&]<class Element>(Element) {
+    launch(queue, "gate", gate_kernel<Element>, pack_grid(out), out, in, activation);
   });
 }
 
 void gate_backward(const Queue& queue, const Tensor& in_gradient, const Tensor& out_gradient, const Tensor& in,
                    Activation activation, const Tensor& out) {
-  with_function(in.type, activation, [&]<class Element, class Function>(Element, Function) {
-    launch(queue, "gate backward", gate_backward_kernel<Element, Function>, pack_grid(out_gradient), in_gradient,
-           out_gradient, in, out);
+  with_type(in.type, [&]<class Element>(Element) {
+    launch(queue, "gate backward", gate_backward_kernel<Element>, pack_grid(out_gradient), in_gradient, out_gradient,
+           in, activation, out);
   });
 }
 
