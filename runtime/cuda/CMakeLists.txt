@@ -1,7 +1,7 @@
 # The module, libshardwise_cuda.so. Its host code is a library of its own, which the emulator links too.
 add_library(shardwise_cuda_host OBJECT
-  blocked_attention.cpp calls.cpp cuda_device.cpp cuda_kernels.cpp deadline.cpp matmul.cpp module.cpp
-  nccl_communicator.cpp)
+  blocked_attention.cpp calls.cpp cuda_device.cpp cuda_kernels.cpp deadline.cpp handles.cpp matmul.cpp
+  module.cpp nccl_communicator.cpp)
 target_include_directories(shardwise_cuda_host SYSTEM PUBLIC ${CUDAToolkit_INCLUDE_DIRS} ${NCCL_INCLUDE_DIR})
 target_link_libraries(shardwise_cuda_host PUBLIC shardwise_runtime CUDA::cublasLt)
 

@@ -1,7 +1,6 @@
 #include "runtime/cuda/calls.h"
 
 #include "runtime/error.h"
-#include "runtime/io/text.h"
 
 namespace shardwise::cuda {
 namespace {
@@ -24,35 +23,6 @@ void check(cudaError_t status, const char* doing) {
   cudaGetLastError();  // or the next launch would report it again
   throw std::runtime_error(fmt::format("{} failed: {} (CUDA error {}){}", doing, cudaGetErrorString(status),
                                        static_cast<int>(status), advice_on(status)));
-}
-
-OwnedStream make_stream(bool urgent) {
-  int least = 0;
-  int greatest = 0;
-  check(cudaDeviceGetStreamPriorityRange(&least, &greatest), "asking for stream priorities");
-  cudaStream_t stream = nullptr;
-  check(cudaStreamCreateWithPriority(&stream, cudaStreamNonBlocking, urgent ? greatest : least), "making a stream");
-  return OwnedStream(stream);
-}
-
-OwnedEvent make_event(bool timed) {
-  cudaEvent_t event = nullptr;
-  check(cudaEventCreateWithFlags(&event, (timed ? 0 : cudaEventDisableTiming) | cudaEventBlockingSync),
-        "making an event");
-  return OwnedEvent(event);
-}
-
-DeviceMemory allocate_on_device(int64_t bytes) {
-  void* memory = nullptr;
-  check(cudaMalloc(&memory, bytes), fmt::format("allocating {} on the GPU", format_bytes(bytes)).c_str());
-  return DeviceMemory(static_cast<std::byte*>(memory));
-}
-
-PinnedMemory allocate_pinned(int64_t bytes) {
-  void* memory = nullptr;
-  check(cudaHostAlloc(&memory, bytes, cudaHostAllocDefault),
-        fmt::format("pinning {} of host memory", format_bytes(bytes)).c_str());
-  return PinnedMemory(static_cast<std::byte*>(memory));
 }
 
 }  // namespace shardwise::cuda

@@ -5,6 +5,7 @@
 #include <memory>
 
 #include "runtime/cuda/calls.h"
+#include "runtime/cuda/handles.h"
 
 #include "runtime/kernels.h"
 

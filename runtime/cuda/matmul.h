@@ -10,6 +10,7 @@
 #include <vector>
 
 #include "runtime/cuda/calls.h"
+#include "runtime/cuda/handles.h"
 #include "runtime/cuda/kernels/kernels.h"
 
 namespace shardwise::cuda {

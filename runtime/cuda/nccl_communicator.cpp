@@ -10,6 +10,7 @@
 #include "runtime/collectives/tree.h"
 #include "runtime/cuda/calls.h"
 #include "runtime/cuda/deadline.h"
+#include "runtime/cuda/handles.h"
 #include "runtime/error.h"
 
 namespace shardwise::cuda {
