@@ -45,8 +45,8 @@ void JinjaTemplate::rest() const {
 
 RenderedChat JinjaTemplate::render(const Conversation& conversation, bool prompt, DataNotes& notes) const {
   const std::string request =
-      fmt::format(R"({{"messages":{},"variables":{},"targets":{},"prompt":{}}})", conversation.messages.dump(),
-                  conversation.variables.dump(), Json(conversation.targets).dump(), prompt);
+      fmt::format(R"({{"messages":{},"variables":{},"targets":{},"prompt":{}}})", json_text(conversation.messages),
+                  json_text(conversation.variables), json_text(conversation.targets), prompt);
   std::unique_ptr<PythonChild> child = take_child();
   std::optional<std::string> answer;
   try {
@@ -62,7 +62,7 @@ RenderedChat JinjaTemplate::render(const Conversation& conversation, bool prompt
   give_back(answer ? std::move(child) : nullptr);
   if (!answer) refuse("Python ended while it ran the chat template, which may take 20 seconds for one conversation.");
 
-  Json reply = Json::parse(*answer);
+  Json reply = parse_own_json(*answer);
   if (reply.contains("error")) throw InputError(reply["error"].get<std::string>());
   for (const Json& field : reply["ignored"]) notes.ignore(field);
   for (const Json& sentence : reply["warnings"]) notes.warn(sentence);

@@ -121,7 +121,7 @@ std::string ChatTemplate::adopt(std::map<std::string, std::string> sources, cons
                      .digest();
 
   const Path note = choice.cache / (fingerprint_ + ".trial");
-  Json trial = !choice.cache.empty() && exists(note) ? Json::parse(read_file(note, INT32_MAX), nullptr, false) : Json();
+  Json trial = !choice.cache.empty() && exists(note) ? parse_own_json_or_null(read_file(note, INT32_MAX)) : Json();
   if (!trial.is_object()) {
     DataNotes unheard;
     const RenderedChat rendered = jinja_->render(

@@ -151,7 +151,7 @@ bool CachedFile::open(const Path& path, const DataOptions& options) {
   if (!exists(path) || !has_right_checksum(file_.emplace(path), options.cache)) return false;
   file().read_at(0, std::as_writable_bytes(std::span(&header_, 1)));
   const int64_t notes_start = index().offset + index().bytes + rows() * int64_t{sizeof(int32_t)};
-  const Json notes = Json::parse(file().read(notes_start, file().size() - digest_bytes - notes_start));
+  const Json notes = parse_own_json(file().read(notes_start, file().size() - digest_bytes - notes_start));
   if (options.notes != nullptr) options.notes->add({notes.at("ignored_fields"), notes.at("warnings")});
   return true;
 }

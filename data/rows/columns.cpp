@@ -53,7 +53,7 @@ OrderedJson likeliest_columns(const OrderedJson& row) {
   std::vector<std::string> texts;
   for (const auto& [name, value] : row.items()) {
     if (holds_turns(value)) return {{"messages", name}};
-    const bool is_number = value.is_string() && Json::accept(value.get<std::string>());
+    const bool is_number = value.is_string() && is_json(value.get<std::string>());
     if (value.is_string() && !(is_number && lowercase(name).ends_with("id"))) texts.push_back(name);
   }
   const auto prompt = likeliest(texts, {"prompt", "question", "instruction", "query", "problem", "input", "user"});
@@ -107,7 +107,7 @@ void read_cells(OrderedJson& row) {
     const std::string json =
         cell == "TRUE" || cell == "True" || cell == "FALSE" || cell == "False" ? lowercase(cell) : cell;
     if (cell.empty() && !is_text) value = nullptr;
-    if ((is_text && !cell.starts_with("[{")) || !Json::accept(json)) continue;
+    if ((is_text && !cell.starts_with("[{")) || !is_json(json)) continue;
     OrderedJson parsed = parse_ordered_json(json, name);
     if (!is_text || (holds_turns(parsed) && lowercase(name) != "text")) value = std::move(parsed);
   }
@@ -116,7 +116,7 @@ void read_cells(OrderedJson& row) {
 std::string propose_columns(const OrderedJson& row) {
   const OrderedJson columns = likeliest_columns(row);
   if (columns.is_null()) return "";
-  return fmt::format("\nSay in data.columns which is which, for example: \"columns\": {}", columns.dump());
+  return fmt::format("\nSay in data.columns which is which, for example: \"columns\": {}", json_text(columns));
 }
 
 }  // namespace shardwise

@@ -60,7 +60,7 @@ Tokenizer::Tokenizer(const Json& description, Json config, std::optional<int32_t
     refuse("{}: it or its tokenizer_config.json is damaged: {}.\n{}", source, error.what(), way_round);
   }
   Hash hash;
-  hash.add(description.dump()).add(std::to_string(end_token_.value_or(-1)));
+  hash.add(json_text(description)).add(std::to_string(end_token_.value_or(-1)));
   for (const auto& [id, token] : added_)
     hash.add(fmt::format("{} {} {} {} {} {}", id, token.text, token.normalized, token.strips_left, token.strips_right,
                          token.single_word));

@@ -82,7 +82,7 @@ std::vector<AddedToken> added_tokens_in(const Json& listed, const Json& config) 
 
   Json older = Json::object();
   for (const auto& [text, id] : option_in(config, "added_tokens.json", Json::object_t())) {
-    older[id.dump()] = {{"content", text}, {"special", std::ranges::count(special, text, &AddedToken::text) > 0}};
+    older[json_text(id)] = {{"content", text}, {"special", std::ranges::count(special, text, &AddedToken::text) > 0}};
   }
   for (const std::vector<AddedToken>& further : {in_order_of_ids(older), special}) {
     std::ranges::copy_if(further, back_inserter(tokens),

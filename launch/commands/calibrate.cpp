@@ -324,8 +324,8 @@ void calibrate_command(const Request& request, Communicator& communicator, Conso
   fail_together(communicator, [&] {
     if (communicator.rank() == 0) write_json(request.output, file);
   });
-  console.line(fmt::format("{}\nWrote {}, for `shardwise plan --hardware` or the key `hardware`.", file.dump(2),
-                           request.output));
+  console.line(fmt::format("{}\nWrote {}, for `shardwise plan --hardware` or the key `hardware`.",
+                           json_text(file, /*indent=*/2), request.output));
 }
 
 }  // namespace shardwise

@@ -6,7 +6,7 @@
 namespace shardwise {
 
 void schema_command(const Request& request, int /*cores*/, Console& console) {
-  console.line(request.markdown ? key_reference() : config_schema().dump(2));
+  console.line(request.markdown ? key_reference() : json_text(config_schema(), /*indent=*/2));
 }
 
 }  // namespace shardwise

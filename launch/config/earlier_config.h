@@ -18,8 +18,7 @@ class EarlierConfig {
   // Empty if there is none, or if it is damaged: a checkpoint has all that resuming needs, and each start writes this
   // file anew. It is read once, and only if something asks for it.
   const Json& values() const {
-    if (!values_)
-      values_ = exists(path_) ? Json::parse(read_file(path_, 64 << 20), nullptr, /*allow_exceptions=*/false) : Json();
+    if (!values_) values_ = exists(path_) ? parse_own_json_or_null(read_file(path_, 64 << 20)) : Json();
     if (!values_->is_object()) values_ = Json::object();
     return *values_;
   }

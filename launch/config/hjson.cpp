@@ -91,7 +91,7 @@ class Rewriter {
     return text.starts_with('#') || text.starts_with("//") || text.starts_with("/*");
   }
   static std::string_view trimmed(std::string_view text) { return text.substr(0, text.find_last_not_of(" \t") + 1); }
-  static bool is_literal(std::string_view text) { return text.size() < 400 && Json::accept(text); }
+  static bool is_literal(std::string_view text) { return text.size() < 400 && is_json(text); }
 
   size_t key_length() const {
     size_t length = 1;
@@ -139,7 +139,7 @@ class Rewriter {
     }
     // A word that would swallow another key is no string.
     if (!is_key && (is_literal(text) || nesting_.empty() || text.find("\":") != std::string::npos)) return text;
-    return json_text(Json(text));
+    return json_text(text);
   }
 
   std::string path() const {

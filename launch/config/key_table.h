@@ -27,8 +27,8 @@ struct KeyTable {
   }
   // A key of which one value is harmless.
   void add_fixed(const std::string& name, const Json& harmless, const std::string& reason) {
-    add(name, rules::exactly(harmless, reason + " Remove it, or set it to " + harmless.dump() + "."),
-        Affects::execution, "Accepted only as " + harmless.dump() + ".");
+    add(name, rules::exactly(harmless, reason + " Remove it, or set it to " + json_text(harmless) + "."),
+        Affects::execution, "Accepted only as " + json_text(harmless) + ".");
   }
 
   std::map<std::string, Key> all;

@@ -21,7 +21,7 @@ Json new_section(bool open) {
 std::string default_in_words(const Default& by_default) {
   const Json& value = by_default.value;
   if (value.is_null() || value == Json("")) return by_default.words;
-  const std::string text = value.is_string() ? fmt::format("`{}`", value.get<std::string>()) : value.dump();
+  const std::string text = value.is_string() ? fmt::format("`{}`", value.get<std::string>()) : json_text(value);
   return by_default.words.empty() ? text : text + ", " + by_default.words;
 }
 

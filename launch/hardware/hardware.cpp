@@ -87,7 +87,7 @@ Hardware claim_hardware(Config& config, const CudaSource& cuda, Communicator& co
   });
   std::vector<Json> claims;
   for (const std::string& text : communicator.all_gather_text(json_text(own))) {
-    claims.push_back(Json::parse(text));
+    claims.push_back(parse_own_json(text));
   }
 
   const std::string obstacle = wanted == "cpu" ? "" : first_obstacle(claims);

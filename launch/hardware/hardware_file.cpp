@@ -88,7 +88,8 @@ HardwareFile open_hardware(const std::string& path_or_name) {
   std::error_code ignored;
   if (exists(Path(path_or_name), ignored))
     return read_hardware(read_json_object(path_or_name, parse_hjson), path_or_name);
-  if (built_in().contains(path_or_name)) return read_hardware(Json::parse(built_in().at(path_or_name)), path_or_name);
+  if (built_in().contains(path_or_name))
+    return read_hardware(parse_own_json(built_in().at(path_or_name)), path_or_name);
   refuse("{}: there is no such hardware file. Name one that `shardwise calibrate` wrote, or {}.", path_or_name,
          listed(built_in_hardware()));
 }
@@ -107,7 +108,7 @@ HardwareFile nearest_hardware(const std::optional<Gpu>& gpu) {
   for (const auto& [card, file] : {std::pair{"NVIDIA L4", "l4"}, {"NVIDIA A10", "a10"}, {"NVIDIA H200", "h200"}}) {
     if (gpu && gpu->name == card) name = file;
   }
-  return read_hardware(Json::parse(built_in().at(name)), name);
+  return read_hardware(parse_own_json(built_in().at(name)), name);
 }
 
 }  // namespace shardwise

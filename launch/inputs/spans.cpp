@@ -34,7 +34,7 @@ void Spans::add(int64_t row, const Tensor& logits) {
                                     {"end", best.second},
                                     {"score", score(best.first, best.second)},
                                     {"null_score", score(0, 0)}};
-  lines_ += line.dump() + "\n";
+  lines_ += json_text(line) + "\n";
 }
 
 void Spans::write(const Path& path, Communicator& communicator) const {
@@ -45,7 +45,7 @@ void Spans::write(const Path& path, Communicator& communicator) const {
     for (const std::string& text : by_rank) {
       std::istringstream lines(text);
       for (std::string line; std::getline(lines, line);)
-        by_row.at(Json::parse(line)["row"].get<size_t>()) = line + "\n";
+        by_row.at(parse_own_json(line)["row"].get<size_t>()) = line + "\n";
     }
     std::string all;
     for (const std::string& line : by_row) all += line;

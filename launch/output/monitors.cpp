@@ -17,7 +17,7 @@ class CsvFiles {
  public:
   CsvFiles(Path folder, const Path& output_dir, int64_t resumed_at)
       : folder_(std::move(folder)), note_(output_dir / ".csv_monitor.json"), resumed_at_(resumed_at) {
-    if (resumed_at > 0 && exists(note_)) starts_ = Json::parse(read_text(note_), nullptr, /*allow_exceptions=*/false);
+    if (resumed_at > 0 && exists(note_)) starts_ = parse_own_json_or_null(read_text(note_));
     if (!starts_.is_object()) starts_ = Json::object();
   }
 

@@ -8,7 +8,7 @@ BestCheckpoint::BestCheckpoint(const RunSpec& spec, const std::vector<Json>& eva
     : options_(spec.training.best) {
   if (!options_) return;
   const std::string name = options_->set ? loss_name(spec.stated.data.eval_names.at(*options_->set)) : "eval_loss";
-  for (const Json& line : Json::parse(broadcast_text(communicator, json_text(evaluations)))) {
+  for (const Json& line : parse_own_json(broadcast_text(communicator, json_text(evaluations)))) {
     if (line.value(name, Json()).is_number()) consider(line.at("step"), line[name].get<double>());
   }
 }

@@ -104,8 +104,8 @@ void check_same_on_all_ranks(const StatedRun& stated, Communicator& communicator
                            stated.config.resolved());
   own["data.eval"] = stated.digests.eval;
   const std::string text = json_text(own);
-  const Json first = Json::parse(broadcast_text(communicator, text));
-  own = Json::parse(text);
+  const Json first = parse_own_json(broadcast_text(communicator, text));
+  own = parse_own_json(text);
   fail_together(communicator, [&] {
     std::string lines;
     for (const std::string& key : differing_keys(first, own))

@@ -26,7 +26,7 @@ std::string open_whole(std::optional<Checkpoint>& checkpoint, const Path& path, 
 std::optional<Checkpoint> newest_whole(const OutputOptions& output, const RunFolder* folder, Communicator& communicator,
                                        Console& console) {
   const Json steps =
-      Json::parse(broadcast_text(communicator, folder != nullptr ? Json(folder->checkpoints()).dump() : ""));
+      parse_own_json(broadcast_text(communicator, folder != nullptr ? json_text(folder->checkpoints()) : ""));
   std::optional<Checkpoint> checkpoint;
   for (auto step = steps.rbegin(); step != steps.rend() && !checkpoint; ++step) {
     const std::string damage = open_whole(checkpoint, checkpoint_path(output.folder, *step), communicator);

@@ -97,7 +97,7 @@ Path RunFolder::place() const {
 
 Json RunFolder::summary() const {
   const Path path = folder_ / "summary.json";
-  const Json summary = exists(path) ? Json::parse(read_text(path), nullptr, /*allow_exceptions=*/false) : Json();
+  const Json summary = exists(path) ? parse_own_json_or_null(read_text(path)) : Json();
   return summary.is_object() ? summary : Json::object();
 }
 
@@ -142,7 +142,7 @@ void RunFolder::keep_log_up_to(int64_t step, Start& start) {
   const std::vector<int64_t> saved = checkpoints();
   std::ifstream lines(file.path());
   for (std::string text; std::getline(lines, text) && !lines.eof(); metrics_bytes_ += std::ssize(text) + 1) {
-    const Json line = Json::parse(text, nullptr, /*allow_exceptions=*/false);
+    const Json line = parse_own_json_or_null(text);
     if (!line.is_object()) continue;
     if (line.value("step", Json()) > step) break;
     start.evaluated = line.value("step", Json()) == step && line.contains("eval_loss");
@@ -166,13 +166,13 @@ void RunFolder::log_step(const StepReport& report, bool with_loss_scale) {
                                  {"elapsed_s", earlier_seconds_ + since_start.count()}};
   if (with_loss_scale) line["loss_scale"] = report.loss_scale;
   if (outcome.skipped) line["skipped"] = true;
-  log(line.dump());
+  log(json_text(line));
 }
 
 void RunFolder::log_evaluation(int64_t step, const NamedLosses& losses) {
   nlohmann::ordered_json line = {{"step", step}};
   for (const auto& [name, loss] : losses) line[name] = loss;
-  log(line.dump());
+  log(json_text(line));
 }
 
 void RunFolder::log(const std::string& line) {

@@ -82,7 +82,7 @@ void broadcast_choice(Strategy& s, Communicator& communicator) {
                          s.offload_parameters, s.offload_activations, s.recompute, s.tile_tokens,
                          s.optimizer_shares.offloaded, s.optimizer_shares.on_disk, s.parameter_shares.offloaded,
                          s.parameter_shares.on_disk, s.token_budget, s.packed_samples);
-  const Json first = Json::parse(broadcast_text(communicator, Json(chosen).dump()));
+  const Json first = parse_own_json(broadcast_text(communicator, json_text(chosen)));
   std::apply([&, index = 0](auto&... members) mutable { (first.at(index++).get_to(members), ...); }, chosen);
 }
 

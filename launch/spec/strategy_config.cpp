@@ -306,7 +306,7 @@ std::vector<std::string> assignments_between(const Strategy& from, const Strateg
     set_if(!given["no_recompute_layers"].empty(), "recompute.no_recompute_layers", "null");
     set_if(uniform && given.contains("layers"), "recompute.layers", "null");
     set_if(uniform, "recompute.level", static_cast<int>(to.recompute.front()));
-    set_if(!uniform, "recompute.layers", "'" + Json(to.recompute).dump() + "'");
+    set_if(!uniform, "recompute.layers", "'" + json_text(to.recompute) + "'");
   }
   const Json before = offload_keys(from);
   const Json after = offload_keys(to);
@@ -315,9 +315,9 @@ std::vector<std::string> assignments_between(const Strategy& from, const Strateg
     const Json& earlier = before[item.key()];
     const bool is_default = value == default_of(item.key()) && earlier.is_null();
     set_if(!value.is_null() && value != earlier && !is_default, item.key(),
-           value.is_string() ? value.get<std::string>() : value.dump());
+           value.is_string() ? value.get<std::string>() : json_text(value));
   }
-  set_if(from.tile_tokens != to.tile_tokens, "tile_mlp", tile_value(to).dump());
+  set_if(from.tile_tokens != to.tile_tokens, "tile_mlp", json_text(tile_value(to)));
   set_if(from.offload_activations != to.offload_activations, "offload_activations", to.offload_activations);
   return assignments;
 }

@@ -126,6 +126,15 @@ OrderedJson parse_ordered_json(std::string_view text, const std::string& source)
   return build<OrderedJson>(text, source);
 }
 
+bool is_json(std::string_view text) { return Json::accept(text); }
+
+Json parse_own_json(std::string_view text) { return Json::parse(text); }
+
+Json parse_own_json_or_null(std::string_view text) {
+  Json value = Json::parse(text, nullptr, /*allow_exceptions=*/false);
+  return value.is_discarded() ? Json() : std::move(value);
+}
+
 Json read_json_object(const Path& path, Json (*parse)(std::string_view, const std::string&)) {
   Json value = parse(read_text(path), path.string());
   if (!value.is_object()) refuse("{}: holds {}, but an object in braces is needed.", path.string(), shown(value));
@@ -137,6 +146,12 @@ Json read_optional_json_object(const Path& path) { return exists(path) ? read_js
 std::string json_text(const Json& value, int indent) {
   return value.dump(indent, ' ', false, Json::error_handler_t::replace);
 }
+
+template <std::same_as<OrderedJson> Ordered>
+std::string json_text(const Ordered& value, int indent) {
+  return value.dump(indent, ' ', false, Json::error_handler_t::replace);
+}
+template std::string json_text(const OrderedJson& value, int indent);
 
 void write_json(const Path& path, const Json& value) { write_file(path, json_text(value, /*indent=*/2) + "\n"); }
 

@@ -1,6 +1,8 @@
 // Strict JSON for every file that users bring: no duplicate keys, bounded nesting, and errors that say where.
+// Other files call these functions rather than the library's parse() and dump(), which are slow to compile.
 #pragma once
 
+#include <concepts>
 #include <cstdint>
 #include <nlohmann/json.hpp>
 #include <optional>
@@ -20,12 +22,19 @@ constexpr size_t deepest_json = 64;
 // Comments pass. `source` opens any error message.
 Json parse_json(std::string_view text, const std::string& source);
 OrderedJson parse_ordered_json(std::string_view text, const std::string& source);
+// Whether the text is one JSON value, without comments.
+bool is_json(std::string_view text);
+// These two are for JSON that shardwise wrote itself, and have no limits. The first throws if the text is damaged.
+Json parse_own_json(std::string_view text);
+Json parse_own_json_or_null(std::string_view text);
 // A file of at most 64 MiB that holds one object.
 Json read_json_object(const Path& path, Json (*parse)(std::string_view, const std::string&) = parse_json);
 // A missing file counts as an empty object.
 Json read_optional_json_object(const Path& path);
 // In one line, unless indented. Bytes that are not UTF-8, as a path may have, become U+FFFD.
 std::string json_text(const Json& value, int indent = -1);
+template <std::same_as<OrderedJson> Ordered>  // so that all other types convert to Json
+std::string json_text(const Ordered& value, int indent = -1);
 void write_json(const Path& path, const Json& value);
 
 // As check_output_file(), and it refuses to replace a file that is no JSON object with this key.

@@ -103,7 +103,7 @@ SafetensorsWriter::SafetensorsWriter(const Path& path, const std::vector<Paramet
         {"shape", parameter.shape},
         {"data_offsets", {offsets_.back(), end}}};
   }
-  header_ = header.dump();
+  header_ = json_text(header);
   header_.resize(round_up(std::ssize(header_), 8), ' ');
   for (int64_t& offset : offsets_) offset += 8 + std::ssize(header_);
 }

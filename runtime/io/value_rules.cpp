@@ -140,7 +140,7 @@ ValueRule exactly(const Json& value, std::string demand) {
 }
 
 ValueRule unsupported() {
-  const Json off = Json::parse(R"([{"const": false}, {"const": {}},
+  const Json off = parse_own_json(R"([{"const": false}, {"const": {}},
       {"type": "object", "required": ["enabled"], "properties": {"enabled": {"const": false}}}])");
   return rule("shardwise does not have this feature. Remove the key.", {{"anyOf", off}}, [](const Json& value) {
     return value == false || (value.is_object() && (value.empty() || value.value("enabled", Json()) == false));

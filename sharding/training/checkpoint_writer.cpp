@@ -114,7 +114,8 @@ CheckpointWriter::CheckpointWriter(const Path& folder, Engine& engine, Communica
   });
   std::function<void(const StateSink&)> read_state;
   together([&] { read_state = engine.state_reader(); });
-  start([this, read_state] { return write_shard(partial_ / shard_file_name(job_.slot()), job_, read_state).dump(); });
+  start(
+      [this, read_state] { return json_text(write_shard(partial_ / shard_file_name(job_.slot()), job_, read_state)); });
 }
 
 bool CheckpointWriter::advance() {
@@ -129,7 +130,7 @@ bool CheckpointWriter::advance() {
     const Path folder = hooks_.locate();
     partial_ = partial_name(folder);
     for (int slot = 0; slot < job_.ranks; ++slot)
-      files_[shard_file_name(slot)] = Json::parse(entries[job_.teams.all.owners[slot]]);
+      files_[shard_file_name(slot)] = parse_own_json(entries[job_.teams.all.owners[slot]]);
     write_file(partial_ / manifest_name, sealed(manifest_of(job_, content_, files_)));  // syncs the folder too
     publish(partial_, folder);
     hooks_.when_safe();

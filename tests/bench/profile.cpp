@@ -37,7 +37,7 @@ void profile(int steps, const std::vector<std::string>& files) {
   for (const auto& [kind, spent] : ledger.take()) {
     result["kernels"][kind] = {{"seconds", spent.seconds}, {"flops", spent.flops}, {"bytes", spent.bytes}};
   }
-  if (communicator->rank() == 0) std::puts(result.dump().c_str());
+  if (communicator->rank() == 0) std::puts(json_text(result).c_str());
 }
 
 }  // namespace

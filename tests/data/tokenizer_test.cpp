@@ -89,7 +89,7 @@ TEST_CASE("every way to split a text gives the ids of the tokenizers library") {
 }
 
 TEST_CASE("Unigram breaks a tie as the tokenizers library does, which gave these ids") {
-  const Json description = Json::parse(R"({"model": {"type": "Unigram", "vocab": [
+  const Json description = parse_own_json(R"({"model": {"type": "Unigram", "vocab": [
       ["_", -2.0122928619384766], ["-", -5.129043102264404], ["---", -12.130167007446289]]}})");
   CHECK(encoded(Tokenizer(description, Json::object(), {}, ""), "_-------") == Ids{0, 2, 2, 1});
 }

@@ -50,7 +50,7 @@ TEST_CASE("the classic recipe fits four GPUs of 16 GB") {
   const Exit exit = run_process(launcher(0) + Words{"plan", Path(CONFIGS) / "bert_large_squad.json", "--set",
                                                     "model.from=null", "--hardware", "t4", "--ranks", "4", "--json"});
   require_success(exit);
-  const Json plan = Json::parse(exit.output);
+  const Json plan = parse_own_json(exit.output);
   CHECK(plan["parameters"] == 334'094'338);  // transformers' count
   CHECK(plan["config"]["gradient_accumulation_steps"] == 2);
   CHECK(plan["device_bytes"] < int64_t{14} << 30);

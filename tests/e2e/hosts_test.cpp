@@ -49,11 +49,11 @@ TEST_CASE("the planner takes groups on a slow network, and none on one host") {
     const Scratch scratch;
     Json figures = read_json_object(Path(CONFIGS) / "hardware/h100.json");
     figures["network_bandwidth"] = 12.5e9;
-    const Exit exit = plan_llama_8b({"--json", "--hardware", scratch.write("slow.json", figures.dump()), "--ranks",
+    const Exit exit = plan_llama_8b({"--json", "--hardware", scratch.write("slow.json", json_text(figures)), "--ranks",
                                      ranks, "--set", "train_batch_size=512", "--set", "data.sequence_length=8192",
                                      "--set", "accumulation_wave=1", "--set", "zero_optimization.stage=3"});
     require_success(exit);
-    return Json::parse(exit.output);
+    return parse_own_json(exit.output);
   };
   const Json cluster = chosen("64");
   CHECK(cluster["config"]["zero_optimization"].at("shard_ranks") == 8);

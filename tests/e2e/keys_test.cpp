@@ -9,7 +9,7 @@ namespace shardwise {
 TEST_CASE("every key that says what is learnt changes the run") {
   const auto outcome = [](const Words& assignments) {
     const Run run(0, {"train", "tied/config.json"}, assignments);
-    return Json(without_speed(run.metrics())).dump();
+    return json_text(without_speed(run.metrics()));
   };
   const std::string fp16 = "fp16.enabled=true";
   const std::string overflows = "fp16.initial_scale_power=19";

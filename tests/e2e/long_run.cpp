@@ -37,7 +37,7 @@ void LongRun::run_to(int step, int ranks, const Words& more) const {
 
 std::string LongRun::outcome() const {
   const Path adapter = folder / "final/adapter_model.safetensors";
-  return Json(without_speed(lines_of(folder / "metrics.jsonl"))).dump() +
+  return json_text(without_speed(lines_of(folder / "metrics.jsonl"))) +
          hash_of(SteadyFile(exists(adapter) ? adapter : folder / "final/model.safetensors"));
 }
 

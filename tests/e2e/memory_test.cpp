@@ -16,7 +16,7 @@ struct LargerModel {
     const Exit exit =
         run_process(launcher(0) + Words{"plan", config, "--json", "--ranks", std::to_string(ranks)} + more);
     require_success(exit);
-    return Json::parse(exit.output);
+    return parse_own_json(exit.output);
   }
 
   Scratch scratch;

@@ -16,7 +16,7 @@ Exit plan(const std::string& config, const Words& more) {
 Json planned(const std::string& config, const Words& more) {
   const Exit exit = plan(config, more + Words{"--json"});
   require_success(exit);
-  return Json::parse(exit.output);
+  return parse_own_json(exit.output);
 }
 
 // Returns the most device memory that it shows in use.
@@ -37,7 +37,7 @@ int64_t check_timeline(const Path& path, const std::string& label) {
     peak = std::max(peak, sum);
   }
   CHECK(ends.size() == 6);
-  check_mentions(Json(names).dump(), {label, "compute", "comm", "to_device", "to_host", "input"});
+  check_mentions(json_text(names), {label, "compute", "comm", "to_device", "to_host", "input"});
   return peak;
 }
 
@@ -197,7 +197,7 @@ TEST_CASE("calibrate writes a file that plan reads") {
   for (const auto& [key, cause] : {std::pair{"core", "Did you mean cores?"}, {"memory_bandwidth", "from 1 to"}}) {
     Json figures = read_json_object(file);
     figures[key] = 0;
-    check_refused(plan("quickstart.json", {"--hardware", scratch.write("bad.json", figures.dump())}),
+    check_refused(plan("quickstart.json", {"--hardware", scratch.write("bad.json", json_text(figures))}),
                   {"bad.json", key, cause});
   }
 }

@@ -126,7 +126,7 @@ SavedTensors Run::weights() const {
 std::vector<Json> lines_of(const Path& path) {
   std::vector<Json> lines;
   std::istringstream text(text_of(path));
-  for (std::string line; std::getline(text, line);) lines.push_back(Json::parse(line));
+  for (std::string line; std::getline(text, line);) lines.push_back(parse_own_json(line));
   return lines;
 }
 

@@ -34,7 +34,7 @@ Exit plan_large(const std::string& model, const std::string& hardware, const Wor
 
 Json json_of(const Exit& exit) {
   require_success(exit);
-  return Json::parse(exit.output);
+  return parse_own_json(exit.output);
 }
 
 }  // namespace

@@ -53,7 +53,7 @@ TEST_CASE("the best checkpoint outlasts later ones and a resume, and becomes fin
   REQUIRE(best["step"] < 25);
   CHECK(read_json_object(run.folder / "summary.json")["best"]["step"] == best["step"]);
   CHECK(run.checkpoints().size() == 2);
-  CHECK(exists(run.folder / ("checkpoint-" + best["step"].dump())));
+  CHECK(exists(run.folder / ("checkpoint-" + json_text(best["step"]))));
   CHECK(std::abs(eval_loss_of(run.folder / "final") - best["eval_loss"].get<double>()) < 2e-6);
 }
 
@@ -93,7 +93,7 @@ TEST_CASE("one long row among short ones does not size the micro-batch") {
                                         "data.eval=null", "--set",
                                         "data.train=" + scratch.write("rows.jsonl", rows).string(), "--set", setting});
     require_success(exit);
-    return Json::parse(exit.output)["device"]["activations"].get<int64_t>();
+    return parse_own_json(exit.output)["device"]["activations"].get<int64_t>();
   };
   const int64_t by_rows = activations("strategy=manual");
   CHECK(10 * activations("micro_batch_tokens=512") < by_rows);
@@ -117,13 +117,12 @@ TEST_CASE("added tokens get ids, rows that start as the mean, and a place in the
   const int64_t size = Tokenizer::open(fixtures() / "text/qwen", {}).size();
   const Run base(0, {"train", "qwen3/config.json"},
                  common + Words{"model=null",
-                                "model=" + Json{{"model_type", "llama"},
-                                                {"vocab_size", size},
-                                                {"hidden_size", 8},
-                                                {"intermediate_size", 8},
-                                                {"num_hidden_layers", 1},
-                                                {"num_attention_heads", 2}}
-                                               .dump(),
+                                "model=" + json_text(Json{{"model_type", "llama"},
+                                                          {"vocab_size", size},
+                                                          {"hidden_size", 8},
+                                                          {"intermediate_size", 8},
+                                                          {"num_hidden_layers", 1},
+                                                          {"num_attention_heads", 2}}),
                                 "data.tokenizer=text/qwen"});
   const Words adding =
       common + Words{"model.from=" + (base.folder / "final").string(), "optimizer.params.lr=0",

@@ -38,7 +38,9 @@ constexpr const char* small_tokenizer = R"json({
   "model": {"type": "BPE", "ignore_merges": true, "unk_token": "a",
             "vocab": {"a": 0, "b": 1, "ab": 2, "Ġ": 3, "Ġab": 4, "bb": 5}, "merges": ["a b", ["Ġ", "ab"], "b b"]}})json";
 
-Tokenizer tokenizer_with(const Json& settings) { return {Json::parse(small_tokenizer), settings, 6, "tokenizer.json"}; }
+Tokenizer tokenizer_with(const Json& settings) {
+  return {parse_own_json(small_tokenizer), settings, 6, "tokenizer.json"};
+}
 
 void use(const Dataset& set) {
   set.check(set, 0, 1);
@@ -143,8 +145,8 @@ std::string packed_weight(const Path& fixtures) {
                                              {"data_offsets", {data.size(), data.size() + tensor.bytes}}};
     data += tensor.file.read(tensor.offset, tensor.bytes);
   }
-  const uint64_t size = header.dump().size();
-  return std::string(reinterpret_cast<const char*>(&size), sizeof(size)) + header.dump() + data;
+  const uint64_t size = json_text(header).size();
+  return std::string(reinterpret_cast<const char*>(&size), sizeof(size)) + json_text(header) + data;
 }
 
 }  // namespace

@@ -223,7 +223,9 @@ TEST_CASE("every key of the strategy changes the plan") {
     const auto stated = spec_of({R"({"zero_optimization": {"stage": 3}, "gradient_accumulation_steps": 4})"}, {change});
     const Forecast plan = forecast(*job_with(*stated, stated->strategy).job);
     CAPTURE(change);
-    CHECK(plans.insert(Json{plan.memory[Space::device].peaks, plan.traffic.collectives, plan.traffic.bytes_sent}.dump())
+    CHECK(plans
+              .insert(
+                  json_text(Json{plan.memory[Space::device].peaks, plan.traffic.collectives, plan.traffic.bytes_sent}))
               .second);
   }
 }

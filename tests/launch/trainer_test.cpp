@@ -21,7 +21,7 @@ TEST_CASE("the Trainer's schedules equal transformers' at every step") {
   REQUIRE(cases.size() > 20);
   for (const Json& one : cases) {
     INFO(one["config"]);
-    const LearningRateSchedule schedule = spec_of({one["config"].dump()})->training.settings.schedule;
+    const LearningRateSchedule schedule = spec_of({json_text(one["config"])})->training.settings.schedule;
     std::vector<double> rates;
     while (rates.size() < one["rates"].size()) rates.push_back(schedule.rate(std::ssize(rates) + 1));
     CHECK(largest_difference(rates, one["rates"].get<std::vector<double>>()) < 1e-17);
@@ -59,7 +59,7 @@ TEST_CASE("two names for one setting must agree") {
 
 TEST_CASE("the Trainer's arguments fill in a DeepSpeed file, and may not contradict it") {
   const Scratch scratch;
-  const std::string names_file = Json{{"deepspeed", scratch.write("ds.json", usual_deepspeed_file)}}.dump();
+  const std::string names_file = json_text(Json{{"deepspeed", scratch.write("ds.json", usual_deepspeed_file)}});
   const std::string arguments = R"({"per_device_train_batch_size": 3, "gradient_accumulation_steps": 5, "max_steps": 40,
     "learning_rate": 3e-4, "adam_beta1": 0.8, "warmup_ratio": 0.1, "max_grad_norm": 2, "lr_scheduler_type": "cosine"})";
   const Json config = resolved({arguments, names_file});
@@ -69,9 +69,9 @@ TEST_CASE("the Trainer's arguments fill in a DeepSpeed file, and may not contrad
   CHECK(config["bf16"]["enabled"] == false);
   CHECK(config["optimizer"]["params"]["betas"] == Json{0.8, 0.999});
   CHECK(config["scheduler"]["params"] ==
-        Json::parse(R"({"warmup_min_lr": 0, "warmup_max_lr": 3e-4, "warmup_num_steps": 4,
+        parse_own_json(R"({"warmup_min_lr": 0, "warmup_max_lr": 3e-4, "warmup_num_steps": 4,
     "total_num_steps": 40, "warmup_type": "log"})"));
-  CHECK(resolved({config.dump()}) == config);
+  CHECK(resolved({json_text(config)}) == config);
   CHECK(resolved({names_file, R"({"bf16": true})"}, {"zero_optimization.stage=1"})["zero_optimization"]["stage"] == 1);
   check_mentions(refusal(R"({"bf16": true, "deepspeed": {"bf16": {"enabled": false}}})"),
                  {"bf16.enabled is true", "in deepspeed it is false"});
@@ -83,7 +83,7 @@ TEST_CASE("what the Trainer has and shardwise lacks is refused by name") {
                            R"({"label_smoothing_factor": 0.1})", R"({"lr_scheduler_type": "reduce_lr_on_plateau"})",
                            R"({"lr_scheduler_type": "cosine_with_min_lr"})", R"({"eval_strategy": "epoch"})",
                            R"({"load_best_model_at_end": true})", R"({"assistant_only_loss": false})"})
-    check_mentions(refusal(keys), {Json::parse(keys).begin().key() + " is "});
+    check_mentions(refusal(keys), {parse_own_json(keys).begin().key() + " is "});
   const Scratch scratch;
   check_mentions(
       refusal_of([&] { Config({scratch.write("sft.yaml", "learning_rate: 2.0e-5\nreport_to:\n- none\n")}, {}); }),

@@ -15,7 +15,7 @@ namespace {
 
 ModelOverrides overrides_of(const std::string& keys) {
   ModelOverrides overrides;
-  const Json parsed = Json::parse(keys);
+  const Json parsed = parse_own_json(keys);
   for (const auto& item : parsed.items()) overrides[item.key()] = {item.value(), "run.json"};
   return overrides;
 }
@@ -63,7 +63,7 @@ TEST_CASE("both forms of the rope settings are read and an unknown type is refus
   const Json saved = describe_model(fixtures() / "llama/model/config.json", {}).config;
   CHECK(saved["rope_theta"] == 5e5);
   CHECK(saved["rope_scaling"]["factor"] == 8);
-  CHECK(read(saved.dump()).rotation.frequencies.size() == 6);
+  CHECK(read(json_text(saved)).rotation.frequencies.size() == 6);
 
   const auto refusal = [](const char* keys) { return refusal_of([&] { read(keys); }); };
   check_mentions(refusal(R"({"rope_scaling": {"rope_type": "dynamic", "factor": 4}})"),
@@ -137,7 +137,7 @@ TEST_CASE("logits from the cache give PyTorch's loss") {
   double targets = 0;
   std::ifstream rows(fixture / "eval.jsonl");
   for (std::string line; std::getline(rows, line);) {
-    const Json row = Json::parse(line);
+    const Json row = parse_own_json(line);
     const std::vector<int32_t> ids = row["input_ids"];
     const std::vector<int32_t> labels = row.value("labels", ids);
     Generator generator(description.model, weights.source(), DType::fp32, description.vocabulary, 1);
@@ -153,7 +153,7 @@ TEST_CASE("logits from the cache give PyTorch's loss") {
     }
   }
   const std::string metrics = text_of(fixture / "expected/metrics.jsonl");
-  CHECK(std::abs(sum / targets - Json::parse(metrics.substr(metrics.rfind('{')))["eval_loss"].get<double>()) < 2e-6);
+  CHECK(std::abs(sum / targets - parse_own_json(metrics.substr(metrics.rfind('{')))["eval_loss"].get<double>()) < 2e-6);
 }
 
 TEST_CASE("a text that outgrows LongRoPE's short context gets the logits of one that was fed at once") {
@@ -174,7 +174,7 @@ TEST_CASE("the config that each family saves describes the same model") {
   const Path path = fixtures() / GENERATE("gemma3_text", "phi3", "olmo2", "smollm3", "granite", "gpt_neox") / "model";
   const auto logits_by = [&](const Json& config) {
     const Scratch folder;
-    const ModelDescription description = describe_model(folder.write("config.json", config.dump()), {});
+    const ModelDescription description = describe_model(folder.write("config.json", json_text(config)), {});
     const StoredWeights weights(path, description);
     CHECK(weights.unused().empty());
     return Generator(description.model, weights.source(), DType::fp32, description.vocabulary, 1)

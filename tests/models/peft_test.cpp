@@ -42,7 +42,7 @@ std::string refusal_of_adapter_with(const Json& changes) {
   const Scratch scratch;
   Json config = read_json_object(fixtures() / "tuning/qlora/adapter" / adapter_config_name);
   config.update(changes);
-  scratch.write(adapter_config_name, config.dump());
+  scratch.write(adapter_config_name, json_text(config));
   return refusal_of([&] { read_adapter_config(scratch.path()); });
 }
 
@@ -83,7 +83,7 @@ TEST_CASE("other kinds of quantised folder are refused") {
 TEST_CASE("the settings of PEFT that shardwise lacks are refused by name") {
   CHECK(refusal_of_adapter_with({{"some_later_setting", nullptr}, {"init_lora_weights", "gaussian"}}) ==
         "(nothing was refused)");
-  const Json settings = Json::parse(R"({"use_dora": true, "bias": "all", "lora_bias": true, "peft_type": "IA3",
+  const Json settings = parse_own_json(R"({"use_dora": true, "bias": "all", "lora_bias": true, "peft_type": "IA3",
       "rank_pattern": {"q_proj": 4}, "alpha_pattern": {"q_proj": 4}, "layers_to_transform": 0, "task_type": "SEQ_CLS",
       "init_lora_weights": "pissa", "trainable_token_indices": [3], "ensure_weight_tying": true, "r": 0,
       "exclude_modules": ["q_proj"], "some_later_setting": 1})");

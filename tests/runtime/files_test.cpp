@@ -39,7 +39,7 @@ TEST_CASE("safetensors are written as the library writes them") {
   const auto split = [](const Path& folder) {
     const std::string file = text_of(folder / "model.safetensors");
     const size_t length = *reinterpret_cast<const uint64_t*>(file.data());
-    return std::pair(Json::parse(file.substr(8, length)).dump(), file.substr(8 + length));
+    return std::pair(json_text(parse_own_json(file.substr(8, length))), file.substr(8 + length));
   };
   CHECK((split(scratch.path()) == split(original)));
 }
