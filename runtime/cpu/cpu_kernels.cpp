@@ -8,7 +8,7 @@
 
 #include "runtime/cpu/kernels/activation-inl.h"
 #include "runtime/cpu/kernels/adamw-inl.h"
-#include "runtime/cpu/kernels/attention-inl.h"
+#include "runtime/cpu/kernels/attention/attention-inl.h"
 #include "runtime/cpu/kernels/cross_entropy-inl.h"
 #include "runtime/cpu/kernels/layer_norm-inl.h"
 #include "runtime/cpu/kernels/matmul-inl.h"

@@ -5,19 +5,19 @@ add_library(shardwise_cuda_host OBJECT
 target_include_directories(shardwise_cuda_host SYSTEM PUBLIC ${CUDAToolkit_INCLUDE_DIRS} ${NCCL_INCLUDE_DIR})
 target_link_libraries(shardwise_cuda_host PUBLIC shardwise_runtime CUDA::cublasLt)
 
-set(kernels activation adamw copy cross_entropy flash_backward flash_forward layer_norm nf4 rope softmax sums)
+set(kernels activation adamw copy cross_entropy layer_norm nf4 rope softmax sums)
 list(TRANSFORM kernels REPLACE "(.+)" "${CMAKE_CURRENT_SOURCE_DIR}/kernels/\\1.cu")
 
 # Most of nvcc's time on a small kernel goes into CUDA's headers, so a unity build gives it all of those at once.
 if(CMAKE_UNITY_BUILD)
-  set(small_kernels ${kernels})
-  list(FILTER small_kernels EXCLUDE REGEX "/flash_[a-z]+\\.cu$")
-  list(REMOVE_ITEM kernels ${small_kernels})
-  list(TRANSFORM small_kernels REPLACE ".+" "#include \"\\0\"\n")
-  list(JOIN small_kernels "" includes)
+  list(TRANSFORM kernels REPLACE ".+" "#include \"\\0\"\n")
+  list(JOIN kernels "" includes)
   file(CONFIGURE OUTPUT small_kernels.cu CONTENT "@includes@" @ONLY)
-  list(APPEND kernels ${CMAKE_CURRENT_BINARY_DIR}/small_kernels.cu)
+  set(kernels ${CMAKE_CURRENT_BINARY_DIR}/small_kernels.cu)
 endif()
+foreach(pass backward forward)
+  list(APPEND kernels ${CMAKE_CURRENT_SOURCE_DIR}/kernels/flash/flash_${pass}.cu)
+endforeach()
 set_property(GLOBAL PROPERTY SHARDWISE_CUDA_KERNELS ${kernels})
 
 add_library(shardwise_cuda MODULE ${kernels})

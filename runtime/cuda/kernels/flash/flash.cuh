@@ -6,7 +6,7 @@
 
 #include <cmath>
 
-#include "runtime/cuda/kernels/tiles.cuh"
+#include "runtime/cuda/kernels/flash/tiles.cuh"
 
 namespace shardwise::cuda {
 

@@ -1,5 +1,5 @@
 // Flash attention's forward pass: a block owns queries, and keeps a running softmax over the keys.
-#include "runtime/cuda/kernels/flash.cuh"
+#include "runtime/cuda/kernels/flash/flash.cuh"
 
 namespace shardwise::cuda {
 namespace {

@@ -7,8 +7,8 @@
 #define SHARDWISE_KERNELS_ATTENTION_TOGGLE
 #endif
 
-#include "runtime/cpu/kernels/attention_softmax-inl.h"
-#include "runtime/cpu/kernels/attention_tiles-inl.h"
+#include "runtime/cpu/kernels/attention/attention_softmax-inl.h"
+#include "runtime/cpu/kernels/attention/attention_tiles-inl.h"
 
 HWY_BEFORE_NAMESPACE();
 namespace shardwise::HWY_NAMESPACE {

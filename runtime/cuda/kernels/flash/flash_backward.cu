@@ -3,7 +3,7 @@
 // One kernel owns queries and one owns keys. Both form the scores and dO V', which makes seven matrix multiplications
 // where five would do; but one kernel would have to add up dQ with atomics, and then a run would not repeat itself.
 #include "runtime/cuda/flash_limits.h"
-#include "runtime/cuda/kernels/flash.cuh"
+#include "runtime/cuda/kernels/flash/flash.cuh"
 
 namespace shardwise::cuda {
 namespace {
