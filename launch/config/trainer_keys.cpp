@@ -16,7 +16,7 @@ using enum Affects;
 ValueRule also_as_text(ValueRule rule) {
   rule.canonical = [plain = rule.canonical](const Json& value) {
     const bool holds_json = value.is_string() && is_json(value.get<std::string>());
-    return plain(holds_json ? parse_own_json(value.get<std::string>()) : value);
+    return plain(holds_json ? parse_json(value.get<std::string>(), shown(value)) : value);
   };
   rule.schema = {{"anyOf", {rule.schema, {{"type", "string"}, {"pattern", "^[0-9.eE+-]+$"}}}}};
   return rule;

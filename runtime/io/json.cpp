@@ -109,10 +109,12 @@ class Builder {
   std::vector<Level> levels_;
 };
 
+// The library takes a zero byte for the end of its input, and would drop the rest in silence.
+bool has_zero_byte(std::string_view text) { return text.find('\0') != std::string_view::npos; }
+
 template <class Value>
 Value build(std::string_view text, const std::string& source) {
-  // The library takes a zero byte for the end of its input, and would drop the rest in silence.
-  if (text.find('\0') != std::string_view::npos) refuse("{}: holds zero bytes, so it is not JSON in UTF-8.", source);
+  if (has_zero_byte(text)) refuse("{}: holds zero bytes, so it is not JSON in UTF-8.", source);
   Builder<Value> builder(source, text.find('\n') == std::string_view::npos);
   Json::sax_parse(text, &builder, Json::input_format_t::json, /*strict=*/true, /*ignore_comments=*/true);
   return std::move(builder.result);
@@ -126,7 +128,7 @@ OrderedJson parse_ordered_json(std::string_view text, const std::string& source)
   return build<OrderedJson>(text, source);
 }
 
-bool is_json(std::string_view text) { return Json::accept(text); }
+bool is_json(std::string_view text) { return !has_zero_byte(text) && Json::accept(text); }
 
 Json parse_own_json(std::string_view text) { return Json::parse(text); }
 

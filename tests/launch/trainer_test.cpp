@@ -42,6 +42,13 @@ TEST_CASE("the Trainer's names mean what shardwise's own keys do") {
   CHECK(spec_of({R"({"lora_r": 4})"})->config.keys_without_effect() == Words{"lora_r"});
 }
 
+TEST_CASE("a number given as text must be that number alone") {
+  check_mentions(refusal(R"({"learning_rate": "2e-5 or so"})"), {"learning_rate is"});
+  check_mentions(refusal(R"({"learning_rate": "2e-5\u00001"})"), {"learning_rate is"});
+  check_mentions(refusal(json_text(Json{{"learning_rate", std::string(1000, '[') + std::string(1000, ']')}})),
+                 {"nested more than 64 deep"});
+}
+
 TEST_CASE("two names for one setting must agree") {
   CHECK(resolved({R"({"learning_rate": 1, "optimizer": {"params": {"lr": 1}}})"})["optimizer"]["params"]["lr"] == 1);
   check_mentions(refusal(R"({"learning_rate": 1})", {"optimizer.params.lr=2"}),
