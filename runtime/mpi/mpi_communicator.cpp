@@ -143,9 +143,10 @@ class MpiCommunicator final : public Communicator {
     for (const int peer : absent_from_roll_call(rank_, ranks_, std::min<Seconds>(timeout_ / 3, 10s))) {
       if (silent.size() < 8) silent.push_back(fmt::format("rank {}", peer));
     }
-    stall_ =
-        fmt::format("no answer from {} in {:g} s (stall_timeout). The same command resumes from the newest checkpoint.",
-                    silent.empty() ? "another rank" : listed(silent), timeout_.count());
+    // A stalled rank that wakes up finds all others present, and must not blame them.
+    const std::string cause = silent.empty() ? "a rank gave up after" : "no answer from " + listed(silent) + " in";
+    stall_ = fmt::format("{} {:g} s (stall_timeout). The same command resumes from the newest checkpoint.", cause,
+                         timeout_.count());
     throw std::runtime_error(stall_);
   }
 

@@ -194,6 +194,7 @@ TEST_CASE("a dead or stalled or starved rank ends the job") {
     const Exit exit = run_process(with_prelude(3, signal_at(run, "loss", signal)) + run.arguments({"stall_timeout=3"}));
     CHECK(exit.status == (signal == std::string("STOP") ? 1 : 137));
     check_mentions(exit.output, {cause});
+    CHECK(occurrences(exit.output, "no answer from rank 1 in") == occurrences(exit.output, "no answer from"));
   };
   check("STOP", "rank 1 in 3 s (stall_timeout)");
   check("KILL", "rank 1");
