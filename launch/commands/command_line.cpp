@@ -54,7 +54,7 @@ void add_plan_options(CLI::App& command, PlanRequest& request) {
       ->type_name("FILE");
   const auto read_host_bytes = [&request](const std::string& text) {
     const ValueRule rule = rules::memory_size();
-    const std::optional<Json> bytes = rule.canonical(is_json(text) ? parse_json(text, "--host-memory") : Json(text));
+    const std::optional<Json> bytes = rule.canonical(parse_json_or_text(text, "--host-memory"));
     if (!bytes) throw CLI::ValidationError(fmt::format("--host-memory is {}, but {}", shown(text), rule.demand));
     request.host_bytes = bytes->get<int64_t>();
   };

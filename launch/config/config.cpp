@@ -40,7 +40,7 @@ Json parse_assignment(const std::string& assignment) {
   const size_t equals = assignment.find('=');
   if (equals == std::string::npos || equals == 0) refuse("--set {}: must have the form key.path=value.", assignment);
   const std::string text = assignment.substr(equals + 1);
-  Json value = is_json(text) ? parse_json(text, "--set " + assignment.substr(0, equals)) : Json(text);
+  Json value = parse_json_or_text(text, "--set " + assignment.substr(0, equals));
   std::string key = assignment.substr(0, equals);
   // A folder may well be called 2024.
   if (const auto known = known_keys().find(key); value.is_number() && known != known_keys().end() &&

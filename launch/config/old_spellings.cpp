@@ -33,8 +33,8 @@ void with_trainer_forms(Json& config) {
     if (config.value(key, Json()) == false) config[key] = "no";
   }
   const Json kwargs = config.value("lr_scheduler_kwargs", Json());
-  if (kwargs.is_string() && is_json(kwargs.get<std::string>()))
-    config["lr_scheduler_kwargs"] = parse_json(kwargs.get<std::string>(), "lr_scheduler_kwargs");
+  if (kwargs.is_string())
+    config["lr_scheduler_kwargs"] = parse_json_or_text(kwargs.get<std::string>(), "lr_scheduler_kwargs");
 }
 
 }  // namespace

@@ -15,8 +15,7 @@ using enum Affects;
 // A YAML reader leaves 2e-5 as text, and so does a JSON file that was converted with it.
 ValueRule also_as_text(ValueRule rule) {
   rule.canonical = [plain = rule.canonical](const Json& value) {
-    const bool holds_json = value.is_string() && is_json(value.get<std::string>());
-    return plain(holds_json ? parse_json(value.get<std::string>(), shown(value)) : value);
+    return plain(value.is_string() ? parse_json_or_text(value.get<std::string>(), shown(value)) : value);
   };
   rule.schema = {{"anyOf", {rule.schema, {{"type", "string"}, {"pattern", "^[0-9.eE+-]+$"}}}}};
   return rule;

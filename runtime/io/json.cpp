@@ -130,6 +130,10 @@ OrderedJson parse_ordered_json(std::string_view text, const std::string& source)
 
 bool is_json(std::string_view text) { return !has_zero_byte(text) && Json::accept(text); }
 
+Json parse_json_or_text(const std::string& text, const std::string& source) {
+  return is_json(text) ? parse_json(text, source) : Json(text);
+}
+
 Json parse_own_json(std::string_view text) { return Json::parse(text); }
 
 Json parse_own_json_or_null(std::string_view text) {

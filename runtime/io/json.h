@@ -24,6 +24,8 @@ Json parse_json(std::string_view text, const std::string& source);
 OrderedJson parse_ordered_json(std::string_view text, const std::string& source);
 // Whether the text is one JSON value, without comments.
 bool is_json(std::string_view text);
+// That value, or else the text itself as a string.
+Json parse_json_or_text(const std::string& text, const std::string& source);
 // These two are for JSON that shardwise wrote itself, and have no limits. The first throws if the text is damaged.
 Json parse_own_json(std::string_view text);
 Json parse_own_json_or_null(std::string_view text);
