@@ -3,6 +3,8 @@
 #include <algorithm>
 #include <bit>
 
+#include "runtime/numerics/elements.h"
+
 namespace shardwise {
 
 void Workers::for_each(int64_t count, FunctionRef<void(int64_t)> task) {
