@@ -169,10 +169,11 @@ void LayerNorm::forward(Pass& pass, const Tensor& out, const Tensor& statistics,
 }
 
 void LayerNorm::backward(Pass& pass, const Tensor& in_gradient, const Tensor& out_gradient, const Tensor& in,
-                         const Tensor& statistics, const Tensor& residual_gradient) const {
+                         const Tensor& statistics, const Tensor& residual_gradient,
+                         const NormColumnSums& column_sums) const {
   pass.kernels.layer_norm_backward(
       in_gradient, {pass.gradients[first], rms ? Tensor{} : pass.gradients[first + 1], /*centred=*/!rms, offset},
-      out_gradient, in, statistics, pass.weights[first], residual_gradient);
+      out_gradient, in, statistics, pass.weights[first], residual_gradient, column_sums);
 }
 
 size_t UnitBuilder::add(Parameter parameter) {

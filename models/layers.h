@@ -39,7 +39,8 @@ struct LayerNorm {
   void forward(Pass& pass, const Tensor& out, const Tensor& statistics, const Tensor& in) const;
   // in_gradient also gets the optional `residual_gradient`.
   void backward(Pass& pass, const Tensor& in_gradient, const Tensor& out_gradient, const Tensor& in,
-                const Tensor& statistics, const Tensor& residual_gradient) const;
+                const Tensor& statistics, const Tensor& residual_gradient,
+                const NormColumnSums& column_sums = {}) const;
 };
 
 // Adds a unit's parameters to a model, under PyTorch's names and layouts, and returns the layers that use them.

@@ -1,6 +1,9 @@
 // The operations that layers are made of, on the CPU or a GPU. Outputs come first.
 // Activations and weights have the model's type; statistics and the gradients of weights are fp32.
 // No result depends on the number of threads.
+//
+// Some kernels take optional `column_sums`, an fp32 row to which they add the sums down the columns of their first
+// result. That gives a bias its gradient without a pass of its own over the tensor.
 #pragma once
 
 #include <algorithm>
@@ -32,6 +35,12 @@ struct Norm {
   float offset = 0;      // it multiplies by weight + offset, as Gemma does with 1
 
   bool subtracts_mean() const { return centred || bias; }
+};
+
+// The optional column sums of a norm's backward pass: those of its result, and those of the residual's gradient.
+struct NormColumnSums {
+  Tensor of_in_gradient{};
+  Tensor of_residual_gradient{};
 };
 
 enum class Activation : uint8_t { gelu_tanh, gelu_erf, relu, silu, tanh };
@@ -104,29 +113,31 @@ class LayerKernels {
   // `residual_gradient`, and may be that or out_gradient. Any of the three results may be left out.
   virtual void layer_norm_backward(const Tensor& in_gradient, const Norm& gradients, const Tensor& out_gradient,
                                    const Tensor& in, const Tensor& statistics, const Tensor& weight,
-                                   const Tensor& residual_gradient) = 0;
+                                   const Tensor& residual_gradient, const NormColumnSums& column_sums = {}) = 0;
 
   virtual void activate(const Tensor& out, const Tensor& in, Activation activation) = 0;
   // In place: gradient *= f'(in). The optional `out` gets activate()'s result on the way, to the bit.
   virtual void activate_backward(const Tensor& gradient, const Tensor& in, Activation activation,
-                                 const Tensor& out = {}) = 0;
+                                 const Tensor& out = {}, const Tensor& column_sums = {}) = 0;
 
   // in: [tokens, 2 * width], as a | b. out = f(a) * b, which with SiLU is SwiGLU.
   virtual void gate(const Tensor& out, const Tensor& in, Activation activation) = 0;
   // The optional `out` gets gate()'s result likewise.
   virtual void gate_backward(const Tensor& in_gradient, const Tensor& out_gradient, const Tensor& in,
-                             Activation activation, const Tensor& out = {}) = 0;
+                             Activation activation, const Tensor& out = {}, const Tensor& column_sums = {}) = 0;
 
   // Applies RoPE to whole heads; out may be in. Backward rotates the other way.
   virtual void rotate(const Tensor& out, const Tensor& in, const Rope& rope, bool backward) = 0;
 
   // out = dropout(in) + residual. The residual is optional, and out may be in. It is its own backward.
-  virtual void dropout_add(const Tensor& out, const Tensor& in, const Tensor& residual, const Dropout& dropout) = 0;
+  virtual void dropout_add(const Tensor& out, const Tensor& in, const Tensor& residual, const Dropout& dropout,
+                           const Tensor& column_sums = {}) = 0;
 
   // qkv: [tokens, (heads + 2 * key heads) * head size], as q | k | v. log_sums: [tokens, heads].
   virtual void attend(const Tensor& out, const Tensor& log_sums, const Tensor& qkv, const Attention& attention) = 0;
   virtual void attend_backward(const Tensor& qkv_gradient, const Tensor& out_gradient, const Tensor& out,
-                               const Tensor& log_sums, const Tensor& qkv, const Attention& attention) = 0;
+                               const Tensor& log_sums, const Tensor& qkv, const Attention& attention,
+                               const Tensor& column_sums = {}) = 0;
 
   // Consumes fp32 logits. losses: [tokens, 1]. The optional gradient is that of weight x the summed loss, and may
   // be their own memory, as logits.narrowed(type). Tokens with no_target get zeros.

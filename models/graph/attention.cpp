@@ -196,13 +196,15 @@ Value UnitGraph::attention(Value qkv, const AttentionOptions& options) {
   const auto backward = [=](Backward& b) {
     const Value dy = b.gradient_of(y);
     const Value dqkv = b.make_like(qkv);
+    const ColumnSums sums;
+    const auto call = [=](const Frame& f) {
+      f.pass.kernels.attend_backward(f[dqkv], f[dy], f[y], f[log_sums], f[qkv], attention_in(f.pass), sums.in(f));
+    };
     b.add({.reads = {dy, y, log_sums, qkv},
            .writes = {dqkv},
-           .call =
-               [=](const Frame& f) {
-                 f.pass.kernels.attend_backward(f[dqkv], f[dy], f[y], f[log_sums], f[qkv], attention_in(f.pass));
-               },
-           .flops = [=](int64_t row_length) { return 2 * flops(row_length); }});
+           .call = call,
+           .flops = [=](int64_t row_length) { return 2 * flops(row_length); }},
+          sums);
     b.add_gradient(qkv, dqkv);
   };
   parts_->list.layers.push_back({{.reads = {qkv}, .writes = {y, log_sums}, .call = forward, .flops = flops},

@@ -28,6 +28,8 @@ Backward::Backward(const LayerList& list, std::vector<ValueShape>& shapes, Recom
     reached_.insert(&layer);
     wanted_[step.writes.front().index] = true;
   }
+  output_gradient_ = make_like(list.output);
+  add_gradient(list.output, output_gradient_, /*shared=*/true);
 }
 
 Value Backward::make(ValueShape shape) {
@@ -39,8 +41,41 @@ void Backward::add(Step step) {
   for (const Value value : step.reads) need(value);
   for (const Value value : step.writes) {
     if (value && value.index < std::ssize(written_)) written_[value.index] = true;
+    offers_.erase(value.index);
   }
   steps_.push_back(std::move(step));
+}
+
+void Backward::add(Step step, const ColumnSums& offer) {
+  const Value summed = step.writes.front();
+  add(std::move(step));
+  if (summed) offers_.emplace(summed.index, offer);
+}
+
+// No step of this pass writes the output's gradient, but it outlasts them all, so its sums can wait for a reader.
+void Backward::add_bias_gradient(size_t bias, Value gradient) {
+  if (const auto offer = offers_.extract(gradient.index)) return offer.mapped().give_to(bias);
+  if (gradient == output_gradient_) return waiting_biases_.push_back(bias);
+  add_summing_step(bias, gradient);
+}
+
+ColumnSums Backward::offer_for_reading(Value gradient) {
+  ColumnSums offer;
+  if (gradient != output_gradient_ || waiting_biases_.empty()) return offer;
+  offer.give_to(waiting_biases_.back());
+  waiting_biases_.pop_back();
+  return offer;
+}
+
+void Backward::add_summing_step(size_t bias, Value gradient) {
+  add({.reads = {gradient}, .call = [=](const Frame& f) {
+         if (f.pass.gradients[bias]) f.pass.kernels.add_column_sums(f.pass.gradients[bias], f[gradient]);
+       }});
+}
+
+std::vector<Step> Backward::finish() {
+  for (const size_t bias : waiting_biases_) add_summing_step(bias, output_gradient_);
+  return std::move(steps_);
 }
 
 void Backward::need(Value value) {
@@ -74,9 +109,11 @@ void Backward::add_gradient(Value value, Value term, bool shared) {
 Value Backward::undo_dropout(Value gradient, DropoutSite site, float scale) {
   if (site.probability == 0 && scale == 1) return gradient;
   const Value before = make_like(gradient);
-  add({.writes = {before}, .reusable = {gradient}, .call = [=](const Frame& f) {
-         f.pass.kernels.dropout_add(f[before], f[gradient], {}, site.in(f.pass, scale));
-       }});
+  const ColumnSums sums;
+  const auto call = [=](const Frame& f) {
+    f.pass.kernels.dropout_add(f[before], f[gradient], {}, site.in(f.pass, scale), sums.in(f));
+  };
+  add({.writes = {before}, .reusable = {gradient}, .call = call}, sums);
   return before;
 }
 

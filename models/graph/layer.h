@@ -4,6 +4,8 @@
 
 #include <cstdint>
 #include <functional>
+#include <map>
+#include <memory>
 #include <optional>
 #include <set>
 #include <vector>
@@ -40,6 +42,18 @@ struct Step {
 inline auto matmul_flops(int64_t elements) {
   return [elements](int64_t /*row_length*/) { return 2 * static_cast<double>(elements); };
 }
+
+// A step's offer to sum a gradient down its columns on its way. A bias may take it up as its own gradient.
+class ColumnSums {
+ public:
+  // The kernel's argument. It is absent unless a bias has taken the offer.
+  Tensor in(const Frame& f) const { return *bias_ ? f.pass.gradients[bias_->value_or(0)] : Tensor{}; }
+  void give_to(size_t bias) const { *bias_ = bias; }
+
+ private:
+  // The step holds a copy, and the offer is taken after that was made.
+  std::shared_ptr<std::optional<size_t>> bias_ = std::make_shared<std::optional<size_t>>();
+};
 
 class Backward;
 
@@ -81,9 +95,14 @@ class Backward {
   // Whether a layer has any gradient to compute.
   bool reaches(const Layer& layer) const { return reached_.contains(&layer); }
 
+  // The gradient of the unit's output, which the pass is given and never changes.
+  Value output_gradient() const { return output_gradient_; }
+
   Value make(ValueShape shape);
   Value make_like(Value value) { return make(shapes_[value.index]); }
   void add(Step step);
+  // The same for a step that offers the column sums of the first value that it writes.
+  void add(Step step, const ColumnSums& offer);
 
   // The sum of what the value's consumers have contributed so far. Absent before the first.
   Value gradient_of(Value value) const { return gradients_[value.index].sum; }
@@ -97,6 +116,11 @@ class Backward {
   // Returns the gradient before a dropout and a `scale`, given the one after them.
   Value undo_dropout(Value gradient, DropoutSite site, float scale = 1);
 
+  // Adds a gradient's column sums to a bias's gradient, within a kernel that touches it anyway if there is one.
+  void add_bias_gradient(size_t bias, Value gradient);
+  // For a step that reads `gradient`, and can sum it.
+  ColumnSums offer_for_reading(Value gradient);
+
   // Holds a step back until the layer that computes `value` has added its backward steps.
   void defer(Value value, Step step);
   void add_deferred(Value value);
@@ -108,7 +132,7 @@ class Backward {
   void need(Value value);
 
   size_t step_count() const { return steps_.size(); }
-  std::vector<Step> take_steps() { return std::move(steps_); }
+  std::vector<Step> finish();
 
  private:
   struct Gradient {
@@ -116,11 +140,16 @@ class Backward {
     bool shared = false;
   };
 
+  void add_summing_step(size_t bias, Value gradient);
+
   const LayerList& list_;
   std::set<const Layer*> reached_;
   std::vector<ValueShape>& shapes_;
   Recompute level_;
+  Value output_gradient_;
   std::vector<Step> steps_;
+  std::map<int, ColumnSums> offers_;    // by the gradient that they would sum
+  std::vector<size_t> waiting_biases_;  // for the sums of the output's gradient
   // The rest are indexed by forward value.
   std::vector<Gradient> gradients_;
   std::vector<std::vector<Step>> deferred_;

@@ -31,14 +31,20 @@ void add_reader_of_x(const LinearLayer& layer, Backward& b, Step step) {
 
 void add_weight_gradients(const LinearLayer& layer, Backward& b, Value dy) {
   for (const LinearLayer::Piece& piece : layer.pieces) {
-    Step step{.reads = {dy}, .call = [piece, dy, x = layer.x](const Frame& f) {
-                piece.linear.backward_to_weights(f.pass, piece.columns.of(f[dy]), f[x]);
+    Linear linear = piece.linear;
+    linear.has_bias = linear.has_bias && b.trains(linear.first + 1);
+    if (linear.has_bias && layer.pieces.size() == 1) {
+      b.add_bias_gradient(linear.first + 1, dy);
+      linear.has_bias = false;
+    }
+    Step step{.reads = {dy}, .call = [linear, columns = piece.columns, dy, x = layer.x](const Frame& f) {
+                linear.backward_to_weights(f.pass, columns.of(f[dy]), f[x]);
               }};
-    if (b.trains(piece.linear.first)) {
+    if (b.trains(linear.first)) {
       step.reads.push_back(layer.x);
       step.flops = matmul_flops(layer.inputs * piece.columns.count);
       add_reader_of_x(layer, b, std::move(step));
-    } else if (piece.linear.has_bias && b.trains(piece.linear.first + 1)) {
+    } else if (linear.has_bias) {
       b.add(std::move(step));
     }
   }

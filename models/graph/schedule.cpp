@@ -96,8 +96,7 @@ PassSchedule::PassSchedule(const LayerList& list, Phase phase, Recompute level, 
 // is known, so it can decide whether to keep them or to run the layer again.
 void PassSchedule::write_backward(Recompute level, size_t first_tiled_layer) {
   Backward backward(list_, shapes_, level);
-  output_gradient_ = backward.make_like(list_.output);
-  backward.add_gradient(list_.output, output_gradient_, /*shared=*/true);
+  output_gradient_ = backward.output_gradient();
   for (const Layer& layer : list_.layers | std::views::reverse) {
     const Step& forward = layer.forward;
     const bool tiled = static_cast<size_t>(&layer - list_.layers.data()) >= first_tiled_layer;
@@ -128,7 +127,7 @@ void PassSchedule::write_backward(Recompute level, size_t first_tiled_layer) {
 
   // The last layers to be run again are the first to be differentiated, so the tiled steps lie together.
   tiles_end_ += steps_.size();
-  std::ranges::move(backward.take_steps(), std::back_inserter(steps_));
+  std::ranges::move(backward.finish(), std::back_inserter(steps_));
 }
 
 // The widest values are placed first.

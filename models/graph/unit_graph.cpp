@@ -108,9 +108,12 @@ Value UnitGraph::norm(Value x, const std::string& name, const NormOptions& optio
     const Value dy = b.gradient_of(y);
     const Value earlier = b.gradient_of(x);
     const Value dx = b.wants(x) ? b.make_like(x) : Value{};
-    b.add({.reads = {x, statistics}, .writes = {dx}, .reusable = {dy, earlier}, .call = [=](const Frame& f) {
-             layer.backward(f.pass, f[dx], f[dy], f[x], f[statistics], f[earlier]);
-           }});
+    const ColumnSums of_dx;
+    const ColumnSums of_earlier = b.offer_for_reading(earlier);
+    const auto call = [=](const Frame& f) {
+      layer.backward(f.pass, f[dx], f[dy], f[x], f[statistics], f[earlier], {of_dx.in(f), of_earlier.in(f)});
+    };
+    b.add({.reads = {x, statistics}, .writes = {dx}, .reusable = {dy, earlier}, .call = call}, of_dx);
     b.replace_gradient(x, dx);
   };
   parts_->list.layers.push_back({{.reads = {x}, .writes = {y, statistics}, .call = forward},
@@ -160,9 +163,11 @@ Value UnitGraph::activation(Value x, Activation function) {
   const auto backward = [=](Backward& b) {
     const Value gradient = b.own_gradient_of(y);
     const Value rebuilt = b.may_rebuild_late(y, Recompute::activation) ? y : Value{};
-    b.add({.reads = {gradient, x}, .writes = {gradient, rebuilt}, .call = [=](const Frame& f) {
-             f.pass.kernels.activate_backward(f[gradient], f[x], function, f[rebuilt]);
-           }});
+    const ColumnSums sums;
+    const auto call = [=](const Frame& f) {
+      f.pass.kernels.activate_backward(f[gradient], f[x], function, f[rebuilt], sums.in(f));
+    };
+    b.add({.reads = {gradient, x}, .writes = {gradient, rebuilt}, .call = call}, sums);
     b.add_gradient(x, gradient);
   };
   parts_->list.layers.push_back({{.reads = {x}, .writes = {y}, .call = forward}, Recompute::activation, backward});
@@ -177,9 +182,11 @@ Value UnitGraph::gate(Value x, Activation function) {
     const Value dy = b.gradient_of(y);
     const Value dx = b.make_like(x);
     const Value rebuilt = b.may_rebuild_late(y, Recompute::activation) ? y : Value{};
-    b.add({.reads = {dy, x}, .writes = {dx, rebuilt}, .call = [=](const Frame& f) {
-             f.pass.kernels.gate_backward(f[dx], f[dy], f[x], function, f[rebuilt]);
-           }});
+    const ColumnSums sums;
+    const auto call = [=](const Frame& f) {
+      f.pass.kernels.gate_backward(f[dx], f[dy], f[x], function, f[rebuilt], sums.in(f));
+    };
+    b.add({.reads = {dy, x}, .writes = {dx, rebuilt}, .call = call}, sums);
     b.add_gradient(x, dx);
   };
   parts_->list.layers.push_back({{.reads = {x}, .writes = {y}, .call = forward}, Recompute::activation, backward});

@@ -38,7 +38,7 @@ class CpuKernels final : public Kernels {
     kernel::matmul(workers_, out, {a, product.transpose_a}, {b, product.transpose_b}, product);
   }
   void add_column_sums(const Tensor& sums, const Tensor& matrix) override {
-    kernel::add_column_sums(workers_, sums, matrix);
+    if (sums) kernel::add_column_sums(workers_, sums, matrix);
   }
 
   void embed(const Tensor& out, const Tensor& table, const Tensor& ids, bool accumulate) override {
@@ -55,42 +55,51 @@ class CpuKernels final : public Kernels {
   }
   void layer_norm_backward(const Tensor& in_gradient, const Norm& gradients, const Tensor& out_gradient,
                            const Tensor& in, const Tensor& statistics, const Tensor& weight,
-                           const Tensor& residual_gradient) override {
+                           const Tensor& residual_gradient, const NormColumnSums& column_sums) override {
     if (gradients.weight || gradients.bias)
       layer_norm_weight_gradients(workers_, gradients, out_gradient, in, statistics);
+    add_column_sums(column_sums.of_residual_gradient, residual_gradient);
     if (!in_gradient) return;
     layer_norm_input_gradient(workers_, in_gradient, out_gradient, in, statistics, weight, residual_gradient,
                               gradients);
+    add_column_sums(column_sums.of_in_gradient, in_gradient);
   }
 
   void activate(const Tensor& out, const Tensor& in, Activation activation) override {
     kernel::activate(workers_, out, in, activation);
   }
-  void activate_backward(const Tensor& gradient, const Tensor& in, Activation activation, const Tensor& out) override {
+  void activate_backward(const Tensor& gradient, const Tensor& in, Activation activation, const Tensor& out,
+                         const Tensor& column_sums) override {
     kernel::activate_backward(workers_, gradient, in, activation, out);
+    add_column_sums(column_sums, gradient);
   }
   void gate(const Tensor& out, const Tensor& in, Activation activation) override {
     kernel::gate(workers_, out, in, activation);
   }
   void gate_backward(const Tensor& in_gradient, const Tensor& out_gradient, const Tensor& in, Activation activation,
-                     const Tensor& out) override {
+                     const Tensor& out, const Tensor& column_sums) override {
     kernel::gate_backward(workers_, in_gradient, out_gradient, in, activation, out);
+    add_column_sums(column_sums, in_gradient);
   }
 
   void rotate(const Tensor& out, const Tensor& in, const Rope& rope, bool backward) override {
     kernel::rotate(workers_, out, in, rope, backward);
   }
 
-  void dropout_add(const Tensor& out, const Tensor& in, const Tensor& residual, const Dropout& dropout) override {
+  void dropout_add(const Tensor& out, const Tensor& in, const Tensor& residual, const Dropout& dropout,
+                   const Tensor& column_sums) override {
     kernel::dropout_add(workers_, out, in, residual, dropout);
+    add_column_sums(column_sums, out);
   }
 
   void attend(const Tensor& out, const Tensor& log_sums, const Tensor& qkv, const Attention& attention) override {
     kernel::attend(workers_, out, log_sums, qkv, attention);
   }
   void attend_backward(const Tensor& qkv_gradient, const Tensor& out_gradient, const Tensor& out,
-                       const Tensor& log_sums, const Tensor& qkv, const Attention& attention) override {
+                       const Tensor& log_sums, const Tensor& qkv, const Attention& attention,
+                       const Tensor& column_sums) override {
     kernel::attend_backward(workers_, {qkv_gradient, out_gradient, out, log_sums}, qkv, attention);
+    add_column_sums(column_sums, qkv_gradient);
   }
 
   void cross_entropy(const Tensor& losses, const Tensor& gradient, const Tensor& logits, const Tensor& targets,

@@ -9,12 +9,12 @@
 namespace shardwise::cuda {
 namespace {
 
-int most_shared_bytes() {
+int attribute_of_gpu(cudaDeviceAttr attribute) {
   int gpu = 0;
-  int bytes = 0;
+  int value = 0;
   check(cudaGetDevice(&gpu), "asking for the GPU");
-  check(cudaDeviceGetAttribute(&bytes, cudaDevAttrMaxSharedMemoryPerBlockOptin, gpu), "asking for the GPU's limits");
-  return bytes;
+  check(cudaDeviceGetAttribute(&value, attribute, gpu), "asking for the GPU's limits");
+  return value;
 }
 
 class CudaKernels final : public Kernels {
@@ -24,7 +24,8 @@ class CudaKernels final : public Kernels {
         queue_{.stream = stream,
                .partial_sums = partial_sums_.get(),
                .architecture = kernel_architecture(),
-               .most_shared_bytes = most_shared_bytes()},
+               .most_shared_bytes = attribute_of_gpu(cudaDevAttrMaxSharedMemoryPerBlockOptin),
+               .multiprocessors = attribute_of_gpu(cudaDevAttrMultiProcessorCount)},
         copies_(copies),
         optimizer_launches_(optimizer_launches) {}
 
@@ -69,33 +70,33 @@ class CudaKernels final : public Kernels {
   }
   void layer_norm_backward(const Tensor& in_gradient, const Norm& gradients, const Tensor& out_gradient,
                            const Tensor& in, const Tensor& statistics, const Tensor& weight,
-                           const Tensor& residual_gradient) override {
-    if (gradients.weight || gradients.bias)
-      layer_norm_weight_gradients(queue_, gradients, out_gradient, in, statistics);
-    if (!in_gradient) return;
-    layer_norm_input_gradient(queue_, in_gradient, out_gradient, in, statistics, weight, residual_gradient, gradients);
+                           const Tensor& residual_gradient, const NormColumnSums& column_sums) override {
+    cuda::layer_norm_backward(
+        queue_, {in_gradient, gradients, out_gradient, in, statistics, weight, residual_gradient, column_sums});
   }
 
   void activate(const Tensor& out, const Tensor& in, Activation activation) override {
     cuda::activate(queue_, out, in, activation);
   }
-  void activate_backward(const Tensor& gradient, const Tensor& in, Activation activation, const Tensor& out) override {
-    cuda::activate_backward(queue_, gradient, in, activation, out);
+  void activate_backward(const Tensor& gradient, const Tensor& in, Activation activation, const Tensor& out,
+                         const Tensor& column_sums) override {
+    cuda::activate_backward(queue_, gradient, in, activation, out, column_sums);
   }
   void gate(const Tensor& out, const Tensor& in, Activation activation) override {
     cuda::gate(queue_, out, in, activation);
   }
   void gate_backward(const Tensor& in_gradient, const Tensor& out_gradient, const Tensor& in, Activation activation,
-                     const Tensor& out) override {
-    cuda::gate_backward(queue_, in_gradient, out_gradient, in, activation, out);
+                     const Tensor& out, const Tensor& column_sums) override {
+    cuda::gate_backward(queue_, in_gradient, out_gradient, in, activation, out, column_sums);
   }
 
   void rotate(const Tensor& out, const Tensor& in, const Rope& rope, bool backward) override {
     cuda::rotate(queue_, out, in, rope, backward);
   }
 
-  void dropout_add(const Tensor& out, const Tensor& in, const Tensor& residual, const Dropout& dropout) override {
-    cuda::dropout_add(queue_, out, in, residual, dropout);
+  void dropout_add(const Tensor& out, const Tensor& in, const Tensor& residual, const Dropout& dropout,
+                   const Tensor& column_sums) override {
+    cuda::dropout_add(queue_, out, in, residual, dropout, column_sums);
   }
 
   void attend(const Tensor& out, const Tensor& log_sums, const Tensor& qkv, const Attention& attention) override {
@@ -103,15 +104,19 @@ class CudaKernels final : public Kernels {
     BlockedAttention{queue_, matmul_, attention_memory_, qkv, attention}.forward(out, log_sums);
   }
   void attend_backward(const Tensor& qkv_gradient, const Tensor& out_gradient, const Tensor& out,
-                       const Tensor& log_sums, const Tensor& qkv, const Attention& attention) override {
+                       const Tensor& log_sums, const Tensor& qkv, const Attention& attention,
+                       const Tensor& column_sums) override {
     Carver memory = attention_memory_;
     if (flash_takes(attention, {qkv, qkv_gradient, out_gradient, out})) {
       const Tensor terms = memory.take(DType::byte, log_sums.elements(), query_term_bytes);
-      return flash_backward(queue_, qkv_gradient, out_gradient, out, log_sums, terms, qkv, attention);
+      const FlashGradients tensors{qkv_gradient, out_gradient, out, log_sums, qkv, column_sums, terms};
+      flash_query_gradient(queue_, tensors, attention);
+      return flash_key_gradient(queue_, tensors, attention);
     }
     const Tensor row_terms = memory.take(DType::fp32, log_sums.rows, log_sums.columns);
     find_row_terms(queue_, row_terms, out_gradient, out);
     BlockedAttention{queue_, matmul_, memory, qkv, attention}.backward(qkv_gradient, out_gradient, log_sums, row_terms);
+    if (column_sums) add_column_sums(column_sums, qkv_gradient);
   }
 
   void cross_entropy(const Tensor& losses, const Tensor& gradient, const Tensor& logits, const Tensor& targets,

@@ -87,32 +87,34 @@ class TimedKernels final : public Kernels {
   }
   void layer_norm_backward(const Tensor& in_gradient, const Norm& gradients, const Tensor& out_gradient,
                            const Tensor& in, const Tensor& statistics, const Tensor& weight,
-                           const Tensor& residual_gradient) override {
+                           const Tensor& residual_gradient, const NormColumnSums& column_sums) override {
     time("norms", moving({in_gradient, out_gradient, in, residual_gradient}), &Kernels::layer_norm_backward,
-         in_gradient, gradients, out_gradient, in, statistics, weight, residual_gradient);
+         in_gradient, gradients, out_gradient, in, statistics, weight, residual_gradient, column_sums);
   }
 
   void activate(const Tensor& out, const Tensor& in, Activation activation) override {
     time("activations", moving({out, in}), &Kernels::activate, out, in, activation);
   }
-  void activate_backward(const Tensor& gradient, const Tensor& in, Activation activation, const Tensor& out) override {
+  void activate_backward(const Tensor& gradient, const Tensor& in, Activation activation, const Tensor& out,
+                         const Tensor& column_sums) override {
     time("activations", moving({gradient, gradient, in, out}), &Kernels::activate_backward, gradient, in, activation,
-         out);
+         out, column_sums);
   }
   void gate(const Tensor& out, const Tensor& in, Activation activation) override {
     time("activations", moving({out, in}), &Kernels::gate, out, in, activation);
   }
   void gate_backward(const Tensor& in_gradient, const Tensor& out_gradient, const Tensor& in, Activation activation,
-                     const Tensor& out) override {
+                     const Tensor& out, const Tensor& column_sums) override {
     time("activations", moving({in_gradient, out_gradient, in, out}), &Kernels::gate_backward, in_gradient,
-         out_gradient, in, activation, out);
+         out_gradient, in, activation, out, column_sums);
   }
 
   void rotate(const Tensor& out, const Tensor& in, const Rope& rope, bool backward) override {
     time("RoPE", moving({out, in}), &Kernels::rotate, out, in, rope, backward);
   }
-  void dropout_add(const Tensor& out, const Tensor& in, const Tensor& residual, const Dropout& dropout) override {
-    time("dropout", moving({out, in, residual}), &Kernels::dropout_add, out, in, residual, dropout);
+  void dropout_add(const Tensor& out, const Tensor& in, const Tensor& residual, const Dropout& dropout,
+                   const Tensor& column_sums) override {
+    time("dropout", moving({out, in, residual}), &Kernels::dropout_add, out, in, residual, dropout, column_sums);
   }
 
   void attend(const Tensor& out, const Tensor& log_sums, const Tensor& qkv, const Attention& attention) override {
@@ -120,9 +122,10 @@ class TimedKernels final : public Kernels {
          qkv, attention);
   }
   void attend_backward(const Tensor& qkv_gradient, const Tensor& out_gradient, const Tensor& out,
-                       const Tensor& log_sums, const Tensor& qkv, const Attention& attention) override {
+                       const Tensor& log_sums, const Tensor& qkv, const Attention& attention,
+                       const Tensor& column_sums) override {
     time("attention, backward", moving({qkv_gradient, out_gradient, out, qkv}, 4 * attention_flops(attention, out)),
-         &Kernels::attend_backward, qkv_gradient, out_gradient, out, log_sums, qkv, attention);
+         &Kernels::attend_backward, qkv_gradient, out_gradient, out, log_sums, qkv, attention, column_sums);
   }
 
   void cross_entropy(const Tensor& losses, const Tensor& gradient, const Tensor& logits, const Tensor& targets,

@@ -78,20 +78,20 @@ void check_block(const char* name, const Model& model, const std::array<Work, 2>
                least.at(pass).bytes / 1024, ratio);
     CHECK(counted.at(pass).launches == launches.at(pass));
     CHECK(ratio >= 1);
-    CHECK(ratio < 1.6);
+    CHECK(ratio < (pass == 0 ? 1.6 : 1.34));
   }
 }
 
 }  // namespace
 
 TEST_CASE("a block's launches and bytes", "[work]") {
-  // Two norms and the activation join the least. In backward those are the activation, one more for attention, three
-  // for each norm and two for each bias.
+  // Two norms and the activation join the least. In backward those are the activation, one more for attention, and two
+  // for each norm. The biases' partial sums are added up with the norms', and after the activation and attention's two.
   check_block(
       "GPT-2",
       make_gpt2(
           {.vocabulary = 8, .context = 64, .width = width, .inner_width = 4 * width, .blocks = 1, .heads = heads}),
-      least_work(3 * width, 4 * width, 4 * width), {5 + 3, 9 + 1 + 1 + 2 * 3 + 4 * 2});
+      least_work(3 * width, 4 * width, 4 * width), {5 + 3, 9 + 1 + 1 + 2 * 2 + 3});
   // It has rope, and no biases.
   const DecoderConfig llama{.vocabulary = 8,
                             .width = width,
@@ -101,7 +101,7 @@ TEST_CASE("a block's launches and bytes", "[work]") {
                             .head_size = 64,
                             .windows = {0},
                             .rotation = {std::vector(32, 1.0F)}};
-  check_block("Llama", make_llama(llama), least_work(width + 128, 1024, 512), {5 + 4, 9 + 2 + 1 + 2 * 3});
+  check_block("Llama", make_llama(llama), least_work(width + 128, 1024, 512), {5 + 4, 9 + 2 + 1 + 2 * 2});
 }
 
 }  // namespace shardwise

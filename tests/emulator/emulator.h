@@ -27,6 +27,7 @@ struct KernelUse {
 struct Work {
   int64_t launches = 0;  // of anything on a stream
   int64_t bytes = 0;     // that each reads, plus those that it writes, however often; cuBLASLt's workspace is left out
+  int64_t tensor_core_products = 0;             // the mma instructions of our own kernels
   std::map<std::string, KernelUse> kernels{};   // by name
   std::set<std::array<int64_t, 3>> products{};  // the m, n and k of each shape
 };

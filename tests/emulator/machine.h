@@ -11,6 +11,7 @@ namespace shardwise::emulator {
 // Their numbers on the host.
 std::vector<int> visible_gpus();
 int capability();
+constexpr int multiprocessors = 108;
 int64_t memory_bytes();
 int64_t most_shared_bytes();
 // Whether EMULATED_DEFECT names this one:

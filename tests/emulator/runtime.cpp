@@ -85,8 +85,9 @@ cudaError_t cudaGetDevice(int* gpu) {
 }
 cudaError_t cudaDeviceGetAttribute(int* value, cudaDeviceAttr attribute, int /*gpu*/) {
   return call([&] {
-    require(attribute == cudaDevAttrMaxSharedMemoryPerBlockOptin, "it lacks this attribute of a GPU");
-    *value = static_cast<int>(most_shared_bytes());
+    const bool of_memory = attribute == cudaDevAttrMaxSharedMemoryPerBlockOptin;
+    require(of_memory || attribute == cudaDevAttrMultiProcessorCount, "it lacks this attribute of a GPU");
+    *value = of_memory ? static_cast<int>(most_shared_bytes()) : multiprocessors;
   });
 }
 cudaError_t cudaSetDeviceFlags(unsigned /*flags*/) {

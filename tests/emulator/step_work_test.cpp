@@ -1,7 +1,9 @@
 // What whole steps ask of a GPU, by counts that decide their speed there.
 #include "emulator/emulator.h"
 #include "models/families/llama.h"
+#include "runtime/check/kernel_harness.h"
 #include "sharding/trial.h"
+#include "support/back_end.h"
 #include "support/catch.h"
 
 namespace shardwise {
@@ -63,6 +65,33 @@ TEST_CASE("two blocks of each flash kernel fit the shared memory of an SM of sm_
     CHECK(use.shared_bytes > 0);
     CHECK(2 * (use.shared_bytes + 1024) <= 100 << 10);
   }
+}
+
+TEST_CASE("warps skip the scores that the mask hides, and blocks share the keys that most queries see", "[work]") {
+  const auto work_of = [](const Attention& attention) {
+    constexpr int64_t size = 64;
+    const int64_t tokens = attention.row_offsets.back();
+    const std::unique_ptr<Device> device = make_test_device(1);
+    KernelHarness harness(*device, test_workspace_bytes({tokens, size, attention.heads, tokens, DType::fp16}, 1));
+    const Tensor qkv = harness.random(DType::fp16, tokens, (attention.heads + 2 * attention.key_heads()) * size);
+    const Tensor qkv_gradient = harness.empty(DType::fp16, tokens, qkv.columns);
+    const Tensor out = harness.empty(DType::fp16, tokens, attention.heads * size);
+    const Tensor log_sums = harness.empty(DType::fp32, tokens, attention.heads);
+    emulator::take_work();
+    harness.run([&](Kernels& kernels) {
+      kernels.attend(out, log_sums, qkv, attention);
+      kernels.attend_backward(qkv_gradient, out, out, log_sums, qkv, attention);
+    });
+    return emulator::take_work();
+  };
+  // A warp's 32 rows meet the diagonal in a square, so 36 of the 64 squares of this row are left.
+  const std::array<int32_t, 2> row{0, 256};
+  const Work causal = work_of({.row_offsets = row});
+  CHECK(64 * causal.tensor_core_products == 36 * work_of({.row_offsets = row, .causal = false}).tensor_core_products);
+
+  const std::string sum_of_parts = "sum of the key gradient's parts";
+  CHECK_FALSE(causal.kernels.contains(sum_of_parts));
+  CHECK(work_of({.row_offsets = row, .heads = 8, .group = 8}).kernels.contains(sum_of_parts));
 }
 
 TEST_CASE("the head multiplies only the targets' rows, in dimensions that are multiples of 8", "[work]") {

@@ -128,6 +128,7 @@ void declare_host_access(const void* first, size_t bytes, bool writes) {
 
 Work take_work() { return std::exchange(timeline().work, {}); }
 void count_bytes(size_t bytes) { timeline().work.bytes += static_cast<int64_t>(bytes); }
+void count_tensor_core_product() { ++timeline().work.tensor_core_products; }
 void count_product(int64_t m, int64_t n, int64_t k) { timeline().work.products.insert({m, n, k}); }
 void count_kernel(const char* name, size_t shared_bytes) {
   KernelUse& use = timeline().work.kernels[name];

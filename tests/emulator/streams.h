@@ -34,9 +34,10 @@ CUstream_st& checked(cudaStream_t stream);
 
 // Puts an operation behind the stream's earlier ones.
 Operation enqueue(cudaStream_t stream, const char* name);
-// These three are for take_work().
+// These are for take_work().
 void count_bytes(size_t bytes);
 void count_kernel(const char* name, size_t shared_bytes);
+void count_tensor_core_product();
 void count_product(int64_t m, int64_t n, int64_t k);
 
 void enqueue_host_function(cudaStream_t stream, cudaHostFn_t function, void* argument);

@@ -9,6 +9,7 @@
 #include "emulator/faults.h"
 #include "emulator/grid.h"
 #include "emulator/machine.h"
+#include "emulator/streams.h"
 
 namespace shardwise::emulator {
 namespace {
@@ -86,6 +87,7 @@ struct Multiply {
     pair[stride] = widened(bits >> 16);
   }
   static void carry_out(const Lanes& lanes) {
+    count_tensor_core_product();
     float left[16][16];
     float right[16][8];
     for (int lane = 0; lane < lane_count; ++lane) {

@@ -2,8 +2,8 @@
 #include <cstring>
 #include <random>
 
-#include "models/block_calls.h"
 #include "models/graph/graph_unit.h"
+#include "models/recorded_pass.h"
 #include "models/unit_graph.h"
 #include "sharding/gradient_check.h"
 #include "sharding/trial.h"
@@ -179,19 +179,25 @@ std::vector<std::string> faults_of_random_graph(uint32_t seed, bool tune,
 }  // namespace
 
 // The fixture was recorded from blocks whose forward, backward and memory were written out by hand.
-TEST_CASE("each family makes the kernel calls of a hand-written block, in no more memory") {
-  const Json expected = read_json_object(fixtures() / "block_calls.json");
+TEST_CASE("each family has the FLOPs of a hand-written block, in no more memory") {
+  const Json expected = read_json_object(fixtures() / "block_memory.json");
   const Json recorded = record_families();
-  REQUIRE(recorded.size() == expected.at("passes").size());
-  for (const auto& pass : expected["passes"].items()) {
+  REQUIRE(recorded.size() == expected.size());
+  for (const auto& pass : expected.items()) {
     INFO(pass.key());
     const Json& ours = recorded.at(pass.key());
-    std::vector<std::string> calls;
-    for (const size_t number : pass.value().at("calls")) calls.push_back(expected.at("calls").at(number));
-    CHECK(ours["calls"].get<std::vector<std::string>>() == calls);
     CHECK(ours["flops"] == pass.value().at("flops"));
     CHECK(ours["saved"] <= pass.value().at("saved"));
     CHECK(ours["scratch"] <= pass.value().at("scratch"));
+  }
+}
+
+TEST_CASE("a bias takes a pass of its own over its gradient only where RoPE has changed that") {
+  const Json recorded = record_families();
+  for (const auto& pass : recorded.items()) {
+    INFO(pass.key());
+    const bool has_rotated_bias = pass.key().starts_with("Qwen3 with biases with dropout, block, backward");
+    CHECK(pass.value().at("column_sums") == (has_rotated_bias ? 1 : 0));
   }
 }
 
@@ -257,10 +263,8 @@ TEST_CASE("a fused projection takes two matrix multiplications if frozen, three 
     for (const std::string& name : adapted) tuning.adapted.insert("model.layers.1.self_attn." + name);
     const Model model = tuned(plain, tuning);
     int count = 0;
-    for (const Phase phase : {Phase::forward, Phase::backward}) {
-      const Json pass = record_pass(model, *model.units[2], phase, Recompute::none);
-      for (const std::string call : pass["calls"]) count += call.starts_with("matmul") ? 1 : 0;
-    }
+    for (const Phase phase : {Phase::forward, Phase::backward})
+      count += record_pass(model, *model.units[2], phase, Recompute::none).at("products").get<int>();
     return count;
   };
   CHECK(products({}) == 4 * 2);

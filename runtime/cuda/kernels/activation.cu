@@ -1,5 +1,5 @@
 // Activation functions with their slopes, and dropout.
-#include "runtime/cuda/kernels/packs.cuh"
+#include "runtime/cuda/kernels/column_sums.cuh"
 
 namespace shardwise::cuda {
 namespace {
@@ -67,20 +67,23 @@ __global__ void activation_kernel(Matrix<Element> out, Matrix<Element> in, Activ
   out.store(place, x);
 }
 
+// Like the two below, it is a map for column_sums.cuh.
 template <class Element>
-__global__ void activation_backward_kernel(Matrix<Element> gradient, Matrix<Element> in, Activation activation,
-                                           Matrix<Element> out) {
-  const Place place(in);
-  if (!place.inside) return;
-  Pack x = in.load(place);
-  Pack dy = gradient.load(place);
-  each_activated(activation, x, [&](int i, Activated f) {
-    x[i] = f.value;
-    dy[i] *= f.slope;
-  });
-  gradient.store(place, dy);
-  if (out) out.store(place, x);
-}
+struct ActivationBackward {
+  __device__ void operator()(int64_t row, int64_t column, Pack (&dx)[1]) const {
+    Pack x = in.load(row, column);
+    dx[0] = gradient.load(row, column);
+    each_activated(activation, x, [&](int i, Activated f) {
+      x[i] = f.value;
+      dx[0][i] *= f.slope;
+    });
+    gradient.store(row, column, dx[0]);
+    if (out) out.store(row, column, x);
+  }
+
+  Matrix<Element> gradient, in, out;
+  Activation activation;
+};
 
 // The two halves of a gate's input, or of its gradient.
 template <class Element>
@@ -102,38 +105,44 @@ __global__ void gate_kernel(Matrix<Element> out, Halves<Element> in, Activation 
 }
 
 template <class Element>
-__global__ void gate_backward_kernel(Halves<Element> in_gradient, Matrix<Element> out_gradient, Halves<Element> in,
-                                     Activation activation, Matrix<Element> out) {
-  const Place place(out_gradient);
-  if (!place.inside) return;
-  const Pack dy = out_gradient.load(place);
-  Pack a = in.a.load(place);
-  Pack b = in.b.load(place);
-  Pack y;
-  each_activated(activation, a, [&](int i, Activated f) {
-    y[i] = b[i] * f.value;
-    a[i] = dy[i] * b[i] * f.slope;
-    b[i] = dy[i] * f.value;
-  });
-  in_gradient.a.store(place, a);
-  in_gradient.b.store(place, b);
-  if (out) out.store(place, y);
-}
+struct GateBackward {
+  __device__ void operator()(int64_t row, int64_t column, Pack (&dx)[2]) const {
+    const Pack dy = out_gradient.load(row, column);
+    const Pack a = in.a.load(row, column);
+    Pack y = in.b.load(row, column);
+    each_activated(activation, a, [&](int i, Activated f) {
+      dx[0][i] = dy[i] * y[i] * f.slope;
+      dx[1][i] = dy[i] * f.value;
+      y[i] *= f.value;
+    });
+    in_gradient.a.store(row, column, dx[0]);
+    in_gradient.b.store(row, column, dx[1]);
+    if (out) out.store(row, column, y);
+  }
+
+  Halves<Element> in_gradient, in;
+  Matrix<Element> out_gradient, out;
+  Activation activation;
+};
 
 template <class Element>
-__global__ void dropout_kernel(Matrix<Element> out, Matrix<Element> in, Matrix<Element> residual, Noise noise,
-                               float scale) {
-  const Place place(in);
-  if (!place.inside) return;
-  Pack x = in.load(place);
-  each([&](int i) { x[i] *= scale; });
-  if (noise) {
-    const uint64_t key = noise.key(place.row);
-    each([&](int i) { x[i] = noise.apply(x[i], key, place.column + i); });
+struct DropoutAdd {
+  __device__ void operator()(int64_t row, int64_t column, Pack (&results)[1]) const {
+    Pack& x = results[0];
+    x = in.load(row, column);
+    each([&](int i) { x[i] *= scale; });
+    if (noise) {
+      const uint64_t key = noise.key(row);
+      each([&](int i) { x[i] = noise.apply(x[i], key, column + i); });
+    }
+    if (residual) x += residual.load(row, column);
+    out.store(row, column, x);
   }
-  if (residual) x += residual.load(place);
-  out.store(place, x);
-}
+
+  Matrix<Element> out, in, residual;
+  Noise noise;
+  float scale;
+};
 
 }  // namespace
 
@@ -144,10 +153,10 @@ void activate(const Queue& queue, const Tensor& out, const Tensor& in, Activatio
 }
 
 void activate_backward(const Queue& queue, const Tensor& gradient, const Tensor& in, Activation activation,
-                       const Tensor& out) {
+                       const Tensor& out, const Tensor& column_sums) {
   with_type(in.type, [&]<class Element>(Element) {
-    launch(queue, "activation backward", activation_backward_kernel<Element>, pack_grid(in), gradient, in, activation,
-           out);
+    map_and_sum(queue, "activation backward", in, ActivationBackward<Element>{gradient, in, out, activation},
+                column_sums);
   });
 }
 
@@ -158,17 +167,17 @@ void gate(const Queue& queue, const Tensor& out, const Tensor& in, Activation ac
 }
 
 void gate_backward(const Queue& queue, const Tensor& in_gradient, const Tensor& out_gradient, const Tensor& in,
-                   Activation activation, const Tensor& out) {
+                   Activation activation, const Tensor& out, const Tensor& column_sums) {
   with_type(in.type, [&]<class Element>(Element) {
-    launch(queue, "gate backward", gate_backward_kernel<Element>, pack_grid(out_gradient), in_gradient, out_gradient,
-           in, activation, out);
+    map_and_sum<2>(queue, "gate backward", out_gradient,
+                   GateBackward<Element>{in_gradient, in, out_gradient, out, activation}, column_sums);
   });
 }
 
 void dropout_add(const Queue& queue, const Tensor& out, const Tensor& in, const Tensor& residual,
-                 const Dropout& dropout) {
+                 const Dropout& dropout, const Tensor& column_sums) {
   with_type(in.type, [&]<class Element>(Element) {
-    launch(queue, "dropout", dropout_kernel<Element>, pack_grid(in), out, in, residual, dropout, dropout.scale);
+    map_and_sum(queue, "dropout", in, DropoutAdd<Element>{out, in, residual, dropout, dropout.scale}, column_sums);
   });
 }
 

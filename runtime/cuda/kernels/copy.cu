@@ -78,10 +78,10 @@ constexpr int64_t tiny_table_rows = 4;
 
 template <class Element>
 struct TinyTableTerms {
-  __device__ void operator()(int64_t token, int64_t column, Pack (&sums)[2]) const {
+  __device__ void operator()(int64_t token, int64_t column, Pack (&results)[2]) const {
     const int32_t id = table_row(ids, token, table_rows);
     const Pack term = out_gradient.load(token, column);
-    each<2>([&](int s) { each([&](int i) { sums[s][i] += id == first_id + s ? term[i] : 0; }); });
+    each<2>([&](int s) { each([&](int i) { results[s][i] = id == first_id + s ? term[i] : 0; }); });
   }
 
   Matrix<int32_t> ids;
@@ -96,7 +96,7 @@ void embed_backward_to_tiny_table(const Queue& queue, const Tensor& table_gradie
   };
   with_type(out_gradient.type, [&]<class Element>(Element) {
     for (int64_t id = 0; id < table_gradient.rows; id += 2) {
-      add_down_columns<2>(queue, "embed backward", {{row(id), row(id + 1)}}, out_gradient,
+      add_down_columns<2>(queue, "embed backward", {row(id), row(id + 1)}, out_gradient,
                           TinyTableTerms<Element>{ids, out_gradient, table_gradient.rows, id});
     }
   });

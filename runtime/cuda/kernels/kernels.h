@@ -14,11 +14,20 @@ constexpr int64_t partial_sum_bytes = 512 << 10;
 
 // A stream, and memory that its kernels use from one launch to the next.
 struct Queue {
+  // Takes a tensor from the start of the scratch memory, which then has only the rest.
+  Tensor take(DType type, int64_t rows, int64_t columns) {
+    const Tensor taken = Carver(scratch).take(type, rows, columns);
+    const int64_t used = std::min(scratch.columns, round_up(taken.bytes(), alignment_bytes));
+    scratch = scratch.column_range(used, scratch.columns - used);
+    return taken;
+  }
+
   cudaStream_t stream = nullptr;
   Tensor scratch{};
   std::byte* partial_sums = nullptr;
   int architecture = 0;       // from kernel_architecture()
   int most_shared_bytes = 0;  // that a block may have on this GPU
+  int multiprocessors = 0;
 };
 
 // copy.cu
@@ -38,21 +47,24 @@ void dequantize(const Queue& queue, const Tensor& out, const Tensor& blocks);
 // layer_norm.cu
 void layer_norm(const Queue& queue, const Tensor& out, const Tensor& statistics, const Tensor& in, const Norm& norm,
                 float epsilon);
-void layer_norm_weight_gradients(const Queue& queue, const Norm& gradients, const Tensor& out_gradient,
-                                 const Tensor& in, const Tensor& statistics);
-void layer_norm_input_gradient(const Queue& queue, const Tensor& in_gradient, const Tensor& out_gradient,
-                               const Tensor& in, const Tensor& statistics, const Tensor& weight,
-                               const Tensor& residual_gradient, const Norm& kind);
+// The arguments of layer_norm_backward().
+struct NormGradients {
+  Tensor in_gradient;
+  Norm gradients;
+  Tensor out_gradient, in, statistics, weight, residual_gradient;
+  NormColumnSums column_sums;
+};
+void layer_norm_backward(const Queue& queue, const NormGradients& t);
 
 // activation.cu
 void activate(const Queue& queue, const Tensor& out, const Tensor& in, Activation activation);
 void activate_backward(const Queue& queue, const Tensor& gradient, const Tensor& in, Activation activation,
-                       const Tensor& out);
+                       const Tensor& out, const Tensor& column_sums);
 void gate(const Queue& queue, const Tensor& out, const Tensor& in, Activation activation);
 void gate_backward(const Queue& queue, const Tensor& in_gradient, const Tensor& out_gradient, const Tensor& in,
-                   Activation activation, const Tensor& out);
+                   Activation activation, const Tensor& out, const Tensor& column_sums);
 void dropout_add(const Queue& queue, const Tensor& out, const Tensor& in, const Tensor& residual,
-                 const Dropout& dropout);
+                 const Dropout& dropout, const Tensor& column_sums);
 
 // rope.cu
 void rotate(const Queue& queue, const Tensor& out, const Tensor& in, const Rope& rope, bool backward);
@@ -63,6 +75,14 @@ void cross_entropy(const Queue& queue, const Tensor& losses, const Tensor& gradi
 
 // sums.cu
 void add_column_sums(const Queue& queue, const Tensor& sums, const Tensor& matrix);
+// Adds the sum of some rows of fp32 partial sums to `sums`.
+struct PartialSums {
+  float* sums = nullptr;
+  Tensor rows{};
+};
+// Up to so many of one shape, in one launch. Those without `sums` are passed over.
+constexpr int most_partial_sums = 4;
+void add_partial_sums(const Queue& queue, std::span<const PartialSums> all);
 void add_powers(const Queue& queue, ExactSum* total, const Tensor& values, bool squared);
 void sum_parts(const Queue& queue, const Tensor& sum, const Tensor& parts, const Tensor& own, int64_t own_row,
                bool accumulate);
@@ -98,13 +118,17 @@ void softmax_backward(const Queue& queue, const SoftmaxGradient& tensors, const 
 // row_terms[token, head] = out_gradient . out, over the head's columns.
 void find_row_terms(const Queue& queue, const Tensor& row_terms, const Tensor& out_gradient, const Tensor& out);
 
-// flash_forward.cu and flash_backward.cu, for what flash_limits.h allows, on rows that start at multiples of 16 bytes.
+// flash/, for what flash_limits.h allows, on rows that start at multiples of 16 bytes.
 // The architecture that this GPU's kernels were compiled for: 80 for sm_80. Throws if the build has none for it.
 int kernel_architecture();
 void flash_forward(const Queue& queue, const Tensor& out, const Tensor& log_sums, const Tensor& qkv,
                    const Attention& attention);
-// `terms` is scratch memory, of query_term_bytes for each token and head.
-void flash_backward(const Queue& queue, const Tensor& qkv_gradient, const Tensor& out_gradient, const Tensor& out,
-                    const Tensor& log_sums, const Tensor& terms, const Tensor& qkv, const Attention& attention);
+// The arguments of attend_backward(). `terms` is scratch memory, of query_term_bytes for each token and head.
+struct FlashGradients {
+  Tensor qkv_gradient, out_gradient, out, log_sums, qkv, column_sums, terms;
+};
+// The second reads the terms that the first has written.
+void flash_query_gradient(const Queue& queue, const FlashGradients& tensors, const Attention& attention);
+void flash_key_gradient(const Queue& queue, const FlashGradients& tensors, const Attention& attention);
 
 }  // namespace shardwise::cuda

@@ -6,12 +6,41 @@ namespace {
 
 template <class Element>
 struct PlainTerms {
-  __device__ void operator()(int64_t row, int64_t column, Pack (&sums)[1]) const {
-    sums[0] += matrix.load(row, column);
+  __device__ void operator()(int64_t row, int64_t column, Pack (&results)[1]) const {
+    results[0] = matrix.load(row, column);
   }
 
   Matrix<Element> matrix;
 };
+
+struct PartialSumList {
+  float* sums[most_partial_sums];
+  Matrix<float> rows[most_partial_sums];
+};
+
+// A block takes 128 bytes of every row, and its threads share the rows out.
+constexpr int strip_packs = 4;
+constexpr int strip_columns = strip_packs * pack_size;
+constexpr int most_strip_rows = 128;
+using StripSums = float[most_strip_rows][strip_columns + 1];
+
+__global__ void __launch_bounds__(strip_packs* most_strip_rows)
+    add_partial_sums_kernel(const __grid_constant__ PartialSumList list) {
+  StripSums& shared = shared_memory<StripSums>();
+  const Matrix<float>& partials = list.rows[blockIdx.y];
+  const int64_t first = static_cast<int64_t>(blockIdx.x) * strip_columns;
+  Pack sum{};
+  if (const int64_t column = first + threadIdx.x * pack_size; column < partials.columns) {
+    for (int64_t row = threadIdx.y; row < partials.rows; row += blockDim.y) sum += partials.load(row, column);
+  }
+  each([&](int i) { shared[threadIdx.y][threadIdx.x * pack_size + i] = sum[i]; });
+  __syncthreads();
+  const unsigned column = threadIdx.y * strip_packs + threadIdx.x;
+  if (column >= strip_columns || first + column >= partials.columns) return;
+  float total = 0;
+  for (unsigned row = 0; row < blockDim.y; ++row) total += shared[row][column];
+  list.sums[blockIdx.y][first + column] += total;
+}
 
 template <class Element>
 __global__ void sum_parts_kernel(Matrix<float> sum, Matrix<Element> parts, Matrix<Element> own, int64_t own_row,
@@ -66,8 +95,22 @@ __global__ void __launch_bounds__(warp_size* warp_size)
 
 void add_column_sums(const Queue& queue, const Tensor& sums, const Tensor& matrix) {
   with_type(matrix.type, [&]<class Element>(Element) {
-    add_down_columns<1>(queue, "column sums", {{sums.row<float>()}}, matrix, PlainTerms<Element>{matrix});
+    add_down_columns<1>(queue, "column sums", {sums.row<float>()}, matrix, PlainTerms<Element>{matrix});
   });
+}
+
+void add_partial_sums(const Queue& queue, std::span<const PartialSums> all) {
+  PartialSumList list{};
+  unsigned count = 0;
+  for (const auto& [sums, rows] : all) {
+    if (sums == nullptr) continue;
+    list.sums[count] = sums;
+    list.rows[count++] = rows;
+  }
+  const Matrix<float>& shape = list.rows[0];
+  const auto rows = block_count(std::clamp<int64_t>(round_up(shape.rows / 4, pack_size), pack_size, most_strip_rows));
+  launch(queue, "sum of partial sums", add_partial_sums_kernel,
+         {{block_count(divide_up(shape.columns, strip_columns)), count}, {strip_packs, rows}, sizeof(StripSums)}, list);
 }
 
 void sum_parts(const Queue& queue, const Tensor& sum, const Tensor& parts, const Tensor& own, int64_t own_row,

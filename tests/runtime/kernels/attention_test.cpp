@@ -156,6 +156,19 @@ TEST_CASE("attention at head sizes up to 256") {
   check_attention(type, {0, 3, 136}, size, size % 64 == 32 ? 0.25F : 0, 2, 2);
 }
 
+TEST_CASE("attention at heads of 96 to 256 with dropout, a window, and in both directions") {
+  // On a GPU, pairs of warps share the backward pass at these sizes.
+  const DType type = has_bf16() ? DType::bf16 : DType::fp16;
+  const int64_t size = GENERATE(96, 128, 256);
+  check_attention(type, {0, 17, 167}, size, 0.25F, 2, 2, 40);
+  check_attention(type, {0, 70, 103}, size, 0.25F, 1, 1, 0, /*causal=*/false);
+}
+
+TEST_CASE("attention where many queries see few keys") {
+  // On a GPU, several blocks then share each tile of keys. A short row leaves some of them nothing to do.
+  check_attention(DType::fp16, {0, 400, 403}, GENERATE(16, 72), 0.25F, 8, 8);
+}
+
 TEST_CASE("attention over more rows than a kernel's arguments hold") {
   std::vector<int32_t> offsets(GENERATE(256, 257, 1000));
   for (size_t row = 1; row < offsets.size(); ++row)

@@ -26,7 +26,7 @@ class Bench : private OpenDevice, public KernelHarness {
   explicit Bench(int threads = 3)
       : OpenDevice{make_test_device(threads)},
         KernelHarness(
-            *device, test_workspace_bytes({.longest_row = 512, .head_size = 256, .heads = 4, .tokens = 512, .group = 2},
+            *device, test_workspace_bytes({.longest_row = 512, .head_size = 256, .heads = 8, .tokens = 640, .group = 2},
                                           threads)) {}
   Bench(const Bench&) = delete;
   Bench& operator=(const Bench&) = delete;

@@ -15,11 +15,13 @@ constexpr float log2_e = 1.4426950409F;
 // How a kernel divides its work. Each is chosen to stay within 255 registers a thread, and within 49 KiB of shared
 // memory, so that two blocks fit an SM of sm_86 and sm_89. Only backward at heads above 128 takes more.
 struct Tiling {
-  int owned;      // tokens of a warp
-  int streamed;   // tokens that arrive in shared memory together
-  int slice;      // of those, how many a warp has scores for at once
-  int held;       // columns of each left factor that stay in registers
-  int parts = 1;  // blocks that share the columns of a result, and each form all of its scores
+  constexpr int block_tokens() const { return owned * (paired ? tile_warps / 2 : tile_warps); }
+
+  int owned;            // tokens of a warp, or of a pair of warps
+  int streamed;         // tokens that arrive in shared memory together
+  int slice;            // of those, how many a warp has scores for at once
+  int held;             // columns of each left factor that stay in registers
+  bool paired = false;  // two warps own the same tokens, and each holds one of backward's two left factors
 };
 
 // Which keys a query sees. Both count from the start of their row.
@@ -29,6 +31,10 @@ struct Mask {
   // For `queries` from `query` on, against `keys` from `key` on.
   __device__ bool hides_any(int query, int queries, int key, int keys) const {
     return hides(query, key + keys - 1) || hides(query + queries - 1, key);
+  }
+  // It is also true for queries beyond the row's end.
+  __device__ bool hides_all(int query, int queries, int key, int keys) const {
+    return query >= length || key >= end_key(query + queries) || key + keys <= first_key(query);
   }
 
   __device__ int first_key(int query) const { return std::max(0, query - reach + 1); }
@@ -49,6 +55,7 @@ struct BlockMap {
   __device__ int offset(int row) const { return stored_offsets != nullptr ? stored_offsets[row] : offsets[row]; }
 
   int rows, heads, tiles, group_heads;  // each part of a head counts as one
+  int parts;                            // blocks that share the work on one tile of one head
   const int32_t* stored_offsets;        // of the rows, where they are too many for kernel arguments
   int32_t offsets[inline_offsets];
 };
@@ -71,11 +78,11 @@ struct BlockWork {
     const BlockMap& map = p.map;
     const unsigned round = blockIdx.x / map.group_heads;
     const unsigned row_head = round / map.tiles * map.group_heads + blockIdx.x % map.group_heads;
-    const auto row = static_cast<int>(row_head / map.heads);
     const auto tile = static_cast<int>(round % map.tiles);
-    head = static_cast<int>(row_head % map.heads) / tiling.parts;
-    part = static_cast<int>(row_head % map.heads) % tiling.parts;
-    first = (last_tile_first ? map.tiles - 1 - tile : tile) * tile_warps * tiling.owned;
+    row = static_cast<int>(row_head / map.heads);
+    head = static_cast<int>(row_head % map.heads) / map.parts;
+    part = static_cast<int>(row_head % map.heads) % map.parts;
+    first = (last_tile_first ? map.tiles - 1 - tile : tile) * tiling.block_tokens();
     row_start = row < map.rows ? map.offset(row) : 0;
     mask = {row < map.rows ? map.offset(row + 1) - row_start : 0, p.reach, p.causal};
   }
@@ -88,23 +95,24 @@ struct BlockWork {
             head_size};
   }
 
-  int head_size, head, part, first, row_start;
+  int head_size, row, head, part, first, row_start;
   Mask mask;
 };
 
 // Streams `count` tokens past the block. use(stage, first token in the stage, tokens before) gets them a slice at a
-// time, while fetch(stage) fills the other stage with the next. The caller has fetched the first, so that its own loads
-// overlap with that.
-template <Tiling tiling, class Stage, class Fetch, class Use>
-__device__ __forceinline__ void stream_past(Stage (&stages)[2], unsigned count, const Fetch& fetch, const Use& use) {
+// time, while source.fetch(stage) fills the other stage with the next. source.finish(stage) comes just before the
+// barrier after which that stage is used. The source has fetched the first stage already, so that the kernel's other
+// loads overlap with that.
+template <Tiling tiling, class Stage, class Source, class Use>
+__device__ __forceinline__ void stream_past(Stage (&stages)[2], unsigned count, Source& source, const Use& use) {
 #pragma unroll 1
   for (unsigned done = 0; done < count; done += tiling.slice) {
     const unsigned turn = done / tiling.streamed % 2;
     const unsigned first = tiling.slice < tiling.streamed ? done % tiling.streamed : 0;
     if (first == 0) {
-      await_copies();
+      source.finish(stages[turn]);
       __syncthreads();
-      if (done + tiling.streamed < count) fetch(stages[1 - turn]);
+      if (done + tiling.streamed < count) source.fetch(stages[1 - turn]);
     }
     use(stages[turn], static_cast<int>(first), static_cast<int>(done));
   }
@@ -133,19 +141,18 @@ class KeyStream {
   // use(stage, first key in the stage, first key in the row), for each slice.
   template <class Use>
   __device__ __forceinline__ void run(const Use& use) {
-    stream_past<tiling>(
-        stages_, work_.mask.end_key(work_.first + tile_warps * tiling.owned) - first_key_,
-        [&](Stage& stage) { fetch(stage); },
-        [&](const Stage& stage, int first, int before) { use(stage, first, first_key_ + before); });
+    stream_past<tiling>(stages_, work_.mask.end_key(work_.first + tiling.block_tokens()) - first_key_, *this,
+                        [&](const Stage& stage, int first, int before) { use(stage, first, first_key_ + before); });
   }
 
- private:
   __device__ __forceinline__ void fetch(Stage& stage) {
     stage.k.fetch(next_);
     stage.v.fetch({next_.data + keys_to_values_, next_.stride, next_.rows, next_.columns});
     next_ = next_.from(tiling.streamed, 0);
   }
+  __device__ __forceinline__ void finish(Stage& /*stage*/) const { await_copies(); }
 
+ private:
   Stage (&stages_)[2];
   const BlockWork& work_;
   int first_key_, keys_to_values_;
@@ -166,8 +173,8 @@ __device__ __forceinline__ void apply_mask(Fragments<queries, keys>& scores, con
 // The host's side: a problem, and the grids of its kernels.
 class FlashLaunch {
  public:
-  FlashLaunch(const Queue& queue, const Tensor& qkv, const Attention& attention)
-      : queue_(queue),
+  FlashLaunch(const Queue& its_queue, const Tensor& qkv, const Attention& attention)
+      : queue(its_queue),
         problem_{static_cast<int>(attention.heads),
                  static_cast<int>(attention.key_heads()),
                  static_cast<int>(attention.group),
@@ -180,34 +187,38 @@ class FlashLaunch {
     const std::span<const int32_t> offsets = attention.row_offsets;
     BlockMap& map = problem_.map;
     for (size_t row = 1; row < offsets.size(); ++row, ++map.rows)
-      longest_ = std::max(longest_, offsets[row] - offsets[row - 1]);
+      longest = std::max(longest, offsets[row] - offsets[row - 1]);
     if (offsets.size() <= BlockMap::inline_offsets) {
       std::ranges::copy(offsets, map.offsets);
       return;
     }
-    const Tensor stored = Carver(queue.scratch).take(DType::int32, 1, std::ssize(offsets));
+    const Tensor stored = queue.take(DType::int32, 1, std::ssize(offsets));
     write_numbers(queue, stored.row<int32_t>(), offsets);
     map.stored_offsets = stored.row<int32_t>();
   }
 
-  // With a block for each tile of each of `heads` heads, in every row.
+  int64_t rows() const { return problem_.map.rows; }
+
+  // With `parts` blocks for each tile of each of `heads` heads, in every row.
   template <class Tensors>
   void start(const char* name, void (*kernel)(Problem, Tensors), const Tiling& tiling, size_t shared_bytes,
-             int64_t heads, const Tensors& tensors) {
-    if (longest_ == 0) return;
+             int64_t heads, const Tensors& tensors, int parts = 1) {
+    if (longest == 0) return;
     BlockMap& map = problem_.map;
-    heads *= tiling.parts;
+    heads *= parts;
     map.heads = static_cast<int>(heads);
-    map.tiles = static_cast<int>(divide_up(longest_, tile_warps * tiling.owned));
+    map.parts = parts;
+    map.tiles = static_cast<int>(divide_up(longest, tiling.block_tokens()));
     map.group_heads = static_cast<int>(std::min<int64_t>(map.rows * heads, BlockMap::most_group_heads));
     const unsigned blocks = block_count(round_up(map.rows * heads, map.group_heads) * map.tiles);
-    launch(queue_, name, kernel, {blocks, tile_threads, shared_bytes}, problem_, tensors);
+    launch(queue, name, kernel, {blocks, tile_threads, shared_bytes}, problem_, tensors);
   }
 
+  Queue queue;          // with the scratch memory that the problem leaves
+  int32_t longest = 0;  // of the rows
+
  private:
-  const Queue& queue_;
   Problem problem_;
-  int32_t longest_ = 0;
 };
 
 template <int size>

@@ -6,7 +6,7 @@ namespace {
 
 constexpr Tiling forward_tiling(int size) {
   if (size == 64) return {.owned = 32, .streamed = 64, .slice = 32, .held = 64};
-  if (size == 96) return {.owned = 32, .streamed = 32, .slice = 32, .held = 96};
+  if (size == 96) return {.owned = 32, .streamed = 32, .slice = 32, .held = 80};
   if (size == 128) return {.owned = 32, .streamed = 32, .slice = 16, .held = 80};
   return {.owned = 16, .streamed = 16, .slice = 16, .held = 144};
 }
@@ -90,6 +90,7 @@ __global__ void __launch_bounds__(tile_threads, 1)
 
   RunningSoftmax<tiling.owned, size> softmax;
   keys.run([&](const auto& stage, int first, int key) {
+    if (work.mask.hides_all(query, tiling.owned, key, tiling.slice)) return;
     Fragments<tiling.owned, tiling.slice> scores;
     scores.add_product(q, stage.k, first);
     apply_mask(scores, work.mask, query, key);

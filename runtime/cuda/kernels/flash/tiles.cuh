@@ -18,13 +18,17 @@ __device__ inline int warp() { return static_cast<int>(threadIdx.x / warp_size);
 __device__ inline int lane_row(int band) { return 8 * band + lane() / 4; }
 __device__ inline int lane_column() { return 2 * (lane() % 4); }
 
-// Part of a 16-bit matrix in device memory. A tile may reach beyond it, and then reads zeros and writes nothing.
+__device__ inline void store_pair(float* to, float first, float second) {
+  *reinterpret_cast<uint64_t*>(to) = __float_as_uint(first) | static_cast<uint64_t>(__float_as_uint(second)) << 32;
+}
+
+// Part of a matrix in device memory. A tile may reach beyond it, and then reads zeros and writes nothing.
 template <class Element>
 struct Window {
   __device__ Element* at(int row, int column) const { return data + int64_t{row} * stride + column; }
   __device__ Window from(int row, int column) const { return {at(row, column), stride, rows - row, columns - column}; }
 
-  // This lane's two elements of a square.
+  // This lane's two elements of a square. Only has_pair() is for elements of any size.
   __device__ bool has_pair(int band, int square) const { return lane_row(band) < rows && 8 * square < columns; }
   __device__ uint32_t& pair(int band, int square) const {
     return *reinterpret_cast<uint32_t*>(at(lane_row(band), lane_column()) + 8 * square);
@@ -70,17 +74,14 @@ struct LeftFactor {
   static constexpr int height = rows / 16;  // in mma tiles
   using Overflow = std::array<uint4, (depth - held) / 16 * height * tile_threads>;
 
-  // visit(band, square, pair) sees each of this lane's pairs.
-  template <class Visit>
-  __device__ __forceinline__ LeftFactor(Overflow& its_overflow, const Window<Element>& from, const Visit& visit)
+  // With `swapped`, the factor's two mma tiles change places.
+  __device__ __forceinline__ LeftFactor(Overflow& its_overflow, const Window<Element>& from, bool swapped = false)
       : overflow(its_overflow.data()) {
-    each<depth / 16>([&](int k) {
-      each<height>([&](int m) {
+    each<height>([&](int m) {
+      const Window<Element> tile = from.from(16 * (swapped ? 1 - m : m), 0);
+      each<depth / 16>([&](int k) {
         uint32_t words[4];
-        each<4>([&](int e) {
-          words[e] = from.load_pair(2 * m + e % 2, 2 * k + e / 2);
-          visit(2 * m + e % 2, 2 * k + e / 2, words[e]);
-        });
+        each<4>([&](int e) { words[e] = tile.load_pair(e % 2, 2 * k + e / 2); });
         if (k < held / 16) {
           each<4>([&](int e) { registers[k][m][e] = words[e]; });
         } else {
@@ -89,8 +90,6 @@ struct LeftFactor {
       });
     });
   }
-  __device__ __forceinline__ LeftFactor(Overflow& its_overflow, const Window<Element>& from)
-      : LeftFactor(its_overflow, from, [](int, int, uint32_t) {}) {}
 
   __device__ __forceinline__ void get(uint32_t (&words)[4], int k, int m) const {
     if (k < held / 16) return each<4>([&](int e) { words[e] = registers[k][m][e]; });
@@ -170,6 +169,27 @@ struct Fragments {
     });
   }
 
+  // The same in fp32. `to` must be aligned for pairs.
+  __device__ __forceinline__ void store_floats(const Window<float>& to) const {
+    each<bands>([&](int band) {
+      each<columns / 8>([&](int n) {
+        const float(&source)[4] = values[band / 2][n];
+        if (to.has_pair(band, n))
+          store_pair(to.at(lane_row(band), 8 * n + lane_column()), source[2 * (band % 2)], source[2 * (band % 2) + 1]);
+      });
+    });
+  }
+
+  // Writes the sums down the first `count` columns, over the first `counted_rows` rows.
+  __device__ __forceinline__ void store_column_sums(float* to, int counted_rows, int count) const {
+    each<columns / 8>([&](int n) {
+      float sums[2] = {};
+      each<2 * bands>([&](int i) { sums[i % 2] += lane_row(i / 2) < counted_rows ? values[i / 4][n][i % 4] : 0; });
+      each<2 * 3>([&](int i) { sums[i % 2] += __shfl_xor_sync(whole_warp, sums[i % 2], 4 << i / 2); });
+      if (lane() < 4 && 8 * n < count) store_pair(to + 8 * n + lane_column(), sums[0], sums[1]);
+    });
+  }
+
   // Adds to columns 16n to 16n + 15. `row` is this lane's row of the 16 x 16 right factor, for ldmatrix.
   template <class Element, bool transposed>
   __device__ __forceinline__ void multiply(const uint32_t (&left)[height][4], int n, const Element* row) {
@@ -182,6 +202,25 @@ struct Fragments {
   }
 
   float values[height][columns / 8][4] = {};
+};
+
+// Shared memory through which a warp hands 16 x `columns` sums to another, lane by lane. A barrier must lie between
+// send() and receive(), and another before the next send().
+template <int columns>
+struct alignas(16) Mailbox {
+  using Values = float[columns / 8][4];
+
+  __device__ __forceinline__ void send(const Values& values) {
+    each<columns / 8>([&](int n) { words[n][lane()] = {values[n][0], values[n][1], values[n][2], values[n][3]}; });
+  }
+  __device__ __forceinline__ void receive(Values& values) const {
+    each<columns / 8>([&](int n) {
+      const float4 all = words[n][lane()];
+      values[n][0] = all.x, values[n][1] = all.y, values[n][2] = all.z, values[n][3] = all.w;
+    });
+  }
+
+  float4 words[columns / 8][warp_size];
 };
 
 }  // namespace shardwise::cuda

@@ -48,6 +48,7 @@ inline void sincospif(float x, float* sine, float* cosine) {
   *cosine = static_cast<float>(std::cos(M_PI * x));
 }
 inline float __uint_as_float(uint32_t bits) { return std::bit_cast<float>(bits); }
+inline uint32_t __float_as_uint(float value) { return std::bit_cast<uint32_t>(value); }
 inline int __ffs(int bits) { return __builtin_ffs(bits); }
 [[noreturn]] inline void __trap() { shardwise::emulator::kernel_fault("a thread traps"); }
 inline void __syncthreads(int line = __builtin_LINE()) { shardwise::emulator::block_barrier(line); }

@@ -1,4 +1,4 @@
-// Lists the kernel calls and the memory of each unit's passes, without running anything.
+// Counts the kernel calls and the memory of each unit's passes, without running anything.
 #pragma once
 
 #include <fmt/format.h>
@@ -12,71 +12,31 @@
 
 namespace shardwise {
 
-// It notes each call with all that decides its result, other than addresses.
-class CallRecorder final : public LayerKernels {
+// It counts the matrix multiplications and the passes that only sum columns.
+class CallCounter final : public LayerKernels {
  public:
-  std::vector<std::string> calls;
+  int products = 0;
+  int column_sums = 0;
 
-  void zero(const Tensor& tensor) override { note("zero", {tensor}); }
-  void convert(const Tensor& to, const Tensor& from) override { note("convert", {to, from}); }
-  void matmul(const Tensor& out, const Tensor& a, const Tensor& b, const Product& p) override {
-    note(fmt::format("matmul {:d}{:d}{:d}", p.transpose_a, p.transpose_b, p.accumulate),
-         {out, a, b, p.bias, p.residual});
-  }
-  void add_column_sums(const Tensor& sums, const Tensor& matrix) override { note("column_sums", {sums, matrix}); }
-  void embed(const Tensor& out, const Tensor& table, const Tensor& ids, bool accumulate) override {
-    note(fmt::format("embed {:d}", accumulate), {out, table, ids});
-  }
-  void embed_backward(const Tensor& table, const Tensor& ids, const Tensor& out, int32_t skipped) override {
-    note(fmt::format("embed_backward {}", skipped), {table, ids, out});
-  }
-  void layer_norm(const Tensor& out, const Tensor& statistics, const Tensor& in, const Norm& norm,
-                  float epsilon) override {
-    note(fmt::format("norm {}", epsilon), {out, statistics, in, norm.weight, norm.bias});
-  }
-  void layer_norm_backward(const Tensor& dx, const Norm& gradients, const Tensor& dy, const Tensor& in,
-                           const Tensor& statistics, const Tensor& weight, const Tensor& residual) override {
-    note("norm_backward", {dx, gradients.weight, gradients.bias, dy, in, statistics, weight, residual});
-  }
-  void activate(const Tensor& out, const Tensor& in, Activation f) override { note(with("activate", f), {out, in}); }
-  void activate_backward(const Tensor& gradient, const Tensor& in, Activation f, const Tensor& out) override {
-    note(with("activate_backward", f), {gradient, in, out});
-  }
-  void gate(const Tensor& out, const Tensor& in, Activation f) override { note(with("gate", f), {out, in}); }
-  void gate_backward(const Tensor& dx, const Tensor& dy, const Tensor& in, Activation f, const Tensor& out) override {
-    note(with("gate_backward", f), {dx, dy, in, out});
-  }
-  void rotate(const Tensor& out, const Tensor& in, const Rope& rope, bool backward) override {
-    note(fmt::format("rotate {} {:d}", rope.frequencies.size(), backward), {out, in});
-  }
-  void dropout_add(const Tensor& out, const Tensor& in, const Tensor& residual, const Dropout& dropout) override {
-    note(with("dropout_add", dropout), {out, in, residual});
-  }
-  void attend(const Tensor& out, const Tensor& log_sums, const Tensor& qkv, const Attention& attention) override {
-    note(with("attend", attention), {out, log_sums, qkv});
-  }
-  void attend_backward(const Tensor& dqkv, const Tensor& dy, const Tensor& out, const Tensor& log_sums,
-                       const Tensor& qkv, const Attention& attention) override {
-    note(with("attend_backward", attention), {dqkv, dy, out, log_sums, qkv});
-  }
-  void cross_entropy(const Tensor& losses, const Tensor& gradient, const Tensor& logits, const Tensor& targets,
-                     float /*weight*/) override {
-    note("cross_entropy", {losses, gradient, logits, targets});
-  }
-  void add_sum(ExactSum* /*total*/, const Tensor& values) override { note("add_sum", {values}); }
-
- private:
-  static std::string with(const char* name, Activation f) { return fmt::format("{} {}", name, static_cast<int>(f)); }
-  static std::string with(const char* name, const Dropout& d) {
-    return fmt::format("{} {}@{}", name, d.probability, d.site);
-  }
-  static std::string with(const char* name, const Attention& a) {
-    return fmt::format("{} {}/{} {} {} {:d}", with(name, a.dropout), a.heads, a.group, a.scale, a.window, a.causal);
-  }
-  void note(std::string call, std::initializer_list<Tensor> tensors) {
-    for (const Tensor& tensor : tensors) call += tensor ? fmt::format(" {}x{}", tensor.rows, tensor.columns) : " -";
-    calls.push_back(std::move(call));
-  }
+  using T = const Tensor&;
+  void matmul(T, T, T, const Product&) override { ++products; }
+  void add_column_sums(T, T) override { ++column_sums; }
+  void zero(T) override {}
+  void convert(T, T) override {}
+  void embed(T, T, T, bool) override {}
+  void embed_backward(T, T, T, int32_t) override {}
+  void layer_norm(T, T, T, const Norm&, float) override {}
+  void layer_norm_backward(T, const Norm&, T, T, T, T, T, const NormColumnSums&) override {}
+  void activate(T, T, Activation) override {}
+  void activate_backward(T, T, Activation, T, T) override {}
+  void gate(T, T, Activation) override {}
+  void gate_backward(T, T, T, Activation, T, T) override {}
+  void rotate(T, T, const Rope&, bool) override {}
+  void dropout_add(T, T, T, const Dropout&, T) override {}
+  void attend(T, T, T, const Attention&) override {}
+  void attend_backward(T, T, T, T, T, const Attention&, T) override {}
+  void cross_entropy(T, T, T, T, float) override {}
+  void add_sum(ExactSum*, T) override {}
 };
 
 inline Json record_pass(const Model& model, const Unit& unit, Phase phase, Recompute level) {
@@ -88,9 +48,9 @@ inline Json record_pass(const Model& model, const Unit& unit, Phase phase, Recom
   Storage sizes{phase, level, DType::bf16, tokens};
   unit.lay_out(sizes);
 
-  CallRecorder recorder;
+  CallCounter counter;
   const Tensor half = tensor(1, 2 << 20);
-  Pass pass{recorder, {}, {phase, level, DType::bf16, tokens, Carver(half), Carver(tensor(1, 2 << 20, 4 << 20))}};
+  Pass pass{counter, {}, {phase, level, DType::bf16, tokens, Carver(half), Carver(tensor(1, 2 << 20, 4 << 20))}};
   for (const Input& input : model.inputs)
     pass.batch.inputs.tensors.emplace_back(input.name, tensor(tokens, input.columns));
   pass.batch.positions = tensor(tokens, 1);
@@ -107,7 +67,8 @@ inline Json record_pass(const Model& model, const Unit& unit, Phase phase, Recom
   (phase == Phase::backward ? pass.output_gradient : pass.output) = tensor(tokens, width, 2);
   if (phase == Phase::backward) pass.input_gradient = tensor(tokens, width, 3);
   phase == Phase::backward ? unit.backward(pass) : unit.forward(pass);
-  return {{"calls", recorder.calls},
+  return {{"products", counter.products},
+          {"column_sums", counter.column_sums},
           {"saved", sizes.saved.used()},
           {"scratch", sizes.scratch.used()},
           {"flops", unit.flops_per_token(phase, level, 128)}};
