@@ -68,6 +68,9 @@ struct Dropout {
   bool changes_values() const { return probability > 0 || scale != 1; }
 };
 
+// Which matrix of a multiplication goes through a dropout. It must be stored with a row for each token.
+enum class Dropped : uint8_t { a, b, product };
+
 // Self-attention within each row of a micro-batch.
 struct Attention {
   std::span<const int32_t> row_offsets{};  // on the host; row r is tokens [r] to [r + 1]
@@ -98,6 +101,20 @@ class LayerKernels {
 
   // out = a b + bias + residual, summed in fp32.
   virtual void matmul(const Tensor& out, const Tensor& a, const Tensor& b, const Product& product) = 0;
+  // matmul() with a dropout on one factor, or on the product before the residual is added. Where the other matrices are
+  // as narrow as LoRA's, a GPU needs no further pass for it. Otherwise a dropped factor goes through `spare`, which
+  // has its shape. A dropped product takes no bias and no `accumulate`, and its residual is not the output.
+  virtual void matmul_with_dropout(const Tensor& out, const Tensor& a, const Tensor& b, const Product& product,
+                                   Dropped dropped, const Dropout& dropout, const Tensor& spare) {
+    if (!dropout.changes_values()) return matmul(out, a, b, product);
+    if (dropped == Dropped::product) {
+      matmul(out, a, b,
+             {.transpose_a = product.transpose_a, .transpose_b = product.transpose_b, .scale = product.scale});
+      return dropout_add(out, out, product.residual, dropout);
+    }
+    dropout_add(spare, dropped == Dropped::a ? a : b, {}, dropout);
+    matmul(out, dropped == Dropped::a ? spare : a, dropped == Dropped::b ? spare : b, product);
+  }
   virtual void add_column_sums(const Tensor& sums, const Tensor& matrix) = 0;
 
   // out[t] = table[ids[t]], or += with `accumulate`.

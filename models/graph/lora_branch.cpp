@@ -39,18 +39,11 @@ std::optional<LoraBranch> LoraBranch::make(UnitTuner& tuner, LayerList& list,
   return branch;
 }
 
-Tensor LoraBranch::dropped_input(const Frame& f, Value scratch) const {
-  const Dropout dropout = dropout_.in(f.pass);
-  if (dropout.probability == 0) return f[x_];
-  f.pass.kernels.dropout_add(f[scratch], f[x_], {}, dropout);
-  return f[scratch];
-}
-
 // `narrow` is kept at every recompute level. It is small, and rebuilding it would need x before backward starts.
 void LoraBranch::join(LayerList& list, Layer& linear) const {
   const auto narrow = [*this](const Frame& f) {
-    f.pass.kernels.matmul(f[narrow_], dropped_input(f, dropped_), f.pass.weights[down_],
-                          {.transpose_b = true, .scale = scale_});
+    f.pass.kernels.matmul_with_dropout(f[narrow_], f[x_], f.pass.weights[down_], {.transpose_b = true, .scale = scale_},
+                                       Dropped::a, dropout_.in(f.pass), f[dropped_]);
   };
   list.layers.push_back({.forward = {.reads = {x_},
                                      .writes = {narrow_, dropped_},
@@ -89,16 +82,17 @@ Value LoraBranch::backward_to_narrow(Backward& b, Value dy) const {
 Step LoraBranch::down_gradient(Backward& b, Value narrow_gradient) const {
   const Value dropped = dropped_ ? b.make_like(dropped_) : Value{};
   const auto call = [=, *this](const Frame& f) {
-    f.pass.kernels.matmul(f.pass.gradients[down_], f[narrow_gradient], dropped_input(f, dropped),
-                          {.transpose_a = true, .accumulate = f.pass.accumulates(down_)});
+    f.pass.kernels.matmul_with_dropout(f.pass.gradients[down_], f[narrow_gradient], f[x_],
+                                       {.transpose_a = true, .accumulate = f.pass.accumulates(down_)}, Dropped::b,
+                                       dropout_.in(f.pass), f[dropped]);
   };
   return {.reads = {narrow_gradient, x_}, .writes = {dropped}, .call = call, .flops = matmul_flops(width() * inputs_)};
 }
 
 void LoraBranch::backward_to_input(const Frame& f, const Tensor& dx, const Tensor& narrow_gradient,
                                    const Tensor& earlier) const {
-  f.pass.kernels.matmul(dx, narrow_gradient, f.pass.weights[down_], {.residual = dropped_ ? Tensor{} : earlier});
-  if (dropped_) f.pass.kernels.dropout_add(dx, dx, earlier, dropout_.in(f.pass));
+  f.pass.kernels.matmul_with_dropout(dx, narrow_gradient, f.pass.weights[down_], {.residual = earlier},
+                                     Dropped::product, dropout_.in(f.pass), {});
 }
 
 }  // namespace shardwise

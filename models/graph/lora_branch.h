@@ -54,9 +54,6 @@ class LoraBranch {
     Tensor rows_of(const Tensor& stacked) const { return stacked.row_range(first_row, in_y.count); }
   };
 
-  // x itself if there is nothing to drop.
-  Tensor dropped_input(const Frame& f, Value scratch) const;
-
   size_t down_ = 0;  // the parameters A and B
   size_t up_ = 0;
   int64_t rank_ = 0;

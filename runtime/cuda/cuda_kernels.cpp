@@ -52,6 +52,12 @@ class CudaKernels final : public Kernels {
   void matmul(const Tensor& out, const Tensor& a, const Tensor& b, const Product& product) override {
     matmul_.multiply(queue_, out, a, b, product);
   }
+  void matmul_with_dropout(const Tensor& out, const Tensor& a, const Tensor& b, const Product& product, Dropped dropped,
+                           const Dropout& dropout, const Tensor& spare) override {
+    check_matmul(out, a, b, product);
+    if (!try_narrow_matmul(queue_, out, a, b, product, dropped, dropout))
+      Kernels::matmul_with_dropout(out, a, b, product, dropped, dropout, spare);
+  }
   void add_column_sums(const Tensor& sums, const Tensor& matrix) override {
     cuda::add_column_sums(queue_, sums, matrix);
   }

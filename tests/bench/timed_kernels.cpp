@@ -68,6 +68,14 @@ class TimedKernels final : public Kernels {
                 2 * static_cast<double>(out.elements() * depth)),
          &Kernels::matmul, out, a, b, product);
   }
+  void matmul_with_dropout(const Tensor& out, const Tensor& a, const Tensor& b, const Product& product, Dropped dropped,
+                           const Dropout& dropout, const Tensor& spare) override {
+    // A CPU takes the dropout in a pass of its own, which is then timed as such.
+    if (kernels_.gpu_stream() == nullptr)
+      return Kernels::matmul_with_dropout(out, a, b, product, dropped, dropout, spare);
+    time("matmul: LoRA's A, with its dropout", moving({out, a, b, product.residual}), &Kernels::matmul_with_dropout,
+         out, a, b, product, dropped, dropout, spare);
+  }
   void add_column_sums(const Tensor& sums, const Tensor& matrix) override {
     time("bias gradients", moving({matrix}), &Kernels::add_column_sums, sums, matrix);
   }

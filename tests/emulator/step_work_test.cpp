@@ -1,6 +1,7 @@
 // What whole steps ask of a GPU, by counts that decide their speed there.
 #include "emulator/emulator.h"
 #include "models/families/llama.h"
+#include "models/tuning/tuning.h"
 #include "runtime/check/kernel_harness.h"
 #include "sharding/trial.h"
 #include "support/back_end.h"
@@ -24,16 +25,20 @@ Work work_of_step(Model model, std::shared_ptr<const Samples> samples, int64_t l
   return emulator::take_work();
 }
 
+DecoderConfig llama_of(int64_t query_heads, int64_t key_heads, int64_t head_size) {
+  return {.vocabulary = 53,
+          .width = 64,
+          .inner_width = 64,
+          .heads = query_heads,
+          .key_heads = key_heads,
+          .head_size = head_size,
+          .windows = {0},
+          .rotation = {std::vector(head_size / 2, 1.0F)}};
+}
+
 Work work_of_llama(int64_t query_heads, int64_t key_heads, int64_t head_size, int64_t rows) {
   constexpr int64_t longest = 12;
-  return work_of_step(make_llama({.vocabulary = 53,
-                                  .width = 64,
-                                  .inner_width = 64,
-                                  .heads = query_heads,
-                                  .key_heads = key_heads,
-                                  .head_size = head_size,
-                                  .windows = {0},
-                                  .rotation = {std::vector(head_size / 2, 1.0F)}}),
+  return work_of_step(make_llama(llama_of(query_heads, key_heads, head_size)),
                       std::make_shared<TokenRows>(rows, longest, 1), longest);
 }
 
@@ -92,6 +97,20 @@ TEST_CASE("warps skip the scores that the mask hides, and blocks share the keys 
   const std::string sum_of_parts = "sum of the key gradient's parts";
   CHECK_FALSE(causal.kernels.contains(sum_of_parts));
   CHECK(work_of({.row_offsets = row, .heads = 8, .group = 8}).kernels.contains(sum_of_parts));
+}
+
+TEST_CASE("LoRA's dropout takes no pass of its own", "[work]") {
+  const auto work_with = [](double dropout) {
+    const Model plain = make_llama(llama_of(2, 1, 32));
+    Tuning tuning{.lora = {.rank = 16, .dropout = dropout}};
+    for (const Parameter& tensor : tensors_of(plain.parameters)) tuning.frozen.insert(tensor.name);
+    for (const Projection& projection : projections_of(plain)) tuning.adapted.insert(projection.name);
+    return work_of_step(tuned(plain, tuning), std::make_shared<TokenRows>(32, 12, 1), 12);
+  };
+  const Work dropping = work_with(0.1);
+  CHECK_FALSE(dropping.kernels.contains("dropout"));
+  CHECK(dropping.kernels.at("LoRA's projection down").launches == 4);
+  CHECK(dropping.bytes < 1.05 * static_cast<double>(work_with(0).bytes));
 }
 
 TEST_CASE("the head multiplies only the targets' rows, in dimensions that are multiples of 8", "[work]") {

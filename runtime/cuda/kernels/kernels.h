@@ -41,6 +41,11 @@ void embed(const Queue& queue, const Tensor& out, const Tensor& table, const Ten
 void embed_backward(const Queue& queue, const Tensor& table_gradient, const Tensor& ids, const Tensor& out_gradient,
                     int32_t skipped);
 
+// lora.cu. It is matmul_with_dropout() in one pass, for 16-bit factors with whole, aligned packs, of which the narrow
+// side has up to 64 columns. For anything else it launches nothing, and returns false.
+bool try_narrow_matmul(const Queue& queue, const Tensor& out, const Tensor& a, const Tensor& b, const Product& product,
+                       Dropped dropped, const Dropout& dropout);
+
 // nf4.cu
 void dequantize(const Queue& queue, const Tensor& out, const Tensor& blocks);
 

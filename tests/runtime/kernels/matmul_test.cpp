@@ -1,5 +1,6 @@
 // Products take different paths by shape and stride, in our kernel and in the libraries, so these are drawn widely.
 #include "runtime/kernels/bench.h"
+#include "runtime/numerics/random.h"
 
 namespace shardwise {
 namespace {
@@ -53,7 +54,62 @@ void check_drawn_product(Bench& bench, DType type, int64_t rows, int64_t columns
   bench.check(out.whole, out.values, (rounds_twice ? 2 : 1) * tolerance(out.whole.type));
 }
 
+// The three products of a LoRA branch that have a dropout.
+void check_dropped_products(DType type, int64_t tokens, int64_t width, int64_t rank, bool adds) {
+  CAPTURE(name_of(type), tokens, width, rank, adds);
+  constexpr float probability = 0.25F;
+  Bench bench;
+  const std::vector<uint64_t> keys = noise_keys(tokens);
+  const Dropout dropout{probability, 5, bench.raw(DType::uint64, keys)};
+  const auto factor = [&](int64_t token, int64_t column) {
+    return dropout_keeps(child_key(keys[token], dropout.site), column, probability) ? 1 / (1 - probability) : 0;
+  };
+  Window x(bench, type, tokens, width, false, 8);
+  Window down(bench, type, rank, width, false, 0);
+  Window narrow_gradient(bench, type, tokens, rank, false, 0);
+  Window down_gradient(bench, DType::fp32, rank, width, false, 0);
+  Window earlier(bench, type, tokens, width, false, 0);
+  const Tensor narrow = bench.empty(type, tokens, rank);
+  const Tensor dx = bench.empty(type, tokens, width);
+  const Tensor spare = bench.empty(type, tokens, width);
+  bench.run([&](Kernels& kernels) {
+    kernels.matmul_with_dropout(narrow, x.tensor, down.tensor, {.transpose_b = true, .scale = 0.3F}, Dropped::a,
+                                dropout, spare);
+    kernels.matmul_with_dropout(down_gradient.tensor, narrow_gradient.tensor, x.tensor,
+                                {.transpose_a = true, .accumulate = adds}, Dropped::b, dropout, spare);
+    kernels.matmul_with_dropout(dx, narrow_gradient.tensor, down.tensor, {.residual = adds ? earlier.tensor : Tensor{}},
+                                Dropped::product, dropout, {});
+  });
+
+  Values expected_narrow(tokens * rank);
+  if (!adds) std::ranges::fill(down_gradient.values, 0);
+  if (!adds) std::ranges::fill(earlier.values, 0);
+  for (int64_t token = 0; token < tokens; ++token) {
+    for (int64_t column = 0; column < width; ++column) {
+      const double kept = factor(token, column);
+      earlier.at(token, column) += kept * dot(narrow_gradient, token, down, column, rank);
+      for (int64_t r = 0; r < rank; ++r) {
+        expected_narrow[token * rank + r] += 0.3F * kept * x.at(token, column) * down.at(r, column);
+        down_gradient.at(r, column) += narrow_gradient.at(token, r) * kept * x.at(token, column);
+      }
+    }
+  }
+  // A dropout that takes a pass of its own rounds once more.
+  bench.check(narrow, expected_narrow, 2 * tolerance(type));
+  bench.check(down_gradient.tensor, down_gradient.values, 2 * tolerance(type));
+  bench.check(dx, earlier.values, 2 * tolerance(type));
+}
+
 }  // namespace
+
+TEST_CASE("products with a dropout on a factor or on the result") {
+  // A GPU fuses all but the last two, whose sizes are odd or too wide.
+  const DType type = any_float_type();
+  bool adds = false;
+  for (const auto [tokens, width, rank] :
+       {std::array{1, 8, 8}, {37, 328, 48}, {530, 72, 24}, {33, 64, 64}, {9, 21, 3}, {9, 32, 72}})
+    check_dropped_products(type, tokens, width, rank, adds = !adds);
+}
 
 TEST_CASE("products of drawn shapes and strides") {
   const DType type = any_float_type();
