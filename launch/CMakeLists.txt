@@ -9,8 +9,8 @@ shardwise_folder(launch
   config/schema.cpp
   hardware/back_end.cpp hardware/hardware.cpp hardware/platform.cpp
   output/console.cpp output/event_file.cpp output/monitors.cpp output/progress.cpp
-  run/active_run.cpp run/best_checkpoint.cpp run/identity.cpp run/model_writer.cpp run/prepared_run.cpp run/resume.cpp
-  run/run_folder.cpp run/stop_signals.cpp
+  run/active_run.cpp run/best_checkpoint.cpp run/identity.cpp run/kernel_checks.cpp run/model_writer.cpp
+  run/prepared_run.cpp run/resume.cpp run/run_folder.cpp run/stop_signals.cpp
   inputs/data_config.cpp inputs/data_sources.cpp inputs/lora_modules.cpp inputs/model_source.cpp inputs/open_model.cpp
   inputs/sample_text.cpp inputs/spans.cpp inputs/special_tokens.cpp inputs/task.cpp inputs/text_tools.cpp inputs/tuning_config.cpp
   spec/auto_strategy.cpp spec/memory_check.cpp spec/offload_config.cpp spec/output_config.cpp spec/report.cpp

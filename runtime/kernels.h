@@ -68,6 +68,12 @@ void with_state_types(const AdamSlice& slice, const Body& body) {
   slice.first_moment.type == DType::fp32 ? body(Bf16{}, float{}) : body(Bf16{}, Bf16{});
 }
 
+// Where a GPU has several kernels for the same work. The CPU has one for each.
+struct KernelChoices {
+  bool tf32 = false;          // fp32 matrix multiplications may round their factors to TF32
+  bool plain_matmul = false;  // the slow kernel that is the last resort, and cuBLASLt's reference in checks
+};
+
 // What a back end must know of a model to size its workspace.
 struct KernelNeeds {
   int64_t longest_row = 0;
@@ -83,8 +89,8 @@ class Kernels : public LayerKernels {
   // Scratch memory for the matrix multiplications and the attention that follow.
   virtual void use_workspace(const Tensor& workspace) = 0;
 
-  // Whether the fp32 matrix multiplications that follow may round their factors to TF32. Only a GPU does.
-  virtual void use_tf32(bool /*allowed*/) {}
+  // For the kernels that follow.
+  virtual void choose(const KernelChoices& /*choices*/) {}
 
   // Dense and of equal size; the two may lie in different spaces.
   virtual void copy(const Tensor& to, const Tensor& from) = 0;

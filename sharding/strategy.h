@@ -61,6 +61,7 @@ struct Strategy {
   bool operator==(const Strategy&) const = default;
   // The ranks over which gradients are sharded, and at stage 3 the parameters. Stages 0 and 1 have groups of one.
   int group_size(int ranks) const { return stage < 2 ? 1 : std::gcd(shard_ranks, ranks); }
+  KernelChoices kernel_choices() const { return {.tf32 = tf32}; }
   bool packs() const { return token_budget > 0; }
   int64_t micro_batch_tokens() const { return packs() ? token_budget : micro_batch * sequence_length; }
   int64_t batch_size(int ranks) const { return packs() ? packed_samples : micro_batch * accumulation * ranks; }

@@ -2,6 +2,7 @@
 
 #include "launch/output/progress.h"
 #include "launch/run/identity.h"
+#include "launch/run/kernel_checks.h"
 #include "launch/spec/auto_strategy.h"
 
 namespace shardwise {
@@ -29,17 +30,6 @@ std::unique_ptr<const StatedRun> read_on_all_ranks(const Request& request, const
     });
   }
   return stated;
-}
-
-void check_gpu_kernels(const BackEnd& back_end, const StatedRun& stated) {
-  const Strategy& strategy = stated.strategy;
-  for (const Finding& finding : back_end.check_kernels(strategy.type, {stated.model.tuned.head_size}, strategy.tf32)) {
-    if (finding.passed()) continue;
-    throw std::runtime_error(
-        fmt::format("the GPU's result differs from the CPU's by {:.1e}, where {:.1e} is allowed, in: {}.\n"
-                    "Nothing was trained. Run `shardwise selftest`, and put its table into a bug report.",
-                    finding.error, finding.limit, finding.name));
-  }
 }
 
 // A folder that is missing is refused only once it is needed.
@@ -75,9 +65,9 @@ PreparedRun prepare_run(const Request& request, Communicator& communicator, Cons
   check_same_on_all_ranks(*stated, communicator);
 
   auto back_end = std::make_unique<BackEnd>(platform.hardware, platform.threads, communicator, platform.stall_timeout);
+  // This comes first, so that cuBLASLt has taken its own memory before the rest is counted.
+  if (platform.hardware.gpu) compare_with_cpu(*back_end, *stated, communicator, console);
   const AvailableMemory available = compute_together(communicator, [&] {
-    // This comes first, so that cuBLASLt has taken its own memory before the rest is counted.
-    if (platform.hardware.gpu) check_gpu_kernels(*back_end, *stated);
     return AvailableMemory{free_memory(), std::ssize(communicator.local_ranks()), back_end->free_gpu_bytes(),
                            free_disk(*stated)};
   });
@@ -87,6 +77,8 @@ PreparedRun prepare_run(const Request& request, Communicator& communicator, Cons
     programs = compile(*settled.job);
     check_memory(settled, programs.forecast(), available);
   });
+  if (platform.hardware.gpu)
+    compare_at_real_shapes(*back_end, *settled.job, programs.forecast(), communicator, console);
   std::unique_ptr<DiskFile> disk = compute_together(
       communicator, [&] { return open_disk(*stated, programs.forecast().memory[Space::disk].arena_bytes); });
   fail_together(communicator, [&] { check_data(*stated); });

@@ -57,26 +57,25 @@ Results conversions(KernelHarness& harness, DType type) {
 }
 
 // A linear layer, forward and backward.
-template <bool tf32>
+template <KernelChoices choices, int64_t rows = tokens, int64_t inputs = width, int64_t outputs = 72>
 Results products(KernelHarness& harness, DType type) {
-  constexpr int64_t outputs = 72;
-  const Tensor in = harness.random(type, tokens, width);
-  const Tensor weight = harness.random(type, width, outputs);
+  const Tensor in = harness.random(type, rows, inputs);
+  const Tensor weight = harness.random(type, inputs, outputs);
   const Tensor bias = harness.random(type, 1, outputs);
-  const Tensor out_gradient = harness.random(type, tokens, outputs);
-  const Tensor out = harness.empty(type, tokens, outputs);
-  const Tensor residual = harness.random(type, tokens, outputs, 10);
-  const Tensor with_residual = harness.empty(type, tokens, outputs);
-  const Tensor in_gradient = harness.empty(type, tokens, width);
-  const Tensor weight_gradient = harness.random(DType::fp32, width, outputs);
+  const Tensor out_gradient = harness.random(type, rows, outputs);
+  const Tensor out = harness.empty(type, rows, outputs);
+  const Tensor residual = harness.random(type, rows, outputs, 10);
+  const Tensor with_residual = harness.empty(type, rows, outputs);
+  const Tensor in_gradient = harness.empty(type, rows, inputs);
+  const Tensor weight_gradient = harness.random(DType::fp32, inputs, outputs);
   const Tensor bias_gradient = harness.random(DType::fp32, 1, outputs);
   harness.run([&](Kernels& kernels) {
-    kernels.use_tf32(tf32);
+    kernels.choose(choices);
     kernels.matmul(out, in, weight, {.bias = bias});
     kernels.matmul(with_residual, in, weight, {.bias = bias, .residual = residual});
     kernels.matmul(in_gradient, out_gradient, weight, {.transpose_b = true});
     kernels.matmul(weight_gradient, in, out_gradient, {.transpose_a = true, .accumulate = true});
-    kernels.use_tf32(false);
+    kernels.choose({});
     kernels.add_column_sums(bias_gradient, out_gradient);
   });
   return results(harness, {out, with_residual, in_gradient, weight_gradient, bias_gradient});
@@ -95,6 +94,24 @@ Results adapter_products(KernelHarness& harness, DType type) {
     kernels.matmul(out, given, down, {.residual = out});
   });
   return results(harness, {narrow, out});
+}
+
+Results dropped_products(KernelHarness& harness, DType type) {
+  constexpr int64_t rank = 24;
+  const Tensor in = harness.random(type, tokens, width);
+  const Tensor down = harness.random(type, rank, width);
+  const Tensor narrow = harness.empty(type, tokens, rank);
+  const Tensor given = harness.random(type, tokens, rank);
+  const Tensor down_gradient = harness.random(DType::fp32, rank, width);
+  const Tensor in_gradient = harness.empty(type, tokens, width);
+  const Dropout mask{0.5F, 3, harness.raw(DType::uint64, noise_keys(tokens))};  // its scale rounds nothing
+  harness.run([&](Kernels& kernels) {
+    kernels.matmul_with_dropout(narrow, in, down, {.transpose_b = true, .scale = 0.3F}, Dropped::a, mask, in_gradient);
+    kernels.matmul_with_dropout(down_gradient, given, in, {.transpose_a = true, .accumulate = true}, Dropped::b, mask,
+                                in_gradient);
+    kernels.matmul_with_dropout(in_gradient, given, down, {.residual = in}, Dropped::product, mask, {});
+  });
+  return results(harness, {narrow, down_gradient, in_gradient});
 }
 
 Results dequantization(KernelHarness& harness, DType type) {
@@ -152,11 +169,13 @@ Results layer_norm(KernelHarness& harness, DType type) {
   const Tensor statistics = harness.empty(DType::fp32, tokens, 2);
   const Tensor out_gradient = harness.random(type, tokens, width);
   const Tensor residual = harness.random(type, tokens, width);
+  const NormColumnSums sums{harness.random(DType::fp32, 1, width), harness.random(DType::fp32, 1, width)};
   harness.run([&](Kernels& kernels) {
     kernels.layer_norm(out, statistics, in, norm, 1e-5F);
-    kernels.layer_norm_backward(residual, gradients, out_gradient, in, statistics, norm.weight, residual);
+    kernels.layer_norm_backward(residual, gradients, out_gradient, in, statistics, norm.weight, residual, sums);
   });
-  return results(harness, {out, residual, gradients.weight, gradients.bias});
+  return results(harness,
+                 {out, residual, gradients.weight, gradients.bias, sums.of_in_gradient, sums.of_residual_gradient});
 }
 
 Results activations(KernelHarness& harness, DType type) {
@@ -169,15 +188,17 @@ Results activations(KernelHarness& harness, DType type) {
     const Tensor gated = harness.empty(type, 9, width / 2);
     const Tensor gate_gradient = harness.empty(type, 9, width);
     const Tensor rebuilt = harness.empty(type, 9, width + width / 2);
+    const Tensor sums = harness.random(DType::fp32, 1, width);
     harness.run([&](Kernels& kernels) {
       kernels.gate(gated, in, activation);
       kernels.gate_backward(gate_gradient, gradient.column_range(0, width / 2), in, activation,
                             rebuilt.column_range(width, width / 2));
       kernels.activate(out, in, activation);
-      kernels.activate_backward(gradient, in, activation, rebuilt.column_range(0, width));
+      kernels.activate_backward(gradient, in, activation, rebuilt.column_range(0, width),
+                                activation == Activation::gelu_tanh ? sums : Tensor{});
     });
     all.insert(all.end(), {harness.values(out), harness.values(gradient), harness.values(gated),
-                           harness.values(gate_gradient), harness.values(rebuilt)});
+                           harness.values(gate_gradient), harness.values(rebuilt), harness.values(sums)});
   }
   return all;
 }
@@ -220,11 +241,12 @@ Results attention(KernelHarness& harness, DType type, int64_t size, bool causal)
   const Tensor out = harness.empty(type, tokens, heads * size);
   const Tensor log_sums = harness.empty(DType::fp32, tokens, heads);
   const Tensor qkv_gradient = harness.empty(type, tokens, qkv.columns);
+  const Tensor sums = harness.random(DType::fp32, 1, qkv.columns);
   harness.run([&](Kernels& kernels) {
     kernels.attend(out, log_sums, qkv, setting);
-    kernels.attend_backward(qkv_gradient, out_gradient, out, log_sums, qkv, setting);
+    kernels.attend_backward(qkv_gradient, out_gradient, out, log_sums, qkv, setting, causal ? sums : Tensor{});
   });
-  return results(harness, {out, log_sums, qkv_gradient});
+  return results(harness, {out, log_sums, qkv_gradient, sums});
 }
 
 Results cross_entropy(KernelHarness& harness, DType type) {
@@ -291,8 +313,11 @@ Results small_update(KernelHarness& harness, DType type) {
 std::vector<Finding> check_kernels(Device& device, const WorkspaceSize& workspace_size, DType type,
                                    const std::vector<int64_t>& head_sizes, bool tf32) {
   std::vector<Check> checks{{"copies and conversions", 0, conversions},
-                            {"matmul", 2, products<false>},
+                            {"matmul", 2, products<KernelChoices{}>},
+                            {"matmul with odd strides", 4, products<KernelChoices{}, 19, 21, 2>},
+                            {"the plain matmul", 4, products<KernelChoices{.plain_matmul = true}, 19, 21, 9>},
                             {"LoRA's matmul, scaled and in place", 2, adapter_products},
+                            {"LoRA's matmul with dropout", 3, dropped_products},
                             {"NF4", 0, dequantization},
                             {"the head's matmul, with a split sum", 2, head_products},
                             {"embeddings", 2, embeddings<23>},
@@ -307,7 +332,8 @@ std::vector<Finding> check_kernels(Device& device, const WorkspaceSize& workspac
                             {"AdamW on state in bf16", 0, small_update}};
   // TF32 has fp16's mantissa. Both factors lose the rest, and tensor cores may cut it off rather than round.
   if (tf32 && type == DType::fp32)
-    checks.push_back({"matmul in TF32", 4 * tolerance(DType::fp16) / tolerance(type), products<true>});
+    checks.push_back(
+        {"matmul in TF32", 4 * tolerance(DType::fp16) / tolerance(type), products<KernelChoices{.tf32 = true}>});
   KernelNeeds needs{.longest_row = tokens, .heads = heads, .tokens = tokens, .type = type, .group = 2};
   for (const int64_t size : head_sizes) {
     if (size == 0) continue;  // a model without attention

@@ -11,18 +11,31 @@ constexpr uint8_t nan_byte = 0xff;
 
 Tensor bytes_of(const Arena& arena) { return Tensor::dense(arena.memory.get(), DType::byte, 1, arena.bytes); }
 
+struct Differences {
+  void add(std::span<const double> values, std::span<const double> expected) {
+    is_broken |= values.size() != expected.size();
+    for (size_t i = 0; i < values.size() && !is_broken; ++i) {
+      is_broken = std::isnan(values[i] - expected[i]);
+      largest = std::max(largest, std::abs(values[i] - expected[i]));
+      scale = std::max(scale, std::abs(expected[i]));
+    }
+  }
+  double scaled() const {
+    if (is_broken) return INFINITY;
+    return largest == 0 ? 0 : largest / scale;
+  }
+
+  double largest = 0;
+  double scale = 0;
+  bool is_broken = false;
+};
+
 }  // namespace
 
 double scaled_error(std::span<const double> values, std::span<const double> expected) {
-  if (values.size() != expected.size()) return INFINITY;
-  double difference = 0;
-  double scale = 0;
-  for (size_t i = 0; i < values.size(); ++i) {
-    if (std::isnan(values[i] - expected[i])) return INFINITY;
-    difference = std::max(difference, std::abs(values[i] - expected[i]));
-    scale = std::max(scale, std::abs(expected[i]));
-  }
-  return difference == 0 ? 0 : difference / scale;
+  Differences differences;
+  differences.add(values, expected);
+  return differences.scaled();
 }
 
 KernelHarness::KernelHarness(Device& device, int64_t workspace_bytes)
@@ -57,6 +70,28 @@ Tensor KernelHarness::random(DType type, int64_t rows, int64_t columns, float de
   std::normal_distribution<float> normal(mean, deviation);
   for (float& value : values) value = normal(random_);
   return filled(type, rows, values);
+}
+
+Tensor KernelHarness::repeating(DType type, int64_t rows, int64_t columns) {
+  const int64_t distinct = std::clamp<int64_t>((1 << 20) / columns, 7, 251);
+  if (rows <= distinct) return random(type, rows, columns);
+  std::vector<int32_t> ids(rows);
+  for (int32_t& id : ids) id = static_cast<int32_t>(random_() % distinct);
+  const Tensor table = random(type, distinct, columns);
+  const Tensor on_device = raw(DType::int32, ids);
+  const Tensor whole = empty(type, rows, columns);
+  run([&](Kernels& kernels) { kernels.embed(whole, table, on_device, /*accumulate=*/false); });
+  return whole;
+}
+
+double KernelHarness::error_between(const Tensor& found, const Tensor& expected) {
+  const int64_t piece = std::max<int64_t>(1, (1 << 20) / found.columns);
+  Differences differences;
+  for (int64_t first = 0; first < found.rows; first += piece) {
+    const int64_t count = std::min(piece, found.rows - first);
+    differences.add(values(found.row_range(first, count)), values(expected.row_range(first, count)));
+  }
+  return differences.scaled();
 }
 
 std::vector<double> KernelHarness::values(const Tensor& dense) {

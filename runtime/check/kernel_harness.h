@@ -15,6 +15,12 @@ constexpr double tolerance(DType type) {
   return type == DType::bf16 ? 0x1p-8 : 0x1p-11;
 }
 
+// The same for a matrix multiplication on a GPU. Tensor cores add as few as four products at a time, and cut each sum
+// off where others round it, so that the errors add up along the depth.
+constexpr double gpu_product_tolerance(DType out, int64_t depth) {
+  return tolerance(out) + static_cast<double>(depth) / 4 * 0x1p-24;
+}
+
 // The largest difference over the largest expected value. Infinite if either holds a NaN.
 double scaled_error(std::span<const double> values, std::span<const double> expected);
 
@@ -29,6 +35,8 @@ class KernelHarness {
   Tensor empty(DType type, int64_t rows, int64_t columns);
   Tensor filled(DType type, int64_t rows, const std::vector<float>& values);
   Tensor random(DType type, int64_t rows, int64_t columns, float deviation = 1, float mean = 0);
+  // For a large tensor. It is put together on the device, from a few random rows.
+  Tensor repeating(DType type, int64_t rows, int64_t columns);
   // Copies values to the device, as a tensor of one column.
   template <class Element>
   Tensor raw(DType type, const std::vector<Element>& elements) {
@@ -44,6 +52,8 @@ class KernelHarness {
     return elements;
   }
   std::vector<double> values(const Tensor& dense);
+  // scaled_error() of two dense tensors, of any size.
+  double error_between(const Tensor& found, const Tensor& expected);
   bool guards_are_intact();
 
  private:

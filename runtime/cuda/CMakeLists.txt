@@ -5,7 +5,7 @@ add_library(shardwise_cuda_host OBJECT
 target_include_directories(shardwise_cuda_host SYSTEM PUBLIC ${CUDAToolkit_INCLUDE_DIRS} ${NCCL_INCLUDE_DIR})
 target_link_libraries(shardwise_cuda_host PUBLIC shardwise_runtime CUDA::cublasLt)
 
-set(kernels activation adamw copy cross_entropy layer_norm lora nf4 rope softmax sums)
+set(kernels activation adamw copy cross_entropy layer_norm lora nf4 plain_matmul rope softmax sums)
 list(TRANSFORM kernels REPLACE "(.+)" "${CMAKE_CURRENT_SOURCE_DIR}/kernels/\\1.cu")
 
 # Most of nvcc's time on a small kernel goes into CUDA's headers, so a unity build gives it all of those at once.

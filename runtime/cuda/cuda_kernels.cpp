@@ -36,7 +36,7 @@ class CudaKernels final : public Kernels {
     queue_.scratch = attention_memory_.take(DType::byte, 1, scratch_bytes);
   }
 
-  void use_tf32(bool allowed) override { matmul_.use_tf32(allowed); }
+  void choose(const KernelChoices& choices) override { matmul_.choose(choices); }
 
   void copy(const Tensor& to, const Tensor& from) override {
     expect(to.bytes() == from.bytes(), "a copy's two sides differ in size");

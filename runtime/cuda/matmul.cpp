@@ -56,17 +56,17 @@ void CublasMatmul::multiply(const Queue& queue, const Tensor& out, const Tensor&
   expect(queue.scratch.bytes() == scratch_bytes, "a kernel needs a workspace, and was given none");
   if (out.elements() == 0) return;
 
+  const auto in_library = [&](const Product& asked) {
+    return !choices_.plain_matmul && attempt(queue, out, a, b, asked, batches);
+  };
   const bool fusible = !product.bias || (product.bias.type == out.type && alignment_of(product.bias) == 16);
-  if (fusible && attempt(queue, out, a, b, product, batches)) return;
-  if (product.bias) {
-    // The bias goes in first, so that the product is still rounded once.
-    if (product.residual && product.residual.data != out.data) convert(queue, out, product.residual);
-    spread_bias(queue, out, product.bias, product.accumulate || product.residual);
-    if (attempt(queue, out, a, b, {product.transpose_a, product.transpose_b, /*accumulate=*/true}, batches)) return;
-  }
-  throw std::runtime_error(
-      fmt::format("cuBLASLt has no algorithm on this GPU for a {} matrix multiplication of {} x {} x {} into {}",
-                  name_of(a.type), out.rows, product.transpose_a ? a.rows : a.columns, out.columns, name_of(out.type)));
+  if (fusible && in_library(product)) return;
+  if (!product.bias) return plain_matmul(queue, out, a, b, product, batches);
+  // The bias goes in first, so that the product is still rounded once.
+  if (product.residual && product.residual.data != out.data) convert(queue, out, product.residual);
+  spread_bias(queue, out, product.bias, product.accumulate || product.residual);
+  const Product onto_bias{product.transpose_a, product.transpose_b, /*accumulate=*/true};
+  if (!in_library(onto_bias)) plain_matmul(queue, out, a, b, onto_bias, batches);
 }
 
 bool CublasMatmul::attempt(const Queue& queue, const Tensor& out, const Tensor& a, const Tensor& b,
@@ -81,14 +81,14 @@ bool CublasMatmul::attempt(const Queue& queue, const Tensor& out, const Tensor& 
               product.transpose_a,
               product.transpose_b,
               static_cast<bool>(product.bias),
-              tf32_ && a.type == DType::fp32};
+              choices_.tf32 && a.type == DType::fp32};
   // The library adds a matrix that is laid out like the output: the residual, or the output itself.
   const Tensor& added = product.residual ? product.residual : out;
   shape.operands[0].alignment = std::min(shape.operands[0].alignment, alignment_of(added));
   auto found = descriptors_.find(shape);
   if (found == descriptors_.end()) {
     if (descriptors_.size() == most_descriptors) descriptors_.clear();
-    found = descriptors_.emplace(shape, choose(shape, product.bias.data)).first;
+    found = descriptors_.emplace(shape, describe(shape, product.bias.data)).first;
   }
   Descriptors& descriptors = found->second;
 
@@ -107,7 +107,7 @@ bool CublasMatmul::attempt(const Queue& queue, const Tensor& out, const Tensor& 
   return false;
 }
 
-CublasMatmul::Descriptors CublasMatmul::choose(const Shape& shape, const void* bias) {
+CublasMatmul::Descriptors CublasMatmul::describe(const Shape& shape, const void* bias) {
   if (!handle_) {
     cublasLtHandle_t handle = nullptr;
     check_cublas(cublasLtCreate(&handle), "starting up");

@@ -1,4 +1,5 @@
 // Matrix multiplications through cuBLASLt, summed in fp32, with the algorithms of each shape looked up once.
+// Where it has none, the plain kernel takes over.
 #pragma once
 
 #include <cublasLt.h>
@@ -15,17 +16,9 @@
 
 namespace shardwise::cuda {
 
-// A strided batch of multiplications of one shape. Each tensor's next matrix starts so many elements further on.
-struct Batches {
-  int64_t count = 1;
-  int64_t out = 0;
-  int64_t a = 0;
-  int64_t b = 0;
-};
-
 class CublasMatmul {
  public:
-  void use_tf32(bool allowed) { tf32_ = allowed; }
+  void choose(const KernelChoices& choices) { choices_ = choices; }
   void multiply(const Queue& queue, const Tensor& out, const Tensor& a, const Tensor& b, const Product& product,
                 const Batches& batches = {});
 
@@ -52,11 +45,11 @@ class CublasMatmul {
   // False if cuBLASLt has no algorithm for it.
   bool attempt(const Queue& queue, const Tensor& out, const Tensor& a, const Tensor& b, const Product& product,
                const Batches& batches);
-  Descriptors choose(const Shape& shape, const void* bias);
+  Descriptors describe(const Shape& shape, const void* bias);
 
   Owned<cublasLtHandle_t, cublasLtDestroy> handle_;  // made on first use, since most streams have none
   std::map<Shape, Descriptors> descriptors_;
-  bool tf32_ = false;
+  KernelChoices choices_;
 };
 
 }  // namespace shardwise::cuda

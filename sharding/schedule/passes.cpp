@@ -130,7 +130,7 @@ struct PassCall {
               .loss_weight = step.loss_weight,
               .unwritten = memory.unwritten};
     launch.kernels.use_workspace(launch[workspace]);
-    launch.kernels.use_tf32(job->strategy.tf32);
+    launch.kernels.choose(job->strategy.kernel_choices());
     const Unit& unit = *job->model.units[visit.unit];
     visit.phase == Phase::backward ? unit.backward(pass) : unit.forward(pass);
     clear_unwritten(launch.kernels, gradients, pass.unwritten);

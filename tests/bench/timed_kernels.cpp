@@ -40,7 +40,7 @@ class TimedKernels final : public Kernels {
       : kernels_(kernels), timer_(std::move(timer)), vocabulary_(round_up(vocabulary, 64)) {}
 
   void use_workspace(const Tensor& workspace) override { kernels_.use_workspace(workspace); }
-  void use_tf32(bool allowed) override { kernels_.use_tf32(allowed); }
+  void choose(const KernelChoices& choices) override { kernels_.choose(choices); }
 
   void copy(const Tensor& to, const Tensor& from) override {
     time("copies", moving({to, from}), &Kernels::copy, to, from);

@@ -146,6 +146,19 @@ TEST_CASE("start-up finds a GPU that loses part of a long sum", "[.emulated]") {
   check_mentions(exit.output, {"differs from the CPU's"});
 }
 
+TEST_CASE("start-up finds a product that is wrong only at the model's shape, and can be overruled", "[.emulated]") {
+  const Words defective{"EMULATED_DEFECT=shape"};
+  const Words model{"model.from=null", "model.vocab_size=101", "model.n_layer=1", "model.n_head=1", "model.n_embd=16"};
+  require_success(train_under(defective + launcher(0), model));
+  const Words affected = model + Words{"model.n_inner=300"};
+  const Exit refused = train_under(defective + launcher(0), affected);
+  CHECK(refused.status == 1);
+  check_mentions(refused.output, {"differs from the plain kernel's", "300 x 16 matrix", "SHARDWISE_KERNEL_CHECK=warn"});
+  check_trained(train_under(defective + Words{"SHARDWISE_KERNEL_CHECK=warn"} + launcher(2), affected),
+                {"warning: the GPU's result differs", "Trained 1 step"});
+  check_refused(train_under(Words{"SHARDWISE_KERNEL_CHECK=off"} + launcher(0), {}), {"must be warn"});
+}
+
 TEST_CASE("a driver that is too old for the build's PTX is explained", "[.emulated]") {
   const Exit exit = train_under(Words{"EMULATED_DEFECT=driver"} + launcher(0), {"device=cuda"});
   CHECK(exit.status != 0);

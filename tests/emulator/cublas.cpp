@@ -10,6 +10,7 @@
 #include "emulator/machine.h"
 #include "emulator/memory.h"
 #include "emulator/streams.h"
+#include "emulator/tensor_cores.h"
 #include "runtime/numerics/elements.h"
 #include "runtime/tensor.h"
 
@@ -139,19 +140,30 @@ void multiply(const Operation& operation, const Problem& p, const std::array<con
   if (p.tf32) {
     for (std::vector<float>* factor : {&a, &b}) std::ranges::transform(*factor, factor->begin(), cut_to_tf32);
   }
-  const int64_t depth = has_defect("split") ? std::min<int64_t>(p.depth, 4096) : p.depth;
+  int64_t depth = has_defect("split") ? std::min<int64_t>(p.depth, 4096) : p.depth;
+  if (has_defect("shape") && p.depth == 300) --depth;
   const auto c = beta != 0 ? read(operation, p.c.matrix(data[2], batch), false) : std::vector<float>(m * p.d.columns);
   const auto bias =
       p.bias != nullptr ? read(operation, Tensor::dense(p.bias, p.d.type, 1, m), false) : std::vector<float>(m);
   const Tensor d = p.d.matrix(data[3], batch);
   touch_rows(operation, Use::write, d);
+  const bool on_tensor_cores = p.tf32 || p.a.type != DType::fp32;
+  const int64_t together = on_tensor_cores ? products_in_a_sum() : 1;
   std::vector<float> sums(m);
+  std::vector<double> exact(m);
   for (int64_t j = 0; j < p.d.columns; ++j) {
     std::ranges::fill(sums, 0);
+    std::ranges::fill(exact, 0);
     for (int64_t k = 0; k < depth; ++k) {
       const float factor = b[j * p.depth + k];
-      for (int64_t i = 0; i < m; ++i) sums[i] += a[k * m + i] * factor;
+      if (!on_tensor_cores) {
+        for (int64_t i = 0; i < m; ++i) sums[i] += a[k * m + i] * factor;
+        continue;
+      }
+      for (int64_t i = 0; i < m; ++i) exact[i] += a[k * m + i] * factor;
+      if ((k + 1) % together == 0 || k + 1 == depth) std::ranges::transform(exact, exact.begin(), cut_to_fp32);
     }
+    if (on_tensor_cores) std::ranges::copy(exact, sums.begin());
     for (int64_t i = 0; i < m; ++i) sums[i] = alpha * sums[i] + beta * c[j * m + i] + bias[i];
     narrow(d.row(j), d.type, sums);
   }
@@ -191,7 +203,9 @@ cublasStatus_t cublasLtMatmulAlgoGetHeuristic(cublasLtHandle_t handle, cublasLtM
     // The real library declines some fused products, in either of two ways.
     const int64_t oddity = problem.bias != nullptr ? problem.d.rows % 4 : 0;
     supported = oddity != 1 && (problem.a.type != DType::bf16 || capability() >= 80);
-    *found = supported && oddity != 3 ? 1 : 0;
+    // It has no algorithm at all for a few shapes.
+    const bool has_none = problem.d.rows % 16 == 15 && problem.depth % 2 == 1;
+    *found = supported && oddity != 3 && !has_none ? 1 : 0;
     if (*found == 0) return;
     results[0] = {.workspaceSize = std::min<size_t>(
                       256, attribute<uint64_t>(get, preference, CUBLASLT_MATMUL_PREF_MAX_WORKSPACE_BYTES))};

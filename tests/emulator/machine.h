@@ -17,6 +17,7 @@ int64_t most_shared_bytes();
 // Whether EMULATED_DEFECT names this one:
 //   products  are off by a thousandth, as if fp32 ones were made in TF32
 //   split     a product with a long sum loses its last part
+//   shape     a product whose depth is 300 loses its last term
 //   driver    is too old for the build's PTX
 //   network   ncclCommInitRank never returns
 bool has_defect(std::string_view name);

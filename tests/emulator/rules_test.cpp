@@ -5,8 +5,10 @@
 
 #include "emulator/emulator.h"
 #include "emulator/faulty_kernels.h"
+#include "runtime/check/kernel_harness.h"
 #include "runtime/cuda/matmul.h"
 #include "runtime/cuda/workspace.h"
+#include "support/back_end.h"
 #include "support/catch.h"
 
 namespace shardwise::cuda {
@@ -162,6 +164,20 @@ TEST_CASE("device memory starts poisoned and host code cannot reach it") {
   desk.fetch(desk.first);
   cudaStreamSynchronize(desk.first.get());
   CHECK(std::isnan(desk.host()[0]));
+}
+
+TEST_CASE("tensor cores cut their sums off, by no more than the tests allow") {
+  constexpr int64_t depth = 4096;
+  const std::unique_ptr<Device> device = make_test_device(1);
+  KernelHarness harness(*device, workspace_bytes({}));
+  const Tensor factor = harness.random(DType::fp16, 1, depth);
+  const Tensor square = harness.empty(DType::fp32, 1, 1);
+  harness.run([&](Kernels& kernels) { kernels.matmul(square, factor, factor, {.transpose_b = true}); });
+  const std::vector<double> terms = harness.values(factor);
+  const double loss =
+      1 - harness.values(square).front() / std::inner_product(terms.begin(), terms.end(), terms.begin(), 0.0);
+  CHECK(loss > tolerance(DType::fp32));
+  CHECK(loss < gpu_product_tolerance(DType::fp32, depth));
 }
 
 TEST_CASE("a wrong leading dimension is caught") {

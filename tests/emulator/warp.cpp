@@ -10,6 +10,7 @@
 #include "emulator/grid.h"
 #include "emulator/machine.h"
 #include "emulator/streams.h"
+#include "emulator/tensor_cores.h"
 
 namespace shardwise::emulator {
 namespace {
@@ -97,11 +98,20 @@ struct Multiply {
       for (int i = 0; i < 4; ++i) unpack(&left[g + 8 * (i % 2)][t + 8 * (i / 2)], 1, own.a[i]);
       for (int i = 0; i < 2; ++i) unpack(&right[t + 8 * i][g], 8, own.b[i]);
     }
+    const int together = products_in_a_sum();
     for (int row = 0; row < 16; ++row) {
-      __m256 sums = _mm256_setzero_ps();
-      for (int k = 0; k < 16; ++k) sums += left[row][k] * _mm256_loadu_ps(right[k]);
-      for (int column = 0; column < 8; ++column)
-        of<Multiply>(lanes, 4 * (row % 8) + column / 2).c[2 * (row / 8) + column % 2] += sums[column];
+      const auto c_at = [&](int column) -> float& {
+        return of<Multiply>(lanes, 4 * (row % 8) + column / 2).c[2 * (row / 8) + column % 2];
+      };
+      double sums[8];
+      for (int column = 0; column < 8; ++column) sums[column] = c_at(column);
+      for (int first = 0; first < 16; first += together) {
+        for (int k = first; k < first + together; ++k) {
+          for (int column = 0; column < 8; ++column) sums[column] += left[row][k] * right[k][column];
+        }
+        for (double& sum : sums) sum = cut_to_fp32(sum);
+      }
+      for (int column = 0; column < 8; ++column) c_at(column) = static_cast<float>(sums[column]);
     }
   }
 

@@ -41,6 +41,17 @@ void embed(const Queue& queue, const Tensor& out, const Tensor& table, const Ten
 void embed_backward(const Queue& queue, const Tensor& table_gradient, const Tensor& ids, const Tensor& out_gradient,
                     int32_t skipped);
 
+// plain_matmul.cu, for any shape, stride and alignment. It takes no bias, and can accumulate in any type.
+// A strided batch of multiplications of one shape. Each tensor's next matrix starts so many elements further on.
+struct Batches {
+  int64_t count = 1;
+  int64_t out = 0;
+  int64_t a = 0;
+  int64_t b = 0;
+};
+void plain_matmul(const Queue& queue, const Tensor& out, const Tensor& a, const Tensor& b, const Product& product,
+                  const Batches& batches);
+
 // lora.cu. It is matmul_with_dropout() in one pass, for 16-bit factors with whole, aligned packs, of which the narrow
 // side has up to 64 columns. For anything else it launches nothing, and returns false.
 bool try_narrow_matmul(const Queue& queue, const Tensor& out, const Tensor& a, const Tensor& b, const Product& product,

@@ -28,7 +28,8 @@ double dot(Window& a, int64_t row, Window& b, int64_t column, int64_t depth) {
   return sum;
 }
 
-void check_drawn_product(Bench& bench, DType type, int64_t rows, int64_t columns, int64_t depth, uint32_t options) {
+void check_drawn_product(Bench& bench, DType type, int64_t rows, int64_t columns, int64_t depth, uint32_t options,
+                         const KernelChoices& choices = {}) {
   CAPTURE(name_of(type), rows, columns, depth, options);
   const auto option = [&](int bit) { return (options >> bit & 1) == 1; };
   Product product{option(0), option(1), option(2), option(3) ? bench.random(type, 1, columns) : Tensor{}};
@@ -48,10 +49,17 @@ void check_drawn_product(Bench& bench, DType type, int64_t rows, int64_t columns
       out.at(row, column) = product.scale * (sum + dot(a, row, b, column, depth));
     }
   }
-  bench.run([&](Kernels& kernels) { kernels.matmul(out.tensor, a.tensor, b.tensor, product); });
+  bench.run([&](Kernels& kernels) {
+    kernels.choose(choices);
+    kernels.matmul(out.tensor, a.tensor, b.tensor, product);
+  });
   // Where cuBLASLt declines a bias, that and the residual are added, and rounded, before the product.
   const bool rounds_twice = tests_gpu() && product.bias && product.residual;
-  bench.check(out.whole, out.values, (rounds_twice ? 2 : 1) * tolerance(out.whole.type));
+  const bool on_tensor_cores = tests_gpu() && type != DType::fp32 && !choices.plain_matmul;
+  const DType out_type = out.whole.type;
+  bench.check(
+      out.whole, out.values,
+      (rounds_twice ? 2 : 1) * (on_tensor_cores ? gpu_product_tolerance(out_type, depth) : tolerance(out_type)));
 }
 
 // The three products of a LoRA branch that have a dropout.
@@ -122,6 +130,17 @@ TEST_CASE("products of drawn shapes and strides") {
   for (uint32_t options = 0; options < 512; ++options) {
     const std::array shape{size(), size(), size()};
     check_drawn_product(bench, type, shape[0], shape[1], shape[2], options | (random() % 2) << 9);
+  }
+}
+
+TEST_CASE("a GPU's plain kernel takes every kind of product") {
+  const DType type = any_float_type();
+  std::mt19937 random(1);
+  const auto size = [&] { return 1 + static_cast<int64_t>(random() % 40); };
+  Bench bench;
+  for (int draw = 0; draw < 64; ++draw) {
+    const std::array shape{size(), size(), size()};
+    check_drawn_product(bench, type, shape[0], shape[1], shape[2], random() % 1024, {.plain_matmul = true});
   }
 }
 
