@@ -1,5 +1,5 @@
 shardwise_folder(sharding
-  bucket_storage.cpp engine.cpp gradient_check.cpp layout.cpp packing.cpp
+  bucket_storage.cpp engine.cpp gradient_check.cpp layout.cpp packing.cpp warm_up.cpp
   planner/choices.cpp planner/lower_bounds.cpp planner/planner.cpp planner/tiers.cpp
   schedule/gathers.cpp schedule/gradient_policies.cpp schedule/gradients.cpp schedule/passes.cpp
   schedule/plan_builder.cpp schedule/schedule.cpp schedule/step_totals.cpp schedule/weights_io.cpp

@@ -4,6 +4,7 @@
 #include "launch/run/identity.h"
 #include "launch/run/kernel_checks.h"
 #include "launch/spec/auto_strategy.h"
+#include "sharding/warm_up.h"
 
 namespace shardwise {
 namespace {
@@ -40,6 +41,23 @@ std::optional<int64_t> free_disk(const StatedRun& stated) {
   return error ? std::nullopt : std::optional(bytes);
 }
 
+// NCCL takes memory for the routes that a strategy uses. Where the planner has counted on that memory, it chooses
+// again.
+SettledJob settle_with_routes(const StatedRun& stated, const BackEnd& back_end, AvailableMemory& available,
+                              Communicator& communicator) {
+  for (;;) {
+    SettledJob settled = settle_strategy(stated, available, communicator);
+    if (!available.gpu || communicator.ranks() == 1) return settled;
+    warm_up_collectives(*settled.job, back_end.device(), back_end.communicator());
+    const int64_t before = available.gpu.value_or(0);
+    fail_together(communicator, [&] { available.gpu = back_end.free_gpu_bytes(); });
+    if (!stated.search_space) return settled;
+    const bool overflows =
+        available.gpu < before && limits_within(stated, available).excess(forecast(*settled.job).memory) > 0;
+    if (all_reduce_max(communicator, overflows ? 1 : 0) == 0) return settled;
+  }
+}
+
 std::unique_ptr<DiskFile> open_disk(const StatedRun& stated, int64_t bytes) {
   if (bytes == 0) return nullptr;
   const Path folder = stated.nvme_path.value_or("");
@@ -67,11 +85,11 @@ PreparedRun prepare_run(const Request& request, Communicator& communicator, Cons
   auto back_end = std::make_unique<BackEnd>(platform.hardware, platform.threads, communicator, platform.stall_timeout);
   // This comes first, so that cuBLASLt has taken its own memory before the rest is counted.
   if (platform.hardware.gpu) compare_with_cpu(*back_end, *stated, communicator, console);
-  const AvailableMemory available = compute_together(communicator, [&] {
+  AvailableMemory available = compute_together(communicator, [&] {
     return AvailableMemory{free_memory(), std::ssize(communicator.local_ranks()), back_end->free_gpu_bytes(),
                            free_disk(*stated)};
   });
-  SettledJob settled = settle_strategy(*stated, available, communicator);
+  SettledJob settled = settle_with_routes(*stated, *back_end, available, communicator);
   Programs programs;
   fail_together(communicator, [&] {
     programs = compile(*settled.job);

@@ -4,6 +4,7 @@
 
 #include <algorithm>
 #include <condition_variable>
+#include <map>
 #include <thread>
 
 #include "runtime/collectives/collectives.h"
@@ -31,6 +32,21 @@ ncclUniqueId shared_id(Communicator& ranks) {
   });
   std::ranges::copy(broadcast_text(ranks, std::string(id.internal, sizeof(id.internal))), id.internal);
   return id;
+}
+
+// Before 2.29.2, NCCL may hang on a group that has several messages for one peer, as a round between unequal hosts has.
+// So the k-th message to or from each peer goes into the k-th group, which both sides agree on.
+std::vector<Round> with_one_message_a_peer(const Round& round) {
+  std::vector<Round> groups;
+  for (const auto side : {&Round::sends, &Round::receives}) {
+    std::map<int, size_t> earlier;  // by peer
+    for (const PeerBuffer& message : round.*side) {
+      const size_t group = earlier[message.peer]++;
+      if (group == groups.size()) groups.emplace_back();
+      (groups[group].*side).push_back(message);
+    }
+  }
+  return groups;
 }
 
 // Everything travels as bytes: NCCL adds nothing up, so no order of its own can reach a result.
@@ -78,18 +94,20 @@ class NcclCommunicator final : public Communicator {
   }
 
   void transfer(const Round& round) override {
-    call([&] {
-      check_nccl(ncclGroupStart(), "an exchange");
-      for (const auto& [peer, bytes] : round.sends)
-        check_nccl(ncclSend(bytes.data(), bytes.size(), ncclUint8, peer, nccl_, connection_.stream), "an exchange");
-      for (const auto& [peer, bytes] : round.receives)
-        check_nccl(ncclRecv(bytes.data(), bytes.size(), ncclUint8, peer, nccl_, connection_.stream), "an exchange");
-      check_nccl(ncclGroupEnd(), "an exchange");
-    });
+    for (const Round& group : with_one_message_a_peer(round)) {
+      call([&] {
+        check_nccl(ncclGroupStart(), "an exchange");
+        for (const auto& [peer, bytes] : group.sends)
+          check_nccl(ncclSend(bytes.data(), bytes.size(), ncclUint8, peer, nccl_, connection_.stream), "an exchange");
+        for (const auto& [peer, bytes] : group.receives)
+          check_nccl(ncclRecv(bytes.data(), bytes.size(), ncclUint8, peer, nccl_, connection_.stream), "an exchange");
+        check_nccl(ncclGroupEnd(), "an exchange");
+      });
+    }
   }
 
-  // NCCL connects two ranks, and allocates their buffers, when they first exchange. So this goes along the routes of
-  // a step, and not between all pairs.
+  // NCCL connects two ranks, and allocates their buffers, when they first exchange. So this goes along the routes
+  // that most steps take, and not between all pairs. A job's own follow once its strategy is known.
   void warm_up() {
     const int64_t part_bytes = std::min<int64_t>(256 << 10, round_up((64 << 20) / ranks(), 256));
     const DeviceMemory memory = allocate_on_device(part_bytes * ranks());

@@ -16,7 +16,7 @@ struct Connection {
   std::chrono::duration<double> timeout;
 };
 
-// Every rank calls it. When it returns, NCCL has taken the memory that it takes at first use.
+// Every rank calls it. When it returns, NCCL has connected the usual routes, and taken its memory for them.
 // A missed deadline, or a failure that NCCL's own threads report, ends the process: NCCL cannot be aborted safely while
 // another thread may be inside it.
 std::unique_ptr<Communicator> make_nccl_communicator(Communicator& ranks, const Connection& connection);

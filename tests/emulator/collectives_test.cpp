@@ -1,3 +1,5 @@
+#include <cuda_runtime_api.h>
+
 #include "emulator/emulator.h"
 #include "runtime/check/kernel_harness.h"
 #include "runtime/cpu/cpu_device.h"
@@ -39,6 +41,24 @@ TEST_CASE("mismatched collectives are caught", "[.two ranks]") {
                    gpus.all_gather(to, to.row_range(1 - rank, 1));
                  }),
                  {"not in place"});
+
+  // Two messages for one peer go in two groups. The emulator would refuse them in one.
+  CHECK(fault_of([&](Communicator& gpus, const Tensor& to, const Tensor& from) {
+          gpus.exchange({{{1 - rank, from.row_range(0, 1)}, {1 - rank, from.row_range(1, 1)}},
+                         {{1 - rank, to.row_range(0, 1)}, {1 - rank, to.row_range(1, 1)}}});
+        }).empty());
+
+  // This route, from a rank to itself, is not among those that connect() warms up.
+  const auto on_new_route = [&](bool counts_afterwards) {
+    return fault_of([&](Communicator& gpus, const Tensor& to, const Tensor& from) {
+      size_t bytes = 0;
+      cudaMemGetInfo(&bytes, &bytes);
+      gpus.exchange({{{rank, from}}, {{rank, to}}});
+      if (counts_afterwards) cudaMemGetInfo(&bytes, &bytes);
+    });
+  };
+  CHECK(on_new_route(true).empty());
+  check_mentions(on_new_route(false), {"after the free memory was last counted"});
 }
 
 }  // namespace shardwise

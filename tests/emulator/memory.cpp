@@ -106,6 +106,11 @@ void release(Kind kind, void* memory, const Clock& host) {
 
 int64_t free_device_bytes() { return memory_bytes() - addresses(Kind::device).live; }
 
+int64_t& free_memory_readings() {
+  static int64_t count = 0;
+  return count;
+}
+
 Kind kind_of(const void* pointer) {
   for (const Kind kind : {Kind::device, Kind::pinned}) {
     if (pointer >= addresses(kind).base && pointer < addresses(kind).base + addresses(kind).used) return kind;

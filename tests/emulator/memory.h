@@ -19,6 +19,8 @@ void* allocate(Kind kind, size_t bytes);
 // `host` must cover every use of it.
 void release(Kind kind, void* memory, const Clock& host);
 int64_t free_device_bytes();
+// The number of times that the program has asked for those.
+int64_t& free_memory_readings();
 
 Kind kind_of(const void* pointer);
 

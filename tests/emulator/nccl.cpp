@@ -6,6 +6,7 @@
 #include <array>
 #include <cstring>
 #include <map>
+#include <memory>
 #include <set>
 #include <thread>
 #include <vector>
@@ -22,6 +23,8 @@ struct ncclComm {  // NOLINT(readability-identifier-naming): nccl.h declares it
   int ranks = 0;
   int gpu = 0;
   MPI_Comm mpi = MPI_COMM_NULL;
+  std::set<std::pair<int, int>> routes{};  // that it has connected: a kind, and a peer or a size
+  int64_t readings_at_last_route = 0;      // of the free memory
 };
 
 namespace shardwise::emulator {
@@ -112,6 +115,13 @@ void check_apart(const Side& received, const Pairings& pairings) {
   }
 }
 
+// NCCL takes memory for each direction to each peer, and for each algorithm of an all-gather, when it first uses that.
+enum class Route : uint8_t { to_peer, from_peer, all_gather };
+void connect(ncclComm& communicator, Route kind, int number) {
+  if (communicator.routes.emplace(static_cast<int>(kind), number).second)
+    communicator.readings_at_last_route = free_memory_readings();
+}
+
 void carry_out(ncclComm& communicator, cudaStream_t stream, const Pairings& pairings) {
   require(communicator.gpu == current_gpu(), "a communicator is used on another GPU than its own");
   const Operation operation = enqueue(stream, "a collective");
@@ -147,6 +157,11 @@ Pairing& grouped(ncclComm_t communicator, cudaStream_t stream, int peer) {
   if (group.communicator == nullptr) group = {group.depth, communicator, stream, {}};
   require(group.communicator == communicator && group.stream == stream, "a group has several communicators or streams");
   return group.pairings[peer];
+}
+
+void add_only(std::vector<Side>& sides, const Side& side) {
+  require(sides.empty(), "a group has several messages for one peer, on which NCCL before 2.29.2 may hang");
+  sides.push_back(side);
 }
 
 }  // namespace
@@ -195,8 +210,11 @@ ncclResult_t ncclCommInitRank(ncclComm_t* result, int ranks, ncclUniqueId id, in
   });
 }
 ncclResult_t ncclCommDestroy(ncclComm_t communicator) {
-  delete communicator;
-  return ncclSuccess;
+  const std::unique_ptr<ncclComm> owned(communicator);
+  return nccl_call([&] {
+    require(free_memory_readings() == 0 || owned->readings_at_last_route < free_memory_readings(),
+            "NCCL connects a route, and takes memory for it, after the free memory was last counted");
+  });
 }
 
 ncclResult_t ncclAllGather(const void* part, void* whole, size_t count, ncclDataType_t type, ncclComm_t communicator,
@@ -204,6 +222,7 @@ ncclResult_t ncclAllGather(const void* part, void* whole, size_t count, ncclData
   return nccl_call([&] {
     require(group.depth == 0, "an all-gather in a group is not emulated");
     const Message message{Message::Call::all_gather, type, count};
+    connect(*communicator, Route::all_gather, message.bytes() > 16 << 10 ? 1 : 0);
     Pairings pairings;
     for (int peer = 0; peer < communicator->ranks; ++peer) {
       void* to = static_cast<std::byte*>(whole) + peer * message.bytes();
@@ -220,14 +239,16 @@ ncclResult_t ncclGroupStart() {
 ncclResult_t ncclSend(const void* from, size_t count, ncclDataType_t type, int peer, ncclComm_t communicator,
                       cudaStream_t stream) {
   return nccl_call([&] {
-    grouped(communicator, stream, peer)
-        .sent.push_back({{Message::Call::send_and_receive, type, count}, const_cast<void*>(from)});
+    add_only(grouped(communicator, stream, peer).sent,
+             {{Message::Call::send_and_receive, type, count}, const_cast<void*>(from)});
+    connect(*communicator, Route::to_peer, peer);
   });
 }
 ncclResult_t ncclRecv(void* to, size_t count, ncclDataType_t type, int peer, ncclComm_t communicator,
                       cudaStream_t stream) {
   return nccl_call([&] {
-    grouped(communicator, stream, peer).received.push_back({{Message::Call::send_and_receive, type, count}, to});
+    add_only(grouped(communicator, stream, peer).received, {{Message::Call::send_and_receive, type, count}, to});
+    connect(*communicator, Route::from_peer, peer);
   });
 }
 ncclResult_t ncclGroupEnd() {

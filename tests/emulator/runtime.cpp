@@ -109,6 +109,7 @@ cudaError_t cudaFreeHost(void* memory) {
 }
 cudaError_t cudaMemGetInfo(size_t* free, size_t* total) {
   return blocking_call([&] {
+    ++free_memory_readings();
     *free = free_device_bytes();
     *total = memory_bytes();
   });
