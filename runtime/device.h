@@ -58,6 +58,8 @@ class Device {
   virtual void wait(Stream stream, int event) = 0;
   virtual void synchronize(int event) = 0;
   virtual void synchronize() = 0;
+  // Waits for one stream's work, and perhaps for more. On the CPU back end, any thread may call it and launch().
+  virtual void finish(Stream /*stream*/) { synchronize(); }
 
   // Notes when the stream gets here. take_stamps() waits for all work, and gives those moments in the order of the
   // calls, as seconds from any one moment.

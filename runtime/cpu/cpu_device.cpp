@@ -51,6 +51,7 @@ class CpuDevice final : public Device {
   void wait(Stream stream, int event) override { streams_.push_wait(stream, mark_of(event)); }
   void synchronize(int event) override { streams_.synchronize(mark_of(event)); }
   void synchronize() override { streams_.synchronize(); }
+  void finish(Stream stream) override { streams_.synchronize(streams_.mark(stream)); }
 
   void stamp(Stream stream) override {
     streams_.push(stream, [&moment = stamps_.emplace_back()] {

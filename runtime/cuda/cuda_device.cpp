@@ -18,7 +18,7 @@ cudaMemcpyKind direction_of(Stream stream) {
 }
 
 // Host ops are host functions on a CUDA stream. So they wait and are waited for by events like any other op, and the
-// launching thread never stands still for one.
+// launching thread never stands still for one. CUDA may run them one at a time, and the simulator assumes that it does.
 class CudaDevice final : public GpuDevice {
  public:
   CudaDevice(const Gpu& gpu, std::unique_ptr<Device> host) : gpu_(gpu.index), host_(std::move(host)) {
@@ -149,7 +149,7 @@ class CudaDevice final : public GpuDevice {
       waiting.queue.pop_front();
       lock.unlock();
       device.host_->launch(waiting.stream, std::move(work));
-      device.host_->synchronize();
+      device.host_->finish(waiting.stream);
     } catch (...) {
       device.failure_.set(std::current_exception());
     }

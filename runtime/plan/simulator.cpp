@@ -124,6 +124,21 @@ class Runs {
     return !lane.running && lane.next < lane.tasks.size() &&
            std::ranges::equal(after_[lane.tasks[lane.next]], finished, std::less_equal{});
   }
+  bool is_host_op(const Lane& lane) const {
+    const Op& op = plan_.ops[lane.tasks[lane.next] % count_];
+    return op.on_host || is_on_host(op.stream);
+  }
+  // On a GPU, host ops are host functions, which CUDA may run one at a time. This is the one that has its turn: the one
+  // that is running, or else the first to have been launched of those that can start.
+  const Lane* turn_on_host(const std::array<Lane, stream_count>& lanes, const Latest& finished) const {
+    const Lane* first = nullptr;
+    for (const Lane& lane : lanes) {
+      if ((!lane.running && !can_start(lane, finished)) || !is_host_op(lane)) continue;
+      if (lane.running) return &lane;
+      if (first == nullptr || lane.tasks[lane.next] < first->tasks[first->next]) first = &lane;
+    }
+    return first;
+  }
   void require(int task, int earlier) {
     if (earlier >= 0) after_[task][stream_of(earlier)] = std::max(after_[task][stream_of(earlier)], earlier);
   }
@@ -144,8 +159,9 @@ Prediction Runs::play(const Deployment& on) const {
   for (int done = 0; done < 2 * count_; ++done) {
     double wanted = 0;
     double on_disk = 0;
+    const Lane* host_turn = on.machine.is_gpu ? turn_on_host(lanes, finished) : nullptr;
     for (Lane& lane : lanes) {
-      if (can_start(lane, finished)) {
+      if (can_start(lane, finished) && (host_turn == nullptr || &lane == host_turn || !is_host_op(lane))) {
         const Op& op = plan_.ops[lane.tasks[lane.next] % count_];
         lane.running = true;
         lane.left = demand_of(on, op.stream, op.cost);

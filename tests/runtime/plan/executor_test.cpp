@@ -1,6 +1,7 @@
 #include "runtime/plan/executor.h"
 
 #include <chrono>
+#include <future>
 #include <thread>
 
 #include "runtime/cpu/cpu_device.h"
@@ -22,6 +23,17 @@ std::vector<uint64_t> result_of_three_runs(Plan plan) {
 }
 
 }  // namespace
+
+TEST_CASE("finishing one stream of the CPU does not wait for another") {
+  const std::unique_ptr<Device> device = make_cpu_device(1);
+  std::promise<void> released;
+  bool has_run = false;
+  device->launch(Stream::from_disk, [gate = released.get_future().share()](Kernels& /*kernels*/) { gate.wait(); });
+  device->launch(Stream::host, [&](Kernels& /*kernels*/) { has_run = true; });
+  device->finish(Stream::host);
+  CHECK(has_run);
+  released.set_value();
+}
 
 TEST_CASE("five streams with random delays compute what one stream does") {
   const uint32_t seed = GENERATE(range(0U, 12U));

@@ -36,6 +36,18 @@ TEST_CASE("copies hide behind compute where they have a core or need none") {
   CHECK(simulate(pipeline(4), unit_rates(false, 1, 4)).step_seconds == 4 * 3 * (4 + 10));
 }
 
+TEST_CASE("host ops overlap on a CPU, and take turns on a GPU") {
+  Plan plan;
+  const Region updated = plan.buffer(Space::host, Purpose::inputs, DType::byte, 8);
+  const Region read = plan.buffer(Space::host, Purpose::inputs, DType::byte, 8);
+  plan.add({.stream = Stream::host, .writes = {updated}, .cost = {.bytes = 5}});
+  plan.add({.stream = Stream::from_disk, .writes = {read}, .cost = {.disk = {.read = 3}}});
+  plan.add({.stream = Stream::compute, .reads = {updated, read}, .cost = {.flops = 10}});
+  plan.result_op = 2;
+  CHECK(simulate(plan, unit_rates(false)).step_seconds == 5 + 10);
+  CHECK(simulate(plan, unit_rates(true)).step_seconds == 5 + 3 + 10);
+}
+
 TEST_CASE("a new buffer waits for the memory of those that ended") {
   const std::vector<Span> spans = simulate(pipeline(1), unit_rates(true)).spans;
   CHECK(spans[1].start == spans[0].end);
