@@ -6,6 +6,7 @@
 #include <cstdint>
 #include <functional>
 #include <memory>
+#include <stdexcept>
 #include <string>
 #include <vector>
 
@@ -23,6 +24,14 @@ struct Gpu {
   std::string pci_address{};  // "0000:3b:00.0"
 
   bool bf16_matmul() const { return capability >= 80; }
+};
+
+// The driver would not pin a host arena. WSL2, for one, allows only a fraction of the RAM.
+class PinningFailure : public std::runtime_error {
+ public:
+  PinningFailure(const std::string& message, int64_t most) : std::runtime_error(message), most_bytes(most) {}
+
+  int64_t most_bytes;  // that it did pin
 };
 
 class GpuDevice : public Device {

@@ -26,8 +26,14 @@ ActiveRun::ActiveRun(PreparedRun& prepared, const RunSpec& spec, const Checkpoin
   if (spec.job.hosts.count() > 1) console.line(report_row("traffic", describe_traffic(spec.job, forecast_)));
   if (prepared.disk) console.line(report_row("disk", describe_disk_traffic(spec, forecast_.disk_traffic)));
   fail_together(communicator, [&] {
-    engine_ = std::make_unique<Engine>(spec.job, std::move(prepared.programs), device_, back_end.communicator(),
-                                       prepared.disk.get());
+    try {
+      engine_ = std::make_unique<Engine>(spec.job, std::move(prepared.programs), device_, back_end.communicator(),
+                                         prepared.disk.get());
+    } catch (const PinningFailure& failure) {
+      prepared.available.pinned = failure.most_bytes;
+      check_memory(prepared.settled, forecast_, prepared.available);
+      throw;
+    }
   });
   if (prepared.disk && !prepared.disk->warning().empty()) console.warning(prepared.disk->warning());
   warn(prepared.cores, console);

@@ -100,7 +100,8 @@ PreparedRun prepare_run(const Request& request, Communicator& communicator, Cons
   std::unique_ptr<DiskFile> disk = compute_together(
       communicator, [&] { return open_disk(*stated, programs.forecast().memory[Space::disk].arena_bytes); });
   fail_together(communicator, [&] { check_data(*stated); });
-  return {cores, std::move(stated), std::move(back_end), std::move(settled), std::move(programs), std::move(disk)};
+  return {cores,          std::move(stated), std::move(back_end), available, std::move(settled), std::move(programs),
+          std::move(disk)};
 }
 
 std::unique_ptr<const Samples> training_order(const StatedRun& stated, const TrainingSpec& training) {

@@ -5,7 +5,7 @@
 
 #include "launch/hardware/back_end.h"
 #include "launch/output/console.h"
-#include "launch/spec/run_spec.h"
+#include "launch/spec/memory_check.h"
 #include "runtime/cpu/cores.h"
 #include "runtime/cpu/disk_file.h"
 #include "sharding/engine.h"
@@ -16,6 +16,7 @@ struct PreparedRun {
   CoreShare cores;
   std::unique_ptr<const StatedRun> stated;
   std::unique_ptr<BackEnd> back_end;
+  AvailableMemory available;
   SettledJob settled;
   Programs programs;
   std::unique_ptr<DiskFile> disk;  // null if nothing is kept there

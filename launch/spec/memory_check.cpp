@@ -17,6 +17,11 @@ namespace {
 // What a rank comes to hold beside its arenas after start-up: generated code, and the libraries' own buffers.
 constexpr int64_t reserve_bytes = 64 << 20;
 
+std::optional<int64_t> tighter(std::optional<int64_t> one, std::optional<int64_t> other) {
+  if (one && other) return std::min(one, other);
+  return one ? one : other;
+}
+
 // What the machine leaves for the arenas. Whoever states a memory_limit has chosen the GPU's reserve.
 MemoryLimits limits_of(const StatedRun& stated, const AvailableMemory& available) {
   MemoryLimits limits;
@@ -29,11 +34,6 @@ MemoryLimits limits_of(const StatedRun& stated, const AvailableMemory& available
         std::max<int64_t>(0, available.host->bytes / available.ranks - reserve_bytes);
   if (available.disk) limits.disk = *available.disk / available.ranks;
   return limits;
-}
-
-std::optional<int64_t> tighter(std::optional<int64_t> one, std::optional<int64_t> other) {
-  if (one && other) return std::min(one, other);
-  return one ? one : other;
 }
 
 std::string what_is_exceeded(const StatedRun& stated, const MemoryUse& memory, const AvailableMemory& available) {
@@ -67,6 +67,13 @@ std::string what_is_exceeded(const StatedRun& stated, const MemoryUse& memory, c
             ? "within this job's cgroup limit"
             : (available.host_is_assumed ? "on the hardware file's host (see --host-memory)" : "on this host"),
         counted(available.ranks, "rank"));
+  }
+  if (available.pinned && host > available.pinned) {
+    text += fmt::format(
+        "a rank's host arena needs {}, but CUDA pins only about {} for it. WSL2 and some containers limit pinned "
+        "memory.\n"
+        "Offload less, or with `strategy: \"auto\"` pass --set host_memory_limit={}.\n",
+        format_bytes(host), format_bytes(available.pinned.value_or(0)), available.pinned.value_or(0));
   }
   if (left.disk && disk > left.disk) {
     text += fmt::format("a rank's disk arena needs {}, but nvme_path {} has only {} free, for {}.\n",
@@ -123,8 +130,8 @@ std::string describe_planned_host(const AvailableMemory& available) {
 
 MemoryLimits limits_within(const StatedRun& stated, const AvailableMemory& available) {
   const MemoryLimits left = limits_of(stated, available);
-  return {tighter(left.device, stated.limits.device), tighter(left.host, stated.limits.host), left.both,
-          tighter(left.disk, stated.limits.disk)};
+  return {tighter(left.device, stated.limits.device), tighter(tighter(left.host, available.pinned), stated.limits.host),
+          left.both, tighter(left.disk, stated.limits.disk)};
 }
 
 PlanningProblem planning_problem(const SettledJob& given, const SearchSpace& search_space, const MemoryLimits& limits) {

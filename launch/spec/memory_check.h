@@ -14,9 +14,10 @@ struct AvailableMemory {
   std::optional<FreeMemory> host{};
   int64_t ranks = 1;  // that share the host
   std::optional<int64_t> gpu{};
-  std::optional<int64_t> disk{};  // in nvme_path, which the host's ranks share too
-  bool planned = false;           // the figures come from a hardware file, and its reserve has been taken off already
-  bool host_is_assumed = false;   // by that file, and not stated with --host-memory
+  std::optional<int64_t> disk{};    // in nvme_path, which the host's ranks share too
+  std::optional<int64_t> pinned{};  // what a rank can pin. It is known only once the driver has refused more
+  bool planned = false;             // the figures come from a hardware file, and its reserve has been taken off already
+  bool host_is_assumed = false;     // by that file, and not stated with --host-memory
 };
 
 // What the hardware file, if there is one, gives for the limits that the config does not state. `host_bytes` replaces

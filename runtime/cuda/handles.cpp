@@ -3,9 +3,25 @@
 #include <fmt/format.h>
 
 #include "runtime/cuda/calls.h"
+#include "runtime/gpu.h"
 #include "runtime/io/text.h"
 
 namespace shardwise::cuda {
+namespace {
+
+// Null if there is not enough memory that may be pinned.
+PinnedMemory try_pinning(int64_t bytes) {
+  void* memory = nullptr;
+  const cudaError_t status = cudaHostAlloc(&memory, bytes, cudaHostAllocDefault);
+  if (status == cudaErrorMemoryAllocation) {
+    cudaGetLastError();  // or the next launch would report it again
+    return nullptr;
+  }
+  check(status, fmt::format("pinning {} of host memory", format_bytes(bytes)).c_str());
+  return PinnedMemory(static_cast<std::byte*>(memory));
+}
+
+}  // namespace
 
 OwnedStream make_stream(bool urgent) {
   int least = 0;
@@ -30,10 +46,13 @@ DeviceMemory allocate_on_device(int64_t bytes) {
 }
 
 PinnedMemory allocate_pinned(int64_t bytes) {
-  void* memory = nullptr;
-  check(cudaHostAlloc(&memory, bytes, cudaHostAllocDefault),
-        fmt::format("pinning {} of host memory", format_bytes(bytes)).c_str());
-  return PinnedMemory(static_cast<std::byte*>(memory));
+  if (PinnedMemory memory = try_pinning(bytes)) return memory;
+  int64_t most = 0;
+  for (int64_t step = bytes / 2; step >= 64 << 10 && step > most / 32; step /= 2)
+    most += try_pinning(most + step) ? step : 0;
+  throw PinningFailure(
+      fmt::format("CUDA would not pin {} of host memory, but only about {}.", format_bytes(bytes), format_bytes(most)),
+      most);
 }
 
 }  // namespace shardwise::cuda

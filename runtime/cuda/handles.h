@@ -26,6 +26,7 @@ using PinnedMemory = Owned<std::byte*, cudaFreeHost>;
 OwnedStream make_stream(bool urgent);
 OwnedEvent make_event(bool timed = false);
 DeviceMemory allocate_on_device(int64_t bytes);
+// Throws PinningFailure if there is not enough.
 PinnedMemory allocate_pinned(int64_t bytes);
 
 }  // namespace shardwise::cuda

@@ -1,6 +1,8 @@
 // The choice of a device, selftest, and what goes wrong around a GPU.
 #include <fmt/format.h>
 
+#include <sstream>
+
 #include "e2e/program.h"
 #include "launch/hardware/hardware.h"
 #include "sharding/thread_ranks.h"
@@ -126,6 +128,22 @@ TEST_CASE("a run that does not fit its GPU is refused", "[.emulated]") {
   const Words small = Words{"EMULATED_MIB=520"} + launcher(0);
   check_refused(train_under(small, {}), {"is free on its GPU", "device arena"});
   check_trained(train_under(small, {"memory_limit=500MiB"}), {"Trained 1 step"});
+}
+
+TEST_CASE("a host arena that cannot be pinned is refused, with settings that then train", "[.emulated]") {
+  const Words limited = Words{"EMULATED_PINNED_MIB=6"} + launcher(0);
+  Words settings{"model.from=null",
+                 "model.vocab_size=101",
+                 "model.n_layer=1",
+                 "model.n_head=1",
+                 "model.n_embd=16",
+                 "model.n_positions=25000",
+                 "zero_optimization.offload_optimizer.device=cpu"};
+  const Exit exit = train_under(limited, settings);
+  check_refused(exit, {"CUDA pins only about 5.", "WSL2", "Each of these fits"});
+  std::istringstream advice(exit.output.substr(exit.output.find("--set", exit.output.find("Each of these fits"))));
+  for (std::string flag, assignment; advice >> flag >> assignment && flag == "--set";) settings.push_back(assignment);
+  check_trained(train_under(limited, settings), {"Trained 1 step"});
 }
 
 TEST_CASE("a GPU that computes wrongly trains nothing and fails selftest", "[.emulated]") {

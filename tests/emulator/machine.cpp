@@ -37,6 +37,8 @@ int capability() {
 
 int64_t memory_bytes() { return int64_t{setting("EMULATED_MIB", 16 << 10)} << 20; }
 
+int64_t most_pinned_bytes() { return int64_t{setting("EMULATED_PINNED_MIB", INT32_MAX)} << 20; }
+
 int64_t most_shared_bytes() {
   if (capability() == 75) return 64 << 10;
   if (capability() == 80) return 163 << 10;

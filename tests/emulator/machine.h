@@ -1,5 +1,6 @@
 // The emulated host's GPUs, as the environment describes them:
-// EMULATED_GPUS (8), EMULATED_SM (80), EMULATED_MIB of each (16384), and CUDA_VISIBLE_DEVICES.
+// EMULATED_GPUS (8), EMULATED_SM (80), EMULATED_MIB of each (16384), EMULATED_PINNED_MIB of a process (any), and
+// CUDA_VISIBLE_DEVICES.
 #pragma once
 
 #include <cstdint>
@@ -13,6 +14,7 @@ std::vector<int> visible_gpus();
 int capability();
 constexpr int multiprocessors = 108;
 int64_t memory_bytes();
+int64_t most_pinned_bytes();
 int64_t most_shared_bytes();
 // Whether EMULATED_DEFECT names this one:
 //   products  are off by a thousandth, as if fp32 ones were made in TF32

@@ -81,7 +81,7 @@ void require_order(const Operation& operation, Use use, const Moment& earlier, c
 void* allocate(Kind kind, size_t bytes) {
   Addresses& space = addresses(kind);
   const auto size = static_cast<int64_t>(bytes);
-  if (kind == Kind::device && size > free_device_bytes()) return nullptr;
+  if (space.live + size > (kind == Kind::device ? memory_bytes() : most_pinned_bytes())) return nullptr;
   std::byte* memory = space.base + space.used;
   space.used += round_up(size, alignment_bytes) + alignment_bytes;
   space.live += size;

@@ -14,7 +14,7 @@ enum class Use : uint8_t { read, write };
 // NaN in every floating-point type, and -1.
 constexpr int poison = 0xff;
 
-// Poisoned. Null when the GPU is full.
+// Poisoned. Null when there is no room.
 void* allocate(Kind kind, size_t bytes);
 // `host` must cover every use of it.
 void release(Kind kind, void* memory, const Clock& host);

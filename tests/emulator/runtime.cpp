@@ -32,6 +32,11 @@ cudaError_t blocking_call(const std::function<void()>& body) {
   return call(body);
 }
 
+cudaError_t allocating(Kind kind, void** memory, size_t bytes) {
+  const cudaError_t status = blocking_call([&] { *memory = allocate(kind, bytes); });
+  return status == cudaSuccess && *memory == nullptr ? cudaErrorMemoryAllocation : status;
+}
+
 CUevent_st& checked(cudaEvent_t event) {
   require(event != nullptr && event->gpu == current_gpu(), "an event is used that belongs to another GPU");
   return *event;
@@ -94,12 +99,9 @@ cudaError_t cudaSetDeviceFlags(unsigned /*flags*/) {
   return call([] {});
 }
 
-cudaError_t cudaMalloc(void** memory, size_t bytes) {
-  const cudaError_t status = blocking_call([&] { *memory = allocate(Kind::device, bytes); });
-  return status == cudaSuccess && *memory == nullptr ? cudaErrorMemoryAllocation : status;
-}
+cudaError_t cudaMalloc(void** memory, size_t bytes) { return allocating(Kind::device, memory, bytes); }
 cudaError_t cudaHostAlloc(void** memory, size_t bytes, unsigned /*flags*/) {
-  return blocking_call([&] { *memory = allocate(Kind::pinned, bytes); });
+  return allocating(Kind::pinned, memory, bytes);
 }
 cudaError_t cudaFree(void* memory) {
   return blocking_call([&] { release(Kind::device, memory, host_clock()); });
