@@ -15,6 +15,8 @@
 
 namespace shardwise {
 
+constexpr const char* cuda_queues_variable = "CUDA_DEVICE_MAX_CONNECTIONS";
+
 struct Gpu {
   int index = 0;  // among those that this process sees
   std::string name{};

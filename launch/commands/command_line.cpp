@@ -15,6 +15,7 @@
 #include "launch/run/stop_signals.h"
 #include "runtime/cpu/cores.h"
 #include "runtime/error.h"
+#include "runtime/gpu.h"
 #include "runtime/io/text.h"
 #include "runtime/io/value_rules.h"
 #include "runtime/mpi/mpi_communicator.h"
@@ -273,6 +274,9 @@ int run_command_line(const std::vector<std::string>& arguments, const Workload* 
   // A closed pager, or a limit on file sizes, must not end a run without a word.
   std::signal(SIGPIPE, SIG_IGN);
   std::signal(SIGXFSZ, SIG_IGN);
+  // By default CUDA has eight hardware queues, and streams that share one wait for each other. NCCL's come on top of
+  // our eight. This is set before MPI starts its threads.
+  if (!communicator) ::setenv(cuda_queues_variable, "32", /*replace=*/0);  // NOLINT(concurrency-mt-unsafe)
   try {
     if (!communicator) communicator = join_ranks();
     return run(arguments, workload, *communicator);

@@ -154,6 +154,7 @@ void selftest_command(const Request& request, Communicator& communicator, Consol
   console.line(fmt::format("shardwise {}, {} x {}, {}{}", SHARDWISE_VERSION, counted(communicator.ranks(), "rank"),
                            counted(threads, "thread"), hardware.gpu ? hardware.module->versions() : "CPU back end",
                            hardware.reason.empty() ? "" : ", since " + hardware.reason));
+  if (hardware.gpu) console.line(fmt::format("{} is {}", cuda_queues_variable, environment(cuda_queues_variable)));
   const std::vector<std::string> devices = communicator.all_gather_text(
       hardware.describe() + (back_end.locality().empty() ? "" : "; " + back_end.locality()));
   for (size_t rank = 0; rank < devices.size(); ++rank) console.line(fmt::format("rank {}: {}", rank, devices[rank]));

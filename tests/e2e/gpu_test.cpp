@@ -121,7 +121,7 @@ TEST_CASE("a T4 refuses bf16 and takes fp16 for auto", "[.emulated]") {
   check_trained(train_under(t4, both), {"precision  fp16"});
   check_trained(train_under(launcher(0), both), {"precision  bf16"});
   check_trained(train_under(launcher_with_odd_rank("export EMULATED_SM=75"), both), {"precision  fp16"});
-  check_trained(run_process(t4 + Words{"selftest"}), {"sm_75", "checks passed"});
+  check_trained(run_process(t4 + Words{"selftest"}), {"sm_75", "CUDA_DEVICE_MAX_CONNECTIONS is 32", "checks passed"});
 }
 
 TEST_CASE("a run that does not fit its GPU is refused", "[.emulated]") {
@@ -153,9 +153,10 @@ TEST_CASE("a GPU that computes wrongly trains nothing and fails selftest", "[.em
   check_mentions(training.output, {"differs from the CPU's", "matmul, fp32", "shardwise selftest"});
   CHECK(occurrences(training.output, "loss") == 0);
   const Exit selftest =
-      run_process(Words{"EMULATED_DEFECT=products", "EMULATED_SM=75"} + launcher(0) + Words{"selftest"});
+      run_process(Words{"EMULATED_DEFECT=products", "EMULATED_SM=75", "CUDA_DEVICE_MAX_CONNECTIONS=4"} + launcher(0) +
+                  Words{"selftest"});
   CHECK(selftest.status == 1);
-  check_mentions(selftest.output, {"FAILED on rank 0", "checks failed"});
+  check_mentions(selftest.output, {"CUDA_DEVICE_MAX_CONNECTIONS is 4", "FAILED on rank 0", "checks failed"});
 }
 
 TEST_CASE("start-up finds a GPU that loses part of a long sum", "[.emulated]") {
