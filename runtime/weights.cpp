@@ -6,6 +6,7 @@
 #include <memory>
 #include <numbers>
 
+#include "runtime/cpu/thread_pool.h"
 #include "runtime/numerics/random.h"
 
 namespace shardwise {
@@ -17,6 +18,16 @@ std::array<float, 2> normal_pair(uint64_t bits) {
   const float angle = static_cast<float>(bits & 0xffffff) * (2 * std::numbers::pi_v<float> * 0x1p-24F);
   const float radius = std::sqrt(-2 * std::log(uniform));
   return {radius * std::cos(angle), radius * std::sin(angle)};
+}
+
+void draw_weights(const Parameter& parameter, uint64_t key, int64_t first, std::span<float> values) {
+  std::array<float, 2> pair{};
+  for (int64_t i = 0; i < std::ssize(values); ++i) {
+    const int64_t element = first + i;
+    if (i == 0 || element % 2 == 0) pair = normal_pair(child_key(key, element / 2));
+    values[i] = parameter.mean + parameter.deviation * pair[element % 2];
+    if (parameter.zero_row >= 0 && element / parameter.shape.back() == parameter.zero_row) values[i] = 0;
+  }
 }
 
 }  // namespace
@@ -95,17 +106,15 @@ TensorSource transposed(TensorSource source, int64_t rows, int64_t columns) {
   };
 }
 
-WeightSource fresh_weights(const Model& model, uint64_t seed) {
-  return [&model, root = root_key(seed, Draw::weights)](int index, int64_t first, std::span<float> values) {
-    const Parameter& parameter = model.parameters[index];
-    const uint64_t key = child_key(root, index);
-    std::array<float, 2> pair{};
-    for (int64_t i = 0; i < std::ssize(values); ++i) {
-      const int64_t element = first + i;
-      if (i == 0 || element % 2 == 0) pair = normal_pair(child_key(key, element / 2));
-      values[i] = parameter.mean + parameter.deviation * pair[element % 2];
-      if (parameter.zero_row >= 0 && element / parameter.shape.back() == parameter.zero_row) values[i] = 0;
-    }
+WeightSource fresh_weights(const Model& model, uint64_t seed, int threads) {
+  return [&model, root = root_key(seed, Draw::weights), pool = std::make_shared<ThreadPool>(threads)](
+             int index, int64_t first, std::span<float> values) {
+    constexpr int64_t run = 1 << 13;
+    pool->run(divide_up(std::ssize(values), run), [&](int64_t number, int /*worker*/) {
+      const std::span rest = values.subspan(number * run);
+      draw_weights(model.parameters[index], child_key(root, index), first + number * run,
+                   rest.first(std::min(run, std::ssize(rest))));
+    });
   };
 }
 

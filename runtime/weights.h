@@ -45,6 +45,7 @@ WeightSource by_parameter(const std::vector<Parameter>& parameters, const Tensor
 TensorSource transposed(TensorSource source, int64_t rows, int64_t columns);
 
 // The initial weights of a fresh model. Each element depends on the seed, its parameter and its index alone.
-WeightSource fresh_weights(const Model& model, uint64_t seed);
+// With several `threads`, the source must be called from one thread at a time.
+WeightSource fresh_weights(const Model& model, uint64_t seed, int threads = 1);
 
 }  // namespace shardwise

@@ -146,7 +146,7 @@ class Bench {
       const int64_t workspace =
           diagnostics_.hardware.workspace_bytes(kernel_needs(model, strategy), diagnostics_.threads);
       const Job& job = jobs.emplace_back(model, strategy, JobContext{Mode::train, 0, 1, workspace});
-      engines.emplace_back(job, compile(job), device_, *alone).load(fresh_weights(model, 1));
+      engines.emplace_back(job, compile(job), device_, *alone).load(fresh_weights(model, 1, diagnostics_.threads));
     }
     std::vector<Passes> all(rows.size());
     std::vector<std::vector<double>> times(rows.size());

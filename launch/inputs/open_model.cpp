@@ -93,9 +93,9 @@ TensorSources checkpoint_tensors(const Checkpoint& checkpoint, const OpenModel& 
 
 }  // namespace
 
-TensorSources OpenModel::tensors(uint64_t seed) const {
+TensorSources OpenModel::tensors(uint64_t seed, int threads) const {
   const Model& plain = description.model;
-  const WeightSource fresh = fresh_weights(plain, base_note(seed).seed);
+  const WeightSource fresh = fresh_weights(plain, base_note(seed).seed, threads);
   TensorSources of_base = by_tensor(plain.parameters, base ? base->source(fresh) : fresh);
   TensorSources of_adapter = trained;
   if (!source.adapter) {
@@ -106,8 +106,8 @@ TensorSources OpenModel::tensors(uint64_t seed) const {
   return with_adapters(plain, tuning, std::move(of_base), std::move(of_adapter), seed);
 }
 
-StartingWeights OpenModel::starting_weights(uint64_t seed, TensorSources resumed) const {
-  resumed.merge(tensors(seed));
+StartingWeights OpenModel::starting_weights(uint64_t seed, int threads, TensorSources resumed) const {
+  resumed.merge(tensors(seed, threads));
   StartingWeights weights{tuned_weights(description.model, tuned, std::move(resumed))};
   if (!base || base->packed().empty()) return weights;
   weights.packed = [this](int index, int64_t first, std::span<Nf4Block> blocks) {

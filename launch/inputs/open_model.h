@@ -14,10 +14,10 @@ namespace shardwise {
 struct OpenModel {
   bool has_frozen_tensors() const { return !tuning.frozen.empty(); }
 
-  // Every tensor of `tuned`, before any training. `seed` is the run's.
-  TensorSources tensors(uint64_t seed) const;
+  // Every tensor of `tuned`, before any training. `seed` is the run's, and fresh weights are drawn on `threads`.
+  TensorSources tensors(uint64_t seed, int threads = 1) const;
   // For the engine, with the tensors of a checkpoint in place of the others.
-  StartingWeights starting_weights(uint64_t seed, TensorSources resumed = {}) const;
+  StartingWeights starting_weights(uint64_t seed, int threads, TensorSources resumed) const;
 
   // The model without adapters or NF4 that computes the same, and its tensors.
   Model merged_model() const;

@@ -49,7 +49,7 @@ void ActiveRun::load(const StateSource& resumed, Console& console) const {
   TensorSources trained;
   if (!resumed.empty()) trained = by_tensor(model.tuned.parameters, resumed.at(master_state));
   std::erase_if(trained, [&](const auto& entry) { return model.tuning.frozen.contains(entry.first); });
-  const StartingWeights weights = model.starting_weights(seed, std::move(trained));
+  const StartingWeights weights = model.starting_weights(seed, spec_.stated.platform.threads, std::move(trained));
   engine_->load(weights.values, weights.packed);
   if (!resumed.empty()) engine_->load_moments(resumed);
 }

@@ -41,6 +41,16 @@ TEST_CASE("a fresh model has no dropout and a folder's has transformers' default
   CHECK(config["eos_token_id"] == 50256);
 }
 
+TEST_CASE("fresh weights do not depend on the threads that draw them") {
+  const Model model = fresh({{"n_layer", 1}, {"n_embd", 256}, {"n_head", 2}, {"vocab_size", 300}}).model;
+  std::vector<float> alone(50'001);
+  std::vector<float> together(alone.size());
+  for (int64_t first = 0; first < std::ssize(alone); first += 7)
+    fresh_weights(model, 1)(0, 3 + first, std::span(alone).subspan(first, 7));
+  fresh_weights(model, 1, /*threads=*/5)(0, 3, together);
+  CHECK(together == alone);
+}
+
 TEST_CASE("fresh weights are drawn as transformers draws them") {
   const Model model =
       fresh({{"n_layer", 8}, {"n_embd", 256}, {"n_head", 2}, {"vocab_size", 300}, {"initializer_range", 0.04}}).model;
