@@ -1,9 +1,9 @@
 # The same cases again on the CUDA back end: on the emulator, and with `ctest -C gpu` on real GPUs.
 function(cuda_test name)
   cmake_parse_arguments(PARSE_ARGV 1 test "" "" "WITH")
-  add_test(NAME "${name}" ${test_UNPARSED_ARGUMENTS})
+  add_test(NAME "${name}" ${test_UNPARSED_ARGUMENTS} --warn NoAssertions)
   # These are among the longest, and a cost makes CTest start them first.
-  set_tests_properties("${name}" PROPERTIES ENVIRONMENT "TEST_DEVICE=cuda;${test_WITH}" TIMEOUT 1200 COST 60)
+  set_tests_properties("${name}" PROPERTIES ENVIRONMENT "TEST_DEVICE=cuda;${test_WITH}" TIMEOUT 1800 COST 60)
 endfunction()
 
 file(CREATE_LINK ${PROJECT_BINARY_DIR}/libshardwise_cuda.so ${CMAKE_CURRENT_BINARY_DIR}/libshardwise_cuda.so SYMBOLIC)
@@ -44,7 +44,8 @@ cuda_test("emulated/collectives" COMMAND ${MPIEXEC_EXECUTABLE} --oversubscribe -
 set(emulated TEST_PROGRAM=${PROJECT_BINARY_DIR}/shardwise-emulated)
 set(eight_gpus ${emulated} TEST_GPUS=8 TEST_BF16=yes)
 cuda_test("emulated/PyTorch's numbers" COMMAND e2e_tests "[gpu][any processor]" WITH ${eight_gpus})
-cuda_test("emulated/other runs" COMMAND e2e_tests "[gpu]~[any processor]" WITH ${eight_gpus})
+cuda_test("emulated/other runs" COMMAND e2e_tests "[gpu]~[any processor]~[several ranks]" WITH ${eight_gpus})
+cuda_test("emulated/several ranks" COMMAND e2e_tests "[several ranks]" WITH ${eight_gpus})
 cuda_test("emulated/choice and failures" COMMAND e2e_tests "[emulated]" WITH ${emulated})
 
 add_executable(emulated_gpu_profile)

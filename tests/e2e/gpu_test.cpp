@@ -82,9 +82,8 @@ TEST_CASE("selftest passes on the CPU and takes no other keys") {
   check_refused(run_process(launcher(0) + Words{"selftest", "--set", "seed=1"}), {"seed"});
 }
 
-TEST_CASE("selftest passes on GPUs", "[.gpu]") {
-  const int ranks = environment("TEST_GPUS") == "1" ? 1 : 2;
-  check_trained(run_process(launcher(ranks) + Words{"selftest", "--set", "device=cuda"}), {"NCCL", " checks passed"});
+TEST_CASE("selftest passes on GPUs", "[.gpu][several ranks]") {
+  check_trained(run_process(launcher(2) + Words{"selftest", "--set", "device=cuda"}), {"NCCL", " checks passed"});
 }
 
 TEST_CASE("a broken driver or a missing module leaves the CPU", "[.module]") {

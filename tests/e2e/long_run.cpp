@@ -1,6 +1,7 @@
 #include "e2e/long_run.h"
 
 #include "runtime/io/hash.h"
+#include "support/back_end.h"
 #include "support/catch.h"
 
 namespace shardwise {
@@ -17,7 +18,7 @@ LongRun::LongRun(const Words& its_settings)
     : settings(Words{"max_steps=10", "scheduler.params.total_num_steps=10", "data.shuffle=true", "eval_steps=1",
                      "model.attn_pdrop=0.1", "model.resid_pdrop=0.1", "train_micro_batch_size_per_gpu=2",
                      "output_dir=" + folder.string()} +
-               its_settings) {}
+               (tests_gpu() ? Words{"device=cuda"} : Words{}) + its_settings) {}
 
 Words LongRun::arguments(const Words& more) const {
   Words words{"train", "tied/config.json"};

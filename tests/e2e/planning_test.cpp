@@ -165,10 +165,9 @@ TEST_CASE("all ranks take the choice for the one with the least memory") {
   CHECK(read_json_object(run.folder / "summary.json")["plan"]["device_bytes"] <= limit);
 }
 
-TEST_CASE("a step's timeline is written as measured and as predicted", "[gpu]") {
+TEST_CASE("a step's timeline is written as measured and as predicted", "[gpu][several ranks]") {
   const LongRun run(
       {"zero_optimization.stage=3", "zero_optimization.offload_optimizer.device=cpu", "max_steps=2", "data.eval=null"});
-  if (environment("TEST_GPUS") == "1") return;
   const std::string outcome = run.run(2, {"trace_step=2"}).outcome();
   const int64_t arena = read_json_object(run.folder / "summary.json")["plan"]["device_bytes"];
   Words command = run.arguments();

@@ -20,6 +20,17 @@ Words quick_start() {
   return {"HWLOC_PLUGINS_PATH=", "HWLOC_COMPONENTS=-linuxio", "PMIX_MCA_gds=hash"};
 }
 
+// With more ranks than GPUs, ranks share them. NCCL allows that if it takes them to be on different hosts, and then
+// sends through sockets.
+Words sharing_gpus(int ranks) {
+  if (!tests_gpu() || ranks <= test_gpus()) return {};
+  return {"bash", "-c", R"sh(
+    rank=$OMPI_COMM_WORLD_RANK
+    IFS=, read -ra gpus <<<"${CUDA_VISIBLE_DEVICES-$(seq -s , 0 $((TEST_GPUS - 1)))}"
+    CUDA_VISIBLE_DEVICES=${gpus[rank % TEST_GPUS]} NCCL_HOSTID=host$rank NCCL_SOCKET_IFNAME=lo NCCL_IB_DISABLE=1 exec "$0" "$@"
+  )sh"};
+}
+
 std::string program() { return built_path("TEST_PROGRAM", PROGRAM); }
 
 }  // namespace
@@ -63,7 +74,7 @@ Words launcher(int ranks, const Words& mpirun_flags) {
                "--mca",
                "odls_base_sigkill_timeout",
                "0"} +
-         mpirun_flags + Words{"-np", std::to_string(ranks), program()};
+         mpirun_flags + Words{"-np", std::to_string(ranks)} + sharing_gpus(ranks) + Words{program()};
 }
 
 Words launcher_with_odd_rank(const std::string& prelude, const Words& mpirun_flags, int ranks, int odd) {

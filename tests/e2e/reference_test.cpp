@@ -77,10 +77,8 @@ Words all_savings() {
           "threads=2"};
 }
 
-// As many of `wanted` as there are GPUs. tests/run.sh counts them.
-int gpu_ranks(int wanted) {
-  return environment("TEST_GPUS").empty() ? wanted : std::min(wanted, std::stoi(environment("TEST_GPUS")));
-}
+// For cases that check the same on any number of ranks. Ranks that share a GPU are slow.
+int gpu_ranks(int wanted) { return std::min(wanted, test_gpus()); }
 
 std::string gpu_type(const std::string& wanted) {
   return wanted == "bf16" && environment("TEST_BF16") == "no" ? "fp16" : wanted;
@@ -101,8 +99,6 @@ TEST_CASE("all ways to save memory at once agree with PyTorch", "[any processor]
 TEST_CASE("the Llama family agrees with PyTorch", "[any processor][gpu]") {
   int turn = 0;
   for (const char* name : {"llama", "mistral", "qwen2", "qwen3"}) {
-    // The emulator is slow, above all on this fixture's long rows, and the tests of single kernels cover the rest.
-    if (program_is_emulated() && name == std::string("llama")) continue;
     for (int stage = tests_gpu() ? 3 : 0; stage <= 3; ++stage, ++turn) {
       check_against_pytorch(name, gpu_ranks(2 + turn % 2), stage, 2, "fp32",
                             {fmt::format("recompute.level={}", turn % 5)});
@@ -150,7 +146,6 @@ TEST_CASE("LoRA, QLoRA and frozen sets agree with PyTorch", "[any processor][gpu
                                  "frozen_block", "frozen_tied", "frozen_parts"}) {
     const bool is_plain_set = name.starts_with("frozen") && name != "frozen_parts";
     if (tests_gpu() && is_plain_set) continue;
-    if (program_is_emulated() && (name == "lora_untied" || name == "lora_bert")) continue;  // they add no kernel
     // On the CPU each case meets two stages, which alternate from case to case.
     for (int stage = tests_gpu() ? 3 : 0; stage <= 3; ++stage, ++turn) {
       if (!tests_gpu() && (stage + turn / 4) % 2 == 0) continue;
@@ -177,16 +172,14 @@ TEST_CASE("a tiled MLP and state on a disk agree with PyTorch", "[gpu]") {
   check_against_pytorch("llama", 2, 3, 2, "bf16", on_disk + Words{"tile_mlp=7"});
 }
 
-TEST_CASE("hosts of 2 + 2, 3 + 3 and 3 + 1 ranks, and groups, agree with PyTorch", "[gpu]") {
+TEST_CASE("hosts of 2 + 2, 3 + 3 and 3 + 1 ranks, and groups, agree with PyTorch", "[gpu][several ranks]") {
   const auto check = [](const char* name, const std::string& hosts, int stage, const char* type, const Words& more) {
-    const int ranks = static_cast<int>(hosts.size());
-    if (gpu_ranks(ranks) == ranks) check_against_pytorch(name, ranks, stage, 1, gpu_type(type), more, hosts);
+    check_against_pytorch(name, static_cast<int>(hosts.size()), stage, 1, gpu_type(type), more, hosts);
   };
   const Words pairs{"zero_optimization.shard_ranks=2"};
   check("rows", "aaab", 3, "bf16", {});
   check("tied", "aabb", 3, "fp32", pairs + Words{"zero_optimization.offload_param.device=cpu"});
   check("tied", "aabb", 3, "fp32", {});
-  if (program_is_emulated()) return;
   check("relu", "aaabbb", 2, "fp32", pairs);
   if (tests_gpu()) return;
   check("llama", "aaab", 0, "fp32", {});
@@ -205,8 +198,6 @@ TEST_CASE("every stage agrees with PyTorch on GPUs", "[.gpu]") {
   int turn = 0;
   for (const char* type : {"fp32", "bf16", "fp16"}) {
     for (int stage = 0; stage <= 3; ++stage) {
-      // The emulator is slow, so it takes half of the grid. That still has every type, stage, model and level.
-      if (program_is_emulated() && (stage / 2 + turn) % 2 == 1) continue;
       check_against_pytorch(names.at((stage + turn) % 4), gpu_ranks(1 + (stage + 2 * turn) % 3), stage, 2,
                             gpu_type(type), {fmt::format("recompute.level={}", (stage + turn) % 5)});
     }
@@ -216,18 +207,16 @@ TEST_CASE("every stage agrees with PyTorch on GPUs", "[.gpu]") {
 
 TEST_CASE("offload and recompute and waves agree with PyTorch on GPUs", "[.gpu]") {
   check_against_pytorch("rows", gpu_ranks(2), 3, 1, "fp32", all_savings());
-  if (!program_is_emulated()) {  // the tests of Llama, BERT and LoRA run these types with all savings too
-    check_against_pytorch("wide", gpu_ranks(2), 3, 3, gpu_type("bf16"), all_savings());
-    check_against_pytorch("tied", gpu_ranks(3), 3, 1, "fp16", all_savings());
-  }
+  check_against_pytorch("wide", gpu_ranks(2), 3, 3, gpu_type("bf16"), all_savings());
+  check_against_pytorch("tied", gpu_ranks(3), 3, 1, "fp16", all_savings());
   for (int stage = 0; stage <= 2; ++stage) {
     check_against_pytorch("tied", gpu_ranks(2), stage, 2, "fp32",
                           {"zero_optimization.offload_optimizer.device=cpu", "accumulation_wave=2"});
   }
 }
 
-TEST_CASE("eight ranks agree with PyTorch on GPUs", "[.gpu]") {
-  check_against_pytorch("wide", gpu_ranks(8) == 8 ? 8 : gpu_ranks(4), 3, 1, "fp32", {"accumulation_wave=all"});
+TEST_CASE("eight ranks agree with PyTorch on GPUs", "[.gpu][several ranks]") {
+  check_against_pytorch("wide", 8, 3, 1, "fp32", {"accumulation_wave=all"});
 }
 
 TEST_CASE("eight ranks agree with PyTorch") { check_against_pytorch("wide", 8, 3, 1, "fp32"); }

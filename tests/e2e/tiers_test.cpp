@@ -3,7 +3,6 @@
 
 #include "e2e/long_run.h"
 #include "sharding/training/checkpoint.h"
-#include "support/back_end.h"
 #include "support/catch.h"
 
 namespace shardwise {
@@ -39,10 +38,9 @@ Json json_of(const Exit& exit) {
 
 }  // namespace
 
-TEST_CASE("a reproducible run has the same bits when it moves among tiers, ranks and kinds of save", "[gpu]") {
-  if (environment("TEST_GPUS") == "1") return;
+TEST_CASE("a reproducible run has the same bits when it moves among tiers, ranks and kinds of save",
+          "[gpu][several ranks]") {
   const bool is_small = GENERATE(false, true);
-  if (program_is_emulated() && !is_small) return;  // state in bf16 is the harder case, since it is rounded with noise
   const Words settings = Words{"reproducible=true", "fp16.enabled=true", "fp16.loss_scale=64",
                                "max_steps=6",       "save_steps=1",      "eval_steps=2"} +
                          (is_small ? small_state() : Words{});

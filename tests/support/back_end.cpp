@@ -12,6 +12,8 @@ bool tests_gpu() { return environment("TEST_DEVICE") == "cuda"; }
 
 bool program_is_emulated() { return environment("TEST_PROGRAM").ends_with("-emulated"); }
 
+int test_gpus() { return environment("TEST_GPUS").empty() ? INT32_MAX : std::stoi(environment("TEST_GPUS")); }
+
 bool has_bf16() { return !tests_gpu() || installed_cuda().load().gpus().front().bf16_matmul(); }
 
 std::unique_ptr<Device> make_test_device(int threads) {
