@@ -38,6 +38,6 @@ case ${1-} in
 esac
 
 "${within[@]}" "$prefix/bin/shardwise" --version
-"${within[@]}" mpirun -np 2 --oversubscribe --bind-to none "$prefix/bin/shardwise" train \
+"${within[@]}" "$prefix/bin/shardwise" train --ranks 2 \
   "$prefix/share/shardwise/configs/quickstart.json" --set "data.train=$prefix/share/doc/shardwise/LICENSE" --set max_steps=20
 "${within[@]}" "$prefix/share/shardwise/examples/own_model/run.sh" "$prefix"

@@ -5,9 +5,13 @@
 #include <sys/wait.h>
 #include <unistd.h>
 
+#include <array>
 #include <csignal>
+#include <cstdio>
 #include <fstream>
+#include <memory>
 #include <system_error>
+#include <thread>
 #include <vector>
 
 #include "launch/run/stop_signals.h"
@@ -19,8 +23,8 @@ namespace {
 
 constexpr int not_found_status = 127;
 
-// Ranks are not bound, since each takes its own share of the cores. mpirun is quiet, since it would report the status
-// of a saved and stopped run, or of bad input, as a crash.
+// Ranks are not bound, since each takes its own share of the cores. mpirun would report the status of a saved and
+// stopped run, or of bad input, as a crash. Open MPI 4 can be told not to, and for 5 there is pass_on_errors().
 std::vector<std::string> mpirun_command(int ranks) {
   const Path program = read_symlink(Path("/proc/self/exe"));
   // A bundle or a conda environment has its own beside the program.
@@ -31,7 +35,9 @@ std::vector<std::string> mpirun_command(int ranks) {
                                  "--bind-to",
                                  "none",
                                  "--oversubscribe",
-                                 "--quiet"};
+                                 "--mca",
+                                 "orte_execute_quiet",
+                                 "1"};
   if (::geteuid() == 0) words.emplace_back("--allow-run-as-root");
   words.insert(words.end(), {"-x", std::string(supervised_variable) + "=1", program.string()});
   std::ifstream own("/proc/self/cmdline");
@@ -44,9 +50,26 @@ std::vector<std::string> mpirun_command(int ranks) {
   return words;
 }
 
+// Copies mpirun's standard error, which has that of the ranks too, to ours. It leaves out Open MPI's boxed note that a
+// rank has ended with a status other than 0.
+void pass_on_errors(int descriptor) {
+  const std::unique_ptr<std::FILE, int (*)(std::FILE*)> stream(::fdopen(descriptor, "r"), std::fclose);
+  std::string held;
+  bool in_box = false;
+  for (std::array<char, 4096> line{}; std::fgets(line.data(), line.size(), stream.get()) != nullptr;) {
+    in_box ^= std::string_view(line.data()).starts_with("------------------------------");
+    held += line.data();
+    if (in_box) continue;
+    if (held.find("one or more processes exited with non-zero status") == std::string::npos)
+      std::fputs(held.c_str(), stderr);
+    held.clear();
+  }
+  std::fputs(held.c_str(), stderr);
+}
+
 // mpirun answers Ctrl-C by killing the ranks a second later. In a process group of its own, the terminal's signals
 // do not reach it.
-pid_t start(std::vector<std::string> words, const sigset_t& mask) {
+pid_t start(std::vector<std::string> words, const sigset_t& mask, int errors) {
   std::vector<char*> arguments;
   arguments.reserve(words.size() + 1);
   for (std::string& word : words) arguments.push_back(word.data());
@@ -57,6 +80,7 @@ pid_t start(std::vector<std::string> words, const sigset_t& mask) {
   ::setpgid(0, 0);
   ::prctl(PR_SET_PDEATHSIG, SIGTERM);
   ::dup2(::open("/dev/null", O_RDONLY | O_CLOEXEC), STDIN_FILENO);
+  ::dup2(errors, STDERR_FILENO);
   ::pthread_sigmask(SIG_SETMASK, &mask, nullptr);
   ::execvp(arguments.front(), arguments.data());
   ::_exit(not_found_status);
@@ -71,7 +95,12 @@ int run_under_mpirun(int ranks, bool can_save, Console& console) {
   for (const int number : {SIGCHLD, SIGINT, SIGTERM, SIGUSR1, SIGTSTP}) sigaddset(&awaited, number);
   std::signal(SIGCHLD, SIG_DFL);
   ::pthread_sigmask(SIG_BLOCK, &awaited, &before);
-  const pid_t mpirun = start(mpirun_command(ranks), before);
+  std::array<int, 2> errors{};
+  if (::pipe2(errors.data(), O_CLOEXEC) != 0)
+    throw std::system_error(errno, std::generic_category(), "mpirun cannot be started");
+  const pid_t mpirun = start(mpirun_command(ranks), before, errors[1]);
+  ::close(errors[1]);
+  std::jthread copier(pass_on_errors, errors[0]);
 
   int stop_signal = 0;
   int state = 0;
@@ -92,6 +121,7 @@ int run_under_mpirun(int ranks, bool can_save, Console& console) {
     stop_signal = number;
   }
   ::pthread_sigmask(SIG_SETMASK, &before, nullptr);
+  copier.join();
 
   const int status = WIFEXITED(state) ? WEXITSTATUS(state) : 128 + WTERMSIG(state);
   if (status == not_found_status) refuse("--ranks needs Open MPI's mpirun, and there is none on the PATH.");
@@ -100,6 +130,8 @@ int run_under_mpirun(int ranks, bool can_save, Console& console) {
     return 128 + stop_signal;
   }
   if (status <= 128) return status;
+  if (status > 128 + SIGSYS)
+    throw std::runtime_error(fmt::format("mpirun could not start the ranks, and ended with status {}.", status));
   throw std::runtime_error(fmt::format("a rank was killed by signal {}.{}", status - 128,
                                        status - 128 == SIGKILL ? " The system does that when memory runs out." : ""));
 }

@@ -16,11 +16,12 @@ Exit interrupt(const LongRun& run, const Words& command) {
 
 }  // namespace
 
-TEST_CASE("with --ranks, Ctrl-C saves, and the run goes on as if under mpirun") {
+TEST_CASE("with --ranks, Ctrl-C saves, and the run goes on as if under mpirun", "[any MPI]") {
   const Words endless{"max_steps=1000000", "eval_steps=5", "logging_steps=1000", "threads=1"};
   const LongRun run(endless);
   const Exit exit = interrupt(run, launcher(0) + run.arguments() + Words{"--ranks", "3"});
   check_mentions(exit.output, {"3 ranks", "Ctrl-C saves and stops", "with nothing lost"});
+  CHECK(occurrences(exit.output, "-----") == 0);  // mpirun's report of a crash
   REQUIRE(exit.status == 75);
   const int step = lines_of(run.folder / "metrics.jsonl").back().at("step");
   CHECK(exists(run.folder / fmt::format("checkpoint-{}", step)));
@@ -34,9 +35,21 @@ TEST_CASE("under plain mpirun, start-up says how to stop and save") {
   check_mentions(LongRun({"max_steps=1"}).start(2).output, {"to stop    `kill -USR1 ", "Ctrl-C leaves no time"});
 }
 
-TEST_CASE("with --ranks, eval runs on so many and bad input is refused once") {
+TEST_CASE("with --ranks, eval runs on so many and bad input is refused once", "[any MPI]") {
   check_mentions(Run(0, {"eval", "tied/config.json", "--ranks", "2"}).exit.output, {"2 ranks", "eval loss"});
   check_refused(Run(0, {"train", "tied/config.json", "--ranks", "5"}).exit, {"train_batch_size", "5 ranks"});
+}
+
+TEST_CASE("an mpirun that fails by itself is quoted, and not taken for a killed rank") {
+  const Scratch scratch;
+  const std::string rule(74, '-');
+  permissions(
+      scratch.write("mpirun", fmt::format("#!/bin/sh\nprintf '%s\\n' {0} 'No network.' {0} >&2\nexit 213\n", rule)),
+      std::filesystem::perms::owner_all);
+  const Exit exit =
+      run_process(Words{"PATH=" + scratch.path().string()} + launcher(0) + Words{"selftest", "--ranks", "2"});
+  CHECK(exit.status == 1);
+  check_mentions(exit.output, {rule + "\nNo network.\n" + rule, "mpirun could not start the ranks"});
 }
 
 TEST_CASE("a --ranks that cannot be honoured is refused") {
