@@ -117,6 +117,7 @@ class Runs {
     size_t next = 0;
     bool running = false;
     Demand left;
+    double ready_since = INFINITY;  // of a host op that waits for its turn
   };
 
   size_t stream_of(int task) const { return index_of(plan_.ops[task % count_].stream); }
@@ -128,14 +129,14 @@ class Runs {
     const Op& op = plan_.ops[lane.tasks[lane.next] % count_];
     return op.on_host || is_on_host(op.stream);
   }
-  // On a GPU, host ops are host functions, which CUDA may run one at a time. This is the one that has its turn: the one
-  // that is running, or else the first to have been launched of those that can start.
-  const Lane* turn_on_host(const std::array<Lane, stream_count>& lanes, const Latest& finished) const {
+  // On a GPU, host ops are host functions, which CUDA may run one at a time. Returns the lane that has its turn: the
+  // one that is running, or else the one that has waited longest.
+  const Lane* turn_on_host(std::array<Lane, stream_count>& lanes, const Latest& finished, double now) const {
     const Lane* first = nullptr;
-    for (const Lane& lane : lanes) {
+    for (Lane& lane : lanes) {
       if ((!lane.running && !can_start(lane, finished)) || !is_host_op(lane)) continue;
-      if (lane.running) return &lane;
-      if (first == nullptr || lane.tasks[lane.next] < first->tasks[first->next]) first = &lane;
+      lane.ready_since = lane.running ? -double{INFINITY} : std::min(lane.ready_since, now);
+      if (first == nullptr || lane.ready_since < first->ready_since) first = &lane;
     }
     return first;
   }
@@ -159,7 +160,7 @@ Prediction Runs::play(const Deployment& on) const {
   for (int done = 0; done < 2 * count_; ++done) {
     double wanted = 0;
     double on_disk = 0;
-    const Lane* host_turn = on.machine.is_gpu ? turn_on_host(lanes, finished) : nullptr;
+    const Lane* host_turn = on.machine.is_gpu ? turn_on_host(lanes, finished, now) : nullptr;
     for (Lane& lane : lanes) {
       if (can_start(lane, finished) && (host_turn == nullptr || &lane == host_turn || !is_host_op(lane))) {
         const Op& op = plan_.ops[lane.tasks[lane.next] % count_];
@@ -188,6 +189,7 @@ Prediction Runs::play(const Deployment& on) const {
     }
     const int task = first.tasks[first.next++];
     first.running = false;
+    first.ready_since = INFINITY;
     finished[stream_of(task)] = task;
     spans[task].end = now;
   }
