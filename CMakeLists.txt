@@ -4,6 +4,7 @@ project(shardwise VERSION 0.1.0 DESCRIPTION "Sharded data-parallel training runt
 option(SHARDWISE_TESTS "Build the tests (needs Catch2)" OFF)
 option(SHARDWISE_WERROR "Treat compiler warnings as errors" OFF)
 set(SHARDWISE_CUDA AUTO CACHE STRING "Build the CUDA module: ON, OFF, or AUTO where its tools are found")
+set(SHARDWISE_CUDNN AUTO CACHE STRING "Give it cuDNN's attention: ON, OFF, or AUTO where the headers are found")
 option(SHARDWISE_ALL_GPUS "Compile kernels for every architecture from sm_75 on that the toolkit knows" OFF)
 option(CMAKE_UNITY_BUILD "Compile each library as one file: quicker from cold, but slower after an edit" ON)
 set(SHARDWISE_SANITIZE "" CACHE STRING "Sanitizers, as for -fsanitize=")

@@ -53,3 +53,20 @@ enable_language(CUDA)
 # nvcc's -O applies to host code alone, which only launches the kernels. They are fully optimised regardless.
 string(REPLACE "-O3" "-O1" CMAKE_CUDA_FLAGS_RELEASE "${CMAKE_CUDA_FLAGS_RELEASE}")
 set(SHARDWISE_HAS_CUDA TRUE)
+
+# cuDNN itself is loaded only by a run that asks for it. launch/packages.sh puts the headers into the build folder.
+set(SHARDWISE_HAS_CUDNN FALSE)
+if(SHARDWISE_CUDNN)
+  find_path(CUDNN_INCLUDE_DIR cudnn_backend.h PATH_SUFFIXES include
+    HINTS ENV CUDNN_ROOT ${CUDAToolkit_INCLUDE_DIRS} ${PROJECT_BINARY_DIR}/cudnn/nvidia/cudnn)
+  find_path(CUDNN_FRONTEND_INCLUDE_DIR cudnn_frontend.h PATH_SUFFIXES include
+    HINTS ENV CUDNN_FRONTEND_ROOT ${PROJECT_BINARY_DIR}/cudnn)
+  set(missing "cuDNN's headers (set CUDNN_ROOT) and those of its frontend (set CUDNN_FRONTEND_ROOT)")
+  if(CUDNN_INCLUDE_DIR AND CUDNN_FRONTEND_INCLUDE_DIR)
+    set(SHARDWISE_HAS_CUDNN TRUE)
+  elseif(SHARDWISE_CUDNN STREQUAL "AUTO")
+    message(STATUS "Building without cuDNN's attention, which needs ${missing}.")
+  else()
+    message(FATAL_ERROR "SHARDWISE_CUDNN is on, but cuDNN's attention needs ${missing}.")
+  endif()
+endif()

@@ -59,6 +59,7 @@ if [[ -z $build ]]; then
   install_packages "${build_packages[@]}" patchelf
   if $with_tests; then install_packages catch2 && options+=(-DSHARDWISE_TESTS=ON -DSHARDWISE_CUDA=ON); fi
   if $emulated; then install_packages "${emulator_packages[@]}"; fi
+  if has_nvcc; then install_cudnn "$build"; fi
   configure "$root" "$build" "${options[@]}"
   cmake --build "$build" --parallel "$(nproc)" --target "${programs[@]##*/}"
 fi

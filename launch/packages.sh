@@ -35,6 +35,22 @@ install_packages() {
     >/dev/null
 }
 
+has_nvcc() { command -v nvcc >/dev/null || [[ -x /usr/local/cuda/bin/nvcc ]]; }
+
+# install_cudnn BUILD. Takes cuDNN's frontend from PyPI, and cuDNN too if the host has none, and puts them where CMake
+# looks. Without PyPI, the build goes on and has no cuDNN.
+install_cudnn() {
+  local wheels=(nvidia-cudnn-frontend==1.35.1) nvcc
+  [[ ! -e $1/cudnn/include/cudnn_frontend.h ]] || return 0
+  nvcc=$(PATH=$PATH:/usr/local/cuda/bin command -v nvcc)
+  if [[ ! -e ${nvcc%/bin/nvcc}/include/cudnn_backend.h ]] && ! compgen -G '/usr/include/*/cudnn_backend.h' >/dev/null; then
+    wheels+=("nvidia-cudnn-cu$("$nvcc" --version | sed -nE 's/.*release ([0-9]+).*/\1/p')==9.19.*")
+  fi
+  install_packages python3-pip
+  python3 -m pip install --quiet --no-deps --no-compile --root-user-action ignore --disable-pip-version-check \
+    --target "$1/cudnn" "${wheels[@]}" || echo "cuDNN's headers could not be fetched."
+}
+
 # configure SOURCE BUILD [CMAKE OPTIONS]. A build folder that exists keeps its generator.
 configure() {
   local generator=()

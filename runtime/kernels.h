@@ -68,10 +68,13 @@ void with_state_types(const AdamSlice& slice, const Body& body) {
   slice.first_moment.type == DType::fp32 ? body(Bf16{}, float{}) : body(Bf16{}, Bf16{});
 }
 
+enum class AttentionKernel : uint8_t { own, cudnn };
+
 // Where a GPU has several kernels for the same work. The CPU has one for each.
 struct KernelChoices {
   bool tf32 = false;          // fp32 matrix multiplications may round their factors to TF32
   bool plain_matmul = false;  // the slow kernel that is the last resort, and cuBLASLt's reference in checks
+  AttentionKernel attention = AttentionKernel::own;
 };
 
 // What a back end must know of a model to size its workspace.
@@ -82,6 +85,7 @@ struct KernelNeeds {
   int64_t tokens = 0;  // of a micro-batch
   DType type = DType::fp32;
   int64_t group = 1;
+  AttentionKernel attention = AttentionKernel::own;
 };
 
 class Kernels : public LayerKernels {

@@ -158,14 +158,27 @@ class Unit {
   Traits traits_;
 };
 
+// What sets one of a model's attention layers apart from the others, other than its scale.
+struct AttentionKind {
+  int64_t heads = 1;
+  int64_t group = 1;
+  int64_t head_size = 0;
+  int64_t window = 0;
+  bool causal = true;
+  bool has_dropout = false;
+
+  bool operator==(const AttentionKind&) const = default;
+};
+
 struct Model {
   std::vector<Parameter> parameters{};
   std::vector<Input> inputs{};
   std::vector<std::shared_ptr<const Unit>> units{};
   int64_t head_size = 0;  // of its attention, if any
   int64_t heads = 1;
-  int64_t head_group = 1;     // query heads to a key head
-  int64_t short_context = 0;  // Rotation::short_context, which a key-value cache does not outlast
+  int64_t head_group = 1;                        // query heads to a key head
+  int64_t short_context = 0;                     // Rotation::short_context, which a key-value cache does not outlast
+  std::vector<AttentionKind> attention_kinds{};  // those of its unit graphs, once each
 
   int add_parameter(Parameter parameter);
   int64_t parameter_count() const;

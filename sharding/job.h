@@ -25,8 +25,8 @@ struct JobContext {
 };
 
 inline KernelNeeds kernel_needs(const Model& model, const Strategy& strategy) {
-  return {strategy.sequence_length,      model.head_size, model.heads,
-          strategy.micro_batch_tokens(), strategy.type,   model.head_group};
+  return {strategy.sequence_length, model.head_size,          model.heads, strategy.micro_batch_tokens(), strategy.type,
+          model.head_group,         strategy.attention_kernel};
 }
 
 struct Job : JobContext {

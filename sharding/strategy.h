@@ -30,6 +30,7 @@ struct Strategy {
   DType master_type = DType::fp32;  // of the master weights and the gradient sums
   DType moment_type = DType::fp32;  // bf16 only if those are
   bool tf32 = false;                // a GPU may round the factors of fp32 matrix multiplications
+  AttentionKernel attention_kernel = AttentionKernel::own;
 
   int64_t sequence_length = 1;  // of the longest row
   int64_t micro_batch = 1;      // rows
@@ -61,7 +62,7 @@ struct Strategy {
   bool operator==(const Strategy&) const = default;
   // The ranks over which gradients are sharded, and at stage 3 the parameters. Stages 0 and 1 have groups of one.
   int group_size(int ranks) const { return stage < 2 ? 1 : std::gcd(shard_ranks, ranks); }
-  KernelChoices kernel_choices() const { return {.tf32 = tf32}; }
+  KernelChoices kernel_choices() const { return {.tf32 = tf32, .attention = attention_kernel}; }
   bool packs() const { return token_budget > 0; }
   int64_t micro_batch_tokens() const { return packs() ? token_budget : micro_batch * sequence_length; }
   int64_t batch_size(int ranks) const { return packs() ? packed_samples : micro_batch * accumulation * ranks; }

@@ -22,6 +22,10 @@ set_target_properties(empty_driver PROPERTIES
 add_test(NAME "e2e/the real module" COMMAND e2e_tests "[module]")
 set_tests_properties("e2e/the real module" PROPERTIES ENVIRONMENT "TEST_DRIVER=${CMAKE_CURRENT_BINARY_DIR}/empty_driver")
 
+if(SHARDWISE_HAS_CUDNN)
+  add_subdirectory(cudnn)
+endif()
+
 if(NOT TARGET emulator)
   return()
 endif()
@@ -30,6 +34,8 @@ target_link_libraries(emulated_kernels_tests PRIVATE emulator kernels_cases)
 foreach(capability 75 80)
   cuda_test("emulated/kernels on sm_${capability}" COMMAND emulated_kernels_tests WITH EMULATED_SM=${capability})
 endforeach()
+
+cuda_test("emulated/cuDNN's attention" COMMAND emulated_kernels_tests "[cudnn]" WITH EMULATED_SM=90)
 
 emulated_kernels(faulty_kernels ${CMAKE_CURRENT_SOURCE_DIR}/emulator/faulty_kernels.cu)
 add_executable(emulator_tests ${faulty_kernels}
@@ -46,6 +52,7 @@ set(eight_gpus ${emulated} TEST_GPUS=8 TEST_BF16=yes)
 cuda_test("emulated/PyTorch's numbers" COMMAND e2e_tests "[gpu][any processor]" WITH ${eight_gpus})
 cuda_test("emulated/other runs" COMMAND e2e_tests "[gpu]~[any processor]~[several ranks]" WITH ${eight_gpus})
 cuda_test("emulated/several ranks" COMMAND e2e_tests "[several ranks]" WITH ${eight_gpus})
+cuda_test("emulated/runs with cuDNN" COMMAND e2e_tests "[cudnn]" WITH ${eight_gpus} EMULATED_SM=90)
 cuda_test("emulated/choice and failures" COMMAND e2e_tests "[emulated]" WITH ${emulated})
 
 add_executable(emulated_gpu_profile)

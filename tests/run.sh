@@ -8,7 +8,10 @@ root=$(cd "$(dirname "${BASH_SOURCE[0]}")/.." && pwd)
 source "$root/launch/packages.sh"
 
 install_packages "${build_packages[@]}" catch2 patchelf python3
-if command -v nvcc >/dev/null || [[ -x /usr/local/cuda/bin/nvcc ]]; then install_packages "${emulator_packages[@]}"; fi
+if has_nvcc; then
+  install_packages "${emulator_packages[@]}"
+  install_cudnn "$root/build"
+fi
 configure "$root" "$root/build" -DSHARDWISE_TESTS=ON "$@"
 cmake --build "$root/build" --parallel "$(nproc)"
 ctest --test-dir "$root/build" --parallel "$(nproc)" --output-on-failure --no-tests=error

@@ -303,6 +303,9 @@ void add_strategy(KeyTable& keys) {
            "The micro-batches in a wave, which share each gather of the weights: at most the accumulation count, or "
            "`all`.",
            is(1));
+  keys.add("attention_kernel", choice({"own", "cudnn"}), rounding,
+           "On a GPU: `own` is shardwise's flash attention, and `cudnn` is [NVIDIA's](gpus.md#cudnns-attention).",
+           is("own"));
   keys.add("reproducible", flag(), results, "Gives the same bits with any number of ranks and any strategy.",
            is(false));
   keys.add("tensor_fusion", flag(), execution,

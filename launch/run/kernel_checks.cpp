@@ -43,12 +43,18 @@ void compare_with_cpu(const BackEnd& back_end, const StatedRun& stated, Communic
 void compare_at_real_shapes(const BackEnd& back_end, const Job& job, const Forecast& forecast,
                             Communicator& communicator, Console& console) {
   const Strategy& strategy = job.strategy;
+  const int64_t most_bytes = std::max(forecast.memory[Space::device].arena_bytes, gpu_reserve_bytes / 2);
   const auto products = [&] {
     return check_model_products(back_end.device(), cuda::workspace_bytes({}), job.model, strategy.type,
-                                strategy.micro_batch_tokens(), strategy.kernel_choices(),
-                                forecast.memory[Space::device].arena_bytes);
+                                strategy.micro_batch_tokens(), strategy.kernel_choices(), most_bytes);
   };
   judge_findings(products, "the plain kernel's", communicator, console);
+  if (strategy.attention_kernel != AttentionKernel::cudnn) return;
+  const auto attention = [&] {
+    return check_cudnn_attention(back_end.device(), job.workspace_bytes, job.model, kernel_needs(job.model, strategy),
+                                 most_bytes);
+  };
+  judge_findings(attention, "our own kernel's", communicator, console);
 }
 
 }  // namespace shardwise

@@ -14,7 +14,8 @@ namespace shardwise {
 // Every kernel on small shapes, against the CPU.
 void compare_with_cpu(const BackEnd& back_end, const StatedRun& stated, Communicator& communicator, Console& console);
 
-// NVIDIA's libraries at the job's own shapes, against our kernels. It takes no more memory than the job's arena will.
+// NVIDIA's libraries at the job's own shapes, against our kernels. It takes no more memory than the job's arena will,
+// or 256 MiB.
 void compare_at_real_shapes(const BackEnd& back_end, const Job& job, const Forecast& forecast,
                             Communicator& communicator, Console& console);
 

@@ -29,6 +29,7 @@ std::optional<Strategy> earlier_choice(const StatedRun& stated, const PlanningPr
     Strategy strategy = read_strategy(earlier, given.ranks, given.model.block_count(), stated.platform.hardware);
     strategy = fitted_to_rows(strategy, earlier, given.strategy.sequence_length, given.strategy.lengths, given.ranks);
     strategy.save_in_background = given.strategy.save_in_background;
+    strategy.attention_kernel = given.strategy.attention_kernel;
     if (!problem.search_space.allows(given.strategy, strategy, given.ranks)) return std::nullopt;
     const MemoryUse memory = forecast(*job_with(stated, strategy).job).memory;
     return problem.limits.excess(memory) == 0 ? std::optional(strategy) : std::nullopt;

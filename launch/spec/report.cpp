@@ -77,10 +77,11 @@ std::string describe_precision(const RunSpec& spec) {
   return text;
 }
 
-// Empty where attention is as fast as the device allows.
-std::string describe_slow_attention(const RunSpec& spec, int kernel_architecture) {
+// Empty for our own flash attention, and on the CPU.
+std::string describe_attention(const RunSpec& spec, int kernel_architecture) {
   const int64_t head_size = spec.job.model.head_size;
   if (!spec.stated.platform.hardware.gpu || head_size == 0) return "";
+  if (spec.job.strategy.attention_kernel == AttentionKernel::cudnn) return "cuDNN's";
   const std::string_view obstacle = cuda::flash_obstacle(spec.job.strategy.type, head_size, kernel_architecture);
   return obstacle.empty() ? "" : fmt::format("the slower kind, a row at a time, since {}", obstacle);
 }
@@ -240,8 +241,7 @@ std::string describe_run(const RunSpec& spec, int kernel_architecture) {
                             platform.hosts.count() > 1 ? " on " + counted(platform.hosts.count(), "host") : ""));
   if (!platform.hardware.reason.empty()) row("", "chosen since " + platform.hardware.reason);
   row("precision", describe_precision(spec));
-  if (const std::string slow = describe_slow_attention(spec, kernel_architecture); !slow.empty())
-    row("attention", slow);
+  row("attention", describe_attention(spec, kernel_architecture));
   row("batch", describe_batch(spec));
   if (spec.job.mode == Mode::train) row("lr", describe_learning_rate(settings.schedule));
   row("strategy", describe_strategy(spec.job));

@@ -24,6 +24,21 @@ void check_strategy(const Config& config, const Strategy& strategy, const Platfo
   }
 }
 
+AttentionKernel read_attention_kernel(Config& config, const Model& model, Mode mode, DType type,
+                                      const Hardware& hardware) {
+  constexpr const char* key = "attention_kernel";
+  if (config.get<std::string>(key) == "own") return AttentionKernel::own;
+  const auto reject = [&](const std::string& cause) { config.reject(key, cause + R"( Set it to "own".)"); };
+  if (!hardware.gpu) reject("cuDNN needs a GPU, and this run is on the CPU.");
+  if (model.head_size == 0) reject("the model has no attention.");
+  if (type == DType::fp32) reject("cuDNN's attention needs bf16 or fp16.");
+  if (model.head_size % 8 != 0)
+    reject(fmt::format("cuDNN needs a head size that is a multiple of 8, not {}.", model.head_size));
+  if (mode == Mode::train && std::ranges::any_of(model.attention_kinds, &AttentionKind::has_dropout))
+    reject("the model's attention has a dropout, and cuDNN's masks are not those that the seed gives.");
+  return AttentionKernel::cudnn;
+}
+
 // It hashes the start of each parameter.
 std::string digest_of(const std::vector<Parameter>& parameters, const WeightSource& source) {
   Hash hash;
@@ -58,6 +73,7 @@ std::unique_ptr<const StatedRun> read_run(const Request& request, Config config,
   std::optional<SearchSpace> search_space = read_search_space(config, blocks);
   Strategy strategy =
       read_strategy(config, info.ranks, blocks, platform.hardware, search_space.value_or(SearchSpace{}));
+  strategy.attention_kernel = read_attention_kernel(config, model.tuned, mode, strategy.type, platform.hardware);
   std::optional<Path> nvme_path = read_nvme_path(config, strategy, search_space.value_or(SearchSpace{}));
   if (search_space) search_space = narrowed(*search_space, strategy, description.model, nvme_path.has_value());
   if (strategy.tile_tokens > 0 && projections_of(description.model).empty()) config.note_no_effect("tile_mlp");

@@ -180,6 +180,9 @@ Value UnitGraph::attention(Value qkv, const AttentionOptions& options) {
   model.head_size = std::max(model.head_size, head_size);
   model.heads = std::max(model.heads, options.heads);
   model.head_group = std::max(model.head_group, group);
+  const AttentionKind kind{options.heads,  group,          head_size,
+                           options.window, options.causal, options.dropout.probability > 0};
+  if (std::ranges::count(model.attention_kinds, kind) == 0) model.attention_kinds.push_back(kind);
 
   const auto scale = static_cast<float>(options.scale.value_or(1 / std::sqrt(head_size)));
   const auto attention_in = [=](const Pass& pass) {

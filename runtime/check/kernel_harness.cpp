@@ -45,10 +45,16 @@ KernelHarness::KernelHarness(Device& device, int64_t workspace_bytes)
 }
 
 void KernelHarness::run(const std::function<void(Kernels&)>& work, Stream stream) {
-  device_.launch(stream, [&](Kernels& kernels) {
-    if (stream == Stream::compute) kernels.use_workspace(bytes_of(workspace_));
-    work(kernels);
-  });
+  try {
+    device_.launch(stream, [&](Kernels& kernels) {
+      if (stream == Stream::compute) kernels.use_workspace(bytes_of(workspace_));
+      kernels.choose({});
+      work(kernels);
+    });
+  } catch (const std::exception&) {
+    device_.synchronize();  // the kernels before the one that failed still use the harness's memory
+    throw;
+  }
   device_.synchronize();
 }
 

@@ -3,6 +3,7 @@
 #include <fmt/format.h>
 
 #include <algorithm>
+#include <cmath>
 #include <map>
 
 #include "runtime/check/kernel_harness.h"
@@ -29,7 +30,6 @@ struct ProductCheck {
                        product.transpose_a ? a.column_range(row, rows) : a.row_range(row, rows),
                        product.transpose_b ? b.row_range(column, columns) : b.column_range(column, columns), product);
       }
-      kernels.choose({});
     });
     return harness.error_between(found, expected);
   }
@@ -37,6 +37,40 @@ struct ProductCheck {
   KernelHarness& harness;
   KernelChoices choices;
 };
+
+double attention_error(KernelHarness& harness, DType type, const AttentionKind& kind,
+                       std::span<const int32_t> offsets) {
+  const int64_t count = offsets.back();
+  const Attention attention{offsets,     kind.heads, 1 / std::sqrt(static_cast<float>(kind.head_size)), {}, kind.group,
+                            kind.window, kind.causal};
+  const Tensor qkv = harness.repeating(type, count, (kind.heads + 2 * attention.key_heads()) * kind.head_size);
+  const Tensor out_gradient = harness.repeating(type, count, kind.heads * kind.head_size);
+  const auto results_of = [&](AttentionKernel kernel) {
+    const Tensor out = harness.empty(type, count, out_gradient.columns);
+    const Tensor log_sums = harness.empty(DType::fp32, count, attention.heads);
+    const Tensor qkv_gradient = harness.empty(type, count, qkv.columns);
+    harness.run([&](Kernels& kernels) {
+      kernels.choose({.attention = kernel});
+      kernels.attend(out, log_sums, qkv, attention);
+      kernels.attend_backward(qkv_gradient, out_gradient, out, log_sums, qkv, attention);
+    });
+    return std::array{out, log_sums, qkv_gradient};
+  };
+  const std::array found = results_of(AttentionKernel::cudnn);
+  const std::array expected = results_of(AttentionKernel::own);
+  double error = 0;
+  for (size_t index = 0; index < found.size(); ++index)
+    error = std::max(error, harness.error_between(found.at(index), expected.at(index)));
+  return error;
+}
+
+// The offsets of rows of up to `count` tokens in all. Each is `shrink` times as long as the one before.
+std::vector<int32_t> rows_within(int64_t count, int64_t longest, double shrink) {
+  std::vector<int32_t> offsets{0};
+  for (auto length = static_cast<double>(longest); length >= 1 && offsets.back() < count; length *= shrink)
+    offsets.push_back(static_cast<int32_t>(std::min(count, offsets.back() + static_cast<int64_t>(length))));
+  return offsets;
+}
 
 }  // namespace
 
@@ -80,6 +114,26 @@ std::vector<Finding> check_model_products(Device& device, int64_t workspace_byte
     if (is_trained) add("gradient", harness.empty(DType::fp32, outputs, inputs), out, in, {.transpose_a = true});
     add("input gradient", harness.empty(type, rows, inputs), out, weight, {});
     add("output", out, in, weight, {.transpose_b = true});
+  }
+  return findings;
+}
+
+std::vector<Finding> check_cudnn_attention(Device& device, int64_t workspace_bytes, const Model& model,
+                                           const KernelNeeds& needs, int64_t most_bytes) {
+  std::vector<AttentionKind> kinds = model.attention_kinds;
+  if (kinds.empty()) kinds.push_back({model.heads, model.head_group, model.head_size});  // it is written by hand
+  std::vector<Finding> findings;
+  for (const AttentionKind& kind : kinds) {
+    const int64_t token_bytes = (6 * kind.heads + 6 * kind.heads / kind.group) * kind.head_size * size_of(needs.type);
+    const int64_t tokens = std::clamp<int64_t>((most_bytes - workspace_bytes) / token_bytes, 1, needs.tokens);
+    for (const bool is_ragged : {false, true}) {
+      const std::vector<int32_t> offsets = is_ragged ? rows_within(tokens, divide_up(2 * needs.longest_row, 3), 0.3)
+                                                     : rows_within(tokens, needs.longest_row, 1);
+      KernelHarness harness(device, workspace_bytes);
+      findings.push_back({fmt::format("cuDNN's attention with heads of {} and a window of {}, on {} rows of up to {}",
+                                      kind.head_size, kind.window, offsets.size() - 1, offsets[1]),
+                          attention_error(harness, needs.type, kind, offsets), 8 * tolerance(needs.type)});
+    }
   }
   return findings;
 }

@@ -1,11 +1,23 @@
 # The module, libshardwise_cuda.so. Its host code is a library of its own, which the emulator links too.
 add_library(shardwise_cuda_host OBJECT
-  blocked_attention.cpp calls.cpp cuda_device.cpp cuda_kernels.cpp deadline.cpp handles.cpp matmul.cpp
-  module.cpp nccl_communicator.cpp)
+  blocked_attention.cpp calls.cpp cuda_device.cpp cuda_kernels.cpp cudnn/attention.cpp deadline.cpp handles.cpp
+  matmul.cpp module.cpp nccl_communicator.cpp)
 target_include_directories(shardwise_cuda_host SYSTEM PUBLIC ${CUDAToolkit_INCLUDE_DIRS} ${NCCL_INCLUDE_DIR})
 target_link_libraries(shardwise_cuda_host PUBLIC shardwise_runtime CUDA::cublasLt)
 
-set(kernels activation adamw copy cross_entropy layer_norm lora nf4 plain_matmul rope softmax sums)
+# The emulator has its own cuDNN, and a test builds the real graphs without the rest.
+if(SHARDWISE_HAS_CUDNN)
+  add_library(shardwise_cudnn OBJECT cudnn/library.cpp)
+  target_include_directories(shardwise_cudnn SYSTEM PRIVATE ${CUDNN_FRONTEND_INCLUDE_DIR} ${CUDNN_INCLUDE_DIR})
+  target_compile_options(shardwise_cudnn PRIVATE $<$<CONFIG:Release>:-O1>)  # the frontend is slow to optimise
+else()
+  add_library(shardwise_cudnn OBJECT cudnn/missing.cpp)
+endif()
+target_include_directories(shardwise_cudnn SYSTEM PUBLIC ${CUDAToolkit_INCLUDE_DIRS})
+target_link_libraries(shardwise_cudnn PUBLIC shardwise_runtime)
+set_target_properties(shardwise_cudnn PROPERTIES UNITY_BUILD OFF)
+
+set(kernels activation adamw copy cross_entropy layer_norm lora nf4 plain_matmul rope softmax statistics sums)
 list(TRANSFORM kernels REPLACE "(.+)" "${CMAKE_CURRENT_SOURCE_DIR}/kernels/\\1.cu")
 
 # Most of nvcc's time on a small kernel goes into CUDA's headers, so a unity build gives it all of those at once.
@@ -22,7 +34,7 @@ set_property(GLOBAL PROPERTY SHARDWISE_CUDA_KERNELS ${kernels})
 
 add_library(shardwise_cuda MODULE ${kernels})
 set_target_properties(shardwise_cuda PROPERTIES UNITY_BUILD OFF)
-target_link_libraries(shardwise_cuda PRIVATE shardwise_cuda_host ${NCCL_LIBRARY})
+target_link_libraries(shardwise_cuda PRIVATE shardwise_cuda_host shardwise_cudnn ${NCCL_LIBRARY})
 target_link_options(shardwise_cuda PRIVATE LINKER:--as-needed,--no-undefined,--exclude-libs,ALL)
 set_target_properties(shardwise_cuda PROPERTIES LIBRARY_OUTPUT_DIRECTORY ${PROJECT_BINARY_DIR})
 # As on the CPU, a multiply-add is fused only where the source says so, and denormal numbers are flushed.

@@ -1,8 +1,10 @@
 #include "runtime/cuda/cuda_kernels.h"
 
 #include <algorithm>
+#include <utility>
 
 #include "runtime/cuda/blocked_attention.h"
+#include "runtime/cuda/cudnn/attention.h"
 #include "runtime/cuda/flash_limits.h"
 #include "runtime/error.h"
 
@@ -32,11 +34,15 @@ class CudaKernels final : public Kernels {
   void* gpu_stream() const override { return queue_.stream; }
 
   void use_workspace(const Tensor& workspace) override {
-    attention_memory_ = Carver(workspace);
-    queue_.scratch = attention_memory_.take(DType::byte, 1, scratch_bytes);
+    queue_.scratch = workspace;
+    const Tensor scratch = queue_.take(DType::byte, 1, scratch_bytes);
+    attention_memory_ = std::exchange(queue_.scratch, scratch);
   }
 
-  void choose(const KernelChoices& choices) override { matmul_.choose(choices); }
+  void choose(const KernelChoices& choices) override {
+    matmul_.choose(choices);
+    attention_kernel_ = choices.attention;
+  }
 
   void copy(const Tensor& to, const Tensor& from) override {
     expect(to.bytes() == from.bytes(), "a copy's two sides differ in size");
@@ -106,22 +112,28 @@ class CudaKernels final : public Kernels {
   }
 
   void attend(const Tensor& out, const Tensor& log_sums, const Tensor& qkv, const Attention& attention) override {
+    if (attention_kernel_ == AttentionKernel::cudnn) return in_cudnn({out, log_sums, qkv}, attention);
     if (flash_takes(attention, {qkv, out})) return flash_forward(queue_, out, log_sums, qkv, attention);
-    BlockedAttention{queue_, matmul_, attention_memory_, qkv, attention}.forward(out, log_sums);
+    BlockedAttention{queue_, matmul_, Carver(attention_memory_), qkv, attention}.forward(out, log_sums);
   }
   void attend_backward(const Tensor& qkv_gradient, const Tensor& out_gradient, const Tensor& out,
                        const Tensor& log_sums, const Tensor& qkv, const Attention& attention,
                        const Tensor& column_sums) override {
-    Carver memory = attention_memory_;
-    if (flash_takes(attention, {qkv, qkv_gradient, out_gradient, out})) {
+    Carver memory(attention_memory_);
+    if (attention_kernel_ == AttentionKernel::own && flash_takes(attention, {qkv, qkv_gradient, out_gradient, out})) {
       const Tensor terms = memory.take(DType::byte, log_sums.elements(), query_term_bytes);
       const FlashGradients tensors{qkv_gradient, out_gradient, out, log_sums, qkv, column_sums, terms};
       flash_query_gradient(queue_, tensors, attention);
       return flash_key_gradient(queue_, tensors, attention);
     }
-    const Tensor row_terms = memory.take(DType::fp32, log_sums.rows, log_sums.columns);
-    find_row_terms(queue_, row_terms, out_gradient, out);
-    BlockedAttention{queue_, matmul_, memory, qkv, attention}.backward(qkv_gradient, out_gradient, log_sums, row_terms);
+    if (attention_kernel_ == AttentionKernel::cudnn) {
+      in_cudnn({out, log_sums, qkv, qkv_gradient, out_gradient}, attention);
+    } else {
+      const Tensor row_terms = memory.take(DType::fp32, log_sums.rows, log_sums.columns);
+      find_row_terms(queue_, row_terms, out_gradient, out);
+      BlockedAttention{queue_, matmul_, memory, qkv, attention}.backward(qkv_gradient, out_gradient, log_sums,
+                                                                         row_terms);
+    }
     if (column_sums) add_column_sums(column_sums, qkv_gradient);
   }
 
@@ -152,6 +164,15 @@ class CudaKernels final : public Kernels {
   }
 
  private:
+  void in_cudnn(const CudnnOperands& tensors, const Attention& attention) {
+    if (!cudnn_) {
+      cudnn_ =
+          std::make_unique<CudnnAttention>(queue_.stream, 10 * attribute_of_gpu(cudaDevAttrComputeCapabilityMajor) +
+                                                              attribute_of_gpu(cudaDevAttrComputeCapabilityMinor));
+    }
+    cudnn_->run(queue_, attention_memory_, tensors, attention);
+  }
+
   // The first tensor is qkv.
   bool flash_takes(const Attention& attention, std::initializer_list<Tensor> tensors) const {
     const Tensor& qkv = *tensors.begin();
@@ -165,7 +186,9 @@ class CudaKernels final : public Kernels {
   DeviceMemory partial_sums_;  // the comm stream sums too, and has no workspace
   Queue queue_;
   cudaMemcpyKind copies_;
-  Carver attention_memory_;
+  Tensor attention_memory_;
+  AttentionKernel attention_kernel_ = AttentionKernel::own;
+  std::unique_ptr<CudnnAttention> cudnn_;  // made on first use
   CublasMatmul matmul_;
   int64_t& optimizer_launches_;
 };

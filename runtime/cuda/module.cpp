@@ -6,6 +6,7 @@
 
 #include "runtime/cuda/calls.h"
 #include "runtime/cuda/cuda_device.h"
+#include "runtime/cuda/cudnn/library.h"
 #include "runtime/error.h"
 #include "runtime/gpu.h"
 
@@ -15,6 +16,14 @@ namespace {
 std::string cuda_version(int number) { return fmt::format("{}.{}", number / 1000, number % 1000 / 10); }
 std::string library_version(size_t number) {
   return fmt::format("{}.{}.{}", number / 10000, number / 100 % 100, number % 100);
+}
+
+std::string describe_cudnn() {
+  try {
+    return "cuDNN " + cudnn_version();
+  } catch (const InputError&) {
+    return "no cuDNN";
+  }
 }
 
 Gpu describe(int index) {
@@ -39,8 +48,9 @@ class Module final : public CudaModule {
     cudaRuntimeGetVersion(&runtime);
     cudaDriverGetVersion(&driver);
     ncclGetVersion(&nccl);
-    return fmt::format("CUDA {} on a driver for {}, cuBLASLt {}, NCCL {}", cuda_version(runtime), cuda_version(driver),
-                       library_version(cublasLtGetVersion()), library_version(nccl));
+    return fmt::format("CUDA {} on a driver for {}, cuBLASLt {}, NCCL {}, {}", cuda_version(runtime),
+                       cuda_version(driver), library_version(cublasLtGetVersion()), library_version(nccl),
+                       describe_cudnn());
   }
 
   std::vector<Gpu> gpus() const override {

@@ -4,6 +4,7 @@
 #include <algorithm>
 #include <cstdint>
 
+#include "runtime/cuda/cudnn/division.h"
 #include "runtime/cuda/flash_limits.h"
 #include "runtime/kernels.h"
 
@@ -43,10 +44,12 @@ struct AttentionBlocks {
   Tensor k_sums, v_sums;                                      // [length, heads * head size]
 };
 
-// The scratch, then what attention's backward notes for each token and head, then the blocks.
+// The scratch, then what attention's backward notes for each token and head, then the blocks. cuDNN takes the place of
+// the last two.
 inline int64_t workspace_bytes(const KernelNeeds& needs) {
-  return scratch_bytes + round_up(needs.tokens * needs.heads * query_term_bytes, alignment_bytes) +
-         AttentionBlocks::most_bytes(needs.type, needs.longest_row, needs.heads, needs.head_size);
+  const int64_t own = round_up(needs.tokens * needs.heads * query_term_bytes, alignment_bytes) +
+                      AttentionBlocks::most_bytes(needs.type, needs.longest_row, needs.heads, needs.head_size);
+  return scratch_bytes + std::max(own, needs.attention == AttentionKernel::cudnn ? cudnn_workspace_bytes(needs) : 0);
 }
 
 }  // namespace shardwise::cuda

@@ -202,6 +202,28 @@ TEST_CASE("start-up says when attention is of the slower kind", "[.emulated]") {
   CHECK(occurrences(fast.output, "slower") == 0);
 }
 
+TEST_CASE("cuDNN's attention is refused where it cannot run, and where it differs from ours", "[.emulated]") {
+  const Words cudnn{"attention_kernel=cudnn", "fp16.enabled=true", "model.from=null", "model.vocab_size=101",
+                    "model.n_layer=1",        "model.n_head=2",    "model.n_embd=32"};
+  const Words hopper = Words{"EMULATED_SM=90"} + launcher(0);
+  check_refused(train_under(hopper, cudnn + Words{"device=cpu"}), {"attention_kernel", "needs a GPU"});
+  check_refused(train_under(hopper, cudnn + Words{"fp16.enabled=false"}), {"needs bf16 or fp16"});
+  check_refused(train_under(hopper, cudnn + Words{"model.n_embd=24"}), {"multiple of 8, not 12"});
+  check_refused(train_under(hopper, cudnn + Words{"model.attn_pdrop=0.1"}), {"has a dropout"});
+  check_refused(train_under(launcher(2), cudnn), {"no deterministic backward pass on sm_80", "\"own\""});
+  const Exit wrong = train_under(Words{"EMULATED_DEFECT=cudnn"} + hopper, cudnn);
+  CHECK(wrong.status == 1);
+  check_mentions(wrong.output, {"differs from our own kernel's", "cuDNN's attention with heads of 16"});
+
+  // A checkpoint records the choice, and the same bits need the same choice.
+  const Scratch scratch;
+  const Words saved = cudnn + Words{"reproducible=true", "fp16.loss_scale=64", "output_dir=" + scratch.path().string()};
+  check_trained(train_under(hopper, saved), {"attention  cuDNN's"});
+  CHECK(read_json_object(scratch / "checkpoint-1/manifest.json")["notes"]["config"]["attention_kernel"] == "cudnn");
+  check_refused(train_under(hopper, saved + Words{"max_steps=2", "attention_kernel=own"}),
+                {R"(attention_kernel is "own", but was "cudnn")"});
+}
+
 TEST_CASE("tf32 rounds the factors of fp32 runs on sm_80, and is listed where it has no effect", "[.emulated]") {
   const auto first_norm = [](const Run& run) { return run.metrics().front().at("grad_norm").get<double>(); };
   const Words train{"train", "tied/config.json"};

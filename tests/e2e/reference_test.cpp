@@ -215,6 +215,13 @@ TEST_CASE("offload and recompute and waves agree with PyTorch on GPUs", "[.gpu]"
   }
 }
 
+TEST_CASE("cuDNN's attention agrees with PyTorch", "[.cudnn]") {
+  const Words cudnn{"attention_kernel=cudnn"};
+  check_against_pytorch("phi3", gpu_ranks(2), 3, 2, "bf16", cudnn + Words{"recompute.level=4"});
+  check_against_pytorch("phi3", 1, 0, 1, "fp16", cudnn + Words{"micro_batch_tokens=90"});
+  check_against_pytorch("wide", 1, 1, 2, "bf16", cudnn);
+}
+
 TEST_CASE("eight ranks agree with PyTorch on GPUs", "[.gpu][several ranks]") {
   check_against_pytorch("wide", 8, 3, 1, "fp32", {"accumulation_wave=all"});
 }

@@ -38,7 +38,7 @@ set_target_properties(emulated_kernels PROPERTIES LINKER_LANGUAGE CXX)
 
 # Objects, so that its installed_cuda() and its parts of cuBLASLt are taken before the libraries'.
 add_library(emulator_objects OBJECT
-  accesses.cpp cublas.cpp faults.cpp grid.cpp machine.cpp memory.cpp nccl.cpp runtime.cpp streams.cpp warp.cpp)
+  accesses.cpp cublas.cpp cudnn.cpp faults.cpp grid.cpp machine.cpp memory.cpp nccl.cpp runtime.cpp streams.cpp warp.cpp)
 target_include_directories(emulator_objects PUBLIC ${PROJECT_SOURCE_DIR}/tests)
 target_link_libraries(emulator_objects PUBLIC shardwise_cuda_host Boost::context MPI::MPI_C)
 target_compile_definitions(emulator_objects PRIVATE OMPI_SKIP_MPICXX MPICH_SKIP_MPICXX)

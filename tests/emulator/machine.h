@@ -20,6 +20,7 @@ int64_t most_shared_bytes();
 //   products  are off by a thousandth, as if fp32 ones were made in TF32
 //   split     a product with a long sum loses its last part
 //   shape     a product whose depth is 300 loses its last term
+//   cudnn     its attention takes too large a scale
 //   driver    is too old for the build's PTX
 //   network   ncclCommInitRank never returns
 bool has_defect(std::string_view name);

@@ -90,9 +90,12 @@ cudaError_t cudaGetDevice(int* gpu) {
 }
 cudaError_t cudaDeviceGetAttribute(int* value, cudaDeviceAttr attribute, int /*gpu*/) {
   return call([&] {
-    const bool of_memory = attribute == cudaDevAttrMaxSharedMemoryPerBlockOptin;
-    require(of_memory || attribute == cudaDevAttrMultiProcessorCount, "it lacks this attribute of a GPU");
-    *value = of_memory ? static_cast<int>(most_shared_bytes()) : multiprocessors;
+    const std::map<cudaDeviceAttr, int64_t> known{{cudaDevAttrMaxSharedMemoryPerBlockOptin, most_shared_bytes()},
+                                                  {cudaDevAttrMultiProcessorCount, multiprocessors},
+                                                  {cudaDevAttrComputeCapabilityMajor, capability() / 10},
+                                                  {cudaDevAttrComputeCapabilityMinor, capability() % 10}};
+    require(known.contains(attribute), "it lacks this attribute of a GPU");
+    *value = static_cast<int>(known.at(attribute));
   });
 }
 cudaError_t cudaSetDeviceFlags(unsigned /*flags*/) {

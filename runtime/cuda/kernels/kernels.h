@@ -134,6 +134,11 @@ void softmax_backward(const Queue& queue, const SoftmaxGradient& tensors, const 
 // row_terms[token, head] = out_gradient . out, over the head's columns.
 void find_row_terms(const Queue& queue, const Tensor& row_terms, const Tensor& out_gradient, const Tensor& out);
 
+// statistics.cu. `padded` is dense, [rows x heads, length], and `log_sums` is [tokens, heads]. Row r has the tokens
+// from starts[r] up to starts[r + 1], which is device memory.
+void move_statistics(const Queue& queue, const Tensor& padded, const Tensor& log_sums, const int32_t* starts,
+                     bool to_cudnn);
+
 // flash/, for what flash_limits.h allows, on rows that start at multiples of 16 bytes.
 // The architecture that this GPU's kernels were compiled for: 80 for sm_80. Throws if the build has none for it.
 int kernel_architecture();

@@ -62,8 +62,10 @@ struct PlainAttention {
   Values qkv_gradient = Values(qkv.size());
 };
 
+// With `cudnn_bytes` of workspace, cuDNN computes it.
 void check_attention(DType type, const std::vector<int32_t>& offsets, int64_t size, float probability,
-                     int64_t heads = 2, int64_t group = 1, int64_t window = 0, bool causal = true) {
+                     int64_t heads = 2, int64_t group = 1, int64_t window = 0, bool causal = true,
+                     int64_t cudnn_bytes = 0) {
   CAPTURE(name_of(type), size, probability, heads, group, window, causal);
   const int64_t tokens = offsets.back();
   Bench bench;
@@ -90,7 +92,12 @@ void check_attention(DType type, const std::vector<int32_t>& offsets, int64_t si
 
   const Attention attention{offsets, heads,  scale, {probability, 2, bench.raw(DType::uint64, plain.keys)},
                             group,   window, causal};
+  const Tensor of_cudnn = cudnn_bytes > 0 ? bench.empty(DType::byte, 1, cuda::scratch_bytes + cudnn_bytes) : Tensor{};
   bench.run([&](Kernels& kernels) {
+    if (of_cudnn) {
+      kernels.use_workspace(of_cudnn);
+      kernels.choose({.attention = AttentionKernel::cudnn});
+    }
     kernels.attend(out, log_sums, qkv, attention);
     kernels.attend_backward(qkv_gradient, out_gradient, out, log_sums, qkv, attention);
   });
@@ -206,6 +213,39 @@ TEST_CASE("attention whose scores keep growing along a row") {
     kernels.attend(out, log_sums, qkv, {.row_offsets = offsets, .heads = 1, .scale = growth});
   });
   bench.check(out, expected, 2 * tolerance(type));
+}
+
+TEST_CASE("cuDNN's attention, in one call, a few rows at a time, and a key head at a time", "[.cudnn]") {
+  const DType type = GENERATE(DType::bf16, DType::fp16);
+  const cuda::CudnnShape one_head{.length = 256, .group = 2, .head_size = 64};
+  const int64_t bytes = one_head.bytes() * GENERATE(1, 5, 100);
+  const std::vector<int32_t> offsets{0, 0, 1, 34, 34, 234, 300, 307};
+  check_attention(type, offsets, 64, 0, 4, 2, 0, /*causal=*/true, bytes);
+  check_attention(type, offsets, 64, 0, 6, 2, 20, /*causal=*/true, bytes);
+  check_attention(type, offsets, 32, 0, 2, 1, 0, /*causal=*/false, bytes);
+}
+
+TEST_CASE("the calls of cuDNN take every token once, within the workspace that is planned") {
+  std::mt19937 random(2);
+  for (int trial = 0; trial < 2000; ++trial) {
+    const int64_t longest = 1 + static_cast<int64_t>(random() % (2 << random() % 15));
+    const cuda::CudnnShape whole{.key_heads = 1 + static_cast<int64_t>(random() % 32),
+                                 .group = 1 + static_cast<int64_t>(random() % 8),
+                                 .head_size = 64,
+                                 .backward = trial % 2 == 0};
+    std::vector<int32_t> offsets{0};
+    while (random() % 20 != 0)
+      offsets.push_back(offsets.back() + static_cast<int32_t>(random() % (longest + 1) >> random() % 8));
+    const int64_t bytes =
+        cuda::cudnn_workspace_bytes({longest, 64, whole.heads(), offsets.back(), DType::bf16, whole.group});
+    int32_t taken = 0;
+    for (const auto& [shape, rows] : cuda::divide_into_calls(whole, offsets, bytes)) {
+      REQUIRE(rows.front() == std::exchange(taken, rows.back()));
+      REQUIRE((shape.bytes() <= bytes && whole.key_heads % shape.key_heads == 0 && std::ssize(rows) <= shape.rows + 1));
+      for (size_t row = 1; row < rows.size(); ++row) REQUIRE(rows[row] - rows[row - 1] <= shape.length);
+    }
+    REQUIRE(taken == offsets.back());
+  }
 }
 
 TEST_CASE("attention's workspace is linear in the length of a row") {
