@@ -1,5 +1,6 @@
 shardwise_folder(data
-  answer_set.cpp joined_set.cpp mixture.cpp open.cpp order.cpp own_samples.cpp row_set.cpp subset.cpp token_stream.cpp
+  answer_set.cpp joined_set.cpp mixture.cpp open.cpp order.cpp own_samples.cpp random_tokens.cpp row_set.cpp
+  subset.cpp token_stream.cpp
   chat/jinja.cpp chat/template.cpp
   files/byte_stream.cpp files/cache.cpp files/glob.cpp files/megatron.cpp files/row_files.cpp files/table.cpp
   files/text_file.cpp files/token_file.cpp files/tokenize.cpp files/write.cpp

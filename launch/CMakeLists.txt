@@ -1,8 +1,9 @@
 set(parsing
   config/config.cpp config/deepspeed_keys.cpp config/hjson.cpp config/keys.cpp config/old_spellings.cpp
-  config/trainer_keys.cpp config/trainer_names.cpp hardware/hardware_file.cpp)
+  config/shipped.cpp config/trainer_keys.cpp config/trainer_names.cpp hardware/hardware_file.cpp)
 shardwise_folder(launch
   trainer.cpp ${parsing}
+  commands/bench/bench.cpp commands/bench/measurement.cpp commands/bench/table.cpp commands/bench/variants.cpp
   commands/calibrate.cpp commands/command_line.cpp commands/diagnostics.cpp commands/eval.cpp commands/export.cpp
   commands/generate.cpp commands/mpirun.cpp commands/plan.cpp commands/schema.cpp commands/selftest.cpp
   commands/tokenize.cpp commands/train.cpp commands/version.cpp
@@ -24,14 +25,22 @@ elseif(CMAKE_UNITY_BUILD)
   target_compile_options(shardwise_launch PRIVATE $<$<CONFIG:Release>:-O1>)
 endif()
 
-# The hardware files are built in, so that the planner has figures wherever the program runs.
-foreach(name a10 a100 a100-80gb cpu h100 h200 l4 rtx4090 t4)
-  set(path ${PROJECT_SOURCE_DIR}/configs/hardware/${name}.json)
-  file(READ ${path} text)
-  string(APPEND entries "{\"${name}\", R\"json(${text})json\"},\n")
-  set_property(DIRECTORY APPEND PROPERTY CMAKE_CONFIGURE_DEPENDS ${path})
-endforeach()
-file(CONFIGURE OUTPUT built_in_hardware.inc CONTENT "@entries@" @ONLY)
+# The hardware files and the shipped configs are built in, so that the program has them wherever it runs. Each list is
+# of pairs: a file's path within `folder` without its ending, and its text.
+function(build_in output folder)
+  list(TRANSFORM ARGN PREPEND ${folder}/)
+  file(GLOB paths CONFIGURE_DEPENDS RELATIVE ${folder} ${ARGN})
+  list(REMOVE_ITEM paths schema.json)
+  foreach(path ${paths})
+    file(READ ${folder}/${path} text)
+    string(REGEX REPLACE "[.]json$" "" name ${path})
+    string(APPEND entries "{\"${name}\", R\"json(${text})json\"},\n")
+    set_property(DIRECTORY APPEND PROPERTY CMAKE_CONFIGURE_DEPENDS ${folder}/${path})
+  endforeach()
+  file(CONFIGURE OUTPUT ${output} CONTENT "@entries@" @ONLY)
+endfunction()
+build_in(built_in_hardware.inc ${PROJECT_SOURCE_DIR}/configs/hardware *.json)
+build_in(shipped_configs.inc ${PROJECT_SOURCE_DIR}/configs *.json benchmarks/*.json strategies/*.json tuning/*.json)
 target_include_directories(shardwise_launch PRIVATE ${CMAKE_CURRENT_BINARY_DIR})
 
 # All that the fuzzer needs of this folder, in a quarter of the time to compile.

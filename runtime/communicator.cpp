@@ -100,9 +100,14 @@ std::unique_ptr<Communicator> make_single_rank_communicator() { return std::make
 
 void fail_together(Communicator& communicator, const std::function<void()>& work) {
   constexpr char input_mark = 'i';
+  constexpr char shortfall_mark = 's';
   std::string failure;  // a mark for its kind, then the message
   try {
     work();
+  } catch (const Shortfall& error) {
+    failure = shortfall_mark + std::string(error.what());
+  } catch (const SharedShortfall& error) {
+    failure = shortfall_mark + std::string(error.what());
   } catch (const InputError& error) {
     failure = input_mark + std::string(error.what());
   } catch (const SharedError& error) {  // from work that a lone communicator does within
@@ -112,6 +117,7 @@ void fail_together(Communicator& communicator, const std::function<void()>& work
   }
   if (!failure.empty() && communicator.rank() > 0) failure += fmt::format(" (found by rank {})", communicator.rank());
   const std::string first = first_text(communicator, failure);
+  if (first.starts_with(shortfall_mark)) throw SharedShortfall(first.substr(1));
   if (!first.empty()) throw SharedError(first.substr(1), first.front() == input_mark);
 }
 

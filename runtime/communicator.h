@@ -40,6 +40,7 @@ struct PeerBuffer {
 struct Round {
   std::vector<PeerBuffer> sends{};
   std::vector<PeerBuffer> receives{};
+  bool is_idle = false;  // this rank has no work until they arrive, so it may sleep long, and never times out
 };
 
 // Makes one text of those of consecutive ranks. It must be associative.

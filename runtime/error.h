@@ -14,6 +14,12 @@ class InputError : public std::runtime_error {
   using std::runtime_error::runtime_error;
 };
 
+// A job needs more memory than there is, or than its config allows.
+class Shortfall : public InputError {
+ public:
+  using InputError::InputError;
+};
+
 // Every rank throws it at the same point, so one can report it and all can leave in good order.
 class SharedError : public std::runtime_error {
  public:
@@ -22,6 +28,12 @@ class SharedError : public std::runtime_error {
 
  private:
   bool bad_input_;
+};
+
+// What fail_together() makes of a Shortfall.
+class SharedShortfall : public SharedError {
+ public:
+  explicit SharedShortfall(const std::string& message) : SharedError(message, /*bad_input=*/true) {}
 };
 
 template <class... Arguments>

@@ -21,6 +21,12 @@ grep -q 'oneDNN [0-9]' version
 grep -q '^mpi .*[0-9]' version
 if [[ -e $build/libshardwise_cuda.so ]]; then grep -q 'NCCL [0-9]' version; fi
 
+echo "== bench, in an empty folder"
+mkdir empty
+(cd empty && shardwise bench gpt_1.3b scaled_down --set model.n_layer=2 --ranks 1,2,4,8 --steps 2 --hardware cpu) | tee table
+[[ $(grep -cE '^ +[1248] +[0-9]+ x 64 .*%' table) == 4 ]]
+rmdir empty
+
 echo "== the public layers need only the public headers"
 sed -E 's,"models/layers.h","shardwise/layers.h",' "$root/models/layers.cpp" >layers.cpp
 "${CXX:-c++}" -std=c++20 -fsyntax-only -I "$prefix/include" layers.cpp
@@ -30,6 +36,7 @@ echo "== own_model"
 # Two micro-batches of two images of 3 MiB, with their labels.
 [[ $(grep -c '^  batch [0-9]*: 12.0 MiB$' log) == 3 ]]
 own() { own_model-build/own_model "$2" "$examples/own_model/config.json" --ranks "$1" "${@:3}"; }
+own 2 bench --steps 2 --hardware cpu | grep -E '^ +2 .*%'
 own 1 eval --set model.from=runs/own_model/final --set output_dir=loaded >/dev/null
 python3 - <<'END'
 import json

@@ -1,4 +1,6 @@
 // `shardwise calibrate`: measures the machine with all ranks at work at once, and writes its hardware file.
+#include "launch/commands/calibrate.h"
+
 #include <algorithm>
 #include <chrono>
 #include <cmath>
@@ -30,14 +32,12 @@ double median(std::vector<double> values) {
 
 class Bench {
  public:
-  explicit Bench(const Diagnostics& diagnostics)
-      : diagnostics_(diagnostics),
-        device_(diagnostics.back_end.device()),
-        ranks_(diagnostics.back_end.communicator()) {}
+  explicit Bench(const CalibratedRank& rank)
+      : rank_(rank), device_(rank.back_end.device()), ranks_(rank.back_end.communicator()) {}
 
   // Bytes a second of AdamW, counted as its op's cost counts them.
   double update_rate(Space space) const {
-    const int64_t count = diagnostics_.hardware.gpu && space == Space::device ? 32 << 20 : 8 << 20;
+    const int64_t count = rank_.hardware.gpu && space == Space::device ? 32 << 20 : 8 << 20;
     const Arena arena = device_.allocate(space, 4 * count * size_of(DType::fp32) + sizeof(StepResult));
     const Tensor state = Tensor::dense(arena.memory.get(), DType::fp32, 4, count);
     const Stream stream = space == Space::host ? Stream::host : Stream::compute;
@@ -93,13 +93,13 @@ class Bench {
   // FLOPs a second of causal attention in rows of `length`, forward and backward.
   double attention_rate(DType type, int64_t length) const {
     constexpr int64_t head_size = 64;
-    const int64_t heads = diagnostics_.hardware.gpu ? 32 : 4;
-    const int64_t tokens = diagnostics_.hardware.gpu ? 4096 : 1024;
+    const int64_t heads = rank_.hardware.gpu ? 32 : 4;
+    const int64_t tokens = rank_.hardware.gpu ? 4096 : 1024;
     std::vector<int32_t> offsets;
     for (int64_t offset = 0; offset <= tokens; offset += length) offsets.push_back(static_cast<int32_t>(offset));
     const Attention attention{offsets, heads, 0.125F};
     const int64_t workspace_bytes =
-        diagnostics_.hardware.workspace_bytes({length, head_size, heads, tokens, type}, diagnostics_.threads);
+        rank_.hardware.workspace_bytes({length, head_size, heads, tokens, type}, rank_.threads);
     KernelHarness harness(device_, 0);
     const Tensor workspace = harness.empty(DType::byte, 1, workspace_bytes);
     const Tensor qkv = harness.random(type, tokens, 3 * heads * head_size);
@@ -142,11 +142,10 @@ class Bench {
                               .sequence_length = length,
                               .micro_batch = micro_batch,
                               .recompute = {2, Recompute::activation},
-                              .efficient_rows = diagnostics_.hardware.efficient_rows()};
-      const int64_t workspace =
-          diagnostics_.hardware.workspace_bytes(kernel_needs(model, strategy), diagnostics_.threads);
+                              .efficient_rows = rank_.hardware.efficient_rows()};
+      const int64_t workspace = rank_.hardware.workspace_bytes(kernel_needs(model, strategy), rank_.threads);
       const Job& job = jobs.emplace_back(model, strategy, JobContext{Mode::train, 0, 1, workspace});
-      engines.emplace_back(job, compile(job), device_, *alone).load(fresh_weights(model, 1, diagnostics_.threads));
+      engines.emplace_back(job, compile(job), device_, *alone).load(fresh_weights(model, 1, rank_.threads));
     }
     std::vector<Passes> all(rows.size());
     std::vector<std::vector<double>> times(rows.size());
@@ -199,7 +198,7 @@ class Bench {
     return median(times);
   }
 
-  const Diagnostics& diagnostics_;
+  const CalibratedRank& rank_;
   Device& device_;
   Communicator& ranks_;
 };
@@ -242,7 +241,9 @@ struct RisingRate {
 };
 
 // The sizes at which rates halve are those of the type that training is likeliest to use.
-void measure_arithmetic(const Bench& bench, const Hardware& hardware, double memory_rate, double sharers, Json& file) {
+void measure_arithmetic(const Bench& bench, const CalibratedRank& rank, double memory_rate, double sharers,
+                        Json& file) {
+  const Hardware& hardware = rank.hardware;
   constexpr double short_row = 64;
   constexpr double long_row = 1024;
   const DType usual = hardware.gpu ? DType::fp16 : DType::fp32;
@@ -258,6 +259,7 @@ void measure_arithmetic(const Bench& bench, const Hardware& hardware, double mem
   const int64_t length = hardware.gpu ? 128 : 64;
   std::optional<RisingRate> by_rows;
   const auto measure = [&](DType type, bool tf32) {
+    if (type != DType::fp32 && type != rank.only_type.value_or(type)) return;
     const std::string name = tf32 ? "tf32" : std::string(name_of(type));
     const double attention = bench.attention_rate(type, long_row) * by_length.slowness(long_row);
     const auto matrix_rate = [&](const Bench::Passes& all) {
@@ -284,6 +286,34 @@ void measure_arithmetic(const Bench& bench, const Hardware& hardware, double mem
 
 }  // namespace
 
+Json calibrate(const CalibratedRank& rank) {
+  const Hardware& hardware = rank.hardware;
+  Communicator& communicator = rank.back_end.communicator();
+  const Bench bench(rank);
+  // A CPU's figures are those of a whole host.
+  const auto local = static_cast<double>(communicator.local_ranks().size());
+  const double sharers = hardware.gpu ? 1 : local;
+  const double memory_rate = bench.update_rate(Space::device);
+  Json file = {{"name", hardware.describe() + ", as calibrated"},
+               {"_source",
+                fmt::format("Measured by shardwise {} on {} x {}. The rates are what its own work reached.",
+                            SHARDWISE_VERSION, counted(communicator.ranks(), "rank"), counted(rank.threads, "thread"))},
+               {"device", hardware.gpu ? "cuda" : "cpu"},
+               {"cores", std::min<int64_t>(rank.threads * std::ssize(communicator.local_ranks()), rank.host_cores)},
+               {"memory_bandwidth", memory_rate * sharers},
+               {"host_memory_bandwidth", bench.update_rate(Space::host) * local},
+               {"op_latency_s", bench.op_latency()}};
+  if (const std::optional<int64_t> free = rank.back_end.free_gpu_bytes()) {
+    file.update({{"memory_bytes", hardware.gpu.value_or(Gpu{}).bytes},
+                 {"reserved_bytes", hardware.gpu.value_or(Gpu{}).bytes - *free + gpu_reserve_bytes}});
+  }
+  if (const std::optional<FreeMemory> free = free_memory()) file["host_memory_bytes"] = free->bytes;
+  measure_links(bench, communicator, file);
+  if (rank.disk != nullptr) file.update(bench.disk_figures(*rank.disk));
+  measure_arithmetic(bench, rank, memory_rate, sharers, file);
+  return file;
+}
+
 void calibrate_command(const Request& request, Communicator& communicator, Console& console) {
   fail_together(communicator, [&] {
     if (communicator.rank() == 0) check_json_output("--output", request.output, "matrix_flops");
@@ -298,29 +328,8 @@ void calibrate_command(const Request& request, Communicator& communicator, Conso
   console.line(fmt::format("Measuring {} with {} x {}.", hardware.describe(), counted(communicator.ranks(), "rank"),
                            counted(diagnostics.threads, "thread")));
   if (!hardware.warning.empty()) console.warning(hardware.warning);
-  const Bench bench(diagnostics);
-  // A CPU's figures are those of a whole host.
-  const auto local = static_cast<double>(communicator.local_ranks().size());
-  const double sharers = hardware.gpu ? 1 : local;
-  const double memory_rate = bench.update_rate(Space::device);
-  Json file = {{"name", hardware.describe() + ", as calibrated"},
-               {"_source", fmt::format("Measured by shardwise {} on {} x {}. The rates are what its own work reached.",
-                                       SHARDWISE_VERSION, counted(communicator.ranks(), "rank"),
-                                       counted(diagnostics.threads, "thread"))},
-               {"device", hardware.gpu ? "cuda" : "cpu"},
-               {"cores", std::min<int64_t>(diagnostics.threads * std::ssize(communicator.local_ranks()),
-                                           diagnostics.cores.host_cores)},
-               {"memory_bandwidth", memory_rate * sharers},
-               {"host_memory_bandwidth", bench.update_rate(Space::host) * local},
-               {"op_latency_s", bench.op_latency()}};
-  if (const std::optional<int64_t> free = diagnostics.back_end.free_gpu_bytes()) {
-    file.update({{"memory_bytes", hardware.gpu.value_or(Gpu{}).bytes},
-                 {"reserved_bytes", hardware.gpu.value_or(Gpu{}).bytes - *free + gpu_reserve_bytes}});
-  }
-  if (const std::optional<FreeMemory> free = free_memory()) file["host_memory_bytes"] = free->bytes;
-  measure_links(bench, diagnostics.back_end.communicator(), file);
-  if (disk) file.update(bench.disk_figures(*disk));
-  measure_arithmetic(bench, hardware, memory_rate, sharers, file);
+  const Json file =
+      calibrate({hardware, diagnostics.back_end, diagnostics.threads, diagnostics.cores.host_cores, disk.get()});
   fail_together(communicator, [&] {
     if (communicator.rank() == 0) write_json(request.output, file);
   });

@@ -5,12 +5,14 @@
 
 #include <CLI/CLI.hpp>
 #include <csignal>
+#include <set>
 #include <sstream>
 
 #include "data/rows/columns.h"
 #include "launch/commands/commands.h"
 #include "launch/commands/mpirun.h"
 #include "launch/commands/version.h"
+#include "launch/config/shipped.h"
 #include "launch/hardware/hardware_file.h"
 #include "launch/run/stop_signals.h"
 #include "runtime/cpu/cores.h"
@@ -25,6 +27,7 @@ namespace {
 
 constexpr int failure_status = 1;
 constexpr int bad_input_status = 2;
+constexpr int most_ranks = 1 << 14;
 
 void add_saved_model_options(CLI::App& command, SavedModelRequest& request) {
   command.add_option("--base", request.base, "The base of an adapter or a checkpoint, if it is not where that says")
@@ -47,12 +50,28 @@ void add_export_command(CLI::App& program, Request& request) {
   add_saved_model_options(*command, request.saved_model);
 }
 
-void add_plan_options(CLI::App& command, PlanRequest& request) {
-  command.add_flag("--eval", request.evaluation, "Plan an evaluation instead of training");
+void add_hardware_option(CLI::App& command, Request& request, const char* purpose) {
   command
       .add_option("--hardware", request.hardware,
-                  fmt::format("A hardware file, or {}: predict the time", listed(built_in_hardware())))
+                  fmt::format("A hardware file, or {}: {}", listed(built_in_hardware()), purpose))
       ->type_name("FILE");
+}
+
+void add_bench_options(CLI::App& command, BenchRequest& request) {
+  command
+      .add_option("--ranks", request.ranks,
+                  "The numbers of ranks to compare, such as 1,2,4,8 (default: 1, or all that mpirun has started)")
+      ->check(CLI::Range(1, most_ranks))
+      ->delimiter(',')
+      ->allow_extra_args(false);
+  command.add_option("--steps", request.steps, "The steps to time in each case (default 10)")
+      ->check(CLI::Range(1, 1 << 20));
+  command.add_flag("--json", request.json, "Print JSON");
+  command.footer("A --set with several values, such as zero_optimization.stage=1,2,3, compares them.");
+}
+
+void add_plan_options(CLI::App& command, PlanRequest& request) {
+  command.add_flag("--eval", request.evaluation, "Plan an evaluation instead of training");
   const auto read_host_bytes = [&request](const std::string& text) {
     const ValueRule rule = rules::memory_size();
     const std::optional<Json> bytes = rule.canonical(parse_json_or_text(text, "--host-memory"));
@@ -127,7 +146,7 @@ void add_text_commands(CLI::App& program, Request& request) {
 
 // A shell leaves the ~ in --output=~/file as it is, and so does a job script that quotes it.
 void expand_homes(Request& request) {
-  for (std::string* path : {&request.plan.hardware, &request.plan.trace, &request.tokenize.tokenizer,
+  for (std::string* path : {&request.hardware, &request.plan.trace, &request.tokenize.tokenizer,
                             &request.tokenize.chat_template, &request.generate.model, &request.exporting.source,
                             &request.saved_model.base, &request.output, &request.nvme_path})
     *path = with_home_expanded(*path);
@@ -146,25 +165,33 @@ std::optional<Request> parse_arguments(const std::vector<std::string>& arguments
   const auto add_command = [&](Command command, const char* name, const char* description) {
     CLI::App* parser = program.add_subcommand(name, description);
     if (command != Command::selftest && command != Command::calibrate) {
-      parser->add_option("configs", request.files, "JSON configs; later ones override earlier ones")
+      parser
+          ->add_option("configs", request.files,
+                       "JSON configs, or the names of shipped ones; later ones override earlier ones")
           ->required()
           ->type_name("FILE");
     }
     parser->add_option("--set", request.assignments, "Override a key; the value is JSON, or else a string")
         ->type_name("KEY.PATH=VALUE")
         ->allow_extra_args(false);
-    parser
-        ->add_option("--ranks", request.ranks,
-                     command == Command::plan ? "The ranks to plan for (default 1)"
-                                              : "Start so many ranks on this host, with mpirun")
-        ->check(CLI::Range(1, 1 << 14));
+    if (command != Command::bench) {
+      parser
+          ->add_option("--ranks", request.ranks,
+                       command == Command::plan ? "The ranks to plan for (default 1)"
+                                                : "Start so many ranks on this host, with mpirun")
+          ->check(CLI::Range(1, most_ranks));
+    }
     parser->callback([&request, command] { request.command = command; });
     return parser;
   };
   add_command(Command::train, "train", "Train a model, and write it to final/ in output_dir");
   add_command(Command::eval, "eval", "Write the model's loss on data.eval to eval.json in output_dir");
   CLI::App* plan = add_command(Command::plan, "plan", "Show a run's memory, traffic and time, without data or weights");
+  add_hardware_option(*plan, request, "predict the time");
   add_plan_options(*plan, request.plan);
+  CLI::App* bench = add_command(Command::bench, "bench", "Time a config on random tokens, on several numbers of ranks");
+  add_hardware_option(*bench, request, "for the MFU and the prediction");
+  add_bench_options(*bench, request.bench);
   if (workload == nullptr) add_text_commands(program, request);
   add_export_command(program, request);
   CLI::App* calibrate =
@@ -195,6 +222,9 @@ std::optional<Request> parse_arguments(const std::vector<std::string>& arguments
     throw SharedError(fmt::format("name a command: {}. See --help.", listed(names)), /*bad_input=*/true);
   }
   expand_homes(request);
+  const std::set<int> counts(request.bench.ranks.begin(), request.bench.ranks.end());
+  request.bench.ranks.assign(counts.begin(), counts.end());
+  if (!counts.empty()) request.ranks = *counts.rbegin();
   return request;
 }
 
@@ -219,6 +249,7 @@ Ending run_command(const Request& request, Communicator& communicator, Console& 
   switch (request.command) {
     case Command::train:        return train_command(request, communicator, console);
     case Command::eval:         eval_command(request, communicator, console); break;
+    case Command::bench:        bench_command(request, communicator, console); break;
     case Command::selftest:     selftest_command(request, communicator, console); break;
     case Command::calibrate:    calibrate_command(request, communicator, console); break;
     case Command::plan:         alone(plan_command); break;
@@ -236,6 +267,7 @@ bool must_start_ranks(const Request& request, const Communicator& communicator) 
   if (request.command == Command::plan || request.ranks.value_or(communicator.ranks()) == communicator.ranks())
     return false;
   if (!started_by_launcher()) return true;
+  if (request.command == Command::bench && request.ranks < communicator.ranks()) return false;
   throw SharedError(fmt::format("--ranks is {}, but mpirun or srun has already started {}. Leave out one of the two.",
                                 request.ranks.value_or(1), counted(communicator.ranks(), "rank")),
                     /*bad_input=*/true);
@@ -244,10 +276,13 @@ bool must_start_ranks(const Request& request, const Communicator& communicator) 
 int run(const std::vector<std::string>& arguments, const Workload* workload, Communicator& communicator) {
   Console console(communicator.rank() == 0);
   try {
-    const std::optional<Request> request = parse_arguments(arguments, workload, console);
-    if (request && must_start_ranks(*request, communicator))
+    std::optional<Request> request = parse_arguments(arguments, workload, console);
+    if (!request) return 0;
+    if (must_start_ranks(*request, communicator))
       return run_under_mpirun(request->ranks.value_or(1), request->command == Command::train, console);
-    if (!request || run_command(*request, communicator, console) == Ending::done) return 0;
+    const bool writes_nothing = request->command == Command::plan || request->command == Command::bench;
+    fail_together(communicator, [&] { request->files = with_shipped_configs(request->files, writes_nothing); });
+    if (run_command(*request, communicator, console) == Ending::done) return 0;
     communicator.all_gather_text("");  // as below
     return stopped_status;
   } catch (const SharedError& error) {

@@ -14,6 +14,7 @@ enum class Ending : uint8_t { done, stopped };
 // Every rank calls these.
 Ending train_command(const Request& request, Communicator& communicator, Console& console);
 void eval_command(const Request& request, Communicator& communicator, Console& console);
+void bench_command(const Request& request, Communicator& communicator, Console& console);
 void selftest_command(const Request& request, Communicator& communicator, Console& console);
 void calibrate_command(const Request& request, Communicator& communicator, Console& console);
 

@@ -126,7 +126,8 @@ int run_under_mpirun(int ranks, bool can_save, Console& console) {
   const int status = WIFEXITED(state) ? WEXITSTATUS(state) : 128 + WTERMSIG(state);
   if (status == not_found_status) refuse("--ranks needs Open MPI's mpirun, and there is none on the PATH.");
   if (stop_signal != 0 && status != 0 && status != stopped_status) {
-    console.line("Ended without saving. The same command resumes from the newest checkpoint, if there is one.");
+    if (can_save)
+      console.line("Ended without saving. The same command resumes from the newest checkpoint, if there is one.");
     return 128 + stop_signal;
   }
   if (status <= 128) return status;

@@ -4,6 +4,7 @@
 
 #include "launch/config/hjson.h"
 #include "launch/config/old_spellings.h"
+#include "launch/config/shipped.h"
 #include "launch/config/trainer_names.h"
 #include "runtime/error.h"
 #include "runtime/io/text.h"
@@ -54,6 +55,7 @@ Json parse_assignment(const std::string& assignment) {
 }
 
 Json read_config_file(const std::string& file) {
+  if (const std::optional<std::string_view> text = shipped_config_text(file)) return parse_json(*text, file);
   const std::string extension = lowercase_extension(file);
   try {
     return with_new_spellings(read_json_object(file, parse_hjson), file);
@@ -69,8 +71,7 @@ Json read_config_file(const std::string& file) {
 
 }  // namespace
 
-Config::Config(const std::vector<std::string>& files, const std::vector<std::string>& assignments)
-    : all_files_(listed(files, "and")) {
+Config::Config(const std::vector<std::string>& files, const std::vector<std::string>& assignments) : files_(files) {
   std::vector<Entry> layers;
   layers.reserve(files.size());
   for (const std::string& file : files) layers.push_back({read_config_file(file), file});
@@ -116,7 +117,7 @@ void Config::fill(const std::string& key, const Json& value, const std::string& 
 
 Config Config::from_values(const Json& values, const std::string& origin) {
   Config config;
-  config.all_files_ = origin;
+  config.files_ = {origin};
   config.lay("", values, origin);
   config.check();
   apply_trainer_names(config);
@@ -214,14 +215,14 @@ void Config::reject_both(const std::string& key, const std::string& other) const
 }
 
 std::string Config::statement_of(const std::string& key) const {
-  if (!entries_.contains(key)) return fmt::format("{}: {} is not set", all_files_, key);
+  if (!entries_.contains(key)) return fmt::format("{}: {} is not set", origin(key), key);
   const Entry& entry = entries_.at(key);
   return fmt::format("{}: {}{} is {}", entry.origin, key,
                      entry.spelling.empty() ? "" : fmt::format(" (from {})", entry.spelling), shown(entry.value));
 }
 
 std::string Config::origin(const std::string& key) const {
-  return entries_.contains(key) ? entries_.at(key).origin : all_files_;
+  return entries_.contains(key) ? entries_.at(key).origin : listed(files_, "and");
 }
 
 std::vector<std::string> Config::keys_without_effect() const {

@@ -61,6 +61,7 @@ class Config {
   [[noreturn]] void reject(const std::string& key, const std::string& rest) const;
   // For two keys that say the same thing, and disagree.
   [[noreturn]] void reject_both(const std::string& key, const std::string& other) const;
+  const std::vector<std::string>& files() const { return files_; }
   // The file that gave a key, or all files if none did.
   std::string origin(const std::string& key) const;
 
@@ -88,7 +89,7 @@ class Config {
   void check();
   const Json* use(const std::string& key);
 
-  std::string all_files_;
+  std::vector<std::string> files_;
   std::map<std::string, Entry> entries_;
   std::set<std::string> used_;
   std::vector<std::string> passed_over_;

@@ -12,6 +12,8 @@ constexpr const char* resolved_config_name = "resolved_config.json";
 
 class EarlierConfig {
  public:
+  // For a run that has no output_dir.
+  EarlierConfig() = default;
   explicit EarlierConfig(const Path& output_dir) : path_(output_dir / resolved_config_name) {}
 
   const Path& path() const { return path_; }

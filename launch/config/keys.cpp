@@ -84,7 +84,7 @@ void add_data(KeyTable& keys) {
       training_files(files,
                      record({{"path", files}, {"weight", positive(1e30)}, {"columns", record(columns)}}, {"path"})),
       results,
-      R"(The training set: a file, a glob, a folder from `save_to_disk`, or a list of them. Entries such as `{"path": ..., "weight": ...}` are [mixed](data.md#mixing-sets).)");
+      R"(The training set: a file, a glob, a folder from `save_to_disk`, or a list of them. Entries such as `{"path": ..., "weight": ...}` are [mixed](data.md#mixing-sets). `random` gives [random tokens](data.md#random-tokens).)");
   keys.add("data.eval", evaluation_files(files, record({{"path", files}, {"columns", record(columns)}}, {"path"})),
            execution,
            "The evaluation set, in the same form but without weights. An object names several, which each get a loss.");

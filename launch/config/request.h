@@ -11,14 +11,30 @@
 
 namespace shardwise {
 
-enum class Command : uint8_t { train, eval, plan, selftest, tokenize, generate, export_model, calibrate, schema };
+enum class Command : uint8_t {
+  train,
+  eval,
+  plan,
+  bench,
+  selftest,
+  tokenize,
+  generate,
+  export_model,
+  calibrate,
+  schema
+};
 
 struct PlanRequest {
   bool evaluation = false;  // plan an evaluation instead of training
   bool json = false;
-  std::string hardware{};
   std::optional<int64_t> host_bytes{};  // of a whole host
   std::string trace{};
+};
+
+struct BenchRequest {
+  std::vector<int> ranks{};  // in rising order; empty for as many as the job has
+  int64_t steps = 10;
+  bool json = false;
 };
 
 struct TokenizeRequest {
@@ -60,7 +76,9 @@ struct Request {
   std::vector<std::string> files{};        // the configs
   std::vector<std::string> assignments{};  // of --set
   std::optional<int> ranks{};              // to start, or to plan for
+  std::string hardware{};                  // for `plan` and `bench`, in place of the key of that name
   PlanRequest plan{};
+  BenchRequest bench{};
   TokenizeRequest tokenize{};
   GenerateRequest generate{};
   ExportRequest exporting{};

@@ -21,12 +21,15 @@ Deployment Platform::deployment(const Strategy& strategy) const {
   return {machine, strategy.type, ranks, threads};
 }
 
+double Platform::processors() const {
+  const Machine& machine = figures.machine;
+  const double cores = static_cast<double>(machine.cores) / std::min(ranks, machine.ranks_per_host);
+  return (machine.is_gpu ? 1 : std::min<double>(threads, cores)) * ranks;
+}
+
 std::optional<double> Platform::peak_flops_per_s(const Strategy& strategy) const {
   if (!figures_are_stated) return std::nullopt;
-  const Machine machine = deployment(strategy).machine;
-  const double cores = static_cast<double>(machine.cores) / std::min(ranks, machine.ranks_per_host);
-  const double each = machine.is_gpu ? 1 : std::min<double>(threads, cores);
-  return machine.flops_per_s.at(strategy.type) / figures.matrix_efficiency * each * ranks;
+  return deployment(strategy).machine.flops_per_s.at(strategy.type) / figures.matrix_efficiency * processors();
 }
 
 Platform read_platform(Config& config, const std::optional<Hardware>& claimed, const std::string& hardware_file,

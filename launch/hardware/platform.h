@@ -24,6 +24,8 @@ struct RankInfo {
 struct Platform {
   int64_t workspace_bytes(const Model& model, const Strategy& strategy) const;
   Deployment deployment(const Strategy& strategy) const;
+  // The GPUs, or the cores, that all ranks together keep busy.
+  double processors() const;
   // Of all ranks together, by the hardware file's `matrix_flops`. None unless a file was named.
   std::optional<double> peak_flops_per_s(const Strategy& strategy) const;
 

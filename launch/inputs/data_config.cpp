@@ -11,15 +11,19 @@
 #include "data/mixture.h"
 #include "data/open.h"
 #include "data/own_samples.h"
+#include "data/random_tokens.h"
 #include "data/subset.h"
 #include "launch/inputs/data_sources.h"
 #include "runtime/error.h"
 #include "runtime/io/text.h"
+#include "runtime/numerics/random.h"
 
 namespace shardwise {
 namespace {
 
 constexpr int64_t usual_stream_length = 1024;
+constexpr int64_t random_training_samples = 1 << 20;
+constexpr int64_t random_evaluation_samples = 256;
 
 // One of data.train and data.eval.
 struct Side {
@@ -31,7 +35,11 @@ struct Side {
     for (const std::vector<Path>& some : files) all.insert(all.end(), some.begin(), some.end());
     return all;
   }
-  bool is_found() const { return !files.empty() && std::ranges::none_of(files, &std::vector<Path>::empty); }
+  bool is_found() const {
+    return std::ranges::equal(sources, files, [](const DataSource& source, const std::vector<Path>& found) {
+      return source.is_random() || !found.empty();
+    });
+  }
 
   std::string key;
   std::vector<DataSource> sources;
@@ -148,12 +156,22 @@ struct KindsOfSet {
 };
 
 // Finds each source's files. It looks at their first rows only if it `asks_kinds`.
-KindsOfSet find_sources(const Config& config, Sides& sides, const DataOptions& options, bool plans, bool asks_kinds) {
+KindsOfSet find_sources(const Config& config, Sides& sides, const DataOptions& options, Command command,
+                        bool asks_kinds) {
   KindsOfSet kinds;
   for (Side& side : sides) {
     for (const DataSource& source : side.sources) {
+      if (source.is_random()) {
+        if (std::error_code ignored; command != Command::bench && exists(Path(random_data_name), ignored))
+          config.reject(
+              side.key,
+              "that stands for random tokens, and a file here has the same name. For the file, write ./random.");
+        side.files.emplace_back();
+        kinds.stream = true;
+        continue;
+      }
       const std::vector<Path>& files =
-          side.files.emplace_back(files_of(config, side, source, /*needed=*/side.opens && !plans));
+          side.files.emplace_back(files_of(config, side, source, /*needed=*/side.opens && command != Command::plan));
       const Path first = files.empty() ? Path(source.entries.front()) : files.front();
       if (asks_kinds) (holds_rows(first, options_for(source, options)) ? kinds.rows : kinds.stream) = true;
     }
@@ -161,13 +179,25 @@ KindsOfSet find_sources(const Config& config, Sides& sides, const DataOptions& o
   return kinds;
 }
 
+std::shared_ptr<const Dataset> random_set(Config& config, const DataOptions& options, size_t source) {
+  const uint64_t key = child_key(root_key(config.get<uint64_t>("seed"), Draw::tokens), options.for_training ? 0 : 1);
+  return std::make_shared<RandomTokens>(
+      RandomTokens::Options{.count = options.for_training ? random_training_samples : random_evaluation_samples,
+                            .length = options.sequence_length,
+                            .vocabulary = options.vocabulary,
+                            .key = child_key(key, source),
+                            .has_answer = options.format == RowFormat::answer});
+}
+
 // Returns their longest sample.
-int64_t open_sources(Sides& sides, DataOptions options) {
+int64_t open_sources(Config& config, Sides& sides, DataOptions options) {
   int64_t longest = 0;
   for (Side& side : sides) {
     options.for_training = &side == sides.data();
     for (size_t index = 0; side.opens && side.is_found() && index < side.sources.size(); ++index) {
-      side.sets.push_back(open_dataset(side.files[index], options_for(side.sources[index], options)));
+      const DataSource& source = side.sources[index];
+      side.sets.push_back(source.is_random() ? random_set(config, options, index)
+                                             : open_dataset(side.files[index], options_for(source, options)));
       longest = std::max(longest, side.sets.back()->longest_sample());
     }
   }
@@ -223,7 +253,7 @@ Data open_files(Config& config, const DataRequest& request, std::optional<RowFor
   check_sources(config, sides, fraction.has_value(), command);
   data.has_eval = fraction || !sides[1].sources.empty();
   const KindsOfSet kinds =
-      find_sources(config, sides, options, plans, !limit.stated || (plans && request.needs_lengths));
+      find_sources(config, sides, options, command, !limit.stated || (plans && request.needs_lengths));
   check_format_applies(config, sides, options);
   if (command != Command::eval) warn_of_shared_files(sides, data.notes);
 
@@ -233,7 +263,7 @@ Data open_files(Config& config, const DataRequest& request, std::optional<RowFor
   options.sequence_length = limit.stated.value_or(
       kinds.rows ? limit.of_rows().value_or(rows_decide ? model.context : of_streams) : of_streams);
   const int64_t longest =
-      !plans || rows_decide || (kinds.rows && request.needs_lengths) ? open_sources(sides, options) : 0;
+      !plans || rows_decide || (kinds.rows && request.needs_lengths) ? open_sources(config, sides, options) : 0;
   data.sequence_length = rows_decide && longest > 0 ? longest : options.sequence_length;
   config.resolve("data.sequence_length", data.sequence_length);
   data.is_open = std::ranges::all_of(
@@ -253,7 +283,8 @@ Data open_own_samples(Config& config, const Workload& workload, Command command)
   const auto stated_length = config.find<int64_t>("data.sequence_length");
   if (fraction && workload.eval != nullptr)
     config.reject("data.eval_fraction", "the program has samples to evaluate on.");
-  const bool needs_train = command == Command::train || (command == Command::eval && fraction);
+  const bool needs_train =
+      command == Command::train || command == Command::bench || (command == Command::eval && fraction);
   if (needs_train && workload.train == nullptr) refuse("{} has no samples to train on.", workload.name);
   Data data{.has_eval = fraction || workload.eval != nullptr, .shuffle = config.get<bool>("data.shuffle")};
   if (command == Command::eval && !data.has_eval) refuse("{} has no samples to evaluate on.", workload.name);

@@ -10,8 +10,13 @@
 
 namespace shardwise {
 
+// In place of files, it stands for seeded random tokens.
+constexpr const char* random_data_name = "random";
+
 // Files that are opened together, as one set.
 struct DataSource {
+  bool is_random() const { return entries.size() == 1 && entries.front() == random_data_name; }
+
   std::vector<std::string> entries{};  // files, globs and folders
   Columns columns{};
   std::optional<double> weight{};  // either all of data.train's sources have one, or none has

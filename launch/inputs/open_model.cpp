@@ -149,8 +149,8 @@ BaseNote OpenModel::base_note(uint64_t seed) const {
 }
 
 OpenModel open_model(Config& config, const Request& request, Mode mode, int rank, int ranks) {
-  const bool plans = request.command == Command::plan;
-  OpenModel model{.source = locate_model(config, plans ? Needs::config : Needs::weights)};
+  const bool reads_weights = request.command != Command::plan && request.command != Command::bench;
+  OpenModel model{.source = locate_model(config, reads_weights ? Needs::weights : Needs::config)};
   const ModelSource& source = model.source;
   if (request.command == Command::train && source.checkpoint && !source.adapter) {
     refuse(
@@ -159,11 +159,11 @@ OpenModel open_model(Config& config, const Request& request, Mode mode, int rank
         source.checkpoint->folder().string());
   }
   model.description = describe_source(config, source, request.workload);
-  if (source.base && !plans) model.base = std::make_unique<StoredWeights>(*source.base, model.description);
+  if (source.base && reads_weights) model.base = std::make_unique<StoredWeights>(*source.base, model.description);
   model.tuning = read_tuning(config, model.description, source, model.base.get(), mode);
   model.tuned = tuned(model.description.model, model.tuning);
   if (mode == Mode::train && model.description.may_grow && !source.trained) check_new_tokens_are_trained(config, model);
-  if (plans) return model;
+  if (!reads_weights) return model;
 
   if (source.base && !source.trained && exists(*source.base / adapter_config_name)) {
     model.warnings.push_back(fmt::format(

@@ -35,7 +35,7 @@ struct OpenModel {
   Model tuned;
   std::vector<std::string> warnings{};
 
-  // `plan` has none of the rest.
+  // `plan` and `bench` have none of the rest.
   std::unique_ptr<const StoredWeights> base{};  // null if there is no base folder
   std::map<std::string, std::string> base_names{};
   std::string base_hash{};  // only where tensors are frozen, since it reads all of the base

@@ -5,6 +5,7 @@
 #include <sys/ioctl.h>
 #include <unistd.h>
 
+#include <algorithm>
 #include <cerrno>
 #include <cstdio>
 #include <fstream>
@@ -61,7 +62,11 @@ std::optional<int> terminal_width() {
 Console::Console(bool speaks) : speaks_(speaks), width_(speaks ? terminal_width() : std::nullopt) {}
 
 void Console::line(std::string_view text) { print(false, "", text); }
-void Console::warning(std::string_view text) { print(false, "warning: ", text); }
+
+void Console::warning(std::string_view text) {
+  if (held_warnings_ != nullptr && std::ranges::count(*held_warnings_, text) == 0) held_warnings_->emplace_back(text);
+  print(false, "warning: ", text);
+}
 
 void Console::error(std::string_view text) {
   status("");

@@ -69,7 +69,7 @@ std::pair<Strategy, std::string> choose(const StatedRun& stated, const Available
   // The plan itself takes RAM too, and how much is known only once it has been chosen.
   for (int64_t plan_bytes = 0;;) {
     const std::vector<Choice> choices = choose_strategy(problem);
-    if (choices.empty()) throw InputError(describe_shortfall(stated, available, problem));
+    if (choices.empty()) throw Shortfall(describe_shortfall(stated, available, problem));
     const Choice& best = choices.front();
     if (available.host) plan_bytes = std::max(plan_bytes, forecast(*job_with(stated, best.strategy).job).plan_bytes);
     problem.limits = beside_plan(limits, stated, plan_bytes);

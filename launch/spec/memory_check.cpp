@@ -147,8 +147,8 @@ void check_memory(const SettledJob& settled, const Forecast& forecast, Available
     available.host->bytes = std::max<int64_t>(0, available.host->bytes - forecast.plan_bytes * available.ranks);
   const MemoryLimits limits = limits_within(settled.stated, available);
   if (limits.excess(memory) == 0) return;
-  refuse("{}\n{}\n\n{}", what_is_exceeded(settled.stated, memory, available), memory_table(memory),
-         advice(settled, available, limits));
+  throw Shortfall(fmt::format("{}\n{}\n\n{}", what_is_exceeded(settled.stated, memory, available), memory_table(memory),
+                              advice(settled, available, limits)));
 }
 
 }  // namespace shardwise

@@ -7,6 +7,7 @@
 #include <cmath>
 #include <sstream>
 
+#include "launch/config/shipped.h"
 #include "launch/inputs/sample_text.h"
 #include "runtime/cuda/flash_limits.h"
 #include "runtime/io/text.h"
@@ -228,6 +229,9 @@ std::string describe_run(const RunSpec& spec, int kernel_architecture) {
   const Data& data = spec.stated.data;
   const Platform& platform = spec.stated.platform;
   const TrainingSettings& settings = spec.training.settings;
+  const std::vector<std::string>& files = spec.config.files();
+  if (std::ranges::any_of(files, [](const std::string& file) { return shipped_config_text(file).has_value(); }))
+    row("configs", listed(files, "and"));
   row("model", model.description.summary);
   row("weights", describe_weights(model, settings.seed));
   if (model.has_frozen_tensors()) row("tuning", describe_tuning(model));
@@ -295,11 +299,15 @@ std::string describe_plan_bytes(const Forecast& forecast) {
                      format_bytes(forecast.plan_bytes));
 }
 
+double usual_flops_per_token(const Job& job) {
+  return flops_per_token(job, usual_step(job.strategy, job.ranks).sequence_length);
+}
+
 std::optional<double> mfu_at(const RunSpec& spec, double tokens_per_second) {
   const Job& job = spec.job;
   const std::optional<double> peak = spec.stated.platform.peak_flops_per_s(job.strategy);
   if (!peak) return std::nullopt;
-  return tokens_per_second * flops_per_token(job, usual_step(job.strategy, job.ranks).sequence_length) / *peak;
+  return tokens_per_second * usual_flops_per_token(job) / *peak;
 }
 
 std::string describe_mfu(const RunSpec& spec, double tokens_per_second) {

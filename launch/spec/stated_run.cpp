@@ -2,6 +2,7 @@
 
 #include <algorithm>
 
+#include "launch/inputs/data_sources.h"
 #include "launch/spec/offload_config.h"
 #include "launch/spec/strategy_config.h"
 #include "runtime/error.h"
@@ -60,13 +61,20 @@ Digests digests_of(const OpenModel& model, const Data& data) {
           data.train ? data.train->fingerprint() : "", data.eval ? data.eval->fingerprint() : ""};
 }
 
+void make_benchmark_of(Config& config) {
+  for (const char* key : keys_that_bench_leaves_out) config.remove(key);
+  config.fill("data.train", random_data_name, "data.train");
+  config.fill("save_in_background", false, "save_in_background");
+}
+
 }  // namespace
 
 std::unique_ptr<const StatedRun> read_run(const Request& request, Config config, const std::optional<Hardware>& claimed,
                                           const RankInfo& info, const TokenizingProgress& on_progress) {
   const bool plans = request.command == Command::plan;
+  if (request.command == Command::bench) make_benchmark_of(config);
   const Mode mode = request.command == Command::eval || request.plan.evaluation ? Mode::evaluate : Mode::train;
-  Platform platform = read_platform(config, claimed, request.plan.hardware, info);
+  Platform platform = read_platform(config, claimed, request.hardware, info);
   OpenModel model = open_model(config, request, mode, info.rank, info.ranks);
   const ModelDescription& description = model.description;
   const int blocks = description.model.block_count();
@@ -80,7 +88,7 @@ std::unique_ptr<const StatedRun> read_run(const Request& request, Config config,
 
   OutputOptions output = read_output_options(config, mode, request.files.front());
   strategy.save_in_background = mode == Mode::train && output.saving.in_background == true;
-  EarlierConfig earlier_config(output.folder);
+  EarlierConfig earlier_config = request.command == Command::bench ? EarlierConfig() : EarlierConfig(output.folder);
   std::unique_ptr<const Task> task = read_task(config, description, request.workload);
   const bool may_pack = strategy.packs() || (search_space && search_space->micro_batch);
   Data data =

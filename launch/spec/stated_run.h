@@ -1,6 +1,7 @@
 // A run as its configs and files state it: the first of three steps to a RunSpec, which run_spec.h lists.
 #pragma once
 
+#include <array>
 #include <memory>
 #include <optional>
 #include <string>
@@ -13,6 +14,11 @@
 #include "sharding/planner/planner.h"
 
 namespace shardwise {
+
+// `bench` trains on random tokens, evaluates nothing and writes nothing.
+inline constexpr std::array keys_that_bench_leaves_out{
+    "data.train",    "data.format",        "data.eval", "data.eval_fraction", "eval_strategy", "load_best_model_at_end",
+    "save_strategy", "save_in_background", "trace_step"};
 
 // They stand for the content of files, so a run recognises those after they have moved. Each is empty without its file.
 struct Digests {

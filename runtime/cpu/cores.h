@@ -1,6 +1,8 @@
 // Shares a host's cores among its ranks, following each rank's affinity mask.
 #pragma once
 
+#include <sched.h>
+
 #include <optional>
 #include <set>
 #include <vector>
@@ -24,5 +26,20 @@ CoreShare share_cores(const Cores& own, const std::vector<Cores>& masks, const C
 
 // The same, for the running job. Every rank calls it.
 CoreShare share_cores(Communicator& communicator);
+
+// Gives its thread back the affinity mask that it had, which opening a GPU may narrow.
+class AffinityKeeper {
+ public:
+  AffinityKeeper() : is_known_(::sched_getaffinity(0, sizeof(mask_), &mask_) == 0) {}
+  AffinityKeeper(const AffinityKeeper&) = delete;
+  AffinityKeeper& operator=(const AffinityKeeper&) = delete;
+  ~AffinityKeeper() {
+    if (is_known_) ::sched_setaffinity(0, sizeof(mask_), &mask_);
+  }
+
+ private:
+  cpu_set_t mask_{};
+  bool is_known_;
+};
 
 }  // namespace shardwise

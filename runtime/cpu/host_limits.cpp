@@ -1,5 +1,7 @@
 #include "runtime/cpu/host_limits.h"
 
+#include <malloc.h>
+
 #include <algorithm>
 #include <fstream>
 #include <sstream>
@@ -87,5 +89,10 @@ std::optional<double> core_quota(const Path& root) {
 
 // Not getrusage, whose figure starts from that of the process that forked this one.
 int64_t peak_resident_bytes() { return entry_in("/proc/self/status", "VmHWM:").value_or(0) * 1024; }
+
+void forget_peak_resident_bytes() {
+  ::malloc_trim(0);
+  std::ofstream("/proc/self/clear_refs") << 5;
+}
 
 }  // namespace shardwise

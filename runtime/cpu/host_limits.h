@@ -21,5 +21,7 @@ std::optional<FreeMemory> free_memory(const Path& root = "/");
 std::optional<double> core_quota(const Path& root = "/");
 
 int64_t peak_resident_bytes();
+// Returns freed memory to the system, and lets the peak start anew from what is resident now.
+void forget_peak_resident_bytes();
 
 }  // namespace shardwise

@@ -124,8 +124,9 @@ class MpiCommunicator final : public Communicator {
       }
     }
     // Short waits, which are nearly all, do not pay for the probe.
-    const auto stalled = [this](Seconds waited) {
-      return waited > timeout_ || (waited > 50ms && roll_call_has_begun());
+    const auto stalled = [&](Seconds waited) {
+      if (round.is_idle) std::this_thread::sleep_for(20ms);
+      return (waited > timeout_ && !round.is_idle) || (waited > 50ms && roll_call_has_begun());
     };
     if (!wait_politely(requests_, stalled)) give_up();
   }

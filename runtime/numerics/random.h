@@ -7,7 +7,7 @@
 namespace shardwise {
 
 // What a run draws numbers for. Each purpose derives its own key from the seed.
-enum class Draw : uint8_t { weights, dropout, order, held_out, adapters, rounding };
+enum class Draw : uint8_t { weights, dropout, order, held_out, adapters, rounding, tokens };
 
 // A key that is independent of `key` and of its other children (SplitMix64's step and finaliser).
 constexpr uint64_t child_key(uint64_t key, uint64_t index) {

@@ -73,18 +73,15 @@ def shardwise(command: str, config: Config, *arguments: str, ranks: int = RANKS)
         return output_of([*launch(ranks), command, file.name, *arguments])
 
 
-def run_on_noise(
-    command: str, arguments: Sequence[str | Path], ranks: int, steps: int, vocabulary: int, per_host: int = 0
-) -> Measurement:
+def run_on_noise(command: str, arguments: Sequence[str | Path], ranks: int, steps: int) -> Measurement:
     """Trains or evaluates on random tokens. A training speed is the median of `steps` steps after the first."""
     with tempfile.TemporaryDirectory() as name:
         folder = Path(name)
-        ids = random.Random(0).choices(range(vocabulary), k=4 * steps * 1024 + 1)
+        ids = random.Random(0).choices(range(VOCABULARY), k=4 * steps * 1024 + 1)
         (folder / "ids.bin").write_bytes(b"".join(value.to_bytes(2, "little") for value in ids))
         paths = {f"data.{command}": str(folder / "ids.bin"), "output_dir": name}
         own = assignments({**paths, "max_steps": steps + 1, "save_dtype": "bf16"})
-        start = launch_as_hosts(ranks, per_host) if per_host else launch(ranks)
-        output_of([*start, command, "--set=save_steps=0", *arguments, *own])
+        output_of([*launch(ranks), command, "--set=save_steps=0", *arguments, *own])
         summary = json.loads((folder / ("summary.json" if command == "train" else "eval.json")).read_text())
         measured = summary["measured"]
         speeds = [measured["tokens_per_s"]]
@@ -96,16 +93,12 @@ def run_on_noise(
         return Measurement(statistics.median(speeds), measured["peak_rss_bytes"], summary["plan"], speeds, measured)
 
 
-def train(files: Sequence[Path], settings: dict[str, Any], ranks: int, steps: int, per_host: int = 0) -> Measurement:
-    return run_on_noise("train", [*files, *assignments(settings)], ranks, steps, 2048, per_host)
-
-
 def measure(command: str, settings: dict[str, Any], steps: int, ranks: int = RANKS) -> Measurement:
     """GPT-2 124M, unless the settings say otherwise."""
     with tempfile.NamedTemporaryFile("w", suffix=".json") as file:
         json.dump(GPT2, file)
         file.flush()
-        return run_on_noise(command, [file.name, *assignments(settings)], ranks, steps, VOCABULARY)
+        return run_on_noise(command, [file.name, *assignments(settings)], ranks, steps)
 
 
 def has_bf16() -> bool:

@@ -1,31 +1,23 @@
 #!/usr/bin/env python3
-"""Runs configs/benchmarks on 1, 2, 4 and 8 ranks: at full size on GPUs, and scaled down on a processor.
+"""Runs `shardwise bench` on configs/benchmarks: at full size on GPUs, and scaled down on a processor.
 
-Under SHARDWISE_HOST_ID, the same ranks then stand for two hosts, without groups and with them.
+It then compares each case's traffic with the schedule's table, and takes the ranks for two hosts.
 """
 
 import argparse
 import json
-import subprocess
 import tempfile
 from pathlib import Path
 from typing import Any
 
-from harness import MIB, Config, launch, print_table, train
-from predictions import BENCHMARKS, largest_micro_batch
+from harness import MIB, Config, launch, launch_as_hosts, output_of, print_table
+from predictions import largest_micro_batch
 
+Case = dict[str, Any]
 
-def exempt(blocks: int) -> dict[str, Any]:
-    return {"recompute.no_recompute_layers": list(range(24 - blocks, 24))}
-
-
-CASES: dict[str, tuple[str, dict[str, Any]]] = {
-    "GPT 1.3B, full recompute": ("gpt_1.3b.json", {}),
-    "GPT 1.3B, 4 blocks exempt": ("gpt_1.3b.json", exempt(4)),
-    "GPT 1.3B, 6 blocks exempt": ("gpt_1.3b.json", exempt(6)),
-    "stage 3, 8 waves": ("collectives.json", {}),
-    "stage 3, 8 waves, no fusion": ("collectives.json", {"tensor_fusion": False}),
-    "stage 3, 1 wave": ("collectives.json", {"accumulation_wave": "all"}),
+COMPARISONS = {
+    "gpt_1.3b": ["recompute.no_recompute_layers=[],[20,21,22,23],[18,19,20,21,22,23]"],
+    "collectives": ["tensor_fusion=true,false", "accumulation_wave=1,all"],
 }
 
 
@@ -38,35 +30,34 @@ def least_traffic(planned: Config, ranks: int) -> float:
     return float(each * planned["parameters"] * (ranks - 1) / ranks)
 
 
-def run_case(
-    label: str, files: list[Path], settings: dict[str, Any], counts: list[int], peak: dict[str, float]
-) -> list[list[str]]:
-    rows, base = [], 0.0
-    for ranks in counts:
-        run = train(files, settings, ranks, steps=3)
-        planned, on_gpus = run.plan, run.plan["config"]["device"] == "cuda"
-        if any(run.measured[key] != planned[key] for key in ("collectives_per_step", "bytes_sent_per_step")):
-            raise SystemExit(f"FAILED: {label} on {ranks} ranks sent {run.measured}, and not what was planned")
-        precision = next((name for name in ("bf16", "fp16") if planned["config"][name]["enabled"]), "fp32")
-        share = run.tokens_per_s * planned["flops_per_token"] / peak[precision] / (ranks if on_gpus else 1)
-        base = base or run.tokens_per_s / ranks
-        sent = f"{planned['bytes_sent_per_step'] / least_traffic(planned, ranks):.3f}" if ranks > 1 else ""
-        memory = f"{planned['device_bytes'] / MIB:,.0f} / {run.peak_rss_bytes / MIB:,.0f}"
-        speed = [f"{run.tokens_per_s:,.0f}", f"{run.tokens_per_s / base:.2f}x", f"{share:.0%}"]
-        rows.append([label, str(ranks), *speed, memory, str(planned["collectives_per_step"]), sent])
-    return rows
+def bench(start: list[str | Path], arguments: list[str], settings: list[str]) -> list[Case]:
+    """Fails unless each case has sent what its plan says."""
+    output = output_of([*start, "bench", *arguments, "--json", *(f"--set={setting}" for setting in settings)])
+    cases: list[Case] = json.loads(output)["cases"]
+    for case in cases:
+        for key in ("collectives_per_step", "bytes_sent_per_step", "bytes_leaving_host_per_step"):
+            if case["status"] == "measured" and case[key] != case["plan"][key]:
+                raise SystemExit(f"FAILED: {case['set']} on {case['ranks']} ranks has {key} {case[key]}, not the plan's")
+    return cases
 
 
-def print_hosts(files: list[Path], settings: Config, ranks: int) -> None:
-    rows = []
-    for group in (0, ranks // 2) if ranks % 2 == 0 else ():
-        run = train(files, settings | {"zero_optimization.shard_ranks": group}, ranks, steps=3, per_host=ranks // 2)
-        leaving = run.plan["bytes_leaving_host_per_step"]
-        if run.measured["bytes_leaving_host_per_step"] != leaving:
-            raise SystemExit(f"FAILED: groups of {group} sent {run.measured}, and not what was planned")
-        sizes = [f"{run.plan['device_bytes'] / MIB:,.0f}", f"{leaving / MIB:,.1f}"]
-        rows.append([str(group or "all"), f"{run.tokens_per_s:,.0f}", *sizes])
-    print_table(["ranks in a group, on two hosts", "tokens/s", "arena, MiB", "leaves a host, MiB"], rows)
+def row_of(name: str, case: Case) -> list[str]:
+    label = ", ".join([name, *(f"{key.split('.')[-1]} {json.dumps(value)}" for key, value in case["set"].items())])
+    ranks = case["ranks"]
+    if case["status"] != "measured":
+        return [label, str(ranks), *[case["status"]] * 7]
+    memory = case["gpu_memory"] or case["host_memory"]
+    return [
+        label,
+        str(ranks),
+        f"{case['tokens_per_s']:,.0f}",
+        f"{case['scaling_efficiency']:.0%}",
+        f"{case['mfu']:.0%}",
+        f"{memory['planned_bytes'] / MIB:,.0f} / {memory['peak_bytes'] / MIB:,.0f}",
+        f"{case['collectives_per_step']:,}",
+        f"{case['bytes_sent_per_step'] / least_traffic(case['plan'], ranks):.3f}" if ranks > 1 else "sends nothing",
+        f"{case['bytes_leaving_host_per_step'] / MIB:,.1f}",
+    ]
 
 
 def main() -> None:
@@ -74,37 +65,33 @@ def main() -> None:
     parser.add_argument("--hardware", type=Path, help="a file with the peak to compare with (default: calibrate)")
     parser.add_argument("--ranks", type=int, nargs="+", default=[1, 2, 4, 8])
     options = parser.parse_args()
-    with tempfile.TemporaryDirectory() as name:
-        hardware = options.hardware or Path(name) / "hardware.json"
+    with tempfile.TemporaryDirectory() as folder:
+        hardware = options.hardware or Path(folder) / "hardware.json"
         if not options.hardware:
-            subprocess.run([*launch(0), "calibrate", "--output", hardware], check=True, stdout=subprocess.DEVNULL)
+            output_of([*launch(0), "calibrate", "--output", hardware])
         figures = json.loads(hardware.read_text())
         on_gpus = figures["device"] == "cuda"
-        cases = dict(CASES)
+        common = [f"--hardware={hardware}", f"--set=device={figures['device']}", "--steps=5"]
+        common += [] if on_gpus else ["scaled_down"]
+        runs = [(name, name, settings) for name, settings in COMPARISONS.items()]
         for level in range(5) if on_gpus else (0, 4):
             size = largest_micro_batch(min(options.ranks), level, str(hardware)) if on_gpus else 2
-            settings = {"recompute.level": level, "train_micro_batch_size_per_gpu": size}
-            cases |= {f"GPT-2 1558M, level {level}, micro-batch {size}": ("gpt2_1558m.json", settings)} if size else {}
-    # With one thread a rank, a processor's speed can rise with the ranks until its cores are taken.
-    common = {"device": "cuda"} if on_gpus else {"device": "cpu", "threads": 1}
-    scaling = [] if on_gpus else [BENCHMARKS / "scaled_down.json"]
-    rows = []
-    for label, (file, settings) in cases.items():
-        files = [BENCHMARKS / file, *scaling]
-        rows += run_case(label, files, settings | common, options.ranks, figures["matrix_flops"])
-    print(f"\nMeasured on {figures['name']}{'' if on_gpus else ', scaled down'}:")
-    header = [
-        "",
-        "ranks",
-        "tokens/s",
-        "scaling",
-        "of the file's rate",
-        "arena / RSS, MiB",
-        "collectives",
-        "sent / table",
-    ]
-    print_table(header, rows)
-    print_hosts([BENCHMARKS / "collectives.json", *scaling], common, max(options.ranks))
+            settings = [f"recompute.level={level}", f"train_micro_batch_size_per_gpu={max(size, 1)}"]
+            runs.append((f"gpt2_1558m, level {level}, micro-batch {max(size, 1)}", "gpt2_1558m", settings))
+
+        counts = f"--ranks={','.join(map(str, options.ranks))}"
+        rows = [
+            row_of(label, case)
+            for label, name, settings in runs
+            for case in bench(launch(0), [name, *common, counts], settings)
+        ]
+        if (most := max(options.ranks)) % 2 == 0:
+            groups = [f"zero_optimization.shard_ranks={most},{most // 2}"]
+            cases = bench(launch_as_hosts(most, most // 2), ["collectives", *common], groups)
+            rows += [row_of("collectives on two hosts", case) for case in cases]
+    print(f"Measured on {figures['name']}{'' if on_gpus else ', scaled down'}:")
+    speed, traffic = ["tokens/s", "scaling", "MFU"], ["collectives", "sent / table", "leaves a host, MiB"]
+    print_table(["case", "ranks", *speed, "planned / peak, MiB", *traffic], rows)
 
 
 if __name__ == "__main__":

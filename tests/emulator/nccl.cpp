@@ -7,6 +7,7 @@
 #include <cstring>
 #include <map>
 #include <memory>
+#include <numeric>
 #include <set>
 #include <thread>
 #include <vector>
@@ -159,6 +160,22 @@ Pairing& grouped(ncclComm_t communicator, cudaStream_t stream, int peer) {
   return group.pairings[peer];
 }
 
+// Only those ranks call it.
+MPI_Comm first_mpi_ranks(int count) {
+  MPI_Group all = MPI_GROUP_NULL;
+  MPI_Group first = MPI_GROUP_NULL;
+  MPI_Comm_group(MPI_COMM_WORLD, &all);
+  std::vector<int> ranks(count);
+  std::iota(ranks.begin(), ranks.end(), 0);
+  MPI_Group_incl(all, count, ranks.data(), &first);
+  MPI_Comm communicator = MPI_COMM_NULL;
+  constexpr int tag = 100;  // Open MPI 4 sends under it, so it must not be one of the program's
+  MPI_Comm_create_group(MPI_COMM_WORLD, first, tag, &communicator);
+  MPI_Group_free(&first);
+  MPI_Group_free(&all);
+  return communicator;
+}
+
 void add_only(std::vector<Side>& sides, const Side& side) {
   require(sides.empty(), "a group has several messages for one peer, on which NCCL before 2.29.2 may hang");
   sides.push_back(side);
@@ -192,7 +209,7 @@ ncclResult_t ncclCommInitRank(ncclComm_t* result, int ranks, ncclUniqueId id, in
   while (has_defect("network")) std::this_thread::sleep_for(std::chrono::seconds(1));
   return nccl_call([&] {
     auto& communicator = *(*result = new ncclComm{.gpu = current_gpu()});
-    MPI_Comm_dup(MPI_COMM_WORLD, &communicator.mpi);
+    communicator.mpi = first_mpi_ranks(ranks);
     MPI_Comm_rank(communicator.mpi, &communicator.rank);
     MPI_Comm_size(communicator.mpi, &communicator.ranks);
     require(rank == communicator.rank && ranks == communicator.ranks, "NCCL's ranks are not MPI's");

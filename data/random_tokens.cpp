@@ -1,0 +1,43 @@
+#include "data/random_tokens.h"
+
+#include <fmt/format.h>
+
+#include <algorithm>
+
+#include "runtime/io/hash.h"
+#include "runtime/io/text.h"
+#include "runtime/kernels.h"
+#include "runtime/numerics/random.h"
+
+namespace shardwise {
+
+void RandomTokens::read(int64_t index, const NamedTensors& inputs) const {
+  const int64_t length = options_.length;
+  const uint64_t key = child_key(options_.key, index);
+  const auto draw = [key](int64_t place, int64_t limit) { return static_cast<int32_t>(child_key(key, place) % limit); };
+  auto* ids = inputs["input_ids"].row<int32_t>();
+  for (int64_t token = 0; token < length; ++token) ids[token] = draw(token, options_.vocabulary);
+  if (!options_.has_answer) {
+    auto* targets = inputs["targets"].row<int32_t>();
+    std::copy(ids + 1, ids + length, targets);
+    targets[length - 1] = draw(length, options_.vocabulary);
+    return;
+  }
+  std::fill_n(inputs["token_type_ids"].row<int32_t>(), length, 0);
+  auto* answer = inputs["answer"].row<int32_t>();
+  std::fill_n(answer, 2 * length, no_target);
+  answer[0] = draw(length, length);
+  answer[1] = answer[0] + draw(length + 1, length - answer[0]);
+}
+
+std::string RandomTokens::summary() const {
+  return fmt::format("{} of {} random tokens", counted(count(), "sample"), options_.length);
+}
+
+std::string RandomTokens::fingerprint() const {
+  Hash hash;
+  hash.add(fmt::format("random {} {} {}", options_.count, options_.vocabulary, options_.key));
+  return hash.digest();
+}
+
+}  // namespace shardwise

@@ -1,0 +1,116 @@
+// `shardwise bench`: times each variant of a config on each number of ranks, within one job, and prints one table.
+#include <algorithm>
+
+#include "launch/commands/bench/table.h"
+#include "launch/commands/commands.h"
+#include "launch/hardware/back_end.h"
+#include "runtime/error.h"
+#include "runtime/first_ranks.h"
+#include "runtime/io/text.h"
+
+namespace shardwise {
+namespace {
+
+// Refuses bad keys and values before anything is timed. It also settles each variant's device by the fewest ranks, so
+// that a case with more ranks than GPUs is refused, and not timed on the CPU. Returns whether any variant has GPUs.
+bool settle_devices(const Request& request, int fewest_ranks, Variants& variants, Communicator& all, Console& console) {
+  bool has_gpus = false;
+  for (Variant& variant : variants.all) {
+    Config config = compute_together(all, [&] { return Config(request.files, variant.assignments); });
+    all.set_timeout(read_stall_timeout(config));
+    bool is_gpu = false;
+    on_first_ranks(all, fewest_ranks, [&](Communicator& ranks) {
+      const Hardware hardware = claim_hardware(config, installed_cuda(), ranks);
+      if (!hardware.warning.empty()) console.warning(hardware.warning);
+      is_gpu = hardware.gpu.has_value();
+    });
+    is_gpu = all_reduce_max(all, is_gpu ? 1 : 0) > 0;
+    variant.assignments.emplace_back(is_gpu ? "device=cuda" : "device=cpu");
+    has_gpus = has_gpus || is_gpu;
+  }
+  return has_gpus;
+}
+
+void fill_row(BenchRow& row, Request request, std::optional<HardwareFile>& calibrated, Communicator& all,
+              Console& console) {
+  request.assignments = row.variant->assignments;
+  try {
+    on_first_ranks(all, row.ranks,
+                   [&](Communicator& ranks) { row.measurement = measure_case(request, calibrated, ranks, console); });
+  } catch (const SharedShortfall& error) {
+    row.status = BenchRow::Status::does_not_fit;
+    row.message = error.what();
+  } catch (const SharedError& error) {
+    row.status = error.bad_input() ? BenchRow::Status::refused : BenchRow::Status::failed;
+    row.message = error.what();
+  }
+}
+
+double scaling_of(const BenchRow& row, const std::vector<BenchRow>& rows) {
+  const auto speed = [](const BenchRow& one) {
+    return one.measurement.tokens_per_second() / one.measurement.processors;
+  };
+  return speed(row) / speed(*std::ranges::find_if(rows, [&](const BenchRow& other) {
+           return other.variant == row.variant && other.status == BenchRow::Status::measured;
+         }));
+}
+
+// A case that does not fit is a result. Any other that could not be measured is an error, once the rest have run.
+void throw_failures(const std::vector<BenchRow>& rows, const BenchTable& table) {
+  std::vector<std::string> messages;
+  std::string text;
+  bool bad_input = true;
+  for (const BenchRow& row : rows) {
+    if (row.status < BenchRow::Status::refused || std::ranges::count(messages, row.message) > 0) continue;
+    messages.push_back(row.message);
+    text += fmt::format("{}on {}: {}", text.empty() ? "" : "\n", table.name_of(row), row.message);
+    bad_input = bad_input && row.status == BenchRow::Status::refused;
+  }
+  if (!text.empty()) throw SharedError(text, bad_input);
+}
+
+}  // namespace
+
+void bench_command(const Request& request, Communicator& communicator, Console& console) {
+  const BenchRequest& asked = request.bench;
+  const std::vector<int> counts = asked.ranks.empty() ? std::vector{communicator.ranks()} : asked.ranks;
+  std::vector<std::string> warnings;
+  Console quiet(warnings);
+  Variants variants = compute_together(communicator, [&] { return expand_assignments(request.assignments); });
+  const BenchTable table(variants, settle_devices(request, counts.front(), variants, communicator, quiet));
+  if (!asked.json) {
+    console.line(fmt::format("Timing {} on {}, after {} to warm up.\n\n{}", counted(asked.steps, "step"),
+                             request.workload != nullptr ? "the program's samples" : "random tokens", warm_up_steps,
+                             table.header()));
+  }
+
+  std::optional<HardwareFile> calibrated;
+  std::vector<BenchRow> rows;
+  for (const Variant& variant : variants.all) {
+    for (const int count : counts) {
+      BenchRow& row = rows.emplace_back(BenchRow{.variant = &variant, .ranks = count});
+      console.status(fmt::format("case {} of {}", rows.size(), variants.all.size() * counts.size()));
+      fill_row(row, request, calibrated, communicator, quiet);
+      console.status("");
+      if (communicator.rank() != 0) continue;
+      if (row.status == BenchRow::Status::measured) row.scaling = scaling_of(row, rows);
+      if (!asked.json) console.line(table.line(row));
+    }
+  }
+
+  fail_together(communicator, [&] {
+    if (communicator.rank() != 0) return;
+    if (asked.json) {
+      Json results = {{"configs", request.files}, {"steps", asked.steps}, {"warnings", warnings}};
+      for (const BenchRow& row : rows) results["cases"].push_back(table.json(row));
+      console.line(json_text(results, /*indent=*/2));
+    } else {
+      console.line(table.footer(rows));
+      for (const std::string& warning : warnings) console.warning(warning);
+    }
+    console.check_written();
+  });
+  throw_failures(rows, table);
+}
+
+}  // namespace shardwise

@@ -1,0 +1,148 @@
+#include "launch/commands/bench/measurement.h"
+
+#include <algorithm>
+#include <cmath>
+#include <numeric>
+
+#include "launch/commands/calibrate.h"
+#include "launch/run/active_run.h"
+#include "launch/spec/report.h"
+#include "runtime/cpu/host_limits.h"
+#include "runtime/io/text.h"
+
+namespace shardwise {
+namespace {
+
+// The links that these ranks cannot measure keep the figures of a typical processor.
+HardwareFile calibrate_cpu(const PreparedRun& prepared) {
+  const Platform& platform = prepared.stated->platform;
+  HardwareFile figures = read_hardware(calibrate({platform.hardware, *prepared.back_end, platform.threads,
+                                                  prepared.cores.host_cores, nullptr, prepared.stated->strategy.type}),
+                                       "calibration");
+  if (platform.ranks == 1) figures.machine.interconnect = platform.figures.machine.interconnect;
+  if (platform.hosts.count() == 1) figures.machine.network = platform.figures.machine.network;
+  return figures;
+}
+
+// The platform by whose figures a case is judged. The planner has made its choice by those that `train` would use.
+Platform reference_platform(const PreparedRun& prepared, std::optional<HardwareFile>& calibrated,
+                            Communicator& communicator) {
+  Platform platform = prepared.stated->platform;
+  if (!platform.figures_are_stated && !platform.hardware.gpu) {
+    const bool is_known = calibrated && calibrated->machine.flops_per_s.contains(prepared.stated->strategy.type);
+    if (all_reduce_max(communicator, communicator.rank() == 0 && !is_known ? 1 : 0) > 0)
+      calibrated = calibrate_cpu(prepared);
+    const Machine actual = platform.figures.machine;
+    if (communicator.rank() == 0) platform.figures = calibrated.value_or(platform.figures);
+    platform.figures.machine.cores = actual.cores;
+    platform.figures.machine.ranks_per_host = actual.ranks_per_host;
+  }
+  platform.figures_are_stated = true;
+  return platform;
+}
+
+std::string describe_figures(const Platform& platform) {
+  if (platform.figures_are_stated) return "the figures of " + platform.figures.name;
+  if (!platform.hardware.gpu) return "the rates that this processor reached in a calibration";
+  return fmt::format("the built-in figures of {}, as the nearest to this GPU", platform.figures.name);
+}
+
+// A step's time includes the update of the step before it. So a step is timed only if that one was not skipped, as fp16
+// does while its loss scale settles. Returns the traffic of a step.
+Traffic time_steps(Engine& engine, const RunSpec& spec, int64_t steps,
+                   std::vector<std::unique_ptr<const Samples>>& orders, Measurement& measurement) {
+  SavePolicy policy;
+  Traffic traffic;
+  while (std::ssize(measurement.step_seconds) < steps) {
+    TrainingSpec training = spec.training;
+    const int64_t more = warm_up_steps + steps - std::ssize(measurement.step_seconds);
+    training.samples = policy.start.samples + more * spec.job.batch_size();
+    bool follows_update = false;
+    const auto on_step = [&](const StepReport& report) {
+      if (follows_update && report.step > policy.start.step + warm_up_steps) {
+        measurement.step_seconds.push_back(report.seconds);
+        measurement.tokens += report.outcome.tokens;
+      }
+      follows_update = !report.outcome.skipped;
+    };
+    const Samples& samples = *orders.emplace_back(training_order(spec.stated, training));
+    const TrainingTotals totals = train(engine, samples, nullptr, training.settings, {.on_step = on_step}, policy);
+    policy.start = totals.reached;
+    traffic = totals.traffic;
+  }
+  return traffic;
+}
+
+void warn_of_idle_assignments(const Request& request, const RunSpec& spec, Console& console) {
+  std::vector<std::string> idle = spec.config.keys_without_effect();
+  idle.insert(idle.end(), keys_that_bench_leaves_out.begin(), keys_that_bench_leaves_out.end());
+  idle.insert(idle.end(), {"max_steps", "num_train_epochs", "output_dir"});
+  for (const std::string& assignment : request.assignments) {
+    const std::string key = assignment.substr(0, assignment.find('='));
+    if (std::ranges::count(idle, key) > 0)
+      console.warning(fmt::format("--set {} has no effect on this benchmark.", key));
+  }
+}
+
+}  // namespace
+
+double Measurement::mean_step_seconds() const {
+  return std::accumulate(step_seconds.begin(), step_seconds.end(), 0.0) / static_cast<double>(step_seconds.size());
+}
+
+double Measurement::tokens_per_second() const {
+  return static_cast<double>(tokens) / static_cast<double>(step_seconds.size()) / mean_step_seconds();
+}
+
+std::optional<double> Measurement::spread() const {
+  if (step_seconds.size() < 2) return std::nullopt;
+  const double mean = mean_step_seconds();
+  double squares = 0;
+  for (const double seconds : step_seconds) squares += (seconds - mean) * (seconds - mean);
+  return std::sqrt(squares / static_cast<double>(step_seconds.size() - 1)) / mean;
+}
+
+Measurement measure_case(const Request& request, std::optional<HardwareFile>& calibrated, Communicator& communicator,
+                         Console& console) {
+  const AffinityKeeper keeper;
+  PreparedRun prepared = prepare_run(request, communicator, console);
+  const StatedRun& stated = *prepared.stated;
+  const RunSpec spec = make_run_spec(prepared.settled);
+  const Job& job = spec.job;
+  warn_of_idle_assignments(request, spec, console);
+  const Platform reference = reference_platform(prepared, calibrated, communicator);
+  const MemoryUse planned = prepared.programs.forecast().memory;
+  Measurement measurement{.batch_size = job.batch_size(),
+                          .sequence_length = job.strategy.sequence_length,
+                          .processors = reference.processors(),
+                          .predicted_step_seconds = predict_step(job, reference.deployment(job.strategy)),
+                          .model = stated.model.description.summary,
+                          .device = stated.platform.hardware.describe(),
+                          .precision = job.strategy.tf32 ? "tf32" : std::string(name_of(job.strategy.type)),
+                          .figures = describe_figures(stated.platform),
+                          .choice = stated.search_space ? describe_choice(job.strategy) : ""};
+
+  forget_peak_resident_bytes();
+  std::vector<std::unique_ptr<const Samples>> orders;  // the engine's streams read them, so they must outlive it
+  const ActiveRun run(prepared, spec, nullptr, communicator, console);
+  const Traffic traffic = time_steps(run.engine(), spec, request.bench.steps, orders, measurement);
+
+  const Json summary = run.summary(traffic, request.bench.steps, measurement.tokens_per_second());
+  const Json& measured = summary["measured"];
+  measurement.plan = summary["plan"];
+  measurement.traffic = {measured["collectives_per_step"], measured["bytes_sent_per_step"],
+                         measured["bytes_leaving_host_per_step"]};
+  measurement.mfu = measurement.tokens_per_second() * usual_flops_per_token(job) /
+                    reference.peak_flops_per_s(job.strategy).value_or(INFINITY);
+  measurement.host_memory = {measured["peak_rss_bytes"], planned[Space::host].arena_bytes};
+  if (const std::optional<Gpu>& gpu = stated.platform.hardware.gpu) {
+    // Nothing is freed on a GPU during a run, so what is in use at its end is the peak.
+    const int64_t used = gpu->bytes - prepared.back_end->free_gpu_bytes().value_or(0);
+    measurement.gpu_memory = {all_reduce_max(communicator, used), planned[Space::device].arena_bytes};
+  } else {
+    measurement.host_memory.planned += planned[Space::device].arena_bytes;
+  }
+  return measurement;
+}
+
+}  // namespace shardwise
