@@ -47,7 +47,7 @@ declare -A programs=([bin/shardwise]=shardwise)
 if $emulated; then programs[bin/shardwise]=shardwise-emulated; fi
 if $with_tests; then
   programs+=([libexec/e2e_tests]=tests/e2e_tests [libexec/kernels_tests]=tests/kernels_tests
-    [libexec/gpu_profile]=tests/gpu_profile)
+    [libexec/gpu_profile]=tests/gpu_profile [libexec/with_loopback]=tests/with_loopback)
   if $emulated; then
     programs+=([libexec/kernels_tests]=tests/emulated_kernels_tests [libexec/gpu_profile]=tests/emulated_gpu_profile)
   fi

@@ -15,6 +15,7 @@ add_library(gpu_profile_main OBJECT gpu/profile.cpp)
 target_link_libraries(gpu_profile_main PUBLIC shardwise_launch timed_kernels)
 add_executable(gpu_profile)
 target_link_libraries(gpu_profile PRIVATE gpu_profile_main)
+add_executable(with_loopback gpu/with_loopback.cpp)
 
 add_library(empty_driver SHARED support/empty_driver.cpp)
 set_target_properties(empty_driver PROPERTIES

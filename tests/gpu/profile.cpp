@@ -1,7 +1,8 @@
 // Usage: gpu_profile SIDE CONFIG... [--set=KEY=VALUE]...
 // Trains the config's model on the first GPU, on made-up rows, and prints each kind of kernel against its limit. The
 // limits are measured first: a matrix multiplication with sides of SIDE, and a copy.
-// Without arguments it prints the number of GPUs, the first one's MiB, and the 16-bit type that all of them have.
+// Without arguments it prints the number of GPUs, the first one's MiB, the 16-bit type that all of them have, and the
+// first one's compute capability.
 #include <algorithm>
 #include <cstdio>
 
@@ -9,6 +10,7 @@
 #include "launch/commands/counting_rows.h"
 #include "launch/spec/run_spec.h"
 #include "runtime/check/kernel_harness.h"
+#include "runtime/cpu/cores.h"
 #include "runtime/cuda/workspace.h"
 #include "runtime/error.h"
 #include "sharding/engine.h"
@@ -26,8 +28,8 @@ const CudaModule& load_cuda() {
 
 void describe_gpus() {
   const std::vector<Gpu> gpus = load_cuda().gpus();
-  fmt::print("{} {} {}\n", gpus.size(), gpus.front().bytes >> 20,
-             std::ranges::all_of(gpus, &Gpu::bf16_matmul) ? "bf16" : "fp16");
+  fmt::print("{} {} {} {}\n", gpus.size(), gpus.front().bytes >> 20,
+             std::ranges::all_of(gpus, &Gpu::bf16_matmul) ? "bf16" : "fp16", gpus.front().capability);
 }
 
 struct Limits {
@@ -91,7 +93,7 @@ void profile(int64_t side, std::span<char*> arguments) {
   const std::unique_ptr<Device> device = make_timed_gpu(std::move(gpu), ledger, vocabulary);
   const std::unique_ptr<Communicator> alone = make_single_rank_communicator();
   Engine engine(job, compile(job), *device, *alone);
-  engine.load(fresh_weights(job.model, 1));
+  engine.load(fresh_weights(job.model, 1, share_cores(*alone).threads));
   const auto train_for = [&](int steps) {
     for (int step = 0; step < steps; ++step) {
       const Outcome outcome = engine.train({rows, 0, rows.count()}, {.adam = {1e-4, 0.9, 0.999, 1e-8, 0.01}});

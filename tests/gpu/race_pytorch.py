@@ -1,22 +1,18 @@
-"""Trains one workload with shardwise and then with compiled PyTorch, and prints both speeds.
+"""Trains one workload with shardwise, or then with compiled PyTorch, and prints the speeds.
 
 Both repeat one batch. PyTorch starts from the weights that shardwise ends with, so its first loss must be shardwise's
 last: that shows that the two do the same work, and checks a real model's shape against transformers.
 """
 
 import argparse
-import importlib.util
 import json
 import random
 import statistics
 import subprocess
-import sys
-import tempfile
 from pathlib import Path
 
 NO_TARGET = -100
 WARM_UP_STEPS = 3
-SKIPPED_STATUS = 77
 
 Row = dict[str, list[int]]
 
@@ -33,6 +29,10 @@ def draw_rows(count: int, length: int, vocabulary: int, chats: bool) -> list[Row
     return rows
 
 
+def tokens_of(rows: list[Row]) -> int:
+    return sum(len(row["input_ids"]) - 1 for row in rows)
+
+
 def output_of(command: list[str]) -> str:
     done = subprocess.run(command, capture_output=True, text=True, check=False)
     if done.returncode != 0:
@@ -45,43 +45,54 @@ def train(command: list[str], rows: list[Row], steps: int, folder: Path) -> tupl
     file = folder / "rows.jsonl"
     file.write_text("".join(json.dumps(row) + "\n" for row in rows))
     settings = {"data.train": file, "data.eval": file, "output_dir": folder, "max_steps": WARM_UP_STEPS + steps}
-    output_of([*command, *(f"--set={key}={value}" for key, value in settings.items())])
+    output = output_of([*command, *(f"--set={key}={value}" for key, value in settings.items())])
+    print(*(line for line in output.splitlines(keepends=True) if line.startswith("warning: ")), sep="", end="")
     *lines, evaluation = [json.loads(line) for line in (folder / "metrics.jsonl").read_text().splitlines()]
     if any(line.get("skipped") for line in lines[WARM_UP_STEPS:]):
         raise SystemExit("shardwise skipped a step, and so did less work than it should")
     return statistics.median(line["tokens_per_s"] for line in lines[WARM_UP_STEPS:]), evaluation["eval_loss"]
 
 
-def main() -> None:
-    parser = argparse.ArgumentParser(description=__doc__, allow_abbrev=False)
-    parser.add_argument("--rows", choices=["full", "chats"], default="full")
-    parser.add_argument("--steps", type=int, default=10, help="that are timed")
-    parser.add_argument("--peer-device", choices=["cuda", "cpu"], default="cuda")
-    parser.add_argument("program")
-    parser.add_argument("workload", nargs=argparse.REMAINDER, help="shardwise's configs and --set arguments")
-    arguments = parser.parse_args()
-    workload = [*arguments.workload, "--set=device=cuda"]
-    config = json.loads(output_of([arguments.program, "plan", *workload, "--json"]))["config"]
+def run_shardwise(arguments: argparse.Namespace) -> None:
+    config = json.loads(output_of([arguments.program, "plan", *arguments.workload, "--json"]))["config"]
     length, vocabulary = config["data"]["sequence_length"], config["model"]["vocab_size"]
     rows = draw_rows(config["train_batch_size"], length, vocabulary, arguments.rows == "chats")
-    tokens = sum(len(row["input_ids"]) - 1 for row in rows)
-    print(f"{len(rows)} rows, {tokens:,} tokens a step, in {'bf16' if config['bf16']['enabled'] else 'fp16'}")
+    print(f"{len(rows)} rows, {tokens_of(rows):,} tokens a step, in {'bf16' if config['bf16']['enabled'] else 'fp16'}")
+    arguments.folder.mkdir(exist_ok=True)
+    speed, loss = train([arguments.program, "train", *arguments.workload], rows, arguments.steps, arguments.folder)
+    print(f"shardwise: {speed:,.0f} tokens/s, loss {loss:.4f}")
+    result = {"config": config, "rows": rows, "steps": arguments.steps, "speed": speed, "loss": loss}
+    (arguments.folder / "race.json").write_text(json.dumps(result))
 
-    with tempfile.TemporaryDirectory() as name:
-        speed, loss = train([arguments.program, "train", *workload], rows, arguments.steps, Path(name))
-        print(f"shardwise: {speed:,.0f} tokens/s, loss {loss:.4f}")
-        if missing := [package for package in ("torch", "transformers") if not importlib.util.find_spec(package)]:
-            print(f"Skipped the peer: this Python lacks {' and '.join(missing)}.")
-            sys.exit(SKIPPED_STATUS)
-        from race_peer import Peer
 
-        peer = Peer(Path(name) / "final", rows, config, arguments.peer_device)
-        peer_loss = peer.step().item()
-        peer_speed = tokens / peer.seconds_a_step(WARM_UP_STEPS, arguments.steps)
-    print(f"{peer.description}: {peer_speed:,.0f} tokens/s, loss {peer_loss:.4f}")
-    print(f"shardwise over PyTorch: {speed / peer_speed:.2f}x")
-    if not abs(loss - peer_loss) < 0.01 * peer_loss:
-        raise SystemExit("the two losses differ by more than 1%, so the two did not do the same work")
+def run_pytorch(arguments: argparse.Namespace) -> None:
+    from race_peer import Peer
+
+    ours = json.loads((arguments.folder / "race.json").read_text())
+    peer = Peer(arguments.folder / "final", ours["rows"], ours["config"], arguments.device)
+    loss = peer.step().item()
+    speed = tokens_of(ours["rows"]) / peer.seconds_a_step(WARM_UP_STEPS, ours["steps"])
+    print(f"{peer.description}: {speed:,.0f} tokens/s, loss {loss:.4f}")
+    print(f"shardwise over PyTorch: {ours['speed'] / speed:.2f}x")
+    if not abs(ours["loss"] - loss) < 0.01 * loss:
+        raise SystemExit(f"shardwise's loss of {ours['loss']:.4f} is over 1% off, so the two did not do the same work")
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__, allow_abbrev=False)
+    parser.add_argument("folder", type=Path, help="in which shardwise leaves its weights and figures for PyTorch")
+    sides = parser.add_subparsers(required=True)
+    ours = sides.add_parser("shardwise", allow_abbrev=False)
+    ours.add_argument("--rows", choices=["full", "chats"], default="full")
+    ours.add_argument("--steps", type=int, default=10, help="that are timed")
+    ours.add_argument("program")
+    ours.add_argument("workload", nargs=argparse.REMAINDER, help="shardwise's configs and --set arguments")
+    ours.set_defaults(run=run_shardwise)
+    theirs = sides.add_parser("pytorch")
+    theirs.add_argument("--device", choices=["cuda", "cpu"], default="cuda")
+    theirs.set_defaults(run=run_pytorch)
+    arguments = parser.parse_args()
+    arguments.run(arguments)
 
 
 if __name__ == "__main__":
