@@ -3,7 +3,8 @@ function(cuda_test name)
   cmake_parse_arguments(PARSE_ARGV 1 test "" "" "WITH")
   add_test(NAME "${name}" ${test_UNPARSED_ARGUMENTS} --warn NoAssertions)
   # These are among the longest, and a cost makes CTest start them first.
-  set_tests_properties("${name}" PROPERTIES ENVIRONMENT "TEST_DEVICE=cuda;${test_WITH}" TIMEOUT 1800 COST 60)
+  set_tests_properties("${name}" PROPERTIES ENVIRONMENT "TEST_DEVICE=cuda;${test_WITH}" TIMEOUT 1800 COST 60
+    FAIL_REGULAR_EXPRESSION "No tests ran")
 endfunction()
 
 file(CREATE_LINK ${PROJECT_BINARY_DIR}/libshardwise_cuda.so ${CMAKE_CURRENT_BINARY_DIR}/libshardwise_cuda.so SYMBOLIC)

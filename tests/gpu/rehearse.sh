@@ -30,7 +30,7 @@ cat printed
 ((status == 0))
 [[ $(grep -cE '^[a-z]+ +[0-9]+ s  passed$' report) -ge 12 ]]
 grep -qE '^race .* (passed|skipped)$' report
-[[ $(grep -c '^All tests passed ([1-9]' report) == 4 ]]
+[[ $(grep -c '^All tests passed ([1-9]' report) == 5 ]]
 grep -q matrix_flops report.logs/hardware.json
 [[ $(grep -cE '^ +shardwise: .* tokens/s' printed) -ge 4 && $(grep -cE '^ +cudnn +1 .*%' printed) == 3 ]]
 grep -q '| attention, backward |' printed
@@ -63,7 +63,10 @@ chmod +x stuck/compute-sanitizer
 survivors() { grep -lsFz "CHECK_MARK=$scratch/" /proc/[0-9]*/environ || true; }
 wait_until() {
   local _
-  for _ in {1..600}; do "$@" && return || sleep 0.1; done
+  for _ in {1..600}; do
+    if "$@"; then return; fi
+    sleep 0.1
+  done
   return 1
 }
 # start_stuck REPORT MINUTES. It returns once the log shows a step. The other section limits this one to its share.

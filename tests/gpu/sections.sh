@@ -99,6 +99,7 @@ section_cudnn() {
   has_cudnn || skip "cuDNN does not load, or the bundle was built without it."
   for name in long_rows "$(largest_qwen)" gpt2_124m; do bench "$name" --set attention_kernel=own,cudnn || status=1; done
   (run_tests kernels_tests '[cudnn]' '[cudnn]') || status=1
+  [[ -n $mpirun_obstacle ]] || (TEST_GPUS=1 run_tests e2e_tests '[cudnn]' '[cudnn]') || status=1
   return "$status"
 }
 
@@ -107,7 +108,7 @@ section_kernels() { run_tests kernels_tests '~[.]' 'embeddings*'; }
 # On one GPU each, so that no kernel of NCCL spins beside the other section's.
 section_fixtures() {
   needs_mpirun
-  TEST_GPUS=1 run_tests e2e_tests '[gpu]~[several ranks]' 'the Llama family agrees with PyTorch'
+  TEST_GPUS=1 run_tests e2e_tests '[gpu]~[several ranks]' 'eval writes the spans*'
 }
 
 # From fresh weights on drawn rows. One rank holds the most, and gets what the t4 hardware file leaves of 16 GB.
