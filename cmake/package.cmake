@@ -13,7 +13,7 @@ write_basic_package_version_file(shardwise-config-version.cmake COMPATIBILITY An
 install(FILES ${PROJECT_BINARY_DIR}/shardwise-config-version.cmake DESTINATION lib/cmake/shardwise)
 install(DIRECTORY configs examples DESTINATION share/shardwise USE_SOURCE_PERMISSIONS PATTERN __pycache__ EXCLUDE)
 install(DIRECTORY docs DESTINATION share/doc/shardwise)
-install(FILES README.md LICENSE DESTINATION share/doc/shardwise)
+install(FILES README.md CHANGELOG.md LICENSE DESTINATION share/doc/shardwise)
 if(SHARDWISE_HAS_CUDA)
   set_target_properties(shardwise_cuda PROPERTIES INSTALL_RPATH_USE_LINK_PATH TRUE)
   install(TARGETS shardwise_cuda LIBRARY DESTINATION lib/shardwise COMPONENT cuda)

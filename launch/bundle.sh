@@ -110,7 +110,7 @@ add_shardwise() {
     echo "warning: this build has no CUDA module, so the bundle trains on CPUs only." >&2
   fi
   cp -r "$root/configs" "$bundle/share/shardwise"
-  cp -r "$root"/{README.md,LICENSE,docs} "$bundle/share/doc/shardwise"
+  cp -r "$root"/{README.md,CHANGELOG.md,LICENSE,docs} "$bundle/share/doc/shardwise"
   if $with_tests; then
     mkdir "$bundle/tests"
     cp -r "$root"/tests/{gpu,fixtures} "$bundle/tests"
