@@ -61,10 +61,13 @@ Digests digests_of(const OpenModel& model, const Data& data) {
           data.train ? data.train->fingerprint() : "", data.eval ? data.eval->fingerprint() : ""};
 }
 
-void make_benchmark_of(Config& config) {
+void make_benchmark_of(Config& config, const std::string& hardware) {
   for (const char* key : keys_that_bench_leaves_out) config.remove(key);
   config.fill("data.train", random_data_name, "data.train");
   config.fill("save_in_background", false, "save_in_background");
+  if (hardware.empty()) return;
+  config.remove("hardware");
+  config.fill("hardware", hardware, "--hardware");
 }
 
 }  // namespace
@@ -72,7 +75,7 @@ void make_benchmark_of(Config& config) {
 std::unique_ptr<const StatedRun> read_run(const Request& request, Config config, const std::optional<Hardware>& claimed,
                                           const RankInfo& info, const TokenizingProgress& on_progress) {
   const bool plans = request.command == Command::plan;
-  if (request.command == Command::bench) make_benchmark_of(config);
+  if (request.command == Command::bench) make_benchmark_of(config, request.hardware);
   const Mode mode = request.command == Command::eval || request.plan.evaluation ? Mode::evaluate : Mode::train;
   Platform platform = read_platform(config, claimed, request.hardware, info);
   OpenModel model = open_model(config, request, mode, info.rank, info.ranks);

@@ -15,9 +15,9 @@ namespace shardwise {
 namespace {
 
 // Shapes leave part of a warp, a tile and a vector over.
-constexpr int64_t tokens = 75;
+constexpr int64_t checked_tokens = 75;
 constexpr int64_t width = 136;
-constexpr std::array<int32_t, 3> row_offsets{0, 6, tokens};
+constexpr std::array<int32_t, 3> row_offsets{0, 6, checked_tokens};
 constexpr int64_t heads = 2;
 
 using Results = std::vector<std::vector<double>>;
@@ -35,12 +35,12 @@ Results results(KernelHarness& harness, std::initializer_list<Tensor> tensors) {
 }
 
 Tensor ids_below(KernelHarness& harness, int32_t limit) {
-  std::vector<int32_t> ids(tokens);
-  for (int32_t token = 0; token < tokens; ++token) ids[token] = token * token % limit;
+  std::vector<int32_t> ids(checked_tokens);
+  for (int32_t token = 0; token < checked_tokens; ++token) ids[token] = token * token % limit;
   return harness.raw(DType::int32, ids);
 }
 
-Dropout dropout_on(KernelHarness& harness) { return {0.2F, 3, harness.raw(DType::uint64, noise_keys(tokens))}; }
+Dropout dropout_on(KernelHarness& harness) { return {0.2F, 3, harness.raw(DType::uint64, noise_keys(checked_tokens))}; }
 
 Results conversions(KernelHarness& harness, DType type) {
   const Tensor from = harness.random(DType::fp32, 3, width + 1);
@@ -57,7 +57,7 @@ Results conversions(KernelHarness& harness, DType type) {
 }
 
 // A linear layer, forward and backward.
-template <KernelChoices choices, int64_t rows = tokens, int64_t inputs = width, int64_t outputs = 72>
+template <KernelChoices choices, int64_t rows = checked_tokens, int64_t inputs = width, int64_t outputs = 72>
 Results products(KernelHarness& harness, DType type) {
   const Tensor in = harness.random(type, rows, inputs);
   const Tensor weight = harness.random(type, inputs, outputs);
@@ -84,11 +84,11 @@ Results products(KernelHarness& harness, DType type) {
 // A LoRA branch: a narrow, scaled product, and a wide one that is added to in place.
 Results adapter_products(KernelHarness& harness, DType type) {
   constexpr int64_t rank = 16;
-  const Tensor in = harness.random(type, tokens, width);
+  const Tensor in = harness.random(type, checked_tokens, width);
   const Tensor down = harness.random(type, rank, width);
-  const Tensor narrow = harness.empty(type, tokens, rank);
-  const Tensor given = harness.random(type, tokens, rank);
-  const Tensor out = harness.random(type, tokens, width, 4);
+  const Tensor narrow = harness.empty(type, checked_tokens, rank);
+  const Tensor given = harness.random(type, checked_tokens, rank);
+  const Tensor out = harness.random(type, checked_tokens, width, 4);
   harness.run([&](Kernels& kernels) {
     kernels.matmul(narrow, in, down, {.transpose_b = true, .scale = 0.3F});
     kernels.matmul(out, given, down, {.residual = out});
@@ -98,13 +98,13 @@ Results adapter_products(KernelHarness& harness, DType type) {
 
 Results dropped_products(KernelHarness& harness, DType type) {
   constexpr int64_t rank = 24;
-  const Tensor in = harness.random(type, tokens, width);
+  const Tensor in = harness.random(type, checked_tokens, width);
   const Tensor down = harness.random(type, rank, width);
-  const Tensor narrow = harness.empty(type, tokens, rank);
-  const Tensor given = harness.random(type, tokens, rank);
+  const Tensor narrow = harness.empty(type, checked_tokens, rank);
+  const Tensor given = harness.random(type, checked_tokens, rank);
   const Tensor down_gradient = harness.random(DType::fp32, rank, width);
-  const Tensor in_gradient = harness.empty(type, tokens, width);
-  const Dropout mask{0.5F, 3, harness.raw(DType::uint64, noise_keys(tokens))};  // its scale rounds nothing
+  const Tensor in_gradient = harness.empty(type, checked_tokens, width);
+  const Dropout mask{0.5F, 3, harness.raw(DType::uint64, noise_keys(checked_tokens))};  // its scale rounds nothing
   harness.run([&](Kernels& kernels) {
     kernels.matmul_with_dropout(narrow, in, down, {.transpose_b = true, .scale = 0.3F}, Dropped::a, mask, in_gradient);
     kernels.matmul_with_dropout(down_gradient, given, in, {.transpose_a = true, .accumulate = true}, Dropped::b, mask,
@@ -115,12 +115,12 @@ Results dropped_products(KernelHarness& harness, DType type) {
 }
 
 Results dequantization(KernelHarness& harness, DType type) {
-  std::vector<float> values(tokens * width);
+  std::vector<float> values(checked_tokens * width);
   for (size_t i = 0; i < values.size(); ++i) values[i] = std::sin(static_cast<float>(i)) * static_cast<float>(i);
   std::vector<Nf4Block> packed(nf4_blocks(std::ssize(values)));
   quantize_nf4(packed, values);
   const Tensor blocks = harness.raw(DType::byte, packed);
-  const Tensor out = harness.empty(type, tokens, width);
+  const Tensor out = harness.empty(type, checked_tokens, width);
   harness.run([&](Kernels& kernels) { kernels.dequantize(out, blocks); });
   return results(harness, {out});
 }
@@ -149,7 +149,7 @@ template <int32_t entries>
 Results embeddings(KernelHarness& harness, DType type) {
   const Tensor table = harness.random(type, entries, width);
   const Tensor ids = ids_below(harness, entries);
-  const Tensor out = harness.random(type, tokens, width);
+  const Tensor out = harness.random(type, checked_tokens, width);
   const Tensor gradient = harness.random(DType::fp32, entries, width);
   harness.run([&](Kernels& kernels) {
     kernels.embed_backward(gradient, ids, out);
@@ -160,15 +160,15 @@ Results embeddings(KernelHarness& harness, DType type) {
 
 template <bool rms>
 Results layer_norm(KernelHarness& harness, DType type) {
-  const Tensor in = harness.random(type, tokens, width, 2, 1);
+  const Tensor in = harness.random(type, checked_tokens, width, 2, 1);
   constexpr float offset = rms ? 1 : 0;
   const Norm norm{harness.random(type, 1, width), rms ? Tensor{} : harness.random(type, 1, width), !rms, offset};
   const Norm gradients{harness.random(DType::fp32, 1, width), rms ? Tensor{} : harness.random(DType::fp32, 1, width),
                        !rms, offset};
-  const Tensor out = harness.empty(type, tokens, width);
-  const Tensor statistics = harness.empty(DType::fp32, tokens, 2);
-  const Tensor out_gradient = harness.random(type, tokens, width);
-  const Tensor residual = harness.random(type, tokens, width);
+  const Tensor out = harness.empty(type, checked_tokens, width);
+  const Tensor statistics = harness.empty(DType::fp32, checked_tokens, 2);
+  const Tensor out_gradient = harness.random(type, checked_tokens, width);
+  const Tensor residual = harness.random(type, checked_tokens, width);
   const NormColumnSums sums{harness.random(DType::fp32, 1, width), harness.random(DType::fp32, 1, width)};
   harness.run([&](Kernels& kernels) {
     kernels.layer_norm(out, statistics, in, norm, 1e-5F);
@@ -207,9 +207,9 @@ Results rope(KernelHarness& harness, DType type) {
   std::vector<float> frequencies(16);
   for (size_t j = 0; j < frequencies.size(); ++j) frequencies[j] = std::exp2(-static_cast<float>(j));
   const Rope setting{ids_below(harness, 5000), frequencies};
-  const Tensor in = harness.random(type, tokens, 5 * 32);
-  const Tensor out = harness.empty(type, tokens, in.columns);
-  const Tensor partly = harness.random(type, tokens, in.columns);
+  const Tensor in = harness.random(type, checked_tokens, 5 * 32);
+  const Tensor out = harness.empty(type, checked_tokens, in.columns);
+  const Tensor partly = harness.random(type, checked_tokens, in.columns);
   harness.run([&](Kernels& kernels) {
     kernels.rotate(out, in, setting, /*backward=*/false);
     kernels.rotate(in, in, setting, /*backward=*/true);
@@ -220,8 +220,8 @@ Results rope(KernelHarness& harness, DType type) {
 }
 
 Results dropout(KernelHarness& harness, DType type) {
-  const Tensor in = harness.random(type, tokens, width);
-  const Tensor residual = harness.random(type, tokens, width);
+  const Tensor in = harness.random(type, checked_tokens, width);
+  const Tensor residual = harness.random(type, checked_tokens, width);
   Dropout mask = dropout_on(harness);
   mask.scale = 0.7F;
   harness.run([&](Kernels& kernels) { kernels.dropout_add(in, in, residual, mask); });
@@ -236,11 +236,11 @@ Results attention(KernelHarness& harness, DType type, int64_t size, bool causal)
                           /*group=*/2,
                           /*window=*/causal ? 66 : 0,
                           causal};
-  const Tensor qkv = harness.random(type, tokens, (heads + 2) * size);
-  const Tensor out_gradient = harness.random(type, tokens, heads * size);
-  const Tensor out = harness.empty(type, tokens, heads * size);
-  const Tensor log_sums = harness.empty(DType::fp32, tokens, heads);
-  const Tensor qkv_gradient = harness.empty(type, tokens, qkv.columns);
+  const Tensor qkv = harness.random(type, checked_tokens, (heads + 2) * size);
+  const Tensor out_gradient = harness.random(type, checked_tokens, heads * size);
+  const Tensor out = harness.empty(type, checked_tokens, heads * size);
+  const Tensor log_sums = harness.empty(DType::fp32, checked_tokens, heads);
+  const Tensor qkv_gradient = harness.empty(type, checked_tokens, qkv.columns);
   const Tensor sums = harness.random(DType::fp32, 1, qkv.columns);
   harness.run([&](Kernels& kernels) {
     kernels.attend(out, log_sums, qkv, setting);
@@ -334,7 +334,7 @@ std::vector<Finding> check_kernels(Device& device, const WorkspaceSize& workspac
   if (tf32 && type == DType::fp32)
     checks.push_back(
         {"matmul in TF32", 4 * tolerance(DType::fp16) / tolerance(type), products<KernelChoices{.tf32 = true}>});
-  KernelNeeds needs{.longest_row = tokens, .heads = heads, .tokens = tokens, .type = type, .group = 2};
+  KernelNeeds needs{.longest_row = checked_tokens, .heads = heads, .tokens = checked_tokens, .type = type, .group = 2};
   for (const int64_t size : head_sizes) {
     if (size == 0) continue;  // a model without attention
     checks.push_back({fmt::format("attention, heads of {}", size), 8, [size](KernelHarness& harness, DType its_type) {

@@ -64,11 +64,11 @@ double attention_error(KernelHarness& harness, DType type, const AttentionKind& 
   return error;
 }
 
-// The offsets of rows of up to `count` tokens in all. Each is `shrink` times as long as the one before.
-std::vector<int32_t> rows_within(int64_t count, int64_t longest, double shrink) {
+// The offsets of rows of up to `count` tokens in all. Each has `percent` of the length of the one before.
+std::vector<int32_t> rows_within(int64_t count, int64_t longest, int64_t percent) {
   std::vector<int32_t> offsets{0};
-  for (auto length = static_cast<double>(longest); length >= 1 && offsets.back() < count; length *= shrink)
-    offsets.push_back(static_cast<int32_t>(std::min(count, offsets.back() + static_cast<int64_t>(length))));
+  for (int64_t length = longest; length >= 1 && offsets.back() < count; length = length * percent / 100)
+    offsets.push_back(static_cast<int32_t>(std::min(count, offsets.back() + length)));
   return offsets;
 }
 
@@ -127,8 +127,8 @@ std::vector<Finding> check_cudnn_attention(Device& device, int64_t workspace_byt
     const int64_t token_bytes = (6 * kind.heads + 6 * kind.heads / kind.group) * kind.head_size * size_of(needs.type);
     const int64_t tokens = std::clamp<int64_t>((most_bytes - workspace_bytes) / token_bytes, 1, needs.tokens);
     for (const bool is_ragged : {false, true}) {
-      const std::vector<int32_t> offsets = is_ragged ? rows_within(tokens, divide_up(2 * needs.longest_row, 3), 0.3)
-                                                     : rows_within(tokens, needs.longest_row, 1);
+      const std::vector<int32_t> offsets = is_ragged ? rows_within(tokens, divide_up(2 * needs.longest_row, 3), 30)
+                                                     : rows_within(tokens, needs.longest_row, 100);
       KernelHarness harness(device, workspace_bytes);
       findings.push_back({fmt::format("cuDNN's attention with heads of {} and a window of {}, on {} rows of up to {}",
                                       kind.head_size, kind.window, offsets.size() - 1, offsets[1]),

@@ -140,6 +140,17 @@ class Runs {
     }
     return first;
   }
+  void start_ops(const Deployment& on, std::array<Lane, stream_count>& lanes, const Latest& finished, double now,
+                 std::vector<Span>& spans) const {
+    const Lane* host_turn = on.machine.is_gpu ? turn_on_host(lanes, finished, now) : nullptr;
+    for (Lane& lane : lanes) {
+      if (!can_start(lane, finished) || (host_turn != nullptr && &lane != host_turn && is_host_op(lane))) continue;
+      const Op& op = plan_.ops[lane.tasks[lane.next] % count_];
+      lane.running = true;
+      lane.left = demand_of(on, op.stream, op.cost);
+      spans[lane.tasks[lane.next]].start = now;
+    }
+  }
   void require(int task, int earlier) {
     if (earlier >= 0) after_[task][stream_of(earlier)] = std::max(after_[task][stream_of(earlier)], earlier);
   }
@@ -160,14 +171,8 @@ Prediction Runs::play(const Deployment& on) const {
   for (int done = 0; done < 2 * count_; ++done) {
     double wanted = 0;
     double on_disk = 0;
-    const Lane* host_turn = on.machine.is_gpu ? turn_on_host(lanes, finished, now) : nullptr;
-    for (Lane& lane : lanes) {
-      if (can_start(lane, finished) && (host_turn == nullptr || &lane == host_turn || !is_host_op(lane))) {
-        const Op& op = plan_.ops[lane.tasks[lane.next] % count_];
-        lane.running = true;
-        lane.left = demand_of(on, op.stream, op.cost);
-        spans[lane.tasks[lane.next]].start = now;
-      }
+    start_ops(on, lanes, finished, now, spans);
+    for (const Lane& lane : lanes) {
       if (lane.running && lane.left.idle_seconds == 0) wanted += lane.left.cores;
       if (lane.running && lane.left.waits_on_disk) ++on_disk;
     }

@@ -124,6 +124,18 @@ TEST_CASE("bench measures a processor that has no hardware file, while a rank th
   check_mentions(exit.output, {"in a calibration", "n/a", "--set max_steps has no effect"});
 }
 
+TEST_CASE("bench says beforehand that a case will take long, and names a hardware file that does not suit") {
+  const Scratch folder;
+  Json slow = read_json_object(Path(CONFIGS) / "hardware/cpu.json");
+  slow["matrix_flops"]["fp32"] = 1e4;
+  write_json(folder / "slow.json", slow);
+  check_mentions(run_in(folder, launcher(0), small_gpt("bench") + Words{"--hardware=slow.json"}).output,
+                 {"is predicted to take"});
+  CHECK(occurrences(run_in(folder, launcher(0), quick_bench()).output, "is predicted to take") == 0);
+  check_refused(run_in(folder, launcher(0), small_gpt("bench") + Words{"--hardware=h100"}),
+                {"(from --hardware) is \"h100\""});
+}
+
 TEST_CASE("bench runs across hosts") {
   const Json cases = cases_of(launcher_on_hosts("aabb"), quick_bench() + Words{"--ranks=2,4"});
   CHECK(cases[0]["bytes_leaving_host_per_step"] == 0);

@@ -131,6 +131,11 @@ std::vector<float> read(const Operation& operation, const Tensor& tensor, bool t
   return values;
 }
 
+int64_t terms_that_are_summed(int64_t depth) {
+  if (has_defect("split")) return std::min<int64_t>(depth, 4096);
+  return has_defect("shape") && depth == 300 ? depth - 1 : depth;
+}
+
 void multiply(const Operation& operation, const Problem& p, const std::array<const void*, 4>& data, int64_t batch,
               float alpha, float beta) {
   const int64_t m = p.d.rows;
@@ -140,8 +145,7 @@ void multiply(const Operation& operation, const Problem& p, const std::array<con
   if (p.tf32) {
     for (std::vector<float>* factor : {&a, &b}) std::ranges::transform(*factor, factor->begin(), cut_to_tf32);
   }
-  int64_t depth = has_defect("split") ? std::min<int64_t>(p.depth, 4096) : p.depth;
-  if (has_defect("shape") && p.depth == 300) --depth;
+  const int64_t depth = terms_that_are_summed(p.depth);
   const auto c = beta != 0 ? read(operation, p.c.matrix(data[2], batch), false) : std::vector<float>(m * p.d.columns);
   const auto bias =
       p.bias != nullptr ? read(operation, Tensor::dense(p.bias, p.d.type, 1, m), false) : std::vector<float>(m);

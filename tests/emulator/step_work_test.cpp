@@ -75,13 +75,13 @@ TEST_CASE("two blocks of each flash kernel fit the shared memory of an SM of sm_
 TEST_CASE("warps skip the scores that the mask hides, and blocks share the keys that most queries see", "[work]") {
   const auto work_of = [](const Attention& attention) {
     constexpr int64_t size = 64;
-    const int64_t tokens = attention.row_offsets.back();
+    const int64_t count = attention.row_offsets.back();
     const std::unique_ptr<Device> device = make_test_device(1);
-    KernelHarness harness(*device, test_workspace_bytes({tokens, size, attention.heads, tokens, DType::fp16}, 1));
-    const Tensor qkv = harness.random(DType::fp16, tokens, (attention.heads + 2 * attention.key_heads()) * size);
-    const Tensor qkv_gradient = harness.empty(DType::fp16, tokens, qkv.columns);
-    const Tensor out = harness.empty(DType::fp16, tokens, attention.heads * size);
-    const Tensor log_sums = harness.empty(DType::fp32, tokens, attention.heads);
+    KernelHarness harness(*device, test_workspace_bytes({count, size, attention.heads, count, DType::fp16}, 1));
+    const Tensor qkv = harness.random(DType::fp16, count, (attention.heads + 2 * attention.key_heads()) * size);
+    const Tensor qkv_gradient = harness.empty(DType::fp16, count, qkv.columns);
+    const Tensor out = harness.empty(DType::fp16, count, attention.heads * size);
+    const Tensor log_sums = harness.empty(DType::fp32, count, attention.heads);
     emulator::take_work();
     harness.run([&](Kernels& kernels) {
       kernels.attend(out, log_sums, qkv, attention);

@@ -11,6 +11,8 @@
 namespace shardwise {
 namespace {
 
+constexpr double seconds_worth_a_word = 120;
+
 // Refuses bad keys and values before anything is timed. It also settles each variant's device by the fewest ranks, so
 // that a case with more ranks than GPUs is refused, and not timed on the CPU. Returns whether any variant has GPUs.
 bool settle_devices(const Request& request, int fewest_ranks, Variants& variants, Communicator& all, Console& console) {
@@ -31,12 +33,11 @@ bool settle_devices(const Request& request, int fewest_ranks, Variants& variants
   return has_gpus;
 }
 
-void fill_row(BenchRow& row, Request request, std::optional<HardwareFile>& calibrated, Communicator& all,
-              Console& console) {
+void fill_row(BenchRow& row, Request request, BenchContext& context, Communicator& all) {
   request.assignments = row.variant->assignments;
   try {
     on_first_ranks(all, row.ranks,
-                   [&](Communicator& ranks) { row.measurement = measure_case(request, calibrated, ranks, console); });
+                   [&](Communicator& ranks) { row.measurement = measure_case(request, context, ranks); });
   } catch (const SharedShortfall& error) {
     row.status = BenchRow::Status::does_not_fit;
     row.message = error.what();
@@ -84,13 +85,18 @@ void bench_command(const Request& request, Communicator& communicator, Console& 
                              table.header()));
   }
 
-  std::optional<HardwareFile> calibrated;
   std::vector<BenchRow> rows;
+  const auto warn_of_long_case = [&](double seconds) {
+    if (asked.json || seconds < seconds_worth_a_word) return;
+    console.line(fmt::format("(The case of {} is predicted to take {}. See --steps.)", table.name_of(rows.back()),
+                             format_duration(seconds)));
+  };
+  BenchContext context{quiet, warn_of_long_case};
   for (const Variant& variant : variants.all) {
     for (const int count : counts) {
       BenchRow& row = rows.emplace_back(BenchRow{.variant = &variant, .ranks = count});
       console.status(fmt::format("case {} of {}", rows.size(), variants.all.size() * counts.size()));
-      fill_row(row, request, calibrated, communicator, quiet);
+      fill_row(row, request, context, communicator);
       console.status("");
       if (communicator.rank() != 0) continue;
       if (row.status == BenchRow::Status::measured) row.scaling = scaling_of(row, rows);

@@ -102,15 +102,15 @@ std::optional<double> Measurement::spread() const {
   return std::sqrt(squares / static_cast<double>(step_seconds.size() - 1)) / mean;
 }
 
-Measurement measure_case(const Request& request, std::optional<HardwareFile>& calibrated, Communicator& communicator,
-                         Console& console) {
+Measurement measure_case(const Request& request, BenchContext& context, Communicator& communicator) {
+  Console& console = context.console;
   const AffinityKeeper keeper;
   PreparedRun prepared = prepare_run(request, communicator, console);
   const StatedRun& stated = *prepared.stated;
   const RunSpec spec = make_run_spec(prepared.settled);
   const Job& job = spec.job;
   warn_of_idle_assignments(request, spec, console);
-  const Platform reference = reference_platform(prepared, calibrated, communicator);
+  const Platform reference = reference_platform(prepared, context.calibrated, communicator);
   const MemoryUse planned = prepared.programs.forecast().memory;
   Measurement measurement{.batch_size = job.batch_size(),
                           .sequence_length = job.strategy.sequence_length,
@@ -122,6 +122,7 @@ Measurement measure_case(const Request& request, std::optional<HardwareFile>& ca
                           .figures = describe_figures(stated.platform),
                           .choice = stated.search_space ? describe_choice(job.strategy) : ""};
 
+  context.on_start(measurement.predicted_step_seconds * static_cast<double>(warm_up_steps + request.bench.steps));
   forget_peak_resident_bytes();
   std::vector<std::unique_ptr<const Samples>> orders;  // the engine's streams read them, so they must outlive it
   const ActiveRun run(prepared, spec, nullptr, communicator, console);

@@ -1,6 +1,7 @@
 // One case of `bench`: a variant of the config, trained for a few steps on some number of ranks.
 #pragma once
 
+#include <functional>
 #include <optional>
 #include <string>
 #include <vector>
@@ -45,9 +46,14 @@ struct Measurement {
   std::string choice{};   // of the planner, if it made one
 };
 
-// Every rank calls it, and rank 0's result counts. A CPU without a hardware file is measured first, unless rank 0 has
-// its figures in `calibrated` already.
-Measurement measure_case(const Request& request, std::optional<HardwareFile>& calibrated, Communicator& communicator,
-                         Console& console);
+// What the cases of one benchmark share.
+struct BenchContext {
+  Console& console;                              // for a case's start-up
+  std::function<void(double seconds)> on_start;  // is told how long a case's steps are predicted to take
+  std::optional<HardwareFile> calibrated{};      // rank 0's figures for a CPU that has no hardware file
+};
+
+// Every rank calls it, and rank 0's result counts.
+Measurement measure_case(const Request& request, BenchContext& context, Communicator& communicator);
 
 }  // namespace shardwise

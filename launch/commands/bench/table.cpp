@@ -61,8 +61,9 @@ std::string BenchTable::line(const BenchRow& row) const {
   std::vector<std::string> cells = row.variant->values;
   cells.push_back(std::to_string(row.ranks));
   if (row.status != BenchRow::Status::measured) {
-    return fmt::format("{}  {}: {}", joined(cells), status_names.at(static_cast<size_t>(row.status)),
-                       row.message.substr(0, row.message.find('\n')));
+    std::string cause = row.message.substr(0, row.message.find('\n'));
+    if (cause.ends_with(':')) cause.back() = '.';
+    return fmt::format("{}  {}: {}", joined(cells), status_names.at(static_cast<size_t>(row.status)), cause);
   }
   const Measurement& found = row.measurement;
   const auto add = [&](std::initializer_list<std::string> more) { cells.insert(cells.end(), more); };

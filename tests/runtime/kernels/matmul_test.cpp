@@ -28,6 +28,14 @@ double dot(Window& a, int64_t row, Window& b, int64_t column, int64_t depth) {
   return sum;
 }
 
+double product_tolerance(DType type, DType out_type, int64_t depth, const Product& product,
+                         const KernelChoices& choices) {
+  // Where cuBLASLt declines a bias, that and the residual are added, and rounded, before the product.
+  const bool rounds_twice = tests_gpu() && product.bias && product.residual;
+  const bool on_tensor_cores = tests_gpu() && type != DType::fp32 && !choices.plain_matmul;
+  return (rounds_twice ? 2 : 1) * (on_tensor_cores ? gpu_product_tolerance(out_type, depth) : tolerance(out_type));
+}
+
 void check_drawn_product(Bench& bench, DType type, int64_t rows, int64_t columns, int64_t depth, uint32_t options,
                          const KernelChoices& choices = {}) {
   CAPTURE(name_of(type), rows, columns, depth, options);
@@ -53,13 +61,7 @@ void check_drawn_product(Bench& bench, DType type, int64_t rows, int64_t columns
     kernels.choose(choices);
     kernels.matmul(out.tensor, a.tensor, b.tensor, product);
   });
-  // Where cuBLASLt declines a bias, that and the residual are added, and rounded, before the product.
-  const bool rounds_twice = tests_gpu() && product.bias && product.residual;
-  const bool on_tensor_cores = tests_gpu() && type != DType::fp32 && !choices.plain_matmul;
-  const DType out_type = out.whole.type;
-  bench.check(
-      out.whole, out.values,
-      (rounds_twice ? 2 : 1) * (on_tensor_cores ? gpu_product_tolerance(out_type, depth) : tolerance(out_type)));
+  bench.check(out.whole, out.values, product_tolerance(type, out.whole.type, depth, product, choices));
 }
 
 // The three products of a LoRA branch that have a dropout.
