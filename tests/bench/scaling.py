@@ -37,7 +37,7 @@ def bench(start: list[str | Path], arguments: list[str], settings: list[str]) ->
     for case in cases:
         for key in ("collectives_per_step", "bytes_sent_per_step", "bytes_leaving_host_per_step"):
             if case["status"] == "measured" and case[key] != case["plan"][key]:
-                raise SystemExit(f"FAILED: {case['set']} on {case['ranks']} ranks has {key} {case[key]}, not the plan's")
+                raise SystemExit(f"FAILED: {case['set']} on {case['ranks']} ranks misses the plan's {key}")
     return cases
 
 
