@@ -52,7 +52,11 @@ void KernelHarness::run(const std::function<void(Kernels&)>& work, Stream stream
       work(kernels);
     });
   } catch (const std::exception&) {
-    device_.synchronize();  // the kernels before the one that failed still use the harness's memory
+    // The kernels before the one that failed still use the harness's memory.
+    try {
+      device_.synchronize();
+    } catch (const std::exception&) {  // NOLINT(bugprone-empty-catch): the first failure is the cause
+    }
     throw;
   }
   device_.synchronize();
