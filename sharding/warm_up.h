@@ -2,6 +2,7 @@
 // used. That must happen before the GPU's free memory is counted.
 #pragma once
 
+#include "runtime/communicator.h"
 #include "runtime/device.h"
 #include "sharding/job.h"
 
