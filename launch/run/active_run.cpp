@@ -120,7 +120,8 @@ Json ActiveRun::summary(const Traffic& traffic, int64_t steps, double tokens_per
   measured["bytes_sent_per_step"] = largest(traffic.bytes_sent);
   const bool on_first_host = spec_.job.hosts.of(spec_.job.rank) == 0;
   measured["bytes_leaving_host_per_step"] = all_reduce_sum(communicator_, on_first_host ? traffic.bytes_leaving : 0);
-  if (const std::optional<double> share = mfu_at(spec_, tokens_per_second)) measured["mfu"] = *share;
+  if (const std::optional<double> share = mfu_at(spec_.job, spec_.stated.platform, tokens_per_second))
+    measured["mfu"] = *share;
   measured["optimizer_launches_per_step"] = largest((device_.optimizer_launches() - launches_before_) / steps);
   return {{"plan", plan_json(spec_, forecast_)}, {"measured", measured}};
 }

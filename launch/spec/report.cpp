@@ -299,19 +299,14 @@ std::string describe_plan_bytes(const Forecast& forecast) {
                      format_bytes(forecast.plan_bytes));
 }
 
-double usual_flops_per_token(const Job& job) {
-  return flops_per_token(job, usual_step(job.strategy, job.ranks).sequence_length);
-}
-
-std::optional<double> mfu_at(const RunSpec& spec, double tokens_per_second) {
-  const Job& job = spec.job;
-  const std::optional<double> peak = spec.stated.platform.peak_flops_per_s(job.strategy);
+std::optional<double> mfu_at(const Job& job, const Platform& platform, double tokens_per_second) {
+  const std::optional<double> peak = platform.peak_flops_per_s(job.strategy);
   if (!peak) return std::nullopt;
-  return tokens_per_second * usual_flops_per_token(job) / *peak;
+  return tokens_per_second * flops_per_token(job, usual_step(job.strategy, job.ranks).sequence_length) / *peak;
 }
 
 std::string describe_mfu(const RunSpec& spec, double tokens_per_second) {
-  const std::optional<double> share = mfu_at(spec, tokens_per_second);
+  const std::optional<double> share = mfu_at(spec.job, spec.stated.platform, tokens_per_second);
   return share ? fmt::format(" ({:.0f}% MFU)", 100 * *share) : "";
 }
 
@@ -348,7 +343,7 @@ Json plan_json(const RunSpec& spec, const Forecast& forecast) {
                {"config", spec.config.resolved()}};
   if (const std::optional<double> seconds = spec.predicted_step()) {
     plan["predicted_step_s"] = *seconds;
-    if (const std::optional<double> share = mfu_at(spec, tokens_of(spec.job) / *seconds))
+    if (const std::optional<double> share = mfu_at(spec.job, spec.stated.platform, tokens_of(spec.job) / *seconds))
       plan["predicted_mfu"] = *share;
   }
   for (const Space space : all_spaces) {

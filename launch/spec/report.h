@@ -28,10 +28,8 @@ std::string memory_table(const MemoryUse& memory);
 std::string arena_sizes(const MemoryUse& memory);
 // A clause that starts with a comma, or nothing if the plan is small.
 std::string describe_plan_bytes(const Forecast& forecast);
-// The model FLOPs, in rows of the usual length.
-double usual_flops_per_token(const Job& job);
 // The model FLOPs utilisation: the share of the hardware file's peak that a speed stands for. None without such a file.
-std::optional<double> mfu_at(const RunSpec& spec, double tokens_per_second);
+std::optional<double> mfu_at(const Job& job, const Platform& platform, double tokens_per_second);
 // " (45% MFU)", or nothing.
 std::string describe_mfu(const RunSpec& spec, double tokens_per_second);
 std::string describe_traffic(const Job& job, const Forecast& forecast);

@@ -75,7 +75,6 @@ Results products(KernelHarness& harness, DType type) {
     kernels.matmul(with_residual, in, weight, {.bias = bias, .residual = residual});
     kernels.matmul(in_gradient, out_gradient, weight, {.transpose_b = true});
     kernels.matmul(weight_gradient, in, out_gradient, {.transpose_a = true, .accumulate = true});
-    kernels.choose({});
     kernels.add_column_sums(bias_gradient, out_gradient);
   });
   return results(harness, {out, with_residual, in_gradient, weight_gradient, bias_gradient});

@@ -178,8 +178,7 @@ class CudaKernels final : public Kernels {
     const Tensor& qkv = *tensors.begin();
     return flash_obstacle(qkv.type, attention.head_size(qkv), queue_.architecture).empty() && attention.scale > 0 &&
            std::ranges::all_of(tensors, [&](const Tensor& tensor) {
-             return tensor.type == qkv.type && tensor.stride <= INT32_MAX &&
-                    (reinterpret_cast<uintptr_t>(tensor.data) | (tensor.stride * size_of(tensor.type))) % 16 == 0;
+             return tensor.type == qkv.type && tensor.stride <= INT32_MAX && has_aligned_rows(tensor);
            });
   }
 

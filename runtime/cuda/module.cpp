@@ -7,6 +7,7 @@
 #include "runtime/cuda/calls.h"
 #include "runtime/cuda/cuda_device.h"
 #include "runtime/cuda/cudnn/library.h"
+#include "runtime/cuda/versions.h"
 #include "runtime/error.h"
 #include "runtime/gpu.h"
 
@@ -14,9 +15,6 @@ namespace shardwise::cuda {
 namespace {
 
 std::string cuda_version(int number) { return fmt::format("{}.{}", number / 1000, number % 1000 / 10); }
-std::string library_version(size_t number) {
-  return fmt::format("{}.{}.{}", number / 10000, number / 100 % 100, number % 100);
-}
 
 std::string describe_cudnn() {
   try {

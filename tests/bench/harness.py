@@ -3,7 +3,6 @@
 import json
 import os
 import platform
-import random
 import statistics
 import subprocess
 import tempfile
@@ -77,10 +76,8 @@ def run_on_noise(command: str, arguments: Sequence[str | Path], ranks: int, step
     """Trains or evaluates on random tokens. A training speed is the median of `steps` steps after the first."""
     with tempfile.TemporaryDirectory() as name:
         folder = Path(name)
-        ids = random.Random(0).choices(range(VOCABULARY), k=4 * steps * 1024 + 1)
-        (folder / "ids.bin").write_bytes(b"".join(value.to_bytes(2, "little") for value in ids))
-        paths = {f"data.{command}": str(folder / "ids.bin"), "output_dir": name}
-        own = assignments({**paths, "max_steps": steps + 1, "save_dtype": "bf16"})
+        data = {f"data.{command}": "random", "data.max_eval_samples": 4 * steps, "output_dir": name}
+        own = assignments({**data, "max_steps": steps + 1, "save_dtype": "bf16"})
         output_of([*launch(ranks), command, "--set=save_steps=0", *arguments, *own])
         summary = json.loads((folder / ("summary.json" if command == "train" else "eval.json")).read_text())
         measured = summary["measured"]

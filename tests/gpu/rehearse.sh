@@ -40,6 +40,7 @@ echo "== a difference in the start-up comparison is a failure, and costs no figu
 if EMULATED_DEFECT=products EMULATED_SM=75 "$check" --tiny --minutes 30 --report broken selftest recipe cudnn limits >printed; then false; fi
 grep -q '^selftest .* FAILED with status 1' broken
 grep -q '^recipe .* FAILED: it ran, but a kernel differs' broken
+grep -q "differs from the CPU's" broken
 grep -q '^cudnn .* skipped' broken
 grep -q '^limits .* passed' broken
 grep -q '^    Trained 6 steps' printed

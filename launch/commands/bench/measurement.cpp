@@ -133,8 +133,7 @@ Measurement measure_case(const Request& request, BenchContext& context, Communic
   measurement.plan = summary["plan"];
   measurement.traffic = {measured["collectives_per_step"], measured["bytes_sent_per_step"],
                          measured["bytes_leaving_host_per_step"]};
-  measurement.mfu = measurement.tokens_per_second() * usual_flops_per_token(job) /
-                    reference.peak_flops_per_s(job.strategy).value_or(INFINITY);
+  measurement.mfu = mfu_at(job, reference, measurement.tokens_per_second()).value_or(0);
   measurement.host_memory = {measured["peak_rss_bytes"], planned[Space::host].arena_bytes};
   if (const std::optional<Gpu>& gpu = stated.platform.hardware.gpu) {
     // Nothing is freed on a GPU during a run, so what is in use at its end is the peak.

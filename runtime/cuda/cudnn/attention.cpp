@@ -38,11 +38,8 @@ struct DeviceRows {
 void check_operands(const CudnnOperands& t, const Attention& attention) {
   if (attention.dropout.probability > 0)
     refuse_cudnn("the model's attention has a dropout, which cuDNN draws otherwise.");
-  const auto is_aligned = [](const Tensor& tensor) {
-    return (reinterpret_cast<uintptr_t>(tensor.data) | (tensor.stride * size_of(tensor.type))) % 16 == 0;
-  };
   if (t.qkv.type == DType::fp32 ||
-      !std::ranges::all_of(std::array{t.out, t.qkv, t.qkv_gradient, t.out_gradient}, is_aligned) ||
+      !std::ranges::all_of(std::array{t.out, t.qkv, t.qkv_gradient, t.out_gradient}, has_aligned_rows) ||
       (t.qkv_gradient && (t.qkv_gradient.stride != t.qkv.stride || t.out_gradient.stride != t.out.stride)))
     refuse_cudnn("cuDNN needs 16-bit tensors whose rows are aligned to 16 bytes, and gradients with the same strides.");
 }

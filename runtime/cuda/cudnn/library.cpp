@@ -2,6 +2,8 @@
 
 #include <dlfcn.h>
 
+#include "runtime/cuda/versions.h"
+
 #define NV_CUDNN_FRONTEND_USE_DYNAMIC_LOADING
 #define CUDNN_FRONTEND_SKIP_JSON_LIB
 #include <cudnn_frontend.h>
@@ -150,8 +152,7 @@ std::unique_ptr<Cudnn> open_cudnn(const CudnnTarget& target) { return std::make_
 
 std::string cudnn_version() {
   load_cudnn();
-  const size_t number = frontend::detail::get_backend_version();
-  return fmt::format("{}.{}.{}", number / 10000, number / 100 % 100, number % 100);
+  return library_version(frontend::detail::get_backend_version());
 }
 
 }  // namespace shardwise::cuda

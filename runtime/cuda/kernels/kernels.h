@@ -30,6 +30,11 @@ struct Queue {
   int multiprocessors = 0;
 };
 
+// Whether every row starts at a multiple of 16 bytes, as 128-bit loads need.
+inline bool has_aligned_rows(const Tensor& tensor) {
+  return (reinterpret_cast<uintptr_t>(tensor.data) | (tensor.stride * size_of(tensor.type))) % 16 == 0;
+}
+
 // copy.cu
 void fill(const Queue& queue, const Tensor& tensor, uint8_t byte);
 void convert(const Queue& queue, const Tensor& to, const Tensor& from);

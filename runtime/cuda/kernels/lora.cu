@@ -204,8 +204,7 @@ __global__ void __launch_bounds__(narrow_threads)
 }
 
 bool has_whole_packs(const Tensor& tensor) {
-  return tensor.columns % pack_size == 0 && tensor.stride % pack_size == 0 && tensor.stride <= INT32_MAX &&
-         reinterpret_cast<uintptr_t>(tensor.data) % 16 == 0;
+  return tensor.columns % pack_size == 0 && tensor.stride <= INT32_MAX && has_aligned_rows(tensor);
 }
 
 template <class Element>
