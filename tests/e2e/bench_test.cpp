@@ -112,6 +112,10 @@ TEST_CASE("bench refuses bad arguments before it times anything") {
   };
   refused(launcher(0), quick_bench({"zero_optimization.stage=1,7"}), "zero_optimization.stage is 7");
   refused(launcher(0), quick_bench({"zero_optimization.stag=1,2"}), "Did you mean");
+  refused(launcher(0), quick_bench({"max_steps=500"}), "from --steps");
+  refused(launcher(0), quick_bench({"data.train=chats.jsonl"}), "bench reads no data");
+  refused(launcher(0), quick_bench({"dataset_name=chats.jsonl", "data.train=null"}), "bench reads no data");
+  refused(launcher(0), quick_bench({"save_in_background=true,false"}), "writes nothing");
   refused(launcher(0), quick_bench() + Words{"--ranks=1,0"}, "--ranks");
   refused(launcher(2), quick_bench() + Words{"--ranks=1,4"}, "has already started 2 ranks");
 }
@@ -119,9 +123,10 @@ TEST_CASE("bench refuses bad arguments before it times anything") {
 TEST_CASE("bench measures a processor that has no hardware file, while a rank that it does not need waits") {
   const Scratch folder;
   const Exit exit = run_in(folder, launcher(2),
-                           small_gpt("bench", {"max_steps=500", "stall_timeout=3"}) + Words{"--ranks=1", "--steps=1"});
+                           small_gpt("bench", {"fp16.loss_scale=8", "data.train=random", "stall_timeout=3"}) +
+                               Words{"--ranks=1", "--steps=1"});
   require_success(exit);
-  check_mentions(exit.output, {"in a calibration", "n/a", "--set max_steps has no effect"});
+  check_mentions(exit.output, {"in a calibration", "n/a", "--set fp16.loss_scale has no effect"});
 }
 
 TEST_CASE("bench says beforehand that a case will take long, and names a hardware file that does not suit") {
@@ -147,8 +152,10 @@ TEST_CASE("bench needs neither the weights nor the data of a config") {
   const std::string name = GENERATE("bert", "qwen3");
   const Scratch model;
   copy_file(fixtures() / name / "model/config.json", model / "config.json");
-  const Words arguments = with_settings({"bench", fixtures() / name / "config.json", "--steps=2", "--hardware=cpu"},
-                                        {"model.from=" + model.path().string(), "load_best_model_at_end=true"});
+  const Path best = model.write("best.json", R"({"load_best_model_at_end": true})");
+  const Words arguments =
+      with_settings({"bench", fixtures() / name / "config.json", best, "--steps=2", "--hardware=cpu"},
+                    {"model.from=" + model.path().string()});
   const Json cases = cases_of(launcher(0), name == "bert" ? arguments : arguments + Words{"qlora"});
   CHECK(cases[0]["status"] == "measured");
   CHECK((cases[0]["plan"]["trained_parameters"] == cases[0]["plan"]["parameters"]) == (name == "bert"));

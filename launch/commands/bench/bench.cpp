@@ -4,6 +4,8 @@
 #include "launch/commands/bench/table.h"
 #include "launch/commands/commands.h"
 #include "launch/hardware/back_end.h"
+#include "launch/inputs/data_sources.h"
+#include "launch/spec/stated_run.h"
 #include "runtime/error.h"
 #include "runtime/first_ranks.h"
 #include "runtime/io/text.h"
@@ -13,12 +15,28 @@ namespace {
 
 constexpr double seconds_worth_a_word = 120;
 
+// A file is written for training, so bench passes over its data and its length. On the command line they are a request
+// that bench would not meet.
+Config read_variant(const Request& request, const Variant& variant) {
+  Config config(request.files, variant.assignments);
+  for (const char* key : {"max_steps", "num_train_epochs"}) {
+    if (config.origin(key) == "--set") config.reject(key, "bench takes its number of steps from --steps.");
+  }
+  for (const std::string key : keys_that_bench_leaves_out) {
+    const bool asks_for_random_tokens =
+        key == "data.train" && config.peek<Json>(key).value_or(Json()) == random_data_name;
+    if (config.origin(key) == "--set" && !asks_for_random_tokens)
+      config.reject(key, "bench reads no data, evaluates nothing and writes nothing. Leave it out, or use `train`.");
+  }
+  return config;
+}
+
 // Refuses bad keys and values before anything is timed. It also settles each variant's device by the fewest ranks, so
 // that a case with more ranks than GPUs is refused, and not timed on the CPU. Returns whether any variant has GPUs.
 bool settle_devices(const Request& request, int fewest_ranks, Variants& variants, Communicator& all, Console& console) {
   bool has_gpus = false;
   for (Variant& variant : variants.all) {
-    Config config = compute_together(all, [&] { return Config(request.files, variant.assignments); });
+    Config config = compute_together(all, [&] { return read_variant(request, variant); });
     all.set_timeout(read_stall_timeout(config));
     bool is_gpu = false;
     on_first_ranks(all, fewest_ranks, [&](Communicator& ranks) {

@@ -73,14 +73,13 @@ Traffic time_steps(Engine& engine, const RunSpec& spec, int64_t steps,
   return traffic;
 }
 
-void warn_of_idle_assignments(const Request& request, const RunSpec& spec, Console& console) {
-  std::vector<std::string> idle = spec.config.keys_without_effect();
-  idle.insert(idle.end(), keys_that_bench_leaves_out.begin(), keys_that_bench_leaves_out.end());
-  idle.insert(idle.end(), {"max_steps", "num_train_epochs", "output_dir"});
-  for (const std::string& assignment : request.assignments) {
-    const std::string key = assignment.substr(0, assignment.find('='));
-    if (std::ranges::count(idle, key) > 0)
-      console.warning(fmt::format("--set {} has no effect on this benchmark.", key));
+// As `train` does, it names the keys that this case has no use for. Those of a file are many, and mostly about its
+// data.
+void warn_of_idle_assignments(const Config& config, Console& console) {
+  std::vector<std::string> idle = config.keys_without_effect();
+  idle.emplace_back("output_dir");
+  for (const std::string& key : idle) {
+    if (config.origin(key) == "--set") console.warning(fmt::format("--set {} has no effect on this benchmark.", key));
   }
 }
 
@@ -109,7 +108,7 @@ Measurement measure_case(const Request& request, BenchContext& context, Communic
   const StatedRun& stated = *prepared.stated;
   const RunSpec spec = make_run_spec(prepared.settled);
   const Job& job = spec.job;
-  warn_of_idle_assignments(request, spec, console);
+  warn_of_idle_assignments(spec.config, console);
   const Platform reference = reference_platform(prepared, context.calibrated, communicator);
   const MemoryUse planned = prepared.programs.forecast().memory;
   Measurement measurement{.batch_size = job.batch_size(),
