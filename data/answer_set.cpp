@@ -12,11 +12,12 @@ AnswerSet::AnswerSet(const std::vector<Path>& paths, const DataOptions& options)
     : vocabulary_(options.vocabulary),
       token_types_(options.token_types),
       rows_(paths, options, [&](const RowFiles::Place& place, int32_t first_target) {
-        if (place.row.tokens > options.sequence_length) {
+        if (place.row.tokens > options.row_length.value_or(options.sequence_length)) {
           refuse(
               "{}: row {} has {} tokens, but data.sequence_length, or the model's context, is {}. Cut its passage into "
               "windows, as examples/squad.py does.",
-              place.file.source().string(), place.number + 1, place.row.tokens, options.sequence_length);
+              place.file.source().string(), place.number + 1, place.row.tokens,
+              options.row_length.value_or(options.sequence_length));
         }
         length_sums_.add(RowLengths::all_of(static_cast<double>(place.row.tokens)), 1);
         longest_ = std::max<int64_t>(longest_, place.row.tokens);

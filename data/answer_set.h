@@ -22,7 +22,8 @@ class AnswerSet final : public Dataset {
   RowLengths lengths() const override { return rows_.mean_of(length_sums_); }
   bool is_worth_showing() const override { return false; }
   std::string summary() const override;
-  std::string fingerprint() const override { return rows_.fingerprint(); }
+  std::string fingerprint(Coverage coverage) const override { return rows_.fingerprint(coverage); }
+  void visit_rows(const RowVisitor& visit) const override { rows_.visit_hashes(visit); }
   void check(const Samples& /*run*/, int /*rank*/, int /*ranks*/) const override {}  // done while tokenising
 
  private:

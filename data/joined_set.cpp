@@ -46,9 +46,9 @@ std::string JoinedSet::summary() const {
   return text;
 }
 
-std::string JoinedSet::fingerprint() const {
+std::string JoinedSet::fingerprint(Coverage coverage) const {
   Hash hash;
-  for (const auto& part : parts_) hash.add(part->fingerprint());
+  for (const auto& part : parts_) hash.add(part->fingerprint(coverage));
   return hash.digest();
 }
 

@@ -23,7 +23,7 @@ class JoinedSet : public Dataset {
   bool is_worth_showing() const override { return parts_.front()->is_worth_showing(); }
   // A line for each part.
   std::string summary() const override;
-  std::string fingerprint() const override;
+  std::string fingerprint(Coverage coverage) const override;
   void check(const Samples& run, int rank, int ranks) const override;
 
  protected:

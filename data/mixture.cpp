@@ -75,8 +75,8 @@ std::string Mixture::summary() const {
   return text;
 }
 
-std::string Mixture::fingerprint() const {
-  return Hash().add(JoinedSet::fingerprint()).add(fmt::format("{}", weights_)).digest();
+std::string Mixture::fingerprint(Coverage coverage) const {
+  return Hash().add(JoinedSet::fingerprint(coverage)).add(fmt::format("{}", weights_)).digest();
 }
 
 void Mixture::check(const Samples& run, int rank, int ranks) const {

@@ -15,7 +15,7 @@ class Mixture final : public JoinedSet {
   Mixture(Datasets parts, const std::vector<double>& weights);
 
   std::string summary() const override;
-  std::string fingerprint() const override;
+  std::string fingerprint(Coverage coverage) const override;
   void check(const Samples& run, int rank, int ranks) const override;
   std::unique_ptr<const Samples> in_order(int64_t places, std::optional<uint64_t> seed) const override;
 

@@ -18,10 +18,16 @@ struct DataNotes {
   void add(const DataNotes& other) {
     for (const std::string& field : other.ignored_fields) ignore(field);
     for (const std::string& sentence : other.warnings) warn(sentence);
+    found_columns.insert(other.found_columns.begin(), other.found_columns.end());
+    has_rows = has_rows || other.has_rows;
+    used_cache = used_cache || other.used_cache;
   }
 
   std::set<std::string> ignored_fields{};
   std::set<std::string> warnings{};
+  std::set<std::string> found_columns{};  // of data.columns, by our names: those that some row has
+  bool has_rows = false;
+  bool used_cache = false;
 };
 
 }  // namespace shardwise

@@ -3,7 +3,7 @@
 #include <algorithm>
 
 #include "data/answer_set.h"
-#include "data/files/cache.h"
+#include "data/files/cache_folder.h"
 #include "data/files/tokenize.h"
 #include "data/row_set.h"
 #include "data/token_stream.h"
@@ -14,6 +14,7 @@ namespace shardwise {
 bool holds_rows(const Path& path, const DataOptions& options) {
   if (options.format == RowFormat::answer) return true;
   if (!holds_records(path, options)) return false;
+  if (!options.rules.joins_text) return true;
   return (options.format || !exists(path) ? options.format : first_format(path, options)) != RowFormat::text;
 }
 

@@ -35,11 +35,19 @@ class OwnSamples final : public Dataset {
     return fmt::format("{} of up to {} tokens, from the program", counted(count(), "sample"), longest_);
   }
 
-  // Their count, and all of the first, the middle and the last.
-  std::string fingerprint() const override {
+  // A program may make its samples slowly and without end, so even the whole digest takes only 16 MiB of them, evenly
+  // spaced.
+  std::string fingerprint(Coverage coverage) const override {
+    std::vector<int64_t> indices{0, count() / 2, count() - 1};
+    if (coverage == Coverage::whole) {
+      int64_t bytes = 1;
+      for (const Input& input : inputs_) bytes += longest_ * input.columns * size_of(input.type);
+      const int64_t step = divide_up(count(), std::clamp<int64_t>((16 << 20) / bytes, 1, 1 << 16));
+      for (int64_t index = 0; index < count(); index += step) indices.push_back(index);
+    }
     Hash hash;
     hash.add(std::to_string(count()));
-    for (const int64_t index : {int64_t{0}, count() / 2, count() - 1}) {
+    for (const int64_t index : indices) {
       const int64_t tokens = shape(index).tokens;
       std::vector<std::vector<char>> memory;
       NamedTensors tensors;

@@ -34,7 +34,7 @@ std::string RandomTokens::summary() const {
   return fmt::format("{} of {} random tokens", counted(count(), "sample"), options_.length);
 }
 
-std::string RandomTokens::fingerprint() const {
+std::string RandomTokens::fingerprint(Coverage /*coverage*/) const {
   Hash hash;
   hash.add(fmt::format("random {} {} {}", options_.count, options_.vocabulary, options_.key));
   return hash.digest();

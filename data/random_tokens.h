@@ -26,7 +26,7 @@ class RandomTokens final : public Dataset {
   int64_t longest_sample() const override { return options_.length; }
   bool is_worth_showing() const override { return false; }
   std::string summary() const override;
-  std::string fingerprint() const override;
+  std::string fingerprint(Coverage coverage) const override;
   void check(const Samples& /*run*/, int /*rank*/, int /*ranks*/) const override {}
 
  private:

@@ -20,12 +20,17 @@ class RowSet final : public Dataset {
   RowLengths lengths() const override { return rows_.mean_of(length_sums_); }
   bool is_worth_showing() const override { return true; }
   std::string summary() const override;
-  std::string fingerprint() const override { return rows_.fingerprint(); }
+  std::string fingerprint(Coverage coverage) const override { return rows_.fingerprint(coverage); }
+  void visit_rows(const RowVisitor& visit) const override { rows_.visit_hashes(visit); }
   void check(const Samples& /*run*/, int /*rank*/, int /*ranks*/) const override {}  // done while tokenising
 
  private:
+  // How many of a row's tokens are inputs.
+  int64_t inputs_of(int64_t tokens) const;
+
   int64_t vocabulary_;
   int64_t length_;
+  int64_t short_context_;
   int64_t longest_ = 0;
   RowLengths length_sums_;
   int64_t cut_rows_ = 0;

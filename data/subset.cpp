@@ -12,8 +12,12 @@ namespace {
 class Subset final : public Dataset {
  public:
   Subset(std::shared_ptr<const Dataset> set, int64_t count, std::function<int64_t(int64_t)> sample_at,
-         std::string summary)
-      : set_(std::move(set)), count_(count), sample_at_(std::move(sample_at)), summary_(std::move(summary)) {}
+         std::string summary, std::string choice = "")
+      : set_(std::move(set)),
+        count_(count),
+        sample_at_(std::move(sample_at)),
+        summary_(std::move(summary)),
+        choice_(std::move(choice)) {}
 
   int64_t count() const override { return count_; }
   SampleShape shape(int64_t index) const override { return set_->shape(sample_at_(index)); }
@@ -23,19 +27,41 @@ class Subset final : public Dataset {
   RowLengths lengths() const override { return set_->lengths(); }
   bool is_worth_showing() const override { return set_->is_worth_showing(); }
   std::string summary() const override { return summary_; }
-  std::string fingerprint() const override { return set_->fingerprint(); }
+  std::string fingerprint(Coverage coverage) const override {
+    return choice_.empty() ? set_->fingerprint(coverage)
+                           : Hash().add(set_->fingerprint(coverage)).add(choice_).digest();
+  }
+  // A row within a stream is passed over, since it may lie outside this part.
+  void visit_rows(const RowVisitor& visit) const override {
+    int64_t index = 0;
+    set_->visit_rows([&](int64_t sample, uint64_t hash) {
+      if (index < count_ && sample == sample_at_(index)) visit(index++, hash);
+    });
+  }
   void check(const Samples& run, int rank, int ranks) const override { set_->check(run, rank, ranks); }
 
  private:
   std::shared_ptr<const Dataset> set_;
   int64_t count_;
-  std::function<int64_t(int64_t)> sample_at_;
+  std::function<int64_t(int64_t)> sample_at_;  // it rises
   std::string summary_;
+  std::string choice_;  // says which samples it has, where the settings do not
 };
 
 // The start of stretch `index`, where `count` are cut into `stretches`.
 int64_t stretch_start(int64_t index, int64_t stretches, int64_t count) {
   return static_cast<int64_t>(static_cast<__int128_t>(index) * count / stretches);
+}
+
+// The sample that is at `index` once `count` samples, in rising order, have been left out.
+template <class LeftOut>
+int64_t passing_over(int64_t index, int64_t count, const LeftOut& left_out) {
+  int64_t low = 0;  // ends as the number of them before this one
+  for (int64_t high = count; low < high;) {
+    const int64_t middle = (low + high) / 2;
+    left_out(middle) - middle <= index ? low = middle + 1 : high = middle;
+  }
+  return index + low;
 }
 
 }  // namespace
@@ -47,14 +73,7 @@ Split hold_out(const std::shared_ptr<const Dataset>& set, int64_t held, int64_t 
     const int64_t first = stretch_start(index, held, count);
     return first + static_cast<int64_t>(child_key(key, index) % (stretch_start(index + 1, held, count) - first));
   };
-  const auto left = [=](int64_t index) {
-    int64_t low = 0;  // ends as the number of drawn samples before this one
-    for (int64_t high = held; low < high;) {
-      const int64_t middle = (low + high) / 2;
-      drawn(middle) - middle <= index ? low = middle + 1 : high = middle;
-    }
-    return index + low;
-  };
+  const auto left = [=](int64_t index) { return passing_over(index, held, drawn); };
   const int64_t used = std::min(held, most);
   return {std::make_unique<Subset>(set, count - held, left,
                                    fmt::format("{}; {} held out", set->summary(), format_count(held))),
@@ -66,6 +85,18 @@ Split hold_out(const std::shared_ptr<const Dataset>& set, int64_t held, int64_t 
 std::unique_ptr<Dataset> first_samples(const std::shared_ptr<const Dataset>& set, int64_t count) {
   return std::make_unique<Subset>(set, count, std::identity{},
                                   fmt::format("the first {} of {}", format_count(count), set->summary()));
+}
+
+std::unique_ptr<Dataset> without_samples(const std::shared_ptr<const Dataset>& set, std::vector<int64_t> left_out,
+                                         std::string_view reason) {
+  const int64_t count = std::ssize(left_out);
+  std::string choice = Hash().add({reinterpret_cast<const char*>(left_out.data()), count * sizeof(int64_t)}).digest();
+  auto sample_at = [count, left_out = std::move(left_out)](int64_t index) {
+    return passing_over(index, count, [&](int64_t place) { return left_out[place]; });
+  };
+  return std::make_unique<Subset>(set, set->count() - count, std::move(sample_at),
+                                  fmt::format("{}; {} left out {}", set->summary(), format_count(count), reason),
+                                  std::move(choice));
 }
 
 }  // namespace shardwise

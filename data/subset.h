@@ -3,6 +3,8 @@
 
 #include <cstdint>
 #include <memory>
+#include <string_view>
+#include <vector>
 
 #include "data/dataset.h"
 
@@ -17,5 +19,8 @@ struct Split {
 Split hold_out(const std::shared_ptr<const Dataset>& set, int64_t held, int64_t most, uint64_t seed);
 
 std::unique_ptr<Dataset> first_samples(const std::shared_ptr<const Dataset>& set, int64_t count);
+// `left_out` is in rising order. `reason` follows "3 left out " in the summary.
+std::unique_ptr<Dataset> without_samples(const std::shared_ptr<const Dataset>& set, std::vector<int64_t> left_out,
+                                         std::string_view reason);
 
 }  // namespace shardwise

@@ -13,10 +13,12 @@ TokenStream::TokenStream(const std::vector<Path>& paths, const DataOptions& opti
     : length_(options.sequence_length) {
   for (const Path& path : paths) starts_.push_back(starts_.back() + files_.emplace_back(path, options).count());
   as_bytes_ = std::ranges::any_of(files_, &TokenFile::has_text) && options.tokenizer().is_bytes();
-  if (starts_.back() <= length_) {
-    refuse("{}{}: has {}, but one sample takes {} (data.sequence_length + 1). Lower it, or bring more data.",
-           paths.front().string(), paths.size() > 1 ? " with the files after it" : "", counted(starts_.back(), "token"),
-           length_ + 1);
+  const bool keeps_tail = options.keeps_tail && std::ranges::any_of(files_, &TokenFile::has_text);
+  targets_ = keeps_tail ? starts_.back() - 1 : (starts_.back() - 1) / length_ * length_;
+  if (targets_ <= 0) {
+    refuse("{}{}: has {}, but one sample takes {}{}.", paths.front().string(),
+           paths.size() > 1 ? " with the files after it" : "", counted(starts_.back(), "token"),
+           keeps_tail ? 2 : length_ + 1, keeps_tail ? "" : " (data.sequence_length + 1). Lower it, or bring more data");
   }
 }
 
@@ -30,18 +32,31 @@ void TokenStream::read_tokens(int64_t first, std::span<int32_t> ids) const {
   }
 }
 
+SampleShape TokenStream::shape(int64_t index) const {
+  const int64_t length = std::min(length_, targets_ - index * length_);
+  return {length, length};
+}
+
 void TokenStream::read(int64_t index, const NamedTensors& inputs) const {
-  std::vector<int32_t> window(length_ + 1);
+  const int64_t length = shape(index).tokens;
+  std::vector<int32_t> window(length + 1);
   read_tokens(index * length_, window);
-  std::copy_n(window.begin(), length_, inputs["input_ids"].row<int32_t>());
-  std::copy_n(window.begin() + 1, length_, inputs["targets"].row<int32_t>());
+  std::copy_n(window.begin(), length, inputs["input_ids"].row<int32_t>());
+  std::copy_n(window.begin() + 1, length, inputs["targets"].row<int32_t>());
+}
+
+void TokenStream::visit_rows(const RowVisitor& visit) const {
+  for (const TokenFile& file : files_) {
+    if (const CachedFile* cached = file.cached())
+      cached->visit_hashes([&](int64_t /*row*/, uint64_t hash) { visit(within_stream, hash); });
+  }
 }
 
 bool TokenStream::is_worth_showing() const { return std::ranges::any_of(files_, &TokenFile::has_text); }
 
-std::string TokenStream::fingerprint() const {
+std::string TokenStream::fingerprint(Coverage coverage) const {
   Hash hash;
-  for (const TokenFile& file : files_) hash.add(file.fingerprint());
+  for (const TokenFile& file : files_) hash.add(file.fingerprint(coverage));
   return hash.digest();
 }
 
@@ -52,8 +67,11 @@ std::string TokenStream::summary() const {
     const auto files = std::ranges::count(files_, static_cast<TokenFile::Format>(format), &TokenFile::format);
     if (files > 0) kinds.push_back(counted(files, names[format]));
   }
-  return fmt::format("{} of {} tokens, from {}{}", counted(count(), "sample"), length_, listed(kinds, "and"),
-                     as_bytes_ ? " (text as bytes)" : "");
+  const int64_t left_over = starts_.back() - 1 - targets_;
+  std::string tail = left_over > 0 ? fmt::format("; {} left over", counted(left_over, "token")) : "";
+  if (targets_ % length_ != 0) tail = fmt::format("; the last has {}", targets_ % length_);
+  return fmt::format("{} of {} tokens, from {}{}{}", counted(count(), "sample"), length_, listed(kinds, "and"),
+                     as_bytes_ ? " (text as bytes)" : "", tail);
 }
 
 void TokenStream::check(const Samples& run, int rank, int ranks) const {

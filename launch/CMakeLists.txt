@@ -1,21 +1,22 @@
 set(parsing
-  config/config.cpp config/deepspeed_keys.cpp config/hjson.cpp config/keys.cpp config/old_spellings.cpp
-  config/shipped.cpp config/trainer_keys.cpp config/trainer_names.cpp hardware/hardware_file.cpp)
+  config/deepspeed_keys.cpp config/defaults.cpp config/entry.cpp config/hjson.cpp config/keys.cpp config/merge.cpp
+  config/settings.cpp config/shipped.cpp config/sources.cpp config/trainer_keys.cpp config/translate.cpp
+  hardware/hardware_file.cpp)
 shardwise_folder(launch
   trainer.cpp ${parsing}
   commands/bench/bench.cpp commands/bench/measurement.cpp commands/bench/table.cpp commands/bench/variants.cpp
-  commands/calibrate.cpp commands/command_line.cpp commands/diagnostics.cpp commands/eval.cpp commands/export.cpp
+  commands/cache.cpp commands/calibrate.cpp commands/command_line.cpp commands/diagnostics.cpp commands/eval.cpp commands/export.cpp
   commands/generate.cpp commands/mpirun.cpp commands/plan.cpp commands/schema.cpp commands/selftest.cpp
   commands/tokenize.cpp commands/train.cpp commands/version.cpp
   config/schema.cpp
   hardware/back_end.cpp hardware/hardware.cpp hardware/platform.cpp
   output/console.cpp output/event_file.cpp output/monitors.cpp output/progress.cpp
   run/active_run.cpp run/best_checkpoint.cpp run/identity.cpp run/kernel_checks.cpp run/model_writer.cpp
-  run/prepared_run.cpp run/resume.cpp run/run_folder.cpp run/stop_signals.cpp
+  run/prepared_run.cpp run/resume.cpp run/run_folder.cpp run/run_notes.cpp run/stop_signals.cpp run/update_probe.cpp
   inputs/data_config.cpp inputs/data_sources.cpp inputs/lora_modules.cpp inputs/model_source.cpp inputs/open_model.cpp
-  inputs/sample_text.cpp inputs/spans.cpp inputs/special_tokens.cpp inputs/task.cpp inputs/text_tools.cpp inputs/tuning_config.cpp
+  inputs/earlier_run.cpp inputs/held_out.cpp inputs/peft_checks.cpp inputs/sample_text.cpp inputs/spans.cpp inputs/special_tokens.cpp inputs/task.cpp inputs/text_tools.cpp inputs/tuning_config.cpp
   spec/auto_strategy.cpp spec/memory_check.cpp spec/offload_config.cpp spec/output_config.cpp spec/report.cpp
-  spec/run_spec.cpp spec/schedule_config.cpp spec/shortfall.cpp spec/stated_run.cpp spec/strategy_config.cpp
+  spec/resolved_config.cpp spec/run_spec.cpp spec/schedule_config.cpp spec/shortfall.cpp spec/stated_run.cpp spec/strategy_config.cpp
   spec/training_config.cpp spec/warnings.cpp)
 target_link_libraries(shardwise_launch PUBLIC shardwise_sharding shardwise_models shardwise_data PRIVATE CLI11::CLI11)
 # None of this runs within a step, and its JSON and its command line are slow to optimise.

@@ -34,7 +34,7 @@ struct ModelDescription {
   // Present if the folder is bitsandbytes' NF4: the modules that its config leaves out of that.
   std::optional<std::vector<std::string>> unquantized_modules{};
   std::string stored_head_name{};  // if files call lm_head.weight otherwise
-  bool may_grow = false;           // tokens have been added, so a folder's tables may have fewer rows
+  bool may_grow = false;           // the vocabulary has been resized, so a folder's tables may have other rows
 };
 
 // Describes a model that a program has brought along.

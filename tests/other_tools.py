@@ -87,6 +87,30 @@ class OtherTools(unittest.TestCase):
                 losses(parquet)
         self.assertIn("pip install pyarrow", refusal.exception.stderr)
 
+    def test_calls_give_the_same_tokens_from_parquet_as_from_json_lines(self) -> None:
+        def row(arguments: dict[str, Any]) -> dict[str, Any]:
+            call = {"type": "function", "function": {"name": "f", "arguments": arguments}}
+            turns = [{"role": "user", "content": "q"}, {"role": "assistant", "content": None, "tool_calls": [call]}]
+            return {"messages": turns, "tools": [{"name": "f", "parameters": dict.fromkeys(arguments, "any")}]}
+
+        rows = [row({"city": "Oslo"}), row({"a": 1, "b": 2})]
+        (self.folder / "rows.jsonl").write_text("".join(json.dumps(one) + "\n" for one in rows))
+        pyarrow.parquet.write_table(pyarrow.Table.from_pylist(rows), self.folder / "rows.parquet")
+        for kind in ("jsonl", "parquet"):
+            options = ["--tokenizer=bytes", "--chat-template=chatml", f"--output={self.folder}/from-{kind}.jsonl"]
+            run(ROOT / "build/shardwise", "tokenize", *options, self.folder / f"rows.{kind}")
+        expected = lines_of(self.folder / "from-jsonl.jsonl")
+        self.assertIn(b'{"a": 1, "b": 2}', bytes(label for label in expected[1]["labels"] if 0 <= label < 256))
+        self.assertEqual(lines_of(self.folder / "from-parquet.jsonl"), expected)
+
+    def test_large_parquet_cells_are_read_a_few_at_a_time(self) -> None:
+        source = pyarrow.DictionaryArray.from_arrays([0] * 130, [b"x" * (12 << 20)])
+        table = pyarrow.table({"input_ids": [[1, 2, 3]] * 130, "source": source})
+        pyarrow.parquet.write_table(table, self.folder / "rows.parquet", compression="zstd", store_schema=False)
+        command = [f"{ROOT}/build/shardwise", "tokenize", "--tokenizer=bytes", f"--output={self.folder}/ids.jsonl"]
+        run("sh", "-c", 'ulimit -d 1048576; "$@"', "sh", *command, self.folder / "rows.parquet")
+        self.assertEqual(len(lines_of(self.folder / "ids.jsonl")), 130)
+
     def test_a_cut_or_damaged_table_is_refused_by_name(self) -> None:
         for path in self.write_tables():
             whole = path.read_bytes()

@@ -44,9 +44,9 @@ void JinjaTemplate::rest() const {
 }
 
 RenderedChat JinjaTemplate::render(const Conversation& conversation, bool prompt, DataNotes& notes) const {
-  const std::string request =
-      fmt::format(R"({{"messages":{},"variables":{},"targets":{},"prompt":{}}})", json_text(conversation.messages),
-                  json_text(conversation.variables), json_text(conversation.targets), prompt);
+  const std::string request = fmt::format(
+      R"({{"messages":{},"variables":{},"targets":{},"passed_over":{},"prompt":{}}})", json_text(conversation.messages),
+      json_text(conversation.variables), json_text(conversation.targets), json_text(conversation.passed_over), prompt);
   std::unique_ptr<PythonChild> child = take_child();
   std::optional<std::string> answer;
   try {
@@ -65,7 +65,6 @@ RenderedChat JinjaTemplate::render(const Conversation& conversation, bool prompt
   Json reply = parse_own_json(*answer);
   if (reply.contains("error")) throw InputError(reply["error"].get<std::string>());
   for (const Json& field : reply["ignored"]) notes.ignore(field);
-  for (const Json& sentence : reply["warnings"]) notes.warn(sentence);
   return {std::move(reply["text"].get_ref<std::string&>()), reply["spans"], reply["marked"]};
 }
 

@@ -19,6 +19,7 @@ struct Conversation {
   OrderedJson messages = OrderedJson::array();
   std::vector<bool> targets{};
   OrderedJson variables = OrderedJson::object();  // tools, documents and the template's own
+  std::vector<std::string> passed_over{};  // data.ignore_fields. The template may leave out the turns of a role there
 };
 
 struct RenderedChat {

@@ -9,6 +9,7 @@ owns, without the header that a generation prompt would supply. Both ways are ch
 conversation, whose every text is a word of its own.
 """
 
+import bisect
 import functools
 import json
 import re
@@ -30,7 +31,6 @@ LONGEST_TEXT = 128 << 20
 MOST_MEMORY = 4 << 30
 MOST_SECONDS = 20  # of processor time, for one conversation
 REASONING_FIELDS = ("reasoning_content", "thinking", "reasoning")
-TWICE_ENCODED = "a tool call's arguments are JSON in a string, which the template encodes once more. Give an object."
 # A marker, a word or a single character. Two texts are never said to agree on half of one.
 ATOM = re.compile(r"<[^<>\s]*>|\[[^\[\]\s]*\]|\w+|.", re.DOTALL)
 
@@ -40,7 +40,7 @@ Span = tuple[int, int, int]  # a message's number, and where its text starts and
 Way = Callable[["Rendering", list[Message], Variables], list[Span]]
 
 QUESTION: Message = {"role": "user", "content": "?"}
-CALL = {"type": "function", "id": "abcdefghi", "function": {"name": "f", "arguments": {"x": 1}}}
+CALL: Message = {"type": "function", "id": "abcdefghi", "function": {"name": "f", "arguments": {"x": 1}}}
 
 
 class RefusalError(Exception):
@@ -65,7 +65,7 @@ class Verdict:
 
     way: Way
     ignored: list[str]  # fields that the template never mentions
-    warnings: list[str]
+    left_out: list[tuple[str, str]]  # what the template drops, and the name that allows that in data.ignore_fields
 
 
 class GenerationMarks(Extension):
@@ -144,6 +144,12 @@ def as_parts(text: str) -> list[dict[str, str]]:
     return [{"type": "text", "text": text}]
 
 
+def with_arguments_as_text(call: Message) -> Message:
+    arguments = call["function"]["arguments"]
+    text = arguments if isinstance(arguments, str) else to_json(arguments)
+    return {**call, "function": {**call["function"], "arguments": text}}
+
+
 def word(number: int, name: str) -> str:
     return f"Qz{number}{name[:2]}{len(name)}zQ"
 
@@ -207,7 +213,22 @@ class Template:
         except Exception:
             return False
 
+    @functools.cached_property
+    def needs_arguments_as_text(self) -> bool:
+        """Whether it fails on a call's arguments as an object, and takes them as JSON within a string."""
+
+        def takes(call: Message) -> bool:
+            try:
+                self.render([QUESTION, {"role": "assistant", "content": "", "tool_calls": [call]}], {})
+            except Exception:
+                return False
+            return True
+
+        return not takes(CALL) and takes(with_arguments_as_text(CALL))
+
     def prepare(self, message: Message) -> Message:
+        if message.get("tool_calls") and self.needs_arguments_as_text:
+            message["tool_calls"] = [with_arguments_as_text(call) for call in message["tool_calls"]]
         content = message.get("content")
         # A call may have null for its text, or no such field. Many templates would fail on that, or write "None".
         if content is None and not self.takes_call_without_text(*[("content", None)] * ("content" in message)):
@@ -292,6 +313,20 @@ class Template:
             spans.append(self.trimmed(run.text, (number, start, max(start, end)), variables))
         return spans
 
+    def lost_parts(
+        self, missing: list[tuple[int, str]], messages: list[Message], has_options: bool
+    ) -> list[tuple[str, str]]:
+        """A template that knows of reasoning drops it on purpose in earlier turns, or where a row's options say so."""
+        knows_reasoning = not self.mentions.isdisjoint(REASONING_FIELDS)
+        last_answer = max((at for at, message in enumerate(messages) if message["role"] == "assistant"), default=-1)
+        lost = set()
+        for number, kind in missing:
+            if kind != "reasoning":
+                lost.add((f"the text of {kind}" if kind.endswith(" turns") else kind, kind.removesuffix(" turns")))
+            elif not knows_reasoning or (number == last_answer and not has_options):
+                lost.add((kind, kind))
+        return sorted(lost)
+
     def check(self, messages: list[Message], variables: Variables) -> Verdict:
         """Finds a way to the turns that holds for conversations of this shape, and what the template leaves out."""
         words = {}  # their message's number, and what to call them
@@ -300,7 +335,7 @@ class Template:
             double = dict(message)
             for name in ("content", "tool_calls", *REASONING_FIELDS):
                 if message.get(name):
-                    kind = "reasoning texts" if name in REASONING_FIELDS else name
+                    kind = "reasoning" if name in REASONING_FIELDS else name
                     double[name] = stand_in(message[name], word(number, kind))
                     words[word(number, kind)] = number, f"{message['role']} turns" if name == "content" else kind
             doubles.append(double)
@@ -308,26 +343,31 @@ class Template:
         for name in ("tools", "documents"):
             if variables.get(name):
                 others[name] = stand_in(variables[name], word(0, name))
-                words[word(0, name)] = -1, name
+                if others[name] != variables[name]:  # otherwise it has no name or text to know it by
+                    words[word(0, name)] = -1, name
         run = self.render(doubles, others)
         places = [(found[0], found.start()) for found in re.finditer(r"Qz\w+?zQ", run.text) if found[0] in words]
-        left_out = {kind for _, kind in words.values()} - {words[text][1] for text, _ in places}
-        if "user turns" in left_out and "assistant turns" in left_out:
+        written = {text for text, _ in places}
+        missing = [found for text, found in words.items() if text not in written]
+        if {"user turns", "assistant turns"} <= {kind for _, kind in missing} - {words[text][1] for text in written}:
             raise RefusalError(
                 "the chat template leaves out the text of every turn. It may need content as a list of parts, such "
                 'as [{"type": "text", "text": "..."}].'
             )
         fields = {name for message in messages for name in message} | set(variables)
         ignored = sorted(fields - self.mentions - {"content", "tool_calls", "tools", "documents", *REASONING_FIELDS})
-        warnings = [
-            f"the chat template leaves out {kind}, so the model does not see them." for kind in sorted(left_out)
-        ]
+        left_out = self.lost_parts(missing, messages, has_options=bool(set(variables) - {"tools", "documents"}))
         if self.has_marks:
-            return Verdict(self.by_marks, ignored, warnings)
+            return Verdict(self.by_marks, ignored, left_out)
 
         def holds(spans: list[Span]) -> bool:
+            spans = sorted((span for span in spans if span[1] < span[2]), key=lambda span: span[1])
+            starts = [start for _, start, _ in spans]
+
             def is_placed(number: int, kind: str, place: int) -> bool:
-                within = [owner for owner, start, end in spans if start <= place < end]
+                # Spans that overlap at a word would include two neighbours.
+                last = bisect.bisect_right(starts, place)
+                within = [owner for owner, _, end in spans[max(0, last - 2) : last] if place < end]
                 # The name of a call may be repeated with its result.
                 is_own = number >= 0 and messages[number]["role"] == "assistant"
                 return within == [number] or (not within and kind == "tool_calls") if is_own else not within
@@ -336,7 +376,7 @@ class Template:
 
         for way in (self.by_loops, self.by_prefixes):
             if holds(way(run, doubles, others)):
-                return Verdict(way, ignored, warnings)
+                return Verdict(way, ignored, left_out)
         raise RefusalError(
             "the assistant's turns cannot be told from the rest of what the chat template writes. Put "
             "{% generation %} and {% endgeneration %} around them in a copy, and name that in data.chat_template."
@@ -347,7 +387,7 @@ class Template:
         variables, targets = request["variables"], request["targets"]
         run = self.render(messages, variables, request["prompt"])
         if request["prompt"]:
-            return {"text": run.text, "spans": [], "marked": False, "ignored": [], "warnings": []}
+            return {"text": run.text, "spans": [], "marked": False, "ignored": []}
 
         shape = (
             tuple(
@@ -361,6 +401,7 @@ class Template:
                 self.checked.clear()
             self.checked[shape] = self.check(messages, variables)
         verdict = self.checked[shape]
+        refuse_lost_parts(verdict.left_out, request)
 
         spans = verdict.way(run, messages, variables)
         if any(number < 0 for number, _, _ in spans):
@@ -375,14 +416,22 @@ class Template:
             "spans": list(byte_offsets(run.text, spans)),
             "marked": self.has_marks,
             "ignored": verdict.ignored,
-            "warnings": verdict.warnings + ([TWICE_ENCODED] if has_twice_encoded_call(messages, run.text) else []),
         }
 
 
-def has_twice_encoded_call(messages: list[Message], text: str) -> bool:
-    calls = (call for message in messages for call in message.get("tool_calls", ()) if isinstance(call, dict))
-    arguments = (call.get("function", call).get("arguments") for call in calls)
-    return any(isinstance(given, str) and '"' in given and to_json(given) in text for given in arguments)
+def refuse_lost_parts(left_out: list[tuple[str, str]], request: dict[str, Any]) -> None:
+    lost = [(what, name) for what, name in left_out if name == "reasoning" or name not in request["passed_over"]]
+    if not lost:
+        return
+    names = [name for _, name in lost if name != "reasoning"]
+    if len(names) < len(lost):
+        names += [name for name in REASONING_FIELDS if any(name in message for message in request["messages"])]
+    remedy = "The built-in chatml and llama3 write tools and calls. " if {"tools", "tool_calls"} & set(names) else ""
+    raise RefusalError(
+        f"the chat template leaves out {' and '.join(what for what, _ in lost)}, so the model would never see that.\n"
+        f"Set data.chat_template to one that writes it. {remedy}"
+        f"To train without it, set data.ignore_fields to {json.dumps(request['passed_over'] + names)}."
+    )
 
 
 def byte_offsets(text: str, spans: list[Span]) -> Iterator[int]:

@@ -1,5 +1,7 @@
 #include "data/chat/template.h"
 
+#include <unistd.h>
+
 #include <algorithm>
 #include <array>
 #include <ctime>
@@ -13,60 +15,34 @@
 
 namespace shardwise {
 
-// A widespread way to write a turn: opening + role + after_role + content + closing + separator.
-struct ChatForm {
-  std::string_view name;
-  std::string_view opening;
-  std::string_view after_role;
-  std::string_view closing;
-  std::string_view separator;
-  bool trims;
-};
-
 namespace {
 
 constexpr size_t longest_template = 1 << 20;
-constexpr std::array chat_forms{
-    ChatForm{"chatml", "<|im_start|>", "\n", "<|im_end|>", "\n", false},
-    ChatForm{"llama3", "<|start_header_id|>", "<|end_header_id|>\n\n", "<|eot_id|>", "", true}};
 constexpr const char* trial_question = "Ready?";
 
-bool is_token(const Tokenizer& tokenizer, std::string_view marker) {
-  const AddedToken* token = tokenizer.added(marker);
-  return token != nullptr && !token->strips_left && !token->strips_right;
-}
-
-std::string texts_of(const Tokenizer& tokenizer, const Ids& ids) {
-  std::string text;
-  for (const int32_t id : ids) text += tokenizer.text_of(id);
-  return text;
-}
-
-// Without a token for the form's closing, the end-of-text token takes its place, so that an answer can stop.
-std::string plain_source(const ChatForm& form, const Tokenizer& tokenizer) {
-  const std::optional<int32_t> end = tokenizer.end_token();
-  if (!is_token(tokenizer, form.closing) && !end)
-    refuse("the tokenizer has neither {} nor an end token, so no answer could end.", form.closing);
-  const std::string closing =
-      is_token(tokenizer, form.closing) ? std::string(form.closing) : tokenizer.text_of(end.value_or(0));
-  const std::string llama_start = "<|begin_of_text|>";
-  const std::string start = form.name == "llama3" && is_token(tokenizer, llama_start)
-                                ? llama_start
-                                : texts_of(tokenizer, tokenizer.start_tokens());
-  const auto literal = [](std::string_view text) { return json_text(text); };
-  return fmt::format(
-      "{{{{ {} }}}}{{% for message in messages %}}{{{{ {} + message['role'] + {} + message['content']{} + {} }}}}"
-      "{{% endfor %}}{{% if add_generation_prompt %}}{{{{ {} }}}}{{% endif %}}",
-      literal(start), literal(form.opening), literal(form.after_role), form.trims ? " | trim" : "",
-      literal(closing + std::string(form.separator)),
-      literal(fmt::format("{}assistant{}", form.opening, form.after_role)));
+// TRL takes such a tokenizer's added tokens along. Here they must be asked for, since they change the model.
+std::map<std::string, std::string> templates_of_folder(const Path& folder, const Tokenizer& tokenizer) {
+  const Tokenizer other = Tokenizer::open(folder, std::nullopt);
+  std::map<std::string, std::string> sources = chat_templates_in(other.config());
+  if (!sources.contains("default")) refuse("that folder's tokenizer has no chat template.");
+  std::vector<std::string> missing;
+  for (int32_t id = 0; id < other.size(); ++id) {
+    const AddedToken* token = other.added(id);
+    if (token != nullptr && tokenizer.added(token->text) == nullptr && token->text.size() > 2 &&
+        !without_leading_space(token->text).empty() && sources["default"].find(token->text) != std::string::npos)
+      missing.push_back(token->text);
+  }
+  if (!missing.empty())
+    refuse("its template writes tokens that this run's tokenizer lacks.\nSet data.add_special_tokens to {}.",
+           json_text(missing));
+  return sources;
 }
 
 // What transformers hands to every template.
 Json special_token_variables(const Tokenizer& tokenizer) {
   Json variables = special_tokens_in(tokenizer.config());
   if (const std::optional<int32_t> end = tokenizer.end_token()) variables.emplace("eos_token", tokenizer.text_of(*end));
-  if (!tokenizer.start_tokens().empty()) variables.emplace("bos_token", texts_of(tokenizer, tokenizer.start_tokens()));
+  if (!tokenizer.start_tokens().empty()) variables.emplace("bos_token", start_text(tokenizer));
   return variables;
 }
 
@@ -79,13 +55,18 @@ OrderedJson turn_of(const char* role, const std::string& text) {
 
 ChatTemplate::ChatTemplate(const Tokenizer& tokenizer, const ChatChoice& choice)
     : tokenizer_(tokenizer.with_end_token_added()) {
-  if (const auto* form = std::ranges::find(chat_forms, choice.name, &ChatForm::name); form != chat_forms.end()) {
-    const std::string plain = plain_source(*form, tokenizer_);
-    if (choice.earlier_source == plain || !adopt_own_if_alike(*form, choice)) adopt({{"default", plain}}, choice);
-  } else if (!choice.name.empty()) {
-    if (!is_regular_file(Path(choice.name)))
-      refuse("it must be chatml, llama3 or the path of a Jinja file, and there is no such file.");
+  std::error_code ignored;
+  if (const ChatForm* form = ChatForm::named(choice.name)) {
+    if (!choice.earlier_source.empty() || !adopt_own_if_alike(*form, choice))
+      adopt({{"default", choice.earlier_source.empty() ? form->source(tokenizer_) : choice.earlier_source}}, choice);
+  } else if (is_regular_file(Path(choice.name), ignored)) {
     adopt({{"default", read_text(choice.name)}}, choice);
+  } else if (is_directory(Path(choice.name), ignored)) {
+    adopt(templates_of_folder(choice.name, tokenizer_), choice);
+  } else if (choice.name.find("{{") != std::string::npos || choice.name.find("{%") != std::string::npos) {
+    adopt({{"default", choice.name}}, choice);
+  } else if (!choice.name.empty()) {
+    refuse("it must be chatml, llama3, a Jinja template, its file or a tokenizer's folder, and there is no such file.");
   } else {
     std::map<std::string, std::string> own = chat_templates_in(tokenizer_.config());
     if (!own.contains("default")) {
@@ -99,11 +80,11 @@ ChatTemplate::ChatTemplate(const Tokenizer& tokenizer, const ChatChoice& choice)
 
 bool ChatTemplate::adopt_own_if_alike(const ChatForm& form, const ChatChoice& choice) {
   std::map<std::string, std::string> own = chat_templates_in(tokenizer_.config());
-  if (!own.contains("default") || !is_token(tokenizer_, form.closing)) return false;
-  const std::string turns = fmt::format("{0}user{1}{2}{3}{4}{0}assistant{1}", form.opening, form.after_role,
-                                        trial_question, form.closing, form.separator);
+  if (!own.contains("default") || !form.has_closing_in(tokenizer_)) return false;
+  if (!own.contains("tool_use") && own["default"].find("tool_calls") == std::string::npos)
+    own["default"] = form.with_tools_added(own["default"], tokenizer_);
   try {
-    return adopt(std::move(own), choice).find(turns) != std::string::npos;
+    return adopt(std::move(own), choice).find(form.question(trial_question)) != std::string::npos;
   } catch (const InputError&) {
     return false;  // a template that does not run is what these names are there to replace
   }
@@ -121,7 +102,9 @@ std::string ChatTemplate::adopt(std::map<std::string, std::string> sources, cons
                      .digest();
 
   const Path note = choice.cache / (fingerprint_ + ".trial");
-  Json trial = !choice.cache.empty() && exists(note) ? parse_own_json_or_null(read_file(note, INT32_MAX)) : Json();
+  Json trial = !choice.cache.empty() && ::access(note.c_str(), R_OK) == 0
+                   ? parse_own_json_or_null(read_file(note, INT32_MAX))
+                   : Json();
   if (!trial.is_object()) {
     DataNotes unheard;
     const RenderedChat rendered = jinja_->render(
@@ -169,19 +152,17 @@ LabelledIds ChatTemplate::encode(const RenderedChat& rendered, WordCache& cache)
 }
 
 LabelledIds ChatTemplate::encode(const Conversation& conversation, WordCache& cache, DataNotes& notes) const {
-  if (!end_token_)
-    notes.warn("the chat template closes no answer with a token of its own, so the model may not learn to stop.");
   return encode(jinja_->render(conversation, false, notes), cache);
 }
 
-Ids ChatTemplate::prompt(const std::string& message, const std::optional<std::string>& system, DataNotes* notes) const {
+Ids ChatTemplate::prompt(const std::string& message, const std::optional<std::string>& system) const {
   DataNotes unheard;
   WordCache cache;
   OrderedJson messages = OrderedJson::array();
   if (system) messages.push_back(turn_of("system", *system));
   messages.push_back(turn_of("user", message));
   const Conversation conversation{messages, std::vector<bool>(messages.size())};
-  return encode(jinja_->render(conversation, true, notes != nullptr ? *notes : unheard), cache).ids;
+  return encode(jinja_->render(conversation, true, unheard), cache).ids;
 }
 
 std::string todays_date() {

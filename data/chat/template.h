@@ -6,8 +6,8 @@
 #include <optional>
 #include <string>
 
+#include "data/chat/forms.h"
 #include "data/chat/jinja.h"
-#include "data/tokenizer/tokenizer.h"
 
 namespace shardwise {
 
@@ -18,25 +18,26 @@ struct LabelledIds {
 };
 
 struct ChatChoice {
-  // As data.chat_template: empty for the tokenizer's own template, "chatml", "llama3", or the path of a Jinja file.
+  // As data.chat_template: empty for the tokenizer's own template, "chatml", "llama3", a template's source, its file,
+  // or the folder of a tokenizer.
   std::string name{};
   std::string today{};  // for a template that states the date, as "26 Jul 2024"
   // Optional. What a trial conversation shows is kept there, so that a run whose data is cached needs no Python.
   Path cache{};
-  std::string earlier_source{};  // of the run that this one resumes
+  std::string earlier_source{};  // what "chatml" or "llama3" gave in the run that this one resumes
 };
 
 class ChatTemplate {
  public:
-  // "chatml" and "llama3" give the tokenizer's own template if that writes turns in this form, and otherwise a plain
-  // one that does. Throws InputError in words that follow "data.chat_template is ..., but ".
+  // "chatml" and "llama3" give the tokenizer's own template if that writes turns in this form, and otherwise a built-in
+  // one that does. Either way they write tools and calls. Throws InputError in words that follow "data.chat_template is
+  // ..., but ".
   ChatTemplate(const Tokenizer& tokenizer, const ChatChoice& choice);
 
   // Throws InputError in words that follow "FILE: line N: ".
   LabelledIds encode(const Conversation& conversation, WordCache& cache, DataNotes& notes) const;
   // The ids of a user's message, after any system prompt, followed by the start of the assistant's answer.
-  Ids prompt(const std::string& message, const std::optional<std::string>& system = {},
-             DataNotes* notes = nullptr) const;
+  Ids prompt(const std::string& message, const std::optional<std::string>& system = {}) const;
   // Ends the child processes, until the next conversation needs them.
   void rest() const { jinja_->rest(); }
 
@@ -52,7 +53,7 @@ class ChatTemplate {
   bool mentions(std::string_view name) const;
   // Adopts a template, and returns the text that it makes of a question and its answer.
   std::string adopt(std::map<std::string, std::string> sources, const ChatChoice& choice);
-  bool adopt_own_if_alike(const struct ChatForm& form, const ChatChoice& choice);
+  bool adopt_own_if_alike(const ChatForm& form, const ChatChoice& choice);
   LabelledIds encode(const RenderedChat& rendered, WordCache& cache) const;
 
   Tokenizer tokenizer_;

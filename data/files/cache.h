@@ -7,18 +7,13 @@
 #include <vector>
 
 #include "data/files/options.h"
+#include "runtime/io/hash.h"
 
 namespace shardwise {
 
-// $SHARDWISE_CACHE, else shardwise/ in the user's cache folder, else a folder of the user's own among the temporary
-// files.
-Path default_cache();
-
-// Hashes all of a file's bytes. The answer is kept in the cache until the file is touched.
-std::string content_hash(const SteadyFile& file, const Path& cache);
-
-// Its parts are a header, the tokens, a Row for each row, the place of each row's first target, the notes as JSON, and
-// a checksum. A stream's token is an id, and a row's is an id with its label.
+// Its parts are a header, the tokens, a Row for each row, the place of each row's first target, a hash of each row's
+// ids, the notes as JSON, and a checksum. A stream's token is an id, and a row's is an id with its label. A stream has
+// no Row, but it has the hashes of the rows of text that it was made of.
 class CachedFile {
  public:
   struct Row {
@@ -46,6 +41,8 @@ class CachedFile {
 
   std::vector<Row> read_rows(int64_t first, int64_t count) const;
   std::vector<int32_t> read_first_targets(int64_t first, int64_t count) const;
+  void visit_hashes(const std::function<void(int64_t row, uint64_t hash)>& visit) const;
+  std::string digest_of(Part part, Coverage coverage) const;
   [[noreturn]] void refuse_as_damaged() const;
 
  private:
@@ -53,12 +50,18 @@ class CachedFile {
     int64_t token_bytes;
     int64_t tokens;
     int64_t rows;
+    int64_t hashes;
   };
 
+  Part hashes() const {
+    return {index().offset + index().bytes + rows() * int64_t{sizeof(int32_t)},
+            header_.hashes * int64_t{sizeof(uint64_t)}};
+  }
   bool open(const Path& path, const DataOptions& options);
   static void write(const NewFile& file, const class Tokenization& tokenization);
 
   Path source_;
+  Path cache_;
   std::optional<RowFormat> format_;
   std::optional<SteadyFile> file_;
   Header header_{};

@@ -14,10 +14,10 @@ using TokenizingProgress = std::function<void(const Path&, int64_t bytes_done, i
 
 struct DataOptions {
   int64_t vocabulary = 0;
-  int64_t sequence_length = 0;         // a stream's T, and where rows are cut
+  int64_t sequence_length = 0;         // a stream's T, and without a `row_length` where rows are cut
   std::optional<int32_t> end_token{};  // of the byte tokenizer that serves where none is given
   std::optional<RowFormat> format{};   // of JSON rows; else each file's first row decides
-  std::vector<std::string> ignore_fields{};
+  RowRules rules{};
   // Asked for only by files that need them.
   std::function<const Tokenizer&()> tokenizer{};
   std::function<const ChatTemplate&()> chat{};
@@ -29,7 +29,12 @@ struct DataOptions {
   TextFiles* texts = nullptr;  // optional, for files that the caller has already looked at
   DataNotes* notes = nullptr;  // optional; it gets those of every file
   Columns columns{};
-  bool keeps_notes = true;  // `cache` is a cache, and not only a place for temporary files
+  bool keeps_notes = true;     // `cache` is a cache, and not only a place for temporary files
+  bool keeps_tail = true;      // as data.keep_tail
+  bool is_plain_text = false;  // although it starts as JSON does
+  std::optional<int64_t> row_length{};
+  bool may_cut_rows = true;   // false where no config has set the length
+  int64_t short_context = 0;  // as in Model
 };
 
 }  // namespace shardwise

@@ -50,13 +50,17 @@ RowLengths RowFiles::mean_of(const RowLengths& sums) const {
   return mean;
 }
 
-std::string RowFiles::fingerprint() const {
+std::string RowFiles::fingerprint(Coverage coverage) const {
   Hash hash;
   for (const CachedFile& file : files_) {
-    for (const CachedFile::Part part : {file.tokens(), file.index()})
-      hash.add(sampled_hash(file.file(), part.offset, part.bytes));
+    for (const CachedFile::Part part : {file.tokens(), file.index()}) hash.add(file.digest_of(part, coverage));
   }
   return hash.digest();
+}
+
+void RowFiles::visit_hashes(const std::function<void(int64_t, uint64_t)>& visit) const {
+  for (size_t which = 0; which < files_.size(); ++which)
+    files_[which].visit_hashes([&](int64_t row, uint64_t hash) { visit(starts_[which] + row, hash); });
 }
 
 }  // namespace shardwise

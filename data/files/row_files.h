@@ -31,7 +31,8 @@ class RowFiles {
   int64_t count() const { return starts_.back(); }
   Place find(int64_t index) const;
   const std::vector<CachedFile>& files() const { return files_; }
-  std::string fingerprint() const;
+  std::string fingerprint(Coverage coverage) const;
+  void visit_hashes(const std::function<void(int64_t row, uint64_t hash)>& visit) const;
   // Such as "2 JSON files".
   std::string describe_files() const;
   RowLengths mean_of(const RowLengths& sums) const;

@@ -76,8 +76,8 @@ std::optional<TableKind> table_kind(const Path& path) {
 }
 
 std::unique_ptr<ByteStream> open_csv(const Path& path, std::unique_ptr<ByteStream> text,
-                                     const std::vector<std::string>& known_names) {
-  return std::make_unique<TableRows>(path, csv_module, Json{{"kind", "csv"}, {"names", known_names}}, std::move(text));
+                                     const std::vector<std::vector<std::string>>& headers) {
+  return std::make_unique<TableRows>(path, csv_module, Json{{"kind", "csv"}, {"headers", headers}}, std::move(text));
 }
 
 std::unique_ptr<ByteStream> open_columnar(const Path& path, TableKind kind) {

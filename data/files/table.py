@@ -23,6 +23,9 @@ Rows = Iterator[tuple[int, dict[str, Any]]]  # each with its line
 
 LONGEST_CELL = 64 << 20
 LINES_INSPECTED = 200  # for the separator and the header
+CHARACTERS_INSPECTED = 4 << 20
+MOST_TITLES = 3  # lines above the header of a table of one column
+BATCH_BYTES = 16 << 20
 SEPARATORS = ",;\t|"
 
 
@@ -56,18 +59,32 @@ def filled(cells: list[str]) -> int:
     return sum(bool(cell.strip()) for cell in cells)
 
 
-def find_header(lines: list[str], separators: str, names: set[str]) -> tuple[str, int, list[str]]:
+def find_header(lines: list[str], separators: str, headers: list[set[str]]) -> tuple[str, int, list[str]]:
     """Returns the separator, the number of rows above the header, such as a title, and the header."""
     candidates = []
     for separator in separators:
         rows = list(csv.reader(lines, delimiter=separator))
         widths = Counter(len(cells) for cells in rows if filled(cells))
         for number, cells in enumerate(rows):
-            known = len(names & {cell.strip().lower() for cell in cells})
-            # Without a known name, the header is the first full row of the table's usual width.
-            shape = (0, 0) if known else (widths[len(cells)] * (len(cells) > 1), filled(cells))
-            candidates.append(((known, shape, -number, len(cells), widths[len(cells)]), (separator, number, cells)))
-    return max(candidates, key=lambda candidate: candidate[0])[1]
+            names = {cell.strip().lower() for cell in cells}
+            suffices = any(header <= names for header in headers)
+            like_others = widths[len(cells)] * (len(cells) > 1)
+            # Without known names, the header is the first full row of the table's usual width.
+            shape = (2 * like_others >= sum(widths.values()), 0) if suffices else (like_others, filled(cells))
+            candidates.append(((suffices, shape, -number, len(cells), widths[len(cells)]), separator, number, rows))
+    _, separator, above, rows = max(candidates, key=lambda candidate: candidate[0])
+    check_only_titles_are_above(rows[:above], rows[above])
+    return separator, above, rows[above]
+
+
+def check_only_titles_are_above(rows: list[list[str]], header: list[str]) -> None:
+    """A row of data may happen to read like a header. The rows above it must not be lost for that."""
+    full = [number for number, cells in enumerate(rows, 1) if filled(cells) >= filled(header)]
+    if len(full) > (0 if filled(header) > 1 else MOST_TITLES):
+        raise RefusalError(
+            f"row {len(rows) + 1} reads like the header, but row {full[0]} above it is as full, and may be the header "
+            "too. If it is, say in data.columns which of its columns is which. Otherwise remove it."
+        )
 
 
 def column_names(header: list[str], line: int) -> list[str]:
@@ -88,18 +105,34 @@ def check_width(cells: list[str], header: list[str], line: int, separator: str) 
         raise RefusalError(f"{counts} Is the file cut short, or is this line no row?")
 
 
-def csv_rows(names: list[str]) -> Rows:
+def bounded_lines(text: io.TextIOWrapper) -> Iterator[str]:
+    for number, line in enumerate(iter(lambda: text.readline(LONGEST_CELL), ""), 1):
+        if len(line) == LONGEST_CELL:
+            raise RefusalError(f"line {number}: the row that starts here does not end within 64 MiB.")
+        yield line
+
+
+def first_lines(lines: Iterator[str]) -> list[str]:
+    start: list[str] = []
+    size = 0
+    while len(start) < LINES_INSPECTED and size < CHARACTERS_INSPECTED and (line := next(lines, "")):
+        start.append(line)
+        size += len(line)
+    return start
+
+
+def csv_rows(headers: list[list[str]]) -> Rows:
     csv.field_size_limit(LONGEST_CELL)
     # It reads any line end as LF, and leaves bytes that are not UTF-8 for the other side to refuse.
     text = io.TextIOWrapper(io.BufferedReader(RequestedBytes()), encoding="utf-8", errors="surrogateescape")
-    lines = iter(lambda: text.readline(LONGEST_CELL), "")
-    start = list(islice(lines, LINES_INSPECTED))
+    lines = bounded_lines(text)
+    start = first_lines(lines)
     if not start:
         return
     separators = SEPARATORS
     if start[0].lower().startswith("sep=") and len(start[0].rstrip("\n")) == len("sep=;"):  # Excel's own hint
         separators, start[0] = start[0][4], "\n"
-    separator, above, header = find_header(start, separators, {name.lower() for name in names})
+    separator, above, header = find_header(start, separators, [{name.lower() for name in one} for one in headers])
     spaced = len(header) > 1 and all(cell.startswith(" ") for cell in header[1:])
     reader = csv.reader(chain(start, lines), delimiter=separator, skipinitialspace=spaced, strict=True)
     line = 1
@@ -119,13 +152,19 @@ def csv_rows(names: list[str]) -> Rows:
         ) from error
 
 
+def rows_at_once(batch: Any) -> int:
+    """A file's own figures do not tell how large its rows are once they are decoded, so the last rows read must."""
+    return max(1, min(128, BATCH_BYTES * batch.num_rows // max(1, batch.nbytes)))
+
+
 def parquet_batches(file: io.BufferedReader) -> Iterator[tuple[Any, float]]:
     import pyarrow.parquet
 
     # These keep memory flat however large a row group is.
     table = pyarrow.parquet.ParquetFile(file, buffer_size=1 << 20, pre_buffer=False, page_checksum_verification=True)
     done = 0
-    for batch in table.iter_batches(batch_size=128, use_threads=False):
+    for batch in table.iter_batches(batch_size=1, use_threads=False):
+        table.reader.set_batch_size(min(rows_at_once(batch), 2 * batch.num_rows))
         done += batch.num_rows
         yield batch, done / table.metadata.num_rows
     if done != table.metadata.num_rows:
@@ -160,6 +199,22 @@ def unpacked(value: Any, feature: Any) -> Any:
     return json.loads(value) if isinstance(feature, dict) and feature.get("_type") == "Json" else value
 
 
+def without_filled_nulls(value: Any) -> Any:
+    """A struct column gives every row the keys of all rows, as nulls. A call must not get another call's arguments.
+
+    A turn's null content stays, since some templates know a call by it.
+    """
+    if isinstance(value, list):
+        return [without_filled_nulls(member) for member in value]
+    if not isinstance(value, dict):
+        return value
+    return {
+        name: without_filled_nulls(member)
+        for name, member in value.items()
+        if member is not None or (name == "content" and "role" in value)
+    }
+
+
 def columnar_rows(path: bytes, kind: str) -> Rows:
     number = 0
     try:
@@ -168,11 +223,16 @@ def columnar_rows(path: bytes, kind: str) -> Rows:
                 batch.validate(full=True)
                 described = (batch.schema.metadata or {}).get(b"huggingface", b"{}")
                 features = json.loads(described)["info"]["features"] if b'"Json"' in described else None
-                for first in range(0, batch.num_rows, 128):
-                    for row in batch.slice(first, 128).to_pylist():
+                nested = [field.name for field in batch.schema if "struct<" in str(field.type)]
+                step = rows_at_once(batch)
+                for first in range(0, batch.num_rows, step):
+                    for row in batch.slice(first, step).to_pylist():
                         number += 1
+                        row.update((name, without_filled_nulls(row[name])) for name in nested)
                         yield number, unpacked(row, features)
                 exchange(f"%{progress}")
+    except MemoryError as error:
+        raise RefusalError(f"there is not enough memory to read row {number + 1} and those stored with it.") from error
     except Exception as error:  # pyarrow raises many kinds
         raise RefusalError(f"is no {kind} file, or is damaged or cut short: {' '.join(str(error).split())}") from error
 
@@ -198,7 +258,7 @@ def main() -> None:
     request = json.loads(sys.stdin.readline())
     try:
         kind = request["kind"]
-        send(csv_rows(request["names"]) if kind == "csv" else columnar_rows(bytes.fromhex(request["path"]), kind))
+        send(csv_rows(request["headers"]) if kind == "csv" else columnar_rows(bytes.fromhex(request["path"]), kind))
     except (RefusalError, csv.Error) as refusal:
         exchange(f"!{refusal}")
     exchange(".")

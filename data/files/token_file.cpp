@@ -4,7 +4,7 @@
 #include <cstring>
 #include <utility>
 
-#include "data/files/cache.h"
+#include "data/files/cache_folder.h"
 #include "data/files/megatron.h"
 #include "data/files/table.h"
 #include "runtime/error.h"
@@ -53,7 +53,7 @@ bool looks_like_text(std::string_view bytes) {
 }  // namespace
 
 TokenFile::TokenFile(const Path& path, const DataOptions& options)
-    : path_(path), file_(path), vocabulary_(options.vocabulary), bytes_(file_.size()) {
+    : path_(path), cache_(options.cache), file_(path), vocabulary_(options.vocabulary), bytes_(file_.size()) {
   const bool is_bin = lowercase_extension(path) == ".bin";
   if (const Path index = Path(path).replace_extension(".idx"); is_bin && exists(index)) {
     open_megatron(index);
@@ -108,7 +108,7 @@ void TokenFile::open_megatron(const Path& index) {
 }
 
 void TokenFile::open_text(const DataOptions& options) {
-  const CachedFile cached(path_, options);
+  const CachedFile& cached = cached_.emplace(path_, options);
   format_ = cached.format() ? Format::json_text : Format::text;
   if (table_kind(path_)) format_ = Format::table_text;
   file_ = cached.file();
@@ -116,6 +116,11 @@ void TokenFile::open_text(const DataOptions& options) {
   bytes_ = cached.tokens().bytes;
   width_ = cached.token_bytes();
   possible_ids_ = options.tokenizer().size();
+}
+
+std::string TokenFile::fingerprint(Coverage coverage) const {
+  return coverage == Coverage::whole ? content_hash(file_, cache_, offset_, bytes_)
+                                     : sampled_hash(file_, offset_, bytes_);
 }
 
 void TokenFile::read(int64_t first, std::span<int32_t> ids) const {

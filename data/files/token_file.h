@@ -5,9 +5,8 @@
 #include <span>
 #include <string>
 
+#include "data/files/cache.h"
 #include "data/files/llmc.h"
-#include "data/files/options.h"
-#include "runtime/io/hash.h"
 
 namespace shardwise {
 
@@ -23,7 +22,9 @@ class TokenFile {
   int64_t count() const { return bytes_ / width_; }
   // Whether an id can lie outside the vocabulary at all.
   bool can_exceed_vocabulary() const { return vocabulary_ < possible_ids_; }
-  std::string fingerprint() const { return sampled_hash(file_, offset_, bytes_); }
+  std::string fingerprint(Coverage coverage) const;
+  // Null for a file of ids.
+  const CachedFile* cached() const { return cached_ ? &*cached_ : nullptr; }
 
   // Refuses an id outside the vocabulary.
   void read(int64_t first, std::span<int32_t> ids) const;
@@ -35,6 +36,8 @@ class TokenFile {
   void open_text(const DataOptions& options);
 
   Path path_;
+  Path cache_;
+  std::optional<CachedFile> cached_;
   SteadyFile file_;
   int64_t vocabulary_;
   Format format_ = Format::text;

@@ -1,9 +1,11 @@
 #include "data/files/tokenize.h"
 
+#include <unistd.h>
+
 #include <algorithm>
 #include <atomic>
 
-#include "data/files/cache.h"
+#include "data/files/cache_folder.h"
 #include "data/files/llmc.h"
 #include "data/files/table.h"
 #include "data/tokenizer/unicode.h"
@@ -28,9 +30,7 @@ Records open_records(const Path& path, const std::optional<TextFile>& text, cons
   const std::optional<TableKind> kind = table_kind(path);
   if (!text) return Records({path, open_columnar(path, kind.value_or(TableKind::arrow)), "row"});
   if (!kind) return Records({path, text->open()});
-  std::vector<std::string> names(column_names.begin(), column_names.end());
-  for (const auto& [ours, theirs] : options.columns) names.push_back(theirs);
-  return Records({path, open_csv(path, text->open(), names)});
+  return Records({path, open_csv(path, text->open(), headers_that_suffice(options.columns))});
 }
 
 RowEncoder encoder_for(const Path& path, const DataOptions& options) {
@@ -38,7 +38,7 @@ RowEncoder encoder_for(const Path& path, const DataOptions& options) {
           .format_is_stated = options.format.has_value(),
           .vocabulary = options.vocabulary,
           .token_types = options.token_types,
-          .passed_over = options.ignore_fields,
+          .rules = options.rules,
           .columns = options.columns,
           .cells_are_text = table_kind(path) == TableKind::csv};
 }
@@ -125,12 +125,12 @@ bool holds_records(const Path& path, const DataOptions& options) {
 std::optional<RowFormat> first_format(const Path& path, const DataOptions& options) {
   if (!table_kind(path) || !options.keeps_notes) return read_first_format(path, options);
   const Path cache = options.cache.empty() ? default_cache() : options.cache;
-  std::error_code ignored;
-  create_directories(cache, ignored);
+  prepare_cache(cache);
   const std::string key =
-      content_hash(SteadyFile(path), cache) + reading_of(path, options) + json_text(options.ignore_fields);
+      content_hash(SteadyFile(path), cache) + reading_of(path, options) + options.rules.fingerprint();
   const Path note = cache / (Hash().add(key).add(options.format ? name_of(*options.format) : "").digest() + ".format");
-  if (const auto noted = exists(note) ? row_format_named(read_text(note)) : std::nullopt) return noted;
+  if (const auto noted = ::access(note.c_str(), R_OK) == 0 ? row_format_named(read_text(note)) : std::nullopt)
+    return noted;
   const std::optional<RowFormat> format = read_first_format(path, options);
   if (format) write_note(note, name_of(*format));
   return format;
@@ -143,6 +143,13 @@ Tokenization::Tokenization(const Path& path, const DataOptions& options)
       text_(open_unless_columnar(path, options)),
       encoder_(encoder_for(path, options)) {
   if (holds_records(path, options)) format_ = first_format(path, options).value_or(RowFormat::text);
+  if (!format_ && text_ && text_->starts_like_json() && !options.is_plain_text) {
+    refuse(
+        "{}: starts as JSON rows do, but its name says that it is plain text.\nTo read its rows, end its name with "
+        ".jsonl. To "
+        "train on it as text, braces and all, set data.format to plain.",
+        path.string());
+  }
   encoder_.format = format_.value_or(RowFormat::text);
   if (!is_tokenised(encoder_.format)) encoder_.tokenizer = &options.tokenizer();
   if (is_conversation(encoder_.format)) encoder_.chat = &options.chat();
@@ -153,7 +160,7 @@ std::string Tokenization::fingerprint() const {
                      is_stream() ? 0 : encoder_.vocabulary + (encoder_.token_types << 32),
                      encoder_.tokenizer != nullptr ? encoder_.tokenizer->fingerprint() : "",
                      encoder_.chat != nullptr ? encoder_.chat->fingerprint() : "",
-                     format_ ? json_text(options_.ignore_fields) + reading_of(path_, options_) : "");
+                     format_ ? options_.rules.fingerprint() + reading_of(path_, options_) : "");
 }
 
 void Tokenization::report_progress(double progress) const {
@@ -191,10 +198,6 @@ DataNotes Tokenization::run_on_text(const TextFile& file, const std::function<vo
         report_progress(progress);
       });
   if (end && last != end) take({{*end}});
-  if (file.starts_like_json())
-    notes.warn(
-        "a file that starts as JSON rows do is read as plain text, braces and all. End its name with .jsonl, or set "
-        "data.format.");
   return notes;
 }
 

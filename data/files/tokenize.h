@@ -18,7 +18,7 @@ class Tokenization {
   // None for plain text.
   std::optional<RowFormat> format() const { return format_; }
   // Ids that join others in a stream, as against rows that are samples.
-  bool is_stream() const { return format_.value_or(RowFormat::text) == RowFormat::text; }
+  bool is_stream() const { return !format_ || (format_ == RowFormat::text && options_.rules.joins_text); }
   // Whether every id fits 16 bits.
   bool is_narrow() const { return is_stream() && encoder_.tokenizer->size() <= 1 << 16; }
   // All but the file's content that the ids depend on.

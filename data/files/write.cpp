@@ -21,7 +21,8 @@ Tokenization open_input(const Path& input, const Path& output, const DataOptions
 
 void run_with_notes(const Tokenization& tokenization, const DataOptions& options,
                     const std::function<void(const LabelledIds&)>& take) {
-  const DataNotes notes = tokenization.run(take);
+  DataNotes notes = tokenization.run(take);
+  notes.has_rows = tokenization.format().has_value();
   if (options.notes != nullptr) options.notes->add(notes);
 }
 
@@ -47,6 +48,7 @@ int64_t write_shard(const Path& output, const std::vector<Path>& inputs, const D
       header.tokens += run.ids.size();
     });
   }
+  if (options.notes != nullptr) check_columns_occur(options.columns, *options.notes);
   tokens.flush();
   file.file().write_at(0, std::as_bytes(std::span(&header, 1)));
   file.publish();
@@ -71,6 +73,7 @@ int64_t write_id_rows(const Path& output, const std::vector<Path>& inputs, const
       ++count;
     });
   }
+  if (options.notes != nullptr) check_columns_occur(options.columns, *options.notes);
   lines.flush();
   file.publish();
   return count;

@@ -1,6 +1,7 @@
 #include "data/rows/columns.h"
 
 #include <algorithm>
+#include <utility>
 #include <vector>
 
 #include "runtime/error.h"
@@ -36,58 +37,33 @@ std::optional<std::string> find_field(const OrderedJson& row, const std::string&
   return std::nullopt;
 }
 
+}  // namespace
+
 bool holds_turns(const OrderedJson& value) {
   return value.is_array() && !value.empty() && (value.front().contains("role") || value.front().contains("from"));
 }
-
-// A data set often has one of these names for each side.
-std::optional<std::string> likeliest(const std::vector<std::string>& fields, std::initializer_list<const char*> usual) {
-  for (const char* name : usual) {
-    const auto found = std::ranges::find(fields, name, [](const std::string& field) { return lowercase(field); });
-    if (found != fields.end()) return *found;
-  }
-  return std::nullopt;
-}
-
-OrderedJson likeliest_columns(const OrderedJson& row) {
-  std::vector<std::string> texts;
-  for (const auto& [name, value] : row.items()) {
-    if (holds_turns(value)) return {{"messages", name}};
-    const bool is_number = value.is_string() && is_json(value.get<std::string>());
-    if (value.is_string() && !(is_number && lowercase(name).ends_with("id"))) texts.push_back(name);
-  }
-  const auto prompt = likeliest(texts, {"prompt", "question", "instruction", "query", "problem", "input", "user"});
-  const auto completion =
-      likeliest(texts, {"completion", "answer", "response", "output", "solution", "target", "assistant"});
-  if (prompt && completion) return {{"prompt", *prompt}, {"completion", *completion}};
-  if (const auto text = likeliest(texts, {"content", "document", "body", "article", "sentence", "code"}))
-    return {{"text", *text}};
-  if (texts.size() == 1) return {{"text", texts.front()}};
-  if (texts.empty()) return {};
-  return {{"prompt", texts[texts.size() - 2]}, {"completion", texts.back()}};
-}
-
-}  // namespace
 
 std::optional<RowFormat> rename_columns(OrderedJson& row, const Columns& columns, DataNotes& notes) {
   Columns found;
   for (const auto& [ours, theirs] : columns) {
     if (const std::optional<std::string> name = find_field(row, theirs)) found[ours] = *name;
   }
-  if (found.empty()) {
-    // The other files of the run may well need the names.
-    if (!columns.empty())
-      notes.warn("some rows have none of the fields that data.columns names, and are read by their own.");
-    return std::nullopt;
+  for (const auto& [ours, theirs] : found) notes.found_columns.insert(ours);
+  // The format is the first of which a needed field has been found, or else the first of which one is named.
+  auto named = needed_fields().end();
+  for (const Columns* names : {&std::as_const(found), &columns}) {
+    if (named != needed_fields().end()) break;
+    named = std::ranges::find_if(needed_fields(), [&](const auto& entry) {
+      return std::ranges::any_of(entry.second, [&](const std::string& name) { return names->contains(name); });
+    });
   }
-  const auto is_renamed = [&](const std::string& name) { return found.contains(name); };
-  const auto named = std::ranges::find_if(
-      needed_fields(), [&](const auto& entry) { return std::ranges::any_of(entry.second, is_renamed); });
   for (const std::string& name : named != needed_fields().end() ? named->second : std::vector<std::string>{}) {
     if (!columns.contains(name) || found.contains(name)) continue;
-    refuse("has no field {}, which data.columns.{} names.{}", shown(columns.at(name)), name,
-           did_you_mean(columns.at(name), field_names(row)));
+    refuse("has no field {}, which data.columns.{} names.{}{}", shown(columns.at(name)), name,
+           did_you_mean(columns.at(name), field_names(row)),
+           found.empty() ? "\nTo read this file by its own names, give it as {\"path\": ..., \"columns\": {}}." : "");
   }
+  if (found.empty()) return std::nullopt;
 
   OrderedJson renamed = OrderedJson::object();
   for (const auto& [ours, theirs] : found) renamed[ours] = row[theirs];
@@ -113,10 +89,23 @@ void read_cells(OrderedJson& row) {
   }
 }
 
-std::string propose_columns(const OrderedJson& row) {
-  const OrderedJson columns = likeliest_columns(row);
-  if (columns.is_null()) return "";
-  return fmt::format("\nSay in data.columns which is which, for example: \"columns\": {}", json_text(columns));
+std::vector<std::vector<std::string>> headers_that_suffice(const Columns& columns) {
+  std::vector<std::vector<std::string>> own;
+  std::vector<std::vector<std::string>> renamed;
+  for (auto [format, names] : needed_fields()) {
+    const bool is_renamed = std::ranges::any_of(names, [&](const std::string& name) { return columns.contains(name); });
+    for (std::string& name : names) name = columns.contains(name) ? columns.at(name) : name;
+    (is_renamed ? renamed : own).push_back(names);
+  }
+  return renamed.empty() ? own : renamed;
+}
+
+void check_columns_occur(const Columns& columns, const DataNotes& notes) {
+  for (const auto& [ours, theirs] : columns) {
+    if (!notes.has_rows || notes.found_columns.contains(ours)) continue;
+    refuse("data.columns.{} is {}, but no row has that field.{}", ours, shown(theirs),
+           did_you_mean(theirs, {notes.ignored_fields.begin(), notes.ignored_fields.end()}));
+  }
 }
 
 }  // namespace shardwise

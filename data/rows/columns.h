@@ -5,6 +5,7 @@
 #include <map>
 #include <optional>
 #include <string>
+#include <vector>
 
 #include "data/notes.h"
 #include "data/rows/formats.h"
@@ -25,7 +26,13 @@ std::optional<RowFormat> rename_columns(OrderedJson& row, const Columns& columns
 // For a row of a CSV file, whose cells are all strings: reads the lists, numbers and flags in those that are no text.
 void read_cells(OrderedJson& row);
 
-// For a row of no known format: a sentence with the likeliest data.columns, or nothing.
-std::string propose_columns(const OrderedJson& row);
+// The sets of names of which a table's header must have one.
+std::vector<std::vector<std::string>> headers_that_suffice(const Columns& columns);
+
+// Once all files have been read: refuses a name that none of their rows had.
+void check_columns_occur(const Columns& columns, const DataNotes& notes);
+
+// Whether it is a list of messages.
+bool holds_turns(const OrderedJson& value);
 
 }  // namespace shardwise

@@ -15,8 +15,9 @@ OrderedJson unpacked(OrderedJson value, const std::string& name) {
   return value.is_string() ? parse_ordered_json(value.get_ref<const std::string&>(), name) : std::move(value);
 }
 
-// transformers' name for a role. One that is not known keeps its spelling, and the template decides what it means.
-std::string usual_role(const std::string& role, DataNotes& notes) {
+// transformers' name for a role. One that data.roles gives may be any that the template knows.
+std::string usual_role(const std::string& role, const std::string& within, const RowRules& rules) {
+  if (const auto stated = rules.roles.find(role); stated != rules.roles.end()) return stated->second;
   static const std::map<std::string, std::string> others{{"human", "user"},
                                                          {"gpt", "assistant"},
                                                          {"chatgpt", "assistant"},
@@ -27,8 +28,10 @@ std::string usual_role(const std::string& role, DataNotes& notes) {
   std::string folded = lowercase(std::string(without_trailing_space(without_leading_space(role))));
   if (others.contains(folded)) return others.at(folded);
   if (std::ranges::count(usual, folded) > 0) return folded;
-  notes.warn(fmt::format("turns with the role {} are no targets, since only the assistant's are.", shown(role)));
-  return role;
+  refuse(
+      "{0}role is {1}, which shardwise does not know, and only the assistant's turns are targets.\nSay in data.roles "
+      "what it stands for: {{{1}: \"assistant\"}}, \"user\", or its own name to leave it to the template.",
+      within, shown(role));
 }
 
 // The flags by which other trainers switch a turn's loss on or off.
@@ -71,21 +74,41 @@ OrderedJson take_content(Fields& turn, const char* name) {
   return parts;
 }
 
-// ShareGPT writes a call as a turn of its own, whose text is {"name": ..., "arguments": ...} or a list of those.
-OrderedJson as_tool_calls(const OrderedJson& text, const std::string& name) {
-  const OrderedJson functions = unpacked(text, name);
-  OrderedJson calls = OrderedJson::array();
-  for (const OrderedJson& function : functions.is_array() ? functions : OrderedJson::array({functions}))
-    calls.push_back({{"type", "function"}, {"function", function}});
+// Gives calls the form that transformers documents, whichever they came in. OpenAI's API has the arguments as JSON
+// within a string, and ShareGPT has only {"name": ..., "arguments": ...}, or a list of those.
+OrderedJson as_tool_calls(OrderedJson given, const std::string& name) {
+  OrderedJson calls = unpacked(std::move(given), name);
+  if (!calls.is_array()) calls = OrderedJson::array({calls});
+  for (OrderedJson& call : calls) {
+    call = unpacked(std::move(call), name);
+    if (!call.is_object()) refuse("{} has {}, but a call must be an object in braces.", name, shown(call));
+    if (!call.contains("function")) {
+      OrderedJson function = std::exchange(call, {{"type", "function"}});
+      if (function.contains("id")) call["id"] = function["id"];
+      for (const char* key : {"id", "type"}) function.erase(key);
+      call["function"] = std::move(function);
+    }
+    OrderedJson& function = call["function"];
+    if (!function.contains("name") || !function["name"].is_string()) refuse("{} has a call without a name.", name);
+    if (!function.contains("arguments") && function.contains("parameters")) {
+      function["arguments"] = OrderedJson(function["parameters"]);
+      function.erase("parameters");
+    }
+    OrderedJson& arguments = function["arguments"];
+    // Text that is no JSON, such as code for an interpreter, stays text.
+    while (arguments.is_string() && is_json(arguments.get_ref<const std::string&>()))
+      arguments = unpacked(arguments, name);
+    if (arguments.is_null() || arguments == "") arguments = OrderedJson::object();
+  }
   return calls;
 }
 
 void add_turn(Conversation& conversation, Fields turn, const std::string& within, bool may_be_target,
-              DataNotes& notes) {
+              const RowRules& rules) {
   turn.fold_case_unless_any_of({"role", "from"});
   const bool is_sharegpt = turn.peek("role") == nullptr && turn.peek("from") != nullptr;
   const char* content = is_sharegpt ? "value" : "content";
-  OrderedJson message = {{"role", usual_role(turn.take_text(is_sharegpt ? "from" : "role"), notes)}};
+  OrderedJson message = {{"role", usual_role(turn.take_text(is_sharegpt ? "from" : "role"), within, rules)}};
   if (message["role"] == "function_call") {
     message = {{"role", "assistant"},
                {"content", ""},
@@ -97,7 +120,7 @@ void add_turn(Conversation& conversation, Fields turn, const std::string& within
   }
   if (turn.is_set("function_call")) turn.reject_unsupported("function_call", "a call must be written as tool_calls.");
   if (const bool calls = turn.is_set("tool_calls"); std::optional<OrderedJson> value = turn.take("tool_calls")) {
-    if (calls) message["tool_calls"] = unpacked(std::move(*value), within + "tool_calls");
+    if (calls) message["tool_calls"] = as_tool_calls(std::move(*value), within + "tool_calls");
   }
   conversation.targets.push_back(take_is_target(turn, message["role"] == "assistant") && may_be_target);
   for (const auto& [name, value] : turn.rest().items()) {
@@ -106,11 +129,26 @@ void add_turn(Conversation& conversation, Fields turn, const std::string& within
   conversation.messages.push_back(std::move(message));
 }
 
-void add_turns(Conversation& conversation, Fields& row, const char* name, bool may_be_targets, DataNotes& notes) {
+// Where data.ignore_fields takes a call away, no empty answer may be trained on in its place.
+bool loses_its_only_content(OrderedJson& turn, const RowRules& rules) {
+  if (!turn.is_object() || std::ranges::count(rules.passed_over, "tool_calls") == 0) return false;
+  const OrderedJson content = turn.value("content", OrderedJson());
+  if (turn.value("tool_calls", OrderedJson()).empty() || (!content.empty() && content != "")) return false;
+  turn["content"] = "";
+  return true;
+}
+
+void add_turns(Conversation& conversation, Fields& row, const char* name, bool may_be_targets, const RowRules& rules) {
+  const OrderedJson* given = row.peek(name);
+  OrderedJson turns = given != nullptr && given->is_string() && given->get_ref<const std::string&>().starts_with('[')
+                          ? unpacked(row.take_text(name), name)
+                          : row.take_list(name, "messages");
+  if (turns.empty()) refuse("{} is empty, but it must be a list of messages.", name);
   int index = 0;
-  for (OrderedJson& turn : row.take_list(name, "messages")) {
+  for (OrderedJson& turn : turns) {
     const std::string within = fmt::format("{}[{}].", name, index++);
-    add_turn(conversation, Fields(std::move(turn), row.passed_over(), within), within, may_be_targets, notes);
+    const bool may_be_target = !loses_its_only_content(turn, rules) && may_be_targets;
+    add_turn(conversation, Fields(std::move(turn), row.passed_over(), within), within, may_be_target, rules);
   }
 }
 
@@ -166,16 +204,16 @@ OrderedJson take_variables(Fields& row) {
 
 }  // namespace
 
-Conversation read_conversation(Fields& row, RowFormat format, DataNotes& notes) {
-  Conversation conversation;
+Conversation read_conversation(Fields& row, RowFormat format, const RowRules& rules) {
+  Conversation conversation{.passed_over = rules.passed_over};
   if (format == RowFormat::alpaca) {
     add_alpaca(conversation, row);
   } else if (format == RowFormat::prompt_messages) {
-    add_turns(conversation, row, "prompt", /*may_be_targets=*/false, notes);
-    add_turns(conversation, row, "completion", /*may_be_targets=*/true, notes);
+    add_turns(conversation, row, "prompt", /*may_be_targets=*/!rules.completion_only_loss, rules);
+    add_turns(conversation, row, "completion", /*may_be_targets=*/true, rules);
   } else {
     add_turns(conversation, row, format == RowFormat::sharegpt ? "conversations" : "messages", /*may_be_targets=*/true,
-              notes);
+              rules);
   }
   add_system_prompt(conversation, row.take_text_or_empty("system"));
   conversation.variables = take_variables(row);

@@ -3,9 +3,10 @@
 
 #include "data/chat/jinja.h"
 #include "data/rows/formats.h"
+#include "data/rows/rules.h"
 
 namespace shardwise {
 
-Conversation read_conversation(Fields& row, RowFormat format, DataNotes& notes);
+Conversation read_conversation(Fields& row, RowFormat format, const RowRules& rules);
 
 }  // namespace shardwise

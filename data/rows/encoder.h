@@ -7,6 +7,7 @@
 
 #include "data/chat/template.h"
 #include "data/rows/columns.h"
+#include "data/rows/rules.h"
 
 namespace shardwise {
 
@@ -17,7 +18,7 @@ struct EncoderState {
 };
 
 struct RowEncoder {
-  // Most rows give one sample. A row of text gets no labels.
+  // Most rows give one sample. A row of text that will be joined to others gets no labels.
   std::vector<LabelledIds> encode(OrderedJson object, EncoderState& state) const;
 
   // The format of a row, which is `format` if that is stated.
@@ -27,8 +28,8 @@ struct RowEncoder {
   bool format_is_stated = false;  // otherwise each row's fields must show it
   int64_t vocabulary = 0;
   int64_t token_types = 0;
-  std::vector<std::string> passed_over{};  // data.ignore_fields
-  const Tokenizer* tokenizer = nullptr;    // these two are null unless the format needs them
+  RowRules rules{};
+  const Tokenizer* tokenizer = nullptr;  // these two are null unless the format needs them
   const ChatTemplate* chat = nullptr;
   Columns columns{};
   bool cells_are_text = false;  // as in a CSV file

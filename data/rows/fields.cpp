@@ -39,7 +39,7 @@ bool Fields::is_set(std::string_view name) const {
   const OrderedJson* value = peek(name);
   if (value == nullptr || !value->is_string()) return value != nullptr && !value->empty();
   const auto& text = value->get_ref<const std::string&>();
-  return !text.empty() && text != "[]";
+  return !text.empty() && text != "[]" && text != "null";
 }
 
 std::optional<OrderedJson> Fields::take(std::string_view name) {

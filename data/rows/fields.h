@@ -22,7 +22,7 @@ class Fields {
 
   // Null if it is missing.
   const OrderedJson* peek(std::string_view name) const;
-  // Whether it is there, and no empty text, list or object.
+  // Whether it is there, and no empty text, list or object. Tables write those as "[]" and "null" too.
   bool is_set(std::string_view name) const;
   // Each of these removes the field.
   std::optional<OrderedJson> take(std::string_view name);

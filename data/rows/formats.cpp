@@ -2,7 +2,7 @@
 
 #include <algorithm>
 
-#include "data/rows/columns.h"
+#include "data/rows/column_advice.h"
 #include "runtime/error.h"
 #include "runtime/io/text.h"
 
@@ -55,7 +55,7 @@ RowFormat format_by_fields(const Fields& row) {
   refuse(
       "has {}, but a row needs text, messages, conversations, prompt and completion, instruction and output, or "
       "input_ids.{}",
-      keys.empty() ? "no field" : listed(keys, "and"), propose_columns(row.rest()));
+      keys.empty() ? "no field" : listed(keys, "and"), advise_on_columns(row.rest()));
 }
 
 }  // namespace

@@ -25,6 +25,8 @@ enum class RowFormat : uint8_t {
 // As data.format takes them. Rows with an answer are not among them, since the model's task decides on those.
 constexpr std::array<std::string_view, 7> row_format_names{"input_ids",         "messages",        "sharegpt", "alpaca",
                                                            "prompt_completion", "prompt_messages", "text"};
+// data.format also takes this, for a file that is text whatever it starts with.
+constexpr std::string_view plain_text_name = "plain";
 constexpr std::string_view name_of(RowFormat format) {
   return format == RowFormat::answer ? "answer" : row_format_names.at(static_cast<size_t>(format));
 }

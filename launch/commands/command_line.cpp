@@ -34,6 +34,13 @@ void add_saved_model_options(CLI::App& command, SavedModelRequest& request) {
       ->type_name("DIR");
   command.add_option("--quantization", request.quantization, "Of the base (default: as it was trained)")
       ->check(CLI::IsMember({"none", "nf4"}));
+  command.add_flag("--allow-other-base", request.allows_other_base,
+                   "Apply an adapter to other weights than it was trained on");
+  command
+      .add_option("--ignore-weights", request.ignore_weights,
+                  "Pass over tensors in the folder that the model has no use for")
+      ->type_name("PATTERN")
+      ->allow_extra_args(false);
 }
 
 void add_export_command(CLI::App& program, Request& request) {
@@ -122,9 +129,11 @@ void add_text_commands(CLI::App& program, Request& request) {
       ->type_name("FILE");
   tokenize->add_option("--chat-template", request.tokenize.chat_template,
                        "chatml, llama3 or a Jinja file (default: the tokenizer's)");
+  std::vector<std::string> formats(row_format_names.begin(), row_format_names.end());
+  formats.emplace_back(plain_text_name);
   tokenize
       ->add_option("--format", request.tokenize.format, "The format of the rows (default: that of each file's first)")
-      ->check(CLI::IsMember(std::vector<std::string>(row_format_names.begin(), row_format_names.end())));
+      ->check(CLI::IsMember(formats));
   tokenize->add_option("--ignore-field", request.tokenize.ignore_fields, "Pass over a field that would change the loss")
       ->type_name("NAME")
       ->allow_extra_args(false);
@@ -139,6 +148,18 @@ void add_text_commands(CLI::App& program, Request& request) {
   tokenize->add_option_function<std::vector<std::string>>("--column", add_columns, "The file's name for a field")
       ->type_name("OURS=THEIRS")
       ->allow_extra_args(false);
+  const auto add_roles = [&request](const std::vector<std::string>& pairs) {
+    for (const std::string& pair : pairs) {
+      const size_t equals = pair.find('=');
+      if (equals == std::string::npos || equals + 1 == pair.size())
+        throw CLI::ValidationError(fmt::format("--role is {}, but it must be such as bot=assistant.", shown(pair)));
+      request.tokenize.roles[pair.substr(0, equals)] = pair.substr(equals + 1);
+    }
+  };
+  tokenize
+      ->add_option_function<std::vector<std::string>>("--role", add_roles, "What a role of the file's own stands for")
+      ->type_name("THEIRS=OURS")
+      ->allow_extra_args(false);
   tokenize->add_option("inputs", request.tokenize.inputs, "Text, JSON rows, tables, or folders from save_to_disk")
       ->required()
       ->type_name("FILE");
@@ -148,7 +169,7 @@ void add_text_commands(CLI::App& program, Request& request) {
 void expand_homes(Request& request) {
   for (std::string* path : {&request.hardware, &request.plan.trace, &request.tokenize.tokenizer,
                             &request.tokenize.chat_template, &request.generate.model, &request.exporting.source,
-                            &request.saved_model.base, &request.output, &request.nvme_path})
+                            &request.saved_model.base, &request.output, &request.nvme_path, &request.cache.folder})
     *path = with_home_expanded(*path);
   for (std::vector<std::string>* paths : {&request.files, &request.tokenize.inputs})
     std::ranges::transform(*paths, paths->begin(), with_home_expanded);
@@ -199,6 +220,11 @@ std::optional<Request> parse_arguments(const std::vector<std::string>& arguments
   calibrate->add_option("--output", request.output, "The hardware file to write")->required()->type_name("FILE");
   calibrate->add_option("--nvme-path", request.nvme_path, "Measure the disk of this folder too")->type_name("DIR");
   add_command(Command::selftest, "selftest", "Check the kernels, the collectives and training on this hardware");
+  CLI::App* cache = program.add_subcommand("cache", "Show the size of the cache of tokenised files, or empty it");
+  cache->callback([&request] { request.command = Command::cache; });
+  cache->add_flag("--clear", request.cache.clears, "Remove all that no run is using");
+  cache->add_option("--dir", request.cache.folder, "The cache, if a config has moved it with data.cache_dir")
+      ->type_name("DIR");
   CLI::App* schema = program.add_subcommand("schema", "Print the JSON Schema of a config, for an editor");
   schema->callback([&request] { request.command = Command::schema; });
   schema->add_flag("--markdown", request.markdown, "Print the reference of keys instead");
@@ -256,6 +282,7 @@ Ending run_command(const Request& request, Communicator& communicator, Console& 
     case Command::tokenize:     alone(tokenize_command); break;
     case Command::generate:     alone(generate_command); break;
     case Command::export_model: alone(export_command); break;
+    case Command::cache:        alone(cache_command); break;
     case Command::schema:       alone(schema_command); break;
   }
   // clang-format on

@@ -23,6 +23,7 @@ void plan_command(const Request& request, int cores, Console& console);
 void tokenize_command(const Request& request, int cores, Console& console);
 void generate_command(const Request& whole_request, int cores, Console& console);
 void export_command(const Request& request, int cores, Console& console);
+void cache_command(const Request& request, int cores, Console& console);
 void schema_command(const Request& request, int cores, Console& console);
 
 }  // namespace shardwise

@@ -7,13 +7,19 @@ namespace shardwise {
 
 Diagnostics::Diagnostics(const Request& request, const char* command, Communicator& communicator)
     : cores(share_cores(communicator)),
-      config(compute_together(communicator, [&] { return Config(request.files, request.assignments); })),
-      hardware(claim_hardware(config, installed_cuda(), communicator)),
-      threads(config.get("threads", cores.threads)),
-      back_end(hardware, threads, communicator, read_stall_timeout(config)) {
-  communicator.set_timeout(read_stall_timeout(config));
+      settings(compute_together(communicator, [&] { return Settings(request.files, request.assignments); })),
+      hardware(claim_hardware(settings, installed_cuda(), communicator)),
+      threads(static_cast<int>(settings.machine.threads.value_or(cores.threads))),
+      back_end(hardware, threads, communicator, read_stall_timeout(settings)) {
+  communicator.set_timeout(read_stall_timeout(settings));
   fail_together(communicator, [&] {
-    const std::vector<std::string> unused = config.keys_without_effect();
+    const MachineSettings& machine = settings.machine;
+    std::vector<std::string> unused;
+    for (const auto& [key, entry] : *settings.entries) {
+      const bool is_read =
+          key == machine.device.key() || key == machine.threads.key() || key == machine.stall_timeout.key();
+      if (entry.is_stated() && !is_read) unused.push_back(entry.spelling);
+    }
     if (!unused.empty()) refuse("{} takes only device, threads and stall_timeout, not {}.", command, listed(unused));
   });
 }

@@ -12,7 +12,7 @@ struct Diagnostics {
   Diagnostics(const Request& request, const char* command, Communicator& communicator);
 
   CoreShare cores;
-  Config config;
+  Settings settings;
   Hardware hardware;
   int threads;
   BackEnd back_end;

@@ -1,7 +1,11 @@
 // `shardwise export`: makes a folder like final/ of a checkpoint, or merges an adapter into its base. It goes a slice
 // at a time, and so needs little memory.
+#include <algorithm>
+
+#include "data/tokenizer/tokenizer.h"
 #include "launch/commands/commands.h"
 #include "launch/run/model_writer.h"
+#include "launch/run/update_probe.h"
 #include "models/hf/text_files.h"
 
 namespace shardwise {
@@ -48,22 +52,41 @@ void copy_text_files(const OpenModel& model, const Path& folder) {
   }
 }
 
-void write_whole_model(const OpenModel& model, const ExportRequest& request, const Path& folder) {
-  // An adapter's own type says nothing about the base's.
-  const DType usual =
-      model.tuning.adapter && model.base ? model.base->type() : declared_type(model.source.config.value_or(""));
-  const DType type = exported_type(request, usual);
+// An adapter from PEFT may have a tokenizer with another end token than its base's generation_config.json has.
+void declare_adapter_end_token(const OpenModel& model, const Path& folder) {
+  const ModelDescription& description = model.description;
+  if (description.folder != model.source.trained || !exists(folder / "tokenizer.json")) return;
+  try {
+    const std::optional<int32_t> end = Tokenizer::open(folder, std::nullopt).end_token();
+    if (end && *end < description.vocabulary) declare_end_token(folder, *end, /*keeps_others=*/true);
+  } catch (const InputError&) {  // NOLINT(bugprone-empty-catch): a tokenizer that shardwise cannot run is only copied
+  }
+}
+
+// Returns a sentence on the weights' type, or nothing.
+std::string write_whole_model(const OpenModel& model, const ExportRequest& request, const Path& folder) {
+  // An adapter's update is often smaller than the spacing of its base's 16-bit values.
+  const DType type =
+      exported_type(request, model.tuning.adapter ? DType::fp32 : declared_type(model.source.config.value_or("")));
   ModelDescription description = model.description;
   if (model.tuning.unties_head) description.config["tie_word_embeddings"] = false;
   write_model_config(folder, description, type);
   copy_text_files(model, folder);
-  ModelWriter::whole(folder, model, type, shard_bytes_of(model.source.checkpoint))
-      .finish_with(model.merged_tensors(/*seed=*/0));
+  declare_adapter_end_token(model, folder);
+  const TensorSources merged = model.merged_tensors(/*seed=*/0);
+  ModelWriter::whole(folder, model, type, shard_bytes_of(model.source.checkpoint)).finish_with(merged);
+  if (!model.base) return "";
+  const std::vector<Parameter>& plain = model.description.model.parameters;
+  UpdateProbe probe(tensors_of(plain), by_tensor(plain, model.base->source()), DType::fp32);
+  probe.sample(merged);
+  return probe.describe_rounding(type, model.base->type(), "--dtype");
 }
 
-// The folder appears whole or not at all.
+// A new folder appears whole or not at all. One that exists may be a mount point or the working directory, and so
+// cannot be replaced: it gets its files one by one, and last the config that makes it a model.
 void write_new_folder(const Path& target, const std::function<void(const Path&)>& fill) {
-  const Path partial = partial_name(target);
+  const bool is_there = exists(target);
+  const Path partial = partial_name(is_there ? target / "export" : target);
   std::error_code error;
   if (!create_directories(partial, error)) {
     refuse("{}: {}.", partial.string(),
@@ -71,7 +94,13 @@ void write_new_folder(const Path& target, const std::function<void(const Path&)>
   }
   try {
     fill(partial);
-    publish(partial, target);
+    if (!is_there) return publish(partial, target);
+    std::vector<Path> files(std::filesystem::directory_iterator(partial), {});
+    std::ranges::partition(files, [](const Path& file) {
+      return file.filename() != "config.json" && file.filename() != adapter_config_name;
+    });
+    for (const Path& file : files) publish(file, target / file.filename());
+    remove(partial);
   } catch (const std::exception&) {
     remove_all(partial, error);
     throw;
@@ -92,6 +121,7 @@ Path find_export_source(const ExportRequest& request) {
 void export_command(const Request& whole_request, int /*cores*/, Console& console) {
   const ExportRequest& request = whole_request.exporting;
   const Path source = find_export_source(request);
+  if (whole_request.output.empty()) refuse("the name of the folder to make is empty.");
   Path target = weakly_canonical(absolute(Path(whole_request.output)));
   if (!target.has_filename()) target = target.parent_path();
   if (exists(target) && !(is_directory(target) && is_empty(target)))
@@ -107,7 +137,9 @@ void export_command(const Request& whole_request, int /*cores*/, Console& consol
   }
   const OpenModel model = open_saved_model(source, "export", whole_request);
   for (const std::string& warning : model.warnings) console.warning(warning);
-  write_new_folder(target, [&](const Path& folder) { write_whole_model(model, request, folder); });
+  std::string remark;
+  write_new_folder(target, [&](const Path& folder) { remark = write_whole_model(model, request, folder); });
+  if (!remark.empty()) console.line(remark);
   console.line(fmt::format("Merged {} with its base{}, into {}.", source.string(),
                            model.tuning.quantized.empty() ? "" : " as NF4 rounds it", target.string()));
 }

@@ -64,11 +64,8 @@ Ids encode_prompt(const GenerateRequest& request, const Tokenizer& tokenizer, Id
     refuse("--chat needs a chat template, and {} has none. Leave --chat out.", request.model);
   const ChatTemplate chat(tokenizer, {.today = todays_date()});
   if (const std::optional<int32_t> end = chat.end_token()) stops.push_back(*end);
-  DataNotes notes;
-  ids = chat.prompt(repaired_utf8(request.prompt),
-                    request.system ? std::optional(repaired_utf8(*request.system)) : std::nullopt, &notes);
-  std::ranges::for_each(notes.warnings, note);
-  return ids;
+  return chat.prompt(repaired_utf8(request.prompt),
+                     request.system ? std::optional(repaired_utf8(*request.system)) : std::nullopt);
 }
 
 Ids stop_tokens(const ModelSource& source) {

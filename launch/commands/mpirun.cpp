@@ -6,6 +6,7 @@
 #include <unistd.h>
 
 #include <array>
+#include <cerrno>
 #include <csignal>
 #include <cstdio>
 #include <fstream>
@@ -51,7 +52,7 @@ std::vector<std::string> mpirun_command(int ranks) {
 }
 
 // Copies mpirun's standard error, which has that of the ranks too, to ours. It leaves out Open MPI's boxed note that a
-// rank has ended with a status other than 0.
+// rank has ended with a status other than 0, and its line for each signal.
 void pass_on_errors(int descriptor) {
   const std::unique_ptr<std::FILE, int (*)(std::FILE*)> stream(::fdopen(descriptor, "r"), std::fclose);
   std::string held;
@@ -60,7 +61,8 @@ void pass_on_errors(int descriptor) {
     in_box ^= std::string_view(line.data()).starts_with("------------------------------");
     held += line.data();
     if (in_box) continue;
-    if (held.find("one or more processes exited with non-zero status") == std::string::npos)
+    if (held.find("one or more processes exited with non-zero status") == std::string::npos &&
+        held.find(": Forwarding signal ") == std::string::npos)
       std::fputs(held.c_str(), stderr);
     held.clear();
   }
@@ -86,6 +88,21 @@ pid_t start(std::vector<std::string> words, const sigset_t& mask, int errors) {
   ::_exit(not_found_status);
 }
 
+// Asks the ranks to save and stop. Returns false if some may not have started yet, and so may have missed that.
+bool signal_ranks(pid_t mpirun, int ranks) {
+  std::vector<pid_t> started;
+  std::error_code gone;
+  for (const Path& thread : std::filesystem::directory_iterator(fmt::format("/proc/{}/task", mpirun), gone)) {
+    std::ifstream children(thread / "children");
+    for (pid_t child = 0; children >> child;) {
+      if (equivalent(Path(fmt::format("/proc/{}/exe", child)), "/proc/self/exe", gone)) started.push_back(child);
+    }
+  }
+  const bool has_all = std::ssize(started) == ranks;
+  for (const pid_t process : has_all ? started : std::vector{mpirun}) ::kill(process, SIGUSR1);
+  return has_all;
+}
+
 }  // namespace
 
 int run_under_mpirun(int ranks, bool can_save, Console& console) {
@@ -104,10 +121,13 @@ int run_under_mpirun(int ranks, bool can_save, Console& console) {
 
   int stop_signal = 0;
   int state = 0;
+  bool must_repeat = false;
   while (::waitpid(mpirun, &state, WNOHANG) == 0) {
-    int number = 0;
-    ::sigwait(&awaited, &number);
-    if (number == SIGCHLD) continue;
+    // mpirun passes a signal only to the ranks that it has started so far, so a request to stop is repeated.
+    constexpr timespec interval{.tv_sec = 0, .tv_nsec = 500'000'000};
+    const int number = ::sigtimedwait(&awaited, nullptr, must_repeat ? &interval : nullptr);
+    if (number < 0 && errno == EAGAIN) must_repeat = !signal_ranks(mpirun, ranks);
+    if (number < 0 || number == SIGCHLD) continue;
     if (number == SIGTSTP) {  // Ctrl-Z; mpirun passes both signals on to the ranks
       ::kill(mpirun, SIGTSTP);
       ::raise(SIGSTOP);
@@ -117,7 +137,8 @@ int run_under_mpirun(int ranks, bool can_save, Console& console) {
     const bool saves = can_save && (stop_signal == 0 || number != SIGINT);
     if (saves && stop_signal == 0)
       console.line("\nStopping after this step, to save. Press Ctrl-C again to quit at once.");
-    ::kill(mpirun, saves ? SIGUSR1 : SIGTERM);
+    must_repeat = saves && !signal_ranks(mpirun, ranks);
+    if (!saves) ::kill(mpirun, SIGTERM);
     stop_signal = number;
   }
   ::pthread_sigmask(SIG_SETMASK, &before, nullptr);

@@ -8,8 +8,9 @@
 #include "sharding/schedule/schedule.h"
 
 namespace shardwise {
+namespace {
 
-void plan_command(const Request& request, int cores, Console& console) {
+void show_plan(const Request& request, int cores, Console& console) {
   const std::string& trace = request.plan.trace;
   if (!trace.empty()) check_json_output("--trace", trace, "traceEvents");
   // Rank 0 is the largest, since it alone stages what is saved.
@@ -29,8 +30,8 @@ void plan_command(const Request& request, int cores, Console& console) {
   const RunSpec spec = make_run_spec(settled);
   if (request.plan.json) {
     Json json = plan_json(spec, planned);
-    if (available.host) json["host_memory_bytes"] = available.host->bytes;
-    return console.line(json_text(json, /*indent=*/2));
+    if (available.host) json["host_memory_bytes"] = available.whole_host;
+    return console.line(ascii_json_text(json));
   }
   console.line(describe_run(spec));
   if (available.host) console.line(report_row("host", describe_planned_host(available)));
@@ -41,6 +42,18 @@ void plan_command(const Request& request, int cores, Console& console) {
   if (!describe_plan_bytes(planned).empty())
     console.line("That is for the arenas" + describe_plan_bytes(planned) + ".");
   for (const std::string& warning : warnings_about(spec)) console.warning(warning);
+}
+
+}  // namespace
+
+void plan_command(const Request& request, int cores, Console& console) {
+  try {
+    show_plan(request, cores, console);
+  } catch (const std::bad_alloc&) {
+    refuse("the plan itself does not fit into this process's memory, since it lists every pass of a wave{}.\n{}",
+           request.plan.trace.empty() ? "" : ", and with --trace of a whole step",
+           request.plan.trace.empty() ? "Lower accumulation_wave." : "Leave out --trace, or lower train_batch_size.");
+  }
 }
 
 }  // namespace shardwise

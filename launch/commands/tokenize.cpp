@@ -38,7 +38,7 @@ void tokenize_command(const Request& whole_request, int cores, Console& console)
   DataNotes notes;
   const DataOptions options{.vocabulary = INT32_MAX,
                             .format = row_format_named(request.format),
-                            .ignore_fields = request.ignore_fields,
+                            .rules = {.passed_over = request.ignore_fields, .roles = request.roles},
                             .tokenizer = [&]() -> const Tokenizer& { return tokenizer; },
                             .chat = load_chat,
                             .cache = absolute(output).parent_path(),
@@ -46,13 +46,14 @@ void tokenize_command(const Request& whole_request, int cores, Console& console)
                             .on_progress = std::bind_front(&Progress::tokenizing, &progress),
                             .notes = &notes,
                             .columns = request.columns,
-                            .keeps_notes = false};
+                            .keeps_notes = false,
+                            .is_plain_text = request.format == plain_text_name};
   const std::vector<Path> inputs = find_files(request.inputs);
   const std::string written = has_json_extension(output) ? counted(write_id_rows(output, inputs, options), "row")
                                                          : counted(write_shard(output, inputs, options), "token");
   progress.finish();
   if (!notes.ignored_fields.empty()) console.line(fmt::format("Ignored {}.", describe_ignored_fields(notes)));
-  for (const std::string& warning : notes.warnings) console.warning(warning);
+  if (chat && !chat->end_token()) console.warning("the chat template closes no answer with a token of its own.");
   console.line(fmt::format("Wrote {} to {}.", written, output.string()));
 }
 

@@ -16,7 +16,7 @@ namespace shardwise {
 namespace {
 
 // Every rank writes its own part of a checkpoint, so all must see the folder that rank 0 does.
-bool can_save(const OutputOptions& output, Communicator& communicator, Console& console) {
+bool can_save(const OutputOptions& output, Communicator& communicator) {
   std::unique_ptr<NewFile> probe;
   fail_together(communicator, [&] {
     if (communicator.rank() == 0) probe = std::make_unique<NewFile>(output.folder / ".probe");
@@ -28,17 +28,17 @@ bool can_save(const OutputOptions& output, Communicator& communicator, Console& 
   const std::string reason = fmt::format(
       "rank {} does not see rank 0's output_dir, so no checkpoint can be saved. Put it on a shared file system.",
       blind);
-  if (output.saving.was_asked_for) throw SharedError(reason, /*bad_input=*/true);
-  console.warning(reason + "\nThe run goes on without checkpoints.");
-  return false;
+  if (!output.saving.is_on) return false;
+  throw SharedError(reason + "\nTo train without checkpoints, set save_steps to 0, and no other key that saves.",
+                    /*bad_input=*/true);
 }
 
 void warn_of_small_disk(const RunSpec& spec, const RunFolder& folder, Console& console) {
   const SaveOptions& saving = spec.stated.output.saving;
-  if (saving.steps == 0 && !saving.was_asked_for) return;
+  if (!saving.is_on) return;
   const int64_t each = spec.job.state_shard_bytes() * spec.job.ranks;
-  const int64_t saves =
-      saving.minutes > 0 || saving.steps == 0 ? INT32_MAX : divide_up(spec.training.steps.value_or(0), saving.steps);
+  const int64_t saves = saving.steps > 0 ? divide_up(spec.training.steps.value_or(0), saving.steps)
+                                         : std::min<int64_t>(saving.kept + 1, 3);
   const int64_t more = std::max<int64_t>(1, std::min(saves, saving.kept + 1) - std::ssize(folder.checkpoints()));
   std::error_code error;
   const auto free = static_cast<int64_t>(space(spec.stated.output.folder, error).available);
@@ -52,7 +52,9 @@ void warn_of_small_disk(const RunSpec& spec, const RunFolder& folder, Console& c
 RunFolder::Start open_log(RunFolder& folder, const RunSpec& spec, const ResumePoint& point, Console& console) {
   const TrainingState& state = spec.start;
   RunFolder::Start start =
-      folder.begin(spec.config.resolved(), point.continues_folder ? std::optional(state.step) : std::nullopt);
+      folder.begin(spec.resolved.values, point.continues_folder ? std::optional(state.step) : std::nullopt);
+  if (const OpenModel& model = spec.stated.model; model.tuning.adapter && model.source.base)
+    write_file(folder.place() / base_pointer_name, model.base_note(0).folder);
   if (point.checkpoint) {
     console.line(report_row(
         "resuming", fmt::format("from {}, after step {} of {}, at a learning rate of {:g}",
@@ -72,7 +74,9 @@ RunFolder::Start open_log(RunFolder& folder, const RunSpec& spec, const ResumePo
   return start;
 }
 
-Observer observer_for(const RunSpec& spec, RunFolder* folder, Monitors& monitors, Progress& progress) {
+// A resumed run may repeat the evaluation of the step `already_logged`, to compare it with the best.
+Observer observer_for(const RunSpec& spec, RunFolder* folder, Monitors& monitors, Progress& progress,
+                      int64_t already_logged) {
   const bool with_loss_scale = spec.job.strategy.type == DType::fp16;
   return {.on_step =
               [=, &monitors, &progress](const StepReport& report) {
@@ -82,6 +86,7 @@ Observer observer_for(const RunSpec& spec, RunFolder* folder, Monitors& monitors
               },
           .on_evaluation =
               [=, &spec, &monitors, &progress](int64_t step, const Outcome& outcome) {
+                if (step == already_logged) return;
                 const NamedLosses losses = named_losses(outcome, spec.stated.data.eval_names);
                 if (folder != nullptr) folder->log_evaluation(step, losses);
                 monitors.log_evaluation(losses);
@@ -115,38 +120,42 @@ SavePolicy save_policy_for(const ActiveRun& run, const RunSpec& spec, const RunF
     // design.
     const bool is_sound = state.skipped_in_a_row == 0 || spec.training.settings.loss_scaling.dynamic;
     const int64_t step = state.step;
+    const std::optional<BestRecord> record = best.record();
+    const int64_t best_step = record && record->folder.empty() ? record->step : 0;
     return std::make_unique<CheckpointWriter>(
         path, run.engine(), communicator,
-        CheckpointContent{state, std::bind_front(&OpenModel::exported_name, &spec.stated.model), notes_of(spec),
-                          std::bind_front(&ActiveRun::describe_model_in, &run)},
-        CheckpointHooks{
-            .locate = [=] { return checkpoint_path(folder->place(), step); },
-            .when_safe = [=, &output, &best] { is_sound ? folder->prune(output.saving.kept, best.step()) : void(); },
-            .when_agreed = [=, &progress] { progress.saved(step, path); }});
+        CheckpointContent{state, std::bind_front(&OpenModel::exported_name, &spec.stated.model),
+                          notes_of(spec, record).to_json(), std::bind_front(&ActiveRun::describe_model_in, &run)},
+        CheckpointHooks{.locate = [=] { return checkpoint_path(folder->place(), step); },
+                        .when_safe =
+                            [=, &output] {
+                              if (is_sound) folder->prune(output.saving.kept, best_step);
+                            },
+                        .when_agreed = [=, &progress] { progress.saved(step, path); }});
   };
   return {.save = save,
           .save_steps = output.saving.steps,
           .save_minutes = output.saving.minutes,
           .stop_requested = stop_was_requested,
           .by_epoch = output.saving.by_epoch,
+          .evaluates_first = spec.training.best.has_value(),
           .is_worth_keeping = [&best](int64_t step, const Outcome& outcome) { return best.consider(step, outcome); }};
 }
 
 void write_final(const ActiveRun& run, const RunSpec& spec, const RunFolder* folder, const TrainingTotals& totals,
                  const BestCheckpoint& best, Console& console) {
   Json summary;
+  std::string remark;
   const auto fill = [&](const Path* partial) {
-    run.save(partial);
+    remark = run.save(partial);
     summary = run.summary(totals.traffic, std::max<int64_t>(1, totals.steps), totals.tokens_per_second);
     summary["measured"]["save_pause_s"] = totals.save_seconds;
-    if (const std::optional<int64_t> step = best.step()) summary["best"] = {{"step", *step}, {"loss", best.loss()}};
-    summary[identity_in_summary] = identity_of(spec);
+    add_notes_to_summary(summary, spec, best.record());
     return summary;
   };
   if (folder == nullptr) return void(fill(nullptr));
   folder->write_final([&](const Path& partial) { return fill(&partial); });
-  if (totals.reached.updates == 0)
-    console.warning("every step was skipped, so the weights are those that the run started with.");
+  if (!remark.empty()) console.line(remark);
   const std::string place = fmt::format("The {} is in {}.", spec.stated.model.tuning.adapter ? "adapter" : "model",
                                         (folder->place() / "final").string());
   if (totals.steps == 0) return console.line("No step was left to train. " + place);
@@ -166,7 +175,7 @@ Ending train_command(const Request& request, Communicator& communicator, Console
   fail_together(communicator, [&] {
     if (communicator.rank() == 0) folder = std::make_unique<RunFolder>(output.folder, output.resuming.allowed);
   });
-  const bool saves = can_save(output, communicator, console);
+  const bool saves = can_save(output, communicator);
   const ResumePoint point = find_resume_point(prepared.settled, folder.get(), communicator, console);
   if (point.finished) {
     console.line(fmt::format(
@@ -186,16 +195,21 @@ Ending train_command(const Request& request, Communicator& communicator, Console
   }
   const RunFolder::Start start = compute_together(
       communicator, [&] { return folder ? open_log(*folder, spec, point, console) : RunFolder::Start{}; });
-  BestCheckpoint best(spec, start.evaluations, communicator);
+  BestCheckpoint best(spec, point.best);
+  if (point.trusts_log) best.recall(spec, start.evaluations, communicator);
 
   Progress progress(console, spec.training.steps.value_or(0), output.logging_steps);
   SavePolicy policy = saves ? save_policy_for(run, spec, folder.get(), best, communicator, progress) : SavePolicy{};
   policy.start = spec.start;
-  policy.start_is_evaluated = all_reduce_max(communicator, start.evaluated ? 1 : 0) > 0;
+  const bool is_logged = all_reduce_max(communicator, start.evaluated ? 1 : 0) > 0;
+  // A run that began at another's checkpoint has no copy of that, and so cannot make it the best.
+  const bool must_compare =
+      spec.training.best && point.continues_folder && best.record().value_or(BestRecord{}).evaluated != spec.start.step;
+  policy.start_is_evaluated = is_logged && !must_compare;
   Monitors monitors(folder ? output.monitors : MonitorFolders{}, output.folder, spec.start.samples, console);
-  const TrainingTotals totals =
-      train(run.engine(), *samples, spec.training.evaluates ? spec.stated.data.eval.get() : nullptr,
-            spec.training.settings, observer_for(spec, folder.get(), monitors, progress), policy);
+  const TrainingTotals totals = train(
+      run.engine(), *samples, spec.training.evaluates ? spec.stated.data.eval.get() : nullptr, spec.training.settings,
+      observer_for(spec, folder.get(), monitors, progress, is_logged ? spec.start.step : -1), policy);
   progress.finish();
   if (totals.stopped) {
     console.line(
@@ -203,11 +217,14 @@ Ending train_command(const Request& request, Communicator& communicator, Console
                     totals.reached.step));
     return Ending::stopped;
   }
-  if (const std::optional<int64_t> step = best.step()) {
-    const Path path = checkpoint_on_this_rank(*step, output, folder.get(), communicator);
+  if (const BestRecord record = best.record().value_or(BestRecord{}); record.step > 0) {
+    Path path = checkpoint_on_this_rank(record.step, output, folder.get(), communicator);
+    if (!record.folder.empty()) path = checkpoint_path(record.folder, record.step);
+    if (point.checkpoint && !point.continues_folder && record.step == spec.start.step)
+      path = point.checkpoint->folder();
     const bool becomes_final = spec.training.best.value_or(BestOptions{}).becomes_final;
-    if (becomes_final && *step != totals.reached.step) run.go_back_to(path, console);
-    console.line(fmt::format("The lowest evaluation loss, {:.4f}, is that of {}{}.", best.loss(), path.string(),
+    if (becomes_final && record.step != totals.reached.step) run.go_back_to(path, console);
+    console.line(fmt::format("The lowest evaluation loss, {:.4f}, is that of {}{}.", record.loss, path.string(),
                              becomes_final ? ", whose weights go into final/" : ""));
   }
   write_final(run, spec, folder.get(), totals, best, console);

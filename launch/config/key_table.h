@@ -16,19 +16,26 @@ struct KeyTable {
            const Default& by_default = {}) {
     all.emplace(name, Key{rule, affects, meaning, by_default, topic, static_cast<int>(all.size())});
   }
+  void add_as(Role role, const std::string& name, const ValueRule& rule, Affects affects, const std::string& meaning,
+              const Default& by_default = {}) {
+    add(name, rule, affects, meaning, by_default);
+    all.at(name).role = role;
+  }
   void add_without_effect(const std::string& section, const std::vector<std::string>& names) {
     for (const std::string& name : names)
-      add(section + name, rules::anything(), Affects::execution,
-          "Accepted, and listed at start-up as having no effect.");
+      add_as(Role::inert, section + name, rules::anything(), Affects::execution,
+             "Accepted, and listed at start-up as having no effect.");
   }
   void add_unsupported(const std::string& section, const std::vector<std::string>& names) {
     for (const std::string& name : names)
-      add(section + name, rules::unsupported(), Affects::execution, "Accepted only when it is switched off.");
+      add_as(Role::inert, section + name, rules::unsupported(), Affects::execution,
+             "Accepted only when it is switched off.");
   }
   // A key of which one value is harmless.
   void add_fixed(const std::string& name, const Json& harmless, const std::string& reason) {
-    add(name, rules::exactly(harmless, reason + " Remove it, or set it to " + json_text(harmless) + "."),
-        Affects::execution, "Accepted only as " + json_text(harmless) + ".");
+    add_as(Role::inert, name,
+           rules::exactly(harmless, reason + " Remove it, or set it to " + json_text(harmless) + "."),
+           Affects::execution, "Accepted only as " + json_text(harmless) + ".");
   }
 
   std::map<std::string, Key> all;

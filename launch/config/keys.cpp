@@ -56,6 +56,15 @@ ValueRule evaluation_files(const ValueRule& files, const ValueRule& entry) {
       R"(it must be a file, a glob, or a list of them. Several sets go by names of letters, digits, - and _, as in {"code": "a.jsonl", "chat": "b.jsonl"}.)");
 }
 
+// One text stands for a list of one.
+ValueRule texts(const char* demand) {
+  ValueRule rule = either(text(demand), list_of(text(demand), 0, SIZE_MAX), demand);
+  rule.canonical = [given = rule.canonical](const Json& value) {
+    return given(value.is_string() ? Json::array({value}) : value);
+  };
+  return rule;
+}
+
 ValueRule special_tokens_rule() {
   const ValueRule token = text("");
   std::map<std::string, ValueRule> roles{{"additional_special_tokens", list_of(token, 0, SIZE_MAX)}};
@@ -77,6 +86,12 @@ void add_data(KeyTable& keys) {
       described("a fresh model"));
   keys.add("model.base", a_path(), one_host, "Where the base of a PEFT folder or a checkpoint is now.",
            described("where that says"));
+  keys.add("model.allow_other_base", flag(), execution,
+           "Applies an adapter to [a base with other weights](lora.md#the-base) than it was trained on.", is(false));
+  keys.add("model.ignore_weights", texts("it must be a list of patterns."), execution,
+           "Shell patterns for tensors in the model's folder that the model has no use for. Any other such tensor is "
+           "refused.",
+           is(Json::array()));
   std::map<std::string, ValueRule> columns;
   for (const std::string_view name : column_names) columns[std::string(name)] = field;
   keys.add(
@@ -93,36 +108,66 @@ void add_data(KeyTable& keys) {
              "The files' [own name](data.md#other-column-names) for this field.");
   keys.add("data.add_special_tokens", special_tokens_rule(), tokens,
            "Tokens to [add to the tokenizer](data.md#adding-tokens). The embedding grows where it must.");
-  keys.add("data.sequence_length", whole(1, 1 << 24), results, "The most tokens in a sample.",
-           described("for a stream of text the model's context, up to 1024; otherwise the longest row"));
+  keys.add("data.sequence_length", whole(1, 1 << 24), results, "The most tokens in a sample. Longer rows are cut.",
+           described("for a stream the model's context, up to 1024; for rows the longest, which must fit the context"));
+  keys.add("data.join_text", flag(), results,
+           "Joins rows of `text` into one [stream](data.md#streams). With false, each row is a sample, as in TRL.",
+           is(true, "but false in a [Trainer recipe](trainer.md#defaults)"));
+  keys.add("data.keep_tail", flag(), results,
+           "Makes a last, shorter sample of the end of a stream of text that does not fill a whole one.", is(true));
   keys.add("data.shuffle", flag(), results, "Takes the samples in a seeded random order, which is new in each epoch.",
            is(true));
+  keys.add("data.seed", whole(0, INT64_MAX), results, "The seed of that order.", described("`seed`"));
   keys.add("data.tokenizer", a_path(), tokens, "A folder, a hub name or `bytes`.",
            described("the model's; `bytes` for a fresh model"));
-  keys.add("data.format", choice({row_format_names.begin(), row_format_names.end()}), tokens,
-           "Which fields rows have. [Data](data.md) lists the formats.", described("that of each file's first row"));
+  std::vector<std::string> formats(row_format_names.begin(), row_format_names.end());
+  formats.emplace_back(plain_text_name);
+  keys.add("data.format", choice(formats), tokens,
+           "Which fields rows have. [Data](data.md) lists the formats. `plain` reads a text file as text although it "
+           "starts as JSON does.",
+           described("that of each file's first row"));
   keys.add("data.chat_template",
-           either(choice({"chatml", "llama3"}), a_path(), "it must be chatml, llama3 or the path of a Jinja file."),
-           tokens, "`chatml`, `llama3` or the path of a Jinja file.", described("the model's"));
-  keys.add("data.ignore_fields", either(field, list_of(field, 0, SIZE_MAX), "it must be a list of names of fields."),
-           tokens, "Fields of rows or of turns that are passed over, although they would change the loss.");
+           either(choice({"chatml", "llama3"}), a_path(),
+                  "it must be chatml, llama3, a Jinja template, its file, or the folder of a tokenizer."),
+           tokens,
+           "`chatml`, `llama3`, a Jinja template, its file, or the folder or hub name of a tokenizer that has one.",
+           described("the model's"));
+  keys.add("data.require_end_token", flag(), execution,
+           "Refuses a chat template that closes no answer with a token, since the model could not learn to stop.",
+           is(true));
+  keys.add(
+      "data.roles",
+      either(object_of(text("")), exactly(Json::object()), R"(it must be an object such as {"bot": "assistant"}.)"),
+      tokens, R"(What the data's own [roles](data.md#roles) stand for, such as `{"bot": "assistant"}`.)");
+  keys.add("data.ignore_fields", texts("it must be a list of names of fields."), tokens,
+           "Fields of rows or of turns that are passed over, although they would change the loss. A role here lets the "
+           "chat template leave out its turns.");
+  keys.add("assistant_only_loss", flag(), tokens, "With false, every token of a conversation is a target.", is(true));
+  keys.add("completion_only_loss", flag(), tokens, "With false, a row's `prompt` is a target too.", is(true));
   keys.add("data.chat_date", text(R"(it must be a date as text, such as "26 Jul 2024".)"), tokens,
            "The date for a chat template that states today's.", described("the day on which the run began"));
   keys.add("data.eval_fraction", positive(1), results,
            "Holds out this fraction of `data.train` in place of `data.eval`. The seed decides which samples.");
+  keys.add(
+      "data.eval_overlap", choice({"refuse", "drop", "keep"}), tokens,
+      "For [rows that are in both sets](data.md#held-out-rows): `drop` leaves them out of the training, and `keep` "
+      "trains on them.",
+      is("refuse"));
   keys.add("data.max_eval_samples", whole(1, most_steps), execution,
            "Evaluates only this many samples: the first of `data.eval`, or of those held out.", described("all"));
   keys.add("data.max_answer_length", whole(1, 1 << 24), execution,
            "The most tokens in an answer that BERT's `eval` finds.", is(30));
   keys.add("data.cache_dir", a_path(), one_host, "Where tokenised files are kept.",
            described("`$SHARDWISE_CACHE`, or else `~/.cache/shardwise`"));
+  keys.add("data.cache_limit", memory_size(), one_host,
+           "Beyond this size, [the cache](data.md#the-cache) drops the entries that have gone unused for longest.",
+           is("50GB"));
 }
 
 void add_tuning(KeyTable& keys) {
   keys.topic = "Frozen weights, LoRA and QLoRA";
-  const ValueRule pattern = text("it must be a pattern.");
   keys.add(
-      "freeze", either(pattern, list_of(pattern, 0, SIZE_MAX), "it must be a list of patterns."), results,
+      "freeze", texts("it must be a list of patterns."), results,
       "Shell patterns over transformers' tensor names, such as `model.layers.0.*`. What they match is not trained.",
       is(Json::array()));
   keys.add("lora.enabled", flag(), results, "Trains [LoRA adapters](lora.md), and freezes all else.",
@@ -140,6 +185,10 @@ void add_tuning(KeyTable& keys) {
            is("all-linear"));
   keys.add("lora.modules_to_save", module_names_rule(), results,
            "Modules that are trained whole and saved with the adapters, such as `lm_head`.", is(Json::array()));
+  keys.add("lora.allow_changed_base", flag(), execution,
+           "Trains an adapter that [PEFT alone would load wrongly](lora.md#what-peft-loads), since the run changes the "
+           "base's config or its end token.",
+           is(false));
   // DeepSpeed has a section of this name, which was accepted when switched off.
   ValueRule kind = either(choice({"none", "nf4"}), unsupported(), "it must be nf4 or none.");
   kind.canonical = [given = kind.canonical](const Json& value) {
@@ -162,10 +211,11 @@ void add_batch(KeyTable& keys) {
            "[Packs](memory.md#packing) a step's samples into micro-batches of at most so many tokens. The three keys "
            "above then only give the samples in a step.",
            described("off"));
-  keys.add("max_steps", whole(1, most_steps), length, "The number of steps. It overrides `num_train_epochs`.");
+  keys.add("max_steps", whole(1, most_steps), length,
+           "The number of steps. It overrides `num_train_epochs`, unless a later file or `--set` gives that.");
   keys.add("num_train_epochs", positive(1e6), length,
            "The passes over the training set, which may be a fraction. The last step takes the samples that are left.",
-           is(1));
+           is(1, "but 3 in a [Trainer recipe](trainer.md#defaults)"));
   keys.add("seed", whole(0, INT64_MAX), results, "Seeds fresh weights, dropout and the order of the samples.", is(42));
 }
 
@@ -173,8 +223,7 @@ void add_optimizer(KeyTable& keys) {
   keys.topic = "Optimizer";
   keys.add("optimizer.type", choice({"Adam", "AdamW"}, {{"fusedadam", "Adam"}, {"cpuadam", "Adam"}}), results,
            "`AdamW` or `Adam`. `FusedAdam` and `CPUAdam` mean `Adam`.", is("AdamW"));
-  keys.add("optimizer.params.lr", at_least(0), results, "The learning rate.",
-           is(1e-3, R"(but 5e-5 if it is `"auto"` or there is no `optimizer`)"));
+  keys.add("optimizer.params.lr", at_least(0), results, "The learning rate.", is(5e-5));
   keys.add("optimizer.params.betas", list_of(at_least(0, 1), 2, 2, "it must be two numbers from 0 to below 1."),
            results, "The decay rates of Adam's first and second moment.", is({0.9, 0.999}));
   keys.add("optimizer.params.eps", at_least(1e-30), results, "Adam's epsilon, added to the root of the second moment.",
@@ -205,8 +254,6 @@ void add_scheduler(KeyTable& keys) {
            "How the learning rate rises: `log` or `linear`.", is("log"));
   keys.add("scheduler.params.warmup_min_lr", at_least(0), results,
            "The learning rate at which the warm-up starts and a linear decay ends. Not for `WarmupCosineLR`.", is(0));
-  keys.add("scheduler.params.warmup_max_lr", at_least(0), results, "The peak learning rate. Not for `WarmupCosineLR`.",
-           described("the optimizer's `lr`"));
   keys.add("scheduler.params.warmup_min_ratio", at_least(0), results,
            "For `WarmupCosineLR`: the first learning rate, as a fraction of `lr`.", is(0));
   keys.add("scheduler.params.cos_min_ratio", at_least(0), results,
@@ -280,7 +327,7 @@ void add_strategy(KeyTable& keys) {
   add_to_offloads("nvme_path", with_home(any_text()), one_host,
                   "A folder on the disk. One serves both offloads, and lets the planner use it.", {});
   for (const char* name : {"zero_optimization.cpu_offload", "zero_optimization.cpu_offload_param"})
-    keys.add(name, flag(), execution, "The old spellings of the two offloads.");
+    keys.add_as(Role::spelling, name, flag(), execution, "The old spellings of the two offloads.");
   keys.add("offload_activations", flag(), execution,
            "Keeps each block's input in host memory between the forward and the backward pass.", is(false));
   keys.add("tile_mlp", either(flag(), whole(1, 1 << 24), "it must be true, false or a number of tokens."), rounding,
@@ -338,7 +385,7 @@ void add_output(KeyTable& keys) {
   keys.add("eval_on_start", flag(), execution, "Evaluates before the first step too.", is(false));
   keys.add("trace_step", whole(1, most_steps), execution, "Writes this step's timeline as a Chrome trace.");
   keys.add("save_dtype", float_type(), execution, "The type of the weights in `final/`: `fp32`, `bf16` or `fp16`.",
-           described("that of `model.from`; `fp32` for an adapter or a fresh model"));
+           described("that of the master weights, [which keeps the whole update](running.md#the-type-of-final)"));
   keys.add("max_shard_size", memory_size(), execution, "`final/` is split into files of at most this size.",
            is("50GB"));
   keys.add("save_steps", interval(0), execution,
@@ -347,7 +394,8 @@ void add_output(KeyTable& keys) {
   keys.add("save_in_background", flag(), execution,
            "Copies the state into a buffer on the host, and writes that while training goes on.",
            described("`auto`: [where the buffer fits](checkpoints.md#saving-in-the-background)"));
-  keys.add("save_total_limit", whole(1, most_steps), execution, "How many checkpoints are kept.", is(2));
+  keys.add("save_total_limit", whole(0, most_steps), execution, "How many checkpoints are kept. 0 and `null` keep all.",
+           is(2, "but all in a [Trainer recipe](trainer.md#defaults)"));
   keys.add("resume_from_checkpoint", either(flag(), a_path(), "it must be true, false or a checkpoint's folder."),
            execution,
            "True resumes from the newest whole checkpoint, if there is one. False refuses an `output_dir` that holds a "
@@ -397,6 +445,8 @@ Affects affected_by(const std::string& key) {
     if (name.find('.') == std::string::npos) return results;
   }
 }
+
+bool is_model_override(const std::string& key) { return key.starts_with("model.") && !known_keys().contains(key); }
 
 bool is_in_open_section(const std::string& key) {
   const std::string section = key.substr(0, key.find('.'));

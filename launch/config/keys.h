@@ -21,6 +21,12 @@ enum class Affects : uint8_t {
   one_host,   // the same, and each host may have its own value
 };
 
+enum class Role : uint8_t {
+  setting,
+  spelling,  // another name for a setting, which does not outlast the translation
+  inert,     // it is accepted where it would change nothing, and listed at start-up as having no effect
+};
+
 struct Default {
   Json value{};         // null if the key has none, or if it depends on the run
   std::string words{};  // for the manual: what stands in for a missing value, or when the value does not apply
@@ -32,9 +38,10 @@ struct Key : ValueRule {
   Default by_default{};
   std::string topic{};  // these two are its place in the manual
   int order = 0;
+  Role role = Role::setting;
 };
 
-// By dotted path. A key that is here, but that nothing reads, is reported as having no effect.
+// By dotted path.
 const std::map<std::string, Key>& known_keys();
 
 // In canonical form. It is null for a key that has no fixed default, or that the table lacks.
@@ -42,6 +49,9 @@ Json default_of(const std::string& key);
 
 // It also answers for a member of a key's value, such as recompute.layers.0, and for the keys of a model.
 Affects affected_by(const std::string& key);
+
+// Whether it is a key of the model's config.json.
+bool is_model_override(const std::string& key);
 
 // The monitors' sections take anything. What is not understood there is reported as having no effect.
 bool is_in_open_section(const std::string& key);

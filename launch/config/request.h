@@ -21,6 +21,7 @@ enum class Command : uint8_t {
   generate,
   export_model,
   calibrate,
+  cache,
   schema
 };
 
@@ -45,6 +46,7 @@ struct TokenizeRequest {
   std::string format{};
   std::vector<std::string> ignore_fields{};
   std::map<std::string, std::string> columns{};
+  std::map<std::string, std::string> roles{};
 };
 
 struct GenerateRequest {
@@ -63,12 +65,19 @@ struct GenerateRequest {
 struct SavedModelRequest {
   std::string base{};
   std::string quantization{};
+  bool allows_other_base = false;
+  std::vector<std::string> ignore_weights{};
 };
 
 struct ExportRequest {
   std::string source{};  // a checkpoint or an adapter
   bool merge = false;
   std::string type{};
+};
+
+struct CacheRequest {
+  std::string folder{};
+  bool clears = false;
 };
 
 struct Request {
@@ -83,6 +92,7 @@ struct Request {
   GenerateRequest generate{};
   ExportRequest exporting{};
   SavedModelRequest saved_model{};
+  CacheRequest cache{};
   std::string output{};                // that `export`, `calibrate` or `tokenize` writes
   std::string nvme_path{};             // whose disk `calibrate` measures
   bool markdown = false;               // for `schema`

@@ -49,7 +49,7 @@ Json config_schema() {
     entry["description"] = key.meaning + (by_default.empty() ? "" : fmt::format(" Default: {}.", by_default));
     if (!key.by_default.value.is_null()) entry["default"] = key.by_default.value;
   }
-  // As old_spellings.h has them.
+  // The short forms and old names that translate() takes.
   root["properties"]["bfloat16"] = {{"$ref", "#/properties/bf16"}};
   root["properties"]["evaluation_strategy"] = {{"$ref", "#/properties/eval_strategy"}};
   root["properties"]["max_seq_length"] = {{"$ref", "#/properties/max_length"}};

@@ -2,7 +2,7 @@
 #include <fmt/format.h>
 
 #include "launch/config/key_table.h"
-#include "launch/config/trainer_names.h"
+#include "launch/config/translate.h"
 #include "runtime/io/text.h"
 #include "sharding/training/learning_rate.h"
 
@@ -23,18 +23,23 @@ ValueRule also_as_text(ValueRule rule) {
 
 void add_trainer_spellings(KeyTable& keys) {
   keys.topic = "The Trainer's and TRL's names for keys above";
-  for (const Spelling& spelling : trainer_spellings()) {
+  const auto add = std::bind_front(&KeyTable::add_as, &keys, Role::spelling);
+  for (const Spelling& spelling : plain_spellings()) {
     const Key& key = keys.all.at(spelling.ours);
-    keys.add(spelling.theirs, std::string(spelling.ours).starts_with("optimizer.") ? also_as_text(key) : ValueRule(key),
-             key.affects, fmt::format("`{}`{}.", spelling.ours, spelling.needs_peft ? ", if `use_peft` is true" : ""),
-             spelling.peft_default.is_null() ? Default{} : is(spelling.peft_default));
+    add(spelling.theirs, std::string(spelling.ours).starts_with("optimizer.") ? also_as_text(key) : ValueRule(key),
+        key.affects, fmt::format("`{}`.", spelling.ours), Default{});
   }
   for (const char* name : {"adam_beta1", "adam_beta2"})
-    keys.add(name, at_least(0, 1), results, "The two of `optimizer.params.betas`.");
-  keys.add("use_peft", flag(), results, "`lora.enabled`, with TRL's defaults.");
-  keys.add("load_in_4bit", flag(), results, "True is a `quantization` of `nf4`.");
-  keys.add("gradient_checkpointing", flag(), execution, "True is a `recompute.level` of 4.");
-  keys.add("use_cpu", flag(), execution, "True is a `device` of `cpu`.");
+    add(name, at_least(0, 1), results, "The two of `optimizer.params.betas`.", Default{});
+  add("use_peft", flag(), results,
+      "`lora.enabled`, with TRL's defaults: rank 16, alpha 32, dropout 0.05, and the query and value projections.",
+      Default{});
+  add("load_in_4bit", flag(), results, "True is a `quantization` of `nf4`.", Default{});
+  add("gradient_checkpointing", flag(), execution, "True is a `recompute.level` of 4.", Default{});
+  add("use_cpu", flag(), execution, "True is a `device` of `cpu`.", Default{});
+  add("train_sampling_strategy", choice({"random", "sequential", "group_by_length"}), results,
+      "`sequential` switches `data.shuffle` off. Nothing is padded, so `group_by_length` is `random`.", Default{});
+  keys.add("eos_token", text("it must be a token."), tokens, "The `eos_token` of `data.add_special_tokens`.");
   keys.add("max_length", whole(2, 1 << 24), results,
            "The tokens at which a row is cut. The last is only a target, so `data.sequence_length` becomes at most one "
            "less. For a stream of text it is that key's value.");
@@ -46,12 +51,12 @@ void add_trainer_schedule(KeyTable& keys) {
   const ValueRule steps = whole(0, int64_t{1} << 32);
   const ValueRule ramp = choice({"linear", "cosine", "1-sqrt"});
   keys.add("lr_scheduler_type", choice(types), results, fmt::format("In place of `scheduler`: {}.", listed(types)),
-           described("`linear` if `learning_rate` or a warm-up is given"));
+           described("`linear` in a Trainer recipe, and with `learning_rate` or `warmup_steps`"));
   keys.add("warmup_steps", either(steps, positive(1), "it must be a whole number, or a share of the run below 1."),
            results,
            R"(The steps of the warm-up, or below 1 their share of the run. It also fills in a `scheduler`'s `"auto"`.)",
            is(0));
-  keys.add("warmup_ratio", at_least(0, 1), results, "That share, under its older name.");
+  keys.add_as(Role::spelling, "warmup_ratio", at_least(0, 1), results, "That share, under its older name.");
   const auto add = [&](const char* name, const ValueRule& rule, const char* meaning, const Default& value = {}) {
     keys.add(std::string("lr_scheduler_kwargs.") + name, rule, results, meaning, value);
   };
@@ -119,10 +124,8 @@ void add_idle_trainer_keys(KeyTable& keys) {
                                "disable_tqdm",
                                "do_eval",
                                "do_train",
-                               "dtype",
                                "enable_jit_checkpoint",
                                "eval_accumulation_steps",
-                               "eval_delay",
                                "eval_do_concat_batches",
                                "eval_packing",
                                "eval_use_gather_object",
@@ -161,7 +164,6 @@ void add_idle_trainer_keys(KeyTable& keys) {
                                "per_device_eval_batch_size",
                                "prediction_loss_only",
                                "project",
-                               "push_to_hub",
                                "remove_unused_columns",
                                "restore_callback_states_from_checkpoint",
                                "run_name",
@@ -173,7 +175,6 @@ void add_idle_trainer_keys(KeyTable& keys) {
                                "torch_compile",
                                "torch_compile_backend",
                                "torch_compile_mode",
-                               "torch_dtype",
                                "torch_empty_cache_steps",
                                "trackio_bucket_id",
                                "trackio_space_id",
@@ -182,8 +183,7 @@ void add_idle_trainer_keys(KeyTable& keys) {
                                "use_bnb_nested_quant",
                                "use_cache",
                                "use_liger_kernel"});
-  keys.add_without_effect("",
-                          {"average_tokens_across_devices", "data_seed", "group_by_length", "train_sampling_strategy"});
+  keys.add_without_effect("", {"group_by_length"});
 }
 
 void add_refused_trainer_keys(KeyTable& keys) {
@@ -200,11 +200,14 @@ void add_refused_trainer_keys(KeyTable& keys) {
   keys.add_fixed("packing", false,
                  "TRL's packing changes which samples a step has. micro_batch_tokens packs without that, for the "
                  "samples of train_batch_size.");
-  for (const char* name : {"assistant_only_loss", "completion_only_loss"})
-    keys.add_fixed(name, true, "prompts are never targets here. To train on all of a row, give it as text.");
+  keys.add_fixed("push_to_hub", false, "shardwise uploads nothing. Upload final/ with `hf upload` after the run.");
+  keys.add_fixed("average_tokens_across_devices", true, "the loss is always the mean over all ranks' targets.");
+  keys.add_fixed("eval_delay", 0, "evaluations begin with the first of eval_steps.");
   keys.add_fixed("greater_is_better", false, "the best checkpoint is that of the lowest loss.");
   keys.add_fixed("label_smoothing_factor", 0, "shardwise has no label smoothing.");
-  keys.add_fixed("loss_type", "nll", "shardwise has only the cross-entropy.");
+  ValueRule loss = choice({"nll", "chunked_nll"});
+  loss.demand = "shardwise has only the cross-entropy, which is nll.";
+  keys.add_as(Role::inert, "loss_type", loss, execution, "Accepted only as the cross-entropy: `nll` or `chunked_nll`.");
   keys.add_fixed("truncation_mode", "keep_start", "rows are cut at their ends.");
   keys.add_fixed("bnb_4bit_quant_type", "nf4", "shardwise has only NF4.");
   keys.add_fixed("lora_task_type", "CAUSAL_LM", "the model's family decides the task.");

@@ -4,9 +4,8 @@
 
 namespace shardwise {
 
-std::chrono::duration<double> read_stall_timeout(Config& config) {
-  return std::chrono::duration<double>(
-      config.find<double>("stall_timeout").value_or(default_of("stall_timeout").get<double>()));
+std::chrono::duration<double> read_stall_timeout(const Settings& settings) {
+  return std::chrono::duration<double>(*settings.machine.stall_timeout);
 }
 
 BackEnd::BackEnd(const Hardware& hardware, int threads, Communicator& ranks,

@@ -14,7 +14,7 @@ namespace shardwise {
 // Kept free on a GPU: kernels load when first used, and NCCL may connect further channels for very long messages.
 constexpr int64_t gpu_reserve_bytes = 512 << 20;
 
-std::chrono::duration<double> read_stall_timeout(Config& config);
+std::chrono::duration<double> read_stall_timeout(const Settings& settings);
 
 class BackEnd {
  public:

@@ -55,8 +55,7 @@ std::string first_obstacle(const std::vector<Json>& claims) {
   return "";
 }
 
-Hardware cpu_only(Config& config, std::string reason) {
-  config.resolve("device", "cpu");
+Hardware cpu_only(std::string reason) {
   const CpuInfo cpu = inspect_cpu();
   return {.cpu = cpu, .bf16_matmul = cpu.bf16_matmul, .reason = std::move(reason)};
 }
@@ -73,8 +72,8 @@ std::string Hardware::describe() const {
   return fmt::format("cuda ({}, sm_{}, {})", gpu->name, gpu->capability, format_bytes(gpu->bytes));
 }
 
-Hardware claim_hardware(Config& config, const CudaSource& cuda, Communicator& communicator) {
-  const std::string wanted = config.get<std::string>("device");
+Hardware claim_hardware(const Settings& settings, const CudaSource& cuda, Communicator& communicator) {
+  const std::string wanted = *settings.machine.device;
   Hardware hardware;
   Json own = {{"wanted", wanted}};
   fail_together(communicator, [&] {
@@ -93,15 +92,15 @@ Hardware claim_hardware(Config& config, const CudaSource& cuda, Communicator& co
   const std::string obstacle = wanted == "cpu" ? "" : first_obstacle(claims);
   fail_together(communicator, [&] {
     if (claims.front().at("wanted") != wanted) {
-      config.reject("device", fmt::format("rank 0 has {}. Give every rank the same configs.",
-                                          shown(claims.front().at("wanted"))));
+      settings.machine.device.reject(
+          fmt::format("rank 0 has {}. Give every rank the same configs.", shown(claims.front().at("wanted"))));
     }
     if (wanted == "cuda" && !obstacle.empty()) {
-      config.reject("device", fmt::format("{}.\nFix that, or set device to \"cpu\".", obstacle));
+      settings.machine.device.reject(fmt::format("{}.\nFix that, or set device to \"cpu\".", obstacle));
     }
   });
   if (wanted == "cpu" || !obstacle.empty()) {
-    hardware = cpu_only(config, obstacle);
+    hardware = cpu_only(obstacle);
     if (std::ranges::any_of(claims, [](const Json& theirs) { return theirs.at("expects_gpu") == true; })) {
       hardware.warning = fmt::format(
           "there is an NVIDIA driver, but this runs on the CPU, since {}.\n"
@@ -110,20 +109,18 @@ Hardware claim_hardware(Config& config, const CudaSource& cuda, Communicator& co
     }
     return hardware;
   }
-  config.resolve("device", "cuda");
   hardware.bf16_matmul = std::ranges::all_of(claims, [](const Json& theirs) { return theirs.at("bf16") == true; });
   if (wanted == "auto") hardware.reason = "every rank has a GPU";
   return hardware;
 }
 
-Hardware planned_hardware(Config& config, const CudaSource& cuda, const std::optional<HardwareFile>& file) {
-  const std::string wanted = config.get<std::string>("device");
+Hardware planned_hardware(const Settings& settings, const CudaSource& cuda, const std::optional<HardwareFile>& file) {
+  const std::string wanted = *settings.machine.device;
   if (file) {
     const Machine& machine = file->machine;
     const char* device = machine.is_gpu ? "cuda" : "cpu";
     if (wanted != "auto" && wanted != device)
-      config.reject("device", fmt::format("the hardware file is that of {}.", file->name));
-    config.resolve("device", device);
+      settings.machine.device.reject(fmt::format("the hardware file is that of {}.", file->name));
     // A CPU without bf16 instructions converts to fp32 to multiply, and so gains nothing from bf16.
     const bool bf16 =
         machine.flops_per_s.contains(DType::bf16) &&
@@ -133,8 +130,7 @@ Hardware planned_hardware(Config& config, const CudaSource& cuda, const std::opt
             .bf16_matmul = bf16};
   }
   const std::string obstacle = wanted == "auto" ? cuda.obstacle() : "";
-  if (wanted == "cpu" || !obstacle.empty()) return cpu_only(config, obstacle);
-  config.resolve("device", "cuda");
+  if (wanted == "cpu" || !obstacle.empty()) return cpu_only(obstacle);
   return {.gpu = Gpu{}, .bf16_matmul = true, .reason = wanted == "auto" ? "this host has an NVIDIA driver" : ""};
 }
 

@@ -5,7 +5,7 @@
 #include <optional>
 #include <string>
 
-#include "launch/config/config.h"
+#include "launch/config/settings.h"
 #include "launch/hardware/hardware_file.h"
 #include "runtime/cpu/cpu_device.h"
 #include "runtime/gpu.h"
@@ -30,10 +30,10 @@ struct Hardware {
   std::string describe() const;
 };
 
-// Every rank calls it, and all take the same back end. `config` gets the choice as its `device`.
-Hardware claim_hardware(Config& config, const CudaSource& cuda, Communicator& communicator);
+// Every rank calls it, and all take the same back end.
+Hardware claim_hardware(const Settings& settings, const CudaSource& cuda, Communicator& communicator);
 
 // What `plan` assumes. It asks for a driver at most, and without a file takes a GPU to have bf16.
-Hardware planned_hardware(Config& config, const CudaSource& cuda, const std::optional<HardwareFile>& file);
+Hardware planned_hardware(const Settings& settings, const CudaSource& cuda, const std::optional<HardwareFile>& file);
 
 }  // namespace shardwise

@@ -32,12 +32,11 @@ std::optional<double> Platform::peak_flops_per_s(const Strategy& strategy) const
   return deployment(strategy).machine.flops_per_s.at(strategy.type) / figures.matrix_efficiency * processors();
 }
 
-Platform read_platform(Config& config, const std::optional<Hardware>& claimed, const std::string& hardware_file,
-                       const RankInfo& info) {
-  const std::string in_config = config.find<std::string>("hardware").value_or("");
-  const std::string name = hardware_file.empty() ? in_config : hardware_file;
+Platform read_platform(const Settings& settings, const std::optional<Hardware>& claimed,
+                       const std::string& hardware_file, const RankInfo& info) {
+  const std::string name = hardware_file.empty() ? settings.machine.hardware.value_or("") : hardware_file;
   const std::optional<HardwareFile> file = name.empty() ? std::nullopt : std::optional(open_hardware(name));
-  const Hardware hardware = claimed ? *claimed : planned_hardware(config, installed_cuda(), file);
+  const Hardware hardware = claimed ? *claimed : planned_hardware(settings, installed_cuda(), file);
   HardwareFile figures = file ? *file : nearest_hardware(hardware.gpu);
 
   Machine& machine = figures.machine;
@@ -51,8 +50,8 @@ Platform read_platform(Config& config, const std::optional<Hardware>& claimed, c
           .hardware = hardware,
           .figures = figures,
           .figures_are_stated = file.has_value(),
-          .threads = config.get("threads", running ? info.cores : planned_cores),
-          .stall_timeout = read_stall_timeout(config)};
+          .threads = static_cast<int>(settings.machine.threads.value_or(running ? info.cores : planned_cores)),
+          .stall_timeout = read_stall_timeout(settings)};
 }
 
 }  // namespace shardwise

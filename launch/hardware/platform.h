@@ -40,7 +40,7 @@ struct Platform {
 };
 
 // Without `claimed` hardware, it assumes what `plan` does. `hardware_file`, if not empty, overrides the key `hardware`.
-Platform read_platform(Config& config, const std::optional<Hardware>& claimed, const std::string& hardware_file,
-                       const RankInfo& info);
+Platform read_platform(const Settings& settings, const std::optional<Hardware>& claimed,
+                       const std::string& hardware_file, const RankInfo& info);
 
 }  // namespace shardwise

@@ -2,18 +2,17 @@
 
 #include <algorithm>
 #include <array>
-#include <cmath>
-#include <set>
+#include <map>
 
-#include "data/files/cache.h"
+#include "data/files/cache_folder.h"
 #include "data/files/glob.h"
 #include "data/files/tokenize.h"
 #include "data/mixture.h"
 #include "data/open.h"
 #include "data/own_samples.h"
 #include "data/random_tokens.h"
-#include "data/subset.h"
 #include "launch/inputs/data_sources.h"
+#include "launch/inputs/held_out.h"
 #include "runtime/error.h"
 #include "runtime/io/text.h"
 #include "runtime/numerics/random.h"
@@ -27,8 +26,8 @@ constexpr int64_t random_evaluation_samples = 256;
 
 // One of data.train and data.eval.
 struct Side {
-  Side(Config& config, const std::string& its_key, bool is_opened)
-      : key(its_key), sources(read_sources(config, its_key)), opens(is_opened) {}
+  Side(const Setting<Json>& its_setting, const Columns& columns, bool is_opened)
+      : setting(its_setting), sources(read_sources(its_setting, columns)), opens(is_opened) {}
 
   std::vector<Path> all_files() const {
     std::vector<Path> all;
@@ -41,7 +40,7 @@ struct Side {
     });
   }
 
-  std::string key;
+  const Setting<Json>& setting;
   std::vector<DataSource> sources;
   bool opens;
   std::vector<std::vector<Path>> files;  // by source
@@ -49,13 +48,14 @@ struct Side {
 };
 using Sides = std::array<Side, 2>;  // for training and for evaluation
 
-std::vector<Path> files_of(const Config& config, const Side& side, const DataSource& source, bool needed) {
+std::vector<Path> files_of(const Side& side, const DataSource& source, bool needed) {
   using Names = std::vector<std::string>;
   try {
-    return find_files(source.entries,
-                      side.key == "data.train" ? Names{"train"} : Names{"validation", "valid", "dev", "eval", "test"});
+    return find_files(source.entries, side.setting.key() == "data.train"
+                                          ? Names{"train"}
+                                          : Names{"validation", "valid", "dev", "eval", "test"});
   } catch (const InputError& error) {
-    if (needed) config.reject(side.key, error.what());
+    if (needed) side.setting.reject(error.what());
     return {};
   }
 }
@@ -67,27 +67,36 @@ DataOptions options_for(const DataSource& source, DataOptions options) {
 
 // data.sequence_length, and TRL's max_length.
 struct LengthLimit {
-  LengthLimit(Config& config, const ModelDescription& model)
-      : stated(config.find<int64_t>("data.sequence_length")),
-        row_tokens(config.peek<int64_t>("max_length")),
+  LengthLimit(const DataSettings& data, const ModelDescription& model)
+      : stated(data.sequence_length.find()),
+        row_tokens(data.max_length.find()),
+        context(model.context),
         last_is_only_target(model.objective == Objective::causal_lm) {
-    config.note_use("max_length");
-    const std::string context = fmt::format("the model's context is {} tokens.", model.context);
-    if (stated > model.context) config.reject("data.sequence_length", context);
-    if (row_tokens > model.context + (last_is_only_target ? 1 : 0)) config.reject("max_length", context);
-    if (stated && row_tokens && stated != row_tokens && stated != of_rows())
-      config.reject_both("max_length", "data.sequence_length");
+    const std::string rest = fmt::format("the model's context is {} tokens.", context);
+    if (row_tokens && !data.sequence_length.is_stated()) stated.reset();  // a resumed run's default
+    if (stated > context) data.sequence_length.reject(rest);
+    if (row_tokens > context + (last_is_only_target ? 1 : 0)) data.max_length.reject(rest);
+    if (stated && row_tokens && stated != row_tokens && stated != *row_tokens - (last_is_only_target ? 1 : 0))
+      data.max_length.entry().reject_beside(data.sequence_length.entry());
   }
 
-  std::optional<int64_t> of_rows() const { return row_tokens && last_is_only_target ? *row_tokens - 1 : row_tokens; }
+  bool is_set() const { return stated || row_tokens; }
+  int64_t of_rows() const {
+    return stated.value_or(row_tokens ? *row_tokens - (last_is_only_target ? 1 : 0) : context);
+  }
+  int64_t of_streams(bool beside_rows) const {
+    if (beside_rows && row_tokens) return of_rows();
+    return stated.value_or(std::min(context, row_tokens.value_or(usual_stream_length)));
+  }
 
   std::optional<int64_t> stated;
   std::optional<int64_t> row_tokens;
+  int64_t context;
   bool last_is_only_target;
 };
 
 // A format of rows is refused unless some file has them, and is never passed over in silence.
-void check_format_applies(const Config& config, const Sides& sides, const DataOptions& options) {
+void check_format_applies(const DataSettings& data, const Sides& sides, const DataOptions& options) {
   if (options.format.value_or(RowFormat::text) == RowFormat::text || options.format == RowFormat::answer) return;
   std::vector<Path> others;
   bool applies = false;
@@ -98,39 +107,9 @@ void check_format_applies(const Config& config, const Sides& sides, const DataOp
     }
   }
   if (others.empty()) return;
-  if (!applies) config.reject("data.format", fmt::format("{} holds no JSON rows.", others.front().string()));
+  if (!applies) data.format.reject(fmt::format("{} holds no JSON rows.", others.front().string()));
   options.notes->warn(
       fmt::format("{} holds no JSON rows, so data.format does not apply to it.", others.front().string()));
-}
-
-void warn_of_shared_files(const Sides& sides, DataNotes& notes) {
-  const std::vector<Path> evaluated = sides[1].all_files();
-  if (evaluated.empty()) return;
-  std::set<Path> trained;
-  for (const Path& path : sides[0].all_files()) trained.insert(weakly_canonical(path));
-  const auto shared =
-      std::ranges::find_if(evaluated, [&](const Path& path) { return trained.contains(weakly_canonical(path)); });
-  if (shared != evaluated.end())
-    notes.warn(fmt::format("{} is in both data.train and data.eval, so the evaluation is not of held-out data.",
-                           shared->string()));
-}
-
-// Holds out data.eval_fraction of each training set, and caps each evaluation set.
-void choose_evaluation(Config& config, std::optional<double> fraction, bool has_eval, Datasets& train, Datasets& eval) {
-  const int64_t most = has_eval ? config.find<int64_t>("data.max_eval_samples").value_or(INT64_MAX) : INT64_MAX;
-  for (std::shared_ptr<const Dataset>& set : eval) {
-    if (set->count() > most) set = first_samples(set, most);
-  }
-  if (!fraction) return;
-  for (std::shared_ptr<const Dataset>& set : train) {
-    const int64_t count = set->count();
-    const int64_t held = std::max<int64_t>(1, std::llround(*fraction * static_cast<double>(count)));
-    if (held >= count)
-      config.reject("data.eval_fraction", fmt::format("that leaves none of {} to train on.", counted(count, "sample")));
-    Split split = hold_out(set, held, most, config.get<uint64_t>("seed"));
-    set = std::move(split.rest);
-    eval.push_back(std::move(split.held));
-  }
 }
 
 std::shared_ptr<const Dataset> as_one_set(const Datasets& sets, const std::vector<DataSource>& sources = {}) {
@@ -156,22 +135,20 @@ struct KindsOfSet {
 };
 
 // Finds each source's files. It looks at their first rows only if it `asks_kinds`.
-KindsOfSet find_sources(const Config& config, Sides& sides, const DataOptions& options, Command command,
-                        bool asks_kinds) {
+KindsOfSet find_sources(Sides& sides, const DataOptions& options, Command command, bool asks_kinds) {
   KindsOfSet kinds;
   for (Side& side : sides) {
     for (const DataSource& source : side.sources) {
       if (source.is_random()) {
         if (std::error_code ignored; command != Command::bench && exists(Path(random_data_name), ignored))
-          config.reject(
-              side.key,
+          side.setting.reject(
               "that stands for random tokens, and a file here has the same name. For the file, write ./random.");
         side.files.emplace_back();
         kinds.stream = true;
         continue;
       }
       const std::vector<Path>& files =
-          side.files.emplace_back(files_of(config, side, source, /*needed=*/side.opens && command != Command::plan));
+          side.files.emplace_back(files_of(side, source, /*needed=*/side.opens && command != Command::plan));
       const Path first = files.empty() ? Path(source.entries.front()) : files.front();
       if (asks_kinds) (holds_rows(first, options_for(source, options)) ? kinds.rows : kinds.stream) = true;
     }
@@ -179,8 +156,8 @@ KindsOfSet find_sources(const Config& config, Sides& sides, const DataOptions& o
   return kinds;
 }
 
-std::shared_ptr<const Dataset> random_set(Config& config, const DataOptions& options, size_t source) {
-  const uint64_t key = child_key(root_key(config.get<uint64_t>("seed"), Draw::tokens), options.for_training ? 0 : 1);
+std::shared_ptr<const Dataset> random_set(const Settings& settings, const DataOptions& options, size_t source) {
+  const uint64_t key = child_key(root_key(*settings.seed, Draw::tokens), options.for_training ? 0 : 1);
   return std::make_shared<RandomTokens>(
       RandomTokens::Options{.count = options.for_training ? random_training_samples : random_evaluation_samples,
                             .length = options.sequence_length,
@@ -190,33 +167,52 @@ std::shared_ptr<const Dataset> random_set(Config& config, const DataOptions& opt
 }
 
 // Returns their longest sample.
-int64_t open_sources(Config& config, Sides& sides, DataOptions options) {
+int64_t open_sources(const Settings& settings, Sides& sides, const DataOptions& common, const LengthLimit& limit,
+                     bool has_rows) {
   int64_t longest = 0;
+  std::map<Columns, DataNotes> notes;  // a name must be in some row of the files that it is given for
   for (Side& side : sides) {
-    options.for_training = &side == sides.data();
     for (size_t index = 0; side.opens && side.is_found() && index < side.sources.size(); ++index) {
       const DataSource& source = side.sources[index];
-      side.sets.push_back(source.is_random() ? random_set(config, options, index)
-                                             : open_dataset(side.files[index], options_for(source, options)));
+      DataOptions options = options_for(source, common);
+      options.for_training = &side == sides.data();
+      options.notes = &notes[source.columns];
+      options.sequence_length = limit.of_streams(has_rows);
+      options.row_length = limit.of_rows();
+      options.may_cut_rows = limit.is_set();
+      side.sets.push_back(source.is_random() ? random_set(settings, options, index)
+                                             : open_dataset(side.files[index], options));
       longest = std::max(longest, side.sets.back()->longest_sample());
     }
+  }
+  for (const auto& [columns, found] : notes) {
+    check_columns_occur(columns, found);
+    common.notes->add(found);
   }
   return longest;
 }
 
-void finish_text_tools(TextTools& text, const Config& config, const Data& data, Command command) {
+void finish_text_tools(TextTools& text, const DataSettings& keys, const Data& data, Command command) {
   const bool shows_sample = data.shown_set() != nullptr && data.shown_set()->is_worth_showing();
   const bool will_write = command == Command::train;
-  if (shows_sample || (will_write && config.peek<std::string>("data.tokenizer"))) text.load_tokenizer_if_possible();
+  if (shows_sample || (will_write && keys.tokenizer.has_value())) text.load_tokenizer_if_possible();
   text.finish_reading(will_write);
 }
 
 // Checks that the command has the set that it needs.
-void check_sources(const Config& config, const Sides& sides, bool holds_out, Command command) {
-  if (holds_out && !sides[1].sources.empty()) config.reject("data.eval_fraction", "data.eval is set too. Keep one.");
+void check_sources(const DataSettings& data, const Sides& sides, Command command) {
+  if (data.eval_fraction.has_value() && !sides[1].sources.empty())
+    data.eval_fraction.reject("data.eval is set too. Keep one.");
   const Side& required = sides[sides[0].opens ? 0 : 1];
-  if (command != Command::plan && required.sources.empty())
-    config.reject(required.key, "it must name the files to read.");
+  if (command != Command::plan && required.sources.empty()) required.setting.reject("it must name the files to read.");
+}
+
+RowRules read_row_rules(const DataSettings& data) {
+  return {.passed_over = data.ignore_fields.value_or({}),
+          .roles = data.roles.value_or(Json::object()),
+          .joins_text = *data.join_text,
+          .assistant_only_loss = *data.assistant_only_loss,
+          .completion_only_loss = *data.completion_only_loss};
 }
 
 }  // namespace
@@ -226,80 +222,84 @@ int64_t Data::longest_sample() const {
   return is_open && longest > 0 ? longest : sequence_length;
 }
 
-Data open_files(Config& config, const DataRequest& request, std::optional<RowFormat> format) {
+Data open_files(const Settings& settings, const DataRequest& request, std::optional<RowFormat> format) {
+  const DataSettings& keys = settings.data;
   const ModelDescription& model = request.model;
   const Command command = request.command;
-  Data data{.shuffle = config.get<bool>("data.shuffle")};
-  auto text = std::make_unique<TextTools>(config, model);
-  const Path cache = config.find<std::string>("data.cache_dir").value_or("");
+  const auto began = std::filesystem::file_time_type::clock::now();
+  Data data{.shuffle = *keys.shuffle};
+  auto text = std::make_unique<TextTools>(settings, model, request.hub);
+  const Path cache = keys.cache_dir.value_or("");
   TextFiles texts;
-  DataOptions options{.vocabulary = model.vocabulary,
-                      .format = format,
-                      .ignore_fields = texts_at(config, "data.ignore_fields"),
-                      .tokenizer = [&]() -> const Tokenizer& { return text->tokenizer(config); },
-                      .chat = [&]() -> const ChatTemplate& {
-                        return text->chat(config, request.earlier, cache.empty() ? default_cache() : cache);
-                      },
-                      .cache = cache,
-                      .threads = request.threads,
-                      .on_progress = request.on_progress,
-                      .token_types = model.token_types,
-                      .texts = &texts,
-                      .notes = &data.notes};
-  const auto fraction = config.find<double>("data.eval_fraction");
-  const LengthLimit limit(config, model);
+  const DataOptions options{.vocabulary = model.vocabulary,
+                            .format = format,
+                            .rules = read_row_rules(keys),
+                            .tokenizer = [&]() -> const Tokenizer& { return text->tokenizer(keys); },
+                            .chat = [&]() -> const ChatTemplate& {
+                              return text->chat(keys, request.earlier, request.hub,
+                                                cache.empty() ? default_cache() : cache);
+                            },
+                            .cache = cache,
+                            .threads = request.threads,
+                            .on_progress = request.on_progress,
+                            .token_types = model.token_types,
+                            .texts = &texts,
+                            .notes = &data.notes,
+                            .keeps_tail = *keys.keep_tail,
+                            .is_plain_text = keys.format.value_or("") == plain_text_name,
+                            .short_context = model.model.short_context};
+  const bool holds_out = keys.eval_fraction.has_value();
+  const LengthLimit limit(keys, model);
   const bool plans = command == Command::plan;
-  Sides sides{Side(config, "data.train", command != Command::eval || fraction), Side(config, "data.eval", true)};
-  check_sources(config, sides, fraction.has_value(), command);
-  data.has_eval = fraction || !sides[1].sources.empty();
-  const KindsOfSet kinds =
-      find_sources(config, sides, options, command, !limit.stated || (plans && request.needs_lengths));
-  check_format_applies(config, sides, options);
-  if (command != Command::eval) warn_of_shared_files(sides, data.notes);
+  Sides sides{Side(keys.train, keys.columns(), command != Command::eval || holds_out),
+              Side(keys.eval, keys.columns(), true)};
+  check_sources(keys, sides, command);
+  data.has_eval = holds_out || !sides[1].sources.empty();
+  const KindsOfSet kinds = find_sources(sides, options, command, !limit.stated || (plans && request.needs_lengths));
+  check_format_applies(keys, sides, options);
+  if (command != Command::eval) check_no_shared_file(keys, sides[0].all_files(), sides[1].all_files());
 
-  // A stream takes the sequence length that it is given. Rows are cut there, and may all be shorter.
-  const bool rows_decide = !limit.stated && kinds.rows && !kinds.stream;
-  const int64_t of_streams = std::min(model.context, limit.row_tokens.value_or(usual_stream_length));
-  options.sequence_length = limit.stated.value_or(
-      kinds.rows ? limit.of_rows().value_or(rows_decide ? model.context : of_streams) : of_streams);
-  const int64_t longest =
-      !plans || rows_decide || (kinds.rows && request.needs_lengths) ? open_sources(config, sides, options) : 0;
-  data.sequence_length = rows_decide && longest > 0 ? longest : options.sequence_length;
-  config.resolve("data.sequence_length", data.sequence_length);
+  // A stream takes the sequence length that it is given. Rows may all be shorter, or without a limit longer.
+  const bool rows_decide = !limit.stated && kinds.rows && (!kinds.stream || !limit.is_set());
+  const bool opens = !plans || rows_decide || (kinds.rows && request.needs_lengths);
+  const int64_t longest = opens ? open_sources(settings, sides, options, limit, kinds.rows) : 0;
+  const int64_t of_streams = limit.of_streams(kinds.rows);
+  data.sequence_length = rows_decide ? (longest > 0 ? longest : limit.of_rows()) : of_streams;
+  if (kinds.stream) data.sequence_length = std::max(data.sequence_length, of_streams);
+  data.has_one_length = !kinds.stream || data.sequence_length == of_streams;
   data.is_open = std::ranges::all_of(
       sides, [](const Side& side) { return !side.opens || side.sets.size() == side.sources.size(); });
 
-  choose_evaluation(config, fraction, data.has_eval, sides[0].sets, sides[1].sets);
+  choose_evaluation(settings, sides[0].sets, sides[1].sets, data.notes);
   if (command != Command::eval) data.train = as_one_set(sides[0].sets, sides[0].sources);
   data.eval = as_one_set(sides[1].sets);
   name_evaluation_sets(sides[1], data);
-  finish_text_tools(*text, config, data, command);
+  finish_text_tools(*text, keys, data, command);
   data.text = std::move(text);
+  if (data.notes.used_cache) trim_cache(cache.empty() ? default_cache() : cache, *keys.cache_limit, began);
   return data;
 }
 
-Data open_own_samples(Config& config, const Workload& workload, Command command) {
-  const auto fraction = config.find<double>("data.eval_fraction");
-  const auto stated_length = config.find<int64_t>("data.sequence_length");
-  if (fraction && workload.eval != nullptr)
-    config.reject("data.eval_fraction", "the program has samples to evaluate on.");
+Data open_own_samples(const Settings& settings, const Workload& workload, Command command) {
+  const DataSettings& keys = settings.data;
+  const bool holds_out = keys.eval_fraction.has_value();
+  if (holds_out && workload.eval != nullptr) keys.eval_fraction.reject("the program has samples to evaluate on.");
   const bool needs_train =
-      command == Command::train || command == Command::bench || (command == Command::eval && fraction);
+      command == Command::train || command == Command::bench || (command == Command::eval && holds_out);
   if (needs_train && workload.train == nullptr) refuse("{} has no samples to train on.", workload.name);
-  Data data{.has_eval = fraction || workload.eval != nullptr, .shuffle = config.get<bool>("data.shuffle")};
+  Data data{.has_eval = holds_out || workload.eval != nullptr, .shuffle = *keys.shuffle};
   if (command == Command::eval && !data.has_eval) refuse("{} has no samples to evaluate on.", workload.name);
 
-  data.sequence_length = stated_length.value_or(0);
+  data.sequence_length = keys.sequence_length.value_or(0);
   Datasets train;
   Datasets eval;
   for (const auto& [samples, sets] : {std::pair{workload.train, &train}, {workload.eval, &eval}}) {
     if (samples == nullptr) continue;
-    sets->push_back(as_dataset(*samples, workload.model.inputs, stated_length));
+    sets->push_back(as_dataset(*samples, workload.model.inputs, keys.sequence_length.find()));
     data.sequence_length = std::max(data.sequence_length, sets->back()->longest_sample());
   }
-  if (data.sequence_length == 0) config.reject("data.sequence_length", "a plan without samples needs it.");
-  config.resolve("data.sequence_length", data.sequence_length);
-  choose_evaluation(config, fraction, data.has_eval, train, eval);
+  if (data.sequence_length == 0) keys.sequence_length.reject("a plan without samples needs it.");
+  choose_evaluation(settings, train, eval, data.notes);
   if (command != Command::eval) data.train = as_one_set(train);
   data.eval = as_one_set(eval);
   return data;

@@ -5,8 +5,8 @@
 
 #include "data/dataset.h"
 #include "data/files/options.h"
-#include "launch/config/config.h"
 #include "launch/config/request.h"
+#include "launch/config/settings.h"
 #include "launch/inputs/text_tools.h"
 #include "models/description.h"
 
@@ -25,7 +25,8 @@ struct Data {
   std::vector<int64_t> eval_ends{};
   bool has_eval = false;  // the config names an evaluation set, whether or not it was opened
   int64_t sequence_length = 0;
-  bool is_open = true;  // `plan` may leave sets closed
+  bool has_one_length = true;  // false where streams have a shorter default length than the rows beside them
+  bool is_open = true;         // `plan` may leave sets closed
   bool shuffle = true;
   std::unique_ptr<const TextTools> text{};  // none for a program's own samples
   DataNotes notes{};
@@ -34,7 +35,8 @@ struct Data {
 struct DataRequest {
   Command command;
   const ModelDescription& model;
-  const EarlierConfig& earlier;
+  const EarlierRun& earlier;
+  Hub& hub;
   int threads = 1;  // these two are for tokenising
   TokenizingProgress on_progress{};
   bool needs_lengths = false;  // for packing, or for the planner
@@ -42,8 +44,8 @@ struct DataRequest {
 
 // `train` opens both sets, and `eval` only its own. `plan` opens only rows whose lengths decide the sequence length or
 // are needed, and only if their files exist. Without a `format`, each file's first row decides.
-Data open_files(Config& config, const DataRequest& request, std::optional<RowFormat> format);
+Data open_files(const Settings& settings, const DataRequest& request, std::optional<RowFormat> format);
 
-Data open_own_samples(Config& config, const Workload& workload, Command command);
+Data open_own_samples(const Settings& settings, const Workload& workload, Command command);
 
 }  // namespace shardwise

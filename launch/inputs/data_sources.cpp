@@ -9,15 +9,6 @@ std::vector<std::string> texts_in(const Json& value) {
   return value.is_string() ? std::vector{value.get<std::string>()} : value.get<std::vector<std::string>>();
 }
 
-Columns read_columns(Config& config) {
-  Columns columns;
-  for (const std::string_view name : column_names) {
-    const auto theirs = config.find<std::string>("data.columns." + std::string(name));
-    if (theirs) columns[std::string(name)] = *theirs;
-  }
-  return columns;
-}
-
 DataSource source_of(const Json& entry, const Columns& columns) {
   if (!entry.is_object()) return {texts_in(entry), columns};
   return {texts_in(entry.at("path")), entry.value("columns", columns),
@@ -26,14 +17,9 @@ DataSource source_of(const Json& entry, const Columns& columns) {
 
 }  // namespace
 
-std::vector<std::string> texts_at(Config& config, const std::string& key) {
-  return texts_in(config.find<Json>(key).value_or(Json::array()));
-}
-
-std::vector<DataSource> read_sources(Config& config, const std::string& key) {
-  const std::optional<Json> value = config.find<Json>(key);
+std::vector<DataSource> read_sources(const Setting<Json>& files, const Columns& columns) {
+  const std::optional<Json> value = files.find();
   if (!value) return {};
-  const Columns columns = read_columns(config);
   const bool has_names = value->is_object() && !value->contains("path");
   const bool has_entries = value->is_array() && std::ranges::any_of(*value, &Json::is_object);
   if (!has_names && !has_entries) return {source_of(*value, columns)};

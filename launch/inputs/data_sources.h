@@ -6,7 +6,7 @@
 #include <vector>
 
 #include "data/rows/columns.h"
-#include "launch/config/config.h"
+#include "launch/config/settings.h"
 
 namespace shardwise {
 
@@ -23,10 +23,7 @@ struct DataSource {
   std::string name{};              // of one of several evaluation sets
 };
 
-// A text or a list of them. Empty if the key is not set.
-std::vector<std::string> texts_at(Config& config, const std::string& key);
-
-// Empty if the key is not set.
-std::vector<DataSource> read_sources(Config& config, const std::string& key);
+// For data.train or data.eval. Empty if that is not set.
+std::vector<DataSource> read_sources(const Setting<Json>& files, const Columns& columns);
 
 }  // namespace shardwise

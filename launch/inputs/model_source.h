@@ -7,9 +7,10 @@
 #include <string>
 #include <vector>
 
-#include "launch/config/config.h"
+#include "launch/config/settings.h"
 #include "models/hf/hub.h"
 #include "models/hf/peft.h"
+#include "sharding/job.h"
 #include "sharding/training/checkpoint.h"
 
 namespace shardwise {
@@ -17,24 +18,28 @@ namespace shardwise {
 // The model's config.json has this name in a PEFT folder, which transformers would otherwise take for a whole model's.
 constexpr const char* base_config_name = "base_config.json";
 constexpr const char* base_note_name = "base_model.json";
+// In output_dir, beside final/: the base's absolute path, by which shardwise finds it from any working directory.
+constexpr const char* base_pointer_name = ".base_folder";
 
 // What a run with frozen tensors notes about them, beside those that it has trained.
 struct BaseNote {
   void write(const Path& beside) const;
 
-  std::string name{};  // a hub name, or the folder. All three are empty for a fresh base
-  std::string folder{};
-  std::string hash{};  // of its files of weights
-  uint64_t seed = 0;   // of what the folder lacks
+  std::string name{};    // a hub name or a path, as the config gave it. All three are empty for a fresh base
+  std::string folder{};  // absolute. A folder that may be published leaves it out
+  std::string hash{};    // of its files of weights
+  uint64_t seed = 0;     // of what the folder lacks
   std::vector<std::string> freeze{};
   bool nf4 = false;
+  std::string revision{};  // of a base on the hub
 };
 
 struct ModelSource {
-  std::optional<Path> config{};  // none for a fresh model
-  std::optional<Path> base{};    // none for that either, or for a checkpoint of the whole model
-  std::string base_name{};       // by which others find it: a hub name or an absolute path
-  bool base_is_stated = false;   // by the user, and not by the folder `trained`
+  std::optional<Path> config{};   // none for a fresh model
+  std::optional<Path> base{};     // none for that either, or for a checkpoint of the whole model
+  std::string base_name{};        // a hub name or a path, as it was given
+  bool uses_stated_base = false;  // model.base has had a use
+  bool uses_lora_from = false;
 
   std::optional<Path> trained{};
   std::optional<AdapterConfig> adapter{};  // these three are what that folder has
@@ -46,6 +51,8 @@ bool is_checkpoint(const Path& folder);
 bool is_peft_folder(const Path& folder);
 
 // From model.from, model.base and lora.from. It downloads what is missing.
-ModelSource locate_model(Config& config, Needs needs);
+ModelSource locate_model(const Settings& settings, Needs needs, Mode mode, Hub& hub);
+
+BaseNote read_base_note(const Path& path);
 
 }  // namespace shardwise

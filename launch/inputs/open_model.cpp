@@ -1,62 +1,96 @@
 #include "launch/inputs/open_model.h"
 
+#include <fnmatch.h>
+
 #include <algorithm>
 
-#include "data/files/cache.h"
+#include "data/files/cache_folder.h"
 #include "launch/inputs/text_tools.h"
 #include "models/families/table.h"
 #include "models/hf/text_files.h"
 #include "models/tuning/tuned_weights.h"
 #include "models/unit_graph.h"
 #include "runtime/io/hash.h"
+#include "runtime/io/text.h"
 
 namespace shardwise {
 namespace {
 
-int64_t vocabulary_with_added_tokens(Config& config, const ModelDescription& description) {
-  if (!config.peek<Json>("data.add_special_tokens")) return 0;
-  const TextTools text(config, description);
-  return text.loaded_tokenizer() != nullptr ? text.loaded_tokenizer()->size() : 0;
+// The rows that the token tables need: for the tokens that the run adds, or as an adapter has saved them.
+int64_t needed_vocabulary(const Settings& settings, const ModelSource& source, const ModelDescription& description,
+                          Hub& hub) {
+  int64_t needed =
+      source.adapter && source.adapter->table_rows > 0 ? source.adapter->table_rows : description.vocabulary;
+  if (settings.data.add_special_tokens.has_value() || settings.data.eos_token.has_value())
+    needed = std::max(needed, TextTools(settings, description, hub).loaded_tokenizer()->size());
+  return needed;
 }
 
-// Every new token starts with the same row, so frozen tables could not tell them apart.
-void check_new_tokens_are_trained(const Config& config, const OpenModel& model) {
+// The rows of new tokens start alike, or as padding that was never trained, so frozen tables could not tell them apart.
+void check_new_tokens_are_trained(const Settings& settings, const OpenModel& model, Hub& hub) {
+  const DataSettings& data = settings.data;
+  const Entry& cause = data.add_special_tokens.has_value() ? data.add_special_tokens.entry()
+                       : data.eos_token.has_value()        ? data.eos_token.entry()
+                                                           : data.tokenizer.entry();
+  if (!cause.is_stated() || model.description.objective != Objective::causal_lm) return;
   const Model& tuned = model.tuned;
   const Parameter& embedding = tuned.parameters[token_table];
   const Parameter& last = tuned.parameters[tuned.units.back()->traits().parameters.back()];
-  if (!embedding.frozen && !last.frozen) return;
+  if ((!embedding.frozen && !last.frozen) || TextTools(settings, model.description, hub).count_new_tokens() == 0)
+    return;
   const auto module_of = [](std::string name) {
     name.erase(name.rfind('.'));
     return name.substr(name.rfind('.') + 1);
   };
-  config.reject(
-      "data.add_special_tokens",
-      fmt::format("the new tokens' rows in {} would not be trained. {}", (embedding.frozen ? embedding : last).name,
-                  model.tuning.adapter
-                      ? fmt::format(R"(Set lora.modules_to_save to ["{}", "lm_head"].)", module_of(embedding.name))
-                      : "Take it out of `freeze`."));
+  std::string advice = "Take it out of `freeze`.";
+  if (model.tuning.adapter)
+    advice = fmt::format(R"(Set lora.modules_to_save to ["{}", "lm_head"].)", module_of(embedding.name));
+  if (model.source.adapter) advice = "Merge the adapter with `shardwise export --merge`, and train a new one on that.";
+  cause.reject(fmt::format("the new tokens' rows in {} would not be trained. {}",
+                           (embedding.frozen ? embedding : last).name, advice));
 }
 
-ModelDescription describe_source(Config& config, const ModelSource& source, const Workload* workload) {
+ModelDescription describe_source(const Settings& settings, const ModelSource& source, const Workload* workload,
+                                 Hub& hub) {
   const bool in_trained = source.trained && (!source.base || has_tokenizer(*source.trained));
   const std::optional<Path>& folder = in_trained ? source.trained : source.base;
   if (workload != nullptr) return describe_own_model(workload->name, workload->model, folder);
-  if (!source.config && !config.has_section("model"))
-    config.reject("model.from", "a config needs a model: a Hugging Face folder there, or the sizes of a fresh one.");
-  ModelOverrides overrides = config.model_overrides();
+  ModelOverrides overrides = settings.model.overrides();
+  if (!source.config && overrides.empty())
+    settings.model.from.reject("a config needs a model: a Hugging Face folder there, or the sizes of a fresh one.");
   ModelDescription description = describe_model(source.config, overrides);
   description.folder = folder;
-  const int64_t needed = vocabulary_with_added_tokens(config, description);
-  const bool grows = needed > description.vocabulary;
-  if (grows) {
-    overrides["vocab_size"] = {needed, config.origin("data.add_special_tokens")};
+  const int64_t needed = needed_vocabulary(settings, source, description, hub);
+  const bool is_resized = needed != description.vocabulary;
+  if (is_resized) {
+    overrides["vocab_size"] = {needed, settings.data.add_special_tokens.origin()};
     description = describe_model(source.config, overrides);
     description.folder = folder;
   }
-  // What has been trained may have more tokens than its base.
-  description.may_grow = grows || (source.trained && source.config != source.base.value_or("") / "config.json");
-  if (!source.config) config.resolve("model", description.config);
+  // What has been trained may have other tokens than its base.
+  description.may_grow = is_resized || (source.trained && source.config != source.base.value_or("") / "config.json");
   return description;
+}
+
+void check_all_weights_are_used(const Settings& settings, const OpenModel& model) {
+  std::vector<std::string> unused = model.base->unused();
+  std::erase_if(unused, [&](const std::string& name) {
+    return std::ranges::any_of(*settings.model.ignore_weights, [&](const std::string& pattern) {
+      return ::fnmatch(pattern.c_str(), name.c_str(), FNM_NOESCAPE) == 0;
+    });
+  });
+  if (unused.empty()) return;
+  const auto is_classifier = [](const std::string& name) {
+    return name.starts_with("score.") || name.starts_with("classifier.");
+  };
+  const bool has_few = unused.size() <= 4;
+  refuse(
+      "{}: {} {} that this model has no use for, such as {}.\nTo go on without {}, set model.ignore_weights (or "
+      "--ignore-weights) to {}.",
+      model.source.base.value_or("").string(),
+      std::ranges::any_of(unused, is_classifier) ? "holds a classifier, which shardwise does not train. It has" : "has",
+      counted(std::ssize(unused), "tensor"), unused.front(), unused.size() == 1 ? "it" : "them",
+      has_few ? json_text(unused) : R"(patterns for their names, or to ["*"])");
 }
 
 std::map<std::string, std::string> names_in(const StoredWeights& base, const Model& plain) {
@@ -73,15 +107,18 @@ std::string hash_of_base(const StoredWeights& base, const Path& cache) {
   return hash.digest();
 }
 
-// An adapter may be meant for a related base, if the user names that. A checkpoint is of one run.
-void check_base(OpenModel& model, const BaseNote& note) {
+// An adapter may be meant for a related base. A checkpoint is of one run.
+void check_base(const Settings& settings, OpenModel& model, const BaseNote& note) {
   const ModelSource& source = model.source;
   if (note.hash == model.base_hash) return;
   const std::string text =
       fmt::format("{} was trained on {}, and the weights in {} are not those", source.trained.value_or("").string(),
                   note.name.empty() ? "fresh weights" : note.name, source.base.value_or("a fresh model").string());
-  if (source.base_is_stated && !source.checkpoint) return model.warnings.push_back(text + ".");
-  refuse("{}.\nName the base that it was trained on with model.base, or with --base.", text);
+  if (*settings.model.allow_other_base && !source.checkpoint) return model.warnings.push_back(text + ".");
+  refuse("{}.\nName the base that it was trained on with model.base, or with --base.{}", text,
+         source.checkpoint
+             ? ""
+             : " To apply the adapter to this one, set model.allow_other_base, or pass --allow-other-base.");
 }
 
 TensorSources checkpoint_tensors(const Checkpoint& checkpoint, const OpenModel& model) {
@@ -145,31 +182,30 @@ BaseNote OpenModel::base_note(uint64_t seed) const {
           .hash = base_hash,
           .seed = source.note ? source.note->seed : seed,
           .freeze = tuning.freeze,
-          .nf4 = !tuning.quantized.empty()};
+          .nf4 = !tuning.quantized.empty(),
+          .revision = base_revision};
 }
 
-OpenModel open_model(Config& config, const Request& request, Mode mode, int rank, int ranks) {
+OpenModel open_model(const Settings& settings, const Request& request, Mode mode, Hub& hub, int rank, int ranks) {
   const bool reads_weights = request.command != Command::plan && request.command != Command::bench;
-  OpenModel model{.source = locate_model(config, reads_weights ? Needs::weights : Needs::config)};
+  OpenModel model{.source = locate_model(settings, reads_weights ? Needs::weights : Needs::config, mode, hub)};
   const ModelSource& source = model.source;
+  if (hub.revisions().contains(source.base_name)) model.base_revision = hub.revisions().at(source.base_name);
   if (request.command == Command::train && source.checkpoint && !source.adapter) {
     refuse(
         "{}: is a checkpoint. `shardwise export` makes a model's folder of it, and resume_from_checkpoint goes on "
         "with its run.",
         source.checkpoint->folder().string());
   }
-  model.description = describe_source(config, source, request.workload);
+  model.description = describe_source(settings, source, request.workload, hub);
   if (source.base && reads_weights) model.base = std::make_unique<StoredWeights>(*source.base, model.description);
-  model.tuning = read_tuning(config, model.description, source, model.base.get(), mode);
+  model.tuning = read_tuning(settings, model.description, source, model.base.get(), mode);
   model.tuned = tuned(model.description.model, model.tuning);
-  if (mode == Mode::train && model.description.may_grow && !source.trained) check_new_tokens_are_trained(config, model);
+  if (mode == Mode::train && request.workload == nullptr) check_new_tokens_are_trained(settings, model, hub);
   if (!reads_weights) return model;
 
-  if (source.base && !source.trained && exists(*source.base / adapter_config_name)) {
-    model.warnings.push_back(fmt::format(
-        "{} holds an adapter beside the model, which is not applied. To apply it, name the folder in lora.from too.",
-        source.base->string()));
-  }
+  // The run that has trained an adapter or a checkpoint has settled this already.
+  if (model.base && !source.note) check_all_weights_are_used(settings, model);
   if (source.checkpoint) {
     source.checkpoint->verify(rank, ranks);
     model.trained = checkpoint_tensors(*source.checkpoint, model);
@@ -177,23 +213,25 @@ OpenModel open_model(Config& config, const Request& request, Mode mode, int rank
     model.trained = open_adapter_weights(*source.trained, model.tuned);
   }
   if (model.base) model.base_names = names_in(*model.base, model.description.model);
-  if (model.base && (source.note || (mode == Mode::train && model.has_frozen_tensors()))) {
-    const std::optional<std::string> cache = config.find<std::string>("data.cache_dir");
-    model.base_hash = hash_of_base(*model.base, cache ? Path(*cache) : default_cache());
+  if (model.base && (source.note || mode == Mode::train)) {
+    model.base_hash = hash_of_base(*model.base, settings.data.cache_dir.value_or(""));
   }
-  if (source.note) check_base(model, *source.note);
+  if (source.note) check_base(settings, model, *source.note);
   return model;
 }
 
 OpenModel open_saved_model(const Path& folder, const std::string& flag, const Request& request) {
-  // A folder may be called "auto".
-  Json values = {{"model", {{"from", (folder == "auto" ? "." / folder : folder).string()}}}};
   const SavedModelRequest& saved = request.saved_model;
+  // A folder may be called "auto".
+  Json values = {
+      {"model",
+       {{"from", (folder == "auto" ? "." / folder : folder).string()}, {"allow_other_base", saved.allows_other_base}}}};
   if (!saved.base.empty()) values["model"]["base"] = saved.base;
+  if (!saved.ignore_weights.empty()) values["model"]["ignore_weights"] = saved.ignore_weights;
   if (!saved.quantization.empty()) values["quantization"] = saved.quantization;
-  Config config = Config::from_values(values, flag);
-  OpenModel model = open_model(config, request, Mode::evaluate);
-  if (!config.keys_without_effect().empty())
+  Hub hub;
+  OpenModel model = open_model(Settings(std::vector<Source>{{flag, values}}), request, Mode::evaluate, hub);
+  if (!saved.base.empty() && !model.source.uses_stated_base)
     refuse("--base is for an adapter, or for the checkpoint of a run with frozen tensors, and {} is neither.",
            folder.string());
   return model;

@@ -34,17 +34,19 @@ struct OpenModel {
   TuningSpec tuning;
   Model tuned;
   std::vector<std::string> warnings{};
+  std::string base_revision{};  // of a base on the hub
 
   // `plan` and `bench` have none of the rest.
   std::unique_ptr<const StoredWeights> base{};  // null if there is no base folder
   std::map<std::string, std::string> base_names{};
-  std::string base_hash{};  // only where tensors are frozen, since it reads all of the base
+  std::string base_hash{};  // only for training, or to check a base, since it reads all of the base
   TensorSources trained{};  // those of source.trained
 };
 
 // It reads the headers of the weights, and makes no collective call. A checkpoint's files are verified by the ranks
 // between them.
-OpenModel open_model(Config& config, const Request& request, Mode mode, int rank = 0, int ranks = 1);
+OpenModel open_model(const Settings& settings, const Request& request, Mode mode, Hub& hub, int rank = 0,
+                     int ranks = 1);
 
 // For `generate` and `export`, which have no config. `flag` is the argument that has named the folder.
 OpenModel open_saved_model(const Path& folder, const std::string& flag, const Request& request);

@@ -4,8 +4,14 @@
 
 namespace shardwise {
 
-SpecialTokens read_special_tokens(Config& config) {
-  const Json value = config.find<Json>("data.add_special_tokens").value_or(Json::array());
+SpecialTokens read_special_tokens(const DataSettings& data) {
+  Json value = data.add_special_tokens.value_or(Json::array());
+  if (data.eos_token.has_value()) {
+    if (value.is_array()) value = {{"additional_special_tokens", value}};
+    if (value.value("eos_token", *data.eos_token) != *data.eos_token)
+      data.eos_token.entry().reject_beside(data.add_special_tokens.entry());
+    value["eos_token"] = *data.eos_token;
+  }
   SpecialTokens special;
   for (const char* role : special_token_roles) {
     if (value.contains(role)) special.texts.push_back(special.roles[role] = value[role]);
@@ -38,7 +44,9 @@ void add_to_tokenizer_files(std::map<std::string, std::string>& files, const Spe
   for (auto& [id, entry] : entries) {
     listed.push_back(entry);
     entry.erase("id");
-    if (config.contains("added_tokens_decoder")) config["added_tokens_decoder"].emplace(std::to_string(id), entry);
+    // llama.cpp's converter reads a SentencePiece model's added tokens from here, and not from tokenizer.json.
+    if (config.contains("added_tokens_decoder") || files.contains("tokenizer.model"))
+      config["added_tokens_decoder"].emplace(std::to_string(id), entry);
   }
   config.update(special.roles);
   files["tokenizer.json"] = json_text(description, /*indent=*/2);

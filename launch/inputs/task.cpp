@@ -9,17 +9,17 @@ namespace {
 
 class LanguageModelling final : public Task {
  public:
-  Data open_data(Config& config, const DataRequest& request) const override {
-    return open_files(config, request, row_format_named(config.find<std::string>("data.format").value_or("")));
+  Data open_data(const Settings& settings, const DataRequest& request) const override {
+    return open_files(settings, request, row_format_named(settings.data.format.value_or("")));
   }
 };
 
 class QuestionAnswering final : public Task {
  public:
-  explicit QuestionAnswering(Config& config) : longest_answer_(config.get<int64_t>("data.max_answer_length")) {}
+  explicit QuestionAnswering(const Settings& settings) : longest_answer_(*settings.data.max_answer_length) {}
 
-  Data open_data(Config& config, const DataRequest& request) const override {
-    return open_files(config, request, RowFormat::answer);
+  Data open_data(const Settings& settings, const DataRequest& request) const override {
+    return open_files(settings, request, RowFormat::answer);
   }
 
   Predictions predictions_for(const Samples& rows) const override {
@@ -40,8 +40,8 @@ class OwnTask final : public Task {
  public:
   explicit OwnTask(const Workload& workload) : workload_(workload) {}
 
-  Data open_data(Config& config, const DataRequest& request) const override {
-    return open_own_samples(config, workload_, request.command);
+  Data open_data(const Settings& settings, const DataRequest& request) const override {
+    return open_own_samples(settings, workload_, request.command);
   }
   Predictions predictions_for(const Samples& /*rows*/) const override { return {workload_.on_prediction}; }
 
@@ -51,9 +51,10 @@ class OwnTask final : public Task {
 
 }  // namespace
 
-std::unique_ptr<const Task> read_task(Config& config, const ModelDescription& model, const Workload* workload) {
+std::unique_ptr<const Task> read_task(const Settings& settings, const ModelDescription& model,
+                                      const Workload* workload) {
   if (workload != nullptr) return std::make_unique<OwnTask>(*workload);
-  if (model.objective == Objective::question_answering) return std::make_unique<QuestionAnswering>(config);
+  if (model.objective == Objective::question_answering) return std::make_unique<QuestionAnswering>(settings);
   return std::make_unique<LanguageModelling>();
 }
 

@@ -22,11 +22,12 @@ class Task {
  public:
   virtual ~Task() = default;
 
-  virtual Data open_data(Config& config, const DataRequest& request) const = 0;
+  virtual Data open_data(const Settings& settings, const DataRequest& request) const = 0;
   virtual Predictions predictions_for(const Samples& /*rows*/) const { return {}; }
 };
 
 // For a built-in model's objective, or for a program's own `workload`.
-std::unique_ptr<const Task> read_task(Config& config, const ModelDescription& model, const Workload* workload);
+std::unique_ptr<const Task> read_task(const Settings& settings, const ModelDescription& model,
+                                      const Workload* workload);
 
 }  // namespace shardwise

@@ -22,19 +22,11 @@ void update(const Path& path, const Json& changes, bool create) {
   write_json(path, values);
 }
 
-// The template in a checkpoint of the run that this one resumes, or nothing.
-std::string earlier_template(const Config& config, const EarlierConfig& earlier) {
-  std::vector<Path> folders;
-  if (const Json named = config.peek<Json>("resume_from_checkpoint").value_or(true); named.is_string())
-    folders.emplace_back(named.get<std::string>());
-  std::error_code none;
-  for (const Path& folder : std::filesystem::directory_iterator(earlier.path().parent_path(), none))
-    folders.push_back(folder);
-  for (const Path& folder : folders) {
-    if (exists(folder / "manifest.json", none) && exists(folder / "chat_template.jinja", none))
-      return read_text(folder / "chat_template.jinja");
-  }
-  return "";
+// A hub name stands for the folder of its tokenizer.
+std::string locate_template(const std::string& name, Hub& hub) {
+  std::error_code ignored;
+  if (name.find('/') == std::string::npos || exists(Path(name), ignored) || name.ends_with(".jinja")) return name;
+  return hub.fetch(name, Needs::tokenizer).value_or(name);
 }
 
 std::optional<int32_t> start_token_of(const Tokenizer& tokenizer) {
@@ -45,43 +37,55 @@ std::optional<int32_t> start_token_of(const Tokenizer& tokenizer) {
 
 }  // namespace
 
-TextTools::TextTools(Config& config, const ModelDescription& model)
-    : model_folder_(model.folder), end_token_(model.end_token), context_(model.context), vocabulary_(model.vocabulary) {
-  const std::optional<std::string> name = config.find<std::string>("data.tokenizer");
+TextTools::TextTools(const Settings& settings, const ModelDescription& model, Hub& hub)
+    : model_folder_(model.folder),
+      end_token_(model.end_token),
+      context_(model.context),
+      vocabulary_(model.vocabulary),
+      special_(read_special_tokens(settings.data)) {
+  const DataSettings& data = settings.data;
+  const std::optional<std::string> name = data.tokenizer.find();
   bytes_ = name == "bytes";
   if (name && !bytes_) {
-    folder_ = fetch_model_folder(*name, Needs::tokenizer);
-    if (!folder_) config.reject("data.tokenizer", missing_model_advice(*name));
-    if (!has_tokenizer(*folder_)) config.reject("data.tokenizer", "that folder has no tokenizer.json.");
+    folder_ = hub.fetch(*name, Needs::tokenizer);
+    if (!folder_) data.tokenizer.reject(missing_model_advice(*name));
+    if (!has_tokenizer(*folder_)) data.tokenizer.reject("that folder has no tokenizer.json.");
   } else if (!name && model.folder && has_tokenizer(*model.folder)) {
     folder_ = model.folder;
   }
-  special_ = read_special_tokens(config);
   if (special_.texts.empty()) return;
   if (folder_) load_tokenizer();
-  if (!tokenizer_ || tokenizer_->is_bytes())
-    config.reject("data.add_special_tokens",
-                  "this run has no tokenizer.json to add them to. Name one in data.tokenizer.");
+  if (!tokenizer_ || tokenizer_->is_bytes()) {
+    (data.add_special_tokens.has_value() ? data.add_special_tokens.entry() : data.eos_token.entry())
+        .reject("this run has no tokenizer.json to add them to. Name one in data.tokenizer.");
+  }
+  const int64_t size_before = tokenizer_->size();
   tokenizer_->add(special_);
+  added_tokens_ = tokenizer_->size() - size_before;
+}
+
+int64_t TextTools::count_new_tokens() {
+  if (!folder_ || !model_folder_ || folder_ == model_folder_ || !exists(*model_folder_ / "tokenizer.json"))
+    return added_tokens_;
+  load_tokenizer_if_possible();
+  return tokenizer_ ? std::max<int64_t>(0, tokenizer_->size() - Tokenizer::open(*model_folder_, end_token_).size()) : 0;
 }
 
 void TextTools::load_tokenizer() {
   tokenizer_ = std::make_unique<Tokenizer>(folder_ ? Tokenizer::open(*folder_, end_token_) : Tokenizer(end_token_));
 }
 
-const Tokenizer& TextTools::tokenizer(Config& config) {
+const Tokenizer& TextTools::tokenizer(const DataSettings& data) {
   if (tokenizer_) return *tokenizer_;
   if (!folder_ && !bytes_ && model_folder_ && vocabulary_ > largest_byte_vocabulary) {
-    config.reject("data.tokenizer", fmt::format("text needs a tokenizer, and {} has none for its {} tokens.\nSet it to "
-                                                "the folder or hub name of the model's tokenizer, or to "
-                                                "bytes if the model really reads those.",
-                                                model_folder_->string(), format_count(vocabulary_)));
+    data.tokenizer.reject(
+        fmt::format("text needs a tokenizer, and {} has none for its {} tokens.\nSet it to "
+                    "the folder or hub name of the model's tokenizer, or to "
+                    "bytes if the model really reads those.",
+                    model_folder_->string(), format_count(vocabulary_)));
   }
   load_tokenizer();
-  if (!folder_) {
-    bytes_ = true;
-    config.resolve("data.tokenizer", "bytes");
-  }
+  bytes_ = !folder_;
   return *tokenizer_;
 }
 
@@ -93,22 +97,30 @@ void TextTools::load_tokenizer_if_possible() {
   }
 }
 
-const ChatTemplate& TextTools::chat(Config& config, const EarlierConfig& earlier, const Path& cache) {
+const ChatTemplate& TextTools::chat(const DataSettings& data, const EarlierRun& earlier, Hub& hub, const Path& cache) {
   if (chat_) return *chat_;
-  const Tokenizer& loaded = tokenizer(config);
-  // A run that resumes on another day keeps its date.
-  const Json kept = earlier.values().value(Json::json_pointer("/data/chat_date"), Json());
-  const ChatChoice choice{.name = config.find<std::string>("data.chat_template").value_or(""),
-                          .today = config.peek<std::string>("data.chat_date")
-                                       .value_or(kept.is_string() ? kept.get<std::string>() : todays_date()),
-                          .cache = cache,
-                          .earlier_source = earlier_template(config, earlier)};
+  const Tokenizer& loaded = tokenizer(data);
+  // A run that resumes keeps its date on another day, and its built-in template in another release.
+  const Json kept = (earlier.exists ? earlier.notes.config : earlier.resolved_config).value("data", Json::object());
+  const auto kept_text = [&](const char* key) {
+    return kept.contains(key) && kept[key].is_string() ? kept[key].get<std::string>() : "";
+  };
+  const std::string name = data.chat_template.value_or("");
+  chat_date_ = data.chat_date.value_or(kept_text("chat_date").empty() ? todays_date() : kept_text("chat_date"));
   try {
-    chat_ = std::make_unique<ChatTemplate>(loaded, choice);
+    chat_ = std::make_unique<ChatTemplate>(
+        loaded, ChatChoice{.name = locate_template(name, hub),
+                           .today = chat_date_,
+                           .cache = cache,
+                           .earlier_source = kept_text("chat_template") == name ? earlier.chat_template : ""});
   } catch (const InputError& error) {
-    config.reject("data.chat_template", error.what());
+    data.chat_template.reject(error.what());
   }
-  if (chat_->uses_today()) config.get("data.chat_date", choice.today);
+  if (!chat_->end_token() && *data.require_end_token) {
+    data.chat_template.reject(
+        "the chat template closes no answer with a token of its own, so the model could not learn to stop.\n"
+        "Set it to chatml, or to train with this template set data.require_end_token to false.");
+  }
   return *chat_;
 }
 

@@ -7,19 +7,19 @@
 #include <string>
 
 #include "data/chat/template.h"
-#include "launch/config/config.h"
-#include "launch/config/earlier_config.h"
+#include "launch/config/settings.h"
+#include "launch/inputs/earlier_run.h"
 #include "models/description.h"
 
 namespace shardwise {
 
 class TextTools {
  public:
-  TextTools(Config& config, const ModelDescription& model);
+  TextTools(const Settings& settings, const ModelDescription& model, Hub& hub);
 
-  // The first call of each loads it, and notes in `config` what was chosen.
-  const Tokenizer& tokenizer(Config& config);
-  const ChatTemplate& chat(Config& config, const EarlierConfig& earlier, const Path& cache);
+  // The first call of each loads it.
+  const Tokenizer& tokenizer(const DataSettings& data);
+  const ChatTemplate& chat(const DataSettings& data, const EarlierRun& earlier, Hub& hub, const Path& cache);
   // For data that came as ids. The tokenizer only serves to show them and to name the end token, so it may be missing,
   // or be of a kind that shardwise cannot run.
   void load_tokenizer_if_possible();
@@ -31,6 +31,11 @@ class TextTools {
   void write(const Path& folder) const;
   // Null unless it has been loaded.
   const Tokenizer* loaded_tokenizer() const { return tokenizer_.get(); }
+  const ChatTemplate* loaded_chat() const { return chat_.get(); }
+  const std::string& chat_date() const { return chat_date_; }
+  bool reads_bytes() const { return bytes_; }
+  // The tokens that the run's tokenizer has, and the model's own lacks. It may load both.
+  int64_t count_new_tokens();
 
  private:
   void load_tokenizer();
@@ -44,6 +49,8 @@ class TextTools {
   bool bytes_ = false;
   std::optional<Path> folder_;  // of the tokenizer
   SpecialTokens special_;
+  int64_t added_tokens_ = 0;
+  std::string chat_date_;
   std::unique_ptr<Tokenizer> tokenizer_;
   std::unique_ptr<ChatTemplate> chat_;
   std::map<std::string, std::string> files_;      // by name

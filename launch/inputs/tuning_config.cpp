@@ -10,10 +10,6 @@
 namespace shardwise {
 namespace {
 
-std::vector<std::string> as_list(const Json& value) {
-  return value.is_string() ? std::vector{value.get<std::string>()} : value.get<std::vector<std::string>>();
-}
-
 bool matches_shell_pattern(const std::string& pattern, const std::string& name) {
   return ::fnmatch(pattern.c_str(), name.c_str(), FNM_NOESCAPE) == 0;
 }
@@ -30,7 +26,7 @@ std::string hint_for_pattern(const std::string& pattern, const ModelDescription&
   return fmt::format("Names are such as {} and {}.", tensors.front().name, tensors[tensors.size() / 2].name);
 }
 
-void add_frozen(TuningSpec& spec, const Config& config, const ModelDescription& description) {
+void add_frozen(TuningSpec& spec, const Settings& settings, const ModelDescription& description) {
   const std::vector<Parameter> tensors = tensors_of(description.model.parameters);
   for (const std::string& pattern : spec.freeze) {
     bool matches = false;
@@ -40,48 +36,45 @@ void add_frozen(TuningSpec& spec, const Config& config, const ModelDescription& 
       spec.frozen.insert(tensor.name);
     }
     if (matches) continue;
-    config.reject("freeze", fmt::format("{} matches no tensor of the model. {}", shown(pattern),
-                                        hint_for_pattern(pattern, description, tensors)));
+    settings.tuning.freeze.reject(fmt::format("{} matches no tensor of the model. {}", shown(pattern),
+                                              hint_for_pattern(pattern, description, tensors)));
   }
 }
 
 // A stored adapter's settings stand, and a config that states others is refused. Only the dropout may change.
-AdapterConfig read_adapter_keys(Config& config, const ModelSource& source) {
+AdapterConfig read_adapter_keys(const TuningSettings& stated, const ModelSource& source) {
   AdapterConfig adapter =
-      source.adapter.value_or(AdapterConfig{.lora = {default_of("lora.r"), default_of("lora.lora_alpha")},
-                                            .target_modules = default_of("lora.target_modules")});
-  const auto read = [&](const std::string& key, auto& value) {
-    const auto stated = config.get(key, value);
-    if (source.adapter && stated != value) {
-      config.reject(key, fmt::format("the adapter in {} has {}. Leave the key out.",
-                                     source.trained.value_or("").string(), shown(value)));
-    }
-    value = stated;
+      source.adapter.value_or(AdapterConfig{.lora = {*stated.r, *stated.alpha, *stated.dropout, *stated.use_rslora},
+                                            .target_modules = *stated.target_modules});
+  const auto check = [&](const auto& setting, const auto& value) {
+    if (setting.stated_or(value) == value) return;
+    setting.reject(fmt::format("the adapter in {} has {}. Leave the key out.", source.trained.value_or("").string(),
+                               shown(value)));
   };
-  read("lora.r", adapter.lora.rank);
-  read("lora.lora_alpha", adapter.lora.alpha);
-  read("lora.use_rslora", adapter.lora.rank_stabilized);
-  adapter.lora.dropout = config.get("lora.lora_dropout", adapter.lora.dropout);
-  adapter.target_modules = config.get("lora.target_modules", adapter.target_modules);
-  adapter.modules_to_save = config.get("lora.modules_to_save", adapter.modules_to_save);
+  check(stated.r, adapter.lora.rank);
+  check(stated.alpha, adapter.lora.alpha);
+  check(stated.use_rslora, adapter.lora.rank_stabilized);
+  adapter.lora.dropout = stated.dropout.stated_or(adapter.lora.dropout);
+  adapter.target_modules = stated.target_modules.stated_or(adapter.target_modules);
+  adapter.modules_to_save = stated.modules_to_save.stated_or(adapter.modules_to_save);
   adapter.base = source.base_name;
-  config.resolve("lora.enabled", true);
   return adapter;
 }
 
-void add_lora(TuningSpec& spec, Config& config, const ModelDescription& description, const ModelSource& source) {
-  if (config.find<bool>("lora.enabled") == false)
-    config.reject("lora.enabled",
-                  "model.from is a LoRA adapter. `shardwise export --merge` makes a plain model of it.");
+void add_lora(TuningSpec& spec, const TuningSettings& stated, const ModelDescription& description,
+              const ModelSource& source) {
+  // TRL's `use_peft: false` only says that no new adapter is made.
+  if (!stated.lora.value_or(true) && stated.lora.entry().spelling == stated.lora.key())
+    stated.lora.reject("model.from is a LoRA adapter. `shardwise export --merge` makes a plain model of it.");
   if (!spec.freeze.empty())
-    config.reject("freeze",
-                  "`lora` freezes all but its adapters and lora.modules_to_save already. Leave one of the two out.");
+    stated.freeze.reject(
+        "`lora` freezes all but its adapters and lora.modules_to_save already. Leave one of the two out.");
   if (projections_of(description.model).empty())
     refuse("{}: `lora` is for the linear layers of a UnitGraph, and this model has none. It takes only `freeze`.",
-           config.origin("lora.enabled"));
-  AdapterConfig adapter = read_adapter_keys(config, source);
+           stated.lora.origin());
+  AdapterConfig adapter = spec.stated_adapter = read_adapter_keys(stated, source);
   const ModuleErrors in_config = [&](const std::string& key, const std::string& rest) {
-    config.reject("lora." + key, rest);
+    (key == "target_modules" ? stated.target_modules.entry() : stated.modules_to_save.entry()).reject(rest);
   };
   const ModuleErrors in_folder = [&](const std::string& key, const std::string& rest) {
     refuse("{}: {} is not as shardwise needs it: {}", (source.trained.value_or("") / adapter_config_name).string(), key,
@@ -92,8 +85,8 @@ void add_lora(TuningSpec& spec, Config& config, const ModelDescription& descript
   static_cast<Tuning&>(spec) = lora_tuning(adapter, description, in_config);
   if (source.adapter && (stored.frozen != spec.frozen || stored.adapted != spec.adapted)) {
     const bool saves_others = stored.frozen != spec.frozen;
-    config.reject(
-        saves_others ? "lora.modules_to_save" : "lora.target_modules",
+    in_config(
+        saves_others ? "modules_to_save" : "target_modules",
         fmt::format("the adapter in {} has {}. Leave the key out.", source.trained.value_or("").string(),
                     shown(saves_others ? Json(source.adapter->modules_to_save) : source.adapter->target_modules)));
   }
@@ -109,7 +102,7 @@ bool is_stored_packed(const Projection& projection, const std::vector<std::strin
   });
 }
 
-void add_quantized(TuningSpec& spec, const Config& config, const ModelDescription& description,
+void add_quantized(TuningSpec& spec, const Settings& settings, const ModelDescription& description,
                    const StoredWeights* stored) {
   const bool folder_is_packed =
       stored != nullptr ? !stored->packed().empty() : description.unquantized_modules.has_value();
@@ -121,36 +114,35 @@ void add_quantized(TuningSpec& spec, const Config& config, const ModelDescriptio
   }
   if (!spec.quantized.empty()) return;
   if (folder_is_packed) {
-    config.reject("model.from",
-                  "its weights are quantised, and so cannot be trained. Add a `lora` section for QLoRA, "
-                  "or set quantization to none to train their dequantised values.");
+    settings.model.from.reject(
+        "its weights are quantised, and so cannot be trained. Add a `lora` section for QLoRA, "
+        "or set quantization to none to train their dequantised values.");
   }
-  config.reject("quantization",
-                "it is for the frozen linear layers of a built-in model's blocks, and this run has none. "
-                "Add a `lora` section for QLoRA.");
+  settings.tuning.quantization.reject(
+      "it is for the frozen linear layers of a built-in model's blocks, and this run has none. "
+      "Add a `lora` section for QLoRA.");
 }
 
 }  // namespace
 
-TuningSpec read_tuning(Config& config, const ModelDescription& description, const ModelSource& source,
+TuningSpec read_tuning(const Settings& settings, const ModelDescription& description, const ModelSource& source,
                        const StoredWeights* stored, Mode mode) {
   const BaseNote earlier = source.note.value_or(BaseNote{});
-  TuningSpec spec{tuning_stated_in(description.model), as_list(config.get<Json>("freeze"))};
-  if (spec.freeze.empty()) spec.freeze = earlier.freeze;
-  config.resolve("freeze", spec.freeze);
-  const bool has_lora = source.adapter || config.peek<bool>("lora.enabled").value_or(config.has_section("lora"));
-  has_lora ? add_lora(spec, config, description, source) : add_frozen(spec, config, description);
+  const TuningSettings& stated = settings.tuning;
+  TuningSpec spec{tuning_stated_in(description.model), stated.freeze->empty() ? earlier.freeze : *stated.freeze};
+  const bool has_lora = source.adapter || stated.lora.value_or(false);
+  has_lora ? add_lora(spec, stated, description, source) : add_frozen(spec, settings, description);
 
   const std::vector<Parameter> tensors = tensors_of(description.model.parameters);
   if (mode == Mode::train && !has_lora && spec.frozen.size() == tensors.size())
-    config.reject("freeze", "that leaves nothing to train.");
+    stated.freeze.reject("that leaves nothing to train.");
   const bool usually_nf4 = earlier.nf4 || description.unquantized_modules;
-  if (config.get<std::string>("quantization", usually_nf4 ? "nf4" : "none") != "nf4") return spec;
+  if (stated.quantization.stated_or(usually_nf4 ? "nf4" : "none") != "nf4") return spec;
   // An evaluation trains nothing. It quantises all that it can, unless the config says what a training would leave.
   if (mode == Mode::evaluate && spec.frozen.empty()) {
     for (const Parameter& tensor : tensors) spec.frozen.insert(tensor.name);
   }
-  add_quantized(spec, config, description, stored);
+  add_quantized(spec, settings, description, stored);
   return spec;
 }
 

@@ -13,10 +13,11 @@ namespace shardwise {
 struct TuningSpec : Tuning {
   std::vector<std::string> freeze{};
   std::optional<AdapterConfig> adapter{};  // as it will be saved
+  AdapterConfig stated_adapter{};          // the same before "all-linear" is spelt out
 };
 
 // Where the config is silent, what was trained before decides. `stored` is null for a fresh base, and for `plan`.
-TuningSpec read_tuning(Config& config, const ModelDescription& description, const ModelSource& source,
+TuningSpec read_tuning(const Settings& settings, const ModelDescription& description, const ModelSource& source,
                        const StoredWeights* stored, Mode mode);
 
 // LoRA on all projections, for the advice when a full fine-tune does not fit.

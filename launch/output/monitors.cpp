@@ -4,6 +4,7 @@
 #include <charconv>
 #include <map>
 
+#include "launch/config/keys.h"
 #include "launch/output/event_file.h"
 #include "runtime/error.h"
 #include "runtime/io/steady_file.h"
@@ -78,25 +79,24 @@ class CsvFiles {
   std::map<std::string, Open> files_;
 };
 
-std::optional<Path> folder_of(Config& config, const std::string& section) {
-  if (!config.find<bool>(section + ".enabled").value_or(false)) return std::nullopt;
-  const Path base = config.get<std::string>(section + ".output_path");
-  const Path name = config.get<std::string>(section + ".job_name");
+std::optional<Path> folder_of(const MonitorSettings& monitor) {
+  if (!monitor.enabled.value_or(false)) return std::nullopt;
+  // These sections take any value, and one that is not understood has no effect.
+  const Path base = monitor.output_path.value_or("");
+  const Path name = monitor.job_name.value_or(default_of(monitor.job_name.key()));
   if (!base.empty() && (name.is_absolute() || std::ranges::count(name.lexically_normal(), "..") > 0))
-    config.reject(section + ".job_name", fmt::format("it must name a folder within {}.output_path.", section));
+    monitor.job_name.reject(fmt::format("it must name a folder within {}.", monitor.output_path.key()));
   return base / name;
 }
 
 }  // namespace
 
-MonitorFolders read_monitor_folders(Config& config, const Path& output_dir) {
-  MonitorFolders folders{folder_of(config, "tensorboard"), folder_of(config, "csv_monitor")};
-  const Json stated = config.find<Json>("report_to").value_or(Json());
+MonitorFolders read_monitor_folders(const LogSettings& logging, const Path& output_dir) {
+  MonitorFolders folders{folder_of(logging.tensorboard), folder_of(logging.csv_monitor)};
   // A single name is walked as a list of one.
-  for (const Json& name : stated) {
-    if (name != "tensorboard" && name != "all" && name != "none") config.note_no_effect("report_to");
+  for (const Json& name : logging.report_to.value_or(Json())) {
     if ((name == "tensorboard" || name == "all") && !folders.tensorboard)
-      folders.tensorboard = config.find<std::string>("logging_dir").value_or(output_dir / "runs");
+      folders.tensorboard = logging.logging_dir.value_or(output_dir / "runs");
   }
   return folders;
 }

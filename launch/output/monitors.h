@@ -7,7 +7,7 @@
 #include <string>
 #include <vector>
 
-#include "launch/config/config.h"
+#include "launch/config/settings.h"
 #include "launch/output/console.h"
 #include "launch/output/named_losses.h"
 #include "sharding/training/training.h"
@@ -18,7 +18,7 @@ struct MonitorFolders {
   std::optional<Path> tensorboard{};
   std::optional<Path> csv{};
 };
-MonitorFolders read_monitor_folders(Config& config, const Path& output_dir);
+MonitorFolders read_monitor_folders(const LogSettings& logging, const Path& output_dir);
 
 // Only rank 0's monitors have folders. metrics.jsonl holds all that they do, so one that cannot write is dropped with a
 // warning.

@@ -1,6 +1,7 @@
 #include "launch/run/active_run.h"
 
 #include "launch/run/model_writer.h"
+#include "launch/run/update_probe.h"
 #include "launch/spec/report.h"
 #include "launch/spec/warnings.h"
 #include "runtime/cpu/host_limits.h"
@@ -81,26 +82,44 @@ void ActiveRun::warn(const CoreShare& cores, Console& console) const {
                     "The run goes on, but that memory may be swapped out.",
                     format_bytes(host.bytes)));
   }
-  if (const StoredWeights* stored = spec_.stated.model.base.get(); stored != nullptr && !stored->unused().empty()) {
-    console.warning(fmt::format("the model has no use for {} in its folder, such as {}.",
-                                counted(std::ssize(stored->unused()), "tensor"), stored->unused().front()));
-  }
 }
 
-void ActiveRun::save(const Path* folder) const {
-  if (folder == nullptr) return engine_->save({});
+std::string ActiveRun::save(const Path* folder) const {
+  bool has_changed = true;
+  if (folder == nullptr) engine_->save({});
+  std::string remark = folder != nullptr ? write_model(*folder, has_changed) : "";
+  if (all_reduce_max(communicator_, has_changed ? 0 : 1) == 0) return remark;
+  const bool scales_loss = spec_.training.settings.loss_scaling.dynamic;
+  throw SharedError(
+      fmt::format("no update has changed a weight, so no final/ is written.\n{}",
+                  scales_loss ? "If every step was skipped while the loss scale fell, lower fp16.initial_scale_power "
+                                "or train for longer."
+                              : "Check that the steps have targets, and raise the learning rate or train for longer."),
+      /*bad_input=*/false);
+}
+
+std::string ActiveRun::write_model(const Path& folder, bool& has_changed) const {
   const StatedRun& stated = spec_.stated;
   const OpenModel& model = stated.model;
+  const uint64_t seed = spec_.training.settings.seed;
   ModelWriter writer = model.tuning.adapter
-                           ? ModelWriter::adapter(*folder, model, stated.save_type)
-                           : ModelWriter::whole(*folder, model, stated.save_type, stated.output.shard_bytes);
-  engine_->save([&](int parameter, int64_t first, std::span<const float> values) {
-    writer.write(model.tuned.parameters[parameter], first, values);
+                           ? ModelWriter::adapter(folder, model, stated.save_type)
+                           : ModelWriter::whole(folder, model, stated.save_type, stated.output.shard_bytes);
+  UpdateProbe probe(tensors_of(model.tuned.parameters), model.tensors(seed), spec_.job.strategy.master_type);
+  engine_->save([&](int index, int64_t first, std::span<const float> values) {
+    const Parameter& parameter = model.tuned.parameters[index];
+    writer.write(parameter, first, values);
+    for_parts(parameter, first, std::ssize(values), [&](const PartRun& run) {
+      probe.observe(parameter.tensor_name(run.part), run.first, values.subspan(run.offset, run.count));
+    });
   });
   // The frozen tensors come from their files, which may be more exact than the device's copy.
-  writer.finish_with(model.merged_tensors(spec_.training.settings.seed));
-  describe_model_in(*folder);
-  model.tuning.adapter ? make_peft_folder(*folder) : void(remove(*folder / base_note_name));
+  writer.finish_with(model.merged_tensors(seed));
+  describe_model_in(folder);
+  model.tuning.adapter ? make_peft_folder(folder) : void(remove(folder / base_note_name));
+  has_changed = probe.saw_change();
+  const DType source_type = model.base && !model.tuning.adapter ? model.base->type() : DType::fp32;
+  return probe.describe_rounding(stated.save_type, source_type, "save_dtype");
 }
 
 void ActiveRun::describe_model_in(const Path& folder) const {

@@ -21,8 +21,8 @@ class ActiveRun {
   void go_back_to(const Path& checkpoint, Console& console) const;
 
   // Writes a Hugging Face folder, or with LoRA a PEFT folder. Rank 0 passes the folder, and the others only send their
-  // shards.
-  void save(const Path* folder) const;
+  // shards. It fails on every rank if no weight has changed. Rank 0 gets a sentence on the weights' type, or nothing.
+  std::string save(const Path* folder) const;
   // Writes the files that such a folder and a checkpoint have beside the weights. It is for rank 0 alone.
   void describe_model_in(const Path& folder) const;
 
@@ -30,6 +30,7 @@ class ActiveRun {
   Json summary(const Traffic& traffic, int64_t steps, double tokens_per_second) const;
 
  private:
+  std::string write_model(const Path& folder, bool& has_changed) const;
   void warn(const CoreShare& cores, Console& console) const;
   void load(const StateSource& resumed, Console& console) const;
 

@@ -1,13 +1,30 @@
 #include "launch/run/best_checkpoint.h"
 
+#include <cmath>
+
 #include "launch/output/named_losses.h"
+#include "launch/run/identity.h"
 
 namespace shardwise {
+namespace {
 
-BestCheckpoint::BestCheckpoint(const RunSpec& spec, const std::vector<Json>& evaluations, Communicator& communicator)
-    : options_(spec.training.best) {
+std::string metric_name(const RunSpec& spec) {
+  const std::optional<size_t> set = spec.training.best.value_or(BestOptions{}).set;
+  return set ? loss_name(spec.stated.data.eval_names.at(*set)) : "eval_loss";
+}
+
+}  // namespace
+
+std::string best_measure(const RunSpec& spec) {
+  return spec.training.best ? fmt::format("{} on {}", metric_name(spec), evaluation_digest(spec.stated)) : "";
+}
+
+BestCheckpoint::BestCheckpoint(const RunSpec& spec, const std::optional<BestRecord>& record)
+    : options_(spec.training.best), record_(record.value_or(BestRecord{.measure = best_measure(spec)})) {}
+
+void BestCheckpoint::recall(const RunSpec& spec, const std::vector<Json>& evaluations, Communicator& communicator) {
   if (!options_) return;
-  const std::string name = options_->set ? loss_name(spec.stated.data.eval_names.at(*options_->set)) : "eval_loss";
+  const std::string name = metric_name(spec);
   for (const Json& line : parse_own_json(broadcast_text(communicator, json_text(evaluations)))) {
     if (line.value(name, Json()).is_number()) consider(line.at("step"), line[name].get<double>());
   }
@@ -19,11 +36,10 @@ bool BestCheckpoint::consider(int64_t step, const Outcome& evaluation) {
 
 // The weights before the first step have no checkpoint.
 bool BestCheckpoint::consider(int64_t step, double loss) {
-  const bool is_best = step > 0 && loss < loss_;
-  if (!is_best) return false;
-  loss_ = loss;
-  step_ = step;
-  return true;
+  record_.evaluated = step;
+  const bool is_best = step > 0 && std::isfinite(loss) && (record_.step == 0 || loss < record_.loss);
+  if (is_best) record_ = {.measure = record_.measure, .step = step, .loss = loss, .evaluated = step};
+  return is_best;
 }
 
 }  // namespace shardwise

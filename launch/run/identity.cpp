@@ -3,6 +3,7 @@
 #include <algorithm>
 #include <set>
 
+#include "launch/config/keys.h"
 #include "runtime/error.h"
 
 namespace shardwise {
@@ -10,6 +11,7 @@ namespace {
 
 constexpr const char* schedule_end = "scheduler.params.total_num_steps";
 constexpr const char* run_end = "steps";
+constexpr const char* run_samples = "samples";
 
 void flatten(const Json& section, const std::string& prefix, Json& flat) {
   for (const auto& item : section.items()) {
@@ -38,10 +40,19 @@ Json portable_keys(const std::set<Affects>& kinds, const StatedRun& stated, Json
   return flat;
 }
 
-// Adds the default of each key that only `now` has. Both are flat.
-Json with_defaults(Json before, const Json& now) {
+// The earlier run's identity as it compares with `now`: with the default of each key that only `now` has, and with
+// today's digests where its sampled ones match.
+Json comparable(const RunNotes& earlier, const Json& now, const StatedRun& stated) {
+  Json before = earlier.recipe;
   for (const auto& item : now.items()) {
-    if (Json value = default_of(item.key()); !value.is_null()) before.emplace(item.key(), std::move(value));
+    const Json value = earlier.kept_defaults.value(item.key(), default_of(item.key()));
+    if (!value.is_null()) before.emplace(item.key(), value);
+  }
+  if (!earlier.has_sampled_digests) return before;
+  const Digests sampled = digests_of(stated, Coverage::sampled);
+  for (const auto& [key, digest] :
+       {std::pair{"model.from", sampled.weights}, {"lora.from", sampled.adapter}, {"data.train", sampled.train}}) {
+    if (now.contains(key) && before.value(key, Json()) == digest) before[key] = now[key];
   }
   return before;
 }
@@ -69,39 +80,44 @@ std::string difference(const std::string& key, const Json& own, const Json& othe
 }  // namespace
 
 RunIdentity identity_of(const RunSpec& spec) {
-  RunIdentity identity = portable_keys({Affects::results}, spec.stated, spec.config.resolved());
+  RunIdentity identity = portable_keys({Affects::results}, spec.stated, spec.resolved.values);
   identity[run_end] = spec.training.steps.value_or(0);
+  identity[run_samples] = spec.training.samples.value_or(0);
   return identity;
 }
 
-std::vector<std::string> changes_since(const RunIdentity& stored, const RunSpec& spec) {
+std::vector<std::string> changes_since(const RunNotes& earlier, const RunSpec& spec) {
   const RunIdentity now = identity_of(spec);
-  const RunIdentity before = with_defaults(stored, now);
+  const RunIdentity before = comparable(earlier, now, spec.stated);
   const auto follows_run = [](const Json& identity) {
     return identity.value(schedule_end, Json()) == identity.value(run_end, Json());
   };
   std::vector<std::string> lines;
   for (const std::string& key : differing_keys(before, now)) {
-    if (key == run_end || (key == schedule_end && follows_run(before) && follows_run(now))) continue;
+    if (key == run_end || key == run_samples || (key == schedule_end && follows_run(before) && follows_run(now)))
+      continue;
     lines.push_back(difference(key, now, before, "was"));
   }
   return lines;
 }
 
-bool repeats_earlier_start(const RunSpec& spec) {
-  const std::set kinds{Affects::results, Affects::tokens, Affects::length};
-  const Json& before = spec.stated.earlier_config.values();
-  const Json now = keys_that_affect(kinds, spec.config.resolved());
-  const std::optional<std::string>& origin = spec.stated.output.resuming.from;
-  Json earlier = with_defaults(keys_that_affect(kinds, before), now);
-  // The first release noted the kind of the model's own template, although the config had named none.
-  if (!now.contains("data.chat_template")) earlier.erase("data.chat_template");
-  return earlier == now && (!origin || before.value("resume_from_checkpoint", Json()) == *origin);
+bool has_same_length(const RunNotes& earlier, const RunSpec& spec) {
+  const int64_t samples = spec.training.samples.value_or(0);
+  return earlier.recipe.value(run_end, Json()) == spec.training.steps.value_or(0) &&
+         earlier.recipe.value(run_samples, Json(samples)) == samples;
+}
+
+std::string evaluation_digest(const StatedRun& stated) {
+  const Data& data = stated.data;
+  if (!data.eval) return "";
+  return Hash()
+      .add(json_text(Json::array({stated.digests.eval, data.eval->count(), data.eval_ends, data.eval_names})))
+      .digest();
 }
 
 void check_same_on_all_ranks(const StatedRun& stated, Communicator& communicator) {
   Json own = portable_keys({Affects::results, Affects::rounding, Affects::length, Affects::execution}, stated,
-                           stated.config.resolved());
+                           resolve_config(stated, stated.strategy, stated.training).values);
   own["data.eval"] = stated.digests.eval;
   const std::string text = json_text(own);
   const Json first = parse_own_json(broadcast_text(communicator, text));

@@ -40,6 +40,12 @@ void ModelWriter::finish_with(const TensorSources& rest) {
   writer_.finish();
 }
 
-void make_peft_folder(const Path& folder) { publish(folder / "config.json", folder / base_config_name); }
+void make_peft_folder(const Path& folder) {
+  publish(folder / "config.json", folder / base_config_name);
+  if (!exists(folder / base_note_name)) return;
+  BaseNote note = read_base_note(folder / base_note_name);
+  note.folder.clear();
+  note.write(folder);
+}
 
 }  // namespace shardwise

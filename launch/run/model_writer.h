@@ -30,7 +30,7 @@ class ModelWriter {
 };
 
 // Turns a folder with a model's config.json and an adapter's files into one that PEFT and transformers take for an
-// adapter.
+// adapter. Such a folder gets published, so the path of the base on this machine is taken out.
 void make_peft_folder(const Path& folder);
 
 }  // namespace shardwise

@@ -11,8 +11,9 @@ namespace {
 
 std::unique_ptr<const StatedRun> read_on_all_ranks(const Request& request, const CoreShare& cores,
                                                    Communicator& communicator, Console& console) {
-  Config config = compute_together(communicator, [&] { return Config(request.files, request.assignments); });
-  const Hardware hardware = claim_hardware(config, installed_cuda(), communicator);
+  const Settings settings =
+      compute_together(communicator, [&] { return Settings(request.files, request.assignments); });
+  const Hardware hardware = claim_hardware(settings, installed_cuda(), communicator);
   if (!hardware.warning.empty()) console.warning(hardware.warning);
   const RankInfo info{communicator.rank(),
                       communicator.ranks(),
@@ -26,7 +27,7 @@ std::unique_ptr<const StatedRun> read_on_all_ranks(const Request& request, const
   for (const bool first : {true, false}) {
     fail_together(communicator, [&] {
       if (first != (info.rank == 0)) return;
-      stated = read_run(request, config, hardware, info, std::bind_front(&Progress::tokenizing, &progress));
+      stated = read_run(request, settings, hardware, info, std::bind_front(&Progress::tokenizing, &progress));
       progress.finish();
     });
   }
@@ -105,8 +106,9 @@ PreparedRun prepare_run(const Request& request, Communicator& communicator, Cons
 }
 
 std::unique_ptr<const Samples> training_order(const StatedRun& stated, const TrainingSpec& training) {
+  const uint64_t seed = stated.settings.data.seed.value_or(*stated.settings.seed);
   return stated.data.train->in_order(training.samples.value_or(0),
-                                     stated.data.shuffle ? std::optional(training.settings.seed) : std::nullopt);
+                                     stated.data.shuffle ? std::optional(seed) : std::nullopt);
 }
 
 }  // namespace shardwise

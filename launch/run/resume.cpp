@@ -2,6 +2,7 @@
 
 #include <algorithm>
 
+#include "launch/run/best_checkpoint.h"
 #include "launch/run/identity.h"
 #include "runtime/io/text.h"
 
@@ -40,44 +41,69 @@ std::optional<Checkpoint> newest_whole(const OutputOptions& output, const RunFol
       /*bad_input=*/true);
 }
 
-Json identity_at(const Checkpoint& checkpoint) {
-  const Json identity = checkpoint.notes().is_object() ? checkpoint.notes().value("recipe", Json()) : Json();
-  return identity.is_object() ? identity : Json::object();
-}
-
 // Returns an indented line for each change.
-std::string changes_text(const RunIdentity& stored, const RunSpec& spec) {
+std::string changes_text(const RunNotes& earlier, const RunSpec& spec) {
   std::string text;
-  for (const std::string& line : changes_since(stored, spec)) text += "\n  " + line;
+  for (const std::string& line : changes_since(earlier, spec)) text += "\n  " + line;
   return text;
 }
 
-// How this run's final/ would differ from the one that is there.
-std::string changes_to_final(const RunSpec& spec, const RunFolder& folder) {
-  const RunIdentity stored = folder.summary().value(identity_in_summary, Json());
-  std::string text = stored.is_object() ? changes_text(stored, spec) : "";
-  const Path config =
-      spec.stated.output.folder / "final" / (spec.stated.model.tuning.adapter ? base_config_name : "config.json");
-  const DType wanted = spec.stated.save_type;
-  if (spec.config.peek<std::string>("save_dtype") && exists(config) && declared_type(config) != wanted)
-    text += fmt::format("\n  save_dtype is {}, but was {}", name_of(wanted), name_of(declared_type(config)));
+// How this run's final/ would differ from the one that is there, apart from the run's length.
+std::string changes_to_final(const RunSpec& spec, const RunNotes& finished, const Json& summary) {
+  std::string text = finished.recipe.empty() ? "" : changes_text(finished, spec);
+  const StatedRun& stated = spec.stated;
+  const Path config = stated.output.folder / "final" / (stated.model.tuning.adapter ? base_config_name : "config.json");
+  if (stated.states_save_type && exists(config) && declared_type(config) != stated.save_type)
+    text += fmt::format("\n  save_dtype is {}, but was {}", name_of(stated.save_type), name_of(declared_type(config)));
+  const bool loads_best = *stated.settings.evaluation.load_best_model_at_end;
+  if (!summary.empty() && finished.config.value("load_best_model_at_end", false) != loads_best) {
+    text += fmt::format("\n  load_best_model_at_end is {}, but was {}", loads_best, !loads_best);
+  } else if (loads_best && finished.best && finished.best->measure != best_measure(spec)) {
+    text += "\n  the best checkpoint was chosen by another evaluation set or metric";
+  }
   return text;
+}
+
+void check_checkpoint_suits(const Checkpoint& checkpoint, const RunSpec& spec, Console& console) {
+  const Settings& settings = spec.stated.settings;
+  const OpenModel& model = spec.stated.model;
+  const std::string name = checkpoint.folder().string();
+  const std::string changes = changes_text(read_run_notes(checkpoint.notes()), spec);
+  if (!changes.empty() && !spec.stated.output.resuming.with_changes) {
+    refuse(
+        "{} is of a run with other settings:{}\nUndo that to resume, set resume_with_changes to go on regardless, or "
+        "set another output_dir.",
+        name, changes);
+  }
+  if (const Path note = checkpoint.folder() / base_note_name; !model.base && exists(note)) {
+    if (const uint64_t seed = read_base_note(note).seed; seed != model.base_note(*settings.seed).seed) {
+      settings.seed.reject(fmt::format(
+          "the frozen weights of {} were drawn from the seed {}, and would be replaced. Keep that seed. For another "
+          "order of the samples, set data.seed.",
+          name, seed));
+    }
+  }
+  if (spec.training.starts_beyond_end) {
+    const std::string rest = fmt::format("{} is already at step {}. For a shorter run, set another output_dir.", name,
+                                         checkpoint.state().step);
+    if (settings.max_steps.has_value()) settings.max_steps.reject(rest);
+    settings.num_train_epochs.reject(rest);
+  }
+  if (!changes.empty()) console.warning("resuming with other settings:" + changes);
 }
 
 // This is rank 0's part of the decision. Returns whether the run is already finished.
 bool check_resume_point(const ResumePoint& point, const RunSpec& spec, const RunFolder& folder, Console& console) {
   const std::string place = spec.stated.output.folder.string();
   const std::optional<Checkpoint>& checkpoint = point.checkpoint;
-  const std::string changes = checkpoint ? changes_text(identity_at(*checkpoint), spec) : "";
-  if (checkpoint && !changes.empty() && !spec.stated.output.resuming.with_changes) {
-    refuse(
-        "{} is of a run with other settings:{}\nUndo that to resume, set resume_with_changes to go on regardless, or "
-        "set another output_dir.",
-        checkpoint->folder().string(), changes);
-  }
-  const std::string final_changes = folder.has_final() ? changes_to_final(spec, folder) : "";
+  if (checkpoint) check_checkpoint_suits(*checkpoint, spec, console);
+  const Json summary = folder.summary();
+  const RunNotes finished = notes_in_summary(summary);
+  const std::string final_changes = folder.has_final() ? changes_to_final(spec, finished, summary) : "";
   const bool final_stands = folder.has_final() && final_changes.empty();
-  if (final_stands && repeats_earlier_start(spec)) return true;
+  const std::optional<std::string>& origin = spec.stated.output.resuming.from;
+  if (final_stands && has_same_length(finished, spec) && origin.value_or(finished.origin) == finished.origin)
+    return true;
   if (folder.has_final() && !point.continues_folder) {
     refuse(
         "output_dir {} holds the final/ of a run with other settings, and no checkpoint to go on from{}Set another "
@@ -90,12 +116,34 @@ bool check_resume_point(const ResumePoint& point, const RunSpec& spec, const Run
            checkpoint->folder().string());
   }
   const int64_t step = checkpoint->state().step;
-  if (final_stands && step == spec.training.steps && step == folder.checkpoints().back()) return true;
-  if (spec.config.peek<int64_t>("max_steps").value_or(step) < step) {
-    spec.config.reject("max_steps", fmt::format("{} is already at step {}.", checkpoint->folder().string(), step));
+  const bool may_be_same_run = finished.recipe.empty() || has_same_length(finished, spec);
+  return final_stands && may_be_same_run && step == spec.training.steps && step == folder.checkpoints().back();
+}
+
+// The best checkpoint is needed only after the last step, which is too late to learn that it is gone.
+void check_best_checkpoint(ResumePoint& point, const RunSpec& spec, Communicator& communicator, Console& console) {
+  if (!point.checkpoint || !spec.training.best) return;
+  const RunNotes notes = read_run_notes(point.checkpoint->notes());
+  const std::string own_set = evaluation_digest(spec.stated);
+  point.trusts_log = !notes.best && notes.evaluation_set.value_or(own_set) == own_set;
+  if (!notes.best) return;
+  BestRecord best = *notes.best;
+  if (best.folder.empty() && !point.continues_folder)
+    best.folder = weakly_canonical(absolute(point.checkpoint->folder() / ".."));
+  const Path path = checkpoint_path(best.folder.empty() ? spec.stated.output.folder : Path(best.folder), best.step);
+  std::string problem;
+  if (best.measure != best_measure(spec)) {
+    problem = "this run's best checkpoint so far was chosen by another evaluation set or metric";
+  } else if (std::optional<Checkpoint> opened; best.step > 0) {
+    const std::string damage = open_whole(opened, path, communicator);
+    if (!damage.empty())
+      problem = fmt::format("the best checkpoint so far, {}, is gone or damaged ({})", path.string(), damage);
   }
-  if (!changes.empty()) console.warning("resuming with other settings:" + changes);
-  return false;
+  if (problem.empty()) return void(point.best = best);
+  if (spec.stated.output.resuming.with_changes)
+    return console.warning(problem + ", so the best is chosen anew from here on.");
+  throw SharedError(problem + ".\nUndo that, or set resume_with_changes to choose the best anew from here on.",
+                    /*bad_input=*/true);
 }
 
 }  // namespace
@@ -111,14 +159,14 @@ ResumePoint find_resume_point(const SettledJob& settled, const RunFolder* folder
   point.continues_folder = point.checkpoint.has_value();
 
   // A named checkpoint is where a run began. If the same command is given again, it goes on from where that has got to.
-  const bool has_got_on = named && point.checkpoint && point.checkpoint->notes().contains("origin") &&
-                          point.checkpoint->notes()["origin"] == *named &&
-                          changes_since(identity_at(*point.checkpoint), spec_at(point)).empty();
+  const RunNotes own = point.checkpoint ? read_run_notes(point.checkpoint->notes()) : RunNotes{};
+  const bool has_got_on =
+      named && point.checkpoint && own.origin == *named && changes_since(own, spec_at(point)).empty();
   if (named && !has_got_on) {
     std::optional<Checkpoint>& checkpoint = point.checkpoint;
     const std::string damage = open_whole(checkpoint, *named, communicator);
     fail_together(communicator, [&] {
-      if (!checkpoint) stated.config.reject("resume_from_checkpoint", "that is no whole checkpoint: " + damage);
+      if (!checkpoint) stated.settings.saving.resume_from_checkpoint.reject("that is no whole checkpoint: " + damage);
     });
     std::error_code ignored;
     point.continues_folder =
@@ -129,14 +177,27 @@ ResumePoint find_resume_point(const SettledJob& settled, const RunFolder* folder
   fail_together(communicator,
                 [&] { point.finished = folder != nullptr && check_resume_point(point, spec, *folder, console); });
   point.finished = all_reduce_max(communicator, point.finished ? 1 : 0) > 0;
+  if (!point.finished) check_best_checkpoint(point, spec, communicator, console);
   return point;
 }
 
-Json notes_of(const RunSpec& spec) {
-  return {{"recipe", identity_of(spec)},
-          {"config", spec.config.resolved()},
-          {"origin", spec.stated.output.resuming.from.value_or("")},
-          {"written_by", "shardwise " SHARDWISE_VERSION}};
+RunNotes notes_of(const RunSpec& spec, const std::optional<BestRecord>& best) {
+  const StatedRun& stated = spec.stated;
+  return {.recipe = identity_of(spec),
+          .config = spec.resolved.values,
+          .origin = stated.output.resuming.from.value_or(""),
+          .kept_defaults = stated.earlier.notes.kept_defaults,
+          .revisions = stated.revisions,
+          .evaluation_set = evaluation_digest(stated),
+          .best = best};
+}
+
+void add_notes_to_summary(Json& summary, const RunSpec& spec, const std::optional<BestRecord>& best) {
+  Json notes = notes_of(spec, best).to_json();
+  summary["identity"] = notes["recipe"];
+  for (const char* elsewhere : {"recipe", "config"}) notes.erase(elsewhere);
+  summary["notes"] = std::move(notes);
+  if (best && best->step > 0) summary["best"] = {{"step", best->step}, {"loss", best->loss}};
 }
 
 }  // namespace shardwise

@@ -16,6 +16,8 @@ struct ResumePoint {
   std::optional<Checkpoint> checkpoint{};
   bool continues_folder = false;  // the checkpoint is one of output_dir's own
   bool finished = false;
+  std::optional<BestRecord> best{};  // whose checkpoint has been found whole
+  bool trusts_log = false;           // the evaluations in metrics.jsonl are on this run's set, and may choose the best
 };
 
 // Every rank calls it, and only rank 0 has a folder. It refuses what would mix two runs, and changes no file.
@@ -23,6 +25,8 @@ ResumePoint find_resume_point(const SettledJob& settled, const RunFolder* folder
                               Console& console);
 
 // What a checkpoint of this run notes about it, for a later find_resume_point().
-Json notes_of(const RunSpec& spec);
+RunNotes notes_of(const RunSpec& spec, const std::optional<BestRecord>& best);
+// The same for summary.json.
+void add_notes_to_summary(Json& summary, const RunSpec& spec, const std::optional<BestRecord>& best);
 
 }  // namespace shardwise

@@ -7,25 +7,13 @@
 #include <algorithm>
 #include <array>
 #include <cerrno>
-#include <charconv>
 #include <fstream>
 
-#include "launch/config/earlier_config.h"
 #include "runtime/error.h"
 #include "sharding/training/checkpoint.h"
 
 namespace shardwise {
 namespace {
-
-constexpr std::string_view checkpoint_prefix = "checkpoint-";
-
-// Returns N for the name "checkpoint-N" + `suffix`.
-std::optional<int64_t> step_in(const std::string& name, std::string_view suffix) {
-  if (!name.starts_with(checkpoint_prefix)) return std::nullopt;
-  int64_t step = 0;
-  std::from_chars(name.data() + checkpoint_prefix.size(), name.data() + name.size(), step);
-  return name == fmt::format("{}{}{}", checkpoint_prefix, step, suffix) ? std::optional(step) : std::nullopt;
-}
 
 File locked(File file, const Path& folder) {
   // A file system without locks answers with another error, and then runs are not kept apart.
@@ -38,15 +26,6 @@ File locked(File file, const Path& folder) {
 File lock_file_in(const Path& folder) {
   prepare_output_dir(folder);
   return locked(File::create(folder / ".lock"), folder);
-}
-
-std::vector<int64_t> checkpoints_in(const Path& folder) {
-  std::vector<int64_t> steps;
-  for (const Path& path : std::filesystem::directory_iterator(folder)) {
-    if (const std::optional<int64_t> step = step_in(path.filename(), "")) steps.push_back(*step);
-  }
-  std::ranges::sort(steps);
-  return steps;
 }
 
 // The manifest comes first. There are none if the folder is no checkpoint that this run could have written.
@@ -65,10 +44,6 @@ void prepare_output_dir(const Path& folder) {
   create_directories(folder, error);
   if (!error && ::access(folder.c_str(), W_OK | X_OK) != 0) error = {errno, std::generic_category()};
   if (error) refuse("output_dir {} cannot be written: {}.", folder.string(), error.message());
-}
-
-Path checkpoint_path(const Path& output_dir, int64_t step) {
-  return output_dir / fmt::format("{}{}", checkpoint_prefix, step);
 }
 
 // A lock on the folder outlasts the removal of .lock, but a network file system honours only one on a file.
@@ -95,13 +70,9 @@ Path RunFolder::place() const {
       "output_dir {} was removed while the run was going, so nothing more is written there.", folder_.string()));
 }
 
-Json RunFolder::summary() const {
-  const Path path = folder_ / "summary.json";
-  const Json summary = exists(path) ? parse_own_json_or_null(read_text(path)) : Json();
-  return summary.is_object() ? summary : Json::object();
-}
+Json RunFolder::summary() const { return read_run_file(folder_ / "summary.json"); }
 
-std::vector<int64_t> RunFolder::checkpoints() const { return checkpoints_in(folder_); }
+std::vector<int64_t> RunFolder::checkpoints() const { return checkpoint_steps(folder_); }
 
 std::optional<Path> RunFolder::put_aside(const std::vector<Path>& paths, const char* name) const {
   std::optional<Path> aside;
@@ -118,7 +89,7 @@ std::optional<Path> RunFolder::put_aside(const std::vector<Path>& paths, const c
 
 RunFolder::Start RunFolder::begin(const Json& config, std::optional<int64_t> step) {
   for (const Path& path : std::vector<Path>(std::filesystem::directory_iterator(folder_), {})) {
-    if (step_in(path.filename(), ".partial") || path == partial_name(folder_ / "final")) remove_all(path);
+    if (checkpoint_step_in(path.filename(), ".partial") || path == partial_name(folder_ / "final")) remove_all(path);
   }
   const std::array records{folder_ / "metrics.jsonl", folder_ / resolved_config_name};
   std::vector<Path> replaced{folder_ / "final", folder_ / "summary.json"};
@@ -146,7 +117,8 @@ void RunFolder::keep_log_up_to(int64_t step, Start& start) {
     if (!line.is_object()) continue;
     if (line.value("step", Json()) > step) break;
     start.evaluated = line.value("step", Json()) == step && line.contains("eval_loss");
-    if (line.contains("eval_loss") && std::ranges::count(saved, as_integer(line.value("step", Json()))) > 0)
+    if (line.contains("eval_loss") &&
+        std::ranges::binary_search(saved, as_integer(line.value("step", Json())).value_or(-1)))
       start.evaluations.push_back(line);
     if (line.value("elapsed_s", Json()).is_number()) earlier_seconds_ = line["elapsed_s"];
   }
@@ -186,14 +158,20 @@ void RunFolder::sync_log() const {
   if (metrics_) metrics_->sync();
 }
 
-void RunFolder::prune(int64_t kept, std::optional<int64_t> best) const {
+void RunFolder::prune(int64_t kept, int64_t best) const {
+  if (kept == INT32_MAX) return;
   const Path folder = place();
-  std::vector<int64_t> steps = checkpoints_in(folder);
+  std::vector<int64_t> steps = checkpoint_steps(folder);
   std::ranges::reverse(steps);
   for (const int64_t step : steps) {
     const Path path = checkpoint_path(folder, step);
+    if (kept > 0 && (whole_checkpoints_.contains(step) || !files_of_checkpoint(path).empty())) {
+      whole_checkpoints_.insert(step);
+      --kept;
+      continue;
+    }
     const std::vector<std::string> files = files_of_checkpoint(path);
-    if (files.empty() || kept-- > 0 || step == best) continue;
+    if (files.empty() || step == best) continue;
     const auto is_listed = [&](const Path& file) { return std::ranges::count(files, file.filename().string()) > 0; };
     if (std::ranges::all_of(std::vector<Path>(std::filesystem::directory_iterator(path), {}), is_listed)) {
       publish(path, partial_name(path));  // so that a half-removed checkpoint is not taken for a damaged one

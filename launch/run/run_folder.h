@@ -5,8 +5,10 @@
 #include <cstdint>
 #include <functional>
 #include <optional>
+#include <set>
 #include <vector>
 
+#include "launch/inputs/earlier_run.h"
 #include "launch/output/named_losses.h"
 #include "runtime/io/file.h"
 #include "runtime/io/json.h"
@@ -16,8 +18,6 @@ namespace shardwise {
 
 // Makes the folder if need be, and refuses one that cannot be written.
 void prepare_output_dir(const Path& folder);
-
-Path checkpoint_path(const Path& output_dir, int64_t step);
 
 // Whatever an earlier run left, and this one would replace, is moved into a folder of its own.
 class RunFolder {
@@ -49,7 +49,7 @@ class RunFolder {
 
   // Removes the files of all but the newest checkpoints and the `best`, and no file that a checkpoint's manifest does
   // not list.
-  void prune(int64_t kept, std::optional<int64_t> best) const;
+  void prune(int64_t kept, int64_t best) const;
 
   // `fill` writes the folder that becomes final/, and returns the summary.
   void write_final(const std::function<Json(const Path&)>& fill) const;
@@ -61,7 +61,8 @@ class RunFolder {
 
   Path folder_;
   File lock_;
-  File handle_;  // of the folder itself
+  File handle_;                                  // of the folder itself
+  mutable std::set<int64_t> whole_checkpoints_;  // whose manifests prune() has read. Saves never overlap
   std::optional<File> metrics_;
   int64_t metrics_bytes_ = 0;
   double earlier_seconds_ = 0;  // up to the step that this start goes on from

@@ -24,8 +24,8 @@ std::optional<Strategy> earlier_choice(const StatedRun& stated, const PlanningPr
   if (exists(stated.output.folder / "final")) return std::nullopt;
   const Job& given = problem.job;
   try {
-    if (stated.earlier_config.values().empty()) return std::nullopt;
-    Config earlier = Config::from_values(stated.earlier_config.values(), stated.earlier_config.path());
+    if (stated.earlier.resolved_config.empty()) return std::nullopt;
+    const Settings earlier(std::vector<Source>{{resolved_config_name, stated.earlier.resolved_config}});
     Strategy strategy = read_strategy(earlier, given.ranks, given.model.block_count(), stated.platform.hardware);
     strategy = fitted_to_rows(strategy, earlier, given.strategy.sequence_length, given.strategy.lengths, given.ranks);
     strategy.save_in_background = given.strategy.save_in_background;

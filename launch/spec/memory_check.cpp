@@ -17,6 +17,11 @@ namespace {
 // What a rank comes to hold beside its arenas after start-up: generated code, and the libraries' own buffers.
 constexpr int64_t reserve_bytes = 64 << 20;
 
+// What a host of this size has free, once its system and its services have taken theirs.
+FreeMemory left_by_system(int64_t host_bytes) {
+  return {host_bytes - std::min(host_bytes / 4, (int64_t{2} << 30) + host_bytes / 50)};
+}
+
 std::optional<int64_t> tighter(std::optional<int64_t> one, std::optional<int64_t> other) {
   if (one && other) return std::min(one, other);
   return one ? one : other;
@@ -41,14 +46,15 @@ std::string what_is_exceeded(const StatedRun& stated, const MemoryUse& memory, c
   const int64_t host = memory[Space::host].arena_bytes;
   const int64_t disk = memory[Space::disk].arena_bytes;
   std::string text;
-  const auto check_limit = [&](const char* key, const char* name, int64_t bytes, std::optional<int64_t> limit) {
-    if (!limit || bytes <= *limit) return;
-    text += fmt::format("{}: {} is {}, but a rank's {} arena needs {}, which is {} more.\n", stated.config.origin(key),
-                        key, format_bytes(*limit), name, format_bytes(bytes), format_bytes(bytes - *limit));
+  const auto check_limit = [&](const Setting<int64_t>& limit, const char* name, int64_t bytes) {
+    if (bytes <= limit.value_or(INT64_MAX)) return;
+    text += fmt::format("{}: {} is {}, but a rank's {} arena needs {}, which is {} more.\n", limit.origin(),
+                        limit.key(), format_bytes(*limit), name, format_bytes(bytes), format_bytes(bytes - *limit));
   };
-  check_limit("memory_limit", "device", device, stated.limits.device);
-  check_limit("host_memory_limit", "host", host, stated.limits.host);
-  check_limit("disk_limit", "disk", disk, stated.limits.disk);
+  const MachineSettings& machine = stated.settings.machine;
+  check_limit(machine.memory_limit, "device", device);
+  check_limit(machine.host_memory_limit, "host", host);
+  check_limit(machine.disk_limit, "disk", disk);
 
   const MemoryLimits left = limits_of(stated, available);
   if (left.device && device > left.device) {
@@ -96,10 +102,10 @@ std::string advice(const SettledJob& settled, const AvailableMemory& available, 
   for (const Choice& choice : choose_strategy(problem)) {
     const MemoryUse memory = forecast(*job_with(stated, choice.strategy).job).memory;
     if (limits.excess(memory) > 0) continue;  // a runner-up's figure was only an estimate
-    entries += fmt::format("\n  {}\n      ({}; predicted {} a {})",
-                           fmt::join(assignments_between(given, choice.strategy, stated.config.resolved()), " "),
-                           arena_sizes(memory), format_seconds(choice.step_seconds),
-                           stated.mode == Mode::train ? "step" : "wave");
+    entries +=
+        fmt::format("\n  {}\n      ({}; predicted {} a {})",
+                    fmt::join(assignments_between(given, choice.strategy, stated.settings), " "), arena_sizes(memory),
+                    format_seconds(choice.step_seconds), stated.mode == Mode::train ? "step" : "wave");
   }
   if (entries.empty()) return "Besides, " + describe_shortfall(stated, available, problem);
   return fmt::format("Each of these fits, with the same batch and precision. The best on {} comes first:{}",
@@ -112,18 +118,21 @@ AvailableMemory planned_memory(const StatedRun& stated, std::optional<int64_t> h
   const Platform& platform = stated.platform;
   AvailableMemory available{.ranks = std::min(platform.ranks, platform.figures.machine.ranks_per_host),
                             .planned = true};
-  if (host_bytes) available.host = FreeMemory{*host_bytes};
-  if (!platform.figures_are_stated) return available;
-  if (!stated.limits.device) available.gpu = platform.figures.device_limit(platform.ranks);
-  available.host_is_assumed = !host_bytes && platform.figures.host_bytes && !stated.limits.host;
-  if (available.host_is_assumed) available.host = FreeMemory{platform.figures.host_bytes.value_or(0)};
+  if (host_bytes) available.whole_host = *host_bytes;
+  if (platform.figures_are_stated) {
+    if (!stated.limits.device) available.gpu = platform.figures.device_limit(platform.ranks);
+    available.host_is_assumed = !host_bytes && platform.figures.host_bytes && !stated.limits.host;
+    if (available.host_is_assumed) available.whole_host = platform.figures.host_bytes.value_or(0);
+  }
+  if (available.whole_host > 0) available.host = left_by_system(available.whole_host);
   return available;
 }
 
 std::string describe_planned_host(const AvailableMemory& available) {
   if (!available.planned || !available.host) return "";
-  std::string host =
-      fmt::format("{} of RAM for {}", format_bytes(available.host->bytes), counted(available.ranks, "rank"));
+  std::string host = fmt::format("{} of RAM for {}, of which the system keeps {}", format_bytes(available.whole_host),
+                                 counted(available.ranks, "rank"),
+                                 format_bytes(available.whole_host - left_by_system(available.whole_host).bytes));
   if (!available.host_is_assumed) return host;
   return fmt::format("The hardware file assumes {}. State your host's with --host-memory.", host);
 }

@@ -18,6 +18,7 @@ struct AvailableMemory {
   std::optional<int64_t> pinned{};  // what a rank can pin. It is known only once the driver has refused more
   bool planned = false;             // the figures come from a hardware file, and its reserve has been taken off already
   bool host_is_assumed = false;     // by that file, and not stated with --host-memory
+  int64_t whole_host = 0;           // of a plan: all of the RAM, of which `host` is what the system leaves
 };
 
 // What the hardware file, if there is one, gives for the limits that the config does not state. `host_bytes` replaces

@@ -5,7 +5,7 @@
 #include <optional>
 #include <string>
 
-#include "launch/config/config.h"
+#include "launch/config/settings.h"
 #include "launch/output/monitors.h"
 #include "sharding/job.h"
 
@@ -15,8 +15,8 @@ struct SaveOptions {
   int64_t steps = 0;
   bool by_epoch = false;
   double minutes = 0;
-  int64_t kept = 0;
-  bool was_asked_for = false;           // by the config, and not only by the defaults
+  int64_t kept = 0;                     // INT32_MAX for all
+  bool is_on = false;                   // the run saves by step, time or evaluation, and not only on a signal
   std::optional<bool> in_background{};  // none for "auto"
 };
 
@@ -37,11 +37,9 @@ struct OutputOptions {
 
 // The steps between evaluations, saves or printed lines, or 0 if the key has no value. Below 1 it is a share of the
 // run's `steps`.
-int64_t read_interval(Config& config, const std::string& key, std::optional<int64_t> steps);
-// Adds those for saves and printed lines.
-void read_intervals(Config& config, std::optional<int64_t> steps, OutputOptions& output);
+int64_t interval_of(const Setting<Json>& interval, std::optional<int64_t> steps);
 
-// The default output_dir is named after `first_config`.
-OutputOptions read_output_options(Config& config, Mode mode, const Path& first_config);
+// It needs the run's `steps` for those shares.
+OutputOptions read_output_options(const Settings& settings, Mode mode, std::optional<int64_t> steps);
 
 }  // namespace shardwise

@@ -229,7 +229,7 @@ std::string describe_run(const RunSpec& spec, int kernel_architecture) {
   const Data& data = spec.stated.data;
   const Platform& platform = spec.stated.platform;
   const TrainingSettings& settings = spec.training.settings;
-  const std::vector<std::string>& files = spec.config.files();
+  const std::vector<std::string> files = spec.stated.settings.files();
   if (std::ranges::any_of(files, [](const std::string& file) { return shipped_config_text(file).has_value(); }))
     row("configs", listed(files, "and"));
   row("model", model.description.summary);
@@ -251,7 +251,7 @@ std::string describe_run(const RunSpec& spec, int kernel_architecture) {
   row("strategy", describe_strategy(spec.job));
   if (const std::optional<double> seconds = spec.predicted_step()) row("predicted", describe_speed(spec, *seconds));
   row("planner", spec.explanation);
-  if (const auto keys = spec.config.keys_without_effect(); !keys.empty()) row("no effect", listed(keys, "and"));
+  if (const auto keys = spec.resolved.keys_without_effect(); !keys.empty()) row("no effect", listed(keys, "and"));
   return text;
 }
 
@@ -340,7 +340,7 @@ Json plan_json(const RunSpec& spec, const Forecast& forecast) {
                {"flops_per_token", flops_per_token(spec.job, spec.job.strategy.sequence_length)},
                {"predicted_step_s", nullptr},
                {"predicted_mfu", nullptr},
-               {"config", spec.config.resolved()}};
+               {"config", spec.resolved.values}};
   if (const std::optional<double> seconds = spec.predicted_step()) {
     plan["predicted_step_s"] = *seconds;
     if (const std::optional<double> share = mfu_at(spec.job, spec.stated.platform, tokens_of(spec.job) / *seconds))

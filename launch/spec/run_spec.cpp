@@ -1,7 +1,5 @@
 #include "launch/spec/run_spec.h"
 
-#include "launch/spec/strategy_config.h"
-
 namespace shardwise {
 
 SettledJob job_with(const StatedRun& stated, const Strategy& strategy, std::string explanation) {
@@ -20,11 +18,8 @@ std::optional<double> RunSpec::predicted_step() const {
 RunSpec make_run_spec(const SettledJob& settled, const TrainingState& start) {
   const StatedRun& stated = settled.stated;
   const Job& job = *settled.job;
-  Config config = stated.config;
-  if (stated.search_space) resolve_strategy(config, job.strategy);
-  if (job.mode == Mode::train) config.resolve("save_in_background", job.strategy.save_in_background);
-  const TrainingSpec training = read_training(config, stated.data, job.strategy.type, job.batch_size(), start);
-  return {stated, job, settled.explanation, start, training, std::move(config)};
+  const TrainingSpec training = read_training(stated.settings, stated.data, job.strategy.type, job.batch_size(), start);
+  return {stated, job, settled.explanation, start, training, resolve_config(stated, job.strategy, training)};
 }
 
 }  // namespace shardwise

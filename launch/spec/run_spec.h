@@ -10,7 +10,7 @@
 #include <optional>
 #include <string>
 
-#include "launch/spec/stated_run.h"
+#include "launch/spec/resolved_config.h"
 
 namespace shardwise {
 
@@ -31,7 +31,7 @@ struct RunSpec {
   const std::string explanation;
   const TrainingState start;
   const TrainingSpec training;
-  const Config config;  // its resolved() has every value that the run uses
+  const ResolvedConfig resolved;
 };
 
 RunSpec make_run_spec(const SettledJob& settled, const TrainingState& start = {});

@@ -11,101 +11,75 @@ int64_t warmup_steps_of(double stated, std::optional<int64_t> steps) {
   return static_cast<int64_t>(stated < 1 ? std::ceil(stated * static_cast<double>(steps.value_or(0))) : stated);
 }
 
-LearningRateSchedule read_deepspeed_schedule(Config& config, double learning_rate, std::optional<int64_t> steps) {
+LearningRateSchedule read_deepspeed_schedule(const Settings& settings, std::optional<int64_t> steps) {
   using Shape = LearningRateSchedule::Shape;
-  LearningRateSchedule schedule{.peak = learning_rate};
-  const auto type = config.find<std::string>("scheduler.type");
-  if (!type) config.reject("scheduler.type", "a scheduler needs one: WarmupLR, WarmupDecayLR or WarmupCosineLR.");
-
-  const std::string params = "scheduler.params.";
-  const std::string warmup = params + "warmup_num_steps";
-  if (const std::optional<double> trainers = config.peek<double>("warmup_steps")) {
-    config.note_use("warmup_steps");
+  const DeepSpeedScheduleSettings& stated = settings.deepspeed_schedule;
+  const double peak = *settings.optimizer.lr;
+  LearningRateSchedule schedule{
+      .peak = peak, .warmup_steps = *stated.warmup_num_steps, .linear_warmup = *stated.warmup_type == "linear"};
+  if (const Setting<double>& trainers = settings.trainer_schedule.warmup_steps; trainers.is_stated()) {
     schedule.warmup_steps = warmup_steps_of(*trainers, steps);
-    if (steps && config.get(warmup, schedule.warmup_steps) != schedule.warmup_steps)
-      config.reject_both("warmup_steps", warmup);
-  } else {
-    schedule.warmup_steps = config.is_auto(warmup) ? config.get<int64_t>(warmup, 0) : config.get<int64_t>(warmup);
+    if (steps && stated.warmup_num_steps.stated_or(schedule.warmup_steps) != schedule.warmup_steps)
+      trainers.entry().reject_beside(stated.warmup_num_steps.entry());
   }
-  schedule.linear_warmup = config.get<std::string>(params + "warmup_type") == "linear";
-  if (type == "WarmupCosineLR") {
+  if (*stated.type == "WarmupCosineLR") {
     schedule.shape = Shape::warmup_cosine;
-    schedule.start = learning_rate * config.get<double>(params + "warmup_min_ratio");
-    schedule.end = learning_rate * config.get<double>(params + "cos_min_ratio");
+    schedule.start = peak * *stated.warmup_min_ratio;
+    schedule.end = peak * *stated.cos_min_ratio;
   } else {
-    schedule.shape = type == "WarmupLR" ? Shape::warmup : Shape::warmup_decay;
-    schedule.start = schedule.end = config.get<double>(params + "warmup_min_lr");
-    schedule.peak = config.get(params + "warmup_max_lr", learning_rate);
+    schedule.shape = *stated.type == "WarmupLR" ? Shape::warmup : Shape::warmup_decay;
+    schedule.start = schedule.end = *stated.warmup_min_lr;
   }
-  if (schedule.shape != Shape::warmup) {
-    const std::string key = params + "total_num_steps";
-    schedule.total_steps = steps ? config.get(key, *steps) : config.find<int64_t>(key).value_or(0);
-  }
+  if (schedule.shape != Shape::warmup) schedule.total_steps = stated.total_num_steps.value_or(steps.value_or(0));
   return schedule;
 }
 
-double read_least_rate(Config& config, double learning_rate) {
-  const auto rate = config.find<double>("lr_scheduler_kwargs.min_lr");
-  const auto share = config.find<double>("lr_scheduler_kwargs.min_lr_rate");
-  if (rate.has_value() == share.has_value())
-    config.reject("lr_scheduler_type", "that needs exactly one of min_lr and min_lr_rate in lr_scheduler_kwargs.");
-  return rate && learning_rate > 0 ? *rate / learning_rate : share.value_or(0);
+double read_least_rate(const TrainerScheduleSettings& stated, double peak) {
+  if (stated.min_lr.has_value() == stated.min_lr_rate.has_value())
+    stated.type.reject("that needs exactly one of min_lr and min_lr_rate in lr_scheduler_kwargs.");
+  return stated.min_lr.has_value() && peak > 0 ? *stated.min_lr / peak : stated.min_lr_rate.value_or(0);
 }
 
-void read_warmup_stable_decay(Config& config, TrainerSchedule& schedule) {
-  const std::string kwargs = "lr_scheduler_kwargs.";
-  const auto ramp = [&](const char* key) {
+void read_warmup_stable_decay(const TrainerScheduleSettings& stated, TrainerSchedule& schedule) {
+  const auto ramp = [](const std::string& name) {
     using Ramp = TrainerSchedule::Ramp;
-    const auto name = config.get<std::string>(kwargs + key);
     return name == "linear" ? Ramp::linear : (name == "cosine" ? Ramp::cosine : Ramp::square_root);
   };
-  const auto decay = config.find<double>(kwargs + "num_decay_steps");
-  if (!decay) config.reject("lr_scheduler_type", "that needs num_decay_steps in lr_scheduler_kwargs.");
-  schedule.decay_steps = *decay;
-  schedule.stable_steps = config.find<double>(kwargs + "num_stable_steps");
-  schedule.floor = config.get<double>(kwargs + "min_lr_ratio");
-  schedule.rise = ramp("warmup_type");
-  schedule.fall = ramp("decay_type");
+  if (!stated.num_decay_steps.has_value()) stated.type.reject("that needs num_decay_steps in lr_scheduler_kwargs.");
+  schedule.decay_steps = *stated.num_decay_steps;
+  schedule.stable_steps = stated.num_stable_steps.find();
+  schedule.floor = *stated.min_lr_ratio;
+  schedule.rise = ramp(*stated.warmup_type);
+  schedule.fall = ramp(*stated.decay_type);
 }
 
-TrainerSchedule read_trainer_schedule(Config& config, const std::string& type, double learning_rate, int64_t warmup) {
+TrainerSchedule read_trainer_schedule(const TrainerScheduleSettings& stated, double peak, int64_t warmup) {
   using Kind = TrainerSchedule::Kind;
-  const std::string kwargs = "lr_scheduler_kwargs.";
+  const std::string& type = *stated.type;
   TrainerSchedule schedule{
-      static_cast<Kind>(std::ranges::find(trainer_schedule_names, type) - trainer_schedule_names.begin())};
-  const Kind kind = schedule.kind;
-  if (type.starts_with("cosine") || kind == Kind::warmup_stable_decay)
-    schedule.cycles = config.get(kwargs + "num_cycles", kind == Kind::cosine_with_restarts ? 1 : 0.5);
-  if (type.ends_with("min_lr")) schedule.floor = read_least_rate(config, learning_rate);
-  if (kind == Kind::cosine_warmup_with_min_lr) schedule.first_factor = config.find<double>(kwargs + "warmup_lr_rate");
-  if (kind == Kind::inverse_sqrt)
-    schedule.timescale = config.find<double>(kwargs + "timescale").value_or(warmup > 0 ? warmup : 10'000);
-  if (kind == Kind::warmup_stable_decay) read_warmup_stable_decay(config, schedule);
-  if (kind == Kind::polynomial) {
-    const auto last = config.get<double>(kwargs + "lr_end");
-    if (last >= learning_rate) config.reject(kwargs + "lr_end", "it must lie below the learning rate.");
-    schedule.floor = last / learning_rate;
-    schedule.power = config.get<double>(kwargs + "power");
+      .kind = static_cast<Kind>(std::ranges::find(trainer_schedule_names, type) - trainer_schedule_names.begin()),
+      .cycles = stated.num_cycles.value_or(0),
+      .power = stated.power.value_or(1),
+      .timescale = stated.timescale.value_or(warmup > 0 ? static_cast<double>(warmup) : 10'000),
+      .first_factor = stated.warmup_lr_rate.find()};
+  if (type.ends_with("min_lr")) schedule.floor = read_least_rate(stated, peak);
+  if (schedule.kind == Kind::warmup_stable_decay) read_warmup_stable_decay(stated, schedule);
+  if (schedule.kind == Kind::polynomial) {
+    if (*stated.lr_end >= peak) stated.lr_end.reject("it must lie below the learning rate.");
+    schedule.floor = *stated.lr_end / peak;
   }
   return schedule;
 }
 
 }  // namespace
 
-LearningRateSchedule read_schedule(Config& config, double learning_rate, std::optional<int64_t> steps) {
-  constexpr const char* type_key = "lr_scheduler_type";
-  if (config.has_section("scheduler")) {
-    // The Trainer itself passes over its schedule where its DeepSpeed file has one.
-    if (config.peek<std::string>(type_key) && !config.peek<Json>("deepspeed"))
-      config.reject_both(type_key, "scheduler.type");
-    return read_deepspeed_schedule(config, learning_rate, steps);
-  }
-  LearningRateSchedule schedule{.peak = learning_rate, .total_steps = steps.value_or(0)};
-  const auto is_set = [&](const char* key) { return config.peek<Json>(key).has_value(); };
-  if (std::ranges::none_of(std::array{type_key, "learning_rate", "warmup_steps"}, is_set)) return schedule;
-  const auto type = config.get<std::string>(type_key, "linear");
-  if (type != "constant") schedule.warmup_steps = warmup_steps_of(config.get<double>("warmup_steps"), steps);
-  schedule.trainer = read_trainer_schedule(config, type, learning_rate, schedule.warmup_steps);
+LearningRateSchedule read_schedule(const Settings& settings, std::optional<int64_t> steps) {
+  if (settings.deepspeed_schedule.type.has_value()) return read_deepspeed_schedule(settings, steps);
+  const TrainerScheduleSettings& stated = settings.trainer_schedule;
+  LearningRateSchedule schedule{.peak = *settings.optimizer.lr,
+                                .warmup_steps = warmup_steps_of(stated.warmup_steps.value_or(0), steps),
+                                .total_steps = steps.value_or(0)};
+  if (stated.type.has_value()) schedule.trainer = read_trainer_schedule(stated, schedule.peak, schedule.warmup_steps);
   return schedule;
 }
 

@@ -3,12 +3,12 @@
 
 #include <optional>
 
-#include "launch/config/config.h"
+#include "launch/config/settings.h"
 #include "sharding/training/learning_rate.h"
 
 namespace shardwise {
 
 // The run's `steps` may be unknown to `plan`.
-LearningRateSchedule read_schedule(Config& config, double learning_rate, std::optional<int64_t> steps);
+LearningRateSchedule read_schedule(const Settings& settings, std::optional<int64_t> steps);
 
 }  // namespace shardwise

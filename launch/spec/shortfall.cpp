@@ -2,7 +2,6 @@
 
 #include <algorithm>
 
-#include "launch/spec/offload_config.h"
 #include "launch/spec/report.h"
 #include "runtime/io/text.h"
 
@@ -57,8 +56,8 @@ std::string advice_on_state(const StatedRun& stated, const PlanningProblem& prob
   PlanningProblem with_disk = problem;
   with_disk.search_space.disk = true;
   if (!problem.search_space.disk && any_strategy_fits(with_disk)) {
-    text += fmt::format("\nIt would fit here with a disk: --set {}nvme_path=FOLDER{}", optimizer_offload,
-                        stated.search_space ? "" : ", and then ask again");
+    text += fmt::format("\nIt would fit here with a disk: --set {}nvme_path=FOLDER{}",
+                        "zero_optimization.offload_optimizer.", stated.search_space ? "" : ", and then ask again");
   }
   Strategy smaller = problem.job.strategy;
   if (stated.mode != Mode::train || smaller.moment_type == DType::bf16) return text;

@@ -3,6 +3,7 @@
 #include <algorithm>
 
 #include "launch/inputs/data_sources.h"
+#include "launch/inputs/peft_checks.h"
 #include "launch/spec/offload_config.h"
 #include "launch/spec/strategy_config.h"
 #include "runtime/error.h"
@@ -11,25 +12,25 @@
 namespace shardwise {
 namespace {
 
-void check_strategy(const Config& config, const Strategy& strategy, const Platform& platform) {
+void check_strategy(const Settings& settings, const Strategy& strategy, const Platform& platform) {
   if (strategy.micro_batch_tokens() > INT32_MAX) {
     refuse(
         "{}: a micro-batch of {} rows x {} tokens is above the limit of {} tokens. Lower "
         "train_micro_batch_size_per_gpu.",
-        config.origin("train_micro_batch_size_per_gpu"), strategy.micro_batch, strategy.sequence_length, INT32_MAX);
+        settings.batch.micro.origin(), strategy.micro_batch, strategy.sequence_length, INT32_MAX);
   }
   const Machine& machine = platform.figures.machine;
   if (machine.is_gpu != platform.hardware.gpu.has_value() || !machine.flops_per_s.contains(strategy.type)) {
-    config.reject("hardware", fmt::format("{} has no figures for {} on {}.", platform.figures.name,
-                                          name_of(strategy.type), platform.hardware.describe()));
+    settings.machine.hardware.reject(fmt::format("{} has no figures for {} on {}.", platform.figures.name,
+                                                 name_of(strategy.type), platform.hardware.describe()));
   }
 }
 
-AttentionKernel read_attention_kernel(Config& config, const Model& model, Mode mode, DType type,
+AttentionKernel read_attention_kernel(const Settings& settings, const Model& model, Mode mode, DType type,
                                       const Hardware& hardware) {
-  constexpr const char* key = "attention_kernel";
-  if (config.get<std::string>(key) == "own") return AttentionKernel::own;
-  const auto reject = [&](const std::string& cause) { config.reject(key, cause + R"( Set it to "own".)"); };
+  const Setting<std::string>& kernel = settings.strategy.attention_kernel;
+  if (*kernel == "own") return AttentionKernel::own;
+  const auto reject = [&](const std::string& cause) { kernel.reject(cause + R"( Set it to "own".)"); };
   if (!hardware.gpu) reject("cuDNN needs a GPU, and this run is on the CPU.");
   if (model.head_size == 0) reject("the model has no attention.");
   if (type == DType::fp32) reject("cuDNN's attention needs bf16 or fp16.");
@@ -40,80 +41,108 @@ AttentionKernel read_attention_kernel(Config& config, const Model& model, Mode m
   return AttentionKernel::cudnn;
 }
 
-// It hashes the start of each parameter.
-std::string digest_of(const std::vector<Parameter>& parameters, const WeightSource& source) {
+std::string digest_of(const std::vector<Parameter>& parameters, const WeightSource& source, Coverage coverage) {
   Hash hash;
+  const auto add = [&](int /*parameter*/, int64_t /*first*/, std::span<const float> values) {
+    hash.add({reinterpret_cast<const char*>(values.data()), values.size_bytes()});
+  };
   for (int index = 0; index < std::ssize(parameters); ++index) {
-    std::vector<float> values(std::min<int64_t>(256, parameters[index].elements()));
-    source(index, 0, values);
-    hash.add({reinterpret_cast<const char*>(values.data()), values.size() * sizeof(float)});
+    const int64_t elements = parameters[index].elements();
+    read_in_runs(source, index, coverage == Coverage::whole ? elements : std::min<int64_t>(256, elements), add);
   }
   return hash.digest();
 }
 
-// A checkpoint replaces the starting weights, unless they are frozen. Then every byte of them counts.
-Digests digests_of(const OpenModel& model, const Data& data) {
-  std::vector<Parameter> trained = tensors_of(model.tuned.parameters);
-  std::erase_if(trained, [&](const Parameter& tensor) { return !model.trained.contains(tensor.name); });
-  return {model.base && model.base_hash.empty() ? digest_of(model.base->parameters(), model.base->source())
-                                                : model.base_hash,
-          trained.empty() ? "" : digest_of(trained, by_parameter(trained, model.trained)),
-          data.train ? data.train->fingerprint() : "", data.eval ? data.eval->fingerprint() : ""};
+// The settings of `bench`, or those with the defaults that a resumed run began with.
+Settings settings_for(const Request& request, const Settings& given, const EarlierRun& earlier) {
+  std::vector<Source> sources = given.sources;
+  if (request.command == Command::bench) {
+    for (const std::string key : keys_that_bench_leaves_out) sources.push_back(parse_assignment(key + "=null"));
+    sources.push_back({command_line_origin, {{"data", {{"train", random_data_name}}}, {"save_in_background", false}}});
+    if (!request.hardware.empty()) sources.push_back({"--hardware", {{"hardware", request.hardware}}});
+  }
+  return Settings(std::move(sources), earlier.notes.kept_defaults);
 }
 
-void make_benchmark_of(Config& config, const std::string& hardware) {
-  for (const char* key : keys_that_bench_leaves_out) config.remove(key);
-  config.fill("data.train", random_data_name, "data.train");
-  config.fill("save_in_background", false, "save_in_background");
-  if (hardware.empty()) return;
-  config.remove("hardware");
-  config.fill("hardware", hardware, "--hardware");
+// An adapter stays in fp32 under TRL's `dtype`, which is the type of the base.
+bool states_save_type(const Settings& settings, const OpenModel& model) {
+  const Setting<std::string>& type = settings.saving.dtype;
+  return type.is_stated() && (!model.tuning.adapter || type.entry().spelling == type.key());
 }
 
 }  // namespace
 
-std::unique_ptr<const StatedRun> read_run(const Request& request, Config config, const std::optional<Hardware>& claimed,
-                                          const RankInfo& info, const TokenizingProgress& on_progress) {
-  const bool plans = request.command == Command::plan;
-  if (request.command == Command::bench) make_benchmark_of(config, request.hardware);
-  const Mode mode = request.command == Command::eval || request.plan.evaluation ? Mode::evaluate : Mode::train;
-  Platform platform = read_platform(config, claimed, request.hardware, info);
-  OpenModel model = open_model(config, request, mode, info.rank, info.ranks);
+Digests digests_of(const StatedRun& stated, Coverage coverage) {
+  const OpenModel& model = stated.model;
+  const Data& data = stated.data;
+  std::vector<Parameter> trained = tensors_of(model.tuned.parameters);
+  std::erase_if(trained, [&](const Parameter& tensor) { return !model.trained.contains(tensor.name); });
+  // An evaluation only compares its ranks with each other, for which a sample of the weights is enough.
+  const Coverage of_weights = stated.mode == Mode::train ? coverage : Coverage::sampled;
+  const bool samples_base = model.base && of_weights == Coverage::sampled;
+  return {samples_base ? digest_of(model.base->parameters(), model.base->source(), of_weights) : model.base_hash,
+          trained.empty() ? "" : digest_of(trained, by_parameter(trained, model.trained), of_weights),
+          data.train ? data.train->fingerprint(coverage) : "", data.eval ? data.eval->fingerprint(coverage) : ""};
+}
+
+std::unique_ptr<const StatedRun> read_run(const Request& request, const Settings& given,
+                                          const std::optional<Hardware>& claimed, const RankInfo& info,
+                                          const TokenizingProgress& on_progress) {
+  const Command command = request.command;
+  EarlierRun earlier = command == Command::bench ? EarlierRun{} : find_earlier_run(given);
+  Settings settings = settings_for(request, given, earlier);
+  const Mode mode = command == Command::eval || request.plan.evaluation ? Mode::evaluate : Mode::train;
+  Platform platform = read_platform(settings, claimed, request.hardware, info);
+  // The other ranks come after rank 0, and find what it has fetched.
+  const bool is_new_run = (command == Command::train || command == Command::eval) && !earlier.exists;
+  Hub hub(/*asks_for_latest=*/is_new_run && info.rank == 0, earlier.notes.revisions);
+  OpenModel model = open_model(settings, request, mode, hub, info.rank, info.ranks);
   const ModelDescription& description = model.description;
   const int blocks = description.model.block_count();
-  std::optional<SearchSpace> search_space = read_search_space(config, blocks);
+  std::optional<SearchSpace> search_space = read_search_space(settings, blocks);
   Strategy strategy =
-      read_strategy(config, info.ranks, blocks, platform.hardware, search_space.value_or(SearchSpace{}));
-  strategy.attention_kernel = read_attention_kernel(config, model.tuned, mode, strategy.type, platform.hardware);
-  std::optional<Path> nvme_path = read_nvme_path(config, strategy, search_space.value_or(SearchSpace{}));
+      read_strategy(settings, info.ranks, blocks, platform.hardware, search_space.value_or(SearchSpace{}));
+  strategy.attention_kernel = read_attention_kernel(settings, model.tuned, mode, strategy.type, platform.hardware);
+  std::optional<Path> nvme_path = read_nvme_path(settings.strategy, strategy);
   if (search_space) search_space = narrowed(*search_space, strategy, description.model, nvme_path.has_value());
-  if (strategy.tile_tokens > 0 && projections_of(description.model).empty()) config.note_no_effect("tile_mlp");
+  strategy.save_in_background = mode == Mode::train && settings.saving.in_background.value_or(false);
 
-  OutputOptions output = read_output_options(config, mode, request.files.front());
-  strategy.save_in_background = mode == Mode::train && output.saving.in_background == true;
-  EarlierConfig earlier_config = request.command == Command::bench ? EarlierConfig() : EarlierConfig(output.folder);
-  std::unique_ptr<const Task> task = read_task(config, description, request.workload);
+  std::unique_ptr<const Task> task = read_task(settings, description, request.workload);
   const bool may_pack = strategy.packs() || (search_space && search_space->micro_batch);
-  Data data =
-      task->open_data(config, {request.command, description, earlier_config, info.host_cores, on_progress, may_pack});
-  strategy = fitted_to_rows(strategy, config, may_pack ? data.longest_sample() : data.sequence_length,
+  Data data = task->open_data(settings, {command, description, earlier, hub, info.host_cores, on_progress, may_pack});
+  if (mode == Mode::train && command != Command::bench && data.text) check_peft_loads_it(settings, model, *data.text);
+  strategy = fitted_to_rows(strategy, settings, may_pack ? data.longest_sample() : data.sequence_length,
                             data.shown_set() != nullptr ? data.shown_set()->lengths() : RowLengths{}, info.ranks);
-  check_strategy(config, strategy, platform);
-  const MemoryLimits limits{.device = config.find<int64_t>("memory_limit"),
-                            .host = config.find<int64_t>("host_memory_limit"),
-                            .disk = config.find<int64_t>("disk_limit")};
-  const TrainingSpec training = read_training(config, data, strategy.type, strategy.batch_size(info.ranks), {});
-  read_intervals(config, training.steps, output);
+  check_strategy(settings, strategy, platform);
+  const MemoryLimits limits{.device = settings.machine.memory_limit.find(),
+                            .host = settings.machine.host_memory_limit.find(),
+                            .disk = settings.machine.disk_limit.find()};
+  const TrainingSpec training = read_training(settings, data, strategy.type, strategy.batch_size(info.ranks), {});
+  if (command == Command::train && !earlier.exists) check_learning_rate_rises(settings, training);
+  OutputOptions output = read_output_options(settings, mode, training.steps);
+  const bool has_type = states_save_type(settings, model);
+  const DType usual_type = model.tuning.adapter ? DType::fp32 : strategy.master_type;
+  const DType save_type = has_type ? type_named(*settings.saving.dtype) : usual_type;
 
-  const std::string source_type(name_of(model.base && !model.tuning.adapter ? model.base->type() : DType::fp32));
-  const DType save_type = type_named(plans ? config.find<std::string>("save_dtype").value_or(source_type)
-                                           : config.get("save_dtype", source_type));
-  Digests digests = plans ? Digests{} : digests_of(model, data);
-
-  return std::make_unique<StatedRun>(StatedRun{std::move(config), mode, std::move(platform), std::move(model),
-                                               std::move(output), std::move(earlier_config), std::move(task),
-                                               std::move(data), std::move(strategy), std::move(search_space), limits,
-                                               std::move(nvme_path), training, save_type, std::move(digests)});
+  auto stated = std::make_unique<StatedRun>(StatedRun{std::move(settings),
+                                                      mode,
+                                                      std::move(platform),
+                                                      std::move(model),
+                                                      std::move(output),
+                                                      std::move(earlier),
+                                                      hub.revisions(),
+                                                      std::move(task),
+                                                      std::move(data),
+                                                      std::move(strategy),
+                                                      std::move(search_space),
+                                                      limits,
+                                                      std::move(nvme_path),
+                                                      training,
+                                                      save_type,
+                                                      has_type,
+                                                      {}});
+  if (command != Command::plan) stated->digests = digests_of(*stated, Coverage::whole);
+  return stated;
 }
 
 std::unique_ptr<const StatedRun> read_planned_run(const Request& request, int rank, int ranks, int cores) {

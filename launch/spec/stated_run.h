@@ -28,15 +28,19 @@ struct Digests {
   std::string eval{};
 };
 
+struct StatedRun;
+Digests digests_of(const StatedRun& stated, Coverage coverage);
+
 struct StatedRun {
   int64_t batch_size() const { return strategy.batch_size(platform.ranks); }
 
-  Config config;
+  Settings settings;
   Mode mode;
   Platform platform;
   OpenModel model;
   OutputOptions output;
-  EarlierConfig earlier_config;
+  EarlierRun earlier;
+  Revisions revisions;  // of the models that came from the hub
   std::unique_ptr<const Task> task;
   Data data;
   Strategy strategy;                        // where the search space leaves a choice open, this is only a placeholder
@@ -45,13 +49,15 @@ struct StatedRun {
   std::optional<Path> nvme_path;
   TrainingSpec training;  // of a run that starts at step 0
   DType save_type;
+  bool states_save_type;
   Digests digests;  // `plan` has none
 };
 
 // Downloads the model and tokenises the data if need be, and reads the headers of the weights. It makes no collective
 // call. Without `claimed` hardware, it assumes what `plan` does.
-std::unique_ptr<const StatedRun> read_run(const Request& request, Config config, const std::optional<Hardware>& claimed,
-                                          const RankInfo& info, const TokenizingProgress& on_progress = {});
+std::unique_ptr<const StatedRun> read_run(const Request& request, const Settings& given,
+                                          const std::optional<Hardware>& claimed, const RankInfo& info,
+                                          const TokenizingProgress& on_progress = {});
 
 // For a job that is only planned. Unless a hardware file says otherwise, its ranks share this host's `cores`.
 std::unique_ptr<const StatedRun> read_planned_run(const Request& request, int rank, int ranks, int cores);

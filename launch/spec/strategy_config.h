@@ -5,29 +5,30 @@
 #include <string>
 #include <vector>
 
-#include "launch/config/config.h"
+#include "launch/config/settings.h"
 #include "launch/hardware/hardware.h"
 #include "sharding/planner/planner.h"
 
 namespace shardwise {
 
 // With `strategy` "auto", returns the choices that the config leaves to the planner.
-std::optional<SearchSpace> read_search_space(Config& config, int blocks);
+std::optional<SearchSpace> read_search_space(const Settings& settings, int blocks);
 
 // Without the choices that would change a reproducible run, or that the model or the machine does not have.
 SearchSpace narrowed(SearchSpace search_space, const Strategy& given, const Model& plain, bool has_disk);
 
 // Reads all but what depends on the data. What `search_space` leaves open gets a placeholder.
-Strategy read_strategy(Config& config, int ranks, int blocks, const Hardware& hardware,
+Strategy read_strategy(const Settings& settings, int ranks, int blocks, const Hardware& hardware,
                        const SearchSpace& search_space = {});
 
 // Completes a strategy for rows of these lengths.
-Strategy fitted_to_rows(Strategy strategy, const Config& config, int64_t longest, const RowLengths& lengths, int ranks);
+Strategy fitted_to_rows(Strategy strategy, const Settings& settings, int64_t longest, const RowLengths& lengths,
+                        int ranks);
 
-// Puts the planner's choices into the resolved config.
-void resolve_strategy(Config& config, const Strategy& strategy);
+// A strategy's value for tile_mlp.
+Json tile_value(const Strategy& strategy);
 
-// The --set arguments that turn one strategy into another.
-std::vector<std::string> assignments_between(const Strategy& from, const Strategy& to, const Json& resolved);
+// The --set arguments that turn one strategy, which these settings gave, into another.
+std::vector<std::string> assignments_between(const Strategy& from, const Strategy& to, const Settings& settings);
 
 }  // namespace shardwise

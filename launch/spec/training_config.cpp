@@ -3,7 +3,6 @@
 #include <fmt/format.h>
 
 #include <algorithm>
-#include <array>
 #include <cmath>
 
 #include "launch/spec/output_config.h"
@@ -13,101 +12,107 @@
 namespace shardwise {
 namespace {
 
-// Returns the learning rate.
-double read_optimizer(Config& config, AdamSettings& adam) {
-  const std::string params = "optimizer.params.";
-  const bool always_decoupled = config.get<std::string>("optimizer.type") == "AdamW";
-  adam.decoupled = always_decoupled || config.get<bool>(params + "adam_w_mode");
-  const std::string decay = params + "weight_decay";
-  const bool torch_default = config.get<bool>(params + "torch_adam") && adam.decoupled && !config.is_auto(decay);
-  adam.weight_decay = torch_default ? config.get(decay, 0.01) : config.get<double>(decay);
-  const auto betas = config.get<std::array<double, 2>>(params + "betas");
-  adam.beta1 = betas[0];
-  adam.beta2 = betas[1];
-  adam.epsilon = config.get<double>(params + "eps");
-  adam.bias_correction = config.get<bool>(params + "bias_correction");
-  // The Hugging Face Trainer fills in "auto" and a missing optimizer, and its default is not DeepSpeed's.
-  const bool trainers_default = !config.has_section("optimizer") || config.is_auto(params + "lr");
-  return trainers_default ? config.get(params + "lr", 5e-5) : config.get<double>(params + "lr");
+AdamSettings read_adam(const OptimizerSettings& optimizer) {
+  return {.beta1 = optimizer.betas->front(),
+          .beta2 = optimizer.betas->back(),
+          .epsilon = *optimizer.eps,
+          .weight_decay = *optimizer.weight_decay,
+          .decoupled = optimizer.adam_w_mode.value_or(true),
+          .bias_correction = *optimizer.bias_correction};
 }
 
-LossScaling read_loss_scaling(Config& config) {
-  const auto fixed = config.get<double>("fp16.loss_scale");
-  if (fixed > 0) return {.initial = fixed};
-  return {.initial = std::exp2(config.get<int>("fp16.initial_scale_power")),
+LossScaling read_loss_scaling(const PrecisionSettings& precision) {
+  if (*precision.loss_scale > 0) return {.initial = *precision.loss_scale};
+  return {.initial = std::exp2(static_cast<double>(*precision.initial_scale_power)),
           .dynamic = true,
-          .window = config.get<int64_t>("fp16.loss_scale_window"),
-          .hysteresis = config.get<int64_t>("fp16.hysteresis"),
-          .consecutive_hysteresis = config.get<bool>("fp16.consecutive_hysteresis"),
-          .minimum = config.get<double>("fp16.min_loss_scale")};
+          .window = *precision.loss_scale_window,
+          .hysteresis = *precision.hysteresis,
+          .consecutive_hysteresis = *precision.consecutive_hysteresis,
+          .minimum = *precision.min_loss_scale};
 }
 
-std::optional<int64_t> read_sample_count(Config& config, const Dataset* set, int64_t batch_size,
+// The samples from the run's beginning to its end. There may be fewer than it has had at its `start`.
+std::optional<int64_t> read_sample_count(const Settings& settings, const Dataset* set, int64_t batch_size,
                                          const TrainingState& start) {
-  if (const auto steps = config.find<int64_t>("max_steps")) {
-    if (*steps > INT64_MAX / batch_size) config.reject("max_steps", "the samples of so many steps cannot be counted.");
-    return start.samples + std::max<int64_t>(0, *steps - start.step) * batch_size;
+  if (const std::optional<int64_t> steps = settings.max_steps.find()) {
+    if (*steps > INT64_MAX / batch_size) settings.max_steps.reject("the samples of so many steps cannot be counted.");
+    return start.samples + (*steps - start.step) * batch_size;
   }
-  const auto epochs = config.get<double>("num_train_epochs");
   if (set == nullptr) return std::nullopt;
   // 0.1 epochs of 30 samples are 3, although 0.1 * 30 is slightly more in floating point.
-  return std::max(start.samples,
-                  static_cast<int64_t>(std::ceil(epochs * static_cast<double>(set->count()) * (1 - 1e-15))));
+  return static_cast<int64_t>(std::ceil(*settings.num_train_epochs * static_cast<double>(set->count()) * (1 - 1e-15)));
 }
 
 // Which loss says that a checkpoint is the best: that of one of several sets, or that of all.
-std::optional<size_t> read_deciding_set(Config& config, const std::vector<std::string>& names) {
-  constexpr const char* key = "metric_for_best_model";
-  const auto metric = config.get<std::string>(key);
+std::optional<size_t> read_deciding_set(const Setting<std::string>& metric, const std::vector<std::string>& names) {
   std::vector<std::string> metrics{"eval_loss"};
   for (const std::string& name : names) metrics.push_back(loss_name(name));
-  const auto found = std::ranges::find(metrics, metric.starts_with("eval_") ? metric : "eval_" + metric);
-  if (found == metrics.end()) config.reject(key, fmt::format("this run has only {}.", listed(metrics, "and")));
+  const auto found = std::ranges::find(metrics, metric->starts_with("eval_") ? *metric : "eval_" + *metric);
+  if (found == metrics.end()) metric.reject(fmt::format("this run has only {}.", listed(metrics, "and")));
   return found == metrics.begin() ? std::nullopt : std::optional<size_t>(found - metrics.begin() - 1);
 }
 
-void read_evaluation(Config& config, const Data& data, TrainingSpec& spec) {
-  TrainingSettings& settings = spec.settings;
-  const std::string strategy = config.find<std::string>("eval_strategy").value_or("");
-  const bool loads_best = config.find<bool>("load_best_model_at_end").value_or(false);
-  const bool needs_best = loads_best || config.peek<std::string>("save_strategy") == "best";
+void read_evaluation(const Settings& settings, const Data& data, TrainingSpec& spec) {
+  const EvaluationSettings& stated = settings.evaluation;
+  const std::string strategy = stated.strategy.value_or("");
+  const bool loads_best = *stated.load_best_model_at_end;
+  const bool needs_best = loads_best || settings.saving.strategy.value_or("") == "best";
   spec.evaluates = data.has_eval && strategy != "no";
   if (!spec.evaluates && needs_best) {
-    config.reject(
-        loads_best ? "load_best_model_at_end" : "save_strategy",
-        "the run has no evaluation to say which is best. It needs data.eval, and an eval_strategy other than no.");
+    (loads_best ? stated.load_best_model_at_end.entry() : settings.saving.strategy.entry())
+        .reject(
+            "the run has no evaluation to say which is best. It needs data.eval, and an eval_strategy other than no.");
   }
   if (!data.has_eval && !strategy.empty() && strategy != "no")
-    config.reject("eval_strategy", "there is nothing to evaluate on. Set data.eval or data.eval_fraction.");
+    stated.strategy.reject("there is nothing to evaluate on. Set data.eval or data.eval_fraction.");
   if (!spec.evaluates) return;
-  settings.eval_ends = data.eval_ends;
-  settings.eval_by_epoch = strategy == "epoch";
-  if (!settings.eval_by_epoch) {
-    const bool as_logged = strategy == "steps" && !config.peek<Json>("eval_steps");
-    settings.eval_steps = read_interval(config, as_logged ? "logging_steps" : "eval_steps", spec.steps);
-  }
-  settings.eval_on_start = config.get<bool>("eval_on_start");
-  if (needs_best) spec.best = {read_deciding_set(config, data.eval_names), loads_best};
+  const bool as_logged = strategy == "steps" && !stated.steps.has_value();
+  spec.settings.eval_ends = data.eval_ends;
+  spec.settings.eval_by_epoch = strategy == "epoch";
+  spec.settings.eval_steps = interval_of(as_logged ? settings.logging.steps : stated.steps, spec.steps);
+  spec.settings.eval_on_start = *stated.on_start;
+  if (needs_best) spec.best = {read_deciding_set(stated.metric_for_best_model, data.eval_names), loads_best};
 }
 
 }  // namespace
 
-TrainingSpec read_training(Config& config, const Data& data, DType type, int64_t batch_size,
+TrainingSpec read_training(const Settings& settings, const Data& data, DType type, int64_t batch_size,
                            const TrainingState& start) {
-  TrainingSpec spec{.samples = read_sample_count(config, data.train.get(), batch_size, start)};
-  if (spec.samples) spec.steps = start.step + divide_up(*spec.samples - start.samples, batch_size);
-  TrainingSettings& settings = spec.settings;
-  settings.schedule = read_schedule(config, read_optimizer(config, settings.adam), spec.steps);
-  if (type == DType::fp16) settings.loss_scaling = read_loss_scaling(config);
-  settings.clip_norm = config.get<double>("gradient_clipping");
-  settings.seed = config.get<uint64_t>("seed");
-  settings.max_skipped_steps = config.get<int64_t>("max_skipped_steps");
-  settings.traced_step = config.find<int64_t>("trace_step").value_or(0);
-  if (spec.steps && settings.traced_step > *spec.steps)
-    config.reject("trace_step", fmt::format("the run ends at step {}.", *spec.steps));
-  if (data.train) settings.epoch_samples = data.train->count();
-  read_evaluation(config, data, spec);
+  TrainingSpec spec;
+  if (const std::optional<int64_t> asked = read_sample_count(settings, data.train.get(), batch_size, start)) {
+    spec.starts_beyond_end = *asked < start.samples;
+    spec.samples = std::max(*asked, start.samples);
+    spec.steps = start.step + divide_up(*spec.samples - start.samples, batch_size);
+  }
+  spec.settings = {.adam = read_adam(settings.optimizer),
+                   .schedule = read_schedule(settings, spec.steps),
+                   .loss_scaling = type == DType::fp16 ? read_loss_scaling(settings.precision) : LossScaling{},
+                   .clip_norm = *settings.optimizer.gradient_clipping,
+                   .seed = static_cast<uint64_t>(*settings.seed),
+                   .traced_step = settings.logging.trace_step.value_or(0),
+                   .max_skipped_steps = *settings.optimizer.max_skipped_steps,
+                   .epoch_samples = data.train ? data.train->count() : 0};
+  if (spec.steps && spec.settings.traced_step > *spec.steps)
+    settings.logging.trace_step.reject(fmt::format("the run ends at step {}.", *spec.steps));
+  read_evaluation(settings, data, spec);
   return spec;
+}
+
+void check_learning_rate_rises(const Settings& settings, const TrainingSpec& training) {
+  const LearningRateSchedule& schedule = training.settings.schedule;
+  if (!training.steps) return;
+  // No schedule stays at 0 for longer than the first two updates, and then rises.
+  for (int64_t update = 1; update <= std::min<int64_t>(*training.steps, 3); ++update) {
+    if (schedule.rate(update) > 0) return;
+  }
+  if (schedule.peak == 0) settings.optimizer.lr.reject("then no weight would change. To measure a model, use `eval`.");
+  const bool is_deepspeeds = settings.deepspeed_schedule.type.has_value();
+  refuse(
+      "{}: the run has only {}, and its schedule starts with a learning rate of 0, so no weight would change.\n"
+      "Train for longer with num_train_epochs or max_steps, or keep the rate constant with --set "
+      "lr_scheduler_type=constant.",
+      (is_deepspeeds ? settings.deepspeed_schedule.type : settings.trainer_schedule.type).origin(),
+      counted(*training.steps, "step"));
 }
 
 }  // namespace shardwise

@@ -13,25 +13,14 @@ std::vector<std::string> warnings_about(const RunSpec& spec) {
   warnings.insert(warnings.end(), model.warnings.begin(), model.warnings.end());
   if (spec.job.mode != Mode::train) return warnings;
 
-  const Config& config = spec.config;
+  const Settings& settings = spec.stated.settings;
   const LearningRateSchedule& schedule = spec.training.settings.schedule;
   if (const std::optional<int64_t> steps = spec.training.steps; steps && schedule.warmup_steps > *steps) {
-    warnings.push_back(
-        fmt::format("the warm-up takes {} steps, but the run has only {}, so the learning rate never reaches its peak. "
-                    "Lower {}.",
-                    format_count(schedule.warmup_steps), format_count(*steps),
-                    config.peek<Json>("warmup_steps") ? "warmup_steps" : "scheduler.params.warmup_num_steps"));
-  }
-  if (config.has_section("scheduler") && config.peek<Json>("lr_scheduler_type"))
-    warnings.emplace_back(
-        "the DeepSpeed file has a scheduler, which replaces lr_scheduler_type, as it does in the Trainer.");
-  const bool has_peak = schedule.shape != LearningRateSchedule::Shape::warmup_cosine &&
-                        config.peek<double>("scheduler.params.warmup_max_lr");
-  if (!config.peek<double>("optimizer.params.lr") && !has_peak && schedule.peak == default_of("optimizer.params.lr")) {
-    warnings.push_back(
-        fmt::format("optimizer.params.lr is not set, so the learning rate is DeepSpeed's default of {:g}. That is far "
-                    "too high for fine-tuning.",
-                    schedule.peak));
+    warnings.push_back(fmt::format(
+        "the warm-up takes {} steps, but the run has only {}, so the learning rate never reaches its peak. "
+        "Lower {}.",
+        format_count(schedule.warmup_steps), format_count(*steps),
+        settings.trainer_schedule.warmup_steps.is_stated() ? "warmup_steps" : "scheduler.params.warmup_num_steps"));
   }
   if (spec.stated.platform.hardware.gpu && spec.job.strategy.type == DType::fp32 && !spec.job.strategy.tf32) {
     warnings.push_back(fmt::format(

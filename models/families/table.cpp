@@ -39,9 +39,10 @@ ModelDescription describe_model(const std::optional<Path>& config, ModelOverride
   std::vector<std::string> types(families.size());
   std::ranges::transform(families, types.begin(), &Family::model_type);
   if (file.values().value("model_type", Json()) == "gemma3") {
-    file.reject("model_type",
-                "that model also reads images, and shardwise has only gemma3_text. In transformers, load it with "
-                "Gemma3ForCausalLM and call save_pretrained.");
+    file.reject(
+        "model_type",
+        "that model also reads images, and shardwise has only gemma3_text. transformers saves its text model with:\n"
+        R"(Gemma3ForCausalLM.from_pretrained(FOLDER, key_mapping={"^language_model.": ""}).save_pretrained(NEW, save_original_format=False))");
   }
   const std::string type = file.choice("model_type", "gpt2", types);
   const auto unquantized_modules = read_quantization_config(file);

@@ -5,12 +5,31 @@
 
 namespace shardwise {
 
+Json overlaid_section(const Json& earlier, const Json& later) {
+  if (!earlier.is_object() || !later.is_object()) return later;
+  const auto type_of = [](const Json& section) { return section.value("rope_type", section.value("type", Json())); };
+  const bool changes_type = !type_of(later).is_null() && type_of(later) != type_of(earlier);
+  Json section = Json::object();
+  for (const auto& [name, value] : earlier.items()) {
+    if (!changes_type || type_of(earlier).is_null() || name == "rope_theta" || name == "partial_rotary_factor")
+      section[name] = value;
+  }
+  for (const auto& [name, value] : later.items()) section[name] = overlaid_section(section.value(name, Json()), value);
+  return section;
+}
+
 ConfigFile::ConfigFile(const std::optional<Path>& path, ModelOverrides overrides)
     : JsonReader(path ? read_json_object(*path) : Json::object(), path ? path->string() + ": " : ""),
       fresh_(!path),
       overrides_(std::move(overrides)) {
   for (const auto& item : values().items()) allow({item.key()});
-  for (const auto& [key, entry] : overrides_) set(key, entry.value);
+  for (const auto& [key, entry] : overrides_) set(key, overlaid_section(values().value(key, Json()), entry.value));
+}
+
+bool ConfigFile::states(const std::string& key, const char* part, const std::string& member) const {
+  const Json& value = overrides_.at(key).value;
+  return !value.is_object() || value.contains(member) ||
+         (part != nullptr && value.contains(part) && value[part].contains(member));
 }
 
 std::string ConfigFile::choice(const std::string& key, const std::string& fallback,

@@ -17,6 +17,10 @@ struct ModelOverride {
 };
 using ModelOverrides = std::map<std::string, ModelOverride>;
 
+// Changes only the members that `later` names. Where it names another rope_type, the earlier type's scaling goes, and
+// its rope_theta stays.
+Json overlaid_section(const Json& earlier, const Json& later);
+
 class ConfigFile final : public JsonReader {
  public:
   // Without a file, the overrides describe a fresh model.
@@ -24,6 +28,9 @@ class ConfigFile final : public JsonReader {
 
   bool fresh() const { return fresh_; }
   bool overridden(const std::string& key) const { return overrides_.contains(key); }
+
+  // Whether the override of `key` is a plain value, or has this member itself, directly or within `part`.
+  bool states(const std::string& key, const char* part, const std::string& member) const;
 
   std::string choice(const std::string& key, const std::string& fallback, const std::vector<std::string>& choices);
   // Both keys must have been looked up. The error blames the one that the user gave.

@@ -165,7 +165,7 @@ TensorSource StoredWeights::take_plain(Tensors& stored, const std::string& name,
     refuse("{}: {} is of type {}, but F32, BF16 or F16 is needed.", tensor.file.path().string(), name,
            tensor.type_name);
   const bool grows = may_grow && tensor.shape.size() == 2 && tensor.shape.front() > 0 &&
-                     tensor.shape.front() < wanted.shape.front() && tensor.shape.back() == wanted.shape.back();
+                     tensor.shape.front() != wanted.shape.front() && tensor.shape.back() == wanted.shape.back();
   if (!grows) check_shape(tensor.file.path(), name, tensor.shape, wanted.shape);
   if (wanted.elements() > largest_) type_ = tensor.type.value_or(type_);
   largest_ = std::max(largest_, wanted.elements());
@@ -187,14 +187,16 @@ void StoredWeights::note_unused(const Tensors& stored, const ModelDescription& d
   for (const auto& [name, tensor] : stored) {
     if (name == head_table_name && description.tied_head) {
       Parameter tied = parameters_[*description.tied_head];
-      if (description.may_grow && !tensor.shape.empty())
-        tied.shape.front() = std::min(tied.shape.front(), tensor.shape.front());
+      if (description.may_grow && !tensor.shape.empty()) tied.shape.front() = tensor.shape.front();
       if (are_equal(tensor, tensors_[*description.tied_head].front(), tied)) continue;
       refuse("{}: lm_head.weight differs from {}, but the model ties them. Set model.tie_word_embeddings to false.",
              tensor.file.path().string(), tied.name);
     }
     const auto ends_name = [&whole = name](const std::string& suffix) { return whole.ends_with(suffix); };
-    if (std::ranges::none_of(description.ignored_suffixes, ends_name)) unused_.push_back(name);
+    // A task's own head replaces those of pre-training.
+    const bool is_old_head =
+        !description.task_head.empty() && (name.starts_with("cls.") || name.find("pooler.") != std::string::npos);
+    if (!is_old_head && std::ranges::none_of(description.ignored_suffixes, ends_name)) unused_.push_back(name);
   }
 }
 
@@ -270,6 +272,7 @@ void WeightsWriter::finish() {
 
 void write_model_config(const Path& folder, const ModelDescription& description, DType type) {
   Json config = description.config;
+  config.erase("_name_or_path");  // a path on the machine of whoever saved the source
   config["dtype"] = config["torch_dtype"] = torch_names.at(static_cast<size_t>(type));  // transformers 5, and 4
   write_json(folder / "config.json", config);
 }

@@ -45,53 +45,71 @@ bool has_weights(const Path& folder) {
 
 // Returns its exit status, or none if there is no such program. One pattern a call, since versions of it take several
 // in different ways.
-std::optional<int> download(const std::string& name, const char* pattern) {
+std::optional<int> download(const std::string& name, const std::string& revision, const char* pattern) {
+  std::vector<std::string> words{"hf", "download", name, "--include", pattern};
+  if (!revision.empty()) words.insert(words.end(), {"--revision", revision});
   // Our standard output may be JSON, or a model's text.
-  const auto process = start_process({"hf", "download", name, "--include", pattern}, STDIN_FILENO, STDERR_FILENO);
+  const auto process = start_process(words, STDIN_FILENO, STDERR_FILENO);
   return process ? std::optional(await_process(*process)) : std::nullopt;
 }
 
-}  // namespace
-
-std::optional<Path> find_model_folder(const std::string& path_or_name) {
+bool may_download(const std::string& name) {
+  const std::string offline = lowercase(environment("HF_HUB_OFFLINE"));
+  const bool online = offline != "1" && offline != "true" && offline != "yes" && offline != "on";
   std::error_code ignored;
-  if (is_directory(Path(path_or_name), ignored)) return path_or_name;
-  if (!is_hub_name(path_or_name)) return std::nullopt;
-  std::string entry = "models--" + path_or_name;
-  if (const size_t slash = entry.find('/'); slash != std::string::npos) entry.replace(slash, 1, "--");
-  std::string commit;
-  std::ifstream(cache_root() / entry / "refs/main") >> commit;
-  Path snapshot = cache_root() / entry / "snapshots" / commit;
-  if (!is_hub_name(commit) || !is_directory(snapshot, ignored)) return std::nullopt;
-  return snapshot;
+  // A name whose first part exists here is a path, if perhaps a mistyped one, and is not sent anywhere.
+  return online && is_hub_name(name) && !exists(*Path(name).begin(), ignored);
 }
 
-std::optional<Path> fetch_model_folder(const std::string& path_or_name, Needs needs) {
-  std::optional<Path> folder = find_model_folder(path_or_name);
-  const auto is_adapter = [](const Path& its) { return exists(its / adapter_config_name); };
+bool is_adapter(const Path& folder) { return exists(folder / adapter_config_name); }
+
+// `is_new` says that the snapshot has only just got its first files.
+std::optional<Path> complete_snapshot(const std::string& name, const std::string& revision, Needs needs, bool is_new) {
+  std::optional<Path> folder = find_model_folder(name, revision);
   if (folder && is_adapter(*folder) && exists(*folder / "adapter_model.safetensors")) return folder;
   const bool is_usable = folder && (exists(*folder / "config.json") || exists(*folder / "tokenizer.json")) &&
                          (needs != Needs::weights || has_weights(*folder));
   // Loading a model alone in transformers leaves a snapshot without its tokenizer.
   const bool is_complete =
       is_usable && (needs == Needs::config || (has_tokenizer(*folder) && exists(*folder / "tokenizer_config.json")));
-  const std::string offline = lowercase(environment("HF_HUB_OFFLINE"));
-  const bool online = offline != "1" && offline != "true" && offline != "yes" && offline != "on";
-  std::error_code ignored;
-  // A name whose first part exists here is a path, if perhaps a mistyped one, and is not sent anywhere.
-  if (is_complete || !online || !is_hub_name(path_or_name) || exists(*Path(path_or_name).begin(), ignored))
-    return folder;
+  if ((is_complete && !is_new) || !may_download(name)) return folder;
   std::vector patterns{"*.json", "*.jinja", "merges.txt", "tokenizer.model"};
   if (needs == Needs::weights) patterns.push_back("model*.safetensors");
   for (const char* pattern : patterns) {
-    const std::optional<int> status = download(path_or_name, pattern);
+    const std::optional<int> status = download(name, revision, pattern);
     if (status == 0) continue;
-    if (status && !is_usable)
-      refuse("{0} is no folder, and `hf download {0}` failed, for the reason above.", path_or_name);
+    if (status && !is_usable) refuse("{0} is no folder, and `hf download {0}` failed, for the reason above.", name);
     return folder;  // whatever needs the missing files says so
   }
-  folder = find_model_folder(path_or_name);
-  if (needs == Needs::weights && folder && is_adapter(*folder)) download(path_or_name, "adapter_model.safetensors");
+  folder = find_model_folder(name, revision);
+  if (needs == Needs::weights && folder && is_adapter(*folder)) download(name, revision, "adapter_model.safetensors");
+  return folder;
+}
+
+}  // namespace
+
+std::optional<Path> find_model_folder(const std::string& path_or_name, const std::string& revision) {
+  std::error_code ignored;
+  if (is_directory(Path(path_or_name), ignored)) return path_or_name;
+  if (!is_hub_name(path_or_name)) return std::nullopt;
+  std::string entry = "models--" + path_or_name;
+  if (const size_t slash = entry.find('/'); slash != std::string::npos) entry.replace(slash, 1, "--");
+  std::string commit = revision;
+  if (commit.empty()) std::ifstream(cache_root() / entry / "refs/main") >> commit;
+  Path snapshot = cache_root() / entry / "snapshots" / commit;
+  if (!is_hub_name(commit) || !is_directory(snapshot, ignored)) return std::nullopt;
+  return snapshot;
+}
+
+std::optional<Path> Hub::fetch(const std::string& path_or_name, Needs needs) {
+  const auto kept = revisions_.find(path_or_name);
+  const std::string revision = kept != revisions_.end() && is_hub_name(kept->second) ? kept->second : "";
+  const std::optional<Path> cached = find_model_folder(path_or_name, revision);
+  if (cached && asks_for_latest_ && revision.empty() && may_download(path_or_name))
+    download(path_or_name, "", "*.json");
+  std::optional<Path> folder =
+      complete_snapshot(path_or_name, revision, needs, cached != find_model_folder(path_or_name, revision));
+  if (folder && *folder != path_or_name) keep(path_or_name, folder->filename());
   return folder;
 }
 
@@ -104,7 +122,7 @@ std::string missing_model_advice(const std::string& path_or_name) {
 }
 
 Path require_model_folder(const char* flag, const std::string& name, Needs needs) {
-  const std::optional<Path> folder = fetch_model_folder(name, needs);
+  const std::optional<Path> folder = Hub().fetch(name, needs);
   if (!folder) refuse("{} is {}, but {}", flag, name, missing_model_advice(name));
   return *folder;
 }

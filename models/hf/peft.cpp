@@ -53,6 +53,23 @@ AdapterConfig read_adapter_config(const Path& folder) {
   return config;
 }
 
+void note_saved_tables(const Path& folder, AdapterConfig& config) {
+  const Path path = folder / fmt::format("{}.safetensors", adapter_weights_stem);
+  if (!exists(path)) return;
+  const std::map<std::string, StoredTensor> stored = open_safetensors(path);
+  for (const std::string table : {"embed_tokens", "wte", "embed_in", "word_embeddings", "lm_head", "embed_out"}) {
+    for (const auto& [name, tensor] : stored) {
+      if (!name.ends_with(fmt::format(".{}.weight", table)) || tensor.shape.size() != 2) continue;
+      config.table_rows = tensor.shape.front();
+      const auto covers_it = [&tensor_name = name](const std::string& module) {
+        return tensor_name.find("." + module + ".") != std::string::npos;
+      };
+      if (std::ranges::none_of(config.modules_to_save, covers_it))
+        config.modules_to_save.push_back(table == "embed_out" ? "lm_head" : table);
+    }
+  }
+}
+
 void write_adapter_config(const Path& folder, const AdapterConfig& config, const ModelDescription& description) {
   const Lora& lora = config.lora;
   // Some readers take only a whole number.
@@ -95,6 +112,9 @@ TensorSources open_adapter_weights(const Path& folder, const Model& model) {
       refuse("{}: {} has shape {}, but this base model needs {}. Is the adapter of another model?", path.string(),
              found.key(), shown(tensor.shape), shown(wanted.shape));
     }
+    // After a resize PEFT saves a table under two more names: once as it is, and once as it was before training.
+    const std::string module = found.key().substr(0, found.key().rfind('.'));
+    for (const char* copy : {".modules_to_save.weight", ".original_module.weight"}) stored.erase(module + copy);
     sources[wanted.name] = std::bind_front(&StoredTensor::read, tensor);
   }
   if (!stored.empty()) {

@@ -20,7 +20,8 @@ struct AdapterConfig {
   Lora lora{};
   Json target_modules{};  // a list of names, a regular expression, or "all-linear"
   std::vector<std::string> modules_to_save{};
-  std::string base{};  // a folder or a hub name; empty if it names none
+  std::string base{};      // a folder or a hub name; empty if it names none
+  int64_t table_rows = 0;  // of the token tables that the adapter has saved whole, if it has any
 };
 
 ValueRule target_modules_rule();
@@ -28,6 +29,9 @@ ValueRule module_names_rule();
 
 // Refuses by name every setting that shardwise lacks.
 AdapterConfig read_adapter_config(const Path& folder);
+// After resize_token_embeddings, PEFT saves the embedding and the head whether or not modules_to_save names them. This
+// adds them to that list, and notes their rows.
+void note_saved_tables(const Path& folder, AdapterConfig& config);
 void write_adapter_config(const Path& folder, const AdapterConfig& config, const ModelDescription& description);
 
 // What PEFT's files call one of a model's tensors.

@@ -27,7 +27,8 @@ class RopeSettings {
       for (const auto& [key, object] : forms) {
         file.allow({key});
         if (file.overridden(key) != overrides) continue;
-        if (overrides && (key == "rope_parameters" || key == "rope_scaling")) forget_stored_scaling();
+        if (overrides && (key == "rope_parameters" || key == "rope_scaling") && changes_type(object))
+          forget_stored_scaling();
         if (!object.is_null()) add(key, object, overrides);
       }
     }
@@ -108,13 +109,20 @@ class RopeSettings {
     return all.value(keys_.layer_type, Json());
   }
 
+  // Null asks for no scaling.
+  bool changes_type(const Json& object) const {
+    if (!object.is_object()) return true;
+    const Json type = object.value("rope_type", object.value("type", Json()));
+    return !type.is_null() && (!values_.contains("rope_type") || values_.at("rope_type").value != type);
+  }
+
   void forget_stored_scaling() {
     std::erase_if(values_, [](const auto& entry) {
       return entry.first != "rope_theta" && entry.first != share_name && !entry.second.overrides;
     });
   }
 
-  void add(const std::string& key, const Json& object, bool overrides) {
+  void add(const std::string& key, const Json& object, bool is_overridden) {
     if (!object.is_object()) file_.reject(key, "it must be an object or null.");
     for (const auto& item : object.items()) {
       const std::string name = item.key() == "type" ? "rope_type" : item.key();
@@ -122,6 +130,9 @@ class RopeSettings {
       if (value.is_null()) continue;
       if (keys_.is_phi && (value == "su" || value == "yarn")) value = "longrope";
       const auto earlier = values_.find(name);
+      // What an overridden section has kept of the folder's yields to any other override.
+      const bool overrides = is_overridden && file_.states(key, keys_.layer_type, item.key());
+      if (!overrides && earlier != values_.end() && (earlier->second.overrides || is_overridden)) continue;
       if (earlier != values_.end() && earlier->second.overrides == overrides && earlier->second.value != value) {
         file_.reject(key,
                      fmt::format("{} makes {} {}. Keep one.", earlier->second.key, name, shown(earlier->second.value)));

@@ -56,8 +56,9 @@ File File::create(const Path& path, bool keep) {
   return {path, descriptor};
 }
 
-File File::create_new(const Path& path) {
-  const int descriptor = ::open(path.c_str(), O_WRONLY | O_CREAT | O_EXCL | O_CLOEXEC, 0666);
+File File::create_new(const Path& path, Readers readers) {
+  const int descriptor =
+      ::open(path.c_str(), O_WRONLY | O_CREAT | O_EXCL | O_CLOEXEC, readers == Readers::all ? 0666 : 0600);
   if (descriptor < 0) fail("create", path);
   return {path, descriptor};
 }
@@ -110,9 +111,9 @@ void File::truncate(int64_t size) const {
   if (::ftruncate(descriptor(), size) != 0) fail("shorten", path_);
 }
 
-NewFile::NewFile(Path path)
+NewFile::NewFile(Path path, Readers readers)
     : path_(std::move(path)),
-      file_(File::create_new(fmt::format("{}.{:08x}.partial", path_.string(), std::random_device()()))) {}
+      file_(File::create_new(fmt::format("{}.{:08x}.partial", path_.string(), std::random_device()()), readers)) {}
 
 NewFile::~NewFile() { ::unlink(file_.path().c_str()); }
 
@@ -140,15 +141,15 @@ std::string read_file(const Path& path, int64_t limit) {
 
 std::string read_text(const Path& path) { return as_utf8(read_file(path, 64 << 20), path.string()); }
 
-void write_file(const Path& path, std::string_view text) {
-  const NewFile file(path);
+void write_file(const Path& path, std::string_view text, Readers readers) {
+  const NewFile file(path, readers);
   file.file().write_at(0, std::as_bytes(std::span(text)));
   file.publish();
 }
 
 void write_note(const Path& path, std::string_view text) {
   try {
-    write_file(path, text);
+    write_file(path, text, Readers::owner);
   } catch (const std::system_error&) {  // NOLINT(bugprone-empty-catch): the next reader works it out again
   }
 }

@@ -13,6 +13,9 @@ namespace shardwise {
 
 using Path = std::filesystem::path;
 
+// Who may read a new file, as far as the umask allows.
+enum class Readers : uint8_t { all, owner };
+
 class File {
  public:
   static File open(const Path& path);
@@ -21,7 +24,7 @@ class File {
   // Opens a file for writing. One that exists is emptied, unless `keep` is set.
   static File create(const Path& path, bool keep = false);
   // The same, but it fails if the file exists.
-  static File create_new(const Path& path);
+  static File create_new(const Path& path, Readers readers = Readers::all);
   // A temporary file in `folder`, which disappears when it is closed.
   static File nameless(const Path& folder);
 
@@ -46,7 +49,7 @@ class File {
 // A file that gets its name once it is whole, and is removed if it never is.
 class NewFile {
  public:
-  explicit NewFile(Path path);
+  explicit NewFile(Path path, Readers readers = Readers::all);
   NewFile(const NewFile&) = delete;
   NewFile& operator=(const NewFile&) = delete;
   ~NewFile();
@@ -81,8 +84,9 @@ std::string read_file(const Path& path, int64_t limit);
 // As UTF-8, however it was saved. It may have 64 MiB.
 std::string read_text(const Path& path);
 // Replaces a file atomically: if the process dies, the path has either the old content or all of the new.
-void write_file(const Path& path, std::string_view text);
-// The same for a file that only saves work, such as a remembered hash. A full or read-only disk is no error.
+void write_file(const Path& path, std::string_view text, Readers readers = Readers::all);
+// The same for a file that only saves work, such as a remembered hash. Only its owner may read it, and a full or
+// read-only disk is no error.
 void write_note(const Path& path, std::string_view text);
 // The temporary name under which a folder is written until it is complete.
 Path partial_name(const Path& path);

@@ -22,11 +22,13 @@ std::string Hash::digest() const {
   return fmt::format("{:016x}{:016x}", hash.high64, hash.low64);
 }
 
-std::string hash_of(const SteadyFile& file, int64_t bytes) {
+uint64_t Hash::short_digest(std::string_view bytes) { return XXH3_64bits(bytes.data(), bytes.size()); }
+
+std::string hash_of(const SteadyFile& file, int64_t bytes, int64_t offset) {
   constexpr int64_t step = 1 << 20;
   Hash hash;
-  for (int64_t first = 0; first < std::min(bytes, file.size()); first += step)
-    hash.add(file.read(first, std::min(step, bytes - first)));
+  for (int64_t first = 0; first < std::min(bytes, file.size() - offset); first += step)
+    hash.add(file.read(offset + first, std::min(step, bytes - first)));
   return hash.digest();
 }
 

@@ -159,6 +159,8 @@ std::string json_text(const Ordered& value, int indent) {
 }
 template std::string json_text(const OrderedJson& value, int indent);
 
+std::string ascii_json_text(const Json& value) { return value.dump(2, ' ', true, Json::error_handler_t::replace); }
+
 void write_json(const Path& path, const Json& value) { write_file(path, json_text(value, /*indent=*/2) + "\n"); }
 
 void check_json_output(std::string_view option, const Path& path, const char* key) {

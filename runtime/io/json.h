@@ -37,6 +37,8 @@ Json read_optional_json_object(const Path& path);
 std::string json_text(const Json& value, int indent = -1);
 template <std::same_as<OrderedJson> Ordered>  // so that all other types convert to Json
 std::string json_text(const Ordered& value, int indent = -1);
+// Indented, and with escapes for all but ASCII, so that a terminal can be given it as it is.
+std::string ascii_json_text(const Json& value);
 void write_json(const Path& path, const Json& value);
 
 // As check_output_file(), and it refuses to replace a file that is no JSON object with this key.

@@ -19,7 +19,7 @@ class PythonChild {
   };
 
   // It runs in $SHARDWISE_PYTHON, or else in the first of python3, python and /usr/bin/python3 that has the library.
-  // Without one, it throws an InputError that says what to install.
+  // Without one, it throws an InputError that says what to install, or gives Python's own reason.
   PythonChild(const char* script, const Library& library);
   PythonChild(const PythonChild&) = delete;
   PythonChild& operator=(const PythonChild&) = delete;
@@ -30,6 +30,8 @@ class PythonChild {
 
  private:
   bool start(const std::string& python, const std::string& script);
+  // Returns "ready", "missing" if the library is not installed, or else what went wrong.
+  std::string await_start();
   std::optional<std::string> receive();
   void end();
 

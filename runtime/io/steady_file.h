@@ -2,10 +2,10 @@
 #pragma once
 
 #include <cstdint>
+#include <memory>
 #include <optional>
 #include <span>
 #include <string>
-#include <utility>
 
 #include "runtime/io/file.h"
 
@@ -20,18 +20,29 @@ class SteadyFile {
   explicit SteadyFile(const File& file);
 
   const Path& path() const { return path_; }
-  int64_t size() const { return state_.first; }
+  int64_t size() const { return size_; }
 
   void read_at(int64_t offset, std::span<std::byte> bytes) const;
   // Returns fewer bytes at the end of the file.
   std::string read(int64_t offset, int64_t count) const;
 
+  // Tells it, and all of its copies, the hash_of() the part that matters. A file that gets a new modification time is
+  // then hashed again, and counts as unchanged if that part is.
+  void expect_content(int64_t offset, int64_t bytes, std::string digest) const;
+  // Takes a shared lock, for as long as the file is kept open.
+  void hold() const;
+
   [[noreturn]] void fail_as_changed() const;
 
  private:
+  struct Version;
+
+  bool is_unchanged(const File& file) const;
+
   Path path_;
   std::optional<File> file_;
-  std::pair<int64_t, int64_t> state_;  // its size and its modification time
+  int64_t size_;
+  std::shared_ptr<Version> version_;
 };
 
 }  // namespace shardwise

@@ -108,7 +108,7 @@ class SaveScheduler {
   }
 
   void save_if_worth_keeping(const TrainingState& state, const Outcome& evaluation) {
-    if (policy_.is_worth_keeping(state.step, evaluation) && policy_.save && state.step != saved_step_) save(state);
+    if (policy_.is_worth_keeping(state.step, evaluation) && policy_.save) save(state);
   }
 
   // After is_due(). Whether every rank has finished its part of a background save's phase.
@@ -123,7 +123,9 @@ class SaveScheduler {
     while (pending_) advance();
   }
 
+  // Unless this step has been saved.
   void save(const TrainingState& state) {
+    if (state.step == saved_step_) return;
     complete();
     pending_ = policy_.save(state);
     if (stopping() || !engine_.job().strategy.save_in_background) complete();
@@ -225,12 +227,18 @@ TrainingTotals take_steps(Engine& engine, const Samples& run, const Samples* hel
     if (!saves && !evaluates() && !scheduler.can_advance()) continue;
     engine.finish();
     const auto paused = Clock::now();
+    const auto evaluate_if_due = [&] {
+      if (evaluates() && !scheduler.stopping())
+        evaluate(engine, *held_out, settings, state, observer, scheduler, state.samples >= run.count());
+    };
     if (scheduler.can_advance()) scheduler.advance();
-    if (saves) scheduler.save(state);  // first, since an evaluation may be long
-    if (state.samples < run.count())
-      totals.save_seconds += std::chrono::duration<double>(Clock::now() - paused).count();
-    if (evaluates() && !scheduler.stopping())
-      evaluate(engine, *held_out, settings, state, observer, scheduler, state.samples >= run.count());
+    auto saving = Clock::now() - paused;
+    if (policy.evaluates_first) evaluate_if_due();
+    const auto before_save = Clock::now();
+    if (saves) scheduler.save(state);  // usually first, since an evaluation may be long
+    saving += Clock::now() - before_save;
+    if (state.samples < run.count()) totals.save_seconds += std::chrono::duration<double>(saving).count();
+    if (!policy.evaluates_first) evaluate_if_due();
     since += Clock::now() - paused;
   }
   engine.finish();

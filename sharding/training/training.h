@@ -84,7 +84,8 @@ struct SavePolicy {
   int64_t save_steps = 0;                                       // and the last; 0: neither
   double save_minutes = 0;                                      // since the last save; 0: off
   std::function<bool()> stop_requested = [] { return false; };  // on any one rank; called from any thread
-  bool by_epoch = false;  // also saves after each step in which an epoch ends, and after the last
+  bool by_epoch = false;         // also saves after each step in which an epoch ends, and after the last
+  bool evaluates_first = false;  // where a step has both, so that its checkpoint can note the result
   // Whether the step that has just been evaluated is to be saved for that.
   std::function<bool(int64_t step, const Outcome&)> is_worth_keeping = [](int64_t, const Outcome&) { return false; };
 };

@@ -16,7 +16,10 @@ Tokenizer with_template(const std::string& kind, const Json& chat_template = {})
 
 LabelledIds encode_row(const ChatTemplate& chat, const OrderedJson& row) {
   EncoderState state;
-  return RowEncoder{.format = RowFormat::messages, .vocabulary = INT32_MAX, .chat = &chat}.encode(row, state).at(0);
+  return RowEncoder{
+      .format = RowFormat::messages, .vocabulary = INT32_MAX, .rules = {.roles = {{"judge", "judge"}}}, .chat = &chat}
+      .encode(row, state)
+      .at(0);
 }
 
 LabelledIds encode_turns(const ChatTemplate& chat, const Json& turns) {
@@ -89,7 +92,7 @@ TEST_CASE_METHOD(Reader, "the targets are found in a template that loops over nu
 TEST_CASE_METHOD(Reader, "where nothing closes an answer, the next turn's marker does") {
   use_template("{% for m in messages %}<|im_start|>{{ m.role }}\n{{ m.content }}{% endfor %}");
   check_mentions(shown("a.jsonl", exchanges), {"assistant\n[b<|im_start|>]user\nc", "assistant\n[d]"});
-  check_mentions(warnings(), {"may not learn to stop"});
+  CHECK(!options.chat().end_token());
 }
 
 TEST_CASE_METHOD(Reader, "a template decides on reasoning, whatever its line ends are") {
@@ -105,7 +108,6 @@ TEST_CASE_METHOD(Reader, "a template decides on reasoning, whatever its line end
     check_mentions(shown("a.jsonl", rows), {"system\ns<|im_end|><|im_start|>user", "\n[<think>x</think>b<|im_end|>]",
                                             "assistant\n[d<|im_end|>]"});
   }
-  CHECK(warnings().empty());
 }
 
 TEST_CASE_METHOD(Reader, "ShareGPT's calls and calls without text become tool calls") {
@@ -125,22 +127,14 @@ TEST_CASE_METHOD(Reader, "ShareGPT's calls and calls without text become tool ca
                        arguments);
   };
   CHECK(shown("a.jsonl", with_arguments(R"({"x": 1})")) == expected);
-  CHECK(warnings().empty());
-  open("a.jsonl", with_arguments(R"("{\"x\": 1}")"));
-  check_mentions(warnings(), {"encodes once more"});
-}
-
-TEST_CASE_METHOD(Reader, "what a template leaves out and a role that is not known get a warning") {
-  open(
-      "a.jsonl",
-      R"({"tools": [{"name": "f"}], "messages": [{"role": "critic", "content": "a"}, {"role": "assistant", "content": "b", "thinking": "c"}]})");
-  check_mentions(warnings(), {"leaves out tools", "leaves out reasoning", "\"critic\" are no targets"});
+  CHECK(shown("a.jsonl", with_arguments(R"("{\"x\": 1}")")) == expected);
 }
 
 TEST_CASE("chatml is the model's own template where that is ChatML, unless the run began with the plain one") {
   const std::string own = expected_chats()["templates"][0]["source"];
   const std::string plain = ChatTemplate(with_template("smol"), {"chatml"}).sources().at("default");
-  CHECK(ChatTemplate(with_template("smol", own), {"chatml"}).sources().at("default") == own);
+  CHECK(ChatTemplate(with_template("smol", own), {"chatml"}).prompt("Hi") ==
+        expected_chats()["templates"][0]["prompt"].get<Ids>());
   CHECK(ChatTemplate(with_template("smol", own), {.name = "chatml", .earlier_source = plain}).sources().at("default") ==
         plain);
   for (const char* other : {"{% for m in messages %}{{ m.content }}{% endfor %}", "{% broken"})

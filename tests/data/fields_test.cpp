@@ -73,9 +73,9 @@ TEST_CASE_METHOD(Reader, "preferences and ratings and images and weights are ref
                                                                       {"images", R"(["a.png"])"},
                                                                       {"sample_weight", "2"}}) {
     const std::string row = two_answers("", fmt::format(R"(, "{}": {})", name, value));
-    options.ignore_fields = {};
+    options.rules.passed_over = {};
     check_mentions(refusal("a.jsonl", row), {"a.jsonl: line 1: " + name, "data.ignore_fields"});
-    options.ignore_fields = {name};
+    options.rules.passed_over = {name};
     CHECK(shown("a.jsonl", row) == clean);
   }
   CHECK(shown("a.jsonl", two_answers("", R"(, "label": true, "images": [], "chosen": null, "weight": 1)")) == clean);

@@ -111,10 +111,11 @@ TEST_CASE_METHOD(Reader, "a document that ends with the end token gets no second
   CHECK(tokenizer.decode(stream("a.txt", "a<|endoftext|>")) == "a<|endoftext|>");
 }
 
-TEST_CASE_METHOD(Reader, "rows under another ending are rows with a format and text with a warning without") {
+TEST_CASE_METHOD(Reader, "rows under another ending are rows with a format, and text only on request") {
   const std::string row = R"({"prompt": "a", "completion": "b"})";
+  check_mentions(refusal("rows.txt", row), {".jsonl", "data.format to plain"});
+  options.is_plain_text = true;
   CHECK(tokenizer.decode(stream("rows.txt", row)) == row + "<|endoftext|>");
-  check_mentions(warnings(), {"plain text", "data.format"});
   options.format = RowFormat::prompt_completion;
   CHECK(shown("rows.txt", row) == "a[b<|endoftext|>]");
   options.format = RowFormat::text;
@@ -187,7 +188,7 @@ TEST_CASE_METHOD(Reader, "opening a set reads no row, even where all are cut") {
 TEST_CASE_METHOD(Reader, "a cache file with a changed byte is made anew") {
   const Ids first = stream("a.txt", "The ranks");
   for (const Path& path : std::filesystem::directory_iterator(options.cache))
-    File::create(path, /*keep=*/true).write_at(24, std::as_bytes(std::span("\0\0", 2)));
+    File::create(path, /*keep=*/true).write_at(32, std::as_bytes(std::span("\0\0", 2)));
   CHECK(stream("a.txt", "The ranks") == first);
   CHECK(passes == 2);
 }
@@ -252,7 +253,7 @@ TEST_CASE_METHOD(Reader, "a text is tokenised once for its content and its token
   CHECK(stream("another name.txt", "The ranks") == first);
   CHECK(passes == 1);
   CHECK(stream("a.txt", "The banks") != first);
-  for (const auto& entry : std::filesystem::directory_iterator(options.cache)) resize_file(entry, file_size(entry) - 1);
+  for (const auto& entry : std::filesystem::directory_iterator(options.cache)) resize_file(entry, file_size(entry) / 2);
   CHECK(stream("a.txt", "The ranks") == first);
   tokenizer = Tokenizer(256);
   CHECK(stream("a.txt", "The ranks").size() == 10);

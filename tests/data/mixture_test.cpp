@@ -33,8 +33,8 @@ TEST_CASE("a mixture keeps its proportions in every stretch, and each set goes t
   }
   CHECK(std::is_sorted(drawn[1].begin(), drawn[1].begin() + 40) != seed.has_value());
   CHECK((all_of(*mixture.in_order(100, seed)) == std::vector(run.begin(), run.begin() + 100)));
-  CHECK(mixture.fingerprint() != Mixture(sets, {1, 2, 1.5}).fingerprint());
-  CHECK(mixture.fingerprint() == Mixture(sets, {1, 4, 3}).fingerprint());
+  CHECK(mixture.fingerprint(Coverage::whole) != Mixture(sets, {1, 2, 1.5}).fingerprint(Coverage::whole));
+  CHECK(mixture.fingerprint(Coverage::whole) == Mixture(sets, {1, 4, 3}).fingerprint(Coverage::whole));
 }
 
 }  // namespace shardwise

@@ -32,7 +32,10 @@ Words endless() { return {"max_steps=1000000", "eval_steps=5", "logging_steps=10
 }  // namespace
 
 TEST_CASE("a kill at any call of a save leaves the last whole checkpoint") {
-  const Words settings{"model.n_layer=1", "data.eval=null", "max_steps=3", "save_steps=1", "save_total_limit=1"};
+  const Words settings{"model.n_layer=1",   R"(model.ignore_weights=["*.h.[1-3].*"])",
+                       "scheduler=null",    "data.eval=null",
+                       "max_steps=3",       "save_steps=1",
+                       "save_total_limit=1"};
   const std::string expected = LongRun(settings).run(0).outcome();
   const LongRun begun(settings);
   begun.run_to(1, 0);
@@ -232,8 +235,8 @@ TEST_CASE("ranks that see other settings or data or folders are refused") {
   CHECK_FALSE(exists(run.folder));
 
   const std::string elsewhere = "output_dir=" + (run.scratch / "elsewhere").string();
-  check_refused(odd(elsewhere, {"save_steps=5"}), {"rank 1 does not see"});
-  check_mentions(odd(elsewhere).output, {"without checkpoints", "Trained 10 steps"});
+  check_refused(odd(elsewhere), {"rank 1 does not see", "set save_steps to 0"});
+  check_mentions(odd(elsewhere, {"save_steps=0"}).output, {"Trained 10 steps"});
 }
 
 }  // namespace shardwise

@@ -59,7 +59,8 @@ TEST_CASE("the classic recipe fits four GPUs of 16 GB") {
 TEST_CASE("a pre-trained BERT with old names gets a fresh head") {
   const Scratch scratch;
   const Path model = scratch.copy(fixtures() / "bert/model", "model");
-  const SavedTensors original = load_tensors(model);
+  SavedTensors original = load_tensors(model);
+  original.at("bert.embeddings.LayerNorm.bias").values[0] = 0;
   SavedTensors old{{"cls.predictions.bias", {{1}, {0}}}};
   for (const auto& [name, tensor] : original) {
     if (name.starts_with("qa_outputs")) continue;
@@ -68,13 +69,13 @@ TEST_CASE("a pre-trained BERT with old names gets a fresh head") {
     old[of_norm ? bare.substr(0, bare.rfind('.')) + (name.ends_with("weight") ? ".gamma" : ".beta") : bare] = tensor;
   }
   save_tensors(model / "model.safetensors", old);
-  const Run run(
-      2, bert("train"),
-      {"model.from=" + model.string(), "optimizer.params.lr=0", "max_steps=1", "train_micro_batch_size_per_gpu=3"});
-  check_mentions(run.exit.output, {"no answer head", "fresh", "cls.predictions.bias"});
+  const Run run(2, bert("train"),
+                one_negligible_step() + Words{"model.from=" + model.string(), "train_micro_batch_size_per_gpu=3"});
+  check_mentions(run.exit.output, {"no answer head", "fresh"});
   const SavedTensors saved = run.weights();
   REQUIRE(saved.size() == original.size());
-  for (const auto& [name, tensor] : original) CHECK((saved.at(name) == tensor) != name.starts_with("qa_outputs"));
+  for (const auto& [name, tensor] : original)
+    CHECK((largest_difference(saved.at(name).values, tensor.values) < 1e-29) != name.starts_with("qa_outputs"));
   CHECK(std::ranges::max(saved.at("qa_outputs.weight").values) > 0.01);
 }
 

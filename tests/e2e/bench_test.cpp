@@ -71,7 +71,7 @@ TEST_CASE("bench times each variant on each number of ranks, and its figures fol
   }
 
   // The last case is the job that `plan` describes and `train` runs.
-  const Words same{"data.train=random", "threads=1", "max_steps=2", "hardware=cpu"};
+  const Words same{"data.train=random", "threads=1", "max_steps=2", "scheduler=null", "hardware=cpu"};
   const Json trained = Run(4, small_gpt("train", same)).json("summary.json");
   for (const char* key : {"collectives_per_step", "bytes_sent_per_step"})
     CHECK(cases[5][key] == trained["measured"][key]);
@@ -114,7 +114,7 @@ TEST_CASE("bench refuses bad arguments before it times anything") {
   refused(launcher(0), quick_bench({"zero_optimization.stag=1,2"}), "Did you mean");
   refused(launcher(0), quick_bench({"max_steps=500"}), "from --steps");
   refused(launcher(0), quick_bench({"data.train=chats.jsonl"}), "bench reads no data");
-  refused(launcher(0), quick_bench({"dataset_name=chats.jsonl", "data.train=null"}), "bench reads no data");
+  refused(launcher(0), quick_bench({"dataset_name=chats.jsonl"}), "bench reads no data");
   refused(launcher(0), quick_bench({"save_in_background=true,false"}), "writes nothing");
   refused(launcher(0), quick_bench() + Words{"--ranks=1,0"}, "--ranks");
   refused(launcher(2), quick_bench() + Words{"--ranks=1,4"}, "has already started 2 ranks");
@@ -138,7 +138,7 @@ TEST_CASE("bench says beforehand that a case will take long, and names a hardwar
                  {"is predicted to take"});
   CHECK(occurrences(run_in(folder, launcher(0), quick_bench()).output, "is predicted to take") == 0);
   check_refused(run_in(folder, launcher(0), small_gpt("bench") + Words{"--hardware=h100"}),
-                {"(from --hardware) is \"h100\""});
+                {"--hardware: hardware is \"h100\""});
 }
 
 TEST_CASE("bench runs across hosts") {
@@ -201,7 +201,7 @@ TEST_CASE("random tokens follow from the seed, and there is nothing in them to l
   const Scratch folder;
   folder.write("random", std::string(100, 'a'));
   check_refused(run_in(folder, launcher(0), small_gpt("train", {"data.train=random"})), {"./random"});
-  require_success(run_in(folder, launcher(0), small_gpt("train", {"data.train=./random", "max_steps=1"})));
+  require_success(run_in(folder, launcher(0), small_gpt("train", {"data.train=./random", "max_steps=3"})));
 }
 
 TEST_CASE("a shipped config is found by name from any folder, and a file of the user's own wins") {
@@ -219,7 +219,7 @@ TEST_CASE("a shipped config is found by name from any folder, and a file of the 
   folder.write("stage1.json", R"({"zero_optimization": {"stage": 2}})");
   CHECK(stage("stage1.json") == 2);
 
-  const Exit trained = run_in(folder, launcher(0), small_gpt("train", {"data.train=random", "max_steps=1"}));
+  const Exit trained = run_in(folder, launcher(0), small_gpt("train", {"data.train=random", "max_steps=3"}));
   check_mentions(trained.output, {"configs    <shipped>/quickstart.json", "runs/quickstart/final"});
 }
 

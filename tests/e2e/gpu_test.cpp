@@ -31,7 +31,7 @@ std::vector<int> chosen(const std::vector<int>& hosts, const std::vector<std::ve
           module.list.push_back(
               {static_cast<int>(module.list.size()), "", fmt::format("{}/{}", hosts[all.rank()], number), 80});
         }
-        Config settings({}, {});
+        const Settings settings(std::vector<Source>{});
         const CudaSource source{[] { return ""; }, [&]() -> const CudaModule& { return module; }};
         indices[all.rank()] = claim_hardware(settings, source, all).gpu.value_or(Gpu{-1}).index;
       },
@@ -43,7 +43,8 @@ std::vector<int> chosen(const std::vector<int>& hosts, const std::vector<std::ve
 Exit train_under(const Words& launch, const Words& assignments) {
   const Scratch scratch;
   Words command = launch + Words{"train", "tied/config.json"};
-  for (const std::string& assignment : Words{"max_steps=1", "output_dir=" + scratch.path().string()} + assignments) {
+  for (const std::string& assignment :
+       Words{"max_steps=1", "scheduler=null", "output_dir=" + scratch.path().string()} + assignments) {
     command = command + Words{"--set", assignment};
   }
   return run_process(command);
@@ -227,8 +228,8 @@ TEST_CASE("cuDNN's attention is refused where it cannot run, and where it differ
 TEST_CASE("tf32 rounds the factors of fp32 runs on sm_80, and is listed where it has no effect", "[.emulated]") {
   const auto first_norm = [](const Run& run) { return run.metrics().front().at("grad_norm").get<double>(); };
   const Words train{"train", "tied/config.json"};
-  const double exact = first_norm(Run(0, train, {"max_steps=1"}));
-  const Run rounded(0, train, {"max_steps=1", "tf32=true"});
+  const double exact = first_norm(Run(0, train, {"max_steps=1", "scheduler=null"}));
+  const Run rounded(0, train, {"max_steps=1", "scheduler=null", "tf32=true"});
   check_mentions(rounded.exit.output, {"TF32 for matrix multiplications"});
   CHECK(relative_error(first_norm(rounded), exact) > 1e-5);
   CHECK(relative_error(first_norm(rounded), exact) < 2e-2);

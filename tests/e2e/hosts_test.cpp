@@ -25,7 +25,7 @@ TEST_CASE("a reproducible run moves between hosts and sizes of groups with the s
 }
 
 TEST_CASE("a reader opens only the files of a checkpoint that hold what it asks for") {
-  const LongRun run({"zero_optimization.stage=3", "max_steps=1", "train_micro_batch_size_per_gpu=1"});
+  const LongRun run({"zero_optimization.stage=3", "max_steps=1", "scheduler=null", "train_micro_batch_size_per_gpu=1"});
   const Checkpoint checkpoint(run.run(3).folder / "checkpoint-1");
   const std::vector<Parameter> tensors = checkpoint.tensors(/*exported=*/false);
   std::vector<float> values(tensors.front().elements());

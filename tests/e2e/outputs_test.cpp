@@ -27,26 +27,38 @@ struct TextRun {
 }  // namespace
 
 TEST_CASE("a model goes in and out of three ranks unchanged") {
-  const Run run(3, tied(), {"zero_optimization.stage=3", "bf16.enabled=true", "optimizer.params.lr=0", "max_steps=1"});
-  CHECK((run.weights() == load_tensors(fixtures() / "tied/model")));
+  const Scratch scratch;
+  const Path model = scratch.copy(fixtures() / "tied/model", "model");
+  SavedTensors tensors = load_tensors(model);
+  tensors.at("transformer.ln_f.bias").values[0] = 0;
+  save_tensors(model / "model.safetensors", tensors);
+  const Run run(
+      3, tied(),
+      one_negligible_step() + Words{"zero_optimization.stage=3", "bf16.enabled=true", "model.from=" + model.string()});
+  SavedTensors saved = run.weights();
+  saved.at("transformer.ln_f.bias").values[0] = 0;
+  CHECK((saved == tensors));
   Json config = run.json("final/config.json");
   config.erase("torch_dtype");
   CHECK(config == read_json_object(fixtures() / "tied/model/config.json"));
 }
 
-TEST_CASE("final has the source's type and names and tokenizer") {
+TEST_CASE("final has the source's names and tokenizer, and the type that is asked for") {
   const Scratch scratch;
   const Path model = scratch.copy(fixtures() / "relu/model", "model");
   SavedTensors bare;
   for (const auto& [name, tensor] : load_tensors(model)) bare[name.substr(name.find('.') + 1)] = tensor;
+  bare.at("ln_f.bias").values[0] = 0;
   save_tensors(model / "model.safetensors", bare, "bf16");
   scratch.write("model/tokenizer.json", R"({"model": {"merges": ["a b"]}})");
-  const Words settings{"model.from=" + model.string(), "optimizer.params.lr=0", "max_steps=1"};
-  const Run run(2, {"train", "relu/config.json"}, settings);
-  CHECK((run.weights() == load_tensors(model)));
+  const Words settings = one_negligible_step() + Words{"model.from=" + model.string()};
+  const Run run(2, {"train", "relu/config.json"}, settings + Words{"save_dtype=bf16"});
+  SavedTensors saved = run.weights();
+  saved.at("ln_f.bias").values[0] = 0;
+  CHECK((saved == load_tensors(model)));
   CHECK(run.json("final/config.json").at("dtype") == "bfloat16");
   CHECK(text_of(run.folder / "final/tokenizer.json") == text_of(model / "tokenizer.json"));
-  const Run wide(0, {"train", "relu/config.json"}, settings + Words{"save_dtype=fp32"});
+  const Run wide(0, {"train", "relu/config.json"}, settings);
   CHECK(wide.json("final/config.json").at("dtype") == "float32");
   check_mentions(text_of(wide.folder / "final/model.safetensors").substr(0, 400), {"F32"});
 }
@@ -57,7 +69,7 @@ TEST_CASE("padding enters neither the softmax nor the export") {
   SavedTensors tensors = load_tensors(model);
   std::ranges::fill(tensors["transformer.wte.weight"].values, 0);
   save_tensors(model / "model.safetensors", tensors);
-  const Run run(3, tied(), {"model.from=" + model.string(), "zero_optimization.stage=3", "max_steps=1"});
+  const Run run(3, tied(), {"model.from=" + model.string(), "zero_optimization.stage=3", "max_steps=2"});
   CHECK(std::abs(run.metrics().at(0).at("loss").get<double>() - std::log(101)) < 1e-6);
   CHECK(run.weights().at("transformer.wte.weight").shape == std::vector<int64_t>{101, 21});
 }

@@ -29,7 +29,7 @@ TEST_CASE("a run follows its output_dir when that is moved, and leaves the one i
   const LongRun run;
   const Exit exit = while_suspended(
       run,
-      R"(mv "$out" "$out.old"; "$@" --set max_steps=1 --set save_steps=1 --set seed=7; ls -lR --full-time "$out" > "$out.listing")");
+      R"(mv "$out" "$out.old"; "$@" --set max_steps=2 --set save_steps=1 --set seed=7; ls -lR --full-time "$out" > "$out.listing")");
   INFO(exit.output);
   CHECK(exit.status == 75);
   CHECK(run_process({"ls", "-lR", "--full-time", run.folder}).output == text_of(run.scratch / "out.listing"));
@@ -46,7 +46,7 @@ TEST_CASE("a run whose output_dir is removed writes nothing into a new one") {
 }
 
 TEST_CASE("an output_dir stays locked when its lock file is removed") {
-  const Exit exit = while_suspended(LongRun(), R"(rm "$out/.lock"; "$@" --set max_steps=1)");
+  const Exit exit = while_suspended(LongRun(), R"(rm "$out/.lock"; "$@" --set max_steps=2)");
   CHECK(exit.status == 75);
   check_mentions(exit.output, {"in use by a run that is still going"});
 }
@@ -92,7 +92,7 @@ TEST_CASE("a warm cache serves although nothing can be written to it") {
   const Scratch scratch;
   const Path text = scratch.write("a.txt", std::string(17 << 20, 'a'));
   last_write_time(text, last_write_time(text) - std::chrono::hours(1));
-  const Words settings{"data.eval=null", "max_steps=1", "data.cache_dir=" + (scratch / "kept").string()};
+  const Words settings{"data.eval=null", "max_steps=2", "data.cache_dir=" + (scratch / "kept").string()};
   const Words train{"train", "tied/config.json", "--set", "data.train=" + (scratch / "b.txt").string(),
                     "--set", "model.from=null",  "--set", R"(model={"n_layer": 1, "n_embd": 12, "vocab_size": 257})"};
   copy_file(text, scratch / "b.txt");
@@ -107,7 +107,7 @@ TEST_CASE("a warm cache serves although nothing can be written to it") {
 }
 
 TEST_CASE("a model of many shards is written and read with few descriptors") {
-  const LongRun run({"model.from=null", R"(model={"n_layer": 12, "n_embd": 12, "vocab_size": 101})", "max_steps=1",
+  const LongRun run({"model.from=null", R"(model={"n_layer": 12, "n_embd": 12, "vocab_size": 101})", "max_steps=2",
                      "max_shard_size=1"});
   require_success(in_shell(R"(ulimit -n 64; "$@")", run.arguments()));
   require_success(in_shell(R"(ulimit -n 64; "$@")",

@@ -26,6 +26,9 @@ Words launcher_with_odd_rank(const std::string& prelude, const Words& mpirun_fla
 // A rank for each letter, which names the host that it takes itself to be on.
 Words launcher_on_hosts(const std::string& hosts);
 
+// One step at a rate that moves only weights of 0, so that a run's weights come out as they went in.
+inline Words one_negligible_step() { return {"optimizer.params.lr=1e-30", "scheduler=null", "max_steps=1"}; }
+
 Words operator+(Words first, const Words& second);
 
 std::vector<Json> lines_of(const Path& path);

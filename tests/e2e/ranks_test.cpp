@@ -32,7 +32,7 @@ TEST_CASE("with --ranks, Ctrl-C saves, and the run goes on as if under mpirun", 
 }
 
 TEST_CASE("under plain mpirun, start-up says how to stop and save") {
-  check_mentions(LongRun({"max_steps=1"}).start(2).output, {"to stop    `kill -USR1 ", "Ctrl-C leaves no time"});
+  check_mentions(LongRun({"max_steps=2"}).start(2).output, {"to stop    `kill -USR1 ", "Ctrl-C leaves no time"});
 }
 
 TEST_CASE("with --ranks, eval runs on so many and bad input is refused once", "[any MPI]") {
@@ -50,6 +50,18 @@ TEST_CASE("an mpirun that fails by itself is quoted, and not taken for a killed 
       run_process(Words{"PATH=" + scratch.path().string()} + launcher(0) + Words{"selftest", "--ranks", "2"});
   CHECK(exit.status == 1);
   check_mentions(exit.output, {rule + "\nNo network.\n" + rule, "mpirun could not start the ranks"});
+}
+
+TEST_CASE("a signal that comes before mpirun has started the ranks is repeated") {
+  // This mpirun has the signal sent, loses it, and only then listens.
+  const Scratch scratch;
+  permissions(scratch.write("mpirun", R"sh(#!/bin/sh
+    trap 'trap "exit 75" USR1' USR1
+    kill -TERM $PPID
+    for tick in $(seq 200); do sleep 0.1; done)sh"),
+              std::filesystem::perms::owner_all);
+  const Words path{"PATH=" + scratch.path().string() + ":" + environment("PATH")};
+  CHECK(run_process(path + launcher(0) + Words{"train", "tied/config.json", "--ranks", "2"}).status == 75);
 }
 
 TEST_CASE("a --ranks that cannot be honoured is refused") {

@@ -9,12 +9,12 @@
 namespace shardwise {
 
 TEST_CASE("a run that stops and resumes changes no bit") {
-  // Step 1 is in the warm-up, 5 in the decay and the second epoch, and with 41 samples a step, 2 ends an epoch.
+  // Step 2 is in the warm-up, 5 in the decay and the second epoch, and with 41 samples a step, 2 ends an epoch.
   const Words settings = GENERATE(Words{}, Words{"zero_optimization.stage=1", "bf16.enabled=true"},
                                   Words{"zero_optimization.stage=3", "zero_optimization.offload_optimizer.device=cpu",
                                         "data.eval=null", "data.eval_fraction=0.122"});
   const LongRun stopped(settings);
-  for (const int step : {1, 3, 5}) {
+  for (const int step : {2, 3, 5}) {
     stopped.run_to(step, 2);
     const std::string log = text_of(stopped.folder / "metrics.jsonl");
     std::ofstream(stopped.folder / "metrics.jsonl", std::ios::app) << R"({"step":9,"loss":1})" << "\n{\"ste";
@@ -37,7 +37,11 @@ TEST_CASE("the loss scale and the master weights come back") {
   }
   check_mentions(moves, {"down up", "up down"});
   const LongRun stopped(settings);
-  for (int step = 1; step < 24; ++step) stopped.run_to(step, 0);
+  // A run that ends before its first update fails, but has saved its state.
+  for (int step = 2; step < 24; ++step) {
+    stopped.start(0, {"max_steps=" + std::to_string(step)});
+    REQUIRE(exists(stopped.folder / ("checkpoint-" + std::to_string(step))));
+  }
   CHECK(stopped.run(0).outcome() == expected);
 }
 
@@ -94,8 +98,8 @@ TEST_CASE("a checkpoint moves between the CPU and GPUs", "[.emulated]") {
   CHECK(moved.run(2, {"zero_optimization.stage=1"}).outcome() == LongRun(settings).run(0).outcome());
 
   const LongRun mixed({"max_steps=4", "eval_steps=2"});
-  mixed.run_to(1, 2, {"device=cpu"});
-  mixed.run_to(2, 0, {"device=cuda"});
+  mixed.run_to(2, 2, {"device=cpu"});
+  mixed.run_to(3, 0, {"device=cuda"});
   const SavedTensors weights = load_tensors(mixed.run(3, {"device=cpu"}).folder / "final");
   const LongRun straight({"max_steps=4", "device=cpu"});
   for (const auto& [name, tensor] : load_tensors(straight.run(0).folder / "final")) {
@@ -119,11 +123,12 @@ TEST_CASE("a change to the maths is refused by name and touches nothing") {
             std::filesystem::copy_options::overwrite_existing);
   for (const std::string& change :
        Words{"optimizer.params.lr=1", "seed=1", "train_batch_size=6", "data.shuffle=false", "bf16.enabled=true",
-             "model.resid_pdrop=0", "data.train=tied/eval.bin", "data.sequence_length=5", "scheduler=null",
+             "model.resid_pdrop=0", "data.train=relu/train.bin", "data.sequence_length=5", "scheduler=null",
              "scheduler.params.total_num_steps=11", "reproducible=true", "tf32=true", "model.from=" + other.string()}) {
     check_refused(run.start(0, {change}), {"  " + change.substr(0, change.find('=')), "resume_with_changes"});
   }
-  check_refused(run.start(0, {"resume_with_changes=true", "model.n_layer=3"}), {"another model"});
+  check_refused(run.start(0, {"resume_with_changes=true", "model.n_layer=3", "model.ignore_weights=*"}),
+                {"another model"});
   check_refused(run.start(0, {"max_steps=1"}), {"already at step 2"});
   check_refused(run.start(0, {"resume_from_checkpoint=false"}), {"holds a run"});
   check_refused(run.start(0, {"resume_from_checkpoint=nowhere"}), {"resume_from_checkpoint", "nowhere"});
@@ -183,7 +188,7 @@ TEST_CASE("going back beside a later checkpoint keeps the new saves and the old"
   CHECK(run.outcome() == outcome);
 
   const LongRun other;
-  other.run_to(1, 0);
+  other.run_to(2, 0);
   check_refused(other.start(0, {"resume_from_checkpoint=" + (run.folder / "checkpoint-10").string()}), {"another run"});
 }
 

@@ -59,7 +59,7 @@ TEST_CASE_METHOD(TinyLlama, "text trains as its shard does and is continued") {
   check_refused(run_process(launcher(0) + Words{"tokenize", "--tokenizer", "bytes", "--output", scratch / "a.bin",
                                                 scratch.write("none.txt", "")}),
                 {"none.txt: is empty"});
-  const Words settings{"data.eval_fraction=0.2", "data.max_eval_samples=3", "max_steps=60"};
+  const Words settings{"data.eval_fraction=0.2", "data.max_eval_samples=3", "max_steps=60", "data.keep_tail=false"};
   const Run run(2, training(text), settings);
   check_mentions(run.exit.output, {"3 samples held out"});
   CHECK((run.weights() == Run(2, training(scratch / "a.bin"), settings).weights()));

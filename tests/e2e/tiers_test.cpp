@@ -71,12 +71,15 @@ TEST_CASE("a checkpoint resumes under the other type of state, if that change is
 
 TEST_CASE("the stored checkpoint with state in bf16 still resumes") {
   const Path stored = fixtures() / "checkpoint-v3";
-  const LongRun run(small_state() + Words{"model.n_layer=1"});
+  const LongRun run(small_state() + Words{"model.n_layer=1", R"(model.ignore_weights=["*.h.[1-3].*"])"});
   check_mentions(run.start(2, {"resume_from_checkpoint=" + stored.string()}).output,
                  {"after step 4", "Trained 6 steps"});
-  const double expected = lines_of(LongRun(small_state() + Words{"model.n_layer=1"}).run(0).folder / "metrics.jsonl")
-                              .back()
-                              .at("eval_loss");
+  const double expected =
+      lines_of(
+          LongRun(small_state() + Words{"model.n_layer=1", R"(model.ignore_weights=["*.h.[1-3].*"])"}).run(0).folder /
+          "metrics.jsonl")
+          .back()
+          .at("eval_loss");
   CHECK(relative_error(lines_of(run.folder / "metrics.jsonl").back().at("eval_loss"), expected) < 2e-3);
 }
 

@@ -124,11 +124,13 @@ TEST_CASE("added tokens get ids, rows that start as the mean, and a place in the
                                                           {"num_hidden_layers", 1},
                                                           {"num_attention_heads", 2}}),
                                 "data.tokenizer=text/qwen"});
+  SavedTensors before = base.weights();
+  before.at("model.norm.weight").values[0] = 0;  // the one weight that so small a rate changes
+  save_tensors(base.folder / "final/model.safetensors", before);
   const Words adding =
-      common + Words{"model.from=" + (base.folder / "final").string(), "optimizer.params.lr=0",
+      common + Words{"model.from=" + (base.folder / "final").string(), "optimizer.params.lr=1e-30",
                      R"(data.add_special_tokens={"eos_token": "<stop>", "additional_special_tokens": ["<tool>"]})"};
   const Run run(2, {"train", "qwen3/config.json"}, adding);
-  const SavedTensors before = base.weights();
   const SavedTensors after = run.weights();
   for (const char* name : {"model.embed_tokens.weight", "lm_head.weight"}) {
     std::vector<float> expected = before.at(name).values;
@@ -145,11 +147,17 @@ TEST_CASE("added tokens get ids, rows that start as the mean, and a place in the
 
   check_refused(Run(0, {"train", "qwen3/config.json"}, adding + Words{"lora.r=2"}).exit,
                 {"data.add_special_tokens", R"(["embed_tokens", "lm_head"])"});
-  const Run adapter(0, {"train", "qwen3/config.json"},
-                    adding + Words{R"(lora.modules_to_save=["embed_tokens", "lm_head"])"});
+  const Run adapter(
+      0, {"train", "qwen3/config.json"},
+      adding + Words{R"(lora.modules_to_save=["embed_tokens", "lm_head"])", "lora.allow_changed_base=true"});
   require_success(adapter.exit);
   require_success(run_process(launcher(0) + Words{"export", "--merge", adapter.folder / "final", scratch / "merged"}));
-  CHECK((load_tensors(scratch / "merged") == after));
+  for (const auto& [name, tensor] : load_tensors(scratch / "merged"))
+    CHECK(largest_difference(tensor.values, after.at(name).values) < 1e-29);
+  check_refused(
+      Run(0, {"train", "qwen3/config.json"}, adding + Words{R"(lora.modules_to_save=["embed_tokens", "lm_head"])"})
+          .exit,
+      {"answers end with \"<stop>\"", "lora.allow_changed_base"});
 }
 
 }  // namespace shardwise

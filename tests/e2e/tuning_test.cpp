@@ -93,7 +93,7 @@ TEST_CASE("an adapter that PEFT wrote is evaluated and merged to PEFT's loss") {
 }
 
 TEST_CASE("a QLoRA adapter is merged into the base as it was trained on, unless the command says otherwise") {
-  const Run run(0, {"train", "tuning/qlora/config.json"}, {"max_steps=1"});
+  const Run run(0, {"train", "tuning/qlora/config.json"}, {"max_steps=3"});
   require_success(run.exit);
   const Path adapter = run.folder / "final";
   require_success(export_to(adapter, run.scratch / "exact", {"--merge", "--quantization", "none"}));
@@ -106,7 +106,7 @@ TEST_CASE("a QLoRA adapter is merged into the base as it was trained on, unless 
 }
 
 TEST_CASE("a bitsandbytes folder trains as the weights that it holds do") {
-  const Words lora{"lora={}", "max_steps=2", "data.sequence_length=9", "zero_optimization.stage=3"};
+  const Words lora{"lora={}", "max_steps=3", "data.sequence_length=9", "zero_optimization.stage=3"};
   const auto [base, folder] = GENERATE(std::pair("llama", "nf4_double"), std::pair("relu", "nf4_gpt2"));
   const Words command{"train", std::string(base) + "/config.json"};
   const Words from{fmt::format("model.from=tuning/{}", folder)};
@@ -136,8 +136,9 @@ TEST_CASE("a base that has changed is refused, and one that has moved is not") {
   for (const char* trained : {"final", "checkpoint-3"})
     check_refused(export_to(run.folder / trained, scratch / "wrong", {"--merge"}), {"was trained on", "are not those"});
   CHECK_FALSE(exists(scratch / "wrong"));
-  const Run named(0, {"eval", "tied/config.json"},
-                  {"model.from=" + moved.string(), "lora.from=" + (run.folder / "final").string()});
+  const Run named(
+      0, {"eval", "tied/config.json"},
+      {"model.from=" + moved.string(), "lora.from=" + (run.folder / "final").string(), "model.allow_other_base=true"});
   require_success(named.exit);
   check_mentions(named.exit.output, {"warning", "are not those"});
 }

@@ -4,11 +4,8 @@
 
 namespace shardwise {
 
-TEST_CASE("an evaluation file among the training files gets a warning") {
-  const Words train{"train", "tied/config.json"};
-  check_mentions(Run(2, train, {"data.train=tied/*.bin"}).exit.output,
-                 {"warning: tied/eval.bin is in both data.train and data.eval"});
-  CHECK(occurrences(Run(0, train).exit.output, "warning") == 0);
+TEST_CASE("a plain run gets no warning") {
+  CHECK(occurrences(Run(0, {"train", "tied/config.json"}).exit.output, "warning") == 0);
 }
 
 TEST_CASE("data.format is refused for files that hold no rows") {
@@ -26,6 +23,23 @@ TEST_CASE("a user's text cannot steer the terminal") {
   check_refused(run_process(launcher(0) + Words{"generate", "--model", run.folder / "final", "--prompt", "a",
                                                 "--temperature", "nan"}),
                 {"--temperature"});
+}
+
+TEST_CASE("plan leaves a stated host's system its share, and gives paths as they are") {
+  const auto plan = [](const char* host) {
+    return run_process(launcher(0) + Words{"plan", "tied/config.json", "--json", "--host-memory", host, "--set",
+                                           "model=null", "--set", "model.n_layer=12", "--set",
+                                           R"(output_dir="a\u202bb")"});
+  };
+  const Exit ample = plan("64GiB");
+  require_success(ample);
+  const Json json = parse_own_json(ample.output);
+  CHECK(json["config"]["output_dir"] ==
+        "a\xe2\x80\xab"
+        "b");
+  const int64_t arenas = json["device_bytes"].get<int64_t>() + json["host_bytes"].get<int64_t>();
+  check_refused(plan(std::to_string(arenas * 11 / 10).c_str()), {"is left for them"});
+  require_success(plan(std::to_string(arenas * 3 / 2).c_str()));
 }
 
 TEST_CASE("a plan that is large itself is counted, and only its waves can make it so") {

@@ -5,7 +5,7 @@
 #include "data/files/tokenize.h"
 #include "data/open.h"
 #include "data/tokenizer/tokenizer_config.h"
-#include "launch/config/config.h"
+#include "launch/config/settings.h"
 #include "launch/hardware/hardware_file.h"
 #include "models/description.h"
 #include "models/families/table.h"
@@ -71,7 +71,7 @@ void tokenize(const Path& path) {
 }
 
 void read_config(const std::string& bytes, const Path& scratch) {
-  const Config settings({put(scratch / "run.json", bytes)}, {});
+  const Settings settings({put(scratch / "run.json", bytes)}, {});
 }
 void read_rows(const std::string& bytes, const Path& scratch) { tokenize(put(scratch / "rows.jsonl", bytes)); }
 void read_text_file(const std::string& bytes, const Path& scratch) { tokenize(put(scratch / "text.txt", bytes)); }
@@ -162,7 +162,7 @@ std::vector<Parser> all_parsers(const Path& fixtures) {
        read_rows,
        {R"({"input_ids": [1, 2, 3], "labels": [-100, 2, 3], "attention_mask": [1, 1, 0]})",
         R"({"input_ids": [1, 2, 3], "position_ids": [0, 1, 0], "seq_lengths": [2, 1], "completion_mask": [0, 1, 1], "n": NaN})",
-        R"({"tools": "[{}]", "messages": [{"role": "user", "content": [{"type": "text", "text": "a"}]}, {"role": "assistant", "tool_calls": [{"function": {"arguments": "{}"}}]}]})",
+        R"({"tools": "[{}]", "messages": [{"role": "user", "content": [{"type": "text", "text": "a"}]}, {"role": "assistant", "tool_calls": [{"function": {"name": "f", "arguments": "{}"}}]}]})",
         "{\"text\": \"ab \\\"b\"}\r\n\n{\"text\": \"\\ud83d\\ude00\"}",
         R"([{"prompt": "a}", "completion": "b"}, {"prompt": "", "completion": ""}])",
         R"({"messages": [{"role": "user", "content": "a"}, {"role": "assistant", "content": "b", "weight": 1}]})",

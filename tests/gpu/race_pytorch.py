@@ -45,6 +45,7 @@ def train(command: list[str], rows: list[Row], steps: int, folder: Path) -> tupl
     file = folder / "rows.jsonl"
     file.write_text("".join(json.dumps(row) + "\n" for row in rows))
     settings = {"data.train": file, "data.eval": file, "output_dir": folder, "max_steps": WARM_UP_STEPS + steps}
+    settings["data.eval_overlap"] = "keep"  # the loss only shows that both sides have trained alike
     output = output_of([*command, *(f"--set={key}={value}" for key, value in settings.items())])
     print(*(line for line in output.splitlines(keepends=True) if line.startswith("warning: ")), sep="", end="")
     *lines, evaluation = [json.loads(line) for line in (folder / "metrics.jsonl").read_text().splitlines()]

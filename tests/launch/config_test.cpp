@@ -3,6 +3,7 @@
 
 #include <set>
 
+#include "launch/config/keys.h"
 #include "launch/config/schema.h"
 #include "launch/layers.h"
 #include "launch/spec/warnings.h"
@@ -79,7 +80,6 @@ TEST_CASE("what is legal but probably a mistake gets a warning") {
     return fmt::format("{}", fmt::join(warnings_about(make_run_spec(job_with(*stated, stated->strategy))), "\n"));
   };
   check_mentions(warnings(R"({"max_steps": 999, "scheduler": {"type": "WarmupLR"}})"), {"1,000 steps", "only 999"});
-  check_mentions(warnings(R"({"optimizer": {"type": "AdamW"}})"), {"optimizer.params.lr is not set", "0.001"});
   check_mentions(warnings("{}", "hardware/a100.json"), {"tensor cores", "bf16.enabled"});
   check_mentions(warnings("{}", "hardware/t4.json"), {"fp16.enabled"});
   CHECK(warnings(R"({"max_steps": 1000, "scheduler": {"type": "WarmupLR"}, "optimizer": {"params": {"lr": 1e-3}}})")
@@ -103,7 +103,7 @@ TEST_CASE("old spellings mean what the new ones do") {
 TEST_CASE("defaults are DeepSpeed's and the Trainer's") {
   const auto rate = [](const char* layer) { return spec_of({layer})->training.settings.schedule; };
   CHECK(rate("{}").peak == 5e-5);
-  CHECK(rate(R"({"optimizer": {"type": "adam"}})").peak == 1e-3);
+  CHECK(rate(R"({"optimizer": {"type": "adam"}})").peak == 5e-5);
   CHECK(rate(R"({"optimizer": {"type": "Adam", "params": {"lr": "auto"}}})").peak == 5e-5);
   const LearningRateSchedule decay =
       rate(R"({"max_steps": 70, "optimizer": {"params": {"lr": 0.5}}, "scheduler": {"type": "WarmupDecayLR",
@@ -208,7 +208,7 @@ TEST_CASE("a key that does nothing is listed") {
   const auto spec =
       spec_of({R"({"steps_per_print": 5, "amp": {"enabled": false}, "fp16": {"loss_scale": 8}, "max_steps": 1,
       "num_train_epochs": 2, "zero_optimization": {"reduce_bucket_size": 5e8}, "seed": 1})"});
-  CHECK(spec->config.keys_without_effect() ==
+  CHECK(resolved_of(*spec).keys_without_effect() ==
         Words{"amp", "fp16.loss_scale", "num_train_epochs", "steps_per_print", "zero_optimization.reduce_bucket_size"});
 }
 

@@ -20,8 +20,11 @@ inline std::unique_ptr<const StatedRun> spec_of(const Words& layers, const Words
   return read_planned_run(request, 0, 2, 1);
 }
 
+inline ResolvedConfig resolved_of(const StatedRun& stated) {
+  return resolve_config(stated, stated.strategy, stated.training);
+}
 inline Json resolved(const Words& layers, const Words& assignments = {}) {
-  return spec_of(layers, assignments)->config.resolved();
+  return resolved_of(*spec_of(layers, assignments)).values;
 }
 inline std::string refusal(const std::string& layer, const Words& assignments = {}) {
   return refusal_of([&] { spec_of({layer}, assignments); });

@@ -21,7 +21,9 @@ TEST_CASE("the Trainer's schedules equal transformers' at every step") {
   REQUIRE(cases.size() > 20);
   for (const Json& one : cases) {
     INFO(one["config"]);
-    const LearningRateSchedule schedule = spec_of({json_text(one["config"])})->training.settings.schedule;
+    Json config = one["config"];
+    if (config["lr_scheduler_type"] == "constant") config.erase("warmup_steps");  // which transformers passes over
+    const LearningRateSchedule schedule = spec_of({json_text(config)})->training.settings.schedule;
     std::vector<double> rates;
     while (rates.size() < one["rates"].size()) rates.push_back(schedule.rate(std::ssize(rates) + 1));
     CHECK(largest_difference(rates, one["rates"].get<std::vector<double>>()) < 1e-17);
@@ -33,13 +35,14 @@ TEST_CASE("the Trainer's names mean what shardwise's own keys do") {
     "adam_beta2": 0.95, "adam_epsilon": 1e-6, "max_grad_norm": 0.3, "bf16": true, "fp16": false, "max_steps": -1,
     "gradient_checkpointing": true, "warmup_ratio": 0.1, "warmup_steps": 0, "max_length": 64, "optim": "adamw_torch",
     "use_peft": true, "lora_r": 4, "lora_target_modules": ["c_fc"], "load_in_4bit": true, "run_name": "a"})"});
-  CHECK(theirs->config.resolved() == resolved({R"({"train_micro_batch_size_per_gpu": 3, "gradient_clipping": 0.3,
+  CHECK(resolved_of(*theirs).values == resolved({R"({"train_micro_batch_size_per_gpu": 3, "gradient_clipping": 0.3,
     "optimizer": {"params": {"lr": 2e-5, "weight_decay": 0.1, "betas": [0.9, 0.95], "eps": 1e-6}},
     "bf16": {"enabled": true}, "recompute": {"level": 4}, "lr_scheduler_type": "linear", "warmup_steps": 0.1,
     "data": {"sequence_length": 64}, "quantization": "nf4",
     "lora": {"r": 4, "lora_alpha": 32, "lora_dropout": 0.05, "target_modules": ["c_fc"]}})"}));
-  CHECK(theirs->config.keys_without_effect() == Words{"run_name"});
-  CHECK(spec_of({R"({"lora_r": 4})"})->config.keys_without_effect() == Words{"lora_r"});
+  CHECK(resolved_of(*theirs).keys_without_effect() == Words{"run_name"});
+  check_mentions(refusal(R"({"lora_r": 4})"), {"lora_r", "use_peft"});
+  CHECK(resolved_of(*spec_of({R"({"lora_r": 4, "use_peft": false})"})).keys_without_effect() == Words{"lora_r"});
 }
 
 TEST_CASE("a number given as text must be that number alone") {
@@ -49,10 +52,10 @@ TEST_CASE("a number given as text must be that number alone") {
                  {"nested more than 64 deep"});
 }
 
-TEST_CASE("two names for one setting must agree") {
+TEST_CASE("two names for one setting must agree within a file") {
   CHECK(resolved({R"({"learning_rate": 1, "optimizer": {"params": {"lr": 1}}})"})["optimizer"]["params"]["lr"] == 1);
-  check_mentions(refusal(R"({"learning_rate": 1})", {"optimizer.params.lr=2"}),
-                 {"layer1.json: learning_rate is 1", "--set: optimizer.params.lr is 2"});
+  check_mentions(refusal(R"({"learning_rate": 1, "optimizer": {"params": {"lr": 2}}})"),
+                 {"(from learning_rate) is 1", "layer1.json: optimizer.params.lr is 2"});
   check_mentions(refusal(R"({"adam_beta2": 0.5, "optimizer": {"params": {"betas": [0.9, 0.6]}}})"),
                  {"adam_beta2", "betas"});
   check_mentions(refusal(R"({"gradient_checkpointing": true, "recompute": {"level": 2}})"),
@@ -68,7 +71,7 @@ TEST_CASE("the Trainer's arguments fill in a DeepSpeed file, and may not contrad
   const Scratch scratch;
   const std::string names_file = json_text(Json{{"deepspeed", scratch.write("ds.json", usual_deepspeed_file)}});
   const std::string arguments = R"({"per_device_train_batch_size": 3, "gradient_accumulation_steps": 5, "max_steps": 40,
-    "learning_rate": 3e-4, "adam_beta1": 0.8, "warmup_ratio": 0.1, "max_grad_norm": 2, "lr_scheduler_type": "cosine"})";
+    "learning_rate": 3e-4, "adam_beta1": 0.8, "warmup_ratio": 0.1, "max_grad_norm": 2})";
   const Json config = resolved({arguments, names_file});
   CHECK(config["train_batch_size"] == 30);
   CHECK(config["zero_optimization"]["stage"] == 3);
@@ -89,11 +92,11 @@ TEST_CASE("what the Trainer has and shardwise lacks is refused by name") {
   for (const char* keys : {R"({"optim": "adafactor"})", R"({"packing": true})", R"({"neftune_noise_alpha": 5})",
                            R"({"label_smoothing_factor": 0.1})", R"({"lr_scheduler_type": "reduce_lr_on_plateau"})",
                            R"({"lr_scheduler_type": "cosine_with_min_lr"})", R"({"eval_strategy": "epoch"})",
-                           R"({"load_best_model_at_end": true})", R"({"assistant_only_loss": false})"})
+                           R"({"load_best_model_at_end": true})", R"({"eval_delay": 5})"})
     check_mentions(refusal(keys), {parse_own_json(keys).begin().key() + " is "});
   const Scratch scratch;
   check_mentions(
-      refusal_of([&] { Config({scratch.write("sft.yaml", "learning_rate: 2.0e-5\nreport_to:\n- none\n")}, {}); }),
+      refusal_of([&] { Settings({scratch.write("sft.yaml", "learning_rate: 2.0e-5\nreport_to:\n- none\n")}, {}); }),
       {"sft.yaml", "not YAML", "yaml.safe_load"});
 }
 

@@ -1,11 +1,25 @@
 #include <random>
 
+#include "runtime/io/hash.h"
 #include "runtime/io/json.h"
 #include "runtime/io/safetensors.h"
 #include "support/catch.h"
 #include "support/folders.h"
 
 namespace shardwise {
+
+TEST_CASE("a file whose content is known may be touched, but not changed") {
+  const Scratch scratch;
+  const Path path = scratch.write("weights", "abcdef");
+  const SteadyFile known(path);
+  const SteadyFile unknown(path);
+  known.expect_content(0, INT64_MAX, hash_of(known));
+  last_write_time(path, last_write_time(path) + std::chrono::hours(1));
+  CHECK(known.read(0, 6) == "abcdef");
+  check_mentions(refusal_of([&] { unknown.read(0, 1); }), {"was changed"});
+  File::create(path, /*keep=*/true).write_at(5, std::as_bytes(std::span("x", 1)));
+  check_mentions(refusal_of([&] { known.read(0, 1); }), {"was changed"});
+}
 
 TEST_CASE("JSON errors say where") {
   const auto refusal = [](const std::string& text) { return refusal_of([&] { parse_json(text, "a.json"); }); };

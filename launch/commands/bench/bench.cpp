@@ -17,18 +17,17 @@ constexpr double seconds_worth_a_word = 120;
 
 // A file is written for training, so bench passes over its data and its length. On the command line they are a request
 // that bench would not meet.
-Config read_variant(const Request& request, const Variant& variant) {
-  Config config(request.files, variant.assignments);
-  for (const char* key : {"max_steps", "num_train_epochs"}) {
-    if (config.origin(key) == "--set") config.reject(key, "bench takes its number of steps from --steps.");
+Settings read_variant(const Request& request, const Variant& variant) {
+  Settings settings(request.files, variant.assignments);
+  for (const auto& [key, entry] : *settings.entries) {
+    if (!entry.is_stated() || entry.origin != command_line_origin) continue;
+    if (key == settings.max_steps.key() || key == settings.num_train_epochs.key())
+      entry.reject("bench takes its number of steps from --steps.");
+    const bool asks_for_random_tokens = key == settings.data.train.key() && entry.value == random_data_name;
+    if (std::ranges::count(keys_that_bench_leaves_out, key) > 0 && !asks_for_random_tokens)
+      entry.reject("bench reads no data, evaluates nothing and writes nothing. Leave it out, or use `train`.");
   }
-  for (const std::string key : keys_that_bench_leaves_out) {
-    const bool asks_for_random_tokens =
-        key == "data.train" && config.peek<Json>(key).value_or(Json()) == random_data_name;
-    if (config.origin(key) == "--set" && !asks_for_random_tokens)
-      config.reject(key, "bench reads no data, evaluates nothing and writes nothing. Leave it out, or use `train`.");
-  }
-  return config;
+  return settings;
 }
 
 // Refuses bad keys and values before anything is timed. It also settles each variant's device by the fewest ranks, so
@@ -36,11 +35,11 @@ Config read_variant(const Request& request, const Variant& variant) {
 bool settle_devices(const Request& request, int fewest_ranks, Variants& variants, Communicator& all, Console& console) {
   bool has_gpus = false;
   for (Variant& variant : variants.all) {
-    Config config = compute_together(all, [&] { return read_variant(request, variant); });
-    all.set_timeout(read_stall_timeout(config));
+    const Settings settings = compute_together(all, [&] { return read_variant(request, variant); });
+    all.set_timeout(read_stall_timeout(settings));
     bool is_gpu = false;
     on_first_ranks(all, fewest_ranks, [&](Communicator& ranks) {
-      const Hardware hardware = claim_hardware(config, installed_cuda(), ranks);
+      const Hardware hardware = claim_hardware(settings, installed_cuda(), ranks);
       if (!hardware.warning.empty()) console.warning(hardware.warning);
       is_gpu = hardware.gpu.has_value();
     });
@@ -127,7 +126,7 @@ void bench_command(const Request& request, Communicator& communicator, Console& 
     if (asked.json) {
       Json results = {{"configs", request.files}, {"steps", asked.steps}, {"warnings", warnings}};
       for (const BenchRow& row : rows) results["cases"].push_back(table.json(row));
-      console.line(json_text(results, /*indent=*/2));
+      console.line(ascii_json_text(results));
     } else {
       console.line(table.footer(rows));
       for (const std::string& warning : warnings) console.warning(warning);

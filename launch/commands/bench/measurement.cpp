@@ -75,11 +75,12 @@ Traffic time_steps(Engine& engine, const RunSpec& spec, int64_t steps,
 
 // As `train` does, it names the keys that this case has no use for. Those of a file are many, and mostly about its
 // data.
-void warn_of_idle_assignments(const Config& config, Console& console) {
-  std::vector<std::string> idle = config.keys_without_effect();
-  idle.emplace_back("output_dir");
-  for (const std::string& key : idle) {
-    if (config.origin(key) == "--set") console.warning(fmt::format("--set {} has no effect on this benchmark.", key));
+void warn_of_idle_assignments(const RunSpec& spec, Console& console) {
+  std::vector<Entry> idle = spec.resolved.without_effect;
+  idle.push_back(spec.stated.settings.output_dir.entry());
+  for (const Entry& entry : idle) {
+    if (entry.is_stated() && entry.origin == command_line_origin)
+      console.warning(fmt::format("--set {} has no effect on this benchmark.", entry.spelling));
   }
 }
 
@@ -108,7 +109,7 @@ Measurement measure_case(const Request& request, BenchContext& context, Communic
   const StatedRun& stated = *prepared.stated;
   const RunSpec spec = make_run_spec(prepared.settled);
   const Job& job = spec.job;
-  warn_of_idle_assignments(spec.config, console);
+  warn_of_idle_assignments(spec, console);
   const Platform reference = reference_platform(prepared, context.calibrated, communicator);
   const MemoryUse planned = prepared.programs.forecast().memory;
   Measurement measurement{.batch_size = job.batch_size(),

@@ -1,0 +1,225 @@
+#include "launch/spec/resolved_config.h"
+
+#include <algorithm>
+
+#include "launch/spec/offload_config.h"
+#include "launch/spec/strategy_config.h"
+
+namespace shardwise {
+namespace {
+
+// A copy of the settings' entries, with a run's decisions applied to it.
+class Resolution {
+ public:
+  explicit Resolution(const Settings& settings) : entries_(*settings.entries) {}
+
+  void set(const std::string& key, const Json& value) {
+    Entry& entry = entries_[key];
+    entry.value = value;
+    entry.is_idle = false;
+  }
+  template <class Value>
+  void set(const Setting<Value>& setting, const Json& value) {
+    set(setting.key(), value);
+  }
+  // For settings that the run has no use for. Those that were stated are listed.
+  void drop(const auto&... settings) { ((entries_.at(settings.key()).is_idle = true), ...); }
+  void drop_section(const std::string& section) {
+    for (auto& [key, entry] : entries_) entry.is_idle = entry.is_idle || lies_in(key, section);
+  }
+  // For settings that have acted through others, which now say the same.
+  void absorb(const auto&... settings) { (entries_.erase(settings.key()), ...); }
+  void absorb_key(const std::string& key) { entries_.erase(key); }
+
+  ResolvedConfig finish() const {
+    ResolvedConfig resolved{Json::object(), {}};
+    for (const auto& [key, entry] : entries_) {
+      const bool is_override = key.starts_with("model.") && entry.is_stated();  // null is a value there
+      if (entry.is_idle && entry.is_stated()) resolved.without_effect.push_back(entry);
+      if (entry.is_idle || (entry.value.is_null() && !is_override)) continue;
+      Json* place = &resolved.values;
+      for (size_t start = 0, end = 0; end != std::string::npos; start = end + 1) {
+        end = key.find('.', start);
+        place = &(*place)[key.substr(start, end - start)];
+      }
+      *place = entry.value;
+    }
+    return resolved;
+  }
+
+ private:
+  Entries entries_;
+};
+
+void resolve_model(Resolution& all, const StatedRun& stated) {
+  const Settings& settings = stated.settings;
+  const OpenModel& model = stated.model;
+  const ModelSource& source = model.source;
+  if (!stated.data.text) {  // a program's own model takes no overrides
+    for (const auto& [name, entry] : settings.model.overrides()) all.drop_section("model." + name);
+  } else if (!source.config) {
+    for (const auto& [name, value] : model.description.config.items()) all.set("model." + name, value);
+  }
+  if (!source.uses_stated_base) all.drop(settings.model.base);
+  if (!source.note) all.drop(settings.model.allow_other_base);
+  if (!source.base) all.drop(settings.model.ignore_weights);
+
+  const TuningSettings& tuning = settings.tuning;
+  all.set(tuning.freeze, model.tuning.freeze);
+  all.set(tuning.quantization, model.tuning.quantized.empty() ? "none" : "nf4");
+  if (!model.tuning.adapter) {
+    all.drop_section("lora");
+    if (tuning.lora.has_value()) all.absorb(tuning.lora);
+    return;
+  }
+  const AdapterConfig& adapter = model.tuning.stated_adapter;
+  all.set(tuning.lora, true);
+  all.set(tuning.r, adapter.lora.rank);
+  all.set(tuning.alpha, adapter.lora.alpha);
+  all.set(tuning.use_rslora, adapter.lora.rank_stabilized);
+  all.set(tuning.dropout, adapter.lora.dropout);
+  all.set(tuning.target_modules, adapter.target_modules);
+  all.set(tuning.modules_to_save, adapter.modules_to_save);
+  if (!source.uses_lora_from) all.drop(tuning.from);
+}
+
+void resolve_data(Resolution& all, const StatedRun& stated) {
+  const DataSettings& keys = stated.settings.data;
+  const Data& data = stated.data;
+  if (data.has_one_length) all.set(keys.sequence_length, data.sequence_length);
+  if (!data.has_eval) all.drop(keys.max_eval_samples, keys.eval_overlap);
+  if (!data.shuffle) all.drop(keys.seed);
+  const bool finds_answers = stated.model.description.objective == Objective::question_answering;
+  if (!finds_answers) all.drop(keys.max_answer_length);
+  if (!data.text || finds_answers)
+    all.drop(keys.format, keys.join_text, keys.keep_tail, keys.assistant_only_loss, keys.completion_only_loss);
+  if (!data.text) {
+    all.drop(keys.train, keys.eval, keys.max_length, keys.tokenizer, keys.add_special_tokens, keys.eos_token,
+             keys.ignore_fields);
+    all.drop_section("data.columns");
+  } else {
+    all.absorb(keys.max_length);
+    if (data.text->reads_bytes()) all.set(keys.tokenizer, "bytes");
+  }
+  const ChatTemplate* chat = data.text ? data.text->loaded_chat() : nullptr;
+  if (chat == nullptr && data.is_open) all.drop(keys.chat_template, keys.require_end_token, keys.roles);
+  if (chat != nullptr && chat->uses_today()) {
+    all.set(keys.chat_date, data.text->chat_date());
+  } else if (data.is_open) {
+    all.drop(keys.chat_date);
+  }
+}
+
+void resolve_precision(Resolution& all, const PrecisionSettings& precision, const Strategy& strategy) {
+  if (strategy.type != DType::fp16) all.drop_section("fp16");
+  all.set(precision.fp16, strategy.type == DType::fp16);
+  all.set(precision.bf16, strategy.type == DType::bf16);
+  all.set(precision.communication_type, name_of(strategy.communication_type));
+}
+
+void resolve_offloads(Resolution& all, const StatedRun& stated, const Strategy& strategy) {
+  const Json offloads = offload_keys(strategy);
+  for (const auto& [key, value] : offloads.items()) value.is_null() ? all.drop_section(key) : all.set(key, value);
+  const bool may_use_disk = strategy.optimizer_shares.on_disk > 0 || strategy.parameter_shares.on_disk > 0 ||
+                            (stated.search_space && stated.search_space->disk);
+  const StrategySettings& keys = stated.settings.strategy;
+  for (const OffloadSettings* offload : {&keys.offload_optimizer, &keys.offload_param}) {
+    if (!may_use_disk || offload->nvme_path.value_or("").empty()) all.drop(offload->nvme_path);
+  }
+}
+
+void resolve_strategy(Resolution& all, const StatedRun& stated, const Strategy& strategy) {
+  const BatchSettings& batch = stated.settings.batch;
+  const StrategySettings& keys = stated.settings.strategy;
+  all.set(keys.choice, "manual");  // every choice has been made
+  all.set(batch.total, strategy.batch_size(stated.platform.ranks));
+  if (strategy.packs()) {
+    all.absorb(batch.micro, batch.accumulation);
+    all.set(batch.tokens, batch.tokens.value_or(strategy.token_budget));
+  } else {
+    all.set(batch.micro, strategy.micro_batch);
+    all.set(batch.accumulation, strategy.accumulation);
+  }
+  if (strategy.stage < 2 && !stated.search_space && *keys.shard_ranks != 0) all.drop(keys.shard_ranks);
+  if (const Json old_size = keys.mics_shard_size.value_or(0);
+      strategy.stage >= 2 && !keys.shard_ranks.is_stated() &&
+      (old_size == stated.platform.ranks || (strategy.shard_ranks > 0 && old_size == strategy.shard_ranks))) {
+    all.set(keys.shard_ranks, old_size);
+    all.absorb(keys.mics_shard_size);
+  } else {
+    all.drop(keys.mics_shard_size);
+  }
+  if (strategy.tile_tokens > 0 && projections_of(stated.model.description.model).empty()) all.drop(keys.tile_mlp);
+  resolve_offloads(all, stated, strategy);
+  if (!stated.search_space) return;
+  all.set(keys.stage, strategy.stage);
+  all.set(keys.shard_ranks, strategy.shard_ranks);
+  all.set(keys.tile_mlp, tile_value(strategy));
+  all.set(keys.offload_activations, strategy.offload_activations);
+  all.set(batch.wave, strategy.wave);
+  all.set(keys.recompute_layers, strategy.recompute);
+  all.absorb(keys.recompute_level);
+}
+
+void resolve_training(Resolution& all, const Settings& settings, const TrainingSpec& training) {
+  const LearningRateSchedule& schedule = training.settings.schedule;
+  if (const DeepSpeedScheduleSettings& keys = settings.deepspeed_schedule; keys.type.has_value()) {
+    // A share of a run whose length is unknown cannot be turned into steps.
+    if (training.steps || !settings.trainer_schedule.warmup_steps.is_stated()) {
+      all.set(keys.warmup_num_steps, schedule.warmup_steps);
+      all.absorb(settings.trainer_schedule.warmup_steps);
+    } else if (!keys.warmup_num_steps.is_stated()) {
+      all.absorb(keys.warmup_num_steps);
+    }
+    if (keys.warmup_min_lr.has_value()) all.set("scheduler.params.warmup_max_lr", schedule.peak);
+    if (schedule.total_steps > 0) all.set(keys.total_num_steps, schedule.total_steps);
+  }
+  const EvaluationSettings& evaluation = settings.evaluation;
+  if (!training.evaluates) all.drop(evaluation.steps, evaluation.on_start);
+  if (!training.best) all.drop(evaluation.metric_for_best_model);
+}
+
+void resolve_output(Resolution& all, const StatedRun& stated, const Strategy& strategy) {
+  const Settings& settings = stated.settings;
+  const LogSettings& logging = settings.logging;
+  all.set(settings.saving.dtype, name_of(stated.save_type));
+  if (stated.mode == Mode::train) all.set(settings.saving.in_background, strategy.save_in_background);
+  if (stated.mode != Mode::train) {
+    for (const char* monitor : {"tensorboard", "csv_monitor"}) all.drop_section(monitor);
+    all.drop(logging.report_to);
+  }
+  if (stated.output.monitors.tensorboard != Path(logging.logging_dir.value_or(""))) all.drop(logging.logging_dir);
+}
+
+}  // namespace
+
+std::vector<std::string> ResolvedConfig::keys_without_effect() const {
+  std::vector<std::string> keys(without_effect.size());
+  std::ranges::transform(without_effect, keys.begin(), &Entry::spelling);
+  return keys;
+}
+
+ResolvedConfig resolve_config(const StatedRun& stated, const Strategy& strategy, const TrainingSpec& training) {
+  const Settings& settings = stated.settings;
+  Resolution all(settings);
+  for (const char* key : {"deepspeed", "optim"}) all.absorb_key(key);
+  all.set(settings.machine.device, stated.platform.hardware.gpu ? "cuda" : "cpu");
+  all.set(settings.machine.threads, stated.platform.threads);
+  resolve_model(all, stated);
+  resolve_data(all, stated);
+  resolve_precision(all, settings.precision, strategy);
+  resolve_strategy(all, stated, strategy);
+  resolve_training(all, settings, training);
+  resolve_output(all, stated, strategy);
+  ResolvedConfig resolved = all.finish();
+
+  // These two keep their values, which would take effect on other hardware or in part.
+  if (*settings.precision.tf32 && !strategy.tf32) resolved.without_effect.push_back(settings.precision.tf32.entry());
+  const Json services = settings.logging.report_to.value_or(Json());
+  const auto is_served = [](const Json& name) { return name == "tensorboard" || name == "all" || name == "none"; };
+  if (stated.mode == Mode::train && !std::all_of(services.begin(), services.end(), is_served))
+    resolved.without_effect.push_back(settings.logging.report_to.entry());
+  return resolved;
+}
+
+}  // namespace shardwise

@@ -1,0 +1,22 @@
+// A run's Settings written out as a config that repeats the run: with the values that the model, the data, the hardware
+// and the planner have decided, and without the keys that the run has no use for.
+#pragma once
+
+#include <string>
+#include <vector>
+
+#include "launch/spec/stated_run.h"
+
+namespace shardwise {
+
+struct ResolvedConfig {
+  // Under the names that they were given by.
+  std::vector<std::string> keys_without_effect() const;
+
+  Json values;
+  std::vector<Entry> without_effect;  // those that were stated
+};
+
+ResolvedConfig resolve_config(const StatedRun& stated, const Strategy& strategy, const TrainingSpec& training);
+
+}  // namespace shardwise
