@@ -2,7 +2,8 @@
 """Compares `shardwise tokenize` with transformers' apply_chat_template, on every template in the trl wheel.
 
 The ids must be equal, and so must the targets where a template has {% generation %} marks. Where it has none, the
-targets must hold the answers and nothing that another role says. Needs transformers, and trl without its dependencies.
+targets must hold the answers and nothing that another role says. A conversation of which the template drops a part
+must be refused. Needs transformers, and trl without its dependencies.
 """
 
 import argparse
@@ -30,7 +31,7 @@ def turn(role: str, content: str, **more: object) -> Row:
 
 PARAMETERS = {"type": "object", "properties": {"z": {"type": "string", "description": "A fruit."}}, "required": ["z"]}
 TOOL = {"type": "function", "function": {"name": "weigh", "description": "Weighs.", "parameters": PARAMETERS}}
-CALL = {"type": "function", "id": "call12345", "function": {"name": "weigh", "arguments": {"z": "pêche"}}}
+CALL = {"type": "function", "id": "call12345", "function": {"name": "weigh", "arguments": {"z": "pêche-5"}}}
 ASKED, ANSWERED = turn("user", "ASK the ranks?"), turn("assistant", "SAY they share.")
 CONVERSATIONS: dict[str, Row] = {
     "plain": {"messages": [ASKED, ANSWERED]},
@@ -62,6 +63,15 @@ def tokenizer_for(source: str) -> PreTrainedTokenizerFast:
     return PreTrainedTokenizerFast(tokenizer_object=base, chat_template=source, bos_token="<s>", eos_token="</s>")
 
 
+def drops_a_part(text: str, row: Row) -> bool:
+    """Whether transformers' own text lacks a turn, the last reasoning, the tool or the call."""
+    messages = row["messages"]
+    parts = [message["content"].strip() for message in messages] + [messages[-1].get("reasoning_content", "")]
+    if "tools" in row:
+        parts += ["Weighs.", "che-5"]
+    return any(part not in text for part in parts)
+
+
 def judge(tokenizer: PreTrainedTokenizerFast, folder: Path, row: Row) -> str:
     has_marks = re.search(r"\{%-?\s*generation", tokenizer.chat_template) is not None
     try:
@@ -72,8 +82,12 @@ def judge(tokenizer: PreTrainedTokenizerFast, folder: Path, row: Row) -> str:
         return "not rendered by transformers"
     (folder / "rows.jsonl").write_text(json.dumps(row))
     command = [PROGRAM, "tokenize", "--tokenizer", folder, "--output", folder / "ids.jsonl", folder / "rows.jsonl"]
-    if subprocess.run(list(map(str, command)), capture_output=True, check=False).returncode != 0:
-        return "refused"
+    done = subprocess.run(list(map(str, command)), capture_output=True, text=True, check=False)
+    loses_a_part = drops_a_part(tokenizer.decode(theirs["input_ids"]), row)
+    if done.returncode != 0:
+        return "refused, as it loses a part" if loses_a_part and "leaves out" in done.stderr else "refused"
+    if loses_a_part:
+        return "A PART IS LOST"
     ours = json.loads((folder / "ids.jsonl").read_text())
     if ours["input_ids"] != theirs["input_ids"]:
         return "OTHER IDS"
