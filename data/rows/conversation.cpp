@@ -10,6 +10,10 @@
 namespace shardwise {
 namespace {
 
+bool is_empty_string(const OrderedJson& value) {
+  return value.is_string() && value.get_ref<const std::string&>().empty();
+}
+
 // Tables keep tools and their calls as JSON within a string, since their shapes vary from row to row.
 OrderedJson unpacked(OrderedJson value, const std::string& name) {
   return value.is_string() ? parse_ordered_json(value.get_ref<const std::string&>(), name) : std::move(value);
@@ -98,7 +102,7 @@ OrderedJson as_tool_calls(OrderedJson given, const std::string& name) {
     // Text that is no JSON, such as code for an interpreter, stays text.
     while (arguments.is_string() && is_json(arguments.get_ref<const std::string&>()))
       arguments = unpacked(arguments, name);
-    if (arguments.is_null() || arguments == "") arguments = OrderedJson::object();
+    if (arguments.is_null() || is_empty_string(arguments)) arguments = OrderedJson::object();
   }
   return calls;
 }
@@ -133,7 +137,7 @@ void add_turn(Conversation& conversation, Fields turn, const std::string& within
 bool loses_its_only_content(OrderedJson& turn, const RowRules& rules) {
   if (!turn.is_object() || std::ranges::count(rules.passed_over, "tool_calls") == 0) return false;
   const OrderedJson content = turn.value("content", OrderedJson());
-  if (turn.value("tool_calls", OrderedJson()).empty() || (!content.empty() && content != "")) return false;
+  if (turn.value("tool_calls", OrderedJson()).empty() || (!content.empty() && !is_empty_string(content))) return false;
   turn["content"] = "";
   return true;
 }

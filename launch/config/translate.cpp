@@ -7,6 +7,7 @@
 #include "launch/config/keys.h"
 #include "runtime/error.h"
 #include "runtime/io/text.h"
+#include "runtime/sorting.h"
 
 namespace shardwise {
 namespace {
@@ -255,7 +256,7 @@ std::vector<Change> translate(const Source& source, int place) {
   soften_saved_defaults(source.values, changes);
   split_betas(changes);
   std::ranges::for_each(changes, give_our_name);
-  std::ranges::stable_sort(changes, {}, &Change::kind);
+  sort_stably(changes, [](const Change& change) { return change.kind; });
   check_agreement(changes);
   return changes;
 }

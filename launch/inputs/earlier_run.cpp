@@ -25,7 +25,7 @@ EarlierRun run_to_resume(const Path& output_dir, const Json& resume) {
   const std::vector<int64_t> steps = checkpoint_steps(output_dir);
   for (auto step = steps.rbegin(); step != steps.rend() && !own; ++step)
     own = run_of_checkpoint(checkpoint_path(output_dir, *step));
-  if (resume.is_string() && (!own || own->notes.origin != resume))
+  if (resume.is_string() && (!own || own->notes.origin != resume.get<std::string>()))
     return run_of_checkpoint(resume.get<std::string>()).value_or(EarlierRun{});
   if (own) return *own;
   const Json summary = read_run_file(output_dir / "summary.json");

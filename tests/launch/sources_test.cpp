@@ -80,6 +80,40 @@ Settings settings_of(const Words& files, const Words& assignments = {}) {
   return Settings(sources);
 }
 
+// The sources of one run: the DeepSpeed file, three others, and then the assignments.
+struct DrawnSources {
+  // States one setting in some of the sources, and returns the last value, or null.
+  Json state(const Dialects& setting) {
+    const auto pick = [&](const auto& list) { return list[random() % list.size()]; };
+    Json value;
+    Json in_deepspeed_file;
+    for (size_t place = 0; place < files.size() + 2; ++place) {
+      if (random() % (place == 0 ? 12 : 4) != 0) continue;
+      value = pick(setting.values);
+      const auto statement = pick(setting.spellings)(value);
+      if (place >= files.size()) {
+        assignments.push_back(assignment_of(statement));
+        continue;
+      }
+      files[place].values.merge_patch(assignment_of(statement).values);
+      if (place == 0) in_deepspeed_file = value;
+      has_contradiction |= !in_deepspeed_file.is_null() && value != in_deepspeed_file;
+      const Json second_value = pick(setting.values);
+      if (const auto second = pick(setting.spellings)(second_value);
+          random() % 10 == 0 && second.first != statement.first) {
+        files[place].values.merge_patch(assignment_of(second).values);
+        has_contradiction |= second_value != value;
+      }
+    }
+    return value;
+  }
+
+  std::mt19937 random;
+  std::vector<Source> files = std::vector<Source>(4, {"", Json::object()});
+  std::vector<Source> assignments{};
+  bool has_contradiction = false;
+};
+
 }  // namespace
 
 TEST_CASE("the last value that is stated reaches Settings, unless one source or the DeepSpeed file contradicts it") {
@@ -87,40 +121,15 @@ TEST_CASE("the last value that is stated reaches Settings, unless one source or 
   int refused = 0;
   constexpr int draws = 400;
   for (int seed = 0; seed < draws; ++seed) {
-    std::mt19937 random(seed);
-    const auto pick = [&](const auto& list) { return list[random() % list.size()]; };
-    // The DeepSpeed file, three others, and then the assignments.
-    std::vector<Source> sources(4, {"", Json::object()});
-    std::vector<Source> assignments;
+    DrawnSources drawn{std::mt19937(seed)};
     std::vector<Json> expected(all.size());
-    bool has_contradiction = false;
-    for (size_t index = 0; index < all.size(); ++index) {
-      const Dialects& setting = all[index];
-      Json in_deepspeed_file;
-      for (size_t place = 0; place < sources.size() + 2; ++place) {
-        if (random() % (place == 0 ? 12 : 4) != 0) continue;
-        const Json value = expected[index] = pick(setting.values);
-        const auto statement = pick(setting.spellings)(value);
-        if (place >= sources.size()) {
-          assignments.push_back(assignment_of(statement));
-          continue;
-        }
-        sources[place].values.merge_patch(assignment_of(statement).values);
-        if (place == 0) in_deepspeed_file = value;
-        has_contradiction |= !in_deepspeed_file.is_null() && value != in_deepspeed_file;
-        const Json second_value = pick(setting.values);
-        if (const auto second = pick(setting.spellings)(second_value);
-            random() % 10 == 0 && second.first != statement.first) {
-          sources[place].values.merge_patch(assignment_of(second).values);
-          has_contradiction |= second_value != value;
-        }
-      }
-    }
+    std::ranges::transform(all, expected.begin(), std::bind_front(&DrawnSources::state, &drawn));
+    std::vector<Source> sources = drawn.files;
     sources[0] = {"0.json", {{"deepspeed", sources[0].values}, {"use_peft", true}}};
     for (size_t place = 1; place < sources.size(); ++place) sources[place].origin = fmt::format("{}.json", place);
-    sources.insert(sources.end(), assignments.begin(), assignments.end());
+    sources.insert(sources.end(), drawn.assignments.begin(), drawn.assignments.end());
     CAPTURE(seed);
-    if (has_contradiction) {
+    if (drawn.has_contradiction) {
       check_mentions(refusal_of([&] { const Settings settings(sources); }), {"agree"});
       ++refused;
       continue;
