@@ -145,111 +145,139 @@ class SaveScheduler {
   std::shared_ptr<PendingSave> pending_;
 };
 
-// A request to stop cuts it short, and the run makes it again when it goes on.
-void evaluate(Engine& engine, const Samples& held_out, const TrainingSettings& settings, const TrainingState& state,
-              const Observer& observer, SaveScheduler& scheduler, bool is_last) {
-  struct CutShort {};
-  try {
-    const auto on_progress = [&](int64_t done, int64_t samples) {
-      if (observer.while_evaluating) observer.while_evaluating(done, samples);
-      if (done == samples) return;
-      scheduler.is_due(state);
-      if (scheduler.can_advance()) scheduler.advance();
-      if (scheduler.stopping()) throw CutShort{};
-    };
-    const Outcome outcome = engine.evaluate(held_out, on_progress, {}, scheduler.request(), settings.eval_ends);
-    if (is_last && outcome.targets > 0 && !std::isfinite(outcome.loss)) {
-      throw SharedError(
-          fmt::format(
-              "the evaluation loss after the last step is {}, so the run has diverged. Lower the learning rate.",
-              outcome.loss),
-          /*bad_input=*/false);
+double seconds_since(Clock::time_point start) { return std::chrono::duration<double>(Clock::now() - start).count(); }
+
+class TrainingLoop {
+ public:
+  TrainingLoop(Engine& engine, const Samples& run, const Samples* held_out, const TrainingSettings& settings,
+               const Observer& observer, const SavePolicy& policy, SaveScheduler& scheduler)
+      : engine_(engine),
+        run_(run),
+        held_out_(held_out),
+        settings_(settings),
+        observer_(observer),
+        policy_(policy),
+        scheduler_(scheduler) {}
+
+  TrainingTotals run() {
+    if (evaluation_is_due() && !policy_.start_is_evaluated) evaluate();
+    step_start_ = Clock::now();
+    while (!is_at_end() && !scheduler_.stopping()) {
+      take_step();
+      save_and_evaluate();
     }
-    observer.on_evaluation(state.step, outcome);
-    scheduler.save_if_worth_keeping(state, outcome);
-  } catch (const CutShort&) {
-    if (scheduler.is_due(state)) scheduler.save(state);
+    engine_.finish();
+    totals_.steps = state_.step - policy_.start.step;
+    totals_.updates = state_.updates - policy_.start.updates;
+    totals_.tokens_per_second =
+        static_cast<double>(state_.tokens - policy_.start.tokens) / (training_seconds_ + seconds_since(step_start_));
+    totals_.reached = state_;
+    totals_.stopped = scheduler_.stopping();
+    if (!totals_.stopped) watch_.check_end(state_.step, state_.updates);
+    return totals_;
   }
-}
 
-TrainingTotals take_steps(Engine& engine, const Samples& run, const Samples* held_out, const TrainingSettings& settings,
-                          const Observer& observer, const SavePolicy& policy, SaveScheduler& scheduler) {
-  const int64_t batch_size = engine.job().batch_size();
-  TrainingTotals totals{.reached = policy.start};
-  TrainingState& state = totals.reached;
-  OverflowWatch watch(settings, state);
-  const auto ends_epoch = [&] {
-    const int64_t epoch = settings.epoch_samples;
-    return epoch > 0 && state.samples >= epoch && state.samples % epoch < batch_size;
-  };
-  const auto evaluates = [&] {
-    const bool by_step =
-        state.step == 0 ? settings.eval_on_start : settings.eval_steps > 0 && state.step % settings.eval_steps == 0;
-    return held_out != nullptr && (by_step || (settings.eval_by_epoch && ends_epoch()) || state.samples >= run.count());
-  };
-  if (evaluates() && !policy.start_is_evaluated)
-    evaluate(engine, *held_out, settings, state, observer, scheduler, state.samples >= run.count());
+ private:
+  bool is_at_end() const { return state_.samples >= run_.count(); }
 
-  double all_seconds = 0;
-  int64_t all_tokens = 0;
-  // A step's outcome comes before its update has finished, so each step is timed from the outcome before it.
-  auto since = Clock::now();
-  while (state.samples < run.count() && !scheduler.stopping()) {
-    const Update update{.adam = adam_step(settings, state.updates + 1),
-                        .clip_norm = settings.clip_norm,
-                        .loss_scale = watch.loss_scale(),
-                        .seed = settings.seed,
-                        .timed = state.step + 1 == settings.traced_step,
-                        .request = scheduler.request(),
-                        .step = state.step + 1};
-    const int64_t left = run.count() - state.samples;
-    const Batch batch{run, state.samples, std::min(batch_size, left),
+  bool ends_epoch() const {
+    const int64_t epoch = settings_.epoch_samples;
+    return epoch > 0 && state_.samples >= epoch && state_.samples % epoch < engine_.job().batch_size();
+  }
+
+  bool evaluation_is_due() const {
+    const int64_t every = settings_.eval_steps;
+    const bool by_step = state_.step == 0 ? settings_.eval_on_start : every > 0 && state_.step % every == 0;
+    return held_out_ != nullptr && (by_step || (settings_.eval_by_epoch && ends_epoch()) || is_at_end());
+  }
+
+  void take_step() {
+    const Update update{.adam = adam_step(settings_, state_.updates + 1),
+                        .clip_norm = settings_.clip_norm,
+                        .loss_scale = watch_.loss_scale(),
+                        .seed = settings_.seed,
+                        .timed = state_.step + 1 == settings_.traced_step,
+                        .request = scheduler_.request(),
+                        .step = state_.step + 1};
+    const int64_t batch_size = engine_.job().batch_size();
+    const int64_t left = run_.count() - state_.samples;
+    const Batch batch{run_, state_.samples, std::min(batch_size, left),
                       std::clamp<int64_t>(left - batch_size, 0, batch_size)};
-    const Outcome outcome = engine.train(batch, update);
+    const Outcome outcome = engine_.train(batch, update);
+    // A step's outcome comes before its update has finished, so each step is timed from the outcome before it.
     const auto now = Clock::now();
-    const double seconds = std::chrono::duration<double>(now - std::exchange(since, now)).count();
-    ++state.step;
-    state.samples += batch.count;
-    state.tokens += outcome.tokens;
-    state.updates += outcome.skipped ? 0 : 1;
-    totals.traffic = outcome.traffic;
-    all_seconds += seconds;
-    all_tokens += outcome.tokens;
-    observer.on_step(
-        {state.step, outcome, update.adam.rate, update.loss_scale, seconds, state.samples, state.tokens,
-         static_cast<double>(state.samples) / static_cast<double>(std::max<int64_t>(1, settings.epoch_samples))});
-    watch.observe(state.step, outcome);
-    if (state.samples == run.count()) watch.check_last_step(state.step, state.updates, outcome);
-    watch.note_in(state);
-    if (update.timed) observer.on_timeline(engine.unrolled_step(), engine.timeline());
-
-    const bool saves = scheduler.is_due(state, /*last=*/state.samples == run.count(), ends_epoch());
-    if (!saves && !evaluates() && !scheduler.can_advance()) continue;
-    engine.finish();
-    const auto paused = Clock::now();
-    const auto evaluate_if_due = [&] {
-      if (evaluates() && !scheduler.stopping())
-        evaluate(engine, *held_out, settings, state, observer, scheduler, state.samples >= run.count());
-    };
-    if (scheduler.can_advance()) scheduler.advance();
-    auto saving = Clock::now() - paused;
-    if (policy.evaluates_first) evaluate_if_due();
-    const auto before_save = Clock::now();
-    if (saves) scheduler.save(state);  // usually first, since an evaluation may be long
-    saving += Clock::now() - before_save;
-    if (state.samples < run.count()) totals.save_seconds += std::chrono::duration<double>(saving).count();
-    if (!policy.evaluates_first) evaluate_if_due();
-    since += Clock::now() - paused;
+    const double seconds = std::chrono::duration<double>(now - std::exchange(step_start_, now)).count();
+    ++state_.step;
+    state_.samples += batch.count;
+    state_.tokens += outcome.tokens;
+    state_.updates += outcome.skipped ? 0 : 1;
+    totals_.traffic = outcome.traffic;
+    training_seconds_ += seconds;
+    observer_.on_step(
+        {state_.step, outcome, update.adam.rate, update.loss_scale, seconds, state_.samples, state_.tokens,
+         static_cast<double>(state_.samples) / static_cast<double>(std::max<int64_t>(1, settings_.epoch_samples))});
+    watch_.observe(state_.step, outcome);
+    if (is_at_end()) watch_.check_last_step(state_.step, state_.updates, outcome);
+    watch_.note_in(state_);
+    if (update.timed) observer_.on_timeline(engine_.unrolled_step(), engine_.timeline());
   }
-  engine.finish();
-  all_seconds += std::chrono::duration<double>(Clock::now() - since).count();
-  totals.steps = state.step - policy.start.step;
-  totals.updates = state.updates - policy.start.updates;
-  totals.tokens_per_second = static_cast<double>(all_tokens) / all_seconds;
-  totals.stopped = scheduler.stopping();
-  if (!totals.stopped) watch.check_end(state.step, state.updates);
-  return totals;
-}
+
+  // Does what is due after a step. The time for that does not count towards the next step.
+  void save_and_evaluate() {
+    const bool saves = scheduler_.is_due(state_, /*last=*/is_at_end(), ends_epoch());
+    if (!saves && !evaluation_is_due() && !scheduler_.can_advance()) return;
+    engine_.finish();
+    const auto paused = Clock::now();
+    if (scheduler_.can_advance()) scheduler_.advance();
+    double save_seconds = seconds_since(paused);
+    if (policy_.evaluates_first && evaluation_is_due() && !scheduler_.stopping()) evaluate();
+    const auto before_save = Clock::now();
+    if (saves) scheduler_.save(state_);  // usually first, since an evaluation may be long
+    save_seconds += seconds_since(before_save);
+    if (!is_at_end()) totals_.save_seconds += save_seconds;
+    if (!policy_.evaluates_first && evaluation_is_due() && !scheduler_.stopping()) evaluate();
+    step_start_ += Clock::now() - paused;
+  }
+
+  // A request to stop cuts the evaluation short, and the run repeats it when it resumes.
+  void evaluate() {
+    struct CutShort {};
+    try {
+      const auto on_progress = [&](int64_t done, int64_t samples) {
+        if (observer_.while_evaluating) observer_.while_evaluating(done, samples);
+        if (done == samples) return;
+        scheduler_.is_due(state_);
+        if (scheduler_.can_advance()) scheduler_.advance();
+        if (scheduler_.stopping()) throw CutShort{};
+      };
+      const Outcome outcome = engine_.evaluate(*held_out_, on_progress, {}, scheduler_.request(), settings_.eval_ends);
+      if (is_at_end() && outcome.targets > 0 && !std::isfinite(outcome.loss)) {
+        throw SharedError(
+            fmt::format(
+                "the evaluation loss after the last step is {}, so the run has diverged. Lower the learning rate.",
+                outcome.loss),
+            /*bad_input=*/false);
+      }
+      observer_.on_evaluation(state_.step, outcome);
+      scheduler_.save_if_worth_keeping(state_, outcome);
+    } catch (const CutShort&) {
+      if (scheduler_.is_due(state_)) scheduler_.save(state_);
+    }
+  }
+
+  Engine& engine_;
+  const Samples& run_;
+  const Samples* held_out_;
+  const TrainingSettings& settings_;
+  const Observer& observer_;
+  const SavePolicy& policy_;
+  SaveScheduler& scheduler_;
+  TrainingState state_ = policy_.start;
+  OverflowWatch watch_{settings_, state_};
+  TrainingTotals totals_;
+  Clock::time_point step_start_;
+  double training_seconds_ = 0;
+};
 
 }  // namespace
 
@@ -257,7 +285,7 @@ TrainingTotals train(Engine& engine, const Samples& run, const Samples* held_out
                      const Observer& observer, const SavePolicy& policy) {
   SaveScheduler scheduler(engine, policy);
   try {
-    const TrainingTotals totals = take_steps(engine, run, held_out, settings, observer, policy, scheduler);
+    const TrainingTotals totals = TrainingLoop(engine, run, held_out, settings, observer, policy, scheduler).run();
     scheduler.complete();
     return totals;
   } catch (const SharedError&) {
