@@ -203,19 +203,6 @@ Linear UnitBuilder::linear(const std::vector<Parameter::Part>& projections, int6
   return {first, has_bias, /*transposed=*/true};
 }
 
-Tensor through_dropout(Pass& pass, const Tensor& gradient, const Tensor& spare, const Dropout& dropout) {
-  if (!dropout.changes_values()) return gradient;
-  pass.kernels.dropout_add(spare, gradient, {}, dropout);
-  return spare;
-}
-
-double block_flops(Phase phase, Recompute level, const BlockFlops& forward) {
-  const double all = forward.first_products + forward.attention + forward.last_product;
-  if (phase != Phase::backward) return all;
-  return 2 * all + (level >= Recompute::products ? forward.first_products : 0) +
-         (level >= Recompute::block ? forward.attention : 0);
-}
-
 void attend(Pass& pass, const Tensor& out, const Tensor& log_sums, const Tensor& qkv, const Attention& attention) {
   if (pass.cache != nullptr) return pass.cache->attend(pass.kernels, out, log_sums, qkv, attention);
   pass.kernels.attend(out, log_sums, qkv, attention);

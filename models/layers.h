@@ -57,19 +57,8 @@ struct UnitBuilder {
   float deviation = 0.02F;  // of a fresh projection
 };
 
-// A transformer block's FLOPs for one token, by what the recompute levels repeat.
-struct BlockFlops {
-  double first_products = 0;  // to q, k and v, and into the MLP
-  double attention = 0;       // with its projection
-  double last_product = 0;
-};
-double block_flops(Phase phase, Recompute level, const BlockFlops& forward);
-
 // LayerKernels::attend, or while generating, attention to what the pass's cache holds too.
 void attend(Pass& pass, const Tensor& out, const Tensor& log_sums, const Tensor& qkv, const Attention& attention);
-
-// The gradient before a dropout: `gradient` itself if nothing was dropped, else `spare`.
-Tensor through_dropout(Pass& pass, const Tensor& gradient, const Tensor& spare, const Dropout& dropout);
 
 // What a language head does to its logits before the softmax.
 struct LogitOptions {

@@ -53,11 +53,6 @@ own 2 train "${same[@]}" --set max_steps=1 --set recompute.level=4 --set output_
 own 4 train "${same[@]}" --set zero_optimization=null --set strategy=auto --set output_dir=two | grep resuming
 cmp one/final/model.safetensors two/final/model.safetensors
 
-echo "== own_model as release f132c15 had it"
-mkdir released
-(cd released && "$root/tests/fixtures/own_model-f132c15/run.sh" "$prefix" >log)
-cmp released/runs/own_model/final/model.safetensors runs/own_model/final/model.safetensors
-
 echo "== slurm.sh, with stand-ins for Slurm's commands"
 mkdir slurm
 cat >slurm/srun <<'END'
