@@ -26,10 +26,9 @@ Checkpoint::Checkpoint(Path folder) : folder_(std::move(folder)) {
     throw DamagedCheckpoint(error.what());
   }
   const Json version = manifest.value("format_version", Json());
-  if (const int64_t number = as_integer(version).value_or(0);
-      number < whole_model_version || number > bf16_state_version) {
-    refuse("{}: has format version {}, and this shardwise reads only {} to {}. Use a later one.", name, shown(version),
-           whole_model_version, bf16_state_version);
+  if (const int64_t number = as_integer(version).value_or(0); number < 1 || number > checkpoint_format) {
+    refuse("{}: has format version {}, and this shardwise reads only 1 to {}. Use a later one.", name, shown(version),
+           checkpoint_format);
   }
   try {
     read_manifest(manifest);

@@ -75,9 +75,8 @@ Json manifest_of(const Job& job, const CheckpointContent& content, Json files) {
                        {"shape", tensor.shape},
                        {"split", splits.at(tensor.name)}});
   }
-  const int in_fp32 = tensors.size() == own.size() ? whole_model_version : trained_part_version;
   const TrainingState& state = content.state;
-  Json manifest = {{"format_version", job.strategy.master_type == DType::fp32 ? in_fp32 : bf16_state_version},
+  Json manifest = {{"format_version", checkpoint_format},
                    {"step", state.step},
                    {"updates", state.updates},
                    {"samples", state.samples},

@@ -15,10 +15,9 @@ constexpr const char* manifest_name = "manifest.json";
 
 inline std::string shard_file_name(int64_t slot) { return fmt::format("rank-{:05}.safetensors", slot); }
 
-// A checkpoint has the lowest version that can hold it, so that earlier releases read all that they could.
-constexpr int whole_model_version = 1;
-constexpr int trained_part_version = 2;  // frozen tensors are left out
-constexpr int bf16_state_version = 3;    // pieces may be in bf16
+// The version that is written. Each is a superset of the one before: 2 may leave frozen tensors out, and 3 may hold
+// pieces in bf16.
+constexpr int checkpoint_format = 3;
 
 // The manifest's first member is a checksum of all the text after it. That holds for every version.
 constexpr std::string_view manifest_opening = "{\"checksum\": \"";

@@ -50,7 +50,6 @@ TEST_CASE("a run with frozen weights resumes bit for bit, and its checkpoint hol
   const Json plan = read_json_object(whole.folder / "summary.json").at("plan");
   CHECK(elements == plan.at("trained_parameters"));
   CHECK(2 * elements < plan.at("parameters"));
-  CHECK(manifest.at("format_version") == 2);
 }
 
 TEST_CASE("final, a checkpoint, its export and the merged model all give the run's loss") {
