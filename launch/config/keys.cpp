@@ -189,13 +189,8 @@ void add_tuning(KeyTable& keys) {
            "Trains an adapter that [PEFT alone would load wrongly](lora.md#what-peft-loads), since the run changes the "
            "base's config or its end token.",
            is(false));
-  // DeepSpeed has a section of this name, which was accepted when switched off.
-  ValueRule kind = either(choice({"none", "nf4"}), unsupported(), "it must be nf4 or none.");
-  kind.canonical = [given = kind.canonical](const Json& value) {
-    const std::optional<Json> canonical = given(value);
-    return canonical && !canonical->is_string() ? std::optional<Json>("none") : canonical;
-  };
-  keys.add("quantization", kind, results, "`nf4` holds the frozen linear weights of the blocks in 4.5 bits each.",
+  keys.add("quantization", choice({"none", "nf4"}), results,
+           "`nf4` holds the frozen linear weights of the blocks in 4.5 bits each.",
            is("none", "but `nf4` for a bitsandbytes folder, and for an adapter that was trained so"));
 }
 
@@ -307,8 +302,8 @@ void add_strategy(KeyTable& keys) {
            "At stages 2 and 3, gradients and parameters are sharded within groups of so many ranks, and cross between "
            "groups once a step. It must divide the number of ranks; 0 means all of them.",
            is(0));
-  keys.add("zero_optimization.mics_shard_size", anything(), execution,
-           "The old spelling of `shard_ranks`. It has no effect unless it divides the number of ranks.");
+  keys.add("zero_optimization.mics_shard_size", whole(-1, 1 << 24), execution,
+           "DeepSpeed's name for `shard_ranks`, where -1 leaves it unset.");
   keys.add("zero_optimization.offload_optimizer.device", choice({"cpu", "nvme", "none"}), execution,
            "`cpu` keeps the optimizer state in host memory, and `nvme` on a disk. Either way the host updates it.",
            is("none"));

@@ -15,7 +15,7 @@ constexpr int deepspeed_place = 0;  // the other sources count from 1
 
 // Pairs of keys that decide one thing in different ways. The first takes back what an earlier source has said through
 // the second, which would otherwise outrank it or clash with it.
-constexpr std::array<std::pair<const char*, const char*>, 14> rivals{{
+constexpr std::array<std::pair<const char*, const char*>, 12> rivals{{
     {"max_length", "data.sequence_length"},
     {"data.sequence_length", "max_length"},
     {"data.eval", "data.eval_fraction"},
@@ -28,8 +28,6 @@ constexpr std::array<std::pair<const char*, const char*>, 14> rivals{{
     {"scheduler.params.warmup_num_steps", "warmup_steps"},
     {"save_steps", "save_strategy"},
     {"eval_steps", "eval_strategy"},
-    {"zero_optimization.mics_shard_size", "zero_optimization.shard_ranks"},
-    {"zero_optimization.shard_ranks", "zero_optimization.mics_shard_size"},
 }};
 
 bool is_fixed_by_deepspeed_file(const Entry& entry, const Entry& later) {

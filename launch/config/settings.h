@@ -154,7 +154,6 @@ struct StrategySettings : SettingsSection {
   Setting<std::string> choice{*entries, "strategy"};
   Setting<int64_t> stage{*entries, "zero_optimization.stage"};
   Setting<int64_t> shard_ranks{*entries, "zero_optimization.shard_ranks"};
-  Setting<Json> mics_shard_size{*entries, "zero_optimization.mics_shard_size"};
   Setting<bool> offload_activations{*entries, "offload_activations"};
   Setting<Json> tile_mlp{*entries, "tile_mlp"};
   Setting<int64_t> recompute_level{*entries, "recompute.level"};

@@ -155,6 +155,10 @@ void give_our_name(Change& change) {
     entry.key = "warmup_steps";
     if (change.kind == Change::Kind::remove) change.kind = Change::Kind::take_back;
   }
+  if (theirs == "zero_optimization.mics_shard_size") {
+    entry.key = "zero_optimization.shard_ranks";
+    if (entry.value == -1) change.kind = Change::Kind::take_back;
+  }
   if (theirs == "train_sampling_strategy") {
     entry.key = "data.shuffle";
     if (change.kind == Change::Kind::set) entry.value = entry.value != "sequential";

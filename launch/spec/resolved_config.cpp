@@ -141,14 +141,6 @@ void resolve_strategy(Resolution& all, const StatedRun& stated, const Strategy& 
     all.set(batch.accumulation, strategy.accumulation);
   }
   if (strategy.stage < 2 && !stated.search_space && *keys.shard_ranks != 0) all.drop(keys.shard_ranks);
-  if (const Json old_size = keys.mics_shard_size.value_or(0);
-      strategy.stage >= 2 && !keys.shard_ranks.is_stated() &&
-      (old_size == stated.platform.ranks || (strategy.shard_ranks > 0 && old_size == strategy.shard_ranks))) {
-    all.set(keys.shard_ranks, old_size);
-    all.absorb(keys.mics_shard_size);
-  } else {
-    all.drop(keys.mics_shard_size);
-  }
   if (strategy.tile_tokens > 0 && projections_of(stated.model.description.model).empty()) all.drop(keys.tile_mlp);
   resolve_offloads(all, stated, strategy);
   if (!stated.search_space) return;

@@ -102,14 +102,8 @@ void read_precision(const PrecisionSettings& precision, const Hardware& hardware
   strategy.moment_type = DType::bf16;
 }
 
-int64_t mics_group_size(const StrategySettings& stated) {
-  return std::max<int64_t>(0, as_integer(stated.mics_shard_size.value_or(Json())).value_or(0));
-}
-
 void read_groups(const StrategySettings& stated, int ranks, const SearchSpace& search_space, Strategy& strategy) {
-  // Any value has always been accepted under the old key, so one that cannot be used stays without effect.
-  const int64_t old_size = mics_group_size(stated);
-  const int64_t size = stated.shard_ranks.stated_or(old_size > 0 && ranks % old_size == 0 ? old_size : 0);
+  const int64_t size = stated.shard_ranks.stated_or(0);
   if (size == 0 || (strategy.stage < 2 && !search_space.stage)) return;
   if (ranks % size != 0) {
     std::vector<std::string> sizes;
@@ -171,7 +165,7 @@ std::optional<SearchSpace> read_search_space(const Settings& settings, int block
       .one_wave = *batch.wave == "all",
       .tiles = !stated.tile_mlp.is_stated(),
       .shares = true,
-      .groups = !stated.shard_ranks.is_stated() && mics_group_size(stated) == 0};
+      .groups = !stated.shard_ranks.is_stated()};
   for (const std::optional<Recompute>& level : stated_levels(stated, blocks))
     search_space.recompute.push_back(!level && !stated.recompute_level.is_stated());
   return search_space;

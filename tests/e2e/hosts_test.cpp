@@ -65,7 +65,7 @@ TEST_CASE("the planner takes groups on a slow network, and none on one host") {
   CHECK(host.at("bytes_leaving_host_per_step") == 0);
 }
 
-TEST_CASE("a size of groups must divide the ranks, but not under its old spelling") {
+TEST_CASE("a size of groups must divide the ranks, under either spelling") {
   const auto with = [](const std::string& assignment) {
     return plan_llama_8b({"--hardware", "h100", "--ranks", "16", "--set", "zero_optimization.stage=3", "--set",
                           "zero_optimization." + assignment});
@@ -73,11 +73,10 @@ TEST_CASE("a size of groups must divide the ranks, but not under its old spellin
   check_refused(with("shard_ranks=6"), {"shard_ranks is 6", "16 ranks", "1, 2, 4, 8 or 16"});
   check_mentions(with("mics_shard_size=8").output,
                  {"stage 3 in groups of 8 ranks", "on 2 hosts", "leave a host", "% MFU"});
-  for (const char* size : {"-1", "6"}) {
-    const Exit exit = with(std::string("mics_shard_size=") + size);
-    require_success(exit);
-    check_mentions(exit.output, {"no effect  zero_optimization.mics_shard_size"});
-  }
+  check_refused(with("mics_shard_size=6"), {"mics_shard_size is 6", "16 ranks"});
+  const Exit unset = with("mics_shard_size=-1");
+  require_success(unset);
+  CHECK(unset.output.find("in groups of") == std::string::npos);
 }
 
 }  // namespace shardwise
