@@ -20,4 +20,8 @@ void check_matmul(const Tensor& out, const Tensor& a, const Tensor& b, const Pro
          "something is added to a scaled matrix multiplication");
 }
 
+void check_norm(const Norm& norm) {
+  expect(norm.centred || !norm.bias, "a Norm with a bias is a LayerNorm, so it needs `centred = true`");
+}
+
 }  // namespace shardwise

@@ -13,6 +13,8 @@ namespace shardwise {
 
 // Throws unless the shapes and types of a matrix multiplication go together.
 void check_matmul(const Tensor& out, const Tensor& a, const Tensor& b, const Product& product);
+// Throws for an RMSNorm with a bias.
+void check_norm(const Norm& norm);
 
 // What one rank adds up during a step.
 struct RankTotals {

@@ -27,14 +27,11 @@ struct Product {
   float scale = 1;          // of a product to which nothing is added
 };
 
-// LayerNorm, or without a bias RMSNorm, which does not subtract the mean.
 struct Norm {
   Tensor weight{};
-  Tensor bias{};
-  bool centred = false;  // it is a LayerNorm even without a bias
+  Tensor bias{};         // optional, and only for a LayerNorm
+  bool centred = false;  // true for LayerNorm, which subtracts the mean, and false for RMSNorm
   float offset = 0;      // it multiplies by weight + offset, as Gemma does with 1
-
-  bool subtracts_mean() const { return centred || bias; }
 };
 
 // The optional column sums of a norm's backward pass: those of its result, and those of the residual's gradient.

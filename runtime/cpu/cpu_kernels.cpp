@@ -51,11 +51,13 @@ class CpuKernels final : public Kernels {
 
   void layer_norm(const Tensor& out, const Tensor& statistics, const Tensor& in, const Norm& norm,
                   float epsilon) override {
+    check_norm(norm);
     kernel::layer_norm(workers_, out, statistics, in, norm, epsilon);
   }
   void layer_norm_backward(const Tensor& in_gradient, const Norm& gradients, const Tensor& out_gradient,
                            const Tensor& in, const Tensor& statistics, const Tensor& weight,
                            const Tensor& residual_gradient, const NormColumnSums& column_sums) override {
+    check_norm(gradients);
     if (gradients.weight || gradients.bias)
       layer_norm_weight_gradients(workers_, gradients, out_gradient, in, statistics);
     add_column_sums(column_sums.of_residual_gradient, residual_gradient);

@@ -78,11 +78,13 @@ class CudaKernels final : public Kernels {
 
   void layer_norm(const Tensor& out, const Tensor& statistics, const Tensor& in, const Norm& norm,
                   float epsilon) override {
+    check_norm(norm);
     cuda::layer_norm(queue_, out, statistics, in, norm, epsilon);
   }
   void layer_norm_backward(const Tensor& in_gradient, const Norm& gradients, const Tensor& out_gradient,
                            const Tensor& in, const Tensor& statistics, const Tensor& weight,
                            const Tensor& residual_gradient, const NormColumnSums& column_sums) override {
+    check_norm(gradients);
     cuda::layer_norm_backward(
         queue_, {in_gradient, gradients, out_gradient, in, statistics, weight, residual_gradient, column_sums});
   }

@@ -22,7 +22,7 @@ inline void layer_norm(Workers& workers, const Tensor& out, const Tensor& statis
       const Element* x = in.row<Element>(token);
       Element* y = out.row<Element>(token);
       Vector sum = splat(0);
-      if (norm.subtracts_mean()) for_vectors(width, [&](int64_t i, int64_t n) { sum += load(x + i, n); });
+      if (norm.centred) for_vectors(width, [&](int64_t i, int64_t n) { sum += load(x + i, n); });
       const float mean = lane_sum(sum) / static_cast<float>(width);
       Vector squares = splat(0);
       for_vectors(width, [&](int64_t i, int64_t n) {
@@ -95,7 +95,7 @@ inline void layer_norm_input_gradient(Workers& workers, const Tensor& in_gradien
         sum += g;
         products = hn::MulAdd(g, normal(i, n), products);
       });
-      const Vector mean = splat(kind.subtracts_mean() ? lane_sum(sum) / static_cast<float>(width) : 0);
+      const Vector mean = splat(kind.centred ? lane_sum(sum) / static_cast<float>(width) : 0);
       const Vector mean_product = splat(lane_sum(products) / static_cast<float>(width));
       for_vectors(width, [=](int64_t i, int64_t n) {
         const Vector centred = hn::MulSub(load(dy + i, n), load(weight + i, n) + offset, mean);

@@ -223,7 +223,7 @@ bool try_norm_backward(const Queue& queue, const NormGradients& t, const std::ar
             t.weight,
             t.residual_gradient,
             {t.in, t.statistics},
-            t.gradients.subtracts_mean(),
+            t.gradients.centred,
             t.gradients.offset},
            running, run);
   });
@@ -241,7 +241,7 @@ void layer_norm(const Queue& queue, const Tensor& out, const Tensor& statistics,
                 float epsilon) {
   with_type(in.type, [&]<class Element>(Element) {
     launch(queue, "layer norm", layer_norm_kernel<Element>, warp_grid(in.rows), out, statistics, in, norm.weight,
-           norm.bias, norm.subtracts_mean(), norm.offset, epsilon);
+           norm.bias, norm.centred, norm.offset, epsilon);
   });
 }
 

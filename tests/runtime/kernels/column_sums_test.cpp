@@ -42,7 +42,7 @@ void check_norm(DType type, int64_t tokens, int64_t width, bool rms) {
   const Values residual = bench.values(gradient);
   bench.run([&](Kernels& kernels) {
     kernels.layer_norm(out, statistics, in, norm, 1e-5F);
-    kernels.layer_norm_backward(gradient, {of_weight.tensor, rms ? Tensor{} : of_bias.tensor}, out_gradient, in,
+    kernels.layer_norm_backward(gradient, {of_weight.tensor, rms ? Tensor{} : of_bias.tensor, !rms}, out_gradient, in,
                                 statistics, norm.weight, gradient, {of_result.tensor, of_residual.tensor});
   });
 

@@ -124,8 +124,8 @@ TEST_CASE("layer norm and RMS norm against finite differences") {
   constexpr float epsilon = 0.1F;
   Bench bench;
   const Tensor in = bench.random(type, tokens, width, 2, 3);
-  const Norm norm{bench.random(type, 1, width), rms ? Tensor{} : bench.random(type, 1, width)};
-  const Norm gradients{bench.random(DType::fp32, 1, width), rms ? Tensor{} : bench.random(DType::fp32, 1, width)};
+  const Norm norm{bench.random(type, 1, width), rms ? Tensor{} : bench.random(type, 1, width), !rms};
+  const Norm gradients{bench.random(DType::fp32, 1, width), rms ? Tensor{} : bench.random(DType::fp32, 1, width), !rms};
   const Tensor out = bench.empty(type, tokens, width);
   const Tensor statistics = bench.empty(DType::fp32, tokens, 2);
   const Tensor out_gradient = bench.random(type, tokens, width);
@@ -149,7 +149,7 @@ TEST_CASE("layer norm and RMS norm against finite differences") {
     };
     if (!one_at_a_time) return backward(residual, gradients);
     backward({}, {.weight = gradients.weight, .centred = !rms});
-    backward({}, {.bias = gradients.bias});
+    backward({}, {.bias = gradients.bias, .centred = !rms});
     backward(residual, {.centred = !rms});
   });
   bench.check(out, normalised(x, weight, bias, epsilon));
