@@ -28,8 +28,6 @@ std::unique_ptr<Dataset> open_dataset(const std::vector<Path>& files, const Data
         other->string());
   }
   DataOptions complete = options;
-  TextFiles texts;
-  if (complete.texts == nullptr) complete.texts = &texts;
   const Tokenizer bytes(options.end_token);
   if (!complete.tokenizer) complete.tokenizer = [&]() -> const Tokenizer& { return bytes; };
   if (complete.cache.empty() &&

@@ -26,7 +26,6 @@ struct DataOptions {
   TokenizingProgress on_progress{};
   int64_t token_types = 0;  // these two are for RowFormat::answer
   bool for_training = true;
-  TextFiles* texts = nullptr;  // optional, for files that the caller has already looked at
   DataNotes* notes = nullptr;  // optional; it gets those of every file
   Columns columns{};
   bool keeps_notes = true;     // `cache` is a cache, and not only a place for temporary files

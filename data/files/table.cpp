@@ -16,21 +16,15 @@ const char* table_script() {
       ;
 }
 
-// A piece of text may end within a character, and a path may be any bytes.
-std::string in_hexadecimal(std::string_view bytes) {
-  constexpr std::string_view digits = "0123456789abcdef";
-  std::string text;
-  for (const unsigned char byte : bytes) text.append({digits[byte >> 4], digits[byte & 15]});
-  return text;
-}
+// A piece of text may end within a character, and a path may hold any bytes, so both are sent behind their length.
+std::string with_length(std::string_view bytes) { return fmt::format("{}\n{}", bytes.size(), bytes); }
 
 // table.py describes the exchange.
 class TableRows final : public ByteStream {
  public:
-  TableRows(const Path& path, const PythonChild::Library& library, Json request, std::unique_ptr<ByteStream> text)
-      : path_(path), text_(std::move(text)) {
-    request["path"] = in_hexadecimal(path.string());
-    request_ = json_text(request);
+  TableRows(const Path& path, const PythonChild::Library& library, const Json& request,
+            std::unique_ptr<ByteStream> text)
+      : path_(path), text_(std::move(text)), request_(json_text(request)) {
     try {
       child_ = std::make_unique<PythonChild>(table_script(), library);
     } catch (const InputError& error) {
@@ -46,7 +40,7 @@ class TableRows final : public ByteStream {
       if (answer.starts_with('%')) {
         progress_ = std::stod(answer.substr(1));
       } else if (answer == "?") {
-        request_ = in_hexadecimal(text_->next());
+        request_ = with_length(text_ ? text_->next() : path_.string());
       } else if (answer == ".") {
         child_.reset();
       } else {

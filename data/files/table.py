@@ -4,7 +4,8 @@ The first request says what to read. Each line that this script prints is follow
 
     =ROWS   JSON objects, with a carriage return for each line that they stand for
     %0.25   how much of the file has been read
-    ?       asks for more of a CSV file's text, which comes in hexadecimal, and is empty at the end
+    ?       asks for more of a CSV file's text, or for another file's path. The answer is a count, and on the next
+            line so many bytes. It is 0 at the end of the text
     .       there are no more rows
     !TEXT   the file is refused
 """
@@ -33,10 +34,14 @@ class RefusalError(Exception):
     """Its text follows the file's name."""
 
 
-def exchange(line: str) -> str:
+def exchange(line: str) -> bytes:
     sys.stdout.buffer.write(line.encode(errors="surrogateescape") + b"\n")
     sys.stdout.buffer.flush()
-    return sys.stdin.readline() or sys.exit()
+    return sys.stdin.buffer.readline() or sys.exit()
+
+
+def request_bytes() -> bytes:
+    return sys.stdin.buffer.read(int(exchange("?")) + 1)[:-1]
 
 
 class RequestedBytes(io.RawIOBase):
@@ -49,7 +54,7 @@ class RequestedBytes(io.RawIOBase):
         return True
 
     def readinto(self, buffer: Any) -> int:
-        self.unread = self.unread or memoryview(bytes.fromhex(exchange("?")))
+        self.unread = self.unread or memoryview(request_bytes())
         count = min(len(buffer), len(self.unread))
         buffer[:count], self.unread = self.unread[:count], self.unread[count:]
         return count
@@ -255,10 +260,10 @@ def send(rows: Iterable[tuple[int, dict[str, Any]]]) -> None:
 
 
 def main() -> None:
-    request = json.loads(sys.stdin.readline())
+    request = json.loads(sys.stdin.buffer.readline())
     try:
         kind = request["kind"]
-        send(csv_rows(request["headers"]) if kind == "csv" else columnar_rows(bytes.fromhex(request["path"]), kind))
+        send(csv_rows(request["headers"]) if kind == "csv" else columnar_rows(request_bytes(), kind))
     except (RefusalError, csv.Error) as refusal:
         exchange(f"!{refusal}")
     exchange(".")

@@ -13,22 +13,6 @@ namespace {
 constexpr size_t inspected_start = 1 << 16;
 constexpr std::string_view blanks = " \t\r\n";
 
-void replace_non_numbers(std::string& json) {
-  constexpr std::array<std::string_view, 3> words{"NaN", "Infinity", "-Infinity"};
-  if (json.find(words[0]) == std::string::npos && json.find(words[1]) == std::string::npos) return;
-  std::string repaired;
-  bool in_string = false;
-  for (std::string_view rest = json; !rest.empty();) {
-    if (rest.front() == '"') in_string = !in_string;
-    const auto* word =
-        std::ranges::find_if(words, [&](std::string_view one) { return !in_string && rest.starts_with(one); });
-    const std::string_view part = word != words.end() ? *word : rest.substr(0, rest.front() == '\\' ? 2 : 1);
-    repaired += word != words.end() ? "null" : part;
-    rest.remove_prefix(part.size());
-  }
-  json = std::move(repaired);
-}
-
 // Reads a stream until it has `count` bytes or more.
 std::string start_of(ByteStream& stream, size_t count) {
   std::string start;
@@ -36,82 +20,49 @@ std::string start_of(ByteStream& stream, size_t count) {
   return start;
 }
 
-class WithoutByteOrderMark final : public ByteStream {
+class DecodedText final : public ByteStream {
  public:
-  explicit WithoutByteOrderMark(std::unique_ptr<ByteStream> text)
-      : text_(std::move(text)), start_(without_byte_order_mark(start_of(*text_, 4))) {}
+  explicit DecodedText(const SteadyFile& file) : bytes_(open_bytes(file)), decoder_(file.path().string()) {}
 
-  std::string next() override { return start_.empty() ? text_->next() : std::exchange(start_, ""); }
-  double progress() const override { return text_->progress(); }
+  std::string next() override {
+    for (;;) {
+      const std::string bytes = bytes_->next();
+      std::string text = decoder_.decode(bytes, /*is_last=*/bytes.empty());
+      if (!text.empty() || bytes.empty()) return text;
+    }
+  }
+  double progress() const override { return bytes_->progress(); }
 
  private:
-  std::unique_ptr<ByteStream> text_;
-  std::string start_;
+  std::unique_ptr<ByteStream> bytes_;
+  TextDecoder decoder_;
 };
 
-// `start` is what has been read of the stream so far.
-File as_utf8_file(ByteStream& wide, std::string start, const Path& path, const Path& scratch) {
-  const File file = File::nameless(is_directory(scratch) ? scratch : std::filesystem::temp_directory_path());
-  Appender narrow(file);
-  int64_t start_offset = 0;
-  const auto read = [&](int64_t offset) {
-    start.erase(0, offset - std::exchange(start_offset, offset));
-    return start += start_of(wide, 4);
-  };
-  narrow_text(read, path.string(), [&](std::string_view piece) { narrow.add(piece.data(), piece.size()); });
-  narrow.flush();
-  return file;
+std::string_view line_end_of(std::string_view start) {
+  for (size_t at = start.find('\n'); at != std::string_view::npos; at = start.find('\n', at + 1)) {
+    if (at == 0 || start[at - 1] != '\r') return "\n";
+  }
+  // A CR at the very end of the excerpt may be half of a CRLF.
+  const bool has_only_returns = start.find('\n') == std::string_view::npos && start.find('\r') < inspected_start - 1;
+  return has_only_returns ? "\r" : "\r\n";
 }
 
 }  // namespace
 
-TextFile::TextFile(const Path& path, const Path& scratch) : original_(path) {
-  const std::unique_ptr<ByteStream> bytes = open_bytes(original_);
-  std::string start = start_of(*bytes, inspected_start);
-  if (is_wide_text(start)) {
-    converted_.emplace(as_utf8_file(*bytes, start, path, scratch));
-    start = converted_->read(0, inspected_start);
-  }
-  start = without_byte_order_mark(start).substr(0, inspected_start);
+TextFile::TextFile(const Path& path) : original_(path) {
+  std::string start = start_of(*open(), inspected_start).substr(0, inspected_start);
   if (start.find('\0') != std::string::npos) {
     refuse(
         "{}: is not text, since it holds zero bytes. Unpack any archive but gzip and zstd, save UTF-16 with a byte "
-        "order mark, "
-        "and end the name of a file of uint16 ids with .bin.",
+        "order mark, and end the name of a file of uint16 ids with .bin.",
         path.string());
   }
+  line_end_ = line_end_of(start);
   std::erase_if(start, [](char letter) { return blanks.find(letter) != std::string_view::npos; });
   starts_like_json_ = start.starts_with("{\"") || start.starts_with("[{\"");
 }
 
-std::unique_ptr<ByteStream> TextFile::open() const {
-  return std::make_unique<WithoutByteOrderMark>(open_bytes(converted_.value_or(original_)));
-}
-
-std::string_view TextFile::line_end() const {
-  bool has_pairs = false;
-  bool has_returns = false;
-  char before = 0;
-  const std::unique_ptr<ByteStream> text = open();
-  for (std::string part = text->next(); !part.empty(); part = text->next()) {
-    for (size_t at = part.find('\n'); at != std::string::npos; at = part.find('\n', at + 1)) {
-      if ((at > 0 ? part[at - 1] : before) != '\r') return "\n";
-      has_pairs = true;
-    }
-    has_returns = has_returns || part.find('\r') != std::string::npos;
-    before = part.back();
-  }
-  if (has_pairs) return "\r\n";
-  return has_returns ? "\r" : "\n";
-}
-
-TextFile TextFiles::open(const Path& path, const Path& scratch) {
-  constexpr size_t most_kept = 8;
-  if (const auto kept = converted_.find(path); kept != converted_.end()) return kept->second;
-  TextFile file(path, scratch);
-  if (file.is_converted() && converted_.size() < most_kept) converted_.emplace(path, file);
-  return file;
-}
+std::unique_ptr<ByteStream> TextFile::open() const { return std::make_unique<DecodedText>(original_); }
 
 std::string_view TextWindow::ahead(size_t count) {
   if (buffer_.size() - passed_ < count) {
@@ -182,7 +133,8 @@ std::optional<Piece> Records::next() {
 }
 
 // A string that its line leaves open ends the object there, and the parser then says what is wrong with it.
-size_t Records::object_length() {
+Records::Extent Records::scan_object() {
+  Extent extent;
   std::string_view text;
   bool in_string = false;
   for (size_t at = 0, depth = 0; at <= longest_piece; ++at) {
@@ -192,11 +144,15 @@ size_t Records::object_length() {
     const char letter = text[at];
     if (letter == '"') in_string = !in_string;
     if (in_string) {
-      if (letter == '\n' || letter == '\r') return at;
+      extent.length = at;
+      if (letter == '\n' || letter == '\r') return extent;
       at += letter == '\\' ? 1 : 0;
     } else if (letter == '{' || letter == '}') {
       depth = letter == '{' ? depth + 1 : depth - 1;
-      if (depth == 0) return at + 1;
+      extent.length = at + 1;
+      if (depth == 0) return extent;
+    } else if (letter == 'N' || letter == 'I') {
+      extent.capitals.push_back(text[at - 1] == '-' ? at - 1 : at);
     }
   }
   window_.fail(fmt::format("the row that starts here does not end within {}.", format_bytes(longest_piece)));
@@ -205,14 +161,25 @@ size_t Records::object_length() {
 // In JSON Lines, the parser also gets the rest of the line, which may be a comment, unless the next row starts there.
 Piece Records::take_object() {
   constexpr size_t reach = 4096;
-  size_t length = object_length();
-  const std::string_view rest = window_.ahead(length + reach).substr(length, reach);
+  constexpr std::array<std::string_view, 3> non_numbers{"NaN", "Infinity", "-Infinity"};
+  const Extent extent = scan_object();
+  const std::string_view rest = window_.ahead(extent.length + reach).substr(extent.length, reach);
   const std::string_view line = rest.substr(0, rest.find_first_of("\r\n"));
   const std::string_view next =
       without_byte_order_mark(line.substr(std::min(line.find_first_not_of(blanks), line.size())));
-  if (!in_array_ && !next.starts_with('{')) length += line.size();
-  Piece record = window_.take(length);
-  replace_non_numbers(record.text);
+  Piece record = window_.take(extent.length + (in_array_ || next.starts_with('{') ? 0 : line.size()));
+  if (extent.capitals.empty()) return record;
+
+  const std::string original = std::exchange(record.text, "");
+  size_t copied = 0;
+  for (const size_t at : extent.capitals) {
+    const auto* word = std::ranges::find_if(
+        non_numbers, [&](std::string_view one) { return original.compare(at, one.size(), one) == 0; });
+    if (word == non_numbers.end() || at < copied) continue;
+    record.text.append(original, copied, at - copied).append("null");
+    copied = at + word->size();
+  }
+  record.text.append(original, copied);
   return record;
 }
 

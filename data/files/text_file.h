@@ -3,10 +3,10 @@
 #pragma once
 
 #include <cstdint>
-#include <map>
 #include <optional>
 #include <string>
 #include <string_view>
+#include <vector>
 
 #include "data/files/byte_stream.h"
 #include "data/tokenizer/tokenizer.h"
@@ -18,33 +18,21 @@ constexpr size_t longest_piece = 64 << 20;
 
 class TextFile {
  public:
-  // UTF-16 and UTF-32 are converted to a nameless file in `scratch`, or if that is no folder among the temporary files.
-  TextFile(const Path& path, const Path& scratch);
+  explicit TextFile(const Path& path);
 
   const SteadyFile& original() const { return original_; }
-  bool is_converted() const { return converted_.has_value(); }
   // From the start, without a byte order mark.
   std::unique_ptr<ByteStream> open() const;
 
-  // "\r\n" or "\r" if every line ends so, else "\n".
-  std::string_view line_end() const;
+  // "\r\n" or "\r" if every line in the first 64 KiB ends so, else "\n".
+  std::string_view line_end() const { return line_end_; }
   // Whether it starts as JSON rows do: with {" or [{", and any white space.
   bool starts_like_json() const { return starts_like_json_; }
 
  private:
   SteadyFile original_;
-  std::optional<SteadyFile> converted_;
+  std::string_view line_end_;
   bool starts_like_json_ = false;
-};
-
-// Several steps look at a file's first rows before it is tokenised. With this they share one conversion of its
-// encoding.
-class TextFiles {
- public:
-  TextFile open(const Path& path, const Path& scratch);
-
- private:
-  std::map<Path, TextFile> converted_;  // a few, since each holds a descriptor and disk space
 };
 
 struct Piece {
@@ -79,8 +67,8 @@ class TextWindow {
   bool after_return_ = false;
 };
 
-// The objects of JSON Lines, or the members of one JSON array. They are found, not parsed. NaN and Infinity, which
-// Python writes for a missing number, become null.
+// The objects of JSON Lines, or the members of one JSON array. They are only found here, so that several threads can
+// parse them. NaN and Infinity, which Python writes for a missing number and the parser would refuse, become null.
 class Records {
  public:
   explicit Records(TextWindow window);
@@ -89,10 +77,15 @@ class Records {
   const std::string& place() const { return window_.place(); }
 
  private:
+  struct Extent {
+    size_t length = 0;
+    std::vector<size_t> capitals{};  // the places outside strings where NaN or Infinity may start
+  };
+
   void skip_blank();
   bool skip(char letter);
   bool reach_next_member();
-  size_t object_length();
+  Extent scan_object();
   Piece take_object();
 
   TextWindow window_;

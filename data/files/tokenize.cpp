@@ -16,14 +16,10 @@
 namespace shardwise {
 namespace {
 
-TextFile open_text(const Path& path, const DataOptions& options) {
-  return options.texts != nullptr ? options.texts->open(path, options.cache) : TextFile(path, options.cache);
-}
-
 bool is_columnar(const Path& path) { return table_kind(path).value_or(TableKind::csv) != TableKind::csv; }
 
-std::optional<TextFile> open_unless_columnar(const Path& path, const DataOptions& options) {
-  return is_columnar(path) ? std::nullopt : std::optional(open_text(path, options));
+std::optional<TextFile> open_unless_columnar(const Path& path) {
+  return is_columnar(path) ? std::nullopt : std::optional(TextFile(path));
 }
 
 Records open_records(const Path& path, const std::optional<TextFile>& text, const DataOptions& options) {
@@ -101,7 +97,7 @@ DataNotes in_parallel(Source pieces, int threads, const Encode& encode, const Do
 }
 
 std::optional<RowFormat> read_first_format(const Path& path, const DataOptions& options) {
-  Records records = open_records(path, open_unless_columnar(path, options), options);
+  Records records = open_records(path, open_unless_columnar(path), options);
   const std::optional<Piece> record = records.next();
   if (!record || options.format) return record ? options.format : std::nullopt;
   return with_row(*record, records.place(),
@@ -118,7 +114,7 @@ bool has_json_extension(const Path& path) {
 bool holds_records(const Path& path, const DataOptions& options) {
   if (has_json_extension(path) || table_kind(path)) return true;
   return (options.format || !options.columns.empty()) && is_regular_file(path) && !holds_ids(path) &&
-         open_text(path, options).starts_like_json();
+         TextFile(path).starts_like_json();
 }
 
 // The answer for a table is kept, so that one which has been tokenised is not opened in Python again.
@@ -140,14 +136,13 @@ Tokenization::Tokenization(const Path& path, const DataOptions& options)
     : path_(path),
       options_(options),
       source_(path),
-      text_(open_unless_columnar(path, options)),
+      text_(open_unless_columnar(path)),
       encoder_(encoder_for(path, options)) {
   if (holds_records(path, options)) format_ = first_format(path, options).value_or(RowFormat::text);
   if (!format_ && text_ && text_->starts_like_json() && !options.is_plain_text) {
     refuse(
         "{}: starts as JSON rows do, but its name says that it is plain text.\nTo read its rows, end its name with "
-        ".jsonl. To "
-        "train on it as text, braces and all, set data.format to plain.",
+        ".jsonl. To train on it as text, braces and all, set data.format to plain.",
         path.string());
   }
   encoder_.format = format_.value_or(RowFormat::text);

@@ -230,7 +230,6 @@ Data open_files(const Settings& settings, const DataRequest& request, std::optio
   Data data{.shuffle = *keys.shuffle};
   auto text = std::make_unique<TextTools>(settings, model, request.hub);
   const Path cache = keys.cache_dir.value_or("");
-  TextFiles texts;
   const DataOptions options{.vocabulary = model.vocabulary,
                             .format = format,
                             .rules = read_row_rules(keys),
@@ -243,7 +242,6 @@ Data open_files(const Settings& settings, const DataRequest& request, std::optio
                             .threads = request.threads,
                             .on_progress = request.on_progress,
                             .token_types = model.token_types,
-                            .texts = &texts,
                             .notes = &data.notes,
                             .keeps_tail = *keys.keep_tail,
                             .is_plain_text = keys.format.value_or("") == plain_text_name,

@@ -139,7 +139,9 @@ std::string read_file(const Path& path, int64_t limit) {
   return text;
 }
 
-std::string read_text(const Path& path) { return as_utf8(read_file(path, 64 << 20), path.string()); }
+std::string read_text(const Path& path) {
+  return TextDecoder(path.string()).decode(read_file(path, 64 << 20), /*is_last=*/true);
+}
 
 void write_file(const Path& path, std::string_view text, Readers readers) {
   const NewFile file(path, readers);

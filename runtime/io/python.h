@@ -25,7 +25,8 @@ class PythonChild {
   PythonChild& operator=(const PythonChild&) = delete;
   ~PythonChild() { end(); }
 
-  // Neither line includes its line feed. There is no answer if the child has ended.
+  // The line feed that ends the request is added, and that of the answer is removed. There is no answer if the child
+  // has ended.
   std::optional<std::string> ask(std::string_view line);
 
  private:
