@@ -40,14 +40,14 @@ void keep_likeliest(std::vector<double>& weights, const Sampling& sampling) {
 // The prompt goes through the usual kernel. After it, one query meets all keys so far, which is too little for tiles.
 class Generator::Cache final : public KeyValueCache {
  public:
-  void attend(LayerKernels& kernels, const Tensor& out, const Tensor& log_sums, const Tensor& qkv,
+  void attend(LayerKernels& kernels, const Tensor& out, const Tensor& logsumexp, const Tensor& qkv,
               const Attention& attention) override {
     const int64_t width = qkv.columns - out.columns;
     const int64_t before = std::ssize(entries_) / width;
     entries_.resize((before + qkv.rows) * width);
     const Tensor entries = Tensor::dense(entries_.data(), DType::fp32, before + qkv.rows, width);
     kernels.convert(entries.row_range(before, qkv.rows), qkv.column_range(out.columns, width));
-    if (before == 0) return kernels.attend(out, log_sums, qkv, attention);
+    if (before == 0) return kernels.attend(out, logsumexp, qkv, attention);
 
     std::vector<float> queries(out.columns);
     std::vector<float> mixed(out.columns);

@@ -203,9 +203,9 @@ Linear UnitBuilder::linear(const std::vector<Parameter::Part>& projections, int6
   return {first, has_bias, /*transposed=*/true};
 }
 
-void attend(Pass& pass, const Tensor& out, const Tensor& log_sums, const Tensor& qkv, const Attention& attention) {
-  if (pass.cache != nullptr) return pass.cache->attend(pass.kernels, out, log_sums, qkv, attention);
-  pass.kernels.attend(out, log_sums, qkv, attention);
+void attend(Pass& pass, const Tensor& out, const Tensor& logsumexp, const Tensor& qkv, const Attention& attention) {
+  if (pass.cache != nullptr) return pass.cache->attend(pass.kernels, out, logsumexp, qkv, attention);
+  pass.kernels.attend(out, logsumexp, qkv, attention);
 }
 
 std::unique_ptr<Unit> make_language_head(Unit::Traits traits, const LayerNorm& norm, int64_t width, int64_t vocabulary,

@@ -58,7 +58,7 @@ struct UnitBuilder {
 };
 
 // LayerKernels::attend, or while generating, attention to what the pass's cache holds too.
-void attend(Pass& pass, const Tensor& out, const Tensor& log_sums, const Tensor& qkv, const Attention& attention);
+void attend(Pass& pass, const Tensor& out, const Tensor& logsumexp, const Tensor& qkv, const Attention& attention);
 
 // What a language head does to its logits before the softmax.
 struct LogitOptions {

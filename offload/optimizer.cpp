@@ -6,9 +6,9 @@ namespace shardwise {
 namespace {
 
 OptimizerShare slice_of_share(const OptimizerShare& share, int64_t first, int64_t count) {
-  return {share.master.slice(first, count),        share.first_moment.slice(first, count),
-          share.second_moment.slice(first, count), share.gradient.slice(first, count),
-          share.weights.slice(first, count),       std::clamp<int64_t>(share.decayed - first, 0, count),
+  return {share.master.slice(first, count),     share.exp_avg.slice(first, count),
+          share.exp_avg_sq.slice(first, count), share.gradient.slice(first, count),
+          share.weights.slice(first, count),    std::clamp<int64_t>(share.decayed - first, 0, count),
           sliced(share.runs, first, count)};
 }
 
@@ -16,10 +16,9 @@ OptimizerShare slice_of_share(const OptimizerShare& share, int64_t first, int64_
 Space update_space(const OptimizerShare& share) { return std::min(share.gradient.space, Space::host); }
 
 void launch_adamw(const Launch& launch, const OptimizerShare& share, const RoundingNoise& noise, const Region& result) {
-  launch.kernels.adamw(
-      {launch[share.master], launch[share.first_moment], launch[share.second_moment], launch[share.gradient],
-       share.weights == share.master ? Tensor{} : launch[share.weights], share.decayed, noise},
-      launch.arguments<StepArguments>().adam, launch[result].row<StepResult>());
+  launch.kernels.adamw({launch[share.master], launch[share.exp_avg], launch[share.exp_avg_sq], launch[share.gradient],
+                        share.weights == share.master ? Tensor{} : launch[share.weights], share.decayed, noise},
+                       launch.arguments<StepArguments>().adam, launch[result].row<StepResult>());
 }
 
 }  // namespace
@@ -40,9 +39,9 @@ void OptimizerOps::adamw(const std::string& name, const OptimizerShare& share) {
   const Region weights = share.weights == share.master ? Region{} : share.weights;
   plan_.add({.name = "update " + name,
              .stream = home_stream(share.master.space),
-             .reads = {share.master, share.first_moment, share.second_moment, share.gradient, result},
-             .writes = {share.master, share.first_moment, share.second_moment, weights},
-             .cost = {.bytes = 3 * share.master.bytes() + 4 * share.first_moment.bytes() + weights.bytes()},
+             .reads = {share.master, share.exp_avg, share.exp_avg_sq, share.gradient, result},
+             .writes = {share.master, share.exp_avg, share.exp_avg_sq, weights},
+             .cost = {.bytes = 3 * share.master.bytes() + 4 * share.exp_avg.bytes() + weights.bytes()},
              .call = [=](const Launch& launch) {
                if (share.master.type == DType::fp32) return launch_adamw(launch, share, {}, result);
                const uint64_t key = child_key(launch.arguments<StepArguments>().rounding_key, 0);
@@ -64,7 +63,7 @@ void OptimizerOps::update_slice(const std::string& name, OptimizerShare part) {
   const bool weights_are_master = weights == part.master;
   std::vector<DiskPair> reads;
   std::vector<DiskPair> writes;
-  for (Region* array : {&part.master, &part.first_moment, &part.second_moment, &part.gradient}) {
+  for (Region* array : {&part.master, &part.exp_avg, &part.exp_avg_sq, &part.gradient}) {
     if (array->space != Space::disk) continue;
     reads.push_back({*array, disk_.next(array->type, array->count)});
     *array = reads.back().on_host;

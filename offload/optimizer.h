@@ -13,8 +13,8 @@ namespace shardwise {
 // This rank's share of one bucket. The moments and the gradient lie in one space.
 struct OptimizerShare {
   Region master{};  // there too, unless they are the weights
-  Region first_moment{};
-  Region second_moment{};
+  Region exp_avg{};
+  Region exp_avg_sq{};
   Region gradient{};
   Region weights{};     // in the model's type; they may be the master weights themselves
   int64_t decayed = 0;  // weight decay applies to this many leading elements

@@ -4,7 +4,7 @@
 
 namespace shardwise {
 
-void check_matmul(const Tensor& out, const Tensor& a, const Tensor& b, const Product& product) {
+void check_matmul(const Tensor& out, const Tensor& a, const Tensor& b, const MatmulOptions& product) {
   const int64_t depth = product.transpose_a ? a.rows : a.columns;
   expect((product.transpose_a ? a.columns : a.rows) == out.rows &&
              (product.transpose_b ? b.rows : b.columns) == out.columns &&

@@ -12,7 +12,7 @@
 namespace shardwise {
 
 // Throws unless the shapes and types of a matrix multiplication go together.
-void check_matmul(const Tensor& out, const Tensor& a, const Tensor& b, const Product& product);
+void check_matmul(const Tensor& out, const Tensor& a, const Tensor& b, const MatmulOptions& product);
 // Throws for an RMSNorm with a bias.
 void check_norm(const Norm& norm);
 
@@ -55,8 +55,8 @@ struct AdamStep {
 // one type, and so have the moments. That is fp32, or bf16, to which the results are rounded stochastically.
 struct AdamSlice {
   Tensor master{};
-  Tensor first_moment{};
-  Tensor second_moment{};
+  Tensor exp_avg{};
+  Tensor exp_avg_sq{};
   Tensor gradient{};
   Tensor weights{};     // optional: gets the master weights in its own type, even on a skipped step
   int64_t decayed = 0;  // weight decay applies to this many leading elements
@@ -67,7 +67,7 @@ struct AdamSlice {
 template <class Bf16, class Body>
 void with_state_types(const AdamSlice& slice, const Body& body) {
   if (slice.master.type == DType::fp32) return body(float{}, float{});
-  slice.first_moment.type == DType::fp32 ? body(Bf16{}, float{}) : body(Bf16{}, Bf16{});
+  slice.exp_avg.type == DType::fp32 ? body(Bf16{}, float{}) : body(Bf16{}, Bf16{});
 }
 
 enum class AttentionKernel : uint8_t { own, cudnn };

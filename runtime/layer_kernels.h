@@ -18,7 +18,7 @@ struct ExactSum;
 
 constexpr int32_t no_target = -100;
 
-struct Product {
+struct MatmulOptions {
   bool transpose_a = false;
   bool transpose_b = false;
   bool accumulate = false;  // add to the output, which must then be fp32
@@ -97,11 +97,11 @@ class LayerKernels {
   virtual void convert(const Tensor& to, const Tensor& from) = 0;
 
   // out = a b + bias + residual, summed in fp32.
-  virtual void matmul(const Tensor& out, const Tensor& a, const Tensor& b, const Product& product) = 0;
+  virtual void matmul(const Tensor& out, const Tensor& a, const Tensor& b, const MatmulOptions& product) = 0;
   // matmul() with a dropout on one factor, or on the product before the residual is added. Where the other matrices are
   // as narrow as LoRA's, a GPU needs no further pass for it. Otherwise a dropped factor goes through `spare`, which
   // has its shape. A dropped product takes no bias and no `accumulate`, and its residual is not the output.
-  virtual void matmul_with_dropout(const Tensor& out, const Tensor& a, const Tensor& b, const Product& product,
+  virtual void matmul_with_dropout(const Tensor& out, const Tensor& a, const Tensor& b, const MatmulOptions& product,
                                    Dropped dropped, const Dropout& dropout, const Tensor& spare) {
     if (!dropout.changes_values()) return matmul(out, a, b, product);
     if (dropped == Dropped::product) {
@@ -147,10 +147,10 @@ class LayerKernels {
   virtual void dropout_add(const Tensor& out, const Tensor& in, const Tensor& residual, const Dropout& dropout,
                            const Tensor& column_sums = {}) = 0;
 
-  // qkv: [tokens, (heads + 2 * key heads) * head size], as q | k | v. log_sums: [tokens, heads].
-  virtual void attend(const Tensor& out, const Tensor& log_sums, const Tensor& qkv, const Attention& attention) = 0;
+  // qkv: [tokens, (heads + 2 * key heads) * head size], as q | k | v. logsumexp: [tokens, heads].
+  virtual void attend(const Tensor& out, const Tensor& logsumexp, const Tensor& qkv, const Attention& attention) = 0;
   virtual void attend_backward(const Tensor& qkv_gradient, const Tensor& out_gradient, const Tensor& out,
-                               const Tensor& log_sums, const Tensor& qkv, const Attention& attention,
+                               const Tensor& logsumexp, const Tensor& qkv, const Attention& attention,
                                const Tensor& column_sums = {}) = 0;
 
   // Consumes fp32 logits. losses: [tokens, 1]. The optional gradient is that of weight x the summed loss, and may

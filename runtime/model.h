@@ -88,7 +88,7 @@ class KeyValueCache {
  public:
   virtual ~KeyValueCache() = default;
   // As LayerKernels::attend, for tokens that continue those of the earlier calls.
-  virtual void attend(LayerKernels& kernels, const Tensor& out, const Tensor& log_sums, const Tensor& qkv,
+  virtual void attend(LayerKernels& kernels, const Tensor& out, const Tensor& logsumexp, const Tensor& qkv,
                       const Attention& attention) = 0;
 };
 

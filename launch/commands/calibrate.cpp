@@ -105,12 +105,12 @@ class Bench {
     const Tensor qkv = harness.random(type, tokens, 3 * heads * head_size);
     const Tensor qkv_gradient = harness.empty(type, tokens, qkv.columns);
     const Tensor out = harness.empty(type, tokens, heads * head_size);
-    const Tensor log_sums = harness.empty(DType::fp32, tokens, heads);
+    const Tensor logsumexp = harness.empty(DType::fp32, tokens, heads);
     const auto flops = static_cast<double>(6 * out.elements() * (length + 1));
     return flops / seconds(Stream::compute, 2, [&](Kernels& kernels) {
              kernels.use_workspace(workspace);
-             kernels.attend(out, log_sums, qkv, attention);
-             kernels.attend_backward(qkv_gradient, out, out, log_sums, qkv, attention);
+             kernels.attend(out, logsumexp, qkv, attention);
+             kernels.attend_backward(qkv_gradient, out, out, logsumexp, qkv, attention);
            });
   }
 

@@ -160,9 +160,9 @@ ResumePoint find_resume_point(const SettledJob& settled, const RunFolder* folder
 
   // A named checkpoint is where a run began. If the same command is given again, it goes on from where that has got to.
   const RunNotes own = point.checkpoint ? read_run_notes(point.checkpoint->notes()) : RunNotes{};
-  const bool has_got_on =
+  const bool has_progressed =
       named && point.checkpoint && own.origin == *named && changes_since(own, spec_at(point)).empty();
-  if (named && !has_got_on) {
+  if (named && !has_progressed) {
     std::optional<Checkpoint>& checkpoint = point.checkpoint;
     const std::string damage = open_whole(checkpoint, *named, communicator);
     fail_together(communicator, [&] {

@@ -191,8 +191,8 @@ Value UnitGraph::attention(Value qkv, const AttentionOptions& options) {
   };
   const int64_t width = options.heads * head_size;
   const Value y = parts_->make(width);
-  const Value log_sums = parts_->make(options.heads, /*fp32=*/true);
-  const auto forward = [=](const Frame& f) { attend(f.pass, f[y], f[log_sums], f[qkv], attention_in(f.pass)); };
+  const Value logsumexp = parts_->make(options.heads, /*fp32=*/true);
+  const auto forward = [=](const Frame& f) { attend(f.pass, f[y], f[logsumexp], f[qkv], attention_in(f.pass)); };
   const auto flops = [=](int64_t row_length) {
     return 4 * static_cast<double>(width) * mean_keys(options, row_length);
   };
@@ -201,16 +201,16 @@ Value UnitGraph::attention(Value qkv, const AttentionOptions& options) {
     const Value dqkv = b.make_like(qkv);
     const ColumnSums sums;
     const auto call = [=](const Frame& f) {
-      f.pass.kernels.attend_backward(f[dqkv], f[dy], f[y], f[log_sums], f[qkv], attention_in(f.pass), sums.in(f));
+      f.pass.kernels.attend_backward(f[dqkv], f[dy], f[y], f[logsumexp], f[qkv], attention_in(f.pass), sums.in(f));
     };
-    b.add({.reads = {dy, y, log_sums, qkv},
+    b.add({.reads = {dy, y, logsumexp, qkv},
            .writes = {dqkv},
            .call = call,
            .flops = [=](int64_t row_length) { return 2 * flops(row_length); }},
           sums);
     b.add_gradient(qkv, dqkv);
   };
-  parts_->list.layers.push_back({{.reads = {qkv}, .writes = {y, log_sums}, .call = forward, .flops = flops},
+  parts_->list.layers.push_back({{.reads = {qkv}, .writes = {y, logsumexp}, .call = forward, .flops = flops},
                                  Recompute::block,
                                  backward,
                                  {},

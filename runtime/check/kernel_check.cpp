@@ -238,14 +238,14 @@ Results attention(KernelHarness& harness, DType type, int64_t size, bool causal)
   const Tensor qkv = harness.random(type, checked_tokens, (heads + 2) * size);
   const Tensor out_gradient = harness.random(type, checked_tokens, heads * size);
   const Tensor out = harness.empty(type, checked_tokens, heads * size);
-  const Tensor log_sums = harness.empty(DType::fp32, checked_tokens, heads);
+  const Tensor logsumexp = harness.empty(DType::fp32, checked_tokens, heads);
   const Tensor qkv_gradient = harness.empty(type, checked_tokens, qkv.columns);
   const Tensor sums = harness.random(DType::fp32, 1, qkv.columns);
   harness.run([&](Kernels& kernels) {
-    kernels.attend(out, log_sums, qkv, setting);
-    kernels.attend_backward(qkv_gradient, out_gradient, out, log_sums, qkv, setting, causal ? sums : Tensor{});
+    kernels.attend(out, logsumexp, qkv, setting);
+    kernels.attend_backward(qkv_gradient, out_gradient, out, logsumexp, qkv, setting, causal ? sums : Tensor{});
   });
-  return results(harness, {out, log_sums, qkv_gradient, sums});
+  return results(harness, {out, logsumexp, qkv_gradient, sums});
 }
 
 Results cross_entropy(KernelHarness& harness, DType type) {
@@ -276,13 +276,12 @@ Results update(KernelHarness& harness, DType type) {
   const Tensor result = harness.empty(DType::byte, 1, sizeof(StepResult));
   harness.run([&](Kernels& kernels) {
     kernels.sum_parts(slice.gradient, parts, own, 1, /*accumulate=*/true);
-    kernels.add_sum(&totals.row<RankTotals>()->loss, slice.second_moment);
+    kernels.add_sum(&totals.row<RankTotals>()->loss, slice.exp_avg_sq);
     kernels.add_squares(&totals.row<RankTotals>()->squares, slice.gradient);
     kernels.finalize_step(result.row<StepResult>(), {totals.row<RankTotals>(), 1}, {.loss_scale = 2, .clip_norm = 30});
     kernels.adamw(slice, {0.1, 0.9, 0.95, 1e-8, 0.1, 0.2, 0.1}, result.row<StepResult>());
   });
-  Results all =
-      results(harness, {slice.gradient, slice.master, slice.first_moment, slice.second_moment, slice.weights});
+  Results all = results(harness, {slice.gradient, slice.master, slice.exp_avg, slice.exp_avg_sq, slice.weights});
   const StepResult judged = harness.download<StepResult>(result).front();
   all.insert(all.end(), {std::vector{judged.loss.value()}, std::vector{judged.norm}});
   return all;
@@ -304,7 +303,7 @@ Results small_update(KernelHarness& harness, DType type) {
     kernels.round_stochastically(slice.gradient, sum, {child_key(3, 4), 7});
     kernels.adamw(slice, {0.1, 0.9, 0.95, 1e-8, 0.1, 0.2, 0.1}, result.row<StepResult>());
   });
-  return results(harness, {slice.gradient, slice.master, slice.first_moment, slice.second_moment, slice.weights});
+  return results(harness, {slice.gradient, slice.master, slice.exp_avg, slice.exp_avg_sq, slice.weights});
 }
 
 }  // namespace

@@ -13,7 +13,7 @@ namespace {
 
 struct ProductCheck {
   // out = a b. Returns the larger error of the two corners.
-  double error_of(const Tensor& out, const Tensor& a, const Tensor& b, const Product& product) const {
+  double error_of(const Tensor& out, const Tensor& a, const Tensor& b, const MatmulOptions& product) const {
     const int64_t rows = std::min<int64_t>(out.rows, 16);
     const int64_t columns = std::min<int64_t>(out.columns, 16);
     const Tensor found = harness.empty(out.type, 2 * rows, columns);
@@ -47,14 +47,14 @@ double attention_error(KernelHarness& harness, DType type, const AttentionKind& 
   const Tensor out_gradient = harness.repeating(type, count, kind.heads * kind.head_size);
   const auto results_of = [&](AttentionKernel kernel) {
     const Tensor out = harness.empty(type, count, out_gradient.columns);
-    const Tensor log_sums = harness.empty(DType::fp32, count, attention.heads);
+    const Tensor logsumexp = harness.empty(DType::fp32, count, attention.heads);
     const Tensor qkv_gradient = harness.empty(type, count, qkv.columns);
     harness.run([&](Kernels& kernels) {
       kernels.choose({.attention = kernel});
-      kernels.attend(out, log_sums, qkv, attention);
-      kernels.attend_backward(qkv_gradient, out_gradient, out, log_sums, qkv, attention);
+      kernels.attend(out, logsumexp, qkv, attention);
+      kernels.attend_backward(qkv_gradient, out_gradient, out, logsumexp, qkv, attention);
     });
-    return std::array{out, log_sums, qkv_gradient};
+    return std::array{out, logsumexp, qkv_gradient};
   };
   const std::array found = results_of(AttentionKernel::cudnn);
   const std::array expected = results_of(AttentionKernel::own);
@@ -101,7 +101,7 @@ std::vector<Finding> check_model_products(Device& device, int64_t workspace_byte
     KernelHarness harness(device, workspace_bytes);
     const ProductCheck check{harness, choices};
     const auto add = [&](const char* what, const Tensor& out, const Tensor& a, const Tensor& b,
-                         const Product& product) {
+                         const MatmulOptions& product) {
       const int64_t depth = product.transpose_a ? a.rows : a.columns;
       // TF32 has fp16's mantissa, and both factors lose the rest.
       const double limit = choices.tf32 ? 4 * tolerance(DType::fp16) : 0;

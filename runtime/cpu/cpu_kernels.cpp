@@ -34,7 +34,7 @@ class CpuKernels final : public Kernels {
   void convert(const Tensor& to, const Tensor& from) override { kernel::convert(workers_, to, from); }
   void dequantize(const Tensor& out, const Tensor& blocks) override { kernel::dequantize(workers_, out, blocks); }
 
-  void matmul(const Tensor& out, const Tensor& a, const Tensor& b, const Product& product) override {
+  void matmul(const Tensor& out, const Tensor& a, const Tensor& b, const MatmulOptions& product) override {
     kernel::matmul(workers_, out, {a, product.transpose_a}, {b, product.transpose_b}, product);
   }
   void add_column_sums(const Tensor& sums, const Tensor& matrix) override {
@@ -94,13 +94,13 @@ class CpuKernels final : public Kernels {
     add_column_sums(column_sums, out);
   }
 
-  void attend(const Tensor& out, const Tensor& log_sums, const Tensor& qkv, const Attention& attention) override {
-    kernel::attend(workers_, out, log_sums, qkv, attention);
+  void attend(const Tensor& out, const Tensor& logsumexp, const Tensor& qkv, const Attention& attention) override {
+    kernel::attend(workers_, out, logsumexp, qkv, attention);
   }
   void attend_backward(const Tensor& qkv_gradient, const Tensor& out_gradient, const Tensor& out,
-                       const Tensor& log_sums, const Tensor& qkv, const Attention& attention,
+                       const Tensor& logsumexp, const Tensor& qkv, const Attention& attention,
                        const Tensor& column_sums) override {
-    kernel::attend_backward(workers_, {qkv_gradient, out_gradient, out, log_sums}, qkv, attention);
+    kernel::attend_backward(workers_, {qkv_gradient, out_gradient, out, logsumexp}, qkv, attention);
     add_column_sums(column_sums, qkv_gradient);
   }
 

@@ -18,16 +18,16 @@ class Heads {
         first_head_(first_head),
         count_(std::min(blocks.heads, attention_.key_heads() - first_head)) {}
 
-  void forward(const Tensor& out, const Tensor& log_sums) const {
+  void forward(const Tensor& out, const Tensor& logsumexp) const {
     for_blocks([&](const ScoreBlock& block) {
       against_keys(blocks_.scores, call_.qkv, block, Section::k);
-      softmax(call_.queue, square(blocks_.weights, block), log_sums, square(blocks_.scores, block), block, attention_);
+      softmax(call_.queue, square(blocks_.weights, block), logsumexp, square(blocks_.scores, block), block, attention_);
       mix_keys(out, blocks_.weights, block, Section::v);
     });
   }
 
   // With P the softmax and D the row terms: dV = P' dO, dS = P * (dO V' - D), dQ = dS K, dK = dS' Q.
-  void backward(const Tensor& qkv_gradient, const Tensor& out_gradient, const Tensor& log_sums,
+  void backward(const Tensor& qkv_gradient, const Tensor& out_gradient, const Tensor& logsumexp,
                 const Tensor& row_terms) const {
     for (const Tensor& sums : {blocks_.k_sums, blocks_.v_sums}) fill(call_.queue, sums, 0);
     for_blocks([&](const ScoreBlock& block) {
@@ -35,7 +35,7 @@ class Heads {
       against_keys(blocks_.weight_gradients, out_gradient, block, Section::v);
       softmax_backward(call_.queue,
                        {square(blocks_.weights, block), square(blocks_.score_gradients, block),
-                        square(blocks_.scores, block), square(blocks_.weight_gradients, block), log_sums, row_terms},
+                        square(blocks_.scores, block), square(blocks_.weight_gradients, block), logsumexp, row_terms},
                        block, attention_);
       mix_keys(qkv_gradient, blocks_.score_gradients, block, Section::k);
       add_to_keys(blocks_.k_sums, blocks_.score_gradients, call_.qkv, block);
@@ -121,13 +121,13 @@ void for_heads(const BlockedAttention& call, const Body& body) {
 
 }  // namespace
 
-void BlockedAttention::forward(const Tensor& out, const Tensor& log_sums) const {
-  for_heads(*this, [&](const Heads& heads) { heads.forward(out, log_sums); });
+void BlockedAttention::forward(const Tensor& out, const Tensor& logsumexp) const {
+  for_heads(*this, [&](const Heads& heads) { heads.forward(out, logsumexp); });
 }
 
-void BlockedAttention::backward(const Tensor& qkv_gradient, const Tensor& out_gradient, const Tensor& log_sums,
+void BlockedAttention::backward(const Tensor& qkv_gradient, const Tensor& out_gradient, const Tensor& logsumexp,
                                 const Tensor& row_terms) const {
-  for_heads(*this, [&](const Heads& heads) { heads.backward(qkv_gradient, out_gradient, log_sums, row_terms); });
+  for_heads(*this, [&](const Heads& heads) { heads.backward(qkv_gradient, out_gradient, logsumexp, row_terms); });
 }
 
 }  // namespace shardwise::cuda

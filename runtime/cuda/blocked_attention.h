@@ -8,8 +8,8 @@
 namespace shardwise::cuda {
 
 struct BlockedAttention {
-  void forward(const Tensor& out, const Tensor& log_sums) const;
-  void backward(const Tensor& qkv_gradient, const Tensor& out_gradient, const Tensor& log_sums,
+  void forward(const Tensor& out, const Tensor& logsumexp) const;
+  void backward(const Tensor& qkv_gradient, const Tensor& out_gradient, const Tensor& logsumexp,
                 const Tensor& row_terms) const;
 
   const Queue& queue;

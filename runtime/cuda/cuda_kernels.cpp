@@ -55,11 +55,11 @@ class CudaKernels final : public Kernels {
   void convert(const Tensor& to, const Tensor& from) override { cuda::convert(queue_, to, from); }
   void dequantize(const Tensor& out, const Tensor& blocks) override { cuda::dequantize(queue_, out, blocks); }
 
-  void matmul(const Tensor& out, const Tensor& a, const Tensor& b, const Product& product) override {
+  void matmul(const Tensor& out, const Tensor& a, const Tensor& b, const MatmulOptions& product) override {
     matmul_.multiply(queue_, out, a, b, product);
   }
-  void matmul_with_dropout(const Tensor& out, const Tensor& a, const Tensor& b, const Product& product, Dropped dropped,
-                           const Dropout& dropout, const Tensor& spare) override {
+  void matmul_with_dropout(const Tensor& out, const Tensor& a, const Tensor& b, const MatmulOptions& product,
+                           Dropped dropped, const Dropout& dropout, const Tensor& spare) override {
     check_matmul(out, a, b, product);
     if (!try_narrow_matmul(queue_, out, a, b, product, dropped, dropout))
       Kernels::matmul_with_dropout(out, a, b, product, dropped, dropout, spare);
@@ -113,27 +113,27 @@ class CudaKernels final : public Kernels {
     cuda::dropout_add(queue_, out, in, residual, dropout, column_sums);
   }
 
-  void attend(const Tensor& out, const Tensor& log_sums, const Tensor& qkv, const Attention& attention) override {
-    if (attention_kernel_ == AttentionKernel::cudnn) return in_cudnn({out, log_sums, qkv}, attention);
-    if (flash_takes(attention, {qkv, out})) return flash_forward(queue_, out, log_sums, qkv, attention);
-    BlockedAttention{queue_, matmul_, Carver(attention_memory_), qkv, attention}.forward(out, log_sums);
+  void attend(const Tensor& out, const Tensor& logsumexp, const Tensor& qkv, const Attention& attention) override {
+    if (attention_kernel_ == AttentionKernel::cudnn) return in_cudnn({out, logsumexp, qkv}, attention);
+    if (flash_takes(attention, {qkv, out})) return flash_forward(queue_, out, logsumexp, qkv, attention);
+    BlockedAttention{queue_, matmul_, Carver(attention_memory_), qkv, attention}.forward(out, logsumexp);
   }
   void attend_backward(const Tensor& qkv_gradient, const Tensor& out_gradient, const Tensor& out,
-                       const Tensor& log_sums, const Tensor& qkv, const Attention& attention,
+                       const Tensor& logsumexp, const Tensor& qkv, const Attention& attention,
                        const Tensor& column_sums) override {
     Carver memory(attention_memory_);
     if (attention_kernel_ == AttentionKernel::own && flash_takes(attention, {qkv, qkv_gradient, out_gradient, out})) {
-      const Tensor terms = memory.take(DType::byte, log_sums.elements(), query_term_bytes);
-      const FlashGradients tensors{qkv_gradient, out_gradient, out, log_sums, qkv, column_sums, terms};
+      const Tensor terms = memory.take(DType::byte, logsumexp.elements(), query_term_bytes);
+      const FlashGradients tensors{qkv_gradient, out_gradient, out, logsumexp, qkv, column_sums, terms};
       flash_query_gradient(queue_, tensors, attention);
       return flash_key_gradient(queue_, tensors, attention);
     }
     if (attention_kernel_ == AttentionKernel::cudnn) {
-      in_cudnn({out, log_sums, qkv, qkv_gradient, out_gradient}, attention);
+      in_cudnn({out, logsumexp, qkv, qkv_gradient, out_gradient}, attention);
     } else {
-      const Tensor row_terms = memory.take(DType::fp32, log_sums.rows, log_sums.columns);
+      const Tensor row_terms = memory.take(DType::fp32, logsumexp.rows, logsumexp.columns);
       find_row_terms(queue_, row_terms, out_gradient, out);
-      BlockedAttention{queue_, matmul_, memory, qkv, attention}.backward(qkv_gradient, out_gradient, log_sums,
+      BlockedAttention{queue_, matmul_, memory, qkv, attention}.backward(qkv_gradient, out_gradient, logsumexp,
                                                                          row_terms);
     }
     if (column_sums) add_column_sums(column_sums, qkv_gradient);

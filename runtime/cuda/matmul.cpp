@@ -51,12 +51,12 @@ uint32_t alignment_of(const Tensor& tensor, int64_t batch_stride = 0) {
 }  // namespace
 
 void CublasMatmul::multiply(const Queue& queue, const Tensor& out, const Tensor& a, const Tensor& b,
-                            const Product& product, const Batches& batches) {
+                            const MatmulOptions& product, const Batches& batches) {
   check_matmul(out, a, b, product);
   expect(queue.scratch.bytes() == scratch_bytes, "a kernel needs a workspace, and was given none");
   if (out.elements() == 0) return;
 
-  const auto in_library = [&](const Product& asked) {
+  const auto in_library = [&](const MatmulOptions& asked) {
     return !choices_.plain_matmul && attempt(queue, out, a, b, asked, batches);
   };
   const bool fusible = !product.bias || (product.bias.type == out.type && alignment_of(product.bias) == 16);
@@ -65,12 +65,12 @@ void CublasMatmul::multiply(const Queue& queue, const Tensor& out, const Tensor&
   // The bias goes in first, so that the product is still rounded once.
   if (product.residual && product.residual.data != out.data) convert(queue, out, product.residual);
   spread_bias(queue, out, product.bias, product.accumulate || product.residual);
-  const Product onto_bias{product.transpose_a, product.transpose_b, /*accumulate=*/true};
+  const MatmulOptions onto_bias{product.transpose_a, product.transpose_b, /*accumulate=*/true};
   if (!in_library(onto_bias)) plain_matmul(queue, out, a, b, onto_bias, batches);
 }
 
 bool CublasMatmul::attempt(const Queue& queue, const Tensor& out, const Tensor& a, const Tensor& b,
-                           const Product& product, const Batches& batches) {
+                           const MatmulOptions& product, const Batches& batches) {
   const auto operand = [&](const Tensor& tensor, int64_t batch_stride) {
     if (batches.count == 1) batch_stride = 0;
     return Operand{tensor.type,   tensor.rows,  tensor.columns,

@@ -19,7 +19,7 @@ namespace shardwise::cuda {
 class CublasMatmul {
  public:
   void choose(const KernelChoices& choices) { choices_ = choices; }
-  void multiply(const Queue& queue, const Tensor& out, const Tensor& a, const Tensor& b, const Product& product,
+  void multiply(const Queue& queue, const Tensor& out, const Tensor& a, const Tensor& b, const MatmulOptions& product,
                 const Batches& batches = {});
 
  private:
@@ -43,7 +43,7 @@ class CublasMatmul {
   };
 
   // False if cuBLASLt has no algorithm for it.
-  bool attempt(const Queue& queue, const Tensor& out, const Tensor& a, const Tensor& b, const Product& product,
+  bool attempt(const Queue& queue, const Tensor& out, const Tensor& a, const Tensor& b, const MatmulOptions& product,
                const Batches& batches);
   Descriptors describe(const Shape& shape, const void* bias);
 

@@ -19,8 +19,8 @@ struct RoundingNoise {
 };
 
 // AdamW rounds three values of an element, and each takes 16 bits of its own.
-constexpr uint32_t first_moment_noise(uint32_t bits) { return bits >> 16; }
-constexpr uint32_t second_moment_noise(uint32_t bits) { return scramble(bits); }
+constexpr uint32_t exp_avg_noise(uint32_t bits) { return bits >> 16; }
+constexpr uint32_t exp_avg_sq_noise(uint32_t bits) { return scramble(bits); }
 
 constexpr uint32_t largest_bf16_bits = 0x7f7f0000;
 

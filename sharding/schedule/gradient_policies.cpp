@@ -31,7 +31,7 @@ class ReduceOncePerStep final : public Gradients {
       reduce_in_place(bucket, job.teams.replicas, sum, last_wave);
       release(sum);
     } else {
-      put_away(sum, bucket, job.strategy.master_type, is_alone() ? Stream::compute : Stream::comm);
+      offload_sum(sum, bucket, job.strategy.master_type, is_alone() ? Stream::compute : Stream::comm);
     }
   }
 
@@ -78,7 +78,7 @@ class ReduceInFixedOrder final : public Gradients {
 
   void after_wave(int bucket, int unit, bool last_wave) override {
     Region& sum = sums_[bucket][unit];
-    if (!last_wave) put_away(sum, bucket, DType::fp32, Stream::comm);
+    if (!last_wave) offload_sum(sum, bucket, DType::fp32, Stream::comm);
     if (!last_wave || unit != layout_of(bucket).first_unit) return;
 
     const Bucket& layout = layout_of(bucket);

@@ -102,7 +102,7 @@ bool Gradients::stays_as_it_is(int bucket) const {
 }
 
 // Each rank has a sum of its own here, and so takes its own noise.
-void Gradients::put_away(Region& sum, int bucket, DType type, Stream made_on) {
+void Gradients::offload_sum(Region& sum, int bucket, DType type, Stream made_on) {
   const Bucket& layout = layout_of(bucket);
   const Counter draw{++stores_[bucket] * job.ranks + job.rank, waves_per_lap * job.ranks};
   const Region stored = store_.store({layout.name, sum, made_on, tensor_runs(layout, 0, sum.count), draw},
@@ -208,8 +208,8 @@ void Gradients::update(const Region& device_result) {
     const int64_t count = job.storage[bucket].owned;
     const OptimizerShare share{
         .master = buffers.states.at(master_state),
-        .first_moment = buffers.states.at(first_moment_state),
-        .second_moment = buffers.states.at(second_moment_state),
+        .exp_avg = buffers.states.at(first_moment_state),
+        .exp_avg_sq = buffers.states.at(second_moment_state),
         .gradient = owned[bucket],
         .weights = buffers.owned_weights,
         .decayed = std::clamp<int64_t>(layout_of(bucket).decayed - buffers.first_owned, 0, count),

@@ -53,7 +53,7 @@ class Gradients {
   // Whether the optimizer takes a bucket's gradient as backward makes it: in fp32 on the device.
   bool stays_as_it_is(int bucket) const;
   // Moves a running sum to the optimizer's tier between waves, in `type`, and back.
-  void put_away(Region& sum, int bucket, DType type, Stream made_on);
+  void offload_sum(Region& sum, int bucket, DType type, Stream made_on);
   void fetch(Region& sum, int bucket);
 
   // sum += this rank's slot of the sum of a team's `unsharded`. An absent sum starts at zero.

@@ -50,7 +50,7 @@ Work product(Kernels& kernels, Operands& operands, std::istream& request) {
   int64_t rows = 0;
   int64_t columns = 0;
   int64_t depth = 0;
-  Product options;
+  MatmulOptions options;
   request >> rows >> columns >> depth >> options.transpose_a >> options.transpose_b;
   const Tensor a = options.transpose_a ? operands.noise(depth, rows) : operands.noise(rows, depth);
   const Tensor b = options.transpose_b ? operands.noise(columns, depth) : operands.noise(depth, columns);
@@ -69,12 +69,12 @@ Work attention(Kernels& kernels, Operands& operands, std::istream& request, bool
   const Tensor qkv_gradient = operands.noise(length, qkv.columns);
   const Tensor out = operands.noise(length, heads * size);
   const Tensor out_gradient = operands.noise(length, out.columns);
-  const Tensor log_sums = operands.fp32(length, heads);
+  const Tensor logsumexp = operands.fp32(length, heads);
   const auto run = [=, &kernels](bool is_backward) {
     const std::array offsets{0, length};
     const Attention shape{.row_offsets = offsets, .heads = heads, .scale = 0.125F, .group = heads / key_heads};
-    if (is_backward) return kernels.attend_backward(qkv_gradient, out_gradient, out, log_sums, qkv, shape);
-    kernels.attend(out, log_sums, qkv, shape);
+    if (is_backward) return kernels.attend_backward(qkv_gradient, out_gradient, out, logsumexp, qkv, shape);
+    kernels.attend(out, logsumexp, qkv, shape);
   };
   run(false);
   return {(backward ? 4 : 2) * static_cast<double>(length * out.elements()), [=] { run(backward); }};

@@ -59,7 +59,7 @@ class TimedKernels final : public Kernels {
     time("copies", moving({to, from}), &Kernels::convert, to, from);
   }
 
-  void matmul(const Tensor& out, const Tensor& a, const Tensor& b, const Product& product) override {
+  void matmul(const Tensor& out, const Tensor& a, const Tensor& b, const MatmulOptions& product) override {
     const int64_t depth = product.transpose_a ? a.rows : a.columns;
     const bool of_head = out.rows == vocabulary_ || out.columns == vocabulary_ || depth == vocabulary_;
     const char* of_block = product.transpose_a ? "matmul: weight gradients" : "matmul: outputs and input gradients";
@@ -68,8 +68,8 @@ class TimedKernels final : public Kernels {
                 2 * static_cast<double>(out.elements() * depth)),
          &Kernels::matmul, out, a, b, product);
   }
-  void matmul_with_dropout(const Tensor& out, const Tensor& a, const Tensor& b, const Product& product, Dropped dropped,
-                           const Dropout& dropout, const Tensor& spare) override {
+  void matmul_with_dropout(const Tensor& out, const Tensor& a, const Tensor& b, const MatmulOptions& product,
+                           Dropped dropped, const Dropout& dropout, const Tensor& spare) override {
     // A CPU takes the dropout in a pass of its own, which is then timed as such.
     if (kernels_.gpu_stream() == nullptr)
       return Kernels::matmul_with_dropout(out, a, b, product, dropped, dropout, spare);
@@ -125,15 +125,15 @@ class TimedKernels final : public Kernels {
     time("dropout", moving({out, in, residual}), &Kernels::dropout_add, out, in, residual, dropout, column_sums);
   }
 
-  void attend(const Tensor& out, const Tensor& log_sums, const Tensor& qkv, const Attention& attention) override {
-    time("attention, forward", moving({out, qkv}, 2 * attention_flops(attention, out)), &Kernels::attend, out, log_sums,
-         qkv, attention);
+  void attend(const Tensor& out, const Tensor& logsumexp, const Tensor& qkv, const Attention& attention) override {
+    time("attention, forward", moving({out, qkv}, 2 * attention_flops(attention, out)), &Kernels::attend, out,
+         logsumexp, qkv, attention);
   }
   void attend_backward(const Tensor& qkv_gradient, const Tensor& out_gradient, const Tensor& out,
-                       const Tensor& log_sums, const Tensor& qkv, const Attention& attention,
+                       const Tensor& logsumexp, const Tensor& qkv, const Attention& attention,
                        const Tensor& column_sums) override {
     time("attention, backward", moving({qkv_gradient, out_gradient, out, qkv}, 4 * attention_flops(attention, out)),
-         &Kernels::attend_backward, qkv_gradient, out_gradient, out, log_sums, qkv, attention, column_sums);
+         &Kernels::attend_backward, qkv_gradient, out_gradient, out, logsumexp, qkv, attention, column_sums);
   }
 
   void cross_entropy(const Tensor& losses, const Tensor& gradient, const Tensor& logits, const Tensor& targets,

@@ -68,22 +68,22 @@ class GraphRun {
     const auto [first, end] = seen(keys, token);
     double total = 0;
     for (int64_t key = first; key < end; ++key) total += std::exp(double{scale() * dot(query, keys.k[key])});
-    const auto log_sum = static_cast<float>(std::log(total));
+    const auto row_logsumexp = static_cast<float>(std::log(total));
     Vector out(shape_.head_size);
     for (int64_t key = first; key < end; ++key)
-      add(out, std::exp(scale() * dot(query, keys.k[key]) - log_sum), keys.v[key]);
+      add(out, std::exp(scale() * dot(query, keys.k[key]) - row_logsumexp), keys.v[key]);
     store(CudnnTensor::out, row, head, token, out);
-    store(CudnnTensor::statistics, row, head, token, {log_sum});
+    store(CudnnTensor::statistics, row, head, token, {row_logsumexp});
   }
 
   void differentiate(Keys& keys, int64_t row, int64_t head, int64_t token) const {
     const Vector query = load(CudnnTensor::q, row, head, token);
     const Vector out_gradient = load(CudnnTensor::out_gradient, row, head, token);
     const float row_term = dot(out_gradient, load(CudnnTensor::out, row, head, token));
-    const float log_sum = load(CudnnTensor::statistics, row, head, token).front();
+    const float row_logsumexp = load(CudnnTensor::statistics, row, head, token).front();
     Vector gradient(shape_.head_size);
     for (auto [key, end] = seen(keys, token); key < end; ++key) {
-      const float weight = std::exp(scale() * dot(query, keys.k[key]) - log_sum);
+      const float weight = std::exp(scale() * dot(query, keys.k[key]) - row_logsumexp);
       const float of_score = scale() * weight * (dot(out_gradient, keys.v[key]) - row_term);
       add(keys.v_gradient[key], weight, out_gradient);
       add(keys.k_gradient[key], of_score, query);

@@ -81,11 +81,11 @@ TEST_CASE("warps skip the scores that the mask hides, and blocks share the keys 
     const Tensor qkv = harness.random(DType::fp16, count, (attention.heads + 2 * attention.key_heads()) * size);
     const Tensor qkv_gradient = harness.empty(DType::fp16, count, qkv.columns);
     const Tensor out = harness.empty(DType::fp16, count, attention.heads * size);
-    const Tensor log_sums = harness.empty(DType::fp32, count, attention.heads);
+    const Tensor logsumexp = harness.empty(DType::fp32, count, attention.heads);
     emulator::take_work();
     harness.run([&](Kernels& kernels) {
-      kernels.attend(out, log_sums, qkv, attention);
-      kernels.attend_backward(qkv_gradient, out, out, log_sums, qkv, attention);
+      kernels.attend(out, logsumexp, qkv, attention);
+      kernels.attend_backward(qkv_gradient, out, out, logsumexp, qkv, attention);
     });
     return emulator::take_work();
   };

@@ -19,7 +19,7 @@ class CallCounter final : public LayerKernels {
   int column_sums = 0;
 
   using T = const Tensor&;
-  void matmul(T, T, T, const Product&) override { ++products; }
+  void matmul(T, T, T, const MatmulOptions&) override { ++products; }
   void add_column_sums(T, T) override { ++column_sums; }
   void zero(T) override {}
   void convert(T, T) override {}

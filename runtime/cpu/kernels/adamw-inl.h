@@ -44,8 +44,8 @@ void adamw_run(const AdamSlice& slice, const AdamFactors& factors, float gradien
   const Vector root_correction = splat(factors.root_correction);
   const Vector epsilon = splat(factors.epsilon);
   Master* masters = slice.master.row<Master>() + first;
-  Moment* means = slice.first_moment.row<Moment>() + first;
-  Moment* squares = slice.second_moment.row<Moment>() + first;
+  Moment* means = slice.exp_avg.row<Moment>() + first;
+  Moment* squares = slice.exp_avg_sq.row<Moment>() + first;
   const Master* gradients = slice.gradient.row<Master>() + first;
   const RoundingNoise noise = slice.noise;
   Element* weights = slice.weights ? slice.weights.row<Element>() + first : nullptr;

@@ -120,7 +120,8 @@ inline void multiply_in_library(Worker& worker, const Output& tile, const Factor
   tile.finish(sums);
 }
 
-inline void matmul(Workers& workers, const Tensor& out, const Factor& a, const Factor& b, const Product& product) {
+inline void matmul(Workers& workers, const Tensor& out, const Factor& a, const Factor& b,
+                   const MatmulOptions& product) {
   check_matmul(out, a.stored, b.stored, product);
   if (out.elements() == 0) return;
   // An fp32 output holds the sums themselves, so they start from a residual that lies there.

@@ -96,16 +96,17 @@ void CudnnAttention::run(const Queue& queue, const Tensor& workspace, const Cudn
                                             {CudnnTensor::qkv_offsets, rows.qkv_offsets},
                                             {CudnnTensor::out_offsets, rows.out_offsets},
                                             {CudnnTensor::scale, &scale}};
-      const Tensor log_sums = tensors.log_sums.row_range(call.row_offsets.front(), 0).column_range(head, shape.heads());
+      const Tensor logsumexp =
+          tensors.logsumexp.row_range(call.row_offsets.front(), 0).column_range(head, shape.heads());
       if (shape.backward) {
         pointers.insert({{CudnnTensor::q_gradient, at(tensors.qkv_gradient, head)},
                          {CudnnTensor::k_gradient, at(tensors.qkv_gradient, k_head)},
                          {CudnnTensor::v_gradient, at(tensors.qkv_gradient, v_head)},
                          {CudnnTensor::out_gradient, at(tensors.out_gradient, head)}});
-        move_statistics(queue, statistics, log_sums, rows.starts, /*to_cudnn=*/true);
+        move_statistics(queue, statistics, logsumexp, rows.starts, /*to_cudnn=*/true);
       }
       graph.run(pointers, of_library.data);
-      if (!shape.backward) move_statistics(queue, statistics, log_sums, rows.starts, /*to_cudnn=*/false);
+      if (!shape.backward) move_statistics(queue, statistics, logsumexp, rows.starts, /*to_cudnn=*/false);
     }
   }
 }

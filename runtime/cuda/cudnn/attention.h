@@ -11,7 +11,7 @@ namespace shardwise::cuda {
 
 // The two gradients are absent in the forward pass.
 struct CudnnOperands {
-  Tensor out, log_sums, qkv, qkv_gradient{}, out_gradient{};
+  Tensor out, logsumexp, qkv, qkv_gradient{}, out_gradient{};
 };
 
 // Of all key heads, without rows and a length.

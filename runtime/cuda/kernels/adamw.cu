@@ -26,7 +26,7 @@ __global__ void round_stochastically_kernel(Matrix<Bf16> to, Matrix<float> from,
 template <class Element, class Master, class Moment>
 struct Slice {
   Matrix<Master> master;
-  Matrix<Moment> first_moment, second_moment;
+  Matrix<Moment> exp_avg, exp_avg_sq;
   Matrix<Master> gradient;
   Matrix<Element> weights;
   int64_t decayed;
@@ -39,8 +39,8 @@ __global__ void adamw_kernel(Slice<Element, Master, Moment> slice, AdamFactors f
   if (!place.inside) return;
   Pack master = slice.master.load(place);
   if (result->skip == 0) {
-    Pack mean = slice.first_moment.load(place);
-    Pack square = slice.second_moment.load(place);
+    Pack mean = slice.exp_avg.load(place);
+    Pack square = slice.exp_avg_sq.load(place);
     const Pack raw = slice.gradient.load(place);
     const float gradient_factor = result->gradient_factor;
     each([&](int i) {
@@ -53,12 +53,12 @@ __global__ void adamw_kernel(Slice<Element, Master, Moment> slice, AdamFactors f
       const uint32_t noise = slice.noise.bits(place.column + i);
       if constexpr (std::is_same_v<Master, Bf16>) master[i] = rounded_stochastically(master[i], noise);
       if constexpr (std::is_same_v<Moment, Bf16>) {
-        mean[i] = rounded_stochastically(mean[i], first_moment_noise(noise));
-        square[i] = rounded_stochastically(square[i], second_moment_noise(noise));
+        mean[i] = rounded_stochastically(mean[i], exp_avg_noise(noise));
+        square[i] = rounded_stochastically(square[i], exp_avg_sq_noise(noise));
       }
     });
-    slice.first_moment.store(place, mean);
-    slice.second_moment.store(place, square);
+    slice.exp_avg.store(place, mean);
+    slice.exp_avg_sq.store(place, square);
     slice.master.store(place, master);
   }
   if (slice.weights) slice.weights.store(place, master);
@@ -83,8 +83,7 @@ void adamw(const Queue& queue, const AdamSlice& slice, const AdamStep& step, con
   with_type(slice.weights.type, [&]<class Element>(Element) {
     with_state_types<Bf16>(slice, [&]<class Master, class Moment>(Master, Moment) {
       launch(queue, "AdamW", adamw_kernel<Element, Master, Moment>, pack_grid(slice.master),
-             {slice.master, slice.first_moment, slice.second_moment, slice.gradient, slice.weights, slice.decayed,
-              slice.noise},
+             {slice.master, slice.exp_avg, slice.exp_avg_sq, slice.gradient, slice.weights, slice.decayed, slice.noise},
              AdamFactors(step), result);
     });
   });

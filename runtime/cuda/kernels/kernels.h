@@ -54,13 +54,13 @@ struct Batches {
   int64_t a = 0;
   int64_t b = 0;
 };
-void plain_matmul(const Queue& queue, const Tensor& out, const Tensor& a, const Tensor& b, const Product& product,
+void plain_matmul(const Queue& queue, const Tensor& out, const Tensor& a, const Tensor& b, const MatmulOptions& product,
                   const Batches& batches);
 
 // lora.cu. It is matmul_with_dropout() in one pass, for 16-bit factors with whole, aligned packs, of which the narrow
 // side has up to 64 columns. For anything else it launches nothing, and returns false.
-bool try_narrow_matmul(const Queue& queue, const Tensor& out, const Tensor& a, const Tensor& b, const Product& product,
-                       Dropped dropped, const Dropout& dropout);
+bool try_narrow_matmul(const Queue& queue, const Tensor& out, const Tensor& a, const Tensor& b,
+                       const MatmulOptions& product, Dropped dropped, const Dropout& dropout);
 
 // nf4.cu
 void dequantize(const Queue& queue, const Tensor& out, const Tensor& blocks);
@@ -130,28 +130,28 @@ struct ScoreBlock {
 };
 // The first two are written. The first four are [heads * queries, keys], and the others [tokens, all heads].
 struct SoftmaxGradient {
-  Tensor weights, score_gradients, scores, weight_gradients, log_sums, row_terms;
+  Tensor weights, score_gradients, scores, weight_gradients, logsumexp, row_terms;
 };
-void softmax(const Queue& queue, const Tensor& weights, const Tensor& log_sums, const Tensor& scores,
+void softmax(const Queue& queue, const Tensor& weights, const Tensor& logsumexp, const Tensor& scores,
              const ScoreBlock& block, const Attention& attention);
 void softmax_backward(const Queue& queue, const SoftmaxGradient& tensors, const ScoreBlock& block,
                       const Attention& attention);
 // row_terms[token, head] = out_gradient . out, over the head's columns.
 void find_row_terms(const Queue& queue, const Tensor& row_terms, const Tensor& out_gradient, const Tensor& out);
 
-// statistics.cu. `padded` is dense, [rows x heads, length], and `log_sums` is [tokens, heads]. Row r has the tokens
+// statistics.cu. `padded` is dense, [rows x heads, length], and `logsumexp` is [tokens, heads]. Row r has the tokens
 // from starts[r] up to starts[r + 1], which is device memory.
-void move_statistics(const Queue& queue, const Tensor& padded, const Tensor& log_sums, const int32_t* starts,
+void move_statistics(const Queue& queue, const Tensor& padded, const Tensor& logsumexp, const int32_t* starts,
                      bool to_cudnn);
 
 // flash/, for what flash_limits.h allows, on rows that start at multiples of 16 bytes.
 // The architecture that this GPU's kernels were compiled for: 80 for sm_80. Throws if the build has none for it.
 int kernel_architecture();
-void flash_forward(const Queue& queue, const Tensor& out, const Tensor& log_sums, const Tensor& qkv,
+void flash_forward(const Queue& queue, const Tensor& out, const Tensor& logsumexp, const Tensor& qkv,
                    const Attention& attention);
 // The arguments of attend_backward(). `terms` is scratch memory, of query_term_bytes for each token and head.
 struct FlashGradients {
-  Tensor qkv_gradient, out_gradient, out, log_sums, qkv, column_sums, terms;
+  Tensor qkv_gradient, out_gradient, out, logsumexp, qkv, column_sums, terms;
 };
 // The second reads the terms that the first has written.
 void flash_query_gradient(const Queue& queue, const FlashGradients& tensors, const Attention& attention);

@@ -227,7 +227,7 @@ bool try_down_gradient(const Queue& queue, const Tensor& out, const Tensor& narr
 }
 
 template <class Element>
-bool try_product(const Queue& queue, const Tensor& out, const Tensor& a, const Tensor& b, const Product& product,
+bool try_product(const Queue& queue, const Tensor& out, const Tensor& a, const Tensor& b, const MatmulOptions& product,
                  Dropped dropped, const Dropout& dropout) {
   const Noise noise(dropout);
   const float scale = product.scale * dropout.scale * noise.scale;
@@ -252,8 +252,8 @@ bool try_product(const Queue& queue, const Tensor& out, const Tensor& a, const T
 
 }  // namespace
 
-bool try_narrow_matmul(const Queue& queue, const Tensor& out, const Tensor& a, const Tensor& b, const Product& product,
-                       Dropped dropped, const Dropout& dropout) {
+bool try_narrow_matmul(const Queue& queue, const Tensor& out, const Tensor& a, const Tensor& b,
+                       const MatmulOptions& product, Dropped dropped, const Dropout& dropout) {
   if (dropout.probability == 0 || product.bias || out.elements() == 0 || !has_whole_packs(a) || !has_whole_packs(b))
     return false;
   if (a.type == DType::fp16) return try_product<Fp16>(queue, out, a, b, product, dropped, dropout);

@@ -48,7 +48,7 @@ __global__ void plain_matmul_kernel(Matrix<Out> out, Matrix<Out> added, int64_t 
 
 }  // namespace
 
-void plain_matmul(const Queue& queue, const Tensor& out, const Tensor& a, const Tensor& b, const Product& product,
+void plain_matmul(const Queue& queue, const Tensor& out, const Tensor& a, const Tensor& b, const MatmulOptions& product,
                   const Batches& batches) {
   const Grid grid{
       {block_count(divide_up(out.rows, plain_side) * divide_up(out.columns, plain_side)), block_count(batches.count)},

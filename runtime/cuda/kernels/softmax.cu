@@ -41,7 +41,7 @@ struct Query {
 };
 
 template <class Element>
-__global__ void softmax_kernel(Matrix<Element> weights, Matrix<float> log_sums, Matrix<float> scores,
+__global__ void softmax_kernel(Matrix<Element> weights, Matrix<float> logsumexp, Matrix<float> scores,
                                const __grid_constant__ SoftmaxProblem problem) {
   const int64_t row = warp_row();
   if (row >= scores.rows) return;
@@ -69,13 +69,13 @@ __global__ void softmax_kernel(Matrix<Element> weights, Matrix<float> log_sums, 
     each([&](int i) { x[i] = query.dropped(x[i] * share, column + i); });
     weights.store(row, column, x);
   });
-  if (threadIdx.x == 0) log_sums(query.token, query.head) = maximum + logf(sum);
+  if (threadIdx.x == 0) logsumexp(query.token, query.head) = maximum + logf(sum);
 }
 
 template <class Element>
 struct Gradient {
   Matrix<Element> weights, score_gradients;
-  Matrix<float> scores, weight_gradients, log_sums, row_terms;
+  Matrix<float> scores, weight_gradients, logsumexp, row_terms;
 };
 
 template <class Element>
@@ -83,14 +83,14 @@ __global__ void softmax_backward_kernel(Gradient<Element> t, const __grid_consta
   const int64_t row = warp_row();
   if (row >= t.scores.rows) return;
   const Query query(problem, row);
-  const float log_sum = t.log_sums(query.token, query.head);
+  const float row_logsumexp = t.logsumexp(query.token, query.head);
   const float row_term = t.row_terms(query.token, query.head);
   for_packs(t.scores.columns, warp_size, [&](int64_t column) {
     Pack kept = t.scores.load(row, column);
     Pack gradient = t.weight_gradients.load(row, column);
     each([&](int i) {
       const bool seen = query.sees(column + i);
-      const float weight = seen ? expf(fmaf(kept[i], problem.scale, -log_sum)) : 0;
+      const float weight = seen ? expf(fmaf(kept[i], problem.scale, -row_logsumexp)) : 0;
       kept[i] = query.dropped(weight, column + i);
       gradient[i] = seen ? fmaf(kept[i], gradient[i], -weight * row_term) * problem.scale : 0;
     });
@@ -122,10 +122,10 @@ __global__ void row_terms_kernel(Matrix<float> row_terms, Matrix<Element> out_gr
 
 }  // namespace
 
-void softmax(const Queue& queue, const Tensor& weights, const Tensor& log_sums, const Tensor& scores,
+void softmax(const Queue& queue, const Tensor& weights, const Tensor& logsumexp, const Tensor& scores,
              const ScoreBlock& block, const Attention& attention) {
   with_type(weights.type, [&]<class Element>(Element) {
-    launch(queue, "softmax", softmax_kernel<Element>, warp_grid(scores.rows), weights, log_sums, scores,
+    launch(queue, "softmax", softmax_kernel<Element>, warp_grid(scores.rows), weights, logsumexp, scores,
            problem_of(block, attention));
   });
 }
@@ -134,7 +134,7 @@ void softmax_backward(const Queue& queue, const SoftmaxGradient& tensors, const 
                       const Attention& attention) {
   with_type(tensors.weights.type, [&]<class Element>(Element) {
     launch(queue, "softmax backward", softmax_backward_kernel<Element>, warp_grid(tensors.scores.rows),
-           {tensors.weights, tensors.score_gradients, tensors.scores, tensors.weight_gradients, tensors.log_sums,
+           {tensors.weights, tensors.score_gradients, tensors.scores, tensors.weight_gradients, tensors.logsumexp,
             tensors.row_terms},
            problem_of(block, attention));
   });

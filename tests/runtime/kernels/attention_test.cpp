@@ -27,7 +27,7 @@ struct PlainAttention {
       const bool kept = dropout_keeps(child_key(child_key(keys[token], 2), head), first + key - row_start, probability);
       keeps[key] = kept ? 1 / (1 - probability) : 0;
     }
-    log_sums[token * heads + head] = std::log(sum);
+    logsumexp[token * heads + head] = std::log(sum);
     double mean_gradient = 0;
     for (int64_t key = 0; key < seen; ++key) {
       weights[key] /= sum;
@@ -58,7 +58,7 @@ struct PlainAttention {
   Values qkv;
   Values out_gradient;
   Values out = Values(out_gradient.size());
-  Values log_sums = Values(keys.size() * heads);
+  Values logsumexp = Values(keys.size() * heads);
   Values qkv_gradient = Values(qkv.size());
 };
 
@@ -72,7 +72,7 @@ void check_attention(DType type, const std::vector<int32_t>& offsets, int64_t si
   const Tensor qkv = bench.random(type, tokens, (heads + 2 * heads / group) * size);
   const Tensor out_gradient = bench.random(type, tokens, heads * size);
   const Tensor out = bench.empty(type, tokens, heads * size);
-  const Tensor log_sums = bench.empty(DType::fp32, tokens, heads);
+  const Tensor logsumexp = bench.empty(DType::fp32, tokens, heads);
   const Tensor qkv_gradient = bench.empty(type, tokens, qkv.columns);
   const float scale = 2 / std::sqrt(static_cast<float>(size));
   PlainAttention plain{heads,
@@ -98,10 +98,10 @@ void check_attention(DType type, const std::vector<int32_t>& offsets, int64_t si
       kernels.use_workspace(of_cudnn);
       kernels.choose({.attention = AttentionKernel::cudnn});
     }
-    kernels.attend(out, log_sums, qkv, attention);
-    kernels.attend_backward(qkv_gradient, out_gradient, out, log_sums, qkv, attention);
+    kernels.attend(out, logsumexp, qkv, attention);
+    kernels.attend_backward(qkv_gradient, out_gradient, out, logsumexp, qkv, attention);
   });
-  bench.check(log_sums, plain.log_sums);
+  bench.check(logsumexp, plain.logsumexp);
   // The weights, and in backward the output and the scores' gradient, are rounded on the way too.
   bench.check(out, plain.out, 2 * tolerance(type));
   bench.check(qkv_gradient, plain.qkv_gradient, 4 * tolerance(type));
@@ -143,11 +143,11 @@ TEST_CASE("attention gives the same bits on any number of threads") {
     const Tensor qkv = bench.random(type, 275, (4 + 2 * attention.key_heads()) * 8);
     const Tensor out_gradient = bench.random(type, 275, 4 * 8);
     const Tensor out = bench.empty(type, 275, 4 * 8);
-    const Tensor log_sums = bench.empty(DType::fp32, 275, 4);
+    const Tensor logsumexp = bench.empty(DType::fp32, 275, 4);
     const Tensor qkv_gradient = bench.empty(type, 275, qkv.columns);
     bench.run([&](Kernels& kernels) {
-      kernels.attend(out, log_sums, qkv, attention);
-      kernels.attend_backward(qkv_gradient, out_gradient, out, log_sums, qkv, attention);
+      kernels.attend(out, logsumexp, qkv, attention);
+      kernels.attend_backward(qkv_gradient, out_gradient, out, logsumexp, qkv, attention);
     });
     return std::pair(bench.values(out), bench.values(qkv_gradient));
   };
@@ -207,10 +207,10 @@ TEST_CASE("attention whose scores keep growing along a row") {
   Bench bench;
   const Tensor qkv = bench.filled(type, tokens, values);
   const Tensor out = bench.empty(type, tokens, size);
-  const Tensor log_sums = bench.empty(DType::fp32, tokens, 1);
+  const Tensor logsumexp = bench.empty(DType::fp32, tokens, 1);
   const std::array offsets{0, tokens};
   bench.run([&](Kernels& kernels) {
-    kernels.attend(out, log_sums, qkv, {.row_offsets = offsets, .heads = 1, .scale = growth});
+    kernels.attend(out, logsumexp, qkv, {.row_offsets = offsets, .heads = 1, .scale = growth});
   });
   bench.check(out, expected, 2 * tolerance(type));
 }

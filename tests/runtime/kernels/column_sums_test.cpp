@@ -81,12 +81,12 @@ void check_attention_sums(DType type, const std::vector<int32_t>& offsets, int64
   const Tensor qkv = bench.random(type, tokens, (heads + 2 * heads / group) * size);
   const Tensor out_gradient = bench.random(type, tokens, heads * size);
   const Tensor out = bench.empty(type, tokens, heads * size);
-  const Tensor log_sums = bench.empty(DType::fp32, tokens, heads);
+  const Tensor logsumexp = bench.empty(DType::fp32, tokens, heads);
   const Tensor qkv_gradient = bench.empty(type, tokens, qkv.columns);
   const Sums sums(bench, qkv.columns);
   bench.run([&](Kernels& kernels) {
-    kernels.attend(out, log_sums, qkv, attention);
-    kernels.attend_backward(qkv_gradient, out_gradient, out, log_sums, qkv, attention, sums.tensor);
+    kernels.attend(out, logsumexp, qkv, attention);
+    kernels.attend_backward(qkv_gradient, out_gradient, out, logsumexp, qkv, attention, sums.tensor);
   });
   sums.check(bench, bench.values(qkv_gradient), type);
 }

@@ -28,7 +28,7 @@ double dot(Window& a, int64_t row, Window& b, int64_t column, int64_t depth) {
   return sum;
 }
 
-double product_tolerance(DType type, DType out_type, int64_t depth, const Product& product,
+double product_tolerance(DType type, DType out_type, int64_t depth, const MatmulOptions& product,
                          const KernelChoices& choices) {
   // Where cuBLASLt declines a bias, that and the residual are added, and rounded, before the product.
   const bool rounds_twice = tests_gpu() && product.bias && product.residual;
@@ -40,7 +40,7 @@ void check_drawn_product(Bench& bench, DType type, int64_t rows, int64_t columns
                          const KernelChoices& choices = {}) {
   CAPTURE(name_of(type), rows, columns, depth, options);
   const auto option = [&](int bit) { return (options >> bit & 1) == 1; };
-  Product product{option(0), option(1), option(2), option(3) ? bench.random(type, 1, columns) : Tensor{}};
+  MatmulOptions product{option(0), option(1), option(2), option(3) ? bench.random(type, 1, columns) : Tensor{}};
   Window a(bench, type, rows, depth, product.transpose_a, option(4) ? 3 : 0);
   Window b(bench, type, depth, columns, product.transpose_b, option(5) ? 5 : 0);
   Window out(bench, product.accumulate || option(6) ? DType::fp32 : type, rows, columns, false, option(7) ? 7 : 0);
@@ -172,7 +172,7 @@ TEST_CASE("a product has the same bits on any number of threads") {
     const Tensor a = transposed ? bench.random(type, 300, 263) : bench.random(type, 263, 300);
     const Tensor b = bench.random(type, 300, 205);
     const Tensor out = bench.random(DType::fp32, 263, 205);
-    const Product product{.transpose_a = transposed, .accumulate = true, .bias = bench.random(type, 1, 205)};
+    const MatmulOptions product{.transpose_a = transposed, .accumulate = true, .bias = bench.random(type, 1, 205)};
     bench.run([&](Kernels& kernels) { kernels.matmul(out, a, b, product); });
     return bench.values(out);
   };

@@ -119,8 +119,8 @@ TEST_CASE("AdamW") {
                         33'333};
   const AdamStep step{0.1, 0.8, 0.95, 0.01, 0.3, 0.4, 0.2, decoupled};
   Values master = bench.values(slice.master);
-  Values mean = bench.values(slice.first_moment);
-  Values square = bench.values(slice.second_moment);
+  Values mean = bench.values(slice.exp_avg);
+  Values square = bench.values(slice.exp_avg_sq);
   const Values gradients = bench.values(slice.gradient);
   for (int64_t i = 0; i < length && !skip; ++i) {
     const double decay = i < slice.decayed ? 0.3 : 0;
@@ -133,8 +133,8 @@ TEST_CASE("AdamW") {
   const Tensor result = bench.raw(DType::byte, std::vector{StepResult{.gradient_factor = 0.25, .skip = skip ? 1 : 0}});
   bench.run([&](Kernels& kernels) { kernels.adamw(slice, step, result.row<StepResult>()); });
   bench.check(slice.master, master, skip ? 0 : 2e-7);
-  bench.check(slice.first_moment, mean, skip ? 0 : 2e-7);
-  bench.check(slice.second_moment, square, skip ? 0 : 2e-7);
+  bench.check(slice.exp_avg, mean, skip ? 0 : 2e-7);
+  bench.check(slice.exp_avg_sq, square, skip ? 0 : 2e-7);
   bench.check(slice.weights, master);
 }
 
@@ -184,8 +184,7 @@ TEST_CASE("AdamW on state in bf16 stores neighbours of its results in fp32, each
   const AdamSlice exact{wide(), wide(), wide(), wide(), {}, small.decayed};
   const Tensor result = bench.raw(DType::byte, std::vector{StepResult{.gradient_factor = 0.3F}});
   bench.run([&](Kernels& kernels) {
-    for (const auto array :
-         {&AdamSlice::master, &AdamSlice::first_moment, &AdamSlice::second_moment, &AdamSlice::gradient})
+    for (const auto array : {&AdamSlice::master, &AdamSlice::exp_avg, &AdamSlice::exp_avg_sq, &AdamSlice::gradient})
       kernels.convert(exact.*array, small.*array);
     for (const AdamSlice& slice : {small, exact})
       kernels.adamw(slice, {0.1, 0.8, 0.95, 0.01, 0.3, 0.4, 0.2}, result.row<StepResult>());
@@ -198,7 +197,7 @@ TEST_CASE("AdamW on state in bf16 stores neighbours of its results in fp32, each
       all[i] = (std::abs(all[i]) - std::abs(expected[i])) / std::ldexp(1, std::ilogb(expected[i]) - 7);
     return all;
   };
-  const std::array all{errors(&AdamSlice::master), errors(&AdamSlice::first_moment), errors(&AdamSlice::second_moment)};
+  const std::array all{errors(&AdamSlice::master), errors(&AdamSlice::exp_avg), errors(&AdamSlice::exp_avg_sq)};
   for (size_t one = 0; one < all.size(); ++one) {
     const Values& own = all.at(one);
     CHECK(largest_difference(own, Values(length)) < (one == 0 || moment_type == DType::bf16 ? 1 : 1e-30));
@@ -223,8 +222,7 @@ TEST_CASE("AdamW has the same bits on the device as on the host") {
     harness.run([&](Kernels& kernels) {
       kernels.adamw(slice, {0.3, 0.9, 0.99, 1e-8, 0.1, 0.3, 0.1}, result.row<StepResult>());
     });
-    return std::array{harness.values(slice.master), harness.values(slice.first_moment),
-                      harness.values(slice.second_moment)};
+    return std::array{harness.values(slice.master), harness.values(slice.exp_avg), harness.values(slice.exp_avg_sq)};
   };
   Bench bench;
   const auto processor = make_cpu_device(1);

@@ -87,9 +87,9 @@ TEST_CASE_METHOD(LargeHost, "attention has tasks for 32 threads with one row") {
   const Attention attention{.row_offsets = offsets, .heads = 9, .group = 3};
   const Tensor qkv = zeros(offsets[1], qkv_width);
   const Tensor out = zeros(qkv.rows, width);
-  const Tensor log_sums = zeros(qkv.rows, attention.heads);
-  CHECK(tasks_of([&] { kernels->attend(out, log_sums, qkv, attention); }) >= threads);
-  CHECK(tasks_of([&] { kernels->attend_backward(zeros(qkv.rows, qkv_width), out, out, log_sums, qkv, attention); }) >=
+  const Tensor logsumexp = zeros(qkv.rows, attention.heads);
+  CHECK(tasks_of([&] { kernels->attend(out, logsumexp, qkv, attention); }) >= threads);
+  CHECK(tasks_of([&] { kernels->attend_backward(zeros(qkv.rows, qkv_width), out, out, logsumexp, qkv, attention); }) >=
         threads);
 }
 

@@ -67,7 +67,7 @@ struct TileRange {
 
 // The tensors of a backward pass, apart from q | k | v.
 struct AttentionGradients {
-  Tensor qkv_gradient, out_gradient, out, log_sums;
+  Tensor qkv_gradient, out_gradient, out, logsumexp;
 };
 
 class AttentionHead {
@@ -89,7 +89,7 @@ class AttentionHead {
     return {part * tiles_.count / parts, (part + 1) * tiles_.count / parts};
   }
 
-  void forward(const ForwardScratch& s, const Tensor& out, const Tensor& log_sums, TileRange queries) const {
+  void forward(const ForwardScratch& s, const Tensor& out, const Tensor& logsumexp, TileRange queries) const {
     if (queries.empty()) return;
     for (int64_t j = keys_of(queries.first).first; j < keys_of(queries.end - 1).end; ++j) pack_keys(s.k, s.v, j);
     for (int64_t i = queries.first; i < queries.end; ++i) {
@@ -110,7 +110,7 @@ class AttentionHead {
       const Tensor result = tile_of(out, head_, i);
       convert_block(result, s.out_sums);
       for (int64_t query = 0; query < result.rows; ++query)
-        log_sums.row<float>(first_token_ + i * tiles_.side + query)[head_] = softmax.log_sum(query);
+        logsumexp.row<float>(first_token_ + i * tiles_.side + query)[head_] = softmax.row_logsumexp(query);
     }
   }
 
@@ -196,7 +196,7 @@ class AttentionHead {
 
   QueryTerms terms_of(const AttentionGradients& g, int64_t i) const {
     QueryTerms terms;
-    terms.log_sums.fill(infinity);
+    terms.logsumexp.fill(infinity);
     const Tensor out = tile_of(g.out, head_, i);
     const Tensor out_gradient = tile_of(g.out_gradient, head_, i);
     with_type(out.type, [&]<class Element>(Element) {
@@ -205,7 +205,7 @@ class AttentionHead {
         const Element* y = out.row<Element>(query);
         Vector dot = splat(0);
         for_vectors(size_, [&](int64_t c, int64_t n) { dot = hn::MulAdd(load(dy + c, n), load(y + c, n), dot); });
-        terms.log_sums[query] = g.log_sums.row<float>(first_token_ + i * tiles_.side + query)[head_];
+        terms.logsumexp[query] = g.logsumexp.row<float>(first_token_ + i * tiles_.side + query)[head_];
         terms.dots[query] = lane_sum(dot);
       }
     });
@@ -269,14 +269,14 @@ inline int64_t parts_for(int64_t wanted, const Attention& attention, const Tenso
   return std::clamp<int64_t>(divide_up(wanted, whole_heads(attention)), 1, tiles);
 }
 
-inline void attend(Workers& workers, const Tensor& out, const Tensor& log_sums, const Tensor& qkv,
+inline void attend(Workers& workers, const Tensor& out, const Tensor& logsumexp, const Tensor& qkv,
                    const Attention& attention) {
   const int64_t heads = whole_heads(attention);
   const int64_t parts = parts_for(4 * (workers.threads() - 1), attention, qkv);
   workers.for_each_with_workspace(workers.workspace(), parts * heads, [&](int64_t task, Worker& worker) {
     const AttentionHead head(worker, attention, qkv, task % heads / attention.heads, task % attention.heads);
     // Later queries see more keys, so they start first.
-    head.forward(ForwardScratch(head.tiles()), out, log_sums, head.share(parts - 1 - task / heads, parts));
+    head.forward(ForwardScratch(head.tiles()), out, logsumexp, head.share(parts - 1 - task / heads, parts));
   });
 }
 

@@ -115,7 +115,7 @@ class RunningSoftmax {
     for (int64_t query = 0; query < mixed.rows; query += lanes) store(splat(1) / load(&sums_[query]), &shares[query]);
     scale_rows(mixed, shares);
   }
-  float log_sum(int64_t query) const { return maxima_[query] + std::log(sums_[query]); }
+  float row_logsumexp(int64_t query) const { return maxima_[query] + std::log(sums_[query]); }
 
  private:
   HWY_INLINE void raise_maxima(const Tensor& scores, int64_t query, int64_t keys) {
@@ -149,7 +149,7 @@ class RunningSoftmax {
 
 // What the backward pass knows of each query. Padding has an infinite sum, and so no weights.
 struct QueryTerms {
-  PerQuery<float> log_sums{};
+  PerQuery<float> logsumexp{};
   PerQuery<float> dots{};  // of its output and that one's gradient
 };
 
@@ -175,7 +175,7 @@ HWY_FLATTEN void differentiate_softmax(const SoftmaxTiles& t, const QueryMasks& 
       for (int64_t query = square.first_query_of(row); query < square.side; query += lanes) {
         const int64_t from = row * in_stride + query;
         const int64_t to = row * out_stride + query;
-        const Vector whole = exponential(hn::MulSub(load(scores + from), scale, load(&terms.log_sums[query])));
+        const Vector whole = exponential(hn::MulSub(load(scores + from), scale, load(&terms.logsumexp[query])));
         const Vector weight = kept(whole, square.first_key + row, query);
         const Vector gradient = hn::MulSub(weight, load(weight_gradients + from), whole * load(&terms.dots[query]));
         store(weight, weights + to);

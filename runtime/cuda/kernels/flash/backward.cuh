@@ -16,8 +16,8 @@ namespace shardwise::cuda {
 // What backward knows of a query. The query kernel leaves it for the key kernel. A row's padding has zeros here and in
 // its tiles, and so adds nothing.
 struct alignas(16) QueryTerms {
-  float log_sum;   // in base 2
-  float row_term;  // D, times the scale
+  float row_logsumexp;  // in base 2
+  float row_term;       // D, times the scale
   uint64_t noise_key;
 };
 static_assert(sizeof(QueryTerms) == query_term_bytes);
@@ -46,27 +46,27 @@ struct BackwardTensors {
         out_gradient(all.out_gradient),
         out(all.out),
         qkv(all.qkv),
-        log_sums(all.log_sums),
+        logsumexp(all.logsumexp),
         terms(all.terms.row<QueryTerms>()),
         warp_sums(its_warp_sums) {}
 
   __device__ QueryTerms& terms_of(int token, int head) const { return terms[head * qkv.rows + token]; }
 
   Matrix<Element> qkv_gradient, out_gradient, out, qkv;
-  Matrix<float> log_sums;
+  Matrix<float> logsumexp;
   QueryTerms* terms;
   WarpSums warp_sums;
 };
 
-// Turns S and dO V' into P after dropout and dS. `terms` gives an element's log_sum(), row_term() and noise_key(), and
-// key(band, column) the position of its key. The test for dropout stands outside the loops, so that no score has a
-// branch.
+// Turns S and dO V' into P after dropout and dS. `terms` gives an element's row_logsumexp(), row_term() and
+// noise_key(), and key(band, column) the position of its key. The test for dropout stands outside the loops, so that no
+// score has a branch.
 template <class Scores, class Terms, class Key>
 __device__ __forceinline__ void differentiate(const Problem& p, Scores& scores, Scores& gradients, const Terms& terms,
                                               const Key& key) {
   const auto with_factor = [&](const auto& dropout_factor) {
     scores.for_each_with(gradients, [&](float& score, float& gradient, int band, int column) {
-      const float weight = exp2f(fmaf(score, p.scale * log2_e, -terms.log_sum(band, column)));
+      const float weight = exp2f(fmaf(score, p.scale * log2_e, -terms.row_logsumexp(band, column)));
       const float factor = dropout_factor(band, column);
       score = weight * factor;
       gradient = weight * fmaf(gradient, factor * p.scale, -terms.row_term(band, column));

@@ -14,7 +14,7 @@ constexpr Tiling forward_tiling(int size) {
 template <class Element>
 struct ForwardTensors {
   Matrix<Element> out, qkv;
-  Matrix<float> log_sums;
+  Matrix<float> logsumexp;
 };
 
 template <class Element, int size>
@@ -107,7 +107,7 @@ __global__ void __launch_bounds__(tile_threads, 1)
   each<bands>([&](int band) {
     const float total = across_lanes<4>(softmax.totals[band]);
     if (const int own = query + lane_row(band); lane() % 4 == 0 && own < work.mask.length)
-      t.log_sums(work.row_start + own, work.head) = (softmax.maxima[band] + log2f(total)) * (1 / log2_e);
+      t.logsumexp(work.row_start + own, work.head) = (softmax.maxima[band] + log2f(total)) * (1 / log2_e);
     shares[band] = __fdividef(1, total);
   });
   softmax.sums.for_each([&](float& sum, int band, int /*column*/) { sum *= shares[band]; });
@@ -123,12 +123,12 @@ int kernel_architecture() {
   return attributes.ptxVersion;
 }
 
-void flash_forward(const Queue& queue, const Tensor& out, const Tensor& log_sums, const Tensor& qkv,
+void flash_forward(const Queue& queue, const Tensor& out, const Tensor& logsumexp, const Tensor& qkv,
                    const Attention& attention) {
   FlashLaunch flash(queue, qkv, attention);
   with_kernel_size(qkv.type, attention.head_size(qkv), [&]<class Element, int size>(Element, KernelSize<size>) {
     flash.start("flash attention", flash_forward_kernel<Element, size>, forward_tiling(size),
-                sizeof(ForwardMemory<Element, size>), attention.heads, ForwardTensors<Element>{out, qkv, log_sums});
+                sizeof(ForwardMemory<Element, size>), attention.heads, ForwardTensors<Element>{out, qkv, logsumexp});
   });
 }
 

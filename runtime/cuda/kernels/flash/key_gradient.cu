@@ -17,7 +17,7 @@ constexpr Tiling key_tiling(int size) {
 
 // The QueryTerms of a slice, word by word. A lane has scores for four of its queries, which lie together here.
 struct alignas(16) SliceTerms {
-  enum Word : uint8_t { log_sum, row_term, low_key, high_key, word_count };
+  enum Word : uint8_t { row_logsumexp, row_term, low_key, high_key, word_count };
 
   __device__ uint32_t& at(int query, int word) {
     return reinterpret_cast<uint32_t*>(&words[word][query / 2 % 4])[query / 8 * 2 + query % 2];
@@ -162,7 +162,9 @@ class OwnKeys {
 
  private:
   struct Terms {
-    __device__ float log_sum(int /*band*/, int column) const { return LaneWords(all, SliceTerms::log_sum)[column]; }
+    __device__ float row_logsumexp(int /*band*/, int column) const {
+      return LaneWords(all, SliceTerms::row_logsumexp)[column];
+    }
     __device__ float row_term(int /*band*/, int column) const { return LaneWords(all, SliceTerms::row_term)[column]; }
     __device__ uint64_t noise_key(int /*band*/, int column) const { return noise_key_in(all, column); }
 
@@ -198,7 +200,7 @@ class PairedKeys {
     auto& mailboxes = memory_.mailboxes[first / key_slice][warp() / 2];
     Scores formed;
     if (seen) formed.add_product(factor_, forms_scores() ? stage.q : stage.out_gradient, first);
-    const LaneWords subtracted(terms, forms_scores() ? SliceTerms::log_sum : SliceTerms::row_term);
+    const LaneWords subtracted(terms, forms_scores() ? SliceTerms::row_logsumexp : SliceTerms::row_term);
     if (seen && forms_scores()) {
       apply_transposed_mask(formed, mask, query, key);
       formed.for_each([&](float& score, int /*band*/, int column) {

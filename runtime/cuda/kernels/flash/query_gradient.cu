@@ -113,12 +113,12 @@ struct LaneTerms {
       const float product = across_lanes<4>(products[band]);
       if (query + lane_row(band) >= work.mask.length) return;
       const int token = work.row_start + query + lane_row(band);
-      all[band] = {t.log_sums(token, work.head) * log2_e, product * p.scale, p.noise.key(token, work.head)};
+      all[band] = {t.logsumexp(token, work.head) * log2_e, product * p.scale, p.noise.key(token, work.head)};
       if (lane() % 4 == 0 && work.part == 0) t.terms_of(token, work.head) = all[band];
     });
   }
 
-  __device__ float log_sum(int band, int /*column*/) const { return all[band].log_sum; }
+  __device__ float row_logsumexp(int band, int /*column*/) const { return all[band].row_logsumexp; }
   __device__ float row_term(int band, int /*column*/) const { return all[band].row_term; }
   __device__ uint64_t noise_key(int band, int /*column*/) const { return all[band].noise_key; }
 
