@@ -61,7 +61,7 @@ struct NormedHeads {
   Value in, statistics;
 };
 
-Layer plain_rope(Value qkv, int64_t columns, const Rotator& rotate) {
+Node plain_rope(Value qkv, int64_t columns, const Rotator& rotate) {
   const auto rotation_of = [=](Value value, bool backward) {
     return Step{.reads = {value}, .writes = {value}, .call = [=](const Frame& f) {
                   const Tensor without_v = f[value].column_range(0, columns);
@@ -72,7 +72,7 @@ Layer plain_rope(Value qkv, int64_t columns, const Rotator& rotate) {
           .backward = [=](Backward& b) { b.add(rotation_of(b.own_gradient_of(qkv), /*backward=*/true)); }};
 }
 
-Layer normed_rope(Value qkv, const NormedHeads& q, const NormedHeads& k, Value spare, const Rotator& rotate) {
+Node normed_rope(Value qkv, const NormedHeads& q, const NormedHeads& k, Value spare, const Rotator& rotate) {
   const auto forward = [=](const Frame& f) {
     for (const NormedHeads& part : {q, k}) part.forward(f, qkv, spare, rotate);
   };
@@ -130,7 +130,7 @@ Value UnitGraph::deinterleave(Value by_head, int64_t heads) {
     b.add(regrouping(b.gradient_of(qkv), gradient, b.make_like(spare), heads, /*backward=*/true));
     b.add_gradient(by_head, gradient);
   };
-  parts_->list.layers.push_back(
+  parts_->list.nodes.push_back(
       {regrouping(qkv, by_head, spare, heads, /*backward=*/false), Recompute::products, backward});
   return qkv;
 }
@@ -145,10 +145,10 @@ Value UnitGraph::rope(Value qkv, const RopeOptions& options) {
          "RoPE has more or fewer frequencies for long rows");
   if (rotation.short_context > 0) parts_->builder.model.short_context = rotation.short_context;
   const Rotator rotate{rotation, head_size};
-  expect(!parts_->list.layers.empty() && parts_->list.layers.back().forward.writes.front() == qkv &&
-             parts_->list.layers.back().rebuilt_from == Recompute::products,
+  expect(!parts_->list.nodes.empty() && parts_->list.nodes.back().forward.writes.front() == qkv &&
+             parts_->list.nodes.back().rebuilt_from == Recompute::products,
          "RoPE does not follow the linear layer that makes its input");
-  Layer layer = plain_rope(qkv, (options.heads + options.key_heads) * head_size, rotate);
+  Node layer = plain_rope(qkv, (options.heads + options.key_heads) * head_size, rotate);
   if (options.norms) {
     const NormOptions& norm = options.norms->options;
     const auto normed = [&](const std::string& name, int64_t first_column, int64_t heads) {
@@ -168,7 +168,7 @@ Value UnitGraph::rope(Value qkv, const RopeOptions& options) {
   }
   layer.rebuilt_from = Recompute::products;  // with the linear layer, whose output it overwrites
   layer.tileable = false;
-  parts_->list.layers.push_back(std::move(layer));
+  parts_->list.nodes.push_back(std::move(layer));
   return qkv;
 }
 
@@ -210,11 +210,11 @@ Value UnitGraph::attention(Value qkv, const AttentionOptions& options) {
           sums);
     b.add_gradient(qkv, dqkv);
   };
-  parts_->list.layers.push_back({{.reads = {qkv}, .writes = {y, logsumexp}, .call = forward, .flops = flops},
-                                 Recompute::block,
-                                 backward,
-                                 {},
-                                 /*tileable=*/false});
+  parts_->list.nodes.push_back({{.reads = {qkv}, .writes = {y, logsumexp}, .call = forward, .flops = flops},
+                                Recompute::block,
+                                backward,
+                                {},
+                                /*tileable=*/false});
   return y;
 }
 

@@ -16,14 +16,14 @@ std::vector<Projection> GraphUnit::projections() const {
 }
 
 std::shared_ptr<const Unit> GraphUnit::tuned(UnitTuner& tuner) const {
-  LayerList list{.shapes = list_.shapes,
-                 .input = list_.input,
-                 .output = list_.output,
-                 .wants_input_gradient = tuner.wants_input_gradient};
-  for (size_t place = 0; place < list_.layers.size(); ++place) {
-    const Layer& layer = list_.layers[place];
-    linears_.contains(place) ? linears_.at(place).tuned(tuner, list).append_to(list, layer.rebuilt_from)
-                             : list.layers.push_back(layer);
+  NodeList list{.shapes = list_.shapes,
+                .input = list_.input,
+                .output = list_.output,
+                .wants_input_gradient = tuner.wants_input_gradient};
+  for (size_t place = 0; place < list_.nodes.size(); ++place) {
+    const Node& node = list_.nodes[place];
+    linears_.contains(place) ? linears_.at(place).tuned(tuner, list).append_to(list, node.rebuilt_from)
+                             : list.nodes.push_back(node);
   }
   for (size_t slot = 0; slot < tuner.unit.parameters.size(); ++slot) {
     if (tuner.parameter(slot).frozen) list.frozen.insert(slot);

@@ -14,7 +14,7 @@ namespace shardwise {
 class GraphUnit final : public TunableUnit {
  public:
   // `linears` describes the linear layers by their places in the list. A unit that has been tuned has none.
-  GraphUnit(Traits traits, LayerList list, std::map<size_t, LinearLayer> linears = {})
+  GraphUnit(Traits traits, NodeList list, std::map<size_t, LinearLayer> linears = {})
       : TunableUnit(std::move(traits)), list_(std::move(list)), linears_(std::move(linears)) {}
 
   const PassSchedule& schedule(Phase phase, Recompute level, bool tiled = false) const;
@@ -39,7 +39,7 @@ class GraphUnit final : public TunableUnit {
     std::unique_ptr<const PassSchedule> schedule;
   };
 
-  LayerList list_;
+  NodeList list_;
   std::map<size_t, LinearLayer> linears_;
   mutable std::array<std::array<std::array<LazySchedule, 2>, 5>, 3> schedules_;  // by phase, level and tiling
 };

@@ -123,23 +123,23 @@ std::vector<LinearLayer::Piece> pieces_for(const LinearLayer& layer, UnitTuner& 
 
 }  // namespace
 
-void LinearLayer::append_to(LayerList& list, std::optional<Recompute> rebuilt_from) const {
+void LinearLayer::append_to(NodeList& list, std::optional<Recompute> rebuilt_from) const {
   const SharedLinear self = std::make_shared<LinearLayer>(*this);
-  Layer layer{{.reads = {x, added},
-               .writes = {y},
-               .call = [self](const Frame& f) { linear_forward(*self, f); },
-               .flops = matmul_flops(inputs * outputs + (lora ? lora->expansion() : 0))},
-              rebuilt_from,
-              [self](Backward& b) { linear_backward(self, b); }};
+  Node layer{{.reads = {x, added},
+              .writes = {y},
+              .call = [self](const Frame& f) { linear_forward(*self, f); },
+              .flops = matmul_flops(inputs * outputs + (lora ? lora->expansion() : 0))},
+             rebuilt_from,
+             [self](Backward& b) { linear_backward(self, b); }};
   for (const Piece& piece : pieces) {
     layer.parameters.push_back(piece.linear.first);
     if (piece.linear.has_bias) layer.parameters.push_back(piece.linear.first + 1);
   }
   if (lora) lora->join(list, layer);
-  list.layers.push_back(std::move(layer));
+  list.nodes.push_back(std::move(layer));
 }
 
-LinearLayer LinearLayer::tuned(UnitTuner& tuner, LayerList& list) const {
+LinearLayer LinearLayer::tuned(UnitTuner& tuner, NodeList& list) const {
   LinearLayer result = *this;
   Linear& first = result.pieces.front().linear;
   const int weight_index = tuner.unit.parameters[first.first];

@@ -20,9 +20,9 @@ struct LinearLayer {
   };
 
   // Appends its layers, of which the last makes y.
-  void append_to(LayerList& list, std::optional<Recompute> rebuilt_from) const;
+  void append_to(NodeList& list, std::optional<Recompute> rebuilt_from) const;
   // It changes the unit's parameters, and makes the values that adapters need.
-  LinearLayer tuned(UnitTuner& tuner, LayerList& list) const;
+  LinearLayer tuned(UnitTuner& tuner, NodeList& list) const;
 
   Value x{};
   Value y{};

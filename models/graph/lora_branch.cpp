@@ -2,8 +2,8 @@
 
 namespace shardwise {
 
-std::optional<LoraBranch> LoraBranch::make(UnitTuner& tuner, LayerList& list,
-                                           const std::vector<Projection>& projections, Value x, uint32_t dropout_site) {
+std::optional<LoraBranch> LoraBranch::make(UnitTuner& tuner, NodeList& list, const std::vector<Projection>& projections,
+                                           Value x, uint32_t dropout_site) {
   const Lora& lora = tuner.tuning.lora;
   LoraBranch branch;
   branch.rank_ = lora.rank;
@@ -40,16 +40,16 @@ std::optional<LoraBranch> LoraBranch::make(UnitTuner& tuner, LayerList& list,
 }
 
 // `narrow` is kept at every recompute level. It is small, and rebuilding it would need x before backward starts.
-void LoraBranch::join(LayerList& list, Layer& linear) const {
+void LoraBranch::join(NodeList& list, Node& linear) const {
   const auto narrow = [*this](const Frame& f) {
     f.pass.kernels.matmul_with_dropout(f[narrow_], f[x_], f.pass.weights[down_], {.transpose_b = true, .scale = scale_},
                                        Dropped::a, dropout_.in(f.pass), f[dropped_]);
   };
-  list.layers.push_back({.forward = {.reads = {x_},
-                                     .writes = {narrow_, dropped_},
-                                     .call = narrow,
-                                     .flops = matmul_flops(inputs_ * width())},
-                         .rebuilt_from = std::nullopt});
+  list.nodes.push_back({.forward = {.reads = {x_},
+                                    .writes = {narrow_, dropped_},
+                                    .call = narrow,
+                                    .flops = matmul_flops(inputs_ * width())},
+                        .rebuilt_from = std::nullopt});
   linear.forward.reads.push_back(narrow_);
   linear.parameters.insert(linear.parameters.end(), {down_, up_});
 }

@@ -8,7 +8,7 @@
 #include <optional>
 #include <vector>
 
-#include "models/graph/layer.h"
+#include "models/graph/node.h"
 #include "models/tuning/tuning.h"
 
 namespace shardwise {
@@ -24,7 +24,7 @@ struct ColumnRange {
 class LoraBranch {
  public:
   // None if the tuning adapts none of the projections. Otherwise it declares A and B.
-  static std::optional<LoraBranch> make(UnitTuner& tuner, LayerList& list, const std::vector<Projection>& projections,
+  static std::optional<LoraBranch> make(UnitTuner& tuner, NodeList& list, const std::vector<Projection>& projections,
                                         Value x, uint32_t dropout_site);
 
   // Of `narrow`: the rank times the adapted projections.
@@ -34,7 +34,7 @@ class LoraBranch {
   int64_t expansion() const { return rank_ * outputs_; }
 
   // Appends the layer that makes `narrow`, and declares in the `linear` layer what expand() touches.
-  void join(LayerList& list, Layer& linear) const;
+  void join(NodeList& list, Node& linear) const;
   // y = narrow B' + the optional residual.
   void expand(const Frame& f, const Tensor& y, const Tensor& residual) const;
 

@@ -16,7 +16,7 @@ struct UnitGraph::Parts {
   std::vector<size_t> parameters_since(size_t first) const;
 
   UnitBuilder builder;
-  LayerList list{};
+  NodeList list{};
   std::map<size_t, LinearLayer> linears{};  // by their places in the list
   std::vector<Value> activated{};           // the outputs of activation() and gate()
   bool has_embedding = false;

@@ -72,21 +72,21 @@ std::array<int64_t, 2> scratch_width(const SlotAssignment& slots, const std::vec
   return columns;
 }
 
-size_t tileable_tail(const LayerList& list) {
-  return std::ranges::find(list.layers | std::views::reverse, false, &Layer::tileable).base() - list.layers.begin();
+size_t tileable_tail(const NodeList& list) {
+  return std::ranges::find(list.nodes | std::views::reverse, false, &Node::tileable).base() - list.nodes.begin();
 }
 
 }  // namespace
 
-PassSchedule::PassSchedule(const LayerList& list, Phase phase, Recompute level, bool tiled)
+PassSchedule::PassSchedule(const NodeList& list, Phase phase, Recompute level, bool tiled)
     : list_(list), phase_(phase), shapes_(list.shapes) {
-  const size_t first_tiled_layer = tiled ? tileable_tail(list) : list.layers.size();
-  if (phase != Phase::evaluate) write_backward(level, first_tiled_layer);  // it also decides what forward keeps
+  const size_t first_tiled_node = tiled ? tileable_tail(list) : list.nodes.size();
+  if (phase != Phase::evaluate) write_backward(level, first_tiled_node);  // it also decides what forward keeps
   if (phase != Phase::backward) {
     steps_.clear();
-    for (const Layer& layer : list.layers) steps_.push_back(layer.forward);
+    for (const Node& node : list.nodes) steps_.push_back(node.forward);
     result_ = list.output;
-    tiles_begin_ = first_tiled_layer;
+    tiles_begin_ = first_tiled_node;
     tiles_end_ = steps_.size();
   }
   assign_slots();
@@ -94,20 +94,20 @@ PassSchedule::PassSchedule(const LayerList& list, Phase phase, Recompute level, 
 
 // One sweep from the last layer to the first. By the time that it reaches a layer, every reader of the layer's outputs
 // is known, so it can decide whether to keep them or to run the layer again.
-void PassSchedule::write_backward(Recompute level, size_t first_tiled_layer) {
+void PassSchedule::write_backward(Recompute level, size_t first_tiled_node) {
   Backward backward(list_, shapes_, level);
   output_gradient_ = backward.output_gradient();
-  for (const Layer& layer : list_.layers | std::views::reverse) {
-    const Step& forward = layer.forward;
-    const bool tiled = static_cast<size_t>(&layer - list_.layers.data()) >= first_tiled_layer;
-    if (layer.backward && backward.reaches(layer)) {
+  for (const Node& node : list_.nodes | std::views::reverse) {
+    const Step& forward = node.forward;
+    const bool tiled = static_cast<size_t>(&node - list_.nodes.data()) >= first_tiled_node;
+    if (node.backward && backward.reaches(node)) {
       expect(static_cast<bool>(backward.gradient_of(forward.writes.front())), "a layer's output is never used");
-      layer.backward(backward);
+      node.backward(backward);
     }
     backward.add_deferred(forward.writes.front());
     if (tiled) tiles_end_ = backward.step_count();
     const auto needed = [&](Value value) { return backward.needs(value); };
-    if (layer.rebuilt_from && level >= *layer.rebuilt_from && std::ranges::any_of(forward.writes, needed)) {
+    if (node.rebuilt_from && level >= *node.rebuilt_from && std::ranges::any_of(forward.writes, needed)) {
       steps_.insert(steps_.begin(), forward);
       if (!tiled) ++tiles_begin_;
       for (const Value value : forward.reads) backward.need(value);

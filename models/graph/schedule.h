@@ -7,7 +7,7 @@
 #include <cstdint>
 #include <vector>
 
-#include "models/graph/layer.h"
+#include "models/graph/node.h"
 
 namespace shardwise {
 
@@ -19,7 +19,7 @@ struct SlotAssignment {
 
 class PassSchedule {
  public:
-  PassSchedule(const LayerList& list, Phase phase, Recompute level, bool tiled = false);
+  PassSchedule(const NodeList& list, Phase phase, Recompute level, bool tiled = false);
 
   const std::vector<Step>& steps() const { return steps_; }
   double flops_per_token(int64_t row_length) const;
@@ -30,11 +30,11 @@ class PassSchedule {
   void run(Pass& pass) const;
 
  private:
-  void write_backward(Recompute level, size_t first_tiled_layer);
+  void write_backward(Recompute level, size_t first_tiled_node);
   void assign_slots();
   void run_tile(const Frame& whole, int64_t first, int64_t count) const;
 
-  const LayerList& list_;
+  const NodeList& list_;
   Phase phase_;
   std::vector<ValueShape> shapes_;  // of the list's values, and then of those that backward adds
   std::vector<Step> steps_;

@@ -60,7 +60,7 @@ Value UnitGraph::data(const std::string& name) {
   const Value y = parts_->make(input->columns);
   const auto forward = [=](const Frame& f) { f.pass.kernels.convert(f[y], f.pass.batch.inputs[name]); };
   // The input outlasts backward, so there is no need to keep a copy.
-  parts_->list.layers.push_back(
+  parts_->list.nodes.push_back(
       {.forward = {.writes = {y}, .call = forward}, .rebuilt_from = Recompute::none, .tileable = false});
   return y;
 }
@@ -90,11 +90,11 @@ Value UnitGraph::embedding(const std::vector<EmbeddingTable>& tables, int64_t wi
              }
            }});
   };
-  parts_->list.layers.push_back({{.writes = {y}, .call = forward},
-                                 Recompute::block,
-                                 backward,
-                                 parts_->parameters_since(first),
-                                 /*tileable=*/false});
+  parts_->list.nodes.push_back({{.writes = {y}, .call = forward},
+                                Recompute::block,
+                                backward,
+                                parts_->parameters_since(first),
+                                /*tileable=*/false});
   return y;
 }
 
@@ -116,10 +116,10 @@ Value UnitGraph::norm(Value x, const std::string& name, const NormOptions& optio
     b.add({.reads = {x, statistics}, .writes = {dx}, .reusable = {dy, earlier}, .call = call}, of_dx);
     b.replace_gradient(x, dx);
   };
-  parts_->list.layers.push_back({{.reads = {x}, .writes = {y, statistics}, .call = forward},
-                                 Recompute::norms,
-                                 backward,
-                                 parts_->parameters_since(layer.first)});
+  parts_->list.nodes.push_back({{.reads = {x}, .writes = {y, statistics}, .call = forward},
+                                Recompute::norms,
+                                backward,
+                                parts_->parameters_since(layer.first)});
   return y;
 }
 
@@ -154,7 +154,7 @@ Value UnitGraph::linear(Value x, const std::vector<Parameter::Part>& projections
     linear.projections.push_back({parts_->builder.prefix + name, inputs, rows, options.conv1d});
   // A sum with the residual stream is narrow, and kept up to the last level.
   linear.append_to(parts_->list, options.add ? Recompute::block : Recompute::products);
-  return parts_->linears.emplace(parts_->list.layers.size() - 1, std::move(linear)).first->second.y;
+  return parts_->linears.emplace(parts_->list.nodes.size() - 1, std::move(linear)).first->second.y;
 }
 
 Value UnitGraph::activation(Value x, Activation function) {
@@ -170,7 +170,7 @@ Value UnitGraph::activation(Value x, Activation function) {
     b.add({.reads = {gradient, x}, .writes = {gradient, rebuilt}, .call = call}, sums);
     b.add_gradient(x, gradient);
   };
-  parts_->list.layers.push_back({{.reads = {x}, .writes = {y}, .call = forward}, Recompute::activation, backward});
+  parts_->list.nodes.push_back({{.reads = {x}, .writes = {y}, .call = forward}, Recompute::activation, backward});
   return y;
 }
 
@@ -189,7 +189,7 @@ Value UnitGraph::gate(Value x, Activation function) {
     b.add({.reads = {dy, x}, .writes = {dx, rebuilt}, .call = call}, sums);
     b.add_gradient(x, dx);
   };
-  parts_->list.layers.push_back({{.reads = {x}, .writes = {y}, .call = forward}, Recompute::activation, backward});
+  parts_->list.nodes.push_back({{.reads = {x}, .writes = {y}, .call = forward}, Recompute::activation, backward});
   return y;
 }
 
@@ -202,7 +202,7 @@ Value UnitGraph::dropout(Value x, DropoutSite site) {
       f.pass.kernels.dropout_add(f[y], f[x], {}, site.in(f.pass));
   };
   const auto backward = [=](Backward& b) { b.add_gradient(x, b.undo_dropout(b.gradient_of(y), site)); };
-  parts_->list.layers.push_back({{.writes = {y}, .reusable = {x}, .call = forward}, Recompute::activation, backward});
+  parts_->list.nodes.push_back({{.writes = {y}, .reusable = {x}, .call = forward}, Recompute::activation, backward});
   return y;
 }
 
@@ -215,7 +215,7 @@ Value UnitGraph::add(Value a, Value b) {
       if (pass.wants(term)) pass.add_gradient(term, pass.gradient_of(y), /*shared=*/true);
     }
   };
-  parts_->list.layers.push_back(
+  parts_->list.nodes.push_back(
       {{.reads = {a}, .writes = {y}, .reusable = {b}, .call = forward}, Recompute::block, backward});
   return y;
 }
@@ -233,17 +233,17 @@ Value UnitGraph::scale(Value x, float factor) {
     b.add(scaling(dx, b.gradient_of(y)));
     b.add_gradient(x, dx);
   };
-  parts_->list.layers.push_back({scaling(y, x), Recompute::activation, backward});
+  parts_->list.nodes.push_back({scaling(y, x), Recompute::activation, backward});
   return y;
 }
 
 void UnitGraph::finish(Value output) {
-  expect(!parts_->list.layers.empty() && parts_->list.layers.back().forward.writes.front() == output,
+  expect(!parts_->list.nodes.empty() && parts_->list.nodes.back().forward.writes.front() == output,
          "a unit's output is not that of its last layer");
   parts_->list.output = output;
   // Backward has no use for the output. Below the last level it is cheaper to keep the rest of what that layer makes,
   // such as a norm's statistics, than to run it again.
-  for (Layer& layer : parts_->list.layers) {
+  for (Node& layer : parts_->list.nodes) {
     if (layer.forward.writes.front() == output) layer.rebuilt_from = Recompute::block;
   }
 

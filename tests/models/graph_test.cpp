@@ -80,11 +80,11 @@ class Poisoned final : public Unit {
 class RandomBlock {
  public:
   RandomBlock(Model& model, uint32_t seed) : g_(model, block_traits(0), "", 0.4F), random_(seed) {
-    nodes_.push_back({g_.input(), width});
+    values_.push_back({g_.input(), width});
     for (int layers = 3 + below(8); layers > 0; --layers) add_layer();
-    Value sum = g_.linear(use(nodes_.back()), {{name(), width}});
-    for (const Node& node : nodes_) {
-      if (!node.used) sum = g_.linear(node.value, {{name(), width}}, {.add = sum, .dropout = site()});
+    Value sum = g_.linear(use(values_.back()), {{name(), width}});
+    for (const Made& value : values_) {
+      if (!value.used) sum = g_.linear(value.value, {{name(), width}}, {.add = sum, .dropout = site()});
     }
     if (below(3) == 0) sum = g_.norm(sum, name(), {1e-5F, below(2) == 0});
     g_.finish(g_.dropout(sum, site()));
@@ -93,7 +93,7 @@ class RandomBlock {
   static constexpr int64_t width = 6;
 
  private:
-  struct Node {
+  struct Made {
     Value value;
     int64_t width;
     bool used = false;
@@ -102,22 +102,22 @@ class RandomBlock {
   int below(size_t limit) { return static_cast<int>(random_() % limit); }
   std::string name() { return fmt::format("layer{}", count_++); }
   DropoutSite site() { return {below(3) == 0 ? 0.25F : 0, count_++}; }
-  static Value use(Node& node) {
-    node.used = true;
-    return node.value;
+  static Value use(Made& value) {
+    value.used = true;
+    return value.value;
   }
 
   void add_layer() {
-    Node& from = nodes_[below(2) == 0 ? nodes_.size() - 1 : below(nodes_.size())];
-    Node& other = nodes_[below(nodes_.size())];
+    Made& from = values_[below(2) == 0 ? values_.size() - 1 : below(values_.size())];
+    Made& other = values_[below(values_.size())];
     const Value x = use(from);
     const Activation function = below(2) == 0 ? Activation::silu : Activation::gelu_tanh;
-    Node made{{}, from.width};
+    Made made{{}, from.width};
     switch (below(9)) {
       case 0: made.value = g_.norm(x, name(), {0.1F, below(2) == 0}); break;
       case 1: made.value = g_.activation(x, function); break;
       case 2: made.value = g_.dropout(x, {0.25F, count_++}); break;
-      case 3: made = from.width % 4 == 0 ? Node{g_.gate(x, function), from.width / 2} : projection(x); break;
+      case 3: made = from.width % 4 == 0 ? Made{g_.gate(x, function), from.width / 2} : projection(x); break;
       case 4:
         made = {g_.linear(x, {{name(), other.width}},
                           {.add = use(other), .dropout = site(), .scale = below(2) == 0 ? 1 : 0.5F}),
@@ -128,16 +128,16 @@ class RandomBlock {
       case 7: made.value = g_.norm(x, name(), {0.1F, /*rms=*/true, /*offset=*/1}); break;
       default: made = projection(x);
     }
-    nodes_.push_back(made);
+    values_.push_back(made);
   }
 
-  Node projection(Value x) {
+  Made projection(Value x) {
     const int64_t rows = 2 + 2 * below(4);
     if (below(2) == 0) return {g_.linear(x, {{name(), rows}, {name(), 4}}, {.bias = below(2) == 0}), rows + 4};
     return {g_.linear(x, {{name(), rows + 2}}, {.dropout = site(), .conv1d = true}), rows + 2};
   }
 
-  Node attention(Value x) {
+  Made attention(Value x) {
     const int64_t key_heads = 1 + below(2);
     Value qkv = g_.linear(x, {{name(), (2 + 2 * key_heads) * 4}});
     RopeOptions rope{2, key_heads, {{1, 0.1F}}};
@@ -154,7 +154,7 @@ class RandomBlock {
 
   UnitGraph g_;
   std::mt19937 random_;
-  std::vector<Node> nodes_;
+  std::vector<Made> values_;
   uint32_t count_ = 1;
 };
 

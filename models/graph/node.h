@@ -57,7 +57,7 @@ class ColumnSums {
 
 class Backward;
 
-struct Layer {
+struct Node {
   Step forward{};
   // From this level on, backward runs `forward` again. Without one, what backward needs of it is always kept.
   std::optional<Recompute> rebuilt_from = Recompute::block;
@@ -68,14 +68,14 @@ struct Layer {
 };
 
 // A unit as a straight list of layers.
-struct LayerList {
+struct NodeList {
   Value make(ValueShape shape) {
     shapes.push_back(shape);
     return {static_cast<int>(shapes.size()) - 1};
   }
 
   std::vector<ValueShape> shapes{};  // by value
-  std::vector<Layer> layers{};
+  std::vector<Node> nodes{};
   Value input{};  // absent in a model's first unit
   Value output{};
   std::set<size_t> frozen{};  // parameters
@@ -87,13 +87,13 @@ struct LayerList {
 class Backward {
  public:
   // It adds the shapes of the values that it makes to `shapes`.
-  Backward(const LayerList& list, std::vector<ValueShape>& shapes, Recompute level);
+  Backward(const NodeList& list, std::vector<ValueShape>& shapes, Recompute level);
 
   bool trains(size_t parameter) const { return !list_.frozen.contains(parameter); }
   // Whether a forward value's gradient leads to a trained parameter, in this unit or an earlier one.
   bool wants(Value value) const { return value && wanted_[value.index]; }
   // Whether a layer has any gradient to compute.
-  bool reaches(const Layer& layer) const { return reached_.contains(&layer); }
+  bool reaches(const Node& node) const { return reached_.contains(&node); }
 
   // The gradient of the unit's output, which the pass is given and never changes.
   Value output_gradient() const { return output_gradient_; }
@@ -142,8 +142,8 @@ class Backward {
 
   void add_summing_step(size_t bias, Value gradient);
 
-  const LayerList& list_;
-  std::set<const Layer*> reached_;
+  const NodeList& list_;
+  std::set<const Node*> reached_;
   std::vector<ValueShape>& shapes_;
   Recompute level_;
   Value output_gradient_;

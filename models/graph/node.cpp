@@ -1,4 +1,4 @@
-#include "models/graph/layer.h"
+#include "models/graph/node.h"
 
 #include <algorithm>
 #include <utility>
@@ -7,7 +7,7 @@
 
 namespace shardwise {
 
-Backward::Backward(const LayerList& list, std::vector<ValueShape>& shapes, Recompute level)
+Backward::Backward(const NodeList& list, std::vector<ValueShape>& shapes, Recompute level)
     : list_(list),
       shapes_(shapes),
       level_(level),
@@ -20,12 +20,12 @@ Backward::Backward(const LayerList& list, std::vector<ValueShape>& shapes, Recom
   if (list.input) wanted_[list.input.index] = list.wants_input_gradient;
   const auto wanted = [&](Value value) { return wants(value); };
   const auto trained = [&](size_t parameter) { return trains(parameter); };
-  for (const Layer& layer : list.layers) {
-    const Step& step = layer.forward;
-    if (std::ranges::none_of(layer.parameters, trained) && std::ranges::none_of(step.reads, wanted) &&
+  for (const Node& node : list.nodes) {
+    const Step& step = node.forward;
+    if (std::ranges::none_of(node.parameters, trained) && std::ranges::none_of(step.reads, wanted) &&
         std::ranges::none_of(step.reusable, wanted))
       continue;
-    reached_.insert(&layer);
+    reached_.insert(&node);
     wanted_[step.writes.front().index] = true;
   }
   output_gradient_ = make_like(list.output);
