@@ -5,7 +5,7 @@ shardwise_folder(models
   graph/attention.cpp graph/graph_unit.cpp graph/node.cpp graph/linear.cpp graph/lora_branch.cpp graph/schedule.cpp
   graph/unit_graph.cpp
   hf/bitsandbytes.cpp hf/config_file.cpp hf/folder.cpp hf/hub.cpp hf/peft.cpp hf/text_files.cpp hf/rope_config.cpp
-  tuning/tuned_weights.cpp tuning/tuning.cpp)
+  tuning/tuned_weights.cpp)
 target_link_libraries(shardwise_models PUBLIC shardwise_runtime)
 if(SHARDWISE_SANITIZE)
   # Its JSON is slow to optimise, and the sanitizers' tests spend their time in the kernels.

@@ -1,2 +1,2 @@
-shardwise_folder(offload batch.cpp disk_staging.cpp gradient_store.cpp optimizer.cpp transfer.cpp)
+shardwise_folder(offload disk_staging.cpp gradient_store.cpp transfer.cpp)
 target_link_libraries(shardwise_offload PUBLIC shardwise_runtime)

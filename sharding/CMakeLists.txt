@@ -1,7 +1,9 @@
 shardwise_folder(sharding
   bucket_storage.cpp engine.cpp gradient_check.cpp layout.cpp packing.cpp warm_up.cpp
+  optimizer/update_writer.cpp
   planner/choices.cpp planner/lower_bounds.cpp planner/planner.cpp planner/tiers.cpp
-  schedule/gathers.cpp schedule/gradient_policies.cpp schedule/gradients.cpp schedule/passes.cpp
+  schedule/gathers.cpp schedule/gradient_policies.cpp schedule/gradients.cpp schedule/micro_batches.cpp
+  schedule/passes.cpp
   schedule/plan_builder.cpp schedule/schedule.cpp schedule/step_totals.cpp schedule/weights_io.cpp
   training/checkpoint.cpp training/checkpoint_pieces.cpp training/checkpoint_writer.cpp training/learning_rate.cpp
   training/loss_scale.cpp training/training.cpp)

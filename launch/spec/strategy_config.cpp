@@ -7,9 +7,9 @@
 
 #include "launch/config/keys.h"
 #include "launch/spec/offload_config.h"
-#include "models/tuning/tuning.h"
 #include "runtime/error.h"
 #include "runtime/io/text.h"
+#include "runtime/tuning.h"
 #include "sharding/packing.h"
 
 namespace shardwise {

@@ -9,7 +9,7 @@
 #include <vector>
 
 #include "models/graph/node.h"
-#include "models/tuning/tuning.h"
+#include "runtime/tuning.h"
 
 namespace shardwise {
 

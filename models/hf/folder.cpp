@@ -7,8 +7,8 @@
 #include <limits>
 #include <set>
 
-#include "models/tuning/tuning.h"
 #include "runtime/error.h"
+#include "runtime/tuning.h"
 
 namespace shardwise {
 namespace {

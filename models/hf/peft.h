@@ -6,7 +6,7 @@
 #include <vector>
 
 #include "models/description.h"
-#include "models/tuning/tuning.h"
+#include "runtime/tuning.h"
 #include "runtime/weights.h"
 
 namespace shardwise {

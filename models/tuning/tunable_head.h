@@ -4,7 +4,7 @@
 #include <memory>
 #include <utility>
 
-#include "models/tuning/tuning.h"
+#include "runtime/tuning.h"
 
 namespace shardwise {
 

@@ -3,7 +3,7 @@
 
 #include <cstdint>
 
-#include "models/tuning/tuning.h"
+#include "runtime/tuning.h"
 #include "runtime/weights.h"
 
 namespace shardwise {

@@ -4,8 +4,8 @@
 #include <ranges>
 #include <set>
 
-#include "offload/optimizer.h"
 #include "runtime/collectives/collectives.h"
+#include "sharding/optimizer/update_writer.h"
 
 namespace shardwise {
 

@@ -4,8 +4,8 @@
 
 #include <algorithm>
 
-#include "offload/batch.h"
 #include "runtime/plan/step_arguments.h"
+#include "sharding/schedule/micro_batches.h"
 
 namespace shardwise {
 namespace {

@@ -1,8 +1,8 @@
 #include "sharding/schedule/plan_builder.h"
 
-#include "offload/batch.h"
 #include "runtime/collectives/collectives.h"
 #include "runtime/error.h"
+#include "sharding/schedule/micro_batches.h"
 
 namespace shardwise {
 

@@ -1,10 +1,10 @@
 #include "sharding/schedule/schedule.h"
 
-#include "offload/batch.h"
 #include "offload/transfer.h"
 #include "runtime/error.h"
 #include "sharding/schedule/gathers.h"
 #include "sharding/schedule/gradient_policies.h"
+#include "sharding/schedule/micro_batches.h"
 #include "sharding/schedule/passes.h"
 #include "sharding/schedule/plan_builder.h"
 #include "sharding/schedule/step_totals.h"

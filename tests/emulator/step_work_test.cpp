@@ -1,8 +1,8 @@
 // What whole steps ask of a GPU, by counts that decide their speed there.
 #include "emulator/emulator.h"
 #include "models/families/llama.h"
-#include "models/tuning/tuning.h"
 #include "runtime/check/kernel_harness.h"
+#include "runtime/tuning.h"
 #include "sharding/trial.h"
 #include "support/back_end.h"
 #include "support/catch.h"

@@ -8,7 +8,7 @@
 
 #include "models/families/gpt2.h"
 #include "models/families/llama.h"
-#include "models/tuning/tuning.h"
+#include "runtime/tuning.h"
 #include "sharding/planner/planner.h"
 #include "sharding/training/training.h"
 

@@ -1,4 +1,4 @@
-#include "offload/optimizer.h"
+#include "sharding/optimizer/update_writer.h"
 
 #include "runtime/plan/step_arguments.h"
 

@@ -1,4 +1,4 @@
-#include "models/tuning/tuning.h"
+#include "runtime/tuning.h"
 
 #include <algorithm>
 #include <cmath>

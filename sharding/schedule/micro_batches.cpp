@@ -1,4 +1,4 @@
-#include "offload/batch.h"
+#include "sharding/schedule/micro_batches.h"
 
 #include <fmt/format.h>
 
