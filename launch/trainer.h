@@ -6,6 +6,7 @@
 #include <vector>
 
 #include "runtime/model.h"
+#include "runtime/optimizer.h"
 #include "runtime/samples.h"
 
 namespace shardwise {
@@ -16,7 +17,8 @@ struct Workload {
   Model model{};
   const Samples* train = nullptr;
   const Samples* eval = nullptr;
-  PredictionSink on_prediction{};  // optional, for the command `eval`
+  PredictionSink on_prediction{};                // optional, for the command `eval`
+  std::shared_ptr<const Optimizer> optimizer{};  // optional, in place of AdamW
 };
 
 class Communicator;

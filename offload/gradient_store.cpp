@@ -27,7 +27,7 @@ void GradientStore::round(const ArrivingGradient& gradient, const Region& to) {
        .writes = {to},
        .cost = kernel_cost(gradient.stream, gradient.values.bytes() + to.bytes()),
        .call = [=](const Launch& launch) {
-         // Child 0 of the step's key is AdamW's.
+         // Child 0 of the step's key is the optimizer's.
          const uint64_t key = child_key(launch.arguments<StepArguments>().rounding_key, 1 + gradient.draw.at(launch));
          for (const TensorRun& run : gradient.runs) {
            launch.kernels.round_stochastically(launch[to.slice(run.offset, run.count)],

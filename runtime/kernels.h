@@ -8,6 +8,7 @@
 #include "runtime/numerics/elements.h"
 #include "runtime/numerics/exact_sum.h"
 #include "runtime/numerics/stochastic_rounding.h"
+#include "runtime/optimizer.h"
 
 namespace shardwise {
 
@@ -35,8 +36,7 @@ struct GradientScaling {
 struct StepResult {
   ExactSum loss{};  // summed over targets
   double norm = 0;
-  float gradient_factor = 0;  // undoes the loss scale, and clips
-  int32_t skip = 0;
+  GradientVerdict verdict{};
   int64_t request = 0;
 };
 
@@ -119,7 +119,7 @@ class Kernels : public LayerKernels {
   // sum = all of `parts` together, as if they were one rank's.
   virtual void add_totals(RankTotals* sum, std::span<const RankTotals> parts) = 0;
   virtual void finalize_step(StepResult* result, std::span<const RankTotals> ranks, const GradientScaling& scaling) = 0;
-  virtual void adamw(const AdamSlice& slice, const AdamStep& step, const StepResult* result) = 0;
+  virtual void adamw(const AdamSlice& slice, const AdamStep& step, const GradientVerdict* verdict) = 0;
 };
 
 }  // namespace shardwise

@@ -14,6 +14,9 @@
 
 namespace shardwise {
 
+// What an optimizer may treat differently. A table is an embedding, or the matrix that makes the logits.
+enum class ParameterRole : uint8_t { matrix, table, vector };
+
 struct Parameter {
   struct Part {
     std::string name{};
@@ -28,11 +31,17 @@ struct Parameter {
   std::vector<Part> parts{};  // if files hold it as several tensors, one below the other
   bool frozen = false;        // it is not trained
   bool quantized = false;     // a frozen one is stored in NF4. Its parts must then start at multiples of 64 elements
+  bool is_table = false;
+  int group = 0;  // for an optimizer with parameter groups
 
   int64_t elements() const;
   // The name of one of the tensors that files hold. Without parts, that is its own.
   const std::string& tensor_name(size_t part) const { return parts.empty() ? name : parts[part].name; }
-  bool decays() const { return shape.size() >= 2; }
+  ParameterRole role() const {
+    if (shape.size() < 2) return ParameterRole::vector;
+    return is_table ? ParameterRole::table : ParameterRole::matrix;
+  }
+  bool decays() const { return role() != ParameterRole::vector; }
 };
 
 // One named tensor of a batch: [tokens, columns].

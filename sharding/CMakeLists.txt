@@ -1,6 +1,6 @@
 shardwise_folder(sharding
   bucket_storage.cpp engine.cpp gradient_check.cpp layout.cpp packing.cpp warm_up.cpp
-  optimizer/update_writer.cpp
+  optimizer/adamw.cpp optimizer/update_writer.cpp
   planner/choices.cpp planner/lower_bounds.cpp planner/planner.cpp planner/tiers.cpp
   schedule/gathers.cpp schedule/gradient_policies.cpp schedule/gradients.cpp schedule/micro_batches.cpp
   schedule/passes.cpp

@@ -8,8 +8,9 @@
 namespace shardwise {
 namespace {
 
-// Hands out the spaces of consecutive buckets. One goes where its middle falls. The first stay nearest, since a step
-// needs them first and finishes their gradients last.
+// Assigns consecutive buckets to tiers, by the shares that the strategy offloads. A bucket goes to the tier that its
+// middle element falls into. The first buckets get the fastest tier, since a step needs their weights first and
+// finishes their gradients last.
 class Tiers {
  public:
   Tiers(bool offloads, const OffloadShares& shares, int64_t elements)
@@ -39,22 +40,31 @@ BucketStorage stored_weights(const Bucket& bucket, const Strategy& strategy, Spa
           .owned = replicated ? held : bucket.shard};
 }
 
-void add_optimizer_state(BucketStorage& storage, const Strategy& strategy, Space space) {
-  // State on the disk is updated on the host, and so can do with master weights that lie there.
+void add_optimizer_states(BucketStorage& storage, const std::vector<OptimizerState>& states, const Strategy& strategy,
+                          Space space) {
+  // State on the disk is updated on the host, so weights on the host can serve as its master weights too.
   const StoredArray& weights = storage.weights;
   const bool weights_are_master = weights.type == strategy.master_type &&
                                   (weights.space == space || (weights.space == Space::host && space == Space::disk));
-  const StoredArray moment{strategy.moment_type, storage.owned, space};
   storage.trained = true;
   storage.gradient = {strategy.master_type, storage.owned, space};
-  storage.states = {{storage.gradient, master_state, weights_are_master},
-                    {moment, first_moment_state},
-                    {moment, second_moment_state}};
+  storage.states = {{storage.gradient, std::string(master_state), 1, weights_are_master}};
+  for (const auto& [name, type, block] : states) {
+    if (name.empty() || name.find_first_of("/@") != std::string::npos ||
+        std::ranges::count(storage.states, name, &StoredState::name) > 0)
+      refuse(R"(the optimizer has a state named "{}". Each needs a name of its own, without / or @.)", name);
+    if (block < 1 || 64 % block != 0)
+      refuse("the optimizer's state {} has blocks of {}, which does not divide 64.", name, block);
+    if (type != DType::fp32 && type != DType::bf16 && type != DType::fp16)
+      refuse("the optimizer's state {} must be fp32, bf16 or fp16.", name);
+    storage.states.push_back({{type, storage.owned / block, space}, name, block});
+  }
 }
 
 }  // namespace
 
-std::vector<BucketStorage> storage_of(const Layout& layout, const Strategy& strategy, bool trained) {
+std::vector<BucketStorage> storage_of(const Model& model, const Layout& layout, const Strategy& strategy,
+                                      const Optimizer* optimizer) {
   expect(strategy.stage == 3 || !strategy.offload_parameters, "parameters are offloaded at stage 3 only");
   int64_t elements = 0;
   int64_t trained_elements = 0;
@@ -68,17 +78,22 @@ std::vector<BucketStorage> storage_of(const Layout& layout, const Strategy& stra
   storage.reserve(layout.buckets.size());
   for (const Bucket& bucket : layout.buckets) {
     storage.push_back(stored_weights(bucket, strategy, of_weights.next(bucket.elements)));
-    if (trained && !bucket.frozen) add_optimizer_state(storage.back(), strategy, of_state.next(bucket.elements));
+    if (optimizer == nullptr || bucket.frozen) continue;
+    std::vector<const Parameter*> parameters;
+    parameters.reserve(bucket.entries.size());
+    for (const Bucket::Entry& entry : bucket.entries) parameters.push_back(&model.parameters[entry.parameter]);
+    add_optimizer_states(storage.back(), optimizer->states(parameters, strategy.moment_type), strategy,
+                         of_state.next(bucket.elements));
   }
   return storage;
 }
 
 Space farthest_space(const BucketStorage& storage) { return std::max(storage.weights.space, storage.gradient.space); }
 
-std::vector<std::string_view> state_names(const std::vector<BucketStorage>& storage) {
-  std::vector<std::string_view> names;
+std::vector<std::string> state_names(const std::vector<BucketStorage>& storage) {
+  std::vector<std::string> names;
   for (const BucketStorage& bucket : storage) {
-    for (const OptimizerState& state : bucket.states) {
+    for (const StoredState& state : bucket.states) {
       if (std::ranges::count(names, state.name) == 0) names.push_back(state.name);
     }
   }

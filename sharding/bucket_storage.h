@@ -1,21 +1,21 @@
-// What one rank stores of a bucket for a whole run, and where. This is the one statement of ZeRO's partitioning: the
-// plans, checkpoints and the planner's lower bound on memory all read it.
+// What one rank stores of each bucket for a whole run, and in which tier. This is the one place that states ZeRO's
+// partitioning. The plans, the checkpoints and the planner's lower bound on memory all read it.
 #pragma once
 
 #include <cstdint>
+#include <string>
 #include <string_view>
 #include <vector>
 
 #include "runtime/device.h"
+#include "runtime/optimizer.h"
 #include "sharding/layout.h"
 #include "sharding/strategy.h"
 
 namespace shardwise {
 
-// AdamW's states, by their names in a checkpoint.
+// The name of the master weights in a checkpoint.
 constexpr std::string_view master_state = "master";
-constexpr std::string_view first_moment_state = "first_moment";
-constexpr std::string_view second_moment_state = "second_moment";
 
 struct StoredArray {
   DType type = DType::fp32;
@@ -25,28 +25,32 @@ struct StoredArray {
   int64_t bytes() const { return count * size_of(type); }
 };
 
-struct OptimizerState : StoredArray {
-  std::string_view name{};
-  bool is_weights = false;  // the rank's share of the weights serves as this state, so it takes no memory of its own
+// The master weights, or one of the optimizer's states.
+struct StoredState : StoredArray {
+  std::string name{};
+  int64_t block = 1;        // as in OptimizerState
+  bool is_weights = false;  // True for master weights that are the weights themselves, and so take no extra memory.
 };
 
 struct BucketStorage {
-  StoredArray
-      weights{};  // the whole bucket, or at stage 3 its part within the group. If it is quantised, the bytes of that
-  bool replicated = false;  // the rank owns all that it holds, as others do: at stage 0, or if it is frozen
-  int64_t owned = 0;        // the elements that this rank loads and updates: its shard, or all that it holds
+  // The whole bucket, or at stage 3 this rank's part within its group. A quantised bucket counts bytes.
+  StoredArray weights{};
+  // True at stage 0 and for a frozen bucket, where a rank loads and updates all the weights that it holds.
+  bool replicated = false;
+  int64_t owned = 0;  // the number of elements that this rank loads and updates
   bool trained = false;
-  std::vector<OptimizerState> states{};  // none unless it is trained
-  StoredArray gradient{};                // its share of the sum, which lasts only from backward to the update
+  std::vector<StoredState> states{};  // the master weights, and then the optimizer's states. Empty unless trained
+  StoredArray gradient{};  // this rank's part of the reduced gradient, which lives from backward to the update
 };
 
-// By bucket.
-std::vector<BucketStorage> storage_of(const Layout& layout, const Strategy& strategy, bool trained);
+// Returns the storage of each bucket. Without an `optimizer`, nothing is trained.
+std::vector<BucketStorage> storage_of(const Model& model, const Layout& layout, const Strategy& strategy,
+                                      const Optimizer* optimizer);
 
-// The space that the most remote of these arrays lies in.
+// The slowest tier that holds any of the bucket's arrays.
 Space farthest_space(const BucketStorage& storage);
 
-// Each name once.
-std::vector<std::string_view> state_names(const std::vector<BucketStorage>& storage);
+// The names of the states of all buckets, each once.
+std::vector<std::string> state_names(const std::vector<BucketStorage>& storage);
 
 }  // namespace shardwise

@@ -18,13 +18,13 @@ template <class Compile>
 Programs write_programs(const Job& job, const Compile& finish) {
   Programs programs{
       .load = finish(load_plan(job)), .refresh = finish(refresh_plan(job)), .evaluate = finish(evaluation_plan(job))};
-  if (job.mode == Mode::train) {
+  if (job.mode() == Mode::train) {
     programs.train = finish(training_plan(job));
     for (const int64_t count : planned_accumulations(job.strategy)) {
       if (count < job.strategy.accumulation) programs.shorter_steps[count] = finish(training_plan(job, count));
     }
     programs.save = finish(save_plan(job));
-    programs.load_moments = finish(load_moments_plan(job));
+    programs.load_states = finish(load_states_plan(job));
     programs.save_state = finish(save_state_plan(job));
   }
   return programs;
@@ -56,7 +56,7 @@ Forecast Programs::forecast() const {
   Forecast all{.traffic = repeated.traffic(),
                .disk_traffic = repeated.disk_traffic(),
                .bytes_leaving_host = repeated.bytes_leaving_host()};
-  std::vector programs{&load, &refresh, &evaluate, &train, &save, &load_moments, &save_state};
+  std::vector programs{&load, &refresh, &evaluate, &train, &save, &load_states, &save_state};
   for (const auto& [count, program] : shorter_steps) programs.push_back(&program);
   for (const Program* program : programs) {
     // An op with its name, regions, call and waits, as the peak resident size grows with the number of ops.
@@ -93,9 +93,9 @@ void Engine::load(const WeightSource& source, const Nf4Source& packed) {
   });
 }
 
-void Engine::load_moments(const StateSource& source) {
+void Engine::load_states(const StateReader& reader) {
   fail_together(communicator_, [&] {
-    executor_.run(programs_.load_moments, source);
+    executor_.run(programs_.load_states, reader);
     finish();
   });
 }
@@ -135,7 +135,7 @@ StepResult Engine::run(const Program& program, StepArguments arguments, Outcome&
 }
 
 Outcome Engine::train(const Batch& batch, const Update& update) {
-  expect(job_.mode == Mode::train, "this job only evaluates");
+  expect(job_.mode() == Mode::train, "this job only evaluates");
   Outcome outcome;
   std::vector<Rows> all = deal_step(batch.samples, batch.first, batch.first + batch.count, job_.strategy, job_.ranks);
   const auto shorter = programs_.shorter_steps.lower_bound(divide_up(std::ssize(all), job_.ranks));
@@ -147,7 +147,8 @@ Outcome Engine::train(const Batch& batch, const Update& update) {
   arguments.loss_weight =
       static_cast<float>(update.loss_scale / static_cast<double>(std::max<int64_t>(1, outcome.targets)));
   arguments.scaling = {update.loss_scale, update.clip_norm, /*has_targets=*/outcome.targets > 0};
-  arguments.adam = update.adam;
+  arguments.learning_rate = update.learning_rate;
+  arguments.update = update.number;
   arguments.request = update.request;
   arguments.first_is_staged = staged_ == Staged{&batch.samples, arguments.micro_batches.front(), arguments.noise_key};
   arguments.read_ahead = first_of_next_step(batch);
@@ -156,7 +157,7 @@ Outcome Engine::train(const Batch& batch, const Update& update) {
       run(is_short ? shorter->second : programs_.train, std::move(arguments), outcome, update.timed);
   outcome.loss = mean_loss(result.loss, outcome.targets);
   outcome.gradient_norm = result.norm;
-  outcome.skipped = result.skip != 0;
+  outcome.skipped = result.verdict.skip != 0;
   return outcome;
 }
 
@@ -194,7 +195,7 @@ Outcome Engine::evaluate(const Samples& samples, const EvaluationProgress& on_pr
 }
 
 void Engine::save(const WeightSink& sink) {
-  expect(job_.mode == Mode::train, "this job only evaluates");
+  expect(job_.mode() == Mode::train, "this job only evaluates");
   executor_.run(programs_.save, sink);
   finish();
 }

@@ -31,7 +31,7 @@ struct Programs {
   Program evaluate{};
   Program train{};
   Program save{};
-  Program load_moments{};
+  Program load_states{};
   Program save_state{};
   std::map<int64_t, Program> shorter_steps{};  // with packing: `train` for fewer micro-batches, by their number
 
@@ -49,7 +49,8 @@ struct Batch {
 };
 
 struct Update {
-  AdamStep adam{};
+  double learning_rate = 0;
+  int64_t number = 1;  // as UpdateSlice::update
   double clip_norm = 0;
   double loss_scale = 1;
   uint64_t seed = 0;   // of dropout and stochastic rounding
@@ -76,9 +77,9 @@ class Engine {
   // Allocates the arenas. The `disk` is for a job that keeps something there.
   Engine(const Job& job, Programs programs, Device& device, Communicator& communicator, Disk* disk = nullptr);
 
-  // The optimizer's moments start at zero, unless load_moments() follows.
+  // The optimizer's states start at zero, unless load_states() follows.
   void load(const WeightSource& source, const Nf4Source& packed = {});
-  void load_moments(const StateSource& source);
+  void load_states(const StateReader& reader);
   // Returns once the outcome is known. The update may still be under way, and later calls are ordered after it.
   Outcome train(const Batch& batch, const Update& update);
   // Counts every sample once, without dropout. The callbacks are optional. With `part_ends`, of which the last is the

@@ -21,28 +21,42 @@ double dot(const Values& one, const Values& other) {
   return std::inner_product(one.begin(), one.end(), other.begin(), 0.0);
 }
 
+// Changes no weight, and keeps the gradient as its state.
+class GradientRecorder final : public Optimizer {
+ public:
+  std::string name() const override { return "gradient recorder"; }
+  std::vector<OptimizerState> states(std::span<const Parameter* const> /*parameters*/, DType /*type*/) const override {
+    return {{"gradient"}};
+  }
+  void write_ops(UpdateOps& ops) const override {
+    ops.on_host([](const UpdateSlice& slice) {
+      std::copy_n(slice.gradient.row<float>(), slice.gradient.columns, slice.states[0].row<float>());
+    });
+  }
+};
+
 // Steps that change no weight, on one rank.
 class Probe {
  public:
   Probe(const Model& model, const Samples& samples, Recompute level)
       : batch_{samples, 0, std::min<int64_t>(2, samples.count())},
         job_(model, strategy_for(model, batch_, level),
-             {.workspace_bytes = cpu_workspace_bytes(kernel_needs(model, strategy_for(model, batch_, level)), 1)}),
+             {.optimizer = std::make_shared<GradientRecorder>(),
+              .workspace_bytes = cpu_workspace_bytes(kernel_needs(model, strategy_for(model, batch_, level)), 1)}),
         engine_(job_, compile(job_), *device_, *communicator_) {}
 
   double loss(const AllValues& weights) {
     engine_.load([&](int index, int64_t first, std::span<float> run) {
       std::copy_n(&weights[index][first], run.size(), run.begin());
     });
-    return engine_.train(batch_, {.adam = {.epsilon = 1}}).loss;
+    return engine_.train(batch_, {}).loss;
   }
 
-  // As the first call: with a beta of 0, Adam's first moment is then the gradient.
   AllValues gradients(const AllValues& weights) {
     if (!std::isfinite(loss(weights))) refuse("the loss of the first samples is not finite, or they have no target.");
     AllValues all = weights;
     engine_.state_reader()([&](std::string_view state, int index, int64_t first, const Tensor& run) {
-      if (state == first_moment_state) std::copy_n(run.row<float>(), run.columns, &all[index][first]);
+      if (state != master_state) std::copy_n(run.row<float>(), run.columns, &all[index][first]);
     });
     return all;
   }

@@ -2,6 +2,7 @@
 #pragma once
 
 #include <cstdint>
+#include <memory>
 #include <utility>
 
 #include "runtime/collectives/team.h"
@@ -17,7 +18,9 @@ namespace shardwise {
 enum class Mode : uint8_t { train, evaluate };
 
 struct JobContext {
-  Mode mode = Mode::train;
+  Mode mode() const { return optimizer ? Mode::train : Mode::evaluate; }
+
+  std::shared_ptr<const Optimizer> optimizer{};  // null for a job that only evaluates
   int rank = 0;
   int ranks = 1;
   int64_t workspace_bytes = 0;  // what the back end's kernels ask for
@@ -35,7 +38,7 @@ struct Job : JobContext {
         model(its_model),
         strategy(std::move(its_strategy)),
         layout(lay_out(model, ranks, strategy.tensor_fusion, strategy.reproducible)),
-        storage(storage_of(layout, strategy, /*trained=*/mode == Mode::train)),
+        storage(storage_of(model, layout, strategy, optimizer.get())),
         teams(make_teams(hosts, rank, ranks, strategy.group_size(ranks))) {}
   Job(const Job&) = delete;
   Job& operator=(const Job&) = delete;
@@ -47,8 +50,8 @@ struct Job : JobContext {
   int64_t state_shard_bytes() const {
     int64_t bytes = 0;
     for (size_t index = 0; index < storage.size(); ++index) {
-      for (const OptimizerState& state : storage[index].states)
-        bytes += layout.buckets[index].shard * size_of(state.type);
+      for (const StoredState& state : storage[index].states)
+        bytes += layout.buckets[index].shard / state.block * size_of(state.type);
     }
     return bytes;
   }

@@ -127,7 +127,6 @@ Bucket bucket_of(Group group, const Model& model, const std::vector<int64_t>& si
     const Parameter& parameter = model.parameters[index];
     bucket.entries.push_back({index, end, parameter.elements()});
     end += round_up(sizes[index], aligned_elements);
-    if (parameter.decays()) bucket.decayed = end;
   }
   bucket.shard = round_up(divide_up(end, ranks), bucket.quantized ? aligned_nf4_elements : aligned_elements);
   bucket.elements = bucket.shard * ranks;
@@ -135,6 +134,14 @@ Bucket bucket_of(Group group, const Model& model, const std::vector<int64_t>& si
 }
 
 }  // namespace
+
+Bucket Bucket::in_blocks(int64_t block) const {
+  Bucket scaled = *this;
+  for (Entry& entry : scaled.entries) entry = {entry.parameter, entry.offset / block, divide_up(entry.count, block)};
+  scaled.shard /= block;
+  scaled.elements /= block;
+  return scaled;
+}
 
 Layout lay_out(const Model& model, int ranks, bool fusion, bool apart) {
   std::vector<Group> groups = groups_by_first_use(model, fusion, apart);

@@ -19,13 +19,15 @@ struct Bucket {
   };
 
   std::string name{};
-  std::vector<Entry> entries{};
-  int64_t decayed = 0;   // tensors with weight decay come first, and end here
-  int64_t shard = 0;     // elements per rank
-  int64_t elements = 0;  // of all shards, padding included
-  int first_unit = 0;    // the last to write its gradient
-  bool frozen = false;   // all its parameters are alike in these two
+  std::vector<Entry> entries{};  // Parameters with weight decay come first.
+  int64_t shard = 0;             // elements per rank
+  int64_t elements = 0;          // of all shards, padding included
+  int first_unit = 0;            // the last to write its gradient
+  bool frozen = false;           // all its parameters are alike in these two
   bool quantized = false;
+
+  // The layout of an array with one value for each `block` elements of this bucket.
+  Bucket in_blocks(int64_t block) const;
 
   // Calls visit(parameter, first element in it, offset from `first`, count) for each tensor in a range of the bucket.
   template <class Visit>

@@ -39,10 +39,10 @@ void warm_up_collectives(const Job& job, Device& device, Communicator& communica
     for (const Team* team : {&job.teams.group, &job.teams.replicas}) {
       if (team->size() == 1) continue;
       gather_at_all_sizes(kernels, communicator, *team, memory);
-      if (job.mode == Mode::train && !job.strategy.reproducible)
+      if (job.mode() == Mode::train && !job.strategy.reproducible)
         reduce_once(kernels, communicator, *team, Carver(memory));
     }
-    if (job.mode == Mode::train && job.strategy.reproducible)
+    if (job.mode() == Mode::train && job.strategy.reproducible)
       reduce_once(kernels, communicator, job.teams.all, Carver(memory));
   });
   device.synchronize();

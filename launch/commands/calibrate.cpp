@@ -17,6 +17,7 @@
 #include "runtime/error.h"
 #include "runtime/io/text.h"
 #include "sharding/engine.h"
+#include "sharding/optimizer/adamw.h"
 
 namespace shardwise {
 namespace {
@@ -38,14 +39,14 @@ class Bench {
   // Bytes a second of AdamW, counted as its op's cost counts them.
   double update_rate(Space space) const {
     const int64_t count = rank_.hardware.gpu && space == Space::device ? 32 << 20 : 8 << 20;
-    const Arena arena = device_.allocate(space, 4 * count * size_of(DType::fp32) + sizeof(StepResult));
+    const Arena arena = device_.allocate(space, 4 * count * size_of(DType::fp32) + sizeof(GradientVerdict));
     const Tensor state = Tensor::dense(arena.memory.get(), DType::fp32, 4, count);
     const Stream stream = space == Space::host ? Stream::host : Stream::compute;
     device_.launch(stream,
                    [&](Kernels& kernels) { kernels.zero(Tensor::dense(state.data, DType::byte, 1, arena.bytes)); });
     return static_cast<double>(7 * count * size_of(DType::fp32)) / seconds(stream, 4, [&](Kernels& kernels) {
              kernels.adamw({state.row_range(0, 1), state.row_range(1, 1), state.row_range(2, 1), state.row_range(3, 1)},
-                           {.epsilon = 1}, state.row<StepResult>(4));
+                           {.epsilon = 1}, state.row<GradientVerdict>(4));
            });
   }
 
@@ -144,7 +145,7 @@ class Bench {
                               .recompute = {2, Recompute::activation},
                               .efficient_rows = rank_.hardware.efficient_rows()};
       const int64_t workspace = rank_.hardware.workspace_bytes(kernel_needs(model, strategy), rank_.threads);
-      const Job& job = jobs.emplace_back(model, strategy, JobContext{Mode::train, 0, 1, workspace});
+      const Job& job = jobs.emplace_back(model, strategy, JobContext{make_adamw({.epsilon = 1}), 0, 1, workspace});
       engines.emplace_back(job, compile(job), device_, *alone).load(fresh_weights(model, 1, rank_.threads));
     }
     std::vector<Passes> all(rows.size());
@@ -162,7 +163,7 @@ class Bench {
  private:
   Passes timed_step(Engine& engine, const Batch& batch) const {
     ranks_.all_gather_text("");
-    engine.train(batch, {.adam = {.epsilon = 1}, .timed = true});
+    engine.train(batch, {.timed = true});
     const std::vector<Span> spans = engine.timeline();
     engine.finish();
     const Plan plan = engine.unrolled_step();

@@ -34,7 +34,7 @@ void copy_checkpoint(const Checkpoint& checkpoint, const ExportRequest& request,
                        is_adapter ? INT64_MAX : shard_bytes_of(checkpoint),
                        is_adapter ? adapter_weights_stem : "model");
   const std::vector<Parameter> tensors = checkpoint.tensors(/*exported=*/false);
-  const WeightSource master = checkpoint.source(tensors, {master_state}).at(master_state);
+  const WeightSource master = checkpoint.master_weights(tensors);
   for (int index = 0; index < std::ssize(tensors); ++index)
     read_in_runs(master, index, tensors[index].elements(), std::bind_front(&WeightsWriter::write, &writer));
   writer.finish();

@@ -22,7 +22,7 @@ void show_plan(const Request& request, int cores, Console& console) {
   check_memory(settled, planned, available);
   if (!trace.empty()) {
     const Plan plan =
-        job.mode == Mode::evaluate ? evaluation_plan(job) : unrolled_training_plan(job, job.strategy.accumulation);
+        job.mode() == Mode::evaluate ? evaluation_plan(job) : unrolled_training_plan(job, job.strategy.accumulation);
     write_timeline(trace, "predicted for " + stated->platform.figures.name, plan,
                    simulate(plan, stated->platform.deployment(job.strategy)).spans);
   }

@@ -12,6 +12,7 @@
 #include "runtime/error.h"
 #include "runtime/io/text.h"
 #include "runtime/numerics/random.h"
+#include "sharding/optimizer/adamw.h"
 #include "sharding/training/training.h"
 
 namespace shardwise {
@@ -76,14 +77,13 @@ std::vector<double> short_run(const BackEnd& back_end, const Hardware& hardware,
   strategy.accumulation = batch_size / communicator.ranks();
   strategy.recompute = {Recompute::block, Recompute::norms, Recompute::none};
   const Job job(model, strategy,
-                {Mode::train, communicator.rank(), communicator.ranks(),
+                {make_adamw({.epsilon = 1e-5, .weight_decay = 0.1}), communicator.rank(), communicator.ranks(),
                  hardware.workspace_bytes(kernel_needs(model, strategy), threads), communicator.hosts()});
   const CountingRows samples(steps * batch_size, small_model.context, /*variety=*/5, small_model.vocabulary);
   Engine engine(job, compile(job), back_end.device(), communicator);
   engine.load(fresh_weights(model, 1));
   std::vector<double> figures;
-  train(engine, samples, nullptr, {.adam = {.epsilon = 1e-5, .weight_decay = 0.1}, .schedule = {.peak = 3e-3}},
-        {.on_step = [&](const StepReport& report) {
+  train(engine, samples, nullptr, {.schedule = {.peak = 3e-3}}, {.on_step = [&](const StepReport& report) {
           figures.insert(figures.end(), {report.outcome.loss, report.outcome.gradient_norm});
         }});
   return figures;

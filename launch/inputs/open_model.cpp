@@ -125,7 +125,7 @@ TensorSources checkpoint_tensors(const Checkpoint& checkpoint, const OpenModel& 
   std::vector<Parameter> wanted = tensors_of((model.source.adapter ? model.tuned : model.description.model).parameters);
   if (model.source.note)
     std::erase_if(wanted, [&](const Parameter& one) { return model.tuning.frozen.contains(one.name); });
-  return by_tensor(wanted, checkpoint.source(wanted, {master_state}).at(master_state));
+  return by_tensor(wanted, checkpoint.master_weights(wanted));
 }
 
 }  // namespace

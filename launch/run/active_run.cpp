@@ -17,9 +17,10 @@ ActiveRun::ActiveRun(PreparedRun& prepared, const RunSpec& spec, const Checkpoin
       forecast_(prepared.programs.forecast()),
       launches_before_(device_.optimizer_launches()) {
   const BackEnd& back_end = *prepared.back_end;
-  StateSource state;
+  StateReader state;
   fail_together(communicator, [&] {
-    if (checkpoint != nullptr) state = checkpoint->source(spec.job.model.parameters, state_names(spec.job.storage));
+    if (checkpoint != nullptr)
+      state = checkpoint->optimizer_states(spec.job.model.parameters, state_names(spec.job.storage));
   });
   console.line(describe_run(spec, back_end.kernel_architecture()));
   if (!back_end.locality().empty()) console.line(report_row("host", "on rank 0, " + back_end.locality()));
@@ -42,25 +43,25 @@ ActiveRun::ActiveRun(PreparedRun& prepared, const RunSpec& spec, const Checkpoin
 }
 
 // `resumed` is empty without a checkpoint. With one, only the frozen tensors come from the model's folders.
-void ActiveRun::load(const StateSource& resumed, Console& console) const {
+void ActiveRun::load(const StateReader& resumed, Console& console) const {
   const OpenModel& model = spec_.stated.model;
   const uint64_t seed = spec_.training.settings.seed;
-  if (resumed.empty() && model.base && model.base->lacks_task_head() && model.trained.empty())
+  if (!resumed && model.base && model.base->lacks_task_head() && model.trained.empty())
     console.warning(fmt::format("the model's folder has no answer head, so it gets a fresh one, from seed {}.", seed));
   TensorSources trained;
-  if (!resumed.empty()) trained = by_tensor(model.tuned.parameters, resumed.at(master_state));
+  if (resumed) trained = by_tensor(model.tuned.parameters, std::bind_front(resumed, master_state, /*block=*/1));
   std::erase_if(trained, [&](const auto& entry) { return model.tuning.frozen.contains(entry.first); });
   const StartingWeights weights = model.starting_weights(seed, spec_.stated.platform.threads, std::move(trained));
   engine_->load(weights.values, weights.packed);
-  if (!resumed.empty()) engine_->load_moments(resumed);
+  if (resumed) engine_->load_states(resumed);
 }
 
 void ActiveRun::go_back_to(const Path& checkpoint, Console& console) const {
   std::optional<Checkpoint> opened;
-  StateSource state;
+  StateReader state;
   fail_together(communicator_, [&] {
     opened.emplace(checkpoint).verify(communicator_.rank(), communicator_.ranks());
-    state = opened->source(spec_.job.model.parameters, state_names(spec_.job.storage));
+    state = opened->optimizer_states(spec_.job.model.parameters, state_names(spec_.job.storage));
   });
   load(state, console);
 }

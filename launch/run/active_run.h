@@ -32,7 +32,7 @@ class ActiveRun {
  private:
   std::string write_model(const Path& folder, bool& has_changed) const;
   void warn(const CoreShare& cores, Console& console) const;
-  void load(const StateSource& resumed, Console& console) const;
+  void load(const StateReader& resumed, Console& console) const;
 
   const RunSpec& spec_;
   Communicator& communicator_;

@@ -36,6 +36,7 @@ Json portable_keys(const std::set<Affects>& kinds, const StatedRun& stated, Json
   Json flat = keys_that_affect(kinds, config);
   if (stated.model.base) flat["model.from"] = stated.digests.weights;
   if (stated.model.source.trained) flat["lora.from"] = stated.digests.adapter;
+  if (stated.has_own_optimizer && stated.optimizer) flat["optimizer.type"] = stated.optimizer->name();
   flat["data.train"] = stated.digests.train;
   return flat;
 }

@@ -63,7 +63,7 @@ std::string describe_precision(const RunSpec& spec) {
     text += " (converted to fp32 for matrix multiplications)";
   }
   if (strategy.tf32) text += " (TF32 for matrix multiplications)";
-  if (spec.job.mode == Mode::evaluate) return text;
+  if (spec.job.mode() == Mode::evaluate) return text;
   if (strategy.master_type == DType::bf16) {
     text += strategy.moment_type == DType::bf16 ? ", bf16 master weights, gradient sums and moments"
                                                 : ", bf16 master weights and gradient sums";
@@ -94,13 +94,13 @@ std::string describe_batch(const RunSpec& spec) {
   if (strategy.packs()) {
     const std::string rounds =
         fmt::format("{} x micro-batches of up to {} tokens", counted(job.ranks, "rank"), strategy.token_budget);
-    if (job.mode == Mode::evaluate) return fmt::format("{}, sequence length {}", rounds, strategy.sequence_length);
+    if (job.mode() == Mode::evaluate) return fmt::format("{}, sequence length {}", rounds, strategy.sequence_length);
     return fmt::format("{}, packed into {}: usually {} on a rank and at most {}, sequence length {}{}",
                        job.batch_size(), rounds, usual_step(strategy, job.ranks).accumulation, strategy.accumulation,
                        strategy.sequence_length, steps);
   }
   const std::string rows = fmt::format("{} x micro-batch {}", counted(job.ranks, "rank"), strategy.micro_batch);
-  if (job.mode == Mode::evaluate) return fmt::format("{}, sequence length {}", rows, strategy.sequence_length);
+  if (job.mode() == Mode::evaluate) return fmt::format("{}, sequence length {}", rows, strategy.sequence_length);
   return fmt::format("{} = {} x accumulation {}, sequence length {}{}", job.batch_size(), rows, strategy.accumulation,
                      strategy.sequence_length, steps);
 }
@@ -162,7 +162,7 @@ std::string describe_stage(const Strategy& strategy) {
 
 std::string describe_strategy(const Job& job) {
   const Strategy& strategy = job.strategy;
-  const bool trains = job.mode == Mode::train;
+  const bool trains = job.mode() == Mode::train;
   std::string text =
       fmt::format("{}, {}", describe_stage(strategy),
                   counted(std::ssize(job.layout.buckets), strategy.tensor_fusion ? "fused bucket" : "unfused tensor"));
@@ -177,13 +177,13 @@ std::string describe_strategy(const Job& job) {
 double tokens_of(const Job& job) {
   const Strategy usual = usual_step(job.strategy, job.ranks);
   return static_cast<double>(usual.micro_batch_tokens() * job.ranks *
-                             (job.mode == Mode::train ? usual.accumulation : usual.wave));
+                             (job.mode() == Mode::train ? usual.accumulation : usual.wave));
 }
 
 std::string describe_speed(const RunSpec& spec, double seconds) {
-  const int64_t steps = spec.job.mode == Mode::train ? spec.training.steps.value_or(0) - spec.start.step : 0;
+  const int64_t steps = spec.job.mode() == Mode::train ? spec.training.steps.value_or(0) - spec.start.step : 0;
   return fmt::format(
-      "{} a {}, {} tokens/s{}, for {}{}", format_seconds(seconds), spec.job.mode == Mode::train ? "step" : "wave",
+      "{} a {}, {} tokens/s{}, for {}{}", format_seconds(seconds), spec.job.mode() == Mode::train ? "step" : "wave",
       format_count(std::llround(tokens_of(spec.job) / seconds)), describe_mfu(spec, tokens_of(spec.job) / seconds),
       spec.stated.platform.figures.name,
       steps > 0
@@ -197,7 +197,7 @@ double flops_per_token(const Job& job, int64_t row_length) {
   for (const auto& unit : job.model.units) {
     const auto of = [&](Phase phase) { return unit->flops_per_token(phase, Recompute::none, row_length); };
     const bool has_backward = &unit - job.model.units.data() >= job.layout.first_trained_unit;
-    flops += job.mode == Mode::evaluate
+    flops += job.mode() == Mode::evaluate
                  ? of(Phase::evaluate)
                  : (has_backward ? of(Phase::backward) : 0) + (unit == job.model.units.back() ? 0 : of(Phase::forward));
   }
@@ -247,7 +247,7 @@ std::string describe_run(const RunSpec& spec, int kernel_architecture) {
   row("precision", describe_precision(spec));
   row("attention", describe_attention(spec, kernel_architecture));
   row("batch", describe_batch(spec));
-  if (spec.job.mode == Mode::train) row("lr", describe_learning_rate(settings.schedule));
+  if (spec.job.mode() == Mode::train) row("lr", describe_learning_rate(settings.schedule));
   row("strategy", describe_strategy(spec.job));
   if (const std::optional<double> seconds = spec.predicted_step()) row("predicted", describe_speed(spec, *seconds));
   row("planner", spec.explanation);
@@ -313,12 +313,12 @@ std::string describe_mfu(const RunSpec& spec, double tokens_per_second) {
 std::string describe_traffic(const Job& job, const Forecast& forecast) {
   return fmt::format(
       "{} and {} sent, per rank and {}{}", counted(forecast.traffic.collectives, "collective"),
-      format_bytes(forecast.traffic.bytes_sent), job.mode == Mode::train ? "step" : "wave",
+      format_bytes(forecast.traffic.bytes_sent), job.mode() == Mode::train ? "step" : "wave",
       job.hosts.count() > 1 ? fmt::format("; {} leave a host", format_bytes(forecast.bytes_leaving_host)) : "");
 }
 
 std::string describe_disk_traffic(const RunSpec& spec, const DiskTraffic& traffic) {
-  const bool trains = spec.job.mode == Mode::train;
+  const bool trains = spec.job.mode() == Mode::train;
   std::string text = fmt::format("{} read and {} written, per rank and {}", format_bytes(traffic.read),
                                  format_bytes(traffic.written), trains ? "step" : "wave");
   if (traffic.written == 0) return text;
@@ -331,7 +331,7 @@ std::string describe_disk_traffic(const RunSpec& spec, const DiskTraffic& traffi
 
 Json plan_json(const RunSpec& spec, const Forecast& forecast) {
   Json plan = {{"parameters", spec.stated.model.description.model.parameter_count()},
-               {"trained_parameters", spec.job.mode == Mode::train ? spec.job.model.trained_parameter_count() : 0},
+               {"trained_parameters", spec.job.mode() == Mode::train ? spec.job.model.trained_parameter_count() : 0},
                {"collectives_per_step", forecast.traffic.collectives},
                {"bytes_sent_per_step", forecast.traffic.bytes_sent},
                {"bytes_leaving_host_per_step", forecast.bytes_leaving_host},

@@ -203,6 +203,10 @@ ResolvedConfig resolve_config(const StatedRun& stated, const Strategy& strategy,
   resolve_strategy(all, stated, strategy);
   resolve_training(all, settings, training);
   resolve_output(all, stated, strategy);
+  if (stated.has_own_optimizer) {
+    all.drop_section("optimizer");
+    all.set(settings.optimizer.lr, *settings.optimizer.lr);
+  }
   ResolvedConfig resolved = all.finish();
 
   // These two keep their values, which would take effect on other hardware or in part.

@@ -5,7 +5,7 @@ namespace shardwise {
 SettledJob job_with(const StatedRun& stated, const Strategy& strategy, std::string explanation) {
   const Model& model = stated.model.tuned;
   const Platform& platform = stated.platform;
-  const JobContext context{stated.mode, platform.rank, platform.ranks, platform.workspace_bytes(model, strategy),
+  const JobContext context{stated.optimizer, platform.rank, platform.ranks, platform.workspace_bytes(model, strategy),
                            platform.hosts};
   return {stated, std::make_unique<Job>(model, strategy, context), std::move(explanation)};
 }

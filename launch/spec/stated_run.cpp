@@ -120,27 +120,31 @@ std::unique_ptr<const StatedRun> read_run(const Request& request, const Settings
   const TrainingSpec training = read_training(settings, data, strategy.type, strategy.batch_size(info.ranks), {});
   if (command == Command::train && !earlier.exists) check_learning_rate_rises(settings, training);
   OutputOptions output = read_output_options(settings, mode, training.steps);
+  std::shared_ptr<const Optimizer> optimizer = read_optimizer(settings, request.workload);
   const bool has_type = states_save_type(settings, model);
   const DType usual_type = model.tuning.adapter ? DType::fp32 : strategy.master_type;
   const DType save_type = has_type ? type_named(*settings.saving.dtype) : usual_type;
 
-  auto stated = std::make_unique<StatedRun>(StatedRun{std::move(settings),
-                                                      mode,
-                                                      std::move(platform),
-                                                      std::move(model),
-                                                      std::move(output),
-                                                      std::move(earlier),
-                                                      hub.revisions(),
-                                                      std::move(task),
-                                                      std::move(data),
-                                                      std::move(strategy),
-                                                      std::move(search_space),
-                                                      limits,
-                                                      std::move(nvme_path),
-                                                      training,
-                                                      save_type,
-                                                      has_type,
-                                                      {}});
+  auto stated =
+      std::make_unique<StatedRun>(StatedRun{std::move(settings),
+                                            mode,
+                                            std::move(platform),
+                                            std::move(model),
+                                            std::move(output),
+                                            std::move(earlier),
+                                            hub.revisions(),
+                                            std::move(task),
+                                            std::move(data),
+                                            std::move(strategy),
+                                            std::move(search_space),
+                                            limits,
+                                            std::move(nvme_path),
+                                            training,
+                                            save_type,
+                                            has_type,
+                                            mode == Mode::train ? optimizer : nullptr,
+                                            request.workload != nullptr && optimizer == request.workload->optimizer,
+                                            {}});
   if (command != Command::plan) stated->digests = digests_of(*stated, Coverage::whole);
   return stated;
 }

@@ -50,6 +50,8 @@ struct StatedRun {
   TrainingSpec training;  // of a run that starts at step 0
   DType save_type;
   bool states_save_type;
+  std::shared_ptr<const Optimizer> optimizer;  // null for an evaluation
+  bool has_own_optimizer;
   Digests digests;  // `plan` has none
 };
 

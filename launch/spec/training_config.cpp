@@ -8,18 +8,10 @@
 #include "launch/spec/output_config.h"
 #include "launch/spec/schedule_config.h"
 #include "runtime/io/text.h"
+#include "sharding/optimizer/adamw.h"
 
 namespace shardwise {
 namespace {
-
-AdamSettings read_adam(const OptimizerSettings& optimizer) {
-  return {.beta1 = optimizer.betas->front(),
-          .beta2 = optimizer.betas->back(),
-          .epsilon = *optimizer.eps,
-          .weight_decay = *optimizer.weight_decay,
-          .decoupled = optimizer.adam_w_mode.value_or(true),
-          .bias_correction = *optimizer.bias_correction};
-}
 
 LossScaling read_loss_scaling(const PrecisionSettings& precision) {
   if (*precision.loss_scale > 0) return {.initial = *precision.loss_scale};
@@ -76,6 +68,26 @@ void read_evaluation(const Settings& settings, const Data& data, TrainingSpec& s
 
 }  // namespace
 
+std::shared_ptr<const Optimizer> read_optimizer(const Settings& settings, const Workload* workload) {
+  const OptimizerSettings& keys = settings.optimizer;
+  if (workload == nullptr || !workload->optimizer) {
+    return make_adamw({.beta1 = keys.betas->front(),
+                       .beta2 = keys.betas->back(),
+                       .epsilon = *keys.eps,
+                       .weight_decay = *keys.weight_decay,
+                       .decoupled = keys.adam_w_mode.value_or(true),
+                       .bias_correction = *keys.bias_correction});
+  }
+  for (const auto& [key, entry] : *settings.entries) {
+    const bool is_of_adamw = lies_in(key, "optimizer") || key == "optim";
+    if (is_of_adamw && entry.is_stated() && key != keys.lr.key()) {
+      entry.reject(fmt::format("{} brings its own optimizer, {}, which takes only the learning rate from a config.",
+                               workload->name, workload->optimizer->name()));
+    }
+  }
+  return workload->optimizer;
+}
+
 TrainingSpec read_training(const Settings& settings, const Data& data, DType type, int64_t batch_size,
                            const TrainingState& start) {
   TrainingSpec spec;
@@ -84,8 +96,7 @@ TrainingSpec read_training(const Settings& settings, const Data& data, DType typ
     spec.samples = std::max(*asked, start.samples);
     spec.steps = start.step + divide_up(*spec.samples - start.samples, batch_size);
   }
-  spec.settings = {.adam = read_adam(settings.optimizer),
-                   .schedule = read_schedule(settings, spec.steps),
+  spec.settings = {.schedule = read_schedule(settings, spec.steps),
                    .loss_scaling = type == DType::fp16 ? read_loss_scaling(settings.precision) : LossScaling{},
                    .clip_norm = *settings.optimizer.gradient_clipping,
                    .seed = static_cast<uint64_t>(*settings.seed),

@@ -28,6 +28,9 @@ struct TrainingSpec {
   std::optional<BestOptions> best{};
 };
 
+// The workload's own optimizer if it has one, and otherwise AdamW.
+std::shared_ptr<const Optimizer> read_optimizer(const Settings& settings, const Workload* workload);
+
 // The length, and with it the schedule, depends on the `start`, since a run may resume with another batch size.
 TrainingSpec read_training(const Settings& settings, const Data& data, DType type, int64_t batch_size,
                            const TrainingState& start);

@@ -11,7 +11,7 @@ std::vector<std::string> warnings_about(const RunSpec& spec) {
   std::vector<std::string> warnings(of_data.begin(), of_data.end());
   const OpenModel& model = spec.stated.model;
   warnings.insert(warnings.end(), model.warnings.begin(), model.warnings.end());
-  if (spec.job.mode != Mode::train) return warnings;
+  if (spec.job.mode() != Mode::train) return warnings;
 
   const Settings& settings = spec.stated.settings;
   const LearningRateSchedule& schedule = spec.training.settings.schedule;

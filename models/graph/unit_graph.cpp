@@ -71,7 +71,8 @@ Value UnitGraph::embedding(const std::vector<EmbeddingTable>& tables, int64_t wi
     parts_->builder.add({.name = table.name + ".weight",
                          .shape = {table.rows, width},
                          .deviation = parts_->builder.deviation,
-                         .zero_row = table.padding_id});
+                         .zero_row = table.padding_id,
+                         .is_table = true});
   }
   parts_->has_embedding = true;
   const Value y = parts_->make(width);
@@ -265,7 +266,8 @@ void add_language_head(Model& model, const std::string& norm_name, const NormOpt
   const LayerNorm layer = declare_norm(head, norm_name, tokens.shape.back(), norm);
   head.unit.parameters.push_back(
       tied ? token_table
-           : model.add_parameter({.name = head_table_name, .shape = tokens.shape, .deviation = tokens.deviation}));
+           : model.add_parameter(
+                 {.name = head_table_name, .shape = tokens.shape, .deviation = tokens.deviation, .is_table = true}));
   const std::shared_ptr<const Unit> unit =
       make_language_head(head.unit, layer, tokens.shape.back(), tokens.shape.front(), logits);
   model.units.push_back(std::make_shared<TunableHead>(unit->traits(), unit));

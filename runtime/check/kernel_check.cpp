@@ -279,7 +279,7 @@ Results update(KernelHarness& harness, DType type) {
     kernels.add_sum(&totals.row<RankTotals>()->loss, slice.exp_avg_sq);
     kernels.add_squares(&totals.row<RankTotals>()->squares, slice.gradient);
     kernels.finalize_step(result.row<StepResult>(), {totals.row<RankTotals>(), 1}, {.loss_scale = 2, .clip_norm = 30});
-    kernels.adamw(slice, {0.1, 0.9, 0.95, 1e-8, 0.1, 0.2, 0.1}, result.row<StepResult>());
+    kernels.adamw(slice, {0.1, 0.9, 0.95, 1e-8, 0.1, 0.2, 0.1}, &result.row<StepResult>()->verdict);
   });
   Results all = results(harness, {slice.gradient, slice.master, slice.exp_avg, slice.exp_avg_sq, slice.weights});
   const StepResult judged = harness.download<StepResult>(result).front();
@@ -298,10 +298,10 @@ Results small_update(KernelHarness& harness, DType type) {
                         harness.empty(type, 1, length),
                         length / 3,
                         {child_key(1, 2), 5}};
-  const Tensor result = harness.raw(DType::byte, std::vector{StepResult{.gradient_factor = 0.5F}});
+  const Tensor result = harness.raw(DType::byte, std::vector{GradientVerdict{.factor = 0.5F}});
   harness.run([&](Kernels& kernels) {
     kernels.round_stochastically(slice.gradient, sum, {child_key(3, 4), 7});
-    kernels.adamw(slice, {0.1, 0.9, 0.95, 1e-8, 0.1, 0.2, 0.1}, result.row<StepResult>());
+    kernels.adamw(slice, {0.1, 0.9, 0.95, 1e-8, 0.1, 0.2, 0.1}, result.row<GradientVerdict>());
   });
   return results(harness, {slice.gradient, slice.master, slice.exp_avg, slice.exp_avg_sq, slice.weights});
 }

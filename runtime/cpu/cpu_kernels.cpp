@@ -126,9 +126,9 @@ class CpuKernels final : public Kernels {
     compute_step_result(*result, ranks.data(), ranks.size(), scaling);
   }
 
-  void adamw(const AdamSlice& slice, const AdamStep& step, const StepResult* result) override {
+  void adamw(const AdamSlice& slice, const AdamStep& step, const GradientVerdict* verdict) override {
     ++counts_.optimizer_launches;
-    kernel::adamw(workers_, slice, step, *result);
+    kernel::adamw(workers_, slice, step, *verdict);
   }
 
  private:

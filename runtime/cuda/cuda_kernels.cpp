@@ -160,9 +160,9 @@ class CudaKernels final : public Kernels {
   void finalize_step(StepResult* result, std::span<const RankTotals> ranks, const GradientScaling& scaling) override {
     cuda::finalize_step(queue_, result, ranks, scaling);
   }
-  void adamw(const AdamSlice& slice, const AdamStep& step, const StepResult* result) override {
+  void adamw(const AdamSlice& slice, const AdamStep& step, const GradientVerdict* verdict) override {
     ++optimizer_launches_;
-    cuda::adamw(queue_, slice, step, result);
+    cuda::adamw(queue_, slice, step, verdict);
   }
 
  private:

@@ -40,8 +40,8 @@ constexpr void compute_step_result(StepResult& result, const RankTotals* ranks, 
   const double norm = std::sqrt(squares) / scaling.loss_scale;
   const double ratio = scaling.clip_norm > 0 ? (norm + 1e-6) / scaling.clip_norm : 1;
   result.norm = norm;
-  result.gradient_factor = static_cast<float>(1 / (scaling.loss_scale * (ratio > 1 ? ratio : 1)));
-  result.skip = norm < INFINITY && scaling.has_targets ? 0 : 1;
+  result.verdict.factor = static_cast<float>(1 / (scaling.loss_scale * (ratio > 1 ? ratio : 1)));
+  result.verdict.skip = norm < INFINITY && scaling.has_targets ? 0 : 1;
   uint8_t request = 0;
   for (size_t rank = 0; rank < count; ++rank) request = std::max(request, ranks[rank].request);
   result.request = request;

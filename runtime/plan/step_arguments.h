@@ -33,7 +33,8 @@ struct StepArguments {
   uint64_t rounding_key = 0;  // of this step's stochastic rounding
   float loss_weight = 0;      // the loss scale over the step's count of targets
   GradientScaling scaling{};
-  AdamStep adam{};
+  double learning_rate = 0;
+  int64_t update = 1;              // as UpdateSlice::update
   PredictionSink on_prediction{};  // optional
   RequestSource request{};         // optional
 };

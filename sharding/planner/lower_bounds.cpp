@@ -10,7 +10,7 @@ namespace {
 
 // The last unit's forward pass is part of its backward visit.
 std::vector<Phase> phases_of(const Job& job, int unit) {
-  if (job.mode != Mode::train) return {Phase::evaluate};
+  if (job.mode() != Mode::train) return {Phase::evaluate};
   std::vector<Phase> phases;
   if (unit + 1 < std::ssize(job.model.units)) phases.push_back(Phase::forward);
   if (unit >= job.layout.first_trained_unit) phases.push_back(Phase::backward);
@@ -24,7 +24,7 @@ StateBytes state_bytes_of(const Layout& layout, const std::vector<BucketStorage>
   };
   for (size_t index = 0; index < storage.size(); ++index) {
     add(storage[index].weights);
-    for (const OptimizerState& state : storage[index].states) {
+    for (const StoredState& state : storage[index].states) {
       if (!state.is_weights) add(state);
     }
     if (!storage[index].trained) continue;
@@ -49,7 +49,7 @@ LowerBounds::LowerBounds(const PlanningProblem& problem, int ranks)
       layout_(lay_out(job_.model, ranks, job_.strategy.tensor_fusion, job_.strategy.reproducible)) {}
 
 Job LowerBounds::job_with(const Strategy& strategy) const {
-  return {job_.model, strategy, {job_.mode, 0, ranks_, problem_.workspace_bytes(strategy), hosts_}};
+  return {job_.model, strategy, {job_.optimizer, 0, ranks_, problem_.workspace_bytes(strategy), hosts_}};
 }
 
 void LowerBounds::add_costs(Strategy strategy) {
@@ -83,7 +83,7 @@ const std::vector<UnitCosts>& LowerBounds::costs_of(const Strategy& s) const {
 
 const StateBytes& LowerBounds::state_bytes(const Strategy& s) const {
   const auto [entry, is_new] = state_bytes_.try_emplace(storage_key(s));
-  if (is_new) entry->second = state_bytes_of(layout_, storage_of(layout_, s, trains()));
+  if (is_new) entry->second = state_bytes_of(layout_, storage_of(job_.model, layout_, s, job_.optimizer.get()));
   return entry->second;
 }
 

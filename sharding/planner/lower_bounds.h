@@ -52,7 +52,7 @@ class LowerBounds {
   const Hosts& hosts() const { return hosts_; }
 
  private:
-  bool trains() const { return job_.mode == Mode::train; }
+  bool trains() const { return job_.mode() == Mode::train; }
   const std::vector<UnitCosts>& costs_of(const Strategy& s) const;
   const StateBytes& state_bytes(const Strategy& s) const;
   // visit(a unit's costs, its level, whether its input may wait on the host)

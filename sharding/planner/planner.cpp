@@ -44,8 +44,8 @@ int complexity_of(const Strategy& s) {
 MemoryUse memory_outside_steps(const Job& job) {
   MemoryUse memory = place(load_plan(job)).memory;
   memory.cover(place(refresh_plan(job)).memory);
-  if (job.mode != Mode::train) return memory;
-  for (const auto plan_of : {save_plan, load_moments_plan, save_state_plan}) memory.cover(place(plan_of(job)).memory);
+  if (job.mode() != Mode::train) return memory;
+  for (const auto plan_of : {save_plan, load_states_plan, save_state_plan}) memory.cover(place(plan_of(job)).memory);
   return memory;
 }
 
@@ -122,7 +122,7 @@ class Search {
     return s.stage + (s.offload_activations ? 4 : 0) + (s.offload_optimizer ? 8 : 0) + (s.offload_parameters ? 16 : 0) +
            (candidate.relief == Space::disk ? 32 : 0) + (s.shard_ranks > 0 ? 64 : 0);
   }
-  bool trains() const { return job_.mode == Mode::train; }
+  bool trains() const { return job_.mode() == Mode::train; }
   int64_t top_rung() const { return trains() ? (recompute_levels - 1) * free_blocks_ : 0; }
 
   void add_waves(Strategy strategy) {
@@ -392,7 +392,8 @@ std::optional<Choice> Search::closest(bool only_if_it_fits) const {
 
 double predict_step(const Job& job, const Deployment& deployment) {
   const Strategy usual = usual_step(job.strategy, job.ranks);
-  if (job.mode == Mode::evaluate) return simulate(evaluation_plan(Job(job.model, usual, job)), deployment).step_seconds;
+  if (job.mode() == Mode::evaluate)
+    return simulate(evaluation_plan(Job(job.model, usual, job)), deployment).step_seconds;
   const auto with_waves = [&](int64_t waves) {
     return simulate(training_plan(Job(job.model, first_waves(usual, waves), job)), deployment).step_seconds;
   };

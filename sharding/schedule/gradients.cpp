@@ -201,20 +201,22 @@ void Gradients::complete_squares() {
 }
 
 void Gradients::update(const Region& device_result) {
-  OptimizerOps optimizer(builder.plan, builder.disk, job.strategy.slice, device_result, builder.host_result);
+  const auto verdict_in = [](const Region& result) {
+    return result.slice(offsetof(StepResult, verdict), sizeof(GradientVerdict));
+  };
+  UpdateWriter writer(builder.plan, builder.disk, job.model, job.strategy.slice,
+                      {verdict_in(device_result), verdict_in(builder.host_result)});
   for (int bucket = 0; bucket < std::ssize(owned); ++bucket) {
-    if (!job.storage[bucket].trained) continue;
+    const BucketStorage& storage = job.storage[bucket];
+    if (!storage.trained) continue;
     const BucketBuffers& buffers = builder.buckets[bucket];
-    const int64_t count = job.storage[bucket].owned;
-    const OptimizerShare share{
-        .master = buffers.states.at(master_state),
-        .exp_avg = buffers.states.at(first_moment_state),
-        .exp_avg_sq = buffers.states.at(second_moment_state),
-        .gradient = owned[bucket],
-        .weights = buffers.owned_weights,
-        .decayed = std::clamp<int64_t>(layout_of(bucket).decayed - buffers.first_owned, 0, count),
-        .runs = tensor_runs(layout_of(bucket), buffers.first_owned, count)};
-    optimizer.update(layout_of(bucket).name, share);
+    UpdateShare share{.master = buffers.states.front(),
+                      .gradient = owned[bucket],
+                      .weights = buffers.owned_weights,
+                      .runs = tensor_runs(layout_of(bucket), buffers.first_owned, storage.owned)};
+    for (size_t state = 1; state < buffers.states.size(); ++state)
+      share.states.push_back({buffers.states[state], storage.states[state].block});
+    writer.write(*job.optimizer, layout_of(bucket).name, std::move(share));
   }
 }
 

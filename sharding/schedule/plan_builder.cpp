@@ -17,11 +17,15 @@ DiskStaging::Ring ring_for(const Job& job, int slots, DType widest, const UsesDi
           widest};
 }
 
-// An update takes five slots for a slice. One slice is read while the one before is updated, and a third is written.
+// A slice's update takes a slot for each state, one for the gradient and one for the weights. Three slices are under
+// way at once: one is read, one is updated, and one is written.
 DiskStaging::Ring general_ring(const Job& job) {
-  const bool has_state = std::ranges::any_of(
-      job.storage, [](const BucketStorage& storage) { return storage.gradient.space == Space::disk; });
-  return ring_for(job, has_state ? 15 : 2, DType::fp32,
+  int slots = 2;
+  for (const BucketStorage& storage : job.storage) {
+    if (storage.gradient.space == Space::disk)
+      slots = std::max(slots, 3 * (static_cast<int>(storage.states.size()) + 2));
+  }
+  return ring_for(job, slots, DType::fp32,
                   [](const BucketStorage& storage) { return farthest_space(storage) == Space::disk; });
 }
 
@@ -47,8 +51,8 @@ PlanBuilder::PlanBuilder(const Job& its_job)
     bucket.owned_weights = storage.replicated
                                ? bucket.weights
                                : bucket.weights.slice(bucket.first_owned % bucket.weights.count, storage.owned);
-    for (const OptimizerState& state : storage.states)
-      bucket.states[state.name] = state.is_weights ? bucket.owned_weights : allocate(Purpose::optimizer, state);
+    for (const StoredState& state : storage.states)
+      bucket.states.push_back(state.is_weights ? bucket.owned_weights : allocate(Purpose::optimizer, state));
   }
   workspace = plan.persistent_buffer(Space::device, Purpose::workspace, DType::byte, job.workspace_bytes);
   staged_inputs = plan.persistent_buffer(Space::host, Purpose::inputs, DType::byte,

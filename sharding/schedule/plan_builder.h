@@ -3,7 +3,6 @@
 #pragma once
 
 #include <cstdint>
-#include <map>
 #include <string>
 #include <vector>
 
@@ -20,9 +19,9 @@ constexpr int64_t waves_per_lap = 2;
 // The buffers that a BucketStorage describes.
 struct BucketBuffers {
   Region weights{};
-  Region owned_weights{};   // the part that this rank loads and updates
-  int64_t first_owned = 0;  // where that starts in the bucket
-  std::map<std::string_view, Region> states{};
+  Region owned_weights{};        // the part that this rank loads and updates
+  int64_t first_owned = 0;       // where that starts in the bucket
+  std::vector<Region> states{};  // in the order of BucketStorage::states, so the master weights come first
 };
 
 struct PlanBuilder {

@@ -11,19 +11,21 @@ namespace {
 // Shorter than a step's slices: these are not timed, and their staging counts in every job's host arena.
 int64_t slice_of(const Job& job) { return divide_up(job.strategy.slice, 8); }
 
-// The plan's argument is StartingWeights, or with a `state`, a StateSource.
-void read_values(Plan& plan, const Bucket& bucket, int64_t first, const Region& values, std::string_view state = {}) {
+// Reads values of the `state`, or without one the starting weights.
+void read_values(Plan& plan, const Bucket& bucket, int64_t first, const Region& values,
+                 const StoredState* state = nullptr) {
   plan.add({.name = "read " + bucket.name,
             .stream = Stream::host,
             .writes = {values},
             .call = [=, &bucket](const Launch& launch) {
               const std::span all(launch[values].row<float>(), values.count);
-              const WeightSource& source = state.empty() ? launch.arguments<StartingWeights>().values
-                                                         : launch.arguments<StateSource>().at(state);
               std::ranges::fill(all, 0);  // the padding
-              bucket.for_runs(first, values.count, [&](int parameter, int64_t element, int64_t offset, int64_t count) {
-                source(parameter, element, all.subspan(offset, count));
-              });
+              const auto read = [&](int parameter, int64_t element, int64_t offset, int64_t count) {
+                const std::span run = all.subspan(offset, count);
+                if (state == nullptr) return launch.arguments<StartingWeights>().values(parameter, element, run);
+                launch.arguments<StateReader>()(state->name, state->block, parameter, element, run);
+              };
+              bucket.in_blocks(state != nullptr ? state->block : 1).for_runs(first, values.count, read);
             }});
 }
 
@@ -91,23 +93,25 @@ void clear_state(PlanBuilder& builder, const std::string& name, const Region& st
   });
 }
 
-// `values` start at element `first` of this rank's shard.
-void hand_over(const Job& job, const Bucket& bucket, std::string_view state, int64_t first, const Tensor& values,
+// `values` start at value `first` of this rank's shard of the state.
+void hand_over(const Job& job, const Bucket& bucket, const StoredState& state, int64_t first, const Tensor& values,
                const StateSink& sink) {
-  bucket.for_runs(job.slot() * bucket.shard + first, values.columns,
+  const Bucket layout = bucket.in_blocks(state.block);
+  layout.for_runs(job.slot() * layout.shard + first, values.columns,
                   [&](int parameter, int64_t element, int64_t offset, int64_t count) {
-                    sink(state, parameter, element, values.column_range(offset, count));
+                    sink(state.name, parameter, element, values.column_range(offset, count));
                   });
 }
 
-// Calls visit(bucket number, state, offset in the snapshot) for each shard that a checkpoint holds.
+// Calls visit(bucket number, state number, offset in the snapshot) for each shard that a checkpoint holds.
 template <class Visit>
 void for_saved_shards(const Job& job, const Visit& visit) {
   int64_t offset = 0;
   for (size_t index = 0; index < job.storage.size(); ++index) {
-    for (const OptimizerState& state : job.storage[index].states) {
+    const std::vector<StoredState>& states = job.storage[index].states;
+    for (size_t state = 0; state < states.size(); ++state) {
       visit(index, state, offset);
-      offset += job.layout.buckets[index].shard * size_of(state.type);
+      offset += job.layout.buckets[index].shard / states[state].block * size_of(states[state].type);
     }
   }
 }
@@ -129,7 +133,7 @@ Plan load_plan(const Job& job) {
       continue;
     }
     const Region weights = buffers.owned_weights;
-    const Region master = job.storage[index].trained ? buffers.states.at(master_state) : weights;
+    const Region master = job.storage[index].trained ? buffers.states.front() : weights;
     for_slices(weights.count, slice_of(job), [&](int64_t first, int64_t count) {
       Region values = exact.next(DType::fp32, count);
       read_values(plan, bucket, buffers.first_owned + first, values);
@@ -140,27 +144,26 @@ Plan load_plan(const Job& job) {
       values = converted(plan, bucket, values, weights.type, as_weights);
       builder.disk.copy("load " + bucket.name, weights.slice(first, count), values);
     });
-    for (const auto& [name, moment] : buffers.states) {
-      if (name != master_state) clear_state(builder, "clear moment of " + bucket.name, moment, exact);
-    }
+    for (size_t state = 1; state < buffers.states.size(); ++state)
+      clear_state(builder, "clear state of " + bucket.name, buffers.states[state], exact);
   }
   return std::move(plan);
 }
 
-Plan load_moments_plan(const Job& job) {
+Plan load_states_plan(const Job& job) {
   PlanBuilder builder(job);
   Staging exact(builder.plan, Space::host, Purpose::workspace);
   Staging rounded(builder.plan, Space::host, Purpose::workspace);
   for (size_t index = 0; index < builder.buckets.size(); ++index) {
     const Bucket& bucket = job.layout.buckets[index];
-    for (const OptimizerState& state : job.storage[index].states) {
-      if (state.name == master_state) continue;
-      const Region moment = builder.buckets[index].states.at(state.name);
-      for_slices(moment.count, slice_of(job), [&](int64_t first, int64_t count) {
+    const BucketBuffers& buffers = builder.buckets[index];
+    for (size_t number = 1; number < buffers.states.size(); ++number) {
+      const StoredState& state = job.storage[index].states[number];
+      for_slices(state.count, slice_of(job), [&](int64_t first, int64_t count) {
         const Region values = exact.next(DType::fp32, count);
-        read_values(builder.plan, bucket, builder.buckets[index].first_owned + first, values, state.name);
-        builder.disk.copy("load moment of " + bucket.name, moment.slice(first, count),
-                          converted(builder.plan, bucket, values, moment.type, rounded));
+        read_values(builder.plan, bucket, buffers.first_owned / state.block + first, values, &state);
+        builder.disk.copy("load state of " + bucket.name, buffers.states[number].slice(first, count),
+                          converted(builder.plan, bucket, values, state.type, rounded));
       });
     }
   }
@@ -171,9 +174,10 @@ Plan save_state_plan(const Job& job) {
   PlanBuilder builder(job);
   Plan& plan = builder.plan;
   Staging on_host(plan, Space::host, Purpose::workspace);
-  for_saved_shards(job, [&](size_t index, const OptimizerState& state, int64_t offset) {
+  for_saved_shards(job, [&](size_t index, size_t number, int64_t offset) {
     const Bucket& bucket = job.layout.buckets[index];
-    const Region held = builder.buckets[index].states.at(state.name);
+    const StoredState& state = job.storage[index].states[number];
+    const Region held = builder.buckets[index].states[number];
     const Region shard = job.storage[index].replicated ? builder.own_part(held) : held;
     if (builder.snapshot) {
       const Region copied{builder.snapshot.buffer, Space::host, shard.type, offset, shard.count};
@@ -186,8 +190,8 @@ Plan save_state_plan(const Job& job) {
       plan.add({.name = "write " + bucket.name,
                 .stream = Stream::host,
                 .reads = {values},
-                .call = [=, &job, &bucket](const Launch& launch) {
-                  hand_over(job, bucket, state.name, first, launch[values], launch.arguments<StateSink>());
+                .call = [=, &job, &bucket, &state](const Launch& launch) {
+                  hand_over(job, bucket, state, first, launch[values], launch.arguments<StateSink>());
                 }});
     });
   });
@@ -203,12 +207,13 @@ Plan save_state_plan(const Job& job) {
 }
 
 void read_snapshot(const Job& job, std::byte* snapshot, const StateSink& sink) {
-  for_saved_shards(job, [&](size_t index, const OptimizerState& state, int64_t offset) {
+  for_saved_shards(job, [&](size_t index, size_t number, int64_t offset) {
     const Bucket& bucket = job.layout.buckets[index];
-    const Tensor shard = Tensor::dense(snapshot + offset, state.type, 1, bucket.shard);
+    const StoredState& state = job.storage[index].states[number];
+    const Tensor shard = Tensor::dense(snapshot + offset, state.type, 1, bucket.shard / state.block);
     // A slice is hashed while it is still in the cache from being written.
-    for_slices(bucket.shard, slice_of(job), [&](int64_t first, int64_t count) {
-      hand_over(job, bucket, state.name, first, shard.column_range(first, count), sink);
+    for_slices(shard.columns, slice_of(job), [&](int64_t first, int64_t count) {
+      hand_over(job, bucket, state, first, shard.column_range(first, count), sink);
     });
   });
 }
@@ -223,7 +228,7 @@ Plan save_plan(const Job& job) {
     const Bucket& bucket = job.layout.buckets[index];
     if (bucket.frozen) continue;
     const int64_t parts = job.storage[index].replicated ? 1 : job.ranks;
-    const Region master = builder.buckets[index].states.at(master_state);
+    const Region master = builder.buckets[index].states.front();
     for_slices(master.count, divide_up(slice_of(job), parts), [&](int64_t first, int64_t count) {
       Region values = master.slice(first, count);
       if (parts > 1) {

@@ -3,7 +3,6 @@
 #pragma once
 
 #include <functional>
-#include <map>
 #include <string_view>
 
 #include "runtime/plan/plan.h"
@@ -12,9 +11,10 @@
 
 namespace shardwise {
 
-// By the name of an OptimizerState.
-using StateSource = std::map<std::string_view, WeightSource>;
-// Gets a run of one parameter's elements, from `first` on, in the type in which the state is stored.
+// Both count a state's own values, of which a parameter has one for each block of its elements.
+using StateReader =
+    std::function<void(std::string_view state, int64_t block, int parameter, int64_t first, std::span<float> values)>;
+// Gets a run of one parameter's values, from `first` on, in the type in which the state is stored.
 using StateSink = std::function<void(std::string_view state, int parameter, int64_t first, const Tensor& values)>;
 
 struct StartingWeights {
@@ -26,8 +26,8 @@ struct StartingWeights {
 // other states start at zero.
 Plan load_plan(const Job& job);
 
-// Takes a StateSource, and loads those other states after load_plan.
-Plan load_moments_plan(const Job& job);
+// Takes a StateReader, and loads the optimizer's states after load_plan.
+Plan load_states_plan(const Job& job);
 
 // Takes a StateSink. At any stage, each rank gets its own shard: bucket after bucket, within that state after state,
 // and each from its first element on. It makes no collective call. With background saves, it calls no sink: its result

@@ -45,6 +45,8 @@ void Checkpoint::read_manifest(const Json& manifest) {
   }
   if (manifest.contains("tokens")) state_.tokens = count_at(manifest, "tokens");
   notes_ = manifest.at("notes");
+  // Before manifests listed their states, AdamW was the only optimizer.
+  states_ = manifest.value("states", std::vector<std::string>{"master", "first_moment", "second_moment"});
   for (const auto& [name, entry] : manifest.at("files").get_ref<const Json::object_t&>()) {
     if (name.find('/') != std::string::npos) refuse("{} lies outside the folder", shown(name));
     files_[name] = {count_at(entry, "bytes"), entry.at("checksum"), entry.at("holds_state")};
@@ -99,8 +101,18 @@ std::vector<std::string> Checkpoint::added_files() const {
   return names;
 }
 
-StateSource Checkpoint::source(const std::vector<Parameter>& parameters,
-                               const std::vector<std::string_view>& states) const {
+WeightSource Checkpoint::master_weights(const std::vector<Parameter>& parameters) const {
+  return std::bind_front(optimizer_states(parameters, {}), master_state, /*block=*/1);
+}
+
+StateReader Checkpoint::optimizer_states(const std::vector<Parameter>& parameters,
+                                         const std::vector<std::string>& states) const {
+  for (const std::string& state : states) {
+    if (std::ranges::count(states_, state) == 0) {
+      refuse("{}: is of another optimizer, which had no state named {}. To start from its weights, use `export`.",
+             folder_.string(), state);
+    }
+  }
   std::map<std::string, std::vector<int64_t>> shapes;
   for (const TensorEntry& tensor : tensors_) shapes[tensor.name] = tensor.shape;
   for (const Parameter& tensor : tensors_of(parameters)) {
@@ -117,17 +129,13 @@ StateSource Checkpoint::source(const std::vector<Parameter>& parameters,
     if (entry.holds_state) files.insert(name);
   }
   const auto pieces = std::make_shared<CheckpointPieces>(folder_, std::move(files), splits_);
-  StateSource sources;
-  for (const std::string_view state : states) {
-    sources[state] = [pieces, parameters, name = std::string(state)](int index, int64_t first,
-                                                                     std::span<float> values) {
-      const std::vector<Parameter> tensors = tensors_of({parameters[index]});
-      for_parts(parameters[index], first, std::ssize(values), [&](const PartRun& run) {
-        pieces->read(name, tensors[run.part].name, run.first, values.subspan(run.offset, run.count));
-      });
-    };
-  }
-  return sources;
+  return
+      [pieces, parameters](std::string_view state, int64_t block, int index, int64_t first, std::span<float> values) {
+        const Parameter& parameter = parameters[index];
+        for_state_parts(parameter, block, first, std::ssize(values), [&](const PartRun& run) {
+          pieces->read(state, block, parameter.tensor_name(run.part), run.first, values.subspan(run.offset, run.count));
+        });
+      };
 }
 
 }  // namespace shardwise

@@ -39,8 +39,10 @@ class Checkpoint {
   // The files that CheckpointContent::add_files wrote.
   std::vector<std::string> added_files() const;
 
-  // Refuses a model whose trained parameters are not this checkpoint's tensors. It has nothing for the frozen ones.
-  StateSource source(const std::vector<Parameter>& parameters, const std::vector<std::string_view>& states) const;
+  // Both refuse a model whose trained parameters are not this checkpoint's tensors. They have nothing for frozen ones.
+  WeightSource master_weights(const std::vector<Parameter>& parameters) const;
+  // It also refuses an optimizer whose `states` the checkpoint lacks.
+  StateReader optimizer_states(const std::vector<Parameter>& parameters, const std::vector<std::string>& states) const;
 
  private:
   struct FileEntry {
@@ -61,6 +63,7 @@ class Checkpoint {
   Json notes_;
   std::map<std::string, FileEntry> files_;
   std::vector<TensorEntry> tensors_;
+  std::vector<std::string> states_;
   std::map<std::string, TensorSplit> splits_;  // by tensor. Checkpoints of earlier releases have none
 };
 

@@ -8,9 +8,10 @@
 
 namespace shardwise {
 
-void CheckpointPieces::read(std::string_view state, const std::string& tensor, int64_t first, std::span<float> values) {
+void CheckpointPieces::read(std::string_view state, int64_t block, const std::string& tensor, int64_t first,
+                            std::span<float> values) {
   while (!values.empty()) {
-    const auto& [start, piece] = piece_with(state, tensor, first);
+    const auto& [start, piece] = piece_with(state, block, tensor, first);
     const int64_t count = std::min(std::ssize(values), piece.shape.front() - (first - start));
     piece.read(first - start, values.first(count));
     values = values.subspan(count);
@@ -18,11 +19,11 @@ void CheckpointPieces::read(std::string_view state, const std::string& tensor, i
   }
 }
 
-const CheckpointPieces::Pieces::value_type& CheckpointPieces::piece_with(std::string_view state,
+const CheckpointPieces::Pieces::value_type& CheckpointPieces::piece_with(std::string_view state, int64_t block,
                                                                          const std::string& tensor, int64_t element) {
   const std::lock_guard lock(mutex_);
   if (const auto split = splits_.find(tensor); split != splits_.end()) {
-    open(shard_file_name((split->second.offset + element) / split->second.per_file));
+    open(shard_file_name((split->second.offset + element * block) / split->second.per_file));
   } else {
     for (const std::string& file : std::set(unopened_)) open(file);
   }

@@ -26,13 +26,14 @@ class CheckpointPieces {
   CheckpointPieces(Path folder, std::set<std::string> files, std::map<std::string, TensorSplit> splits)
       : folder_(std::move(folder)), unopened_(std::move(files)), splits_(std::move(splits)) {}
 
-  // Any thread may call it.
-  void read(std::string_view state, const std::string& tensor, int64_t first, std::span<float> values);
+  // The state has one value for each `block` elements, and `first` counts those values. Any thread may call this.
+  void read(std::string_view state, int64_t block, const std::string& tensor, int64_t first, std::span<float> values);
 
  private:
   using Pieces = std::map<int64_t, StoredTensor>;  // by their first element
 
-  const Pieces::value_type& piece_with(std::string_view state, const std::string& tensor, int64_t element);
+  const Pieces::value_type& piece_with(std::string_view state, int64_t block, const std::string& tensor,
+                                       int64_t element);
   void open(const std::string& file);
 
   Path folder_;

@@ -20,17 +20,18 @@ Json write_shard(const Path& path, const Job& job, const std::function<void(cons
   struct Piece {
     int index;
     int64_t first;
+    int64_t block;
   };
   std::map<std::tuple<std::string_view, int, size_t>, Piece> places;  // by state, parameter and part
   std::vector<Parameter> pieces;
   std::vector<DType> types;
   for (size_t index = 0; index < job.layout.buckets.size(); ++index) {
-    const Bucket& bucket = job.layout.buckets[index];
-    for (const OptimizerState& state : job.storage[index].states) {
+    for (const StoredState& state : job.storage[index].states) {
+      const Bucket bucket = job.layout.buckets[index].in_blocks(state.block);
       const auto add_pieces = [&](int parameter, int64_t first, int64_t /*offset*/, int64_t count) {
         const std::vector<Parameter> tensors = tensors_of({job.model.parameters[parameter]});
-        for_parts(job.model.parameters[parameter], first, count, [&](const PartRun& run) {
-          places[{state.name, parameter, run.part}] = {static_cast<int>(pieces.size()), run.first};
+        for_state_parts(job.model.parameters[parameter], state.block, first, count, [&](const PartRun& run) {
+          places[{state.name, parameter, run.part}] = {static_cast<int>(pieces.size()), run.first, state.block};
           pieces.push_back({fmt::format("{}/{}@{}", state.name, tensors[run.part].name, run.first), {run.count}});
           types.push_back(state.type);
         });
@@ -40,7 +41,8 @@ Json write_shard(const Path& path, const Job& job, const std::function<void(cons
   }
   SafetensorsWriter writer(path, pieces, types, /*hashed=*/true);
   read_state([&](std::string_view state, int parameter, int64_t first, const Tensor& values) {
-    for_parts(job.model.parameters[parameter], first, values.columns, [&](const PartRun& run) {
+    const int64_t block = places.lower_bound({state, parameter, 0})->second.block;
+    for_state_parts(job.model.parameters[parameter], block, first, values.columns, [&](const PartRun& run) {
       const Piece& piece = places.at({state, parameter, run.part});
       writer.write(piece.index, run.first - piece.first, values.column_range(run.offset, run.count));
     });
@@ -83,6 +85,7 @@ Json manifest_of(const Job& job, const CheckpointContent& content, Json files) {
                    {"tokens", state.tokens},
                    {"skipped_in_a_row", state.skipped_in_a_row},
                    {"loss_scale", nullptr},
+                   {"states", state_names(job.storage)},
                    {"tensors", tensors},
                    {"files", std::move(files)},
                    {"notes", content.notes}};

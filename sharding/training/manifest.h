@@ -8,6 +8,7 @@
 
 #include "runtime/io/hash.h"
 #include "runtime/io/json.h"
+#include "runtime/weights.h"
 
 namespace shardwise {
 
@@ -18,6 +19,14 @@ inline std::string shard_file_name(int64_t slot) { return fmt::format("rank-{:05
 // The version that is written. Each is a superset of the one before: 2 may leave frozen tensors out, and 3 may hold
 // pieces in bf16.
 constexpr int checkpoint_format = 3;
+
+// Calls back for each tensor that a run of a state's values belongs to. A block may span the parts of a fused
+// parameter, so a state with blocks is filed under the first part as a whole.
+inline void for_state_parts(const Parameter& parameter, int64_t block, int64_t first, int64_t count,
+                            const std::function<void(const PartRun&)>& visit) {
+  if (block > 1) return visit({.first = first, .count = count});
+  for_parts(parameter, first, count, visit);
+}
 
 // The manifest's first member is a checksum of all the text after it. That holds for every version.
 constexpr std::string_view manifest_opening = "{\"checksum\": \"";

@@ -12,19 +12,6 @@ namespace {
 
 using Clock = std::chrono::steady_clock;
 
-AdamStep adam_step(const TrainingSettings& settings, int64_t update) {
-  const AdamSettings& adam = settings.adam;
-  const auto correction = [&](double beta) { return adam.bias_correction ? 1 - std::pow(beta, update) : 1; };
-  return {.rate = settings.schedule.rate(update),
-          .beta1 = adam.beta1,
-          .beta2 = adam.beta2,
-          .epsilon = adam.epsilon,
-          .weight_decay = adam.weight_decay,
-          .first_correction = correction(adam.beta1),
-          .second_correction = correction(adam.beta2),
-          .decoupled = adam.decoupled};
-}
-
 // Moves the loss scale, and ends a run that only skips.
 class OverflowWatch {
  public:
@@ -192,7 +179,8 @@ class TrainingLoop {
   }
 
   void take_step() {
-    const Update update{.adam = adam_step(settings_, state_.updates + 1),
+    const Update update{.learning_rate = settings_.schedule.rate(state_.updates + 1),
+                        .number = state_.updates + 1,
                         .clip_norm = settings_.clip_norm,
                         .loss_scale = watch_.loss_scale(),
                         .seed = settings_.seed,
@@ -214,7 +202,7 @@ class TrainingLoop {
     totals_.traffic = outcome.traffic;
     training_seconds_ += seconds;
     observer_.on_step(
-        {state_.step, outcome, update.adam.rate, update.loss_scale, seconds, state_.samples, state_.tokens,
+        {state_.step, outcome, update.learning_rate, update.loss_scale, seconds, state_.samples, state_.tokens,
          static_cast<double>(state_.samples) / static_cast<double>(std::max<int64_t>(1, settings_.epoch_samples))});
     watch_.observe(state_.step, outcome);
     if (is_at_end()) watch_.check_last_step(state_.step, state_.updates, outcome);

@@ -11,17 +11,7 @@
 
 namespace shardwise {
 
-struct AdamSettings {
-  double beta1 = 0.9;
-  double beta2 = 0.999;
-  double epsilon = 1e-8;
-  double weight_decay = 0;
-  bool decoupled = true;  // else the decay is added to the gradient
-  bool bias_correction = true;
-};
-
 struct TrainingSettings {
-  AdamSettings adam{};
   LearningRateSchedule schedule{};
   LossScaling loss_scaling{};
   double clip_norm = 1;  // 0: none
@@ -57,7 +47,7 @@ struct Observer {
 // With the engine's state, all that a run's further steps depend on. Random numbers follow from the place of a sample.
 struct TrainingState {
   int64_t step = 0;
-  int64_t updates = 0;  // steps that were not skipped: Adam's count, and the schedule's
+  int64_t updates = 0;  // steps that were not skipped: the optimizer's count, and the schedule's
   int64_t samples = 0;  // places of the run that have been used
   int64_t skipped_in_a_row = 0;
   std::optional<LossScaler::State> loss_scale{};

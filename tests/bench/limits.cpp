@@ -80,7 +80,7 @@ double copy(const Tensor& state) {
 }
 
 double adamw(Kernels& kernels, const Tensor& state) {
-  const StepResult result{.gradient_factor = 1};
+  const GradientVerdict result{.factor = 1};
   kernels.adamw(
       {state.row_range(0, 1), state.row_range(1, 1), state.row_range(2, 1), state.row_range(3, 1), {}, elements},
       {1e-4, 0.9, 0.999, 1e-8, 0.01}, &result);

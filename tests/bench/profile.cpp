@@ -29,8 +29,7 @@ void profile(int steps, const std::vector<std::string>& files) {
   ledger.take();
   communicator->all_gather_text("");
   const auto start = std::chrono::steady_clock::now();
-  for (int step = 0; step < steps; ++step)
-    engine.train({rows, 0, rows.count()}, {.adam = {1e-4, 0.9, 0.999, 1e-8, 0.01}});
+  for (int step = 0; step < steps; ++step) engine.train({rows, 0, rows.count()}, {.learning_rate = 1e-4});
   engine.finish();
 
   Json result = {{"seconds", std::chrono::duration<double>(std::chrono::steady_clock::now() - start).count()}};

@@ -159,9 +159,9 @@ class TimedKernels final : public Kernels {
   void finalize_step(StepResult* result, std::span<const RankTotals> ranks, const GradientScaling& scaling) override {
     time("gradient sums and norm", {}, &Kernels::finalize_step, result, ranks, scaling);
   }
-  void adamw(const AdamSlice& slice, const AdamStep& step, const StepResult* result) override {
+  void adamw(const AdamSlice& slice, const AdamStep& step, const GradientVerdict* verdict) override {
     time("AdamW", {.bytes = static_cast<double>(7 * slice.master.bytes() + slice.weights.bytes())}, &Kernels::adamw,
-         slice, step, result);
+         slice, step, verdict);
   }
 
  private:

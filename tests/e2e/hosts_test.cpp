@@ -29,9 +29,9 @@ TEST_CASE("a reader opens only the files of a checkpoint that hold what it asks 
   const Checkpoint checkpoint(run.run(3).folder / "checkpoint-1");
   const std::vector<Parameter> tensors = checkpoint.tensors(/*exported=*/false);
   std::vector<float> values(tensors.front().elements());
-  checkpoint.source(tensors, {master_state}).at(master_state)(0, 0, values);
+  checkpoint.master_weights(tensors)(0, 0, values);
   remove(checkpoint.folder() / "rank-00002.safetensors");
-  const WeightSource source = checkpoint.source(tensors, {master_state}).at(master_state);
+  const WeightSource source = checkpoint.master_weights(tensors);
   float first = NAN;
   source(0, 0, std::span(&first, 1));
   CHECK(first == values.front());

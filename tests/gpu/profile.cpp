@@ -96,7 +96,7 @@ void profile(int64_t side, std::span<char*> arguments) {
   engine.load(fresh_weights(job.model, 1, share_cores(*alone).threads));
   const auto train_for = [&](int steps) {
     for (int step = 0; step < steps; ++step) {
-      const Outcome outcome = engine.train({rows, 0, rows.count()}, {.adam = {1e-4, 0.9, 0.999, 1e-8, 0.01}});
+      const Outcome outcome = engine.train({rows, 0, rows.count()}, {.learning_rate = 1e-4});
       expect(!outcome.skipped, "a step was skipped, so AdamW did less work than it should");
     }
     engine.finish();

@@ -110,7 +110,7 @@ TEST_CASE("defaults are DeepSpeed's and the Trainer's") {
       "params": {"warmup_max_lr": "auto", "warmup_num_steps": "auto", "total_num_steps": "auto"}}})");
   CHECK(std::tuple(decay.peak, decay.warmup_steps, decay.total_steps) == std::tuple(0.5, 0, 70));
   CHECK(rate(R"({"scheduler": {"type": "WarmupLR"}})").warmup_steps == 1000);
-  CHECK(spec_of({}, {"optimizer.params.torch_adam=true"})->training.settings.adam.weight_decay == 0.01);
+  CHECK(spec_of({}, {"optimizer.params.torch_adam=true"})->settings.optimizer.weight_decay.find() == 0.01);
 
   const auto plain = spec_of({R"({"bf16": {"enabled": "auto"}, "fp16": {"enabled": "auto"}})"});
   CHECK(plain->strategy.type == (plain->platform.hardware.bf16_matmul ? DType::bf16 : DType::fp32));

@@ -242,7 +242,8 @@ TEST_CASE("random graphs train the same in tiles, at every recompute level") {
   Trial trial(random_model(seed, /*tune=*/seed % 2 == 1));
   trial.strategy.sequence_length = 7;
   trial.on(1, 0, 3, 3).samples = trial.held_out = std::make_shared<TokenRows>(6, 7, 3);
-  trial.settings.adam.epsilon = 1e-2;  // some gradients here are zero but for rounding
+  trial.optimizer =
+      make_adamw({.epsilon = 1e-2, .weight_decay = 0.1});  // some gradients here are zero but for rounding
   const Result whole = trial.run();
   trial.strategy.tile_tokens = 1 + seed % 5;
   const Result tiled = trial.run();

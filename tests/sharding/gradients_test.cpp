@@ -32,7 +32,8 @@ struct ProbeTrial : Trial {
     given->terms.assign(sample_count, std::vector<float>(width));
     samples = given;
     strategy.type = strategy.communication_type = type;
-    settings = {.adam = {.beta1 = 0, .beta2 = 0, .epsilon = 0x1p40}, .schedule = {.peak = 0x1p40}, .clip_norm = 0};
+    optimizer = make_adamw({.beta1 = 0, .beta2 = 0, .epsilon = 0x1p40});
+    settings = {.schedule = {.peak = 0x1p40}, .clip_norm = 0};
   }
   static Model make_model(int64_t width) {
     Model probe{.parameters = {{.name = "weight", .shape = {width}, .mean = 1}},

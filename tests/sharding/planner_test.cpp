@@ -36,7 +36,7 @@ struct Drawn {
     trial.on(1 + static_cast<int>(seed % 3), 3, 1, 12);
     deployment = draw_deployment(random, trial);
   }
-  Job job_of(const Strategy& strategy) const { return {*trial.model, strategy, {Mode::train, 0, trial.ranks, 0}}; }
+  Job job_of(const Strategy& strategy) const { return {*trial.model, strategy, {trial.optimizer, 0, trial.ranks, 0}}; }
   std::vector<Choice> choose(const SearchSpace& search_space, const MemoryLimits& limits) const {
     return choose_strategy(
         {job_of(trial.strategy), search_space, limits, deployment, [](const Strategy&) { return 0; }});

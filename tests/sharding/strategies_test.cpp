@@ -110,7 +110,8 @@ TEST_CASE("the gradient with dropout is the derivative of the loss") {
   // With a huge epsilon and no momentum, Adam's step is the gradient itself.
   Trial trial(tiny_gpt2(0.3F, 2));
   trial.samples = std::make_shared<TokenRows>(12, 35, 1);
-  trial.settings = {.adam = {.beta1 = 0, .beta2 = 0, .epsilon = 1e8}, .schedule = {.peak = 0}, .clip_norm = 0};
+  trial.optimizer = make_adamw({.beta1 = 0, .beta2 = 0, .epsilon = 1e8});
+  trial.settings = {.schedule = {.peak = 0}, .clip_norm = 0};
   const std::vector<float> start = trial.run().weights;
   trial.settings.schedule.peak = 1e8;
   const std::vector<float> stepped = trial.run().weights;

@@ -14,7 +14,7 @@ int64_t state_bytes_in(Space space, const Job& job) {
   for (const BucketStorage& storage : job.storage) {
     add(storage.weights);
     add(storage.gradient);
-    for (const OptimizerState& state : storage.states) {
+    for (const StoredState& state : storage.states) {
       if (!state.is_weights) add(state);
     }
   }
@@ -69,7 +69,7 @@ TEST_CASE("a step moves the bytes that its plan states, and each state crosses t
   Engine engine(job, compile(job), *device, *alone, &disk);
   engine.load(trial.source);
   disk.bytes_read = disk.bytes_written = 0;
-  engine.train({*trial.samples, 0, 12}, {.adam = {.epsilon = 1}});
+  engine.train({*trial.samples, 0, 12}, {});
   engine.finish();
   CHECK(disk.bytes_read == planned.disk_traffic.read);
   CHECK(disk.bytes_written == planned.disk_traffic.written);
@@ -131,7 +131,8 @@ TEST_CASE("each step and each seed rounds with noise of its own") {
   set_state_types(trial.strategy, 2);
   trial.strategy.sequence_length = 2;
   // Weight decay alone moves the weights here, by a hundredth of bf16's spacing a step or less.
-  trial.settings = {.adam = {.epsilon = 1e30, .weight_decay = 1}, .schedule = {.peak = 0}};
+  trial.optimizer = make_adamw({.epsilon = 1e30, .weight_decay = 1});
+  trial.settings = {.schedule = {.peak = 0}};
   trial.held_out = nullptr;
   trial.on(1, 0, 1, 1).samples = std::make_shared<TokenRows>(1, 2, 1);
   const std::vector<float> start = trial.run().weights;

@@ -109,7 +109,7 @@ Trial::Trial(Model its_model, int64_t longest_row) : Trial(std::move(its_model))
 Trial::Trial(Model its_model)
     : model(std::make_shared<Model>(std::move(its_model))),
       strategy{.micro_batch = 12, .recompute = std::vector(model->block_count(), Recompute::none)},
-      settings{.adam = {.epsilon = 1e-5, .weight_decay = 0.1}, .schedule = {.peak = 5e-3}},
+      settings{.schedule = {.peak = 5e-3}},
       source(fresh_weights(*model, 5)) {}
 
 Trial& Trial::on(int rank_count, int stage, int64_t micro_batch, int64_t batch) {
@@ -136,8 +136,10 @@ Trial& Trial::tune(const Tuning& tuning) {
 }
 
 Job Trial::job(int rank, Mode mode) const {
-  return {
-      *model, strategy, {mode, rank, ranks, test_workspace_bytes(kernel_needs(*model, strategy), threads), hosts()}};
+  return {*model,
+          strategy,
+          {mode == Mode::train ? optimizer : nullptr, rank, ranks,
+           test_workspace_bytes(kernel_needs(*model, strategy), threads), hosts()}};
 }
 
 Hosts Trial::hosts() const {

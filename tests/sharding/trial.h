@@ -9,6 +9,7 @@
 #include "models/families/gpt2.h"
 #include "models/families/llama.h"
 #include "runtime/tuning.h"
+#include "sharding/optimizer/adamw.h"
 #include "sharding/planner/planner.h"
 #include "sharding/training/training.h"
 
@@ -67,6 +68,7 @@ struct Trial {
   int threads = 1;
   int64_t save_steps = 0;
   TrainingSettings settings;
+  std::shared_ptr<const Optimizer> optimizer = make_adamw({.epsilon = 1e-5, .weight_decay = 0.1});
   std::shared_ptr<const Samples> samples;  // the whole run
   std::shared_ptr<const Samples> held_out;
   WeightSource source;

@@ -73,8 +73,8 @@ void adamw_run(const AdamSlice& slice, const AdamFactors& factors, float gradien
   });
 }
 
-inline void adamw(Workers& workers, const AdamSlice& slice, const AdamStep& step, const StepResult& result) {
-  if (result.skip != 0) {
+inline void adamw(Workers& workers, const AdamSlice& slice, const AdamStep& step, const GradientVerdict& verdict) {
+  if (verdict.skip != 0) {
     if (slice.weights) convert(workers, slice.weights, slice.master);
     return;
   }
@@ -83,8 +83,8 @@ inline void adamw(Workers& workers, const AdamSlice& slice, const AdamStep& step
     with_state_types<Bf16>(slice, [&]<class Master, class Moment>(Master, Moment) {
       workers.for_runs(slice.master, [&](int64_t /*row*/, int64_t first, int64_t count) {
         const int64_t decayed = std::clamp<int64_t>(slice.decayed - first, 0, count);
-        adamw_run<Element, Master, Moment>(slice, factors, result.gradient_factor, first, decayed, /*decays=*/true);
-        adamw_run<Element, Master, Moment>(slice, factors, result.gradient_factor, first + decayed, count - decayed,
+        adamw_run<Element, Master, Moment>(slice, factors, verdict.factor, first, decayed, /*decays=*/true);
+        adamw_run<Element, Master, Moment>(slice, factors, verdict.factor, first + decayed, count - decayed,
                                            /*decays=*/false);
       });
     });

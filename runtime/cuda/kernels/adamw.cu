@@ -34,15 +34,16 @@ struct Slice {
 };
 
 template <class Element, class Master, class Moment>
-__global__ void adamw_kernel(Slice<Element, Master, Moment> slice, AdamFactors factors, const StepResult* result) {
+__global__ void adamw_kernel(Slice<Element, Master, Moment> slice, AdamFactors factors,
+                             const GradientVerdict* verdict) {
   const Place place(slice.master);
   if (!place.inside) return;
   Pack master = slice.master.load(place);
-  if (result->skip == 0) {
+  if (verdict->skip == 0) {
     Pack mean = slice.exp_avg.load(place);
     Pack square = slice.exp_avg_sq.load(place);
     const Pack raw = slice.gradient.load(place);
-    const float gradient_factor = result->gradient_factor;
+    const float gradient_factor = verdict->factor;
     each([&](int i) {
       const bool decays = place.column + i < slice.decayed;
       const float gradient = fmaf(decays ? factors.penalty : 0, master[i], raw[i] * gradient_factor);
@@ -79,12 +80,12 @@ void round_stochastically(const Queue& queue, const Tensor& to, const Tensor& fr
   launch(queue, "stochastic rounding", round_stochastically_kernel, pack_grid(to), to, from, noise);
 }
 
-void adamw(const Queue& queue, const AdamSlice& slice, const AdamStep& step, const StepResult* result) {
+void adamw(const Queue& queue, const AdamSlice& slice, const AdamStep& step, const GradientVerdict* verdict) {
   with_type(slice.weights.type, [&]<class Element>(Element) {
     with_state_types<Bf16>(slice, [&]<class Master, class Moment>(Master, Moment) {
       launch(queue, "AdamW", adamw_kernel<Element, Master, Moment>, pack_grid(slice.master),
              {slice.master, slice.exp_avg, slice.exp_avg_sq, slice.gradient, slice.weights, slice.decayed, slice.noise},
-             AdamFactors(step), result);
+             AdamFactors(step), verdict);
     });
   });
 }

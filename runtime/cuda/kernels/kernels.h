@@ -113,7 +113,7 @@ void add_totals(const Queue& queue, RankTotals* sum, std::span<const RankTotals>
 void finalize_step(const Queue& queue, StepResult* result, std::span<const RankTotals> ranks,
                    const GradientScaling& scaling);
 void round_stochastically(const Queue& queue, const Tensor& to, const Tensor& from, const RoundingNoise& noise);
-void adamw(const Queue& queue, const AdamSlice& slice, const AdamStep& step, const StepResult* result);
+void adamw(const Queue& queue, const AdamSlice& slice, const AdamStep& step, const GradientVerdict* verdict);
 
 // softmax.cu, for the slower attention.
 // Consecutive queries of one row against the keys that any of them sees, for every `group`th head from the first.

@@ -96,13 +96,13 @@ TEST_CASE("the verdict unscales and clips and skips") {
   const StepResult clipped = judged({{1, 900}, {2, 1600}}, {.loss_scale = 10, .clip_norm = 2});
   CHECK(clipped.loss.value() == 3);
   CHECK(clipped.norm == 5);
-  CHECK(relative_error(clipped.gradient_factor, 0.04) < 1e-6);
-  CHECK(clipped.skip == 0);
-  CHECK(judged({{1, 25}}, {.clip_norm = 0}).gradient_factor == 1);
-  CHECK(judged({{1, 25}}, {.clip_norm = 6}).gradient_factor == 1);
-  CHECK(judged({{1, 25}, {1, NAN}}, {}).skip == 1);
-  CHECK(judged({{1, INFINITY}}, {}).skip == 1);
-  CHECK(judged({{0, 0}}, {.has_targets = false}).skip == 1);
+  CHECK(relative_error(clipped.verdict.factor, 0.04) < 1e-6);
+  CHECK(clipped.verdict.skip == 0);
+  CHECK(judged({{1, 25}}, {.clip_norm = 0}).verdict.factor == 1);
+  CHECK(judged({{1, 25}}, {.clip_norm = 6}).verdict.factor == 1);
+  CHECK(judged({{1, 25}, {1, NAN}}, {}).verdict.skip == 1);
+  CHECK(judged({{1, INFINITY}}, {}).verdict.skip == 1);
+  CHECK(judged({{0, 0}}, {.has_targets = false}).verdict.skip == 1);
 }
 
 TEST_CASE("AdamW") {
@@ -130,8 +130,8 @@ TEST_CASE("AdamW") {
     master[i] =
         master[i] * (decoupled ? 1 - 0.1 * decay : 1) - 0.1 * (mean[i] / 0.4) / (std::sqrt(square[i] / 0.2) + 0.01);
   }
-  const Tensor result = bench.raw(DType::byte, std::vector{StepResult{.gradient_factor = 0.25, .skip = skip ? 1 : 0}});
-  bench.run([&](Kernels& kernels) { kernels.adamw(slice, step, result.row<StepResult>()); });
+  const Tensor result = bench.raw(DType::byte, std::vector{GradientVerdict{.factor = 0.25, .skip = skip ? 1 : 0}});
+  bench.run([&](Kernels& kernels) { kernels.adamw(slice, step, result.row<GradientVerdict>()); });
   bench.check(slice.master, master, skip ? 0 : 2e-7);
   bench.check(slice.exp_avg, mean, skip ? 0 : 2e-7);
   bench.check(slice.exp_avg_sq, square, skip ? 0 : 2e-7);
@@ -182,12 +182,12 @@ TEST_CASE("AdamW on state in bf16 stores neighbours of its results in fp32, each
                         {child_key(5, 5), 3}};
   const auto wide = [&] { return bench.empty(DType::fp32, 1, length); };
   const AdamSlice exact{wide(), wide(), wide(), wide(), {}, small.decayed};
-  const Tensor result = bench.raw(DType::byte, std::vector{StepResult{.gradient_factor = 0.3F}});
+  const Tensor result = bench.raw(DType::byte, std::vector{GradientVerdict{.factor = 0.3F}});
   bench.run([&](Kernels& kernels) {
     for (const auto array : {&AdamSlice::master, &AdamSlice::exp_avg, &AdamSlice::exp_avg_sq, &AdamSlice::gradient})
       kernels.convert(exact.*array, small.*array);
     for (const AdamSlice& slice : {small, exact})
-      kernels.adamw(slice, {0.1, 0.8, 0.95, 0.01, 0.3, 0.4, 0.2}, result.row<StepResult>());
+      kernels.adamw(slice, {0.1, 0.8, 0.95, 0.01, 0.3, 0.4, 0.2}, result.row<GradientVerdict>());
   });
   // The errors of the sizes, in units of bf16's spacing.
   const auto errors = [&](Tensor AdamSlice::* array) {
@@ -218,9 +218,9 @@ TEST_CASE("AdamW has the same bits on the device as on the host") {
                           {},
                           length / 2,
                           {child_key(1, 2), int64_t{1} << 33}};
-    const Tensor result = harness.raw(DType::byte, std::vector{StepResult{.gradient_factor = 0.3F}});
+    const Tensor result = harness.raw(DType::byte, std::vector{GradientVerdict{.factor = 0.3F}});
     harness.run([&](Kernels& kernels) {
-      kernels.adamw(slice, {0.3, 0.9, 0.99, 1e-8, 0.1, 0.3, 0.1}, result.row<StepResult>());
+      kernels.adamw(slice, {0.3, 0.9, 0.99, 1e-8, 0.1, 0.3, 0.1}, result.row<GradientVerdict>());
     });
     return std::array{harness.values(slice.master), harness.values(slice.exp_avg), harness.values(slice.exp_avg_sq)};
   };

@@ -104,7 +104,7 @@ TEST_CASE_METHOD(LargeHost, "the kernels that memory bounds have tasks for 32 th
   const std::array<float, 32> frequencies{};
   const auto matrix = [&] { return zeros(1, width * width); };
   ExactSum squares{};
-  const StepResult result{};
+  const GradientVerdict result{};
   const std::vector<std::function<void()>> launches{
       [&] { kernels->embed(y, x, ids, false); },
       [&] { kernels->embed_backward(x, ids, y); },
