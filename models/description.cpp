@@ -36,10 +36,12 @@ std::optional<int32_t> read_end_token(ConfigFile& file, int64_t vocabulary, cons
 }
 
 std::string summary_of(const std::string& family, const Model& model, int64_t vocabulary) {
+  const AttentionKind attention = model.largest_attention();
   return fmt::format(
       "{} with {} parameters: {}, width {}, {}{}, vocabulary {}", family, format_count(model.parameter_count()),
-      counted(model.block_count(), "block"), model.units.front()->traits().output_width, counted(model.heads, "head"),
-      model.head_group > 1 ? fmt::format(" on {}", counted(model.heads / model.head_group, "key head")) : "",
+      counted(model.block_count(), "block"), model.units.front()->traits().output_width,
+      counted(attention.heads, "head"),
+      attention.group > 1 ? fmt::format(" on {}", counted(attention.heads / attention.group, "key head")) : "",
       vocabulary);
 }
 

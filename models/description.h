@@ -7,19 +7,17 @@
 #include <vector>
 
 #include "models/hf/config_file.h"
-#include "runtime/model.h"
+#include "models/objectives/objectives.h"
 
 namespace shardwise {
 
-// What a built-in model is trained to do, which decides the rows that it reads.
-enum class Objective : uint8_t { causal_lm, question_answering };
-
 struct ModelDescription {
+  bool finds_answers() const { return has_task(model, question_answering_task); }
+
   Model model{};
   Json config{};                 // complete, as it will be saved
   std::optional<Path> folder{};  // with its tokenizer; none for a fresh model
   std::string summary{};         // one line, for people
-  Objective objective = Objective::causal_lm;
   int64_t vocabulary = 0;
   int64_t context = 0;
   std::optional<int32_t> end_token{};

@@ -37,54 +37,6 @@ void keep_likeliest(std::vector<double>& weights, const Sampling& sampling) {
 
 }  // namespace
 
-// The prompt goes through the usual kernel. After it, one query meets all keys so far, which is too little for tiles.
-class Generator::Cache final : public KeyValueCache {
- public:
-  void attend(LayerKernels& kernels, const Tensor& out, const Tensor& logsumexp, const Tensor& qkv,
-              const Attention& attention) override {
-    const int64_t width = qkv.columns - out.columns;
-    const int64_t before = std::ssize(entries_) / width;
-    entries_.resize((before + qkv.rows) * width);
-    const Tensor entries = Tensor::dense(entries_.data(), DType::fp32, before + qkv.rows, width);
-    kernels.convert(entries.row_range(before, qkv.rows), qkv.column_range(out.columns, width));
-    if (before == 0) return kernels.attend(out, logsumexp, qkv, attention);
-
-    std::vector<float> queries(out.columns);
-    std::vector<float> mixed(out.columns);
-    const int64_t size = attention.head_size(qkv);
-    for (int64_t token = 0; token < qkv.rows; ++token) {
-      widen(queries, qkv.row(token), qkv.type);
-      const int64_t first = attention.first_key(before + token);
-      const Tensor seen = entries.row_range(first, before + token + 1 - first);
-      for (int64_t head = 0; head < attention.heads; ++head) {
-        const int64_t column = head / attention.group * size;
-        mix(&mixed[head * size], &queries[head * size], seen.column_range(column, size),
-            seen.column_range(width / 2 + column, size), attention.scale);
-      }
-      narrow(out.row(token), out.type, mixed);
-    }
-  }
-
- private:
-  static void mix(float* out, const float* query, const Tensor& keys, const Tensor& values, float scale) {
-    std::vector<float> scores(keys.rows);
-    for (int64_t key = 0; key < keys.rows; ++key) {
-      scores[key] = scale * std::transform_reduce(query, query + keys.columns, keys.row<float>(key), 0.0F);
-    }
-    const float largest = std::ranges::max(scores);
-    float sum = 0;
-    for (float& score : scores) sum += score = std::exp(score - largest);
-    std::fill_n(out, values.columns, 0);
-    for (int64_t key = 0; key < keys.rows; ++key) {
-      const float weight = scores[key] / sum;
-      const float* value = values.row<float>(key);
-      for (int64_t c = 0; c < values.columns; ++c) out[c] += weight * value[c];
-    }
-  }
-
-  std::vector<float> entries_;  // [tokens, k | v]
-};
-
 Generator::Generator(const Model& model, const WeightSource& source, DType type, int64_t vocabulary, int threads)
     : model_(model),
       type_(type),
@@ -93,7 +45,7 @@ Generator::Generator(const Model& model, const WeightSource& source, DType type,
       device_(make_cpu_device(threads)),
       memory_(device_->allocate(
           Space::device, model.parameter_count() * size_of(type) + std::ssize(model.parameters) * alignment_bytes)),
-      caches_(model.units.size()) {
+      states_(model.units.size()) {
   Carver memory(Tensor::dense(memory_.memory.get(), DType::byte, 1, memory_.bytes));
   for (int index = 0; index < std::ssize(model.parameters); ++index) {
     const int64_t elements = model.parameters[index].elements();
@@ -105,15 +57,13 @@ Generator::Generator(const Model& model, const WeightSource& source, DType type,
   }
 }
 
-Generator::~Generator() = default;
-
 std::vector<float> Generator::feed(std::span<const int32_t> tokens) {
   expect(!tokens.empty(), "a model is fed no token");
   auto cached = static_cast<int32_t>(text_.size());
   text_.insert(text_.end(), tokens.begin(), tokens.end());
   // From here on every position has other RoPE frequencies, so the keys so far are void.
-  if (cached <= model_.short_context && std::ssize(text_) > model_.short_context) {
-    caches_ = std::vector<Cache>(caches_.size());
+  if (cached <= model_.short_context() && std::ssize(text_) > model_.short_context()) {
+    states_.assign(states_.size(), {});
     cached = 0;
   }
   std::vector<int32_t> ids(text_.begin() + cached, text_.end());
@@ -121,11 +71,14 @@ std::vector<float> Generator::feed(std::span<const int32_t> tokens) {
   std::vector<int32_t> positions(count);
   std::iota(positions.begin(), positions.end(), cached);
   const std::array<int32_t, 2> offsets{0, count};
+  const std::array<int32_t, 2> one_row{0, 1};
   const MicroBatch batch{.inputs = {{{"input_ids", Tensor::dense(ids.data(), DType::int32, count, 1)}}},
                          .positions = Tensor::dense(positions.data(), DType::int32, count, 1),
                          .row_offsets = offsets,
+                         .sample_rows = one_row,
                          .cached_tokens = cached};
-  const KernelNeeds needs{count, model_.head_size, model_.heads, count, type_, model_.head_group};
+  const AttentionKind largest = model_.largest_attention();
+  const KernelNeeds needs{count, largest.head_size, largest.heads, count, type_, largest.group};
   std::vector<float> logits(vocabulary_);
 
   device_->launch(Stream::compute, [&](Kernels& kernels) {
@@ -145,7 +98,8 @@ std::vector<float> Generator::feed(std::span<const int32_t> tokens) {
           index + 1 == model_.units.size()
               ? Tensor::dense(logits.data(), DType::fp32, 1, vocabulary_)
               : Carver(buffer_in(activations[index % 2], count * width * size_of(type_))).take(type_, count, width);
-      pass.cache = &caches_[index];
+      pass.generation_states = &states_[index];
+      for (const LossTerm& term : model_.terms) pass.terms.push_back({term.name});
       unit.forward(pass);
     }
   });

@@ -1,4 +1,4 @@
-// Runs a language model a few tokens at a time, on the CPU and in one process, keeping each block's keys and values.
+// Runs a language model a few tokens at a time, on the CPU and in one process, keeping each layer's state.
 #pragma once
 
 #include <cstdint>
@@ -16,16 +16,11 @@ namespace shardwise {
 class Generator {
  public:
   Generator(const Model& model, const WeightSource& source, DType type, int64_t vocabulary, int threads);
-  Generator(const Generator&) = delete;
-  Generator& operator=(const Generator&) = delete;
-  ~Generator();
 
   // Continues the text with `tokens`, and returns the logits of the token after them.
   std::vector<float> feed(std::span<const int32_t> tokens);
 
  private:
-  class Cache;
-
   const Model& model_;
   DType type_;
   int64_t vocabulary_;
@@ -33,7 +28,7 @@ class Generator {
   std::unique_ptr<Device> device_;
   Arena memory_;
   std::vector<Tensor> weights_;
-  std::vector<Cache> caches_;  // by unit
+  std::vector<std::map<int, std::any>> states_;  // by unit, as Pass::generation_states
   std::vector<std::byte> workspace_;
   std::vector<int32_t> text_;  // all that has been fed
 };

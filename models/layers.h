@@ -57,9 +57,6 @@ struct UnitBuilder {
   float deviation = 0.02F;  // of a fresh projection
 };
 
-// LayerKernels::attend, or while generating, attention to what the pass's cache holds too.
-void attend(Pass& pass, const Tensor& out, const Tensor& logsumexp, const Tensor& qkv, const Attention& attention);
-
 // What a language head does to its logits before the softmax.
 struct LogitOptions {
   float scale = 1;

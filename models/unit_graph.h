@@ -140,7 +140,7 @@ Unit::Traits block_traits(int64_t index);
 // A language model's first parameter is its token embedding.
 constexpr int token_table = 0;
 
-// Appends a language model's last unit, which is written by hand: the final norm, the logits and the loss. If it is not
+// Ends a model with the objective of next-token prediction: the final norm, the logits and the loss. Unless the head is
 // `tied` to the token embedding, it gets a table lm_head.weight of the same shape.
 void add_language_head(Model& model, const std::string& norm_name, const NormOptions& norm, bool tied,
                        const LogitOptions& logits = {});

@@ -2,7 +2,6 @@
 #pragma once
 
 #include <cstdint>
-#include <span>
 
 #include "runtime/layer_kernels.h"
 #include "runtime/numerics/elements.h"
@@ -17,12 +16,11 @@ void check_matmul(const Tensor& out, const Tensor& a, const Tensor& b, const Mat
 // Throws for an RMSNorm with a bias.
 void check_norm(const Norm& norm);
 
-// What one rank adds up during a step.
+// What one rank adds up during a step. In memory it is followed by an ExactSum for each of the model's loss terms.
 struct RankTotals {
-  ExactSum loss{};
-  ExactSum squares{};       // of its share of the gradient, loss scale included
-  ExactSum host_squares{};  // the part of those that the host has added up
-  uint8_t request = 0;      // what it asks of all ranks after the step, such as to save; the largest number wins
+  ExactSum squares{};       // of the rank's share of the gradient, loss scale included
+  ExactSum host_squares{};  // the part of those squares that the host has added up
+  int64_t request = 0;      // What the rank asks of all ranks after the step, such as to save. The largest number wins.
 };
 
 struct GradientScaling {
@@ -31,10 +29,9 @@ struct GradientScaling {
   bool has_targets = true;
 };
 
-// The step's loss, gradient norm, clipping and overflow, from all ranks' totals. It stays in the plan's memory, so that
-// no launch waits for it.
+// The step's gradient norm, clipping and overflow, from all ranks' totals. It stays in the plan's memory, so that no
+// launch waits for it. There it is followed by the sum of each loss term over all ranks.
 struct StepResult {
-  ExactSum loss{};  // summed over targets
   double norm = 0;
   GradientVerdict verdict{};
   int64_t request = 0;
@@ -116,9 +113,10 @@ class Kernels : public LayerKernels {
   virtual void sum_parts(const Tensor& sum, const Tensor& parts, const Tensor& own, int64_t own_row,
                          bool accumulate) = 0;
 
-  // sum = all of `parts` together, as if they were one rank's.
-  virtual void add_totals(RankTotals* sum, std::span<const RankTotals> parts) = 0;
-  virtual void finalize_step(StepResult* result, std::span<const RankTotals> ranks, const GradientScaling& scaling) = 0;
+  // Both take a row of bytes for each rank, with its RankTotals and its terms. `sum` becomes one such row for all
+  // ranks.
+  virtual void add_totals(const Tensor& sum, const Tensor& ranks) = 0;
+  virtual void finalize_step(const Tensor& result, const Tensor& ranks, const GradientScaling& scaling) = 0;
   virtual void adamw(const AdamSlice& slice, const AdamStep& step, const GradientVerdict* verdict) = 0;
 };
 

@@ -147,16 +147,21 @@ class LayerKernels {
   virtual void dropout_add(const Tensor& out, const Tensor& in, const Tensor& residual, const Dropout& dropout,
                            const Tensor& column_sums = {}) = 0;
 
+  // Two special cases of that kernel, which drop nothing. `out` may be `in`.
+  void add(const Tensor& out, const Tensor& in, const Tensor& other) { dropout_add(out, in, other, {}); }
+  void scale(const Tensor& out, const Tensor& in, float factor) { dropout_add(out, in, {}, {.scale = factor}); }
+
   // qkv: [tokens, (heads + 2 * key heads) * head size], as q | k | v. logsumexp: [tokens, heads].
   virtual void attend(const Tensor& out, const Tensor& logsumexp, const Tensor& qkv, const Attention& attention) = 0;
   virtual void attend_backward(const Tensor& qkv_gradient, const Tensor& out_gradient, const Tensor& out,
                                const Tensor& logsumexp, const Tensor& qkv, const Attention& attention,
                                const Tensor& column_sums = {}) = 0;
 
-  // Consumes fp32 logits. losses: [tokens, 1]. The optional gradient is that of weight x the summed loss, and may
-  // be their own memory, as logits.narrowed(type). Tokens with no_target get zeros.
+  // Overwrites the fp32 logits. losses: [tokens, 1] fp32, each token's negative log-probability of its target.
+  // The optional gradient is that of the sum of weight x token_weights x losses, where `token_weights` is an optional
+  // [tokens, 1] in fp32. It may be the logits' own memory, as logits.narrowed(type). Tokens with no_target get zeros.
   virtual void cross_entropy(const Tensor& losses, const Tensor& gradient, const Tensor& logits, const Tensor& targets,
-                             float weight) = 0;
+                             float weight, const Tensor& token_weights = {}) = 0;
 
   // Adds up dense fp32 values.
   virtual void add_sum(ExactSum* total, const Tensor& values) = 0;

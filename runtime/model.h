@@ -2,10 +2,13 @@
 // It sees no rank, collective, event or back end.
 #pragma once
 
+#include <any>
 #include <cstdint>
+#include <map>
 #include <memory>
 #include <span>
 #include <string>
+#include <string_view>
 #include <vector>
 
 #include "runtime/layer_kernels.h"
@@ -73,48 +76,57 @@ struct Storage {
   Carver& home(Recompute from) { return phase == Phase::evaluate || rebuilds(from) ? scratch : saved; }
 };
 
-// The tokens of a micro-batch that have a target, in their order. Entries with no_target follow, up to a multiple of 8.
-struct TargetList {
-  Tensor tokens{};   // [entries, 1] int32
-  Tensor targets{};  // likewise
-  Tensor places{};   // [all tokens, 1] int32: each token's entry, or for one without a target the number of entries
-
-  explicit operator bool() const { return static_cast<bool>(tokens); }
-};
-
 // The rows of a micro-batch lie end to end, unpadded.
 struct MicroBatch {
   NamedTensors inputs{};
-  Tensor positions{};                      // [tokens, 1] int32, from 0 in each row
-  Tensor noise_keys{};                     // [tokens, 1] uint64, made of seed, sample and position
-  std::span<const int32_t> row_offsets{};  // on the host
-  TargetList target_list{};                // for Traits::targets; absent where it would be all tokens as they stand
-  int64_t cached_tokens = 0;               // while text is generated: those of the row that earlier passes have taken
+  Tensor positions{};   // [tokens, 1] int32, from 0 in each row
+  Tensor noise_keys{};  // [tokens, 1] uint64, made of the seed, the sample and the token's place in it
+  std::span<const int32_t> row_offsets{};  // On the host. Row r is the tokens from [r] up to [r + 1].
+  std::span<const int32_t> sample_rows{};  // On the host. Sample s is the rows from [s] up to [s + 1].
+  std::vector<Tensor> prepared{};          // what Head::prepare has derived from the inputs
+  int64_t cached_tokens = 0;               // While text is generated: the tokens that earlier passes have seen.
 };
 
-// While text is generated: one unit's keys and values of the tokens so far.
-class KeyValueCache {
- public:
-  virtual ~KeyValueCache() = default;
-  // As LayerKernels::attend, for tokens that continue those of the earlier calls.
-  virtual void attend(LayerKernels& kernels, const Tensor& out, const Tensor& logsumexp, const Tensor& qkv,
-                      const Attention& attention) = 0;
+// What a term's sum over a step is divided by.
+enum class Divisor : uint8_t { targets, tokens, rows, samples };
+
+// The loss is the sum of weight x mean over a model's terms. A term of weight 0 is only a metric.
+struct LossTerm {
+  std::string name{};
+  Divisor divisor = Divisor::targets;
+  double weight = 1;
+
+  bool operator==(const LossTerm&) const = default;
+};
+
+// A term as a pass sees it.
+struct TermSum {
+  std::string_view name{};
+  ExactSum* sum = nullptr;  // null in a backward pass that only repeats its forward pass
+  float gradient = 0;       // of the step's loss, loss scale included, by each value that is added to the sum
 };
 
 struct Pass {
   LayerKernels& kernels;
   MicroBatch batch{};
   Storage storage{};
-  std::vector<Tensor> weights{};    // in the order of Unit::Traits::parameters
-  std::vector<Tensor> gradients{};  // likewise, fp32; backward adds to them
-  Tensor input{};                   // the unit before's output
-  Tensor output{};                  // forward only
-  Tensor output_gradient{};         // backward only
-  Tensor input_gradient{};          // backward only
-  ExactSum* loss = nullptr;         // the last unit adds its targets' losses here
-  float loss_weight = 0;            // the last unit differentiates loss_weight x that sum
-  KeyValueCache* cache = nullptr;
-  std::vector<bool> unwritten{};  // by parameter, with Traits::overwrites_gradients: the gradient holds nothing yet
+  std::vector<Tensor> weights{};  // in the order of Unit::Traits::parameters
+  // In the same order, and fp32. Backward adds to them. That of a frozen parameter is absent.
+  std::vector<Tensor> gradients{};
+  Tensor input{};                // the output of the unit before
+  Tensor output{};               // forward only
+  Tensor output_gradient{};      // backward only
+  Tensor input_gradient{};       // backward only, and absent if no earlier unit is trained
+  ExactSum* loss = nullptr;      // short for terms[0].sum
+  float loss_weight = 0;         // short for terms[0].gradient
+  std::vector<TermSum> terms{};  // in the order of Model::terms
+  // While text is generated: what the unit's layers keep from one pass to the next, each under a number of its own.
+  std::map<int, std::any>* generation_states = nullptr;
+  std::vector<bool> unwritten{};  // By parameter, with Traits::overwrites_gradients: its gradient holds nothing yet.
+
+  const TermSum& term(std::string_view name) const;
+  // Adds dense fp32 values to a term. Any unit may do so. A forward pass that is recomputed adds nothing again.
+  void add_to_term(std::string_view name, const Tensor& values) const;
 
   // Whether to add to a parameter's gradient. If not, the caller must overwrite all of it.
   bool accumulates(size_t parameter) {
@@ -128,6 +140,18 @@ struct Pass {
   }
 };
 
+// The shape of an attention layer, by which a back end chooses its kernel and sizes its workspace.
+struct AttentionKind {
+  int64_t heads = 1;
+  int64_t group = 1;  // query heads for each key head
+  int64_t head_size = 0;
+  int64_t window = 0;
+  bool causal = true;
+  bool has_dropout = false;
+
+  bool operator==(const AttentionKind&) const = default;
+};
+
 // A part of a model whose weights are gathered, and whose gradients are reduced, together, as in FSDP. A pass never
 // gets an empty micro-batch. In training the last unit gets only backward(), and runs both directions there.
 class Unit {
@@ -138,17 +162,12 @@ class Unit {
     int64_t output_width = 0;       // the last unit's are its predictions: fp32, and made only in an evaluation
     bool is_block = false;          // blocks are what recompute levels are counted by
     bool backward_reads_weights = true;
-    int64_t logits = 0;  // floats for each token that pass through a smaller buffer, and so cost more than it shows
     // Backward asks Pass::accumulates before it writes the gradient of any matrix, so those need not be cleared first.
     bool overwrites_gradients = false;
-    // This unit sees its last parameter, and that one's gradient, with rows of zeros added up to a multiple of this.
-    // The gradient of those rows must stay zero. They are in no file.
-    int64_t last_parameter_rows_multiple = 1;
-    // For the last unit: the int32 input that MicroBatch::target_list is made from.
-    std::string targets{};
-    // Backward passes over the gradients that are absent: those of frozen parameters, and Pass::input_gradient where
-    // no earlier unit is trained. Without this, the unit is given scratch memory for them.
+    // Backward checks for gradients that are absent. A run that would give any other unit an absent one is refused.
     bool skips_absent_gradients = false;
+    std::vector<AttentionKind> attention{};  // the layers of attention that it runs
+    int64_t short_context = 0;               // Rotation::short_context, if its RoPE has one
   };
 
   explicit Unit(Traits traits) : traits_(std::move(traits)) {}
@@ -167,32 +186,33 @@ class Unit {
   Traits traits_;
 };
 
-// What sets one of a model's attention layers apart from the others, other than its scale.
-struct AttentionKind {
-  int64_t heads = 1;
-  int64_t group = 1;
-  int64_t head_size = 0;
-  int64_t window = 0;
-  bool causal = true;
-  bool has_dropout = false;
-
-  bool operator==(const AttentionKind&) const = default;
-};
+class Objective;
 
 struct Model {
   std::vector<Parameter> parameters{};
   std::vector<Input> inputs{};
   std::vector<std::shared_ptr<const Unit>> units{};
-  int64_t head_size = 0;  // of its attention, if any
+  // A short way to state the attention of hand-written units, in place of Unit::Traits::attention.
+  int64_t head_size = 0;
   int64_t heads = 1;
-  int64_t head_group = 1;                        // query heads to a key head
-  int64_t short_context = 0;                     // Rotation::short_context, which a key-value cache does not outlast
-  std::vector<AttentionKind> attention_kinds{};  // those of its unit graphs, once each
+  int64_t head_group = 1;
+  std::vector<LossTerm> terms{{"loss"}};         // A step is skipped if the divisor of the first is 0.
+  std::shared_ptr<const Objective> objective{};  // null if the last unit was added by hand
 
   int add_parameter(Parameter parameter);
+  // Several units may declare the same term.
+  void add_term(const LossTerm& term);
+  // Ends the model: appends the objective's inputs, terms and head.
+  void set_objective(std::shared_ptr<const Objective> its_objective);
+
   int64_t parameter_count() const;
   int64_t trained_parameter_count() const;
   int block_count() const;
+  // The kinds of attention in all units, each once.
+  std::vector<AttentionKind> attention_kinds() const;
+  // The most heads, the largest group and the largest head size among those. The head size is 0 without attention.
+  AttentionKind largest_attention() const;
+  int64_t short_context() const;
 };
 
 }  // namespace shardwise

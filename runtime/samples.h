@@ -26,9 +26,12 @@ struct NamedTensors {
 
 struct SampleShape {
   int64_t tokens = 0;
-  int64_t targets = 0;  // the terms that it adds to the loss
-  // Tokens whose target is no_target. It may be too low, but a language head then computes logits that it need not.
+  int64_t targets = 0;  // what it adds to the divisor of the loss
+  // The number of tokens whose target is no_target. If it is too low, a language head computes logits that it need not.
   int64_t masked = 0;
+  // For a sample of several rows, such as a pair of answers: their lengths, which add up to `tokens`. The rows stay in
+  // one micro-batch, and attention and positions start anew in each.
+  std::vector<int64_t> row_lengths{};
 };
 
 // Both calls may be made from several threads at once.

@@ -49,7 +49,7 @@ Tuning tuning_stated_in(const Model& model) {
 std::vector<Projection> projections_of(const Model& model) {
   std::vector<Projection> all;
   for (const auto& unit : model.units) {
-    if (const auto* tunable = dynamic_cast<const TunableUnit*>(unit.get()))
+    if (const auto* tunable = dynamic_cast<const Tunable*>(unit.get()))
       std::ranges::move(tunable->projections(), std::back_inserter(all));
   }
   return all;
@@ -70,7 +70,7 @@ Model tuned(const Model& plain, const Tuning& tuning) {
   bool earlier_unit_trains = false;
   for (std::shared_ptr<const Unit>& unit : model.units) {
     UnitTuner tuner{model, tuning, unit->traits(), earlier_unit_trains};
-    if (const auto* tunable = dynamic_cast<const TunableUnit*>(unit.get())) {
+    if (const auto* tunable = dynamic_cast<const Tunable*>(unit.get())) {
       tuner.unit.skips_absent_gradients = true;
       unit = tunable->tuned(tuner);
     }

@@ -67,10 +67,11 @@ struct UnitTuner {
   bool wants_input_gradient;  // an earlier unit is trained
 };
 
-// A unit that can leave out the work for frozen parameters, or take adapters. Any other is tuned as it stands.
-class TunableUnit : public Unit {
+// A second base class for a unit that can leave out the work for frozen parameters, or take adapters. Tuning leaves any
+// other unit as it is.
+class Tunable {
  public:
-  using Unit::Unit;
+  virtual ~Tunable() = default;
 
   virtual std::vector<Projection> projections() const { return {}; }
   virtual std::shared_ptr<const Unit> tuned(UnitTuner& tuner) const = 0;

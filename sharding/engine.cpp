@@ -3,7 +3,6 @@
 #include <algorithm>
 #include <array>
 #include <cstring>
-#include <limits>
 
 #include "runtime/error.h"
 #include "runtime/numerics/random.h"
@@ -45,8 +44,12 @@ void check_same_collectives(const Programs& programs, Communicator& communicator
                     /*bad_input=*/true);
 }
 
-double mean_loss(const ExactSum& sum, int64_t targets) {
-  return targets > 0 ? sum.value() / static_cast<double>(targets) : std::numeric_limits<double>::quiet_NaN();
+Outcome outcome_of(const LossSums& sums, const Traffic& traffic) {
+  return {.loss = sums.loss(),
+          .tokens = sums.counted(Divisor::tokens),
+          .targets = sums.targets(),
+          .traffic = traffic,
+          .terms = sums.means()};
 }
 
 }  // namespace
@@ -100,15 +103,12 @@ void Engine::load_states(const StateReader& reader) {
   });
 }
 
-StepArguments Engine::own_share(const Samples& samples, std::vector<Rows> all, int64_t count, Outcome& outcome) const {
+StepArguments Engine::own_share(const Samples& samples, std::vector<Rows> all, int64_t count) const {
   expect(std::ssize(all) <= count * job_.ranks, "a batch is larger than its plan");
   all.resize(count * job_.ranks);
   StepArguments arguments{.samples = &samples};
-  for (int64_t index = 0; index < std::ssize(all); ++index) {
-    outcome.tokens += all[index].tokens();
-    outcome.targets += all[index].targets;
-    if (index % job_.ranks == job_.rank) arguments.micro_batches.push_back(std::move(all[index]));
-  }
+  for (size_t index = job_.rank; index < all.size(); index += job_.ranks)
+    arguments.micro_batches.push_back(std::move(all[index]));
   return arguments;
 }
 
@@ -124,38 +124,41 @@ Rows Engine::first_of_next_step(const Batch& batch) const {
   return own < all.size() ? all[own] : Rows{};
 }
 
-StepResult Engine::run(const Program& program, StepArguments arguments, Outcome& outcome, bool timed) {
+StepResult Engine::run(const Program& program, StepArguments arguments, LossSums& sums, bool timed) {
   const Traffic before = communicator_.traffic();
   executor_.run(program, std::move(arguments), timed);
+  const std::byte* bytes = executor_.result();
+  traffic_ = communicator_.traffic() - before;  // the result depends on the last collective
   StepResult result;
-  std::memcpy(&result, executor_.result(), sizeof(result));
-  outcome.traffic = communicator_.traffic() - before;  // the result depends on the last collective
+  std::vector<ExactSum> terms(job_.model.terms.size());
+  std::memcpy(&result, bytes, sizeof(result));
+  std::memcpy(terms.data(), bytes + sizeof(result), job_.term_bytes());
+  sums.add(terms);
   request_ = result.request;
   return result;
 }
 
 Outcome Engine::train(const Batch& batch, const Update& update) {
   expect(job_.mode() == Mode::train, "this job only evaluates");
-  Outcome outcome;
   std::vector<Rows> all = deal_step(batch.samples, batch.first, batch.first + batch.count, job_.strategy, job_.ranks);
   const auto shorter = programs_.shorter_steps.lower_bound(divide_up(std::ssize(all), job_.ranks));
   const bool is_short = shorter != programs_.shorter_steps.end();
   latest_accumulation_ = is_short ? shorter->first : job_.strategy.accumulation;
-  StepArguments arguments = own_share(batch.samples, std::move(all), latest_accumulation_, outcome);
+  LossSums sums(job_.model.terms);
+  sums.count(all);
+  StepArguments arguments = own_share(batch.samples, std::move(all), latest_accumulation_);
   arguments.noise_key = root_key(update.seed, Draw::dropout);
   arguments.rounding_key = child_key(root_key(update.seed, Draw::rounding), update.step);
-  arguments.loss_weight =
-      static_cast<float>(update.loss_scale / static_cast<double>(std::max<int64_t>(1, outcome.targets)));
-  arguments.scaling = {update.loss_scale, update.clip_norm, /*has_targets=*/outcome.targets > 0};
+  arguments.term_gradients = sums.gradients(update.loss_scale);
+  arguments.scaling = {update.loss_scale, update.clip_norm, /*has_targets=*/sums.targets() > 0};
   arguments.learning_rate = update.learning_rate;
   arguments.update = update.number;
   arguments.request = update.request;
   arguments.first_is_staged = staged_ == Staged{&batch.samples, arguments.micro_batches.front(), arguments.noise_key};
   arguments.read_ahead = first_of_next_step(batch);
   staged_ = {&batch.samples, arguments.read_ahead, arguments.noise_key};
-  const StepResult result =
-      run(is_short ? shorter->second : programs_.train, std::move(arguments), outcome, update.timed);
-  outcome.loss = mean_loss(result.loss, outcome.targets);
+  const StepResult result = run(is_short ? shorter->second : programs_.train, std::move(arguments), sums, update.timed);
+  Outcome outcome = outcome_of(sums, traffic_);
   outcome.gradient_norm = result.norm;
   outcome.skipped = result.verdict.skip != 0;
   return outcome;
@@ -170,27 +173,28 @@ Outcome Engine::evaluate(const Samples& samples, const EvaluationProgress& on_pr
   executor_.run(programs_.refresh, {});
   finish();
   const int64_t wave = std::min(job_.strategy.wave, job_.strategy.accumulation);
-  Outcome outcome;
-  ExactSum sum;
+  LossSums sums(job_.model.terms);
+  std::vector<double> part_losses;
   int64_t done = 0;
   const std::array whole{samples.count()};
   for (const int64_t end : part_ends.empty() ? whole : part_ends) {
-    ExactSum part_sum;
-    const int64_t earlier_targets = outcome.targets;
+    LossSums part(job_.model.terms);
     while (done < end) {
       std::vector<Rows> all = deal_in_order(samples, done, end, job_.strategy, wave * job_.ranks);
       done = all.back().samples.back() + 1;
-      StepArguments arguments = own_share(samples, std::move(all), wave, outcome);
+      part.count(all);
+      StepArguments arguments = own_share(samples, std::move(all), wave);
       arguments.on_prediction = on_prediction;
       arguments.request = request;
-      part_sum += run(programs_.evaluate, std::move(arguments), outcome).loss;
+      run(programs_.evaluate, std::move(arguments), part);
       if (on_progress) on_progress(done, samples.count());
     }
-    if (!part_ends.empty()) outcome.part_losses.push_back(mean_loss(part_sum, outcome.targets - earlier_targets));
-    sum += part_sum;
+    if (!part_ends.empty()) part_losses.push_back(part.loss());
+    sums.add(part);
   }
   finish();
-  outcome.loss = mean_loss(sum, outcome.targets);
+  Outcome outcome = outcome_of(sums, traffic_);
+  outcome.part_losses = std::move(part_losses);
   return outcome;
 }
 

@@ -9,6 +9,7 @@
 #include "runtime/plan/executor.h"
 #include "runtime/plan/step_arguments.h"
 #include "sharding/job.h"
+#include "sharding/loss_sums.h"
 #include "sharding/schedule/weights_io.h"
 
 namespace shardwise {
@@ -59,14 +60,16 @@ struct Update {
   int64_t step = 0;  // each rounds with noise of its own
 };
 
+// The result of a step, or of an evaluation.
 struct Outcome {
-  double loss = 0;  // the mean over targets; NaN without any
+  double loss = 0;  // the weighted sum of the terms' means. It is NaN without targets
   double gradient_norm = 0;
   bool skipped = false;
   int64_t tokens = 0;
-  int64_t targets = 0;
-  Traffic traffic{};                  // as the communicator counted it; of an evaluation, for one wave
+  int64_t targets = 0;                // the divisor of the first term
+  Traffic traffic{};                  // as the communicator counted it. In an evaluation, for one wave
   std::vector<double> part_losses{};  // of an evaluation in parts
+  std::vector<double> terms{};        // the mean of each of the model's loss terms
 };
 
 using EvaluationProgress = std::function<void(int64_t samples_done, int64_t samples)>;
@@ -116,9 +119,10 @@ class Engine {
   };
 
   // This rank's part of `all`, filled up with empty ones to `count`.
-  StepArguments own_share(const Samples& samples, std::vector<Rows> all, int64_t count, Outcome& outcome) const;
+  StepArguments own_share(const Samples& samples, std::vector<Rows> all, int64_t count) const;
   Rows first_of_next_step(const Batch& batch) const;
-  StepResult run(const Program& program, StepArguments arguments, Outcome& outcome, bool timed = false);
+  // Adds the sums of the loss terms to `sums`.
+  StepResult run(const Program& program, StepArguments arguments, LossSums& sums, bool timed = false);
 
   const Job& job_;
   Communicator& communicator_;
@@ -127,6 +131,7 @@ class Engine {
   int64_t latest_accumulation_ = 0;
   Staged staged_;
   int64_t request_ = 0;
+  Traffic traffic_;  // of the latest run
 };
 
 }  // namespace shardwise

@@ -9,6 +9,7 @@
 #include "runtime/cpu/cpu_kernels.h"
 #include "runtime/error.h"
 #include "runtime/numerics/random.h"
+#include "runtime/tuning.h"
 #include "sharding/engine.h"
 
 namespace shardwise {
@@ -118,8 +119,9 @@ std::string compare_slopes(Probe& probe, AllValues& weights, int index, const Va
 
 }  // namespace
 
-std::vector<std::string> check_gradients(const Model& model, const Samples& samples) {
-  check_model(model);
+std::vector<std::string> check_gradients(const Model& given, const Samples& samples) {
+  check_model(given);
+  const Model model = tuned(given, tuning_stated_in(given));  // so that graphs leave out the work for what is frozen
   AllValues weights = drawn_weights(model);
   Probe probe(model, samples, Recompute::none);
   const AllValues gradients = probe.gradients(weights);

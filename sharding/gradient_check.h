@@ -13,6 +13,6 @@ namespace shardwise {
 // A wrong input_gradient shows in the parameters of the units before it, so fix the last line first.
 // It runs on the CPU in fp32, with dropout, on the first two samples, and takes about ten steps for each
 // parameter. Give it a small copy of the model.
-std::vector<std::string> check_gradients(const Model& model, const Samples& samples);
+std::vector<std::string> check_gradients(const Model& given, const Samples& samples);
 
 }  // namespace shardwise

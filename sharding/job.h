@@ -28,8 +28,10 @@ struct JobContext {
 };
 
 inline KernelNeeds kernel_needs(const Model& model, const Strategy& strategy) {
-  return {strategy.sequence_length, model.head_size,          model.heads, strategy.micro_batch_tokens(), strategy.type,
-          model.head_group,         strategy.attention_kernel};
+  const AttentionKind largest = model.largest_attention();
+  return {strategy.sequence_length,      largest.head_size, largest.heads,
+          strategy.micro_batch_tokens(), strategy.type,     largest.group,
+          strategy.attention_kernel};
 }
 
 struct Job : JobContext {
@@ -46,6 +48,8 @@ struct Job : JobContext {
   int64_t batch_size() const { return strategy.batch_size(ranks); }
   // Which shard of each bucket this rank updates and saves. On one host without groups, that is its rank.
   int slot() const { return teams.all.slot; }
+  // The size of the sums of the model's loss terms.
+  int64_t term_bytes() const { return std::ssize(model.terms) * int64_t{sizeof(ExactSum)}; }
   // What one rank saves in a checkpoint, with the padding.
   int64_t state_shard_bytes() const {
     int64_t bytes = 0;

@@ -6,6 +6,7 @@
 #include "runtime/error.h"
 #include "runtime/numerics/exact_sum.h"
 #include "runtime/numerics/nf4.h"
+#include "runtime/objective.h"
 #include "runtime/sorting.h"
 
 namespace shardwise {
@@ -91,12 +92,12 @@ std::vector<Group> with_small_groups_joined(const std::vector<Group>& groups, in
   return joined;
 }
 
-// How a unit sees its parameter number `position`. Only where that lies is left open.
-UnitLayout::Slot slot_of(const Model& model, const Unit::Traits& traits, size_t position) {
+// Describes how a unit sees its parameter number `position`. The caller fills in the bucket and the offset.
+UnitLayout::Slot slot_of(const Model& model, const Unit& unit, size_t position) {
+  const Unit::Traits& traits = unit.traits();
   const Parameter& parameter = model.parameters[traits.parameters[position]];
   const int64_t columns = parameter.shape.empty() ? 1 : parameter.shape.back();
-  const int64_t multiple = position + 1 == traits.parameters.size() ? traits.last_parameter_rows_multiple : 1;
-  return {.rows = round_up(parameter.elements() / columns, multiple),
+  return {.rows = rows_seen(model, unit, position),
           .columns = columns,
           .overwrites = traits.overwrites_gradients && parameter.shape.size() >= 2 && !parameter.frozen,
           .frozen = parameter.frozen};
@@ -109,7 +110,7 @@ std::vector<int64_t> padded_sizes(const Model& model) {
     const Unit::Traits& traits = unit->traits();
     for (size_t position = 0; position < traits.parameters.size(); ++position) {
       int64_t& size = sizes[traits.parameters[position]];
-      size = std::max(size, slot_of(model, traits, position).elements());
+      size = std::max(size, slot_of(model, *unit, position).elements());
     }
   }
   return sizes;
@@ -162,7 +163,7 @@ Layout lay_out(const Model& model, int ranks, bool fusion, bool apart) {
       const auto [bucket, offset] = homes[index];
       const auto position = std::ranges::find(view.buckets, bucket) - view.buckets.begin();
       if (position == std::ssize(view.buckets)) view.buckets.push_back(bucket);
-      UnitLayout::Slot& slot = view.slots.emplace_back(slot_of(model, unit->traits(), view.slots.size()));
+      UnitLayout::Slot& slot = view.slots.emplace_back(slot_of(model, *unit, view.slots.size()));
       slot.bucket = static_cast<int>(position);
       slot.offset = offset;
     }

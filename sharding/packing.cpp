@@ -2,6 +2,7 @@
 
 #include <algorithm>
 #include <cmath>
+#include <numeric>
 #include <optional>
 #include <queue>
 #include <utility>
@@ -18,15 +19,22 @@ struct ShapedSample {
 };
 
 ShapedSample shaped_sample(const Samples& samples, int64_t place, const Strategy& strategy) {
-  const SampleShape shape = samples.shape(place);
+  SampleShape shape = samples.shape(place);
   expect(shape.tokens <= strategy.sequence_length, "a sample is longer than the sequence length");
   expect(shape.masked >= 0 && shape.masked <= shape.tokens, "a sample's count of masked tokens is impossible");
-  return {place, shape};
+  const std::vector<int64_t>& lengths = shape.row_lengths;
+  expect(
+      lengths.empty() || (std::ranges::min(lengths) > 0 && std::reduce(lengths.begin(), lengths.end()) == shape.tokens),
+      "a sample has an empty row, or its row_lengths do not add up to its tokens");
+  return {place, std::move(shape)};
 }
 
-void append_row(Rows& rows, const ShapedSample& sample) {
+void append_sample(Rows& rows, const ShapedSample& sample) {
   rows.samples.push_back(sample.place);
-  rows.offsets.push_back(static_cast<int32_t>(rows.tokens() + sample.shape.tokens));
+  const auto add = [&](int64_t length) { rows.offsets.push_back(static_cast<int32_t>(rows.tokens() + length)); };
+  if (sample.shape.row_lengths.empty()) add(sample.shape.tokens);
+  std::ranges::for_each(sample.shape.row_lengths, add);
+  rows.sample_rows.push_back(static_cast<int32_t>(rows.offsets.size() - 1));
   rows.targets += sample.shape.targets;
   rows.masked += sample.shape.masked;
 }
@@ -43,7 +51,7 @@ std::optional<std::vector<Rows>> spread_over(int64_t count, const std::vector<Sh
     const auto [tokens, number] = emptiest.top();
     if (tokens + sample.shape.tokens > budget) return std::nullopt;
     emptiest.pop();
-    append_row(all[number], sample);
+    append_sample(all[number], sample);
     emptiest.emplace(all[number].tokens(), number);
   }
   return all;
@@ -123,7 +131,7 @@ std::vector<Rows> deal_in_order(const Samples& samples, int64_t first, int64_t e
         all.empty() || (strategy.packs() ? all.back().tokens() + sample.shape.tokens > strategy.token_budget
                                          : std::ssize(all.back().samples) == strategy.micro_batch);
     if (is_full && std::ssize(all) == most) break;
-    append_row(is_full ? all.emplace_back() : all.back(), sample);
+    append_sample(is_full ? all.emplace_back() : all.back(), sample);
   }
   return all;
 }

@@ -19,7 +19,8 @@ void eval_command(const Request& request, Communicator& communicator, Console& c
   const ActiveRun run(prepared, spec, /*checkpoint=*/nullptr, communicator, console);
 
   const Samples& rows = *spec.stated.data.eval;
-  const Predictions predictions = spec.stated.task->predictions_for(rows);
+  const Predictions predictions =
+      predictions_for(spec.stated.settings, spec.stated.model.description, request.workload, rows);
   Progress progress(console);
   const auto start = std::chrono::steady_clock::now();
   const Outcome outcome = run.engine().evaluate(rows, std::bind_front(&Progress::evaluating, &progress),
@@ -28,7 +29,7 @@ void eval_command(const Request& request, Communicator& communicator, Console& c
   const std::chrono::duration<double> took = std::chrono::steady_clock::now() - start;
 
   Json result = run.summary(outcome.traffic, 1, static_cast<double>(outcome.tokens) / took.count());
-  const NamedLosses losses = named_losses(outcome, spec.stated.data.eval_names);
+  const Metrics losses = evaluation_metrics(spec.job.model, outcome, spec.stated.data.eval_names);
   for (const auto& [name, loss] : losses) result[name] = loss;
   const Path path = folder / "eval.json";
   if (communicator.rank() == 0) write_json(path, result);

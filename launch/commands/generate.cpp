@@ -100,7 +100,7 @@ void generate_command(const Request& whole_request, int cores, Console& /*consol
       open_saved_model(require_model_folder("--model", request.model, Needs::weights), "--model", whole_request);
   for (const std::string& warning : model.warnings) note(warning);
   const ModelDescription& description = model.description;
-  if (description.objective != Objective::causal_lm)
+  if (description.finds_answers())
     refuse("--model {} finds answers and writes no text. Use `shardwise eval`.", request.model);
   const Tokenizer tokenizer = Tokenizer::open(description.folder.value_or(""), description.end_token);
   Ids stops = stop_tokens(model.source);

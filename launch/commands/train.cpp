@@ -79,15 +79,17 @@ Observer observer_for(const RunSpec& spec, RunFolder* folder, Monitors& monitors
                       int64_t already_logged) {
   const bool with_loss_scale = spec.job.strategy.type == DType::fp16;
   return {.on_step =
-              [=, &monitors, &progress](const StepReport& report) {
-                if (folder != nullptr) folder->log_step(report, with_loss_scale);
-                monitors.log_step(report, with_loss_scale);
+              [=, &spec, &monitors, &progress](const StepReport& report) {
+                Metrics more = term_metrics(spec.job.model, report.outcome);
+                if (with_loss_scale) more.emplace_back("loss_scale", report.loss_scale);
+                if (folder != nullptr) folder->log_step(report, more);
+                monitors.log_step(report, more);
                 progress.step(report);
               },
           .on_evaluation =
               [=, &spec, &monitors, &progress](int64_t step, const Outcome& outcome) {
                 if (step == already_logged) return;
-                const NamedLosses losses = named_losses(outcome, spec.stated.data.eval_names);
+                const Metrics losses = evaluation_metrics(spec.job.model, outcome, spec.stated.data.eval_names);
                 if (folder != nullptr) folder->log_evaluation(step, losses);
                 monitors.log_evaluation(losses);
                 progress.evaluation(step, losses);

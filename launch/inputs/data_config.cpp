@@ -71,7 +71,7 @@ struct LengthLimit {
       : stated(data.sequence_length.find()),
         row_tokens(data.max_length.find()),
         context(model.context),
-        last_is_only_target(model.objective == Objective::causal_lm) {
+        last_is_only_target(!model.finds_answers()) {
     const std::string rest = fmt::format("the model's context is {} tokens.", context);
     if (row_tokens && !data.sequence_length.is_stated()) stated.reset();  // a resumed run's default
     if (stated > context) data.sequence_length.reject(rest);
@@ -245,7 +245,7 @@ Data open_files(const Settings& settings, const DataRequest& request, std::optio
                             .notes = &data.notes,
                             .keeps_tail = *keys.keep_tail,
                             .is_plain_text = keys.format.value_or("") == plain_text_name,
-                            .short_context = model.model.short_context};
+                            .short_context = model.model.short_context()};
   const bool holds_out = keys.eval_fraction.has_value();
   const LengthLimit limit(keys, model);
   const bool plans = command == Command::plan;

@@ -32,7 +32,7 @@ void check_new_tokens_are_trained(const Settings& settings, const OpenModel& mod
   const Entry& cause = data.add_special_tokens.has_value() ? data.add_special_tokens.entry()
                        : data.eos_token.has_value()        ? data.eos_token.entry()
                                                            : data.tokenizer.entry();
-  if (!cause.is_stated() || model.description.objective != Objective::causal_lm) return;
+  if (!cause.is_stated() || model.description.finds_answers()) return;
   const Model& tuned = model.tuned;
   const Parameter& embedding = tuned.parameters[token_table];
   const Parameter& last = tuned.parameters[tuned.units.back()->traits().parameters.back()];

@@ -59,7 +59,7 @@ void check_peft_loads_it(const Settings& settings, OpenModel& model, const TextT
   const std::optional<Path>& base = model.source.base;
   if (!model.tuning.adapter || !base || *settings.tuning.allow_changed_base) return;
   if (!settings.model.overrides().empty()) check_config(settings, model, *base);
-  if (model.description.objective == Objective::causal_lm) check_end_token(settings, model, text, *base);
+  if (!model.description.finds_answers()) check_end_token(settings, model, text, *base);
 }
 
 }  // namespace shardwise

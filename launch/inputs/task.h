@@ -1,5 +1,4 @@
-// What depends on the kind of problem that a model is trained for: the data that it reads, and what `eval` makes of its
-// predictions.
+// The files that a model's objective reads and writes: its data, and what `eval` makes of its predictions.
 #pragma once
 
 #include <functional>
@@ -18,16 +17,10 @@ struct Predictions {
   std::function<std::string(const Path& output_dir, Communicator&)> write{};
 };
 
-class Task {
- public:
-  virtual ~Task() = default;
+// A `workload` brings its own samples. Otherwise the objective says which format the rows have.
+Data open_data(const Settings& settings, const DataRequest& request, const Workload* workload);
 
-  virtual Data open_data(const Settings& settings, const DataRequest& request) const = 0;
-  virtual Predictions predictions_for(const Samples& /*rows*/) const { return {}; }
-};
-
-// For a built-in model's objective, or for a program's own `workload`.
-std::unique_ptr<const Task> read_task(const Settings& settings, const ModelDescription& model,
-                                      const Workload* workload);
+Predictions predictions_for(const Settings& settings, const ModelDescription& model, const Workload* workload,
+                            const Samples& rows);
 
 }  // namespace shardwise

@@ -118,16 +118,16 @@ Monitors::Monitors(const MonitorFolders& folders, const Path& output_dir, int64_
         [=](const Path& place) { return std::bind_front(&CsvFiles::write, CsvFiles(place, output_dir, samples)); });
 }
 
-void Monitors::log_step(const StepReport& report, bool with_loss_scale) {
+void Monitors::log_step(const StepReport& report, const Metrics& more) {
   samples_ = report.samples;
   log("Train/Samples/train_loss", report.outcome.loss);
   log("Train/Samples/lr", report.rate);
   log("Train/Samples/grad_norm", report.outcome.gradient_norm);
   log("Train/Samples/tokens_per_s", static_cast<double>(report.outcome.tokens) / report.seconds);
-  if (with_loss_scale) log("Train/Samples/loss_scale", report.loss_scale);
+  for (const auto& [name, value] : more) log("Train/Samples/" + name, value);
 }
 
-void Monitors::log_evaluation(const NamedLosses& losses) {
+void Monitors::log_evaluation(const Metrics& losses) {
   for (const auto& [name, loss] : losses) log("Eval/Samples/" + name, loss);
 }
 

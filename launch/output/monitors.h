@@ -9,7 +9,7 @@
 
 #include "launch/config/settings.h"
 #include "launch/output/console.h"
-#include "launch/output/named_losses.h"
+#include "launch/output/metrics.h"
 #include "sharding/training/training.h"
 
 namespace shardwise {
@@ -27,8 +27,8 @@ class Monitors {
   // A run that resumes after `samples` takes back what was logged beyond them.
   Monitors(const MonitorFolders& folders, const Path& output_dir, int64_t samples, Console& console);
 
-  void log_step(const StepReport& report, bool with_loss_scale);
-  void log_evaluation(const NamedLosses& losses);
+  void log_step(const StepReport& report, const Metrics& more);
+  void log_evaluation(const Metrics& losses);
 
  private:
   struct Monitor {

@@ -64,7 +64,7 @@ void Progress::announce_total_time(const StepReport& report) {
                             format_duration(each * static_cast<double>(steps_))));
 }
 
-void Progress::evaluation(int64_t step, const NamedLosses& losses) {
+void Progress::evaluation(int64_t step, const Metrics& losses) {
   std::string line = fmt::format("{}  eval loss {:.4f}", position(step), losses.front().second);
   for (const auto& [name, loss] : std::span(losses).subspan(1)) line += fmt::format("  {} {:.4f}", name, loss);
   console_.line(line);

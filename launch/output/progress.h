@@ -6,7 +6,7 @@
 #include <string>
 
 #include "launch/output/console.h"
-#include "launch/output/named_losses.h"
+#include "launch/output/metrics.h"
 #include "runtime/io/file.h"
 #include "sharding/training/training.h"
 
@@ -21,7 +21,7 @@ class Progress {
   void step(const StepReport& report);
   // A long evaluation shows how far it is.
   void evaluating(int64_t done, int64_t samples);
-  void evaluation(int64_t step, const NamedLosses& losses);
+  void evaluation(int64_t step, const Metrics& losses);
   void saved(int64_t step, const Path& checkpoint);
   void tokenizing(const Path& file, int64_t bytes_done, int64_t bytes);
   void finish() { console_.status(""); }

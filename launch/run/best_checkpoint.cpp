@@ -2,7 +2,7 @@
 
 #include <cmath>
 
-#include "launch/output/named_losses.h"
+#include "launch/output/metrics.h"
 #include "launch/run/identity.h"
 
 namespace shardwise {

@@ -36,8 +36,11 @@ void judge_findings(const std::function<std::vector<Finding>()>& check, const ch
 
 void compare_with_cpu(const BackEnd& back_end, const StatedRun& stated, Communicator& communicator, Console& console) {
   const Strategy& strategy = stated.strategy;
-  judge_findings([&] { return back_end.check_kernels(strategy.type, {stated.model.tuned.head_size}, strategy.tf32); },
-                 "the CPU's", communicator, console);
+  judge_findings(
+      [&] {
+        return back_end.check_kernels(strategy.type, {stated.model.tuned.largest_attention().head_size}, strategy.tf32);
+      },
+      "the CPU's", communicator, console);
 }
 
 void compare_at_real_shapes(const BackEnd& back_end, const Job& job, const Forecast& forecast,

@@ -125,7 +125,7 @@ void RunFolder::keep_log_up_to(int64_t step, Start& start) {
   file.truncate(metrics_bytes_);
 }
 
-void RunFolder::log_step(const StepReport& report, bool with_loss_scale) {
+void RunFolder::log_step(const StepReport& report, const Metrics& more) {
   const Outcome& outcome = report.outcome;
   const std::chrono::duration<double> since_start = std::chrono::steady_clock::now() - begun_;
   nlohmann::ordered_json line = {{"step", report.step},
@@ -136,12 +136,12 @@ void RunFolder::log_step(const StepReport& report, bool with_loss_scale) {
                                  {"epoch", report.epoch},
                                  {"tokens", report.tokens},
                                  {"elapsed_s", earlier_seconds_ + since_start.count()}};
-  if (with_loss_scale) line["loss_scale"] = report.loss_scale;
+  for (const auto& [name, value] : more) line[name] = value;
   if (outcome.skipped) line["skipped"] = true;
   log(json_text(line));
 }
 
-void RunFolder::log_evaluation(int64_t step, const NamedLosses& losses) {
+void RunFolder::log_evaluation(int64_t step, const Metrics& losses) {
   nlohmann::ordered_json line = {{"step", step}};
   for (const auto& [name, loss] : losses) line[name] = loss;
   log(json_text(line));

@@ -9,7 +9,7 @@
 #include <vector>
 
 #include "launch/inputs/earlier_run.h"
-#include "launch/output/named_losses.h"
+#include "launch/output/metrics.h"
 #include "runtime/io/file.h"
 #include "runtime/io/json.h"
 #include "sharding/training/training.h"
@@ -43,8 +43,8 @@ class RunFolder {
   // Readies the folder for a run that starts afresh, or that goes on after `step` of the run that it holds.
   Start begin(const Json& config, std::optional<int64_t> step);
 
-  void log_step(const StepReport& report, bool with_loss_scale);
-  void log_evaluation(int64_t step, const NamedLosses& losses);
+  void log_step(const StepReport& report, const Metrics& more);
+  void log_evaluation(int64_t step, const Metrics& losses);
   void sync_log() const;
 
   // Removes the files of all but the newest checkpoints and the `best`, and no file that a checkpoint's manifest does

@@ -80,7 +80,7 @@ std::string describe_precision(const RunSpec& spec) {
 
 // Empty for our own flash attention, and on the CPU.
 std::string describe_attention(const RunSpec& spec, int kernel_architecture) {
-  const int64_t head_size = spec.job.model.head_size;
+  const int64_t head_size = spec.job.model.largest_attention().head_size;
   if (!spec.stated.platform.hardware.gpu || head_size == 0) return "";
   if (spec.job.strategy.attention_kernel == AttentionKernel::cudnn) return "cuDNN's";
   const std::string_view obstacle = cuda::flash_obstacle(spec.job.strategy.type, head_size, kernel_architecture);

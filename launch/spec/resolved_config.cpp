@@ -89,7 +89,7 @@ void resolve_data(Resolution& all, const StatedRun& stated) {
   if (data.has_one_length) all.set(keys.sequence_length, data.sequence_length);
   if (!data.has_eval) all.drop(keys.max_eval_samples, keys.eval_overlap);
   if (!data.shuffle) all.drop(keys.seed);
-  const bool finds_answers = stated.model.description.objective == Objective::question_answering;
+  const bool finds_answers = stated.model.description.finds_answers();
   if (!finds_answers) all.drop(keys.max_answer_length);
   if (!data.text || finds_answers)
     all.drop(keys.format, keys.join_text, keys.keep_tail, keys.assistant_only_loss, keys.completion_only_loss);

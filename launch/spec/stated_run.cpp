@@ -32,11 +32,11 @@ AttentionKernel read_attention_kernel(const Settings& settings, const Model& mod
   if (*kernel == "own") return AttentionKernel::own;
   const auto reject = [&](const std::string& cause) { kernel.reject(cause + R"( Set it to "own".)"); };
   if (!hardware.gpu) reject("cuDNN needs a GPU, and this run is on the CPU.");
-  if (model.head_size == 0) reject("the model has no attention.");
+  const int64_t head_size = model.largest_attention().head_size;
+  if (head_size == 0) reject("the model has no attention.");
   if (type == DType::fp32) reject("cuDNN's attention needs bf16 or fp16.");
-  if (model.head_size % 8 != 0)
-    reject(fmt::format("cuDNN needs a head size that is a multiple of 8, not {}.", model.head_size));
-  if (mode == Mode::train && std::ranges::any_of(model.attention_kinds, &AttentionKind::has_dropout))
+  if (head_size % 8 != 0) reject(fmt::format("cuDNN needs a head size that is a multiple of 8, not {}.", head_size));
+  if (mode == Mode::train && std::ranges::any_of(model.attention_kinds(), &AttentionKind::has_dropout))
     reject("the model's attention has a dropout, and cuDNN's masks are not those that the seed gives.");
   return AttentionKernel::cudnn;
 }
@@ -107,9 +107,9 @@ std::unique_ptr<const StatedRun> read_run(const Request& request, const Settings
   if (search_space) search_space = narrowed(*search_space, strategy, description.model, nvme_path.has_value());
   strategy.save_in_background = mode == Mode::train && settings.saving.in_background.value_or(false);
 
-  std::unique_ptr<const Task> task = read_task(settings, description, request.workload);
   const bool may_pack = strategy.packs() || (search_space && search_space->micro_batch);
-  Data data = task->open_data(settings, {command, description, earlier, hub, info.host_cores, on_progress, may_pack});
+  Data data = open_data(settings, {command, description, earlier, hub, info.host_cores, on_progress, may_pack},
+                        request.workload);
   if (mode == Mode::train && command != Command::bench && data.text) check_peft_loads_it(settings, model, *data.text);
   strategy = fitted_to_rows(strategy, settings, may_pack ? data.longest_sample() : data.sequence_length,
                             data.shown_set() != nullptr ? data.shown_set()->lengths() : RowLengths{}, info.ranks);
@@ -133,7 +133,7 @@ std::unique_ptr<const StatedRun> read_run(const Request& request, const Settings
                                             std::move(output),
                                             std::move(earlier),
                                             hub.revisions(),
-                                            std::move(task),
+                                            request.workload,
                                             std::move(data),
                                             std::move(strategy),
                                             std::move(search_space),

@@ -40,8 +40,8 @@ struct StatedRun {
   OpenModel model;
   OutputOptions output;
   EarlierRun earlier;
-  Revisions revisions;  // of the models that came from the hub
-  std::unique_ptr<const Task> task;
+  Revisions revisions;       // of the models that came from the hub
+  const Workload* workload;  // null unless a program brings its own model
   Data data;
   Strategy strategy;                        // where the search space leaves a choice open, this is only a placeholder
   std::optional<SearchSpace> search_space;  // with `strategy: "auto"`

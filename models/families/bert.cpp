@@ -2,6 +2,7 @@
 
 #include <fmt/format.h>
 
+#include "models/objectives/objectives.h"
 #include "models/unit_graph.h"
 
 namespace shardwise {
@@ -22,62 +23,6 @@ void add_bert_block(Model& model, const BertConfig& c, uint32_t index) {
   h = g.linear(h, {{"output.dense", c.width}}, {.add = residual, .dropout = {c.hidden_dropout, 3 * index + 3}});
   g.finish(g.norm(h, "output.LayerNorm", norm));
 }
-
-// Two softmaxes over each row's tokens: for the answer's start, and for its end. The bias moves all of a softmax's
-// logits alike, so the loss leaves it out and its gradient is zero.
-class AnswerHead final : public Unit {
- public:
-  AnswerHead(Traits traits, int64_t width) : Unit(std::move(traits)), width_(width) {}
-
-  void lay_out(Storage& storage) const override { carve(storage); }
-  double flops_per_token(Phase phase, Recompute /*level*/, int64_t /*row_length*/) const override {
-    return (phase == Phase::backward ? 12 : 4) * static_cast<double>(width_);
-  }
-
-  void forward(Pass& pass) const override {
-    to_loss(pass);
-    Linear{.transposed = true}.forward(pass, pass.output, pass.input);
-  }
-  void backward(Pass& pass) const override {
-    const Tensor gradients = to_loss(pass);
-    if (pass.gradients[0]) pass.kernels.matmul(pass.gradients[0], gradients, pass.input, {.accumulate = true});
-    if (pass.input_gradient)
-      pass.kernels.matmul(pass.input_gradient, gradients, pass.weights[0], {.transpose_a = true});
-  }
-
- private:
-  struct Tensors {
-    Tensor logits, gradients;  // [2, tokens]
-    Tensor losses;             // two for each row, of which there are at most as many as tokens
-  };
-  static Tensors carve(Storage& storage) {
-    const auto aligned_rows = [&](DType type) {
-      return storage.scratch.take(type, 2, round_up(storage.tokens, 64)).column_range(0, storage.tokens);
-    };
-    return {aligned_rows(DType::fp32), aligned_rows(storage.type),
-            storage.scratch.take(DType::fp32, 2 * storage.tokens, 1)};
-  }
-
-  // Returns the logits' gradients.
-  static Tensor to_loss(Pass& pass) {
-    const Tensors t = carve(pass.storage);
-    pass.kernels.matmul(t.logits, pass.weights[0], pass.input, {.transpose_b = true});
-    const std::span<const int32_t> offsets = pass.batch.row_offsets;
-    const int64_t rows = std::ssize(offsets) - 1;
-    for (int64_t row = 0; row < rows; ++row) {
-      const auto of_row = [&](const Tensor& all) {
-        return all.column_range(offsets[row], offsets[row + 1] - offsets[row]);
-      };
-      const Tensor answer = pass.batch.inputs["answer"].row_range(offsets[row], 1).reshaped(2, 1);
-      pass.kernels.cross_entropy(t.losses.row_range(2 * row, 2), of_row(t.gradients), of_row(t.logits), answer,
-                                 pass.loss_weight);
-    }
-    pass.kernels.add_sum(pass.loss, t.losses.row_range(0, 2 * rows));
-    return t.gradients;
-  }
-
-  int64_t width_;
-};
 
 BertConfig read_bert_config(ConfigFile& file) {
   BertConfig config;
@@ -109,7 +54,7 @@ BertConfig read_bert_config(ConfigFile& file) {
 }  // namespace
 
 Model make_bert(const BertConfig& config) {
-  Model model{.inputs = {{"input_ids"}, {"token_type_ids"}, {"answer", DType::int32, 2}}};
+  Model model{.inputs = {{"input_ids"}, {"token_type_ids"}}};
   UnitGraph g(model, {.name = "embedding"}, "bert.embeddings.", config.initial_deviation);
   const Value sum = g.embedding({{"word_embeddings", config.vocabulary, "input_ids", config.padding_id},
                                  {"token_type_embeddings", config.token_types, "token_type_ids"},
@@ -117,11 +62,7 @@ Model make_bert(const BertConfig& config) {
                                 config.width);
   g.finish(g.dropout(g.norm(sum, "LayerNorm", {config.norm_epsilon}), {config.hidden_dropout, /*site=*/0}));
   for (uint32_t index = 0; index < config.blocks; ++index) add_bert_block(model, config, index);
-
-  UnitBuilder head{
-      model, {.name = "answer head", .output_width = 2, .skips_absent_gradients = true}, "", config.initial_deviation};
-  head.linear({{"qa_outputs", 2}}, config.width);
-  model.units.push_back(std::make_unique<AnswerHead>(head.unit, config.width));
+  model.set_objective(make_answer_spans(config.initial_deviation));
   return model;
 }
 
@@ -130,7 +71,6 @@ ModelDescription describe_bert(ConfigFile& file) {
   const Model model = make_bert(config);
   return {.model = model,
           .summary = summary_of("BERT for question answering", model, config.vocabulary),
-          .objective = Objective::question_answering,
           .vocabulary = config.vocabulary,
           .context = config.context,
           .token_types = config.token_types,

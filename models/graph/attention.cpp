@@ -3,6 +3,7 @@
 #include <array>
 #include <cmath>
 
+#include "models/graph/key_value_cache.h"
 #include "models/graph/parts.h"
 #include "runtime/error.h"
 
@@ -143,7 +144,7 @@ Value UnitGraph::rope(Value qkv, const RopeOptions& options) {
   expect(rotated == head_size || !options.norms, "RoPE after norms must rotate whole heads");
   expect(rotation.short_context == 0 || rotation.long_frequencies.size() == rotation.frequencies.size(),
          "RoPE has more or fewer frequencies for long rows");
-  if (rotation.short_context > 0) parts_->builder.model.short_context = rotation.short_context;
+  if (rotation.short_context > 0) parts_->builder.unit.short_context = rotation.short_context;
   const Rotator rotate{rotation, head_size};
   expect(!parts_->list.nodes.empty() && parts_->list.nodes.back().forward.writes.front() == qkv &&
              parts_->list.nodes.back().rebuilt_from == Recompute::products,
@@ -175,14 +176,8 @@ Value UnitGraph::rope(Value qkv, const RopeOptions& options) {
 Value UnitGraph::attention(Value qkv, const AttentionOptions& options) {
   const int64_t head_size = head_size_of(parts_->width_of(qkv), options.heads, options.key_heads);
   const int64_t group = options.heads / options.key_heads;
-  // The back end sizes its workspace by these.
-  Model& model = parts_->builder.model;
-  model.head_size = std::max(model.head_size, head_size);
-  model.heads = std::max(model.heads, options.heads);
-  model.head_group = std::max(model.head_group, group);
-  const AttentionKind kind{options.heads,  group,          head_size,
-                           options.window, options.causal, options.dropout.probability > 0};
-  if (std::ranges::count(model.attention_kinds, kind) == 0) model.attention_kinds.push_back(kind);
+  parts_->builder.unit.attention.push_back(
+      {options.heads, group, head_size, options.window, options.causal, options.dropout.probability > 0});
 
   const auto scale = static_cast<float>(options.scale.value_or(1 / std::sqrt(head_size)));
   const auto attention_in = [=](const Pass& pass) {
@@ -192,7 +187,12 @@ Value UnitGraph::attention(Value qkv, const AttentionOptions& options) {
   const int64_t width = options.heads * head_size;
   const Value y = parts_->make(width);
   const Value logsumexp = parts_->make(options.heads, /*fp32=*/true);
-  const auto forward = [=](const Frame& f) { attend(f.pass, f[y], f[logsumexp], f[qkv], attention_in(f.pass)); };
+  const auto forward = [=](const Frame& f) {
+    std::any* state = f.generation_state(y);
+    if (state == nullptr) return f.pass.kernels.attend(f[y], f[logsumexp], f[qkv], attention_in(f.pass));
+    if (!state->has_value()) *state = KeyValueCache();
+    std::any_cast<KeyValueCache&>(*state).attend(f.pass.kernels, f[y], f[logsumexp], f[qkv], attention_in(f.pass));
+  };
   const auto flops = [=](int64_t row_length) {
     return 4 * static_cast<double>(width) * mean_keys(options, row_length);
   };

@@ -11,11 +11,11 @@
 
 namespace shardwise {
 
-class GraphUnit final : public TunableUnit {
+class GraphUnit final : public Unit, public Tunable {
  public:
   // `linears` describes the linear layers by their places in the list. A unit that has been tuned has none.
   GraphUnit(Traits traits, NodeList list, std::map<size_t, LinearLayer> linears = {})
-      : TunableUnit(std::move(traits)), list_(std::move(list)), linears_(std::move(linears)) {}
+      : Unit(std::move(traits)), list_(std::move(list)), linears_(std::move(linears)) {}
 
   const PassSchedule& schedule(Phase phase, Recompute level, bool tiled = false) const;
   const PassSchedule& schedule(const Storage& storage) const {

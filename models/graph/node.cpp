@@ -101,7 +101,7 @@ void Backward::add_gradient(Value value, Value term, bool shared) {
   }
   const Value sum = make_like(value);
   add({.reads = {earlier}, .writes = {sum}, .reusable = {term}, .call = [=](const Frame& f) {
-         f.pass.kernels.dropout_add(f[sum], f[term], f[earlier], f.pass.dropout(/*probability=*/0, /*site=*/0));
+         f.pass.kernels.add(f[sum], f[term], f[earlier]);
        }});
   replace_gradient(value, sum);
 }

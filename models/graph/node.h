@@ -24,6 +24,10 @@ struct ValueShape {
 struct Frame {
   // An absent value gives an absent tensor.
   Tensor operator[](Value value) const { return value ? tensors[value.index] : Tensor{}; }
+  // While text is generated, what the node with this output keeps between passes. Otherwise null.
+  std::any* generation_state(Value output) const {
+    return pass.generation_states != nullptr ? &(*pass.generation_states)[output.index] : nullptr;
+  }
 
   Pass& pass;
   std::vector<Tensor> tensors;

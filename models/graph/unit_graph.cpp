@@ -8,7 +8,6 @@
 
 #include "models/graph/graph_unit.h"
 #include "models/graph/parts.h"
-#include "models/tuning/tunable_head.h"
 #include "runtime/error.h"
 #include "runtime/numerics/elements.h"
 
@@ -210,7 +209,7 @@ Value UnitGraph::dropout(Value x, DropoutSite site) {
 Value UnitGraph::add(Value a, Value b) {
   expect(parts_->width_of(a) == parts_->width_of(b), "values of different widths are added");
   const Value y = parts_->make(parts_->width_of(a));
-  const auto forward = [=](const Frame& f) { f.pass.kernels.dropout_add(f[y], f[b], f[a], {}); };
+  const auto forward = [=](const Frame& f) { f.pass.kernels.add(f[y], f[b], f[a]); };
   const auto backward = [=](Backward& pass) {
     for (const Value term : {a, b}) {
       if (pass.wants(term)) pass.add_gradient(term, pass.gradient_of(y), /*shared=*/true);
@@ -225,7 +224,7 @@ Value UnitGraph::scale(Value x, float factor) {
   if (factor == 1) return x;
   const auto scaling = [factor](Value to, Value from) {
     return Step{.writes = {to}, .reusable = {from}, .call = [=](const Frame& f) {
-                  f.pass.kernels.dropout_add(f[to], f[from], {}, {.scale = rounded_to(f.pass.storage.type, factor)});
+                  f.pass.kernels.scale(f[to], f[from], rounded_to(f.pass.storage.type, factor));
                 }};
   };
   const Value y = parts_->make(parts_->width_of(x));
@@ -258,19 +257,5 @@ void UnitGraph::finish(Value output) {
 }
 
 Unit::Traits block_traits(int64_t index) { return {.name = "block " + std::to_string(index), .is_block = true}; }
-
-void add_language_head(Model& model, const std::string& norm_name, const NormOptions& norm, bool tied,
-                       const LogitOptions& logits) {
-  const Parameter tokens = model.parameters.at(token_table);
-  UnitBuilder head{model, {.name = "head"}};
-  const LayerNorm layer = declare_norm(head, norm_name, tokens.shape.back(), norm);
-  head.unit.parameters.push_back(
-      tied ? token_table
-           : model.add_parameter(
-                 {.name = head_table_name, .shape = tokens.shape, .deviation = tokens.deviation, .is_table = true}));
-  const std::shared_ptr<const Unit> unit =
-      make_language_head(head.unit, layer, tokens.shape.back(), tokens.shape.front(), logits);
-  model.units.push_back(std::make_shared<TunableHead>(unit->traits(), unit));
-}
 
 }  // namespace shardwise

@@ -76,7 +76,7 @@ void write_adapter_config(const Path& folder, const AdapterConfig& config, const
   const std::optional<int64_t> whole_alpha = as_integer(lora.alpha);
   write_json(folder / adapter_config_name,
              {{"peft_type", "LORA"},
-              {"task_type", description.objective == Objective::causal_lm ? "CAUSAL_LM" : "QUESTION_ANS"},
+              {"task_type", description.finds_answers() ? "QUESTION_ANS" : "CAUSAL_LM"},
               {"base_model_name_or_path", config.base.empty() ? Json() : Json(config.base)},
               {"inference_mode", true},
               {"r", lora.rank},

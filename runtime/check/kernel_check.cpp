@@ -252,10 +252,11 @@ Results cross_entropy(KernelHarness& harness, DType type) {
   constexpr int32_t classes = 4201;
   const Tensor logits = harness.random(DType::fp32, 3, classes, 3);
   const Tensor targets = harness.raw(DType::int32, std::vector{classes - 1, no_target, 7});
+  const Tensor token_weights = harness.random(DType::fp32, 3, 1);
   const Tensor gradient = harness.empty(type, 3, classes);
   const Tensor losses = harness.empty(DType::fp32, 3, 1);
   harness.run([&](Kernels& kernels) {
-    kernels.cross_entropy(losses, logits.narrowed(type), logits, targets, 2);
+    kernels.cross_entropy(losses, logits.narrowed(type), logits, targets, 2, token_weights);
     kernels.convert(gradient, logits.narrowed(type));
   });
   return results(harness, {losses, gradient});
@@ -263,6 +264,8 @@ Results cross_entropy(KernelHarness& harness, DType type) {
 
 // From ranks' parts of a gradient, through its norm, to new weights.
 Results update(KernelHarness& harness, DType type) {
+  using Totals = WithOneTerm<RankTotals>;
+  using Result = WithOneTerm<StepResult>;
   constexpr int64_t length = 4099;
   const Tensor parts = harness.random(type, 3, length);
   const Tensor own = harness.random(type, 1, length);
@@ -272,18 +275,18 @@ Results update(KernelHarness& harness, DType type) {
                         harness.random(DType::fp32, 1, length),
                         harness.empty(type, 1, length),
                         length / 3};
-  const Tensor totals = harness.raw(DType::byte, std::vector<RankTotals>(1));
-  const Tensor result = harness.empty(DType::byte, 1, sizeof(StepResult));
+  const Tensor totals = harness.raw(DType::byte, std::vector<Totals>(1)).reshaped(1, sizeof(Totals));
+  const Tensor result = harness.empty(DType::byte, 1, sizeof(Result));
   harness.run([&](Kernels& kernels) {
     kernels.sum_parts(slice.gradient, parts, own, 1, /*accumulate=*/true);
-    kernels.add_sum(&totals.row<RankTotals>()->loss, slice.exp_avg_sq);
+    kernels.add_sum(&totals.row<Totals>()->term, slice.exp_avg_sq);
     kernels.add_squares(&totals.row<RankTotals>()->squares, slice.gradient);
-    kernels.finalize_step(result.row<StepResult>(), {totals.row<RankTotals>(), 1}, {.loss_scale = 2, .clip_norm = 30});
+    kernels.finalize_step(result, totals, {.loss_scale = 2, .clip_norm = 30});
     kernels.adamw(slice, {0.1, 0.9, 0.95, 1e-8, 0.1, 0.2, 0.1}, &result.row<StepResult>()->verdict);
   });
   Results all = results(harness, {slice.gradient, slice.master, slice.exp_avg, slice.exp_avg_sq, slice.weights});
-  const StepResult judged = harness.download<StepResult>(result).front();
-  all.insert(all.end(), {std::vector{judged.loss.value()}, std::vector{judged.norm}});
+  const Result judged = harness.download<Result>(result).front();
+  all.insert(all.end(), {std::vector{judged.term.value()}, std::vector{judged.norm}});
   return all;
 }
 

@@ -9,6 +9,12 @@
 
 namespace shardwise {
 
+// A RankTotals or a StepResult as it lies in memory for a model with one loss term.
+template <class Start>
+struct WithOneTerm : Start {
+  ExactSum term{};
+};
+
 // The error that rounding to a type may cause, relative to the largest value.
 constexpr double tolerance(DType type) {
   if (type == DType::fp32) return 4e-6;

@@ -1,6 +1,7 @@
 #include "runtime/check/model_check.h"
 
 #include <algorithm>
+#include <cctype>
 #include <set>
 
 #include "runtime/error.h"
@@ -35,6 +36,20 @@ void check_inputs(const std::vector<Input>& inputs) {
   }
 }
 
+// A term's name becomes a key in metrics.jsonl, and a part of a file's name for csv_monitor.
+void check_terms(const std::vector<LossTerm>& terms) {
+  if (terms.empty()) refuse("a model needs at least one loss term.");
+  std::set<std::string> taken{"step",   "grad_norm", "lr",         "tokens_per_s", "epoch",
+                              "tokens", "elapsed_s", "loss_scale", "skipped"};
+  if (terms.front().name != "loss") taken.insert("loss");
+  for (const LossTerm& term : terms) {
+    const auto is_plain = [](unsigned char letter) { return std::isalnum(letter) != 0 || letter == '_'; };
+    if (term.name.empty() || !std::ranges::all_of(term.name, is_plain) || term.name.starts_with("eval_") ||
+        !taken.insert(term.name).second)
+      refuse(R"(the loss term "{}" needs a name of letters, digits and _ that no other metric has.)", term.name);
+  }
+}
+
 }  // namespace
 
 void check_model(const Model& model) {
@@ -43,6 +58,7 @@ void check_model(const Model& model) {
   if (units.empty() || parameters.empty()) refuse("a model needs at least one unit and one parameter.");
   check_parameters(parameters);
   check_inputs(model.inputs);
+  check_terms(model.terms);
   std::set<int> used;
   for (const auto& unit : units) {
     if (!unit) refuse("unit {} of the model is null.", &unit - units.data());

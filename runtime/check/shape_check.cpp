@@ -7,6 +7,7 @@
 #include <map>
 
 #include "runtime/check/kernel_harness.h"
+#include "runtime/objective.h"
 
 namespace shardwise {
 namespace {
@@ -80,12 +81,10 @@ std::vector<Finding> check_model_products(Device& device, int64_t workspace_byte
   std::map<std::array<int64_t, 2>, bool> shapes;
   for (const auto& unit : model.units) {
     if (unit->flops_per_token(Phase::forward, Recompute::none, 1) == 0) continue;  // it only looks rows up
-    for (const int& index : unit->traits().parameters) {
-      const Parameter& parameter = model.parameters[index];
+    for (size_t slot = 0; slot < unit->traits().parameters.size(); ++slot) {
+      const Parameter& parameter = model.parameters[unit->traits().parameters[slot]];
       if (parameter.shape.size() != 2) continue;
-      const int64_t multiple =
-          &index == &unit->traits().parameters.back() ? unit->traits().last_parameter_rows_multiple : 1;
-      shapes[{round_up(parameter.shape[0], multiple), parameter.shape[1]}] |= !parameter.frozen;
+      shapes[{rows_seen(model, *unit, slot), parameter.shape[1]}] |= !parameter.frozen;
     }
   }
 
@@ -120,10 +119,8 @@ std::vector<Finding> check_model_products(Device& device, int64_t workspace_byte
 
 std::vector<Finding> check_cudnn_attention(Device& device, int64_t workspace_bytes, const Model& model,
                                            const KernelNeeds& needs, int64_t most_bytes) {
-  std::vector<AttentionKind> kinds = model.attention_kinds;
-  if (kinds.empty()) kinds.push_back({model.heads, model.head_group, model.head_size});  // it is written by hand
   std::vector<Finding> findings;
-  for (const AttentionKind& kind : kinds) {
+  for (const AttentionKind& kind : model.attention_kinds()) {
     const int64_t token_bytes = (6 * kind.heads + 6 * kind.heads / kind.group) * kind.head_size * size_of(needs.type);
     const int64_t tokens = std::clamp<int64_t>((most_bytes - workspace_bytes) / token_bytes, 1, needs.tokens);
     for (const bool is_ragged : {false, true}) {

@@ -105,8 +105,8 @@ class CpuKernels final : public Kernels {
   }
 
   void cross_entropy(const Tensor& losses, const Tensor& gradient, const Tensor& logits, const Tensor& targets,
-                     float weight) override {
-    kernel::cross_entropy(workers_, losses, gradient, logits, targets, weight);
+                     float weight, const Tensor& token_weights) override {
+    kernel::cross_entropy(workers_, losses, gradient, logits, targets, weight, token_weights);
   }
 
   void round_stochastically(const Tensor& to, const Tensor& from, const RoundingNoise& noise) override {
@@ -119,11 +119,11 @@ class CpuKernels final : public Kernels {
     kernel::sum_parts(workers_, sum, parts, own, own_row, accumulate);
   }
 
-  void add_totals(RankTotals* sum, std::span<const RankTotals> parts) override {
-    compute_totals(*sum, parts.data(), parts.size());
+  void add_totals(const Tensor& sum, const Tensor& ranks) override {
+    TotalsTable(ranks).combine_into(sum.row<int64_t>());
   }
-  void finalize_step(StepResult* result, std::span<const RankTotals> ranks, const GradientScaling& scaling) override {
-    compute_step_result(*result, ranks.data(), ranks.size(), scaling);
+  void finalize_step(const Tensor& result, const Tensor& ranks, const GradientScaling& scaling) override {
+    TotalsTable(ranks).finalize(*result.row<StepResult>(), terms_in(result), scaling);
   }
 
   void adamw(const AdamSlice& slice, const AdamStep& step, const GradientVerdict* verdict) override {

@@ -140,8 +140,8 @@ class CudaKernels final : public Kernels {
   }
 
   void cross_entropy(const Tensor& losses, const Tensor& gradient, const Tensor& logits, const Tensor& targets,
-                     float weight) override {
-    cuda::cross_entropy(queue_, losses, gradient, logits, targets, weight);
+                     float weight, const Tensor& token_weights) override {
+    cuda::cross_entropy(queue_, losses, gradient, logits, targets, weight, token_weights);
   }
 
   void round_stochastically(const Tensor& to, const Tensor& from, const RoundingNoise& noise) override {
@@ -156,8 +156,8 @@ class CudaKernels final : public Kernels {
     cuda::sum_parts(queue_, sum, parts, own, own_row, accumulate);
   }
 
-  void add_totals(RankTotals* sum, std::span<const RankTotals> parts) override { cuda::add_totals(queue_, sum, parts); }
-  void finalize_step(StepResult* result, std::span<const RankTotals> ranks, const GradientScaling& scaling) override {
+  void add_totals(const Tensor& sum, const Tensor& ranks) override { cuda::add_totals(queue_, sum, ranks); }
+  void finalize_step(const Tensor& result, const Tensor& ranks, const GradientScaling& scaling) override {
     cuda::finalize_step(queue_, result, ranks, scaling);
   }
   void adamw(const AdamSlice& slice, const AdamStep& step, const GradientVerdict* verdict) override {

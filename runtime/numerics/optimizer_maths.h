@@ -10,42 +10,49 @@
 
 namespace shardwise {
 
-// These two are constexpr so that GPU kernels may call them.
-constexpr void compute_totals(RankTotals& sum, const RankTotals* parts, size_t count) {
-  const auto add_up = [&](ExactSum RankTotals::* member) {
-    for (int place = 0; place <= ExactSum::nans; ++place) {
-      int64_t all = 0;
-      for (size_t part = 0; part < count; ++part) all += (parts[part].*member).digits[place];
-      (sum.*member).digits[place] = all;
-    }
-  };
-  add_up(&RankTotals::loss);
-  add_up(&RankTotals::squares);
-  add_up(&RankTotals::host_squares);
-  uint8_t request = 0;
-  for (size_t part = 0; part < count; ++part) request = std::max(request, parts[part].request);
-  sum.request = request;
-}
+// The totals of several ranks, each as a row of 64-bit words. Everything is constexpr so that GPU kernels may call it.
+struct TotalsTable {
+  static constexpr int64_t word_bytes = sizeof(int64_t);
+  static constexpr int64_t request_word = offsetof(RankTotals, request) / word_bytes;
+  static constexpr int64_t first_term_word = sizeof(RankTotals) / word_bytes;
 
-constexpr void compute_step_result(StepResult& result, const RankTotals* ranks, size_t count,
-                                   const GradientScaling& scaling) {
-  const auto digit = [=](ExactSum RankTotals::* sum, int place) {
+  explicit TotalsTable(const Tensor& ranks)
+      : words(ranks.row<int64_t>()), rows(ranks.rows), columns(ranks.columns / word_bytes) {}
+
+  // An ExactSum's digits add up without a carry. Of the requests, the largest is taken.
+  constexpr int64_t combined(int64_t column) const {
     int64_t all = 0;
-    for (size_t rank = 0; rank < count; ++rank) all += (ranks[rank].*sum).digits[place];
+    for (int64_t row = 0; row < rows; ++row) {
+      const int64_t word = words[row * columns + column];
+      all = column == request_word ? std::max(all, word) : all + word;
+    }
     return all;
-  };
-  for (int place = 0; place <= ExactSum::nans; ++place) result.loss.digits[place] = digit(&RankTotals::loss, place);
-  const double squares = ExactSum::value_of(
-      [&](int place) { return digit(&RankTotals::squares, place) + digit(&RankTotals::host_squares, place); });
-  const double norm = std::sqrt(squares) / scaling.loss_scale;
-  const double ratio = scaling.clip_norm > 0 ? (norm + 1e-6) / scaling.clip_norm : 1;
-  result.norm = norm;
-  result.verdict.factor = static_cast<float>(1 / (scaling.loss_scale * (ratio > 1 ? ratio : 1)));
-  result.verdict.skip = norm < INFINITY && scaling.has_targets ? 0 : 1;
-  uint8_t request = 0;
-  for (size_t rank = 0; rank < count; ++rank) request = std::max(request, ranks[rank].request);
-  result.request = request;
-}
+  }
+
+  constexpr void combine_into(int64_t* sum, int64_t first_column = 0) const {
+    for (int64_t column = first_column; column < columns; ++column) sum[column - first_column] = combined(column);
+  }
+
+  constexpr void finalize(StepResult& result, int64_t* terms, const GradientScaling& scaling) const {
+    constexpr int64_t host_squares_word = offsetof(RankTotals, host_squares) / word_bytes;
+    const double squares =
+        ExactSum::value_of([this](int place) { return combined(place) + combined(host_squares_word + place); });
+    const double norm = std::sqrt(squares) / scaling.loss_scale;
+    const double ratio = scaling.clip_norm > 0 ? (norm + 1e-6) / scaling.clip_norm : 1;
+    result.norm = norm;
+    result.verdict.factor = static_cast<float>(1 / (scaling.loss_scale * (ratio > 1 ? ratio : 1)));
+    result.verdict.skip = norm < INFINITY && scaling.has_targets ? 0 : 1;
+    result.request = combined(request_word);
+    combine_into(terms, first_term_word);
+  }
+
+  const int64_t* words;
+  int64_t rows;
+  int64_t columns;
+};
+
+// The words of the terms that follow a StepResult.
+inline int64_t* terms_in(const Tensor& result) { return result.column_range(sizeof(StepResult), 0).row<int64_t>(); }
 
 struct AdamFactors {
   explicit AdamFactors(const AdamStep& step)

@@ -13,12 +13,15 @@ namespace shardwise {
 // The samples of one micro-batch, which lie end to end. There may be none.
 struct Rows {
   std::vector<int64_t> samples{};
-  std::vector<int32_t> offsets{0};
-  int64_t targets = 0;  // these two are sums of SampleShape's
-  int64_t masked = 0;
+  std::vector<int32_t> offsets{0};      // as MicroBatch::row_offsets
+  std::vector<int32_t> sample_rows{0};  // as MicroBatch::sample_rows
+  int64_t targets = 0;                  // summed over the samples' shapes
+  int64_t masked = 0;                   // summed over the samples' shapes
 
   bool operator==(const Rows&) const = default;
   int64_t tokens() const { return offsets.back(); }
+  // The tokens of a sample lie from sample_start(n) up to sample_start(n + 1).
+  int32_t sample_start(size_t number) const { return offsets[sample_rows[number]]; }
 };
 
 // Gives this rank's RankTotals::request. It is called late in a step, from any thread.
@@ -30,8 +33,8 @@ struct StepArguments {
   bool first_is_staged = false;       // the step before has read the first of those
   Rows read_ahead{};                  // the next step's first, if it is known
   uint64_t noise_key = 0;
-  uint64_t rounding_key = 0;  // of this step's stochastic rounding
-  float loss_weight = 0;      // the loss scale over the step's count of targets
+  uint64_t rounding_key = 0;            // of this step's stochastic rounding
+  std::vector<float> term_gradients{};  // as TermSum::gradient. Empty in an evaluation
   GradientScaling scaling{};
   double learning_rate = 0;
   int64_t update = 1;              // as UpdateSlice::update

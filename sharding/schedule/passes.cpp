@@ -4,6 +4,8 @@
 
 #include <algorithm>
 
+#include "runtime/error.h"
+#include "runtime/objective.h"
 #include "runtime/plan/step_arguments.h"
 #include "sharding/schedule/micro_batches.h"
 
@@ -43,8 +45,9 @@ Cost cost_of(const Job& job, int index, Phase phase, Recompute level) {
     return unit.traits().is_block ? sizes_of(job, index, Phase::forward, kept).saved.used() : 0;
   };
   const int64_t inner = kept_at(Recompute::none);
-  const int64_t tensors =
-      inner + tokens * (unit.traits().output_width * element_bytes + unit.traits().logits * size_of(DType::fp32));
+  const Head* head = as_head(unit);
+  const int64_t tensors = inner + tokens * (unit.traits().output_width * element_bytes +
+                                            (head != nullptr ? head->chunked_bytes_per_token() : 0));
   const int64_t tile = job.strategy.tile_tokens;
   const int64_t tiles = unit.traits().is_block && tile > 0 ? divide_up(tokens, tile) : 1;
   int64_t weights = 0;
@@ -78,20 +81,24 @@ std::vector<Tensor> parameters_in(const Launch& launch, const UnitLayout& layout
   return tensors;
 }
 
-// Carves a stand-in for the gradient of each frozen parameter, for a unit that writes those regardless.
-void carve_unwanted(Carver& memory, const UnitLayout& layout, std::vector<Tensor>& gradients) {
-  gradients.resize(layout.slots.size());
-  for (size_t index = 0; index < gradients.size(); ++index) {
-    const UnitLayout::Slot& slot = layout.slots[index];
-    if (slot.frozen) gradients[index] = memory.take(DType::fp32, slot.rows, slot.columns);
+std::vector<TermSum> term_sums(const Model& model, const Tensor& sums, const std::vector<float>& gradients) {
+  std::vector<TermSum> terms;
+  terms.reserve(model.terms.size());
+  for (size_t index = 0; index < model.terms.size(); ++index) {
+    terms.push_back({model.terms[index].name, sums ? sums.row<ExactSum>() + index : nullptr,
+                     gradients.empty() ? 0 : gradients[index]});
   }
+  return terms;
 }
 
-int64_t unwanted_bytes(const UnitLayout& layout) {
-  Carver memory;
-  std::vector<Tensor> gradients;
-  carve_unwanted(memory, layout, gradients);
-  return memory.used();
+void check_skips_absent_gradients(const Job& job, int index) {
+  const Unit::Traits& traits = job.model.units[index]->traits();
+  const bool lacks_input_gradient = index > 0 && index == job.layout.first_trained_unit;
+  const bool has_frozen = std::ranges::any_of(job.layout.units[index].slots, &UnitLayout::Slot::frozen);
+  if (traits.skips_absent_gradients || (!lacks_input_gradient && !has_frozen)) return;
+  refuse(R"(the unit "{}" would get no memory for the gradient of {}, since that is not needed.)"
+         "\nMake its backward pass check for absent gradients, and then set skips_absent_gradients in its traits.",
+         traits.name, has_frozen ? "a frozen parameter" : "its input");
 }
 
 void clear_unwritten(Kernels& kernels, const std::vector<Tensor>& gradients, const std::vector<bool>& unwritten) {
@@ -108,11 +115,6 @@ struct PassCall {
     const UnitLayout& layout = job->layout.units[visit.unit];
     std::vector<Tensor> gradients = parameters_in(launch, layout, memory.gradients);
     if (rows.tokens() == 0) return clear_unwritten(launch.kernels, gradients, memory.unwritten);
-    if (unwanted) {
-      launch.kernels.zero(launch[unwanted]);
-      Carver stand_ins(launch[unwanted]);
-      carve_unwanted(stand_ins, layout, gradients);
-    }
     const auto activation = [&](const Region& region) {
       return launch[region].reshaped(rows.tokens(), region.count / job->strategy.micro_batch_tokens());
     };
@@ -126,9 +128,10 @@ struct PassCall {
               .output = activation(output),
               .output_gradient = activation(output_gradient),
               .input_gradient = activation(input_gradient),
-              .loss = launch[loss].row<ExactSum>(),
-              .loss_weight = step.loss_weight,
+              .terms = term_sums(job->model, launch[terms], step.term_gradients),
               .unwritten = memory.unwritten};
+    pass.loss = pass.terms.front().sum;
+    pass.loss_weight = pass.terms.front().gradient;
     launch.kernels.use_workspace(launch[workspace]);
     launch.kernels.choose(job->strategy.kernel_choices());
     const Unit& unit = *job->model.units[visit.unit];
@@ -140,7 +143,7 @@ struct PassCall {
   Visit visit;
   Counter micro_batch;
   UnitMemory memory;
-  Region workspace, inputs, input, loss, saved, scratch, output, output_gradient, input_gradient, unwanted;
+  Region workspace, inputs, input, terms, saved, scratch, output, output_gradient, input_gradient;
 };
 
 }  // namespace
@@ -151,7 +154,7 @@ Visit plan_visit(const Job& job, int unit, Phase phase) {
   return {unit, phase, level, sizes.saved.used(), sizes.scratch.used(), cost_of(job, unit, phase, level)};
 }
 
-void write_pass(PlanBuilder& builder, const Visit& visit, const UnitMemory& memory, const Region& loss,
+void write_pass(PlanBuilder& builder, const Visit& visit, const UnitMemory& memory, const Region& terms,
                 MicroBatchBuffers& buffers) {
   const Job& job = builder.job;
   const Unit& unit = *job.model.units[visit.unit];
@@ -162,6 +165,7 @@ void write_pass(PlanBuilder& builder, const Visit& visit, const UnitMemory& memo
     return count > 0 ? builder.plan.buffer(Space::device, Purpose::activations, type, count) : Region{};
   };
 
+  const bool saves = !backward || last;  // it runs the forward direction for the first time
   PassCall call{&job,
                 visit,
                 buffers.micro_batch,
@@ -169,17 +173,15 @@ void write_pass(PlanBuilder& builder, const Visit& visit, const UnitMemory& memo
                 builder.workspace,
                 buffers.inputs,
                 buffers.unit_inputs[visit.unit],
-                last ? loss : Region{}};
-  const bool saves = !backward || last;
+                saves ? terms : Region{}};
   if (saves) buffers.saved[visit.unit] = activations(DType::byte, visit.saved_bytes);
   call.saved = buffers.saved[visit.unit];
   call.scratch = activations(DType::byte, visit.scratch_bytes);
   if (backward) {
     call.output_gradient = buffers.gradient;
-    const bool skips = unit.traits().skips_absent_gradients;
-    const bool ends = skips && visit.unit == job.layout.first_trained_unit;
+    check_skips_absent_gradients(job, visit.unit);
+    const bool ends = visit.unit == job.layout.first_trained_unit;
     call.input_gradient = buffers.gradient = activations(job.strategy.type, ends ? 0 : call.input.count);
-    call.unwanted = activations(DType::byte, skips ? 0 : unwanted_bytes(job.layout.units[visit.unit]));
   } else if (!last) {
     call.output = buffers.unit_inputs[visit.unit + 1] =
         activations(job.strategy.type, tokens * unit.traits().output_width);
@@ -190,8 +192,8 @@ void write_pass(PlanBuilder& builder, const Visit& visit, const UnitMemory& memo
   Op op{.name =
             fmt::format("{} {} #{}", backward ? "backward" : "forward", unit.traits().name, buffers.micro_batch.first),
         .stream = Stream::compute,
-        .reads = {call.inputs, call.input, call.output_gradient, call.loss},
-        .writes = {call.workspace, call.scratch, call.output, call.input_gradient, call.loss, call.unwanted},
+        .reads = {call.inputs, call.input, call.output_gradient, call.terms},
+        .writes = {call.workspace, call.scratch, call.output, call.input_gradient, call.terms},
         .cost = visit.cost};
   if (backward && std::ranges::count(memory.unwritten, true) == 0)
     op.cost.bytes += overwritten_bytes(job.layout.units[visit.unit]);

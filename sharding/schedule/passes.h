@@ -38,8 +38,8 @@ struct UnitMemory {
   std::vector<bool> unwritten{};  // as Pass::unwritten
 };
 
-// `loss` is the ExactSum that the last unit adds to.
-void write_pass(PlanBuilder& builder, const Visit& visit, const UnitMemory& memory, const Region& loss,
+// `terms` has an ExactSum for each of the model's loss terms.
+void write_pass(PlanBuilder& builder, const Visit& visit, const UnitMemory& memory, const Region& terms,
                 MicroBatchBuffers& buffers);
 
 }  // namespace shardwise

@@ -57,7 +57,8 @@ PlanBuilder::PlanBuilder(const Job& its_job)
   workspace = plan.persistent_buffer(Space::device, Purpose::workspace, DType::byte, job.workspace_bytes);
   staged_inputs = plan.persistent_buffer(Space::host, Purpose::inputs, DType::byte,
                                          micro_batch_bytes(job.model, job.strategy.micro_batch_tokens()));
-  host_result = plan.persistent_buffer(Space::host, Purpose::workspace, DType::byte, sizeof(StepResult));
+  host_result = plan.persistent_buffer(Space::host, Purpose::workspace, DType::byte,
+                                       int64_t{sizeof(StepResult)} + job.term_bytes());
   if (job.strategy.save_in_background)
     snapshot = plan.persistent_buffer(Space::host, Purpose::checkpoint, DType::byte, job.state_shard_bytes());
 }

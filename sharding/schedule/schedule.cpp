@@ -57,7 +57,7 @@ Wave bring_wave(PlanBuilder& builder, int64_t index, int64_t accumulation) {
   return wave;
 }
 
-void forward(PlanBuilder& builder, const Visit& visit, const UnitMemory& memory, const Region& loss, Wave& wave) {
+void forward(PlanBuilder& builder, const Visit& visit, const UnitMemory& memory, const Region& terms, Wave& wave) {
   const Job& job = builder.job;
   // The last block's input would be fetched again at once.
   const bool offloads = job.strategy.offload_activations && visit.phase == Phase::forward &&
@@ -68,12 +68,12 @@ void forward(PlanBuilder& builder, const Visit& visit, const UnitMemory& memory,
     // The copy reads the input beside the pass.
     const Region kept =
         offloads && input ? copy_across(builder.plan, "offload block input", Purpose::activations, input) : input;
-    write_pass(builder, visit, memory, loss, buffers);
+    write_pass(builder, visit, memory, terms, buffers);
     input = kept;
   }
 }
 
-void backward(PlanBuilder& builder, const Visit& visit, UnitMemory memory, Gradients& gradients, const Region& loss,
+void backward(PlanBuilder& builder, const Visit& visit, UnitMemory memory, Gradients& gradients, const Region& terms,
               Wave& wave) {
   const auto fetch = [&](Region& input) {
     if (input.space == Space::host) input = copy_across(builder.plan, "fetch block input", Purpose::activations, input);
@@ -86,7 +86,7 @@ void backward(PlanBuilder& builder, const Visit& visit, UnitMemory memory, Gradi
     } else if (visit.unit > builder.job.layout.first_trained_unit) {
       fetch(wave.front().unit_inputs[visit.unit - 1]);
     }
-    write_pass(builder, visit, memory, loss, wave[index]);
+    write_pass(builder, visit, memory, terms, wave[index]);
     gradients.after_pass(visit.unit);
   }
 }
@@ -130,10 +130,10 @@ Plan write_step(const Job& job, int64_t accumulation, int64_t laps) {
       if (visit.unit == last_unit(job) && index + 1 == waves)
         read_ahead(builder.plan, job.model, builder.staged_inputs);
       if (visit.phase == Phase::forward) {
-        forward(builder, visit, memory, totals.loss(), wave);
+        forward(builder, visit, memory, totals.terms(), wave);
         gradients->keep_in_flight();
       } else {
-        backward(builder, visit, memory, *gradients, totals.loss(), wave);
+        backward(builder, visit, memory, *gradients, totals.terms(), wave);
         gradients->close(visit.unit, /*last_wave=*/index + 1 == waves);
       }
     }
@@ -173,7 +173,7 @@ Plan evaluation_plan(const Job& job) {
   Gathers gathers(builder, weight_needs(job, route, 1), /*replicas_stale=*/false);
 
   Wave wave = bring_wave(builder, 0, job.strategy.accumulation);
-  for (const Visit& visit : route) forward(builder, visit, {.weights = gathers.next()}, totals.loss(), wave);
+  for (const Visit& visit : route) forward(builder, visit, {.weights = gathers.next()}, totals.terms(), wave);
   for (const MicroBatchBuffers& buffers : wave) {
     if (!buffers.predictions) continue;
     deliver_predictions(builder.plan, buffers.micro_batch.first, buffers.predictions,

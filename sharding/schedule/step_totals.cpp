@@ -1,29 +1,24 @@
 #include "sharding/schedule/step_totals.h"
 
 #include <algorithm>
-#include <span>
 
 #include "offload/transfer.h"
 #include "runtime/plan/step_arguments.h"
 
 namespace shardwise {
-namespace {
-
-constexpr int64_t totals_bytes = sizeof(RankTotals);
-
-int64_t level_bytes(const Job& job) { return std::min(job.ranks, tree_fan_in) * totals_bytes; }
-
-}  // namespace
 
 StepTotals::StepTotals(PlanBuilder& builder)
     : builder_(builder),
       levels_(tree_levels(builder.job.rank, builder.job.ranks)),
-      first_level_(zeroed_buffer(builder.plan, "clear totals", Space::device, Purpose::workspace, DType::byte,
-                                 level_bytes(builder.job))) {}
+      totals_bytes_(int64_t{sizeof(RankTotals)} + builder.job.term_bytes()),
+      first_level_(
+          zeroed_buffer(builder.plan, "clear totals", Space::device, Purpose::workspace, DType::byte, level_bytes())) {}
 
-Region StepTotals::own_totals() const { return first_level_.slice(levels_.front().own * totals_bytes, totals_bytes); }
+int64_t StepTotals::level_bytes() const { return std::min(builder_.job.ranks, tree_fan_in) * totals_bytes_; }
 
-Region StepTotals::loss() const { return own_totals().slice(offsetof(RankTotals, loss), sizeof(ExactSum)); }
+Region StepTotals::own_totals() const { return first_level_.slice(levels_.front().own * totals_bytes_, totals_bytes_); }
+
+Region StepTotals::terms() const { return own_totals().slice(sizeof(RankTotals), builder_.job.term_bytes()); }
 
 Squares StepTotals::squares() const {
   return {own_totals().slice(offsetof(RankTotals, squares), sizeof(ExactSum)),
@@ -32,7 +27,7 @@ Squares StepTotals::squares() const {
 
 // Requests to save or stop travel with the totals, so the ranks agree on them without an exchange of their own.
 void StepTotals::note_request() {
-  const Region request = own_totals().slice(offsetof(RankTotals, request), 1);
+  const Region request = own_totals().slice(offsetof(RankTotals, request), 1);  // its lowest byte
   builder_.plan.add({.name = "note request",
                      .stream = builder_.job.ranks > 1 ? Stream::comm : Stream::compute,
                      .writes = {request},
@@ -60,19 +55,17 @@ Volume StepTotals::volume_of(size_t level) const {
 // Returns the totals of a level's sources. Above the first level, this rank's own is the sum of those `below`.
 Region StepTotals::gather_level(size_t level, const Region& below) {
   const Region all =
-      level == 0 ? first_level_
-                 : builder_.plan.buffer(Space::device, Purpose::workspace, DType::byte, level_bytes(builder_.job));
-  const size_t parts = level == 0 ? 0 : levels_[level - 1].sources.size();
+      level == 0 ? first_level_ : builder_.plan.buffer(Space::device, Purpose::workspace, DType::byte, level_bytes());
+  const int64_t parts = level == 0 ? 0 : std::ssize(levels_[level - 1].sources);
   builder_.plan.add({.name = "gather totals",
                      .stream = Stream::comm,
                      .reads = {level == 0 ? own_totals() : below},
                      .writes = {all},
-                     .cost = {.network = volume_of(level).of_size(totals_bytes)},
-                     .call = [all, below, parts, route = levels_[level]](const Launch& launch) {
-                       const Tensor rows = launch[all].reshaped(all.count / totals_bytes, totals_bytes);
+                     .cost = {.network = volume_of(level).of_size(totals_bytes_)},
+                     .call = [all, below, parts, route = levels_[level], bytes = totals_bytes_](const Launch& launch) {
+                       const Tensor rows = launch[all].reshaped(all.count / bytes, bytes);
                        if (parts > 0)
-                         launch.kernels.add_totals(rows.row<RankTotals>(route.own),
-                                                   {launch[below].row<const RankTotals>(), parts});
+                         launch.kernels.add_totals(rows.row_range(route.own, 1), launch[below].reshaped(parts, bytes));
                        launch.communicator.exchange(tree_round(route, rows));
                        if (!route.targets.empty()) launch.communicator.count_collective();
                      }});
@@ -84,16 +77,16 @@ Region StepTotals::finalize_step() {
   note_request();
   Region all = first_level_;
   for (size_t level = 0; level < levels_.size() && builder_.job.ranks > 1; ++level) all = gather_level(level, all);
-  const Region result = plan.buffer(Space::device, Purpose::workspace, DType::byte, sizeof(StepResult));
-  plan.add({.name = "finalize step",
-            .stream = Stream::compute,
-            .reads = {all},
-            .writes = {result},
-            .call = [result, all, count = levels_.back().sources.size()](const Launch& launch) {
-              launch.kernels.finalize_step(launch[result].row<StepResult>(),
-                                           {launch[all].row<const RankTotals>(), count},
-                                           launch.arguments<StepArguments>().scaling);
-            }});
+  const Region result = plan.buffer(Space::device, Purpose::workspace, DType::byte, builder_.host_result.count);
+  plan.add(
+      {.name = "finalize step",
+       .stream = Stream::compute,
+       .reads = {all},
+       .writes = {result},
+       .call = [result, all, count = std::ssize(levels_.back().sources), bytes = totals_bytes_](const Launch& launch) {
+         launch.kernels.finalize_step(launch[result], launch[all].reshaped(count, bytes),
+                                      launch.arguments<StepArguments>().scaling);
+       }});
   copy(plan, "report step result", builder_.host_result, result);
   plan.result_op = static_cast<int>(plan.ops.size()) - 1;
   return result;

@@ -1,4 +1,5 @@
-// What the ranks add up together at the end of a step: the loss, the gradient's norm, and requests to save or stop.
+// What the ranks add up together at the end of a step: the loss terms, the gradient's norm, and requests to save or
+// stop.
 #pragma once
 
 #include <vector>
@@ -13,7 +14,7 @@ class StepTotals {
   explicit StepTotals(PlanBuilder& builder);
 
   // The sums in this rank's RankTotals.
-  Region loss() const;
+  Region terms() const;
   Squares squares() const;
 
   // Every rank computes the same norm and overflow flag from the same numbers. Returns the StepResult on the device.
@@ -21,6 +22,7 @@ class StepTotals {
   Region finalize_step();
 
  private:
+  int64_t level_bytes() const;
   Region own_totals() const;
   void note_request();
   Region gather_level(size_t level, const Region& below);
@@ -28,7 +30,8 @@ class StepTotals {
 
   PlanBuilder& builder_;
   std::vector<TreeLevel> levels_;
-  Region first_level_;  // a RankTotals for each source, of which this rank adds to its own
+  int64_t totals_bytes_;  // of one rank
+  Region first_level_;    // a RankTotals for each source, of which this rank adds to its own
 };
 
 }  // namespace shardwise

@@ -137,9 +137,9 @@ class TimedKernels final : public Kernels {
   }
 
   void cross_entropy(const Tensor& losses, const Tensor& gradient, const Tensor& logits, const Tensor& targets,
-                     float weight) override {
+                     float weight, const Tensor& token_weights) override {
     time("cross-entropy", moving({gradient, logits}), &Kernels::cross_entropy, losses, gradient, logits, targets,
-         weight);
+         weight, token_weights);
   }
 
   void add_sum(ExactSum* total, const Tensor& values) override {
@@ -153,10 +153,10 @@ class TimedKernels final : public Kernels {
          own, own_row, accumulate);
   }
 
-  void add_totals(RankTotals* sum, std::span<const RankTotals> parts) override {
-    time("gradient sums and norm", {}, &Kernels::add_totals, sum, parts);
+  void add_totals(const Tensor& sum, const Tensor& ranks) override {
+    time("gradient sums and norm", {}, &Kernels::add_totals, sum, ranks);
   }
-  void finalize_step(StepResult* result, std::span<const RankTotals> ranks, const GradientScaling& scaling) override {
+  void finalize_step(const Tensor& result, const Tensor& ranks, const GradientScaling& scaling) override {
     time("gradient sums and norm", {}, &Kernels::finalize_step, result, ranks, scaling);
   }
   void adamw(const AdamSlice& slice, const AdamStep& step, const GradientVerdict* verdict) override {

@@ -22,7 +22,9 @@ constexpr std::array<int32_t, 5> row_offsets{0, 64, 128, 192, tokens};
 // Forward and backward, at the default level of recompute.
 std::array<Work, 2> work_of_block(const Model& model) {
   const std::unique_ptr<Device> device = make_test_device(1);
-  KernelHarness harness(*device, test_workspace_bytes({64, model.head_size, heads, tokens, type, model.head_group}, 1));
+  const AttentionKind attention = model.largest_attention();
+  KernelHarness harness(*device,
+                        test_workspace_bytes({64, attention.head_size, heads, tokens, type, attention.group}, 1));
   const Unit& block = *model.units.at(1);
   Storage sizes{Phase::backward, Recompute::activation, type, tokens};
   block.lay_out(sizes);

@@ -35,7 +35,7 @@ class CallCounter final : public LayerKernels {
   void dropout_add(T, T, T, const Dropout&, T) override {}
   void attend(T, T, T, const Attention&) override {}
   void attend_backward(T, T, T, T, T, const Attention&, T) override {}
-  void cross_entropy(T, T, T, T, float) override {}
+  void cross_entropy(T, T, T, T, float, T) override {}
   void add_sum(ExactSum*, T) override {}
 };
 

@@ -46,12 +46,15 @@ class Link final : public Unit {
       pass.kernels.activate_backward(t.gradient, t.product, Activation::silu);
     }
     if (pass.weights.empty()) {
-      if (pass.input) pass.kernels.convert(pass.input_gradient, t.gradient);
+      if (pass.input_gradient) pass.kernels.convert(pass.input_gradient, t.gradient);
       return;
     }
-    pass.kernels.matmul(pass.gradients[0], input(pass), t.gradient,
-                        {.transpose_a = true, .accumulate = pass.accumulates(0)});
-    if (pass.input) pass.kernels.matmul(pass.input_gradient, t.gradient, pass.weights[0], {.transpose_b = true});
+    if (pass.gradients[0]) {
+      pass.kernels.matmul(pass.gradients[0], input(pass), t.gradient,
+                          {.transpose_a = true, .accumulate = pass.accumulates(0)});
+    }
+    if (pass.input_gradient)
+      pass.kernels.matmul(pass.input_gradient, t.gradient, pass.weights[0], {.transpose_b = true});
   }
 
  private:
@@ -84,7 +87,8 @@ Model draw_chain(int length, std::mt19937& random) {
     const bool last = place + 1 == length;
     Unit::Traits traits{.name = "link " + std::to_string(place),
                         .is_block = random() % 2 == 0,
-                        .overwrites_gradients = random() % 3 > 0};
+                        .overwrites_gradients = random() % 3 > 0,
+                        .skips_absent_gradients = true};
     if (random() % 4 > 0 || (last && model.parameters.empty())) {
       const std::vector shape{width, random() % 2 == 0 ? narrow_width : wide_width};
       const auto tied = std::ranges::find(model.parameters, shape, &Parameter::shape);
@@ -106,7 +110,6 @@ TEST_CASE("a drawn chain of units trains alike under every strategy") {
     INFO("seed " << seed);
     std::mt19937 random(seed);
     Trial trial(draw_chain(1 + seed % 9, random));
-    // These units know nothing of frozen parameters, and write every gradient.
     if (seed % 4 == 3) trial.tune(draw_tuning(*trial.model, random));
     trial.strategy.sequence_length = longest;
     trial.samples = std::make_shared<Features>(31);

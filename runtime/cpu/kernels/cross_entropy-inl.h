@@ -32,7 +32,7 @@ inline std::pair<float, float> exponentiate_row(float* logits, int64_t classes, 
 }
 
 inline void cross_entropy(Workers& workers, const Tensor& losses, const Tensor& gradient, const Tensor& logits,
-                          const Tensor& targets, float weight) {
+                          const Tensor& targets, float weight, const Tensor& token_weights) {
   const int64_t classes = logits.columns;
   workers.for_rows(logits, [&](int64_t token) {
     const int32_t target = *targets.row<int32_t>(token);
@@ -47,7 +47,7 @@ inline void cross_entropy(Workers& workers, const Tensor& losses, const Tensor& 
     *losses.row<float>(token) = loss;
     if (!gradient) return;
     values[target] -= sum;
-    const Vector factor = splat(weight / sum);
+    const Vector factor = splat((token_weights ? weight * *token_weights.row<float>(token) : weight) / sum);
     with_type(gradient.type, [&]<class Element>(Element) {
       // Upwards, since a 16-bit gradient may lie on the first half of the row.
       Element* out = gradient.row<Element>(token);

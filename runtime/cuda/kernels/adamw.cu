@@ -6,13 +6,10 @@
 namespace shardwise::cuda {
 namespace {
 
-__global__ void add_totals_kernel(RankTotals* sum, const RankTotals* parts, size_t count) {
-  compute_totals(*sum, parts, count);
-}
+__global__ void add_totals_kernel(int64_t* sum, TotalsTable ranks) { ranks.combine_into(sum); }
 
-__global__ void finalize_step_kernel(StepResult* result, const RankTotals* ranks, size_t count,
-                                     GradientScaling scaling) {
-  compute_step_result(*result, ranks, count, scaling);
+__global__ void finalize_step_kernel(StepResult* result, int64_t* terms, TotalsTable ranks, GradientScaling scaling) {
+  ranks.finalize(*result, terms, scaling);
 }
 
 __global__ void round_stochastically_kernel(Matrix<Bf16> to, Matrix<float> from, RoundingNoise noise) {
@@ -67,13 +64,13 @@ __global__ void adamw_kernel(Slice<Element, Master, Moment> slice, AdamFactors f
 
 }  // namespace
 
-void add_totals(const Queue& queue, RankTotals* sum, std::span<const RankTotals> parts) {
-  launch(queue, "add totals", add_totals_kernel, {1, 1}, sum, parts.data(), parts.size());
+void add_totals(const Queue& queue, const Tensor& sum, const Tensor& ranks) {
+  launch(queue, "add totals", add_totals_kernel, {1, 1}, sum.row<int64_t>(), TotalsTable(ranks));
 }
 
-void finalize_step(const Queue& queue, StepResult* result, std::span<const RankTotals> ranks,
-                   const GradientScaling& scaling) {
-  launch(queue, "finalize step", finalize_step_kernel, {1, 1}, result, ranks.data(), ranks.size(), scaling);
+void finalize_step(const Queue& queue, const Tensor& result, const Tensor& ranks, const GradientScaling& scaling) {
+  launch(queue, "finalize step", finalize_step_kernel, {1, 1}, result.row<StepResult>(), terms_in(result),
+         TotalsTable(ranks), scaling);
 }
 
 void round_stochastically(const Queue& queue, const Tensor& to, const Tensor& from, const RoundingNoise& noise) {

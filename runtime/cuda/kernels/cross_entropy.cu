@@ -36,7 +36,7 @@ struct KeptLogits {
 template <class Element>
 __global__ void __launch_bounds__(most_threads)
     cross_entropy_kernel(Matrix<float> losses, Matrix<Element> gradient, Matrix<float> logits, Matrix<int32_t> targets,
-                         float weight, int kept_rounds) {
+                         float weight, Matrix<float> token_weights, int kept_rounds) {
   const int64_t token = blockIdx.x;
   const int threads = static_cast<int>(blockDim.x);
   const int32_t target = targets(token);
@@ -73,7 +73,7 @@ __global__ void __launch_bounds__(most_threads)
   if (threadIdx.x == 0) losses(token) = (maximum - right) + logf(sum);
   if (!gradient) return;
 
-  const float factor = weight / sum;
+  const float factor = (token_weights ? weight * token_weights(token) : weight) / sum;
   const auto write = [&](int round, Pack x) {
     each([&](int i) { x[i] = (__expf(x[i] - maximum) - (column_of(round) + i == target ? sum : 0)) * factor; });
     gradient.store(token, column_of(round), x);
@@ -91,7 +91,7 @@ __global__ void __launch_bounds__(most_threads)
 }  // namespace
 
 void cross_entropy(const Queue& queue, const Tensor& losses, const Tensor& gradient, const Tensor& logits,
-                   const Tensor& targets, float weight) {
+                   const Tensor& targets, float weight, const Tensor& token_weights) {
   const int64_t threads = std::min<int64_t>(most_threads, round_up(divide_up(logits.columns, pack_size), warp_size));
   const int64_t round_bytes = threads * pack_size * size_of(DType::fp32);
   const int64_t room = (queue.most_shared_bytes - static_cast<int64_t>(sizeof(Slots))) / round_bytes;
@@ -99,7 +99,7 @@ void cross_entropy(const Queue& queue, const Tensor& losses, const Tensor& gradi
   with_type(gradient.type, [&]<class Element>(Element) {
     launch(queue, "cross-entropy", cross_entropy_kernel<Element>,
            {block_count(logits.rows), static_cast<unsigned>(threads), sizeof(Slots) + kept_rounds * round_bytes},
-           losses, gradient, logits, targets, weight, static_cast<int>(kept_rounds));
+           losses, gradient, logits, targets, weight, token_weights, static_cast<int>(kept_rounds));
   });
 }
 

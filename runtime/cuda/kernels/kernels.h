@@ -92,7 +92,7 @@ void rotate(const Queue& queue, const Tensor& out, const Tensor& in, const Rope&
 
 // cross_entropy.cu
 void cross_entropy(const Queue& queue, const Tensor& losses, const Tensor& gradient, const Tensor& logits,
-                   const Tensor& targets, float weight);
+                   const Tensor& targets, float weight, const Tensor& token_weights);
 
 // sums.cu
 void add_column_sums(const Queue& queue, const Tensor& sums, const Tensor& matrix);
@@ -109,9 +109,8 @@ void sum_parts(const Queue& queue, const Tensor& sum, const Tensor& parts, const
                bool accumulate);
 
 // adamw.cu
-void add_totals(const Queue& queue, RankTotals* sum, std::span<const RankTotals> parts);
-void finalize_step(const Queue& queue, StepResult* result, std::span<const RankTotals> ranks,
-                   const GradientScaling& scaling);
+void add_totals(const Queue& queue, const Tensor& sum, const Tensor& ranks);
+void finalize_step(const Queue& queue, const Tensor& result, const Tensor& ranks, const GradientScaling& scaling);
 void round_stochastically(const Queue& queue, const Tensor& to, const Tensor& from, const RoundingNoise& noise);
 void adamw(const Queue& queue, const AdamSlice& slice, const AdamStep& step, const GradientVerdict* verdict);
 

@@ -6,9 +6,12 @@
 namespace shardwise {
 namespace {
 
-RankTotals totals_of(double loss, double squares) {
-  RankTotals totals;
-  totals.loss.add(loss);
+using Totals = WithOneTerm<RankTotals>;
+using Result = WithOneTerm<StepResult>;
+
+Totals totals_of(double loss, double squares) {
+  Totals totals;
+  totals.term.add(loss);
   totals.squares.add(squares);
   return totals;
 }
@@ -40,12 +43,12 @@ TEST_CASE("sums and squares neither overflow nor lose small terms") {
   const Tensor values = bench.random(DType::fp32, 1, GENERATE(1, 37, 2'200'001), 1e25F, 1e25F);
   const Tensor totals = bench.raw(DType::byte, std::vector{totals_of(1e25, 1e50)});
   bench.run([&](Kernels& kernels) {
-    kernels.add_sum(&totals.row<RankTotals>()->loss, values);
-    kernels.add_squares(&totals.row<RankTotals>()->squares, values);
+    kernels.add_sum(&totals.row<Totals>()->term, values);
+    kernels.add_squares(&totals.row<Totals>()->squares, values);
   });
   const Values x = bench.values(values);
-  const RankTotals result = bench.download<RankTotals>(totals).front();
-  CHECK(relative_error(result.loss.value(), std::accumulate(x.begin(), x.end(), 1e25)) < 1e-12);
+  const Totals result = bench.download<Totals>(totals).front();
+  CHECK(relative_error(result.term.value(), std::accumulate(x.begin(), x.end(), 1e25)) < 1e-12);
   CHECK(relative_error(result.squares.value(), std::inner_product(x.begin(), x.end(), x.begin(), 1e50)) < 1e-12);
 }
 
@@ -72,11 +75,10 @@ TEST_CASE("totals add up exactly, and keep the largest request") {
   parts[1].request = 2;
   parts[2].host_squares.add(7);
   const Tensor from = bench.raw(DType::byte, parts);
-  const Tensor to = bench.empty(DType::byte, 1, sizeof(RankTotals));
-  bench.run(
-      [&](Kernels& kernels) { kernels.add_totals(to.row<RankTotals>(), {from.row<RankTotals>(), parts.size()}); });
-  const RankTotals sum = bench.download<RankTotals>(to).front();
-  CHECK(sum.loss.value() == 1);
+  const Tensor to = bench.empty(DType::byte, 1, sizeof(Totals));
+  bench.run([&](Kernels& kernels) { kernels.add_totals(to, from.reshaped(std::ssize(parts), sizeof(Totals))); });
+  const Totals sum = bench.download<Totals>(to).front();
+  CHECK(sum.term.value() == 1);
   CHECK(sum.squares.value() + sum.host_squares.value() == 32);
   CHECK(sum.request == 2);
 }
@@ -84,17 +86,17 @@ TEST_CASE("totals add up exactly, and keep the largest request") {
 TEST_CASE("the verdict unscales and clips and skips") {
   Bench bench;
   const auto judged = [&](const std::vector<std::pair<double, double>>& sums, const GradientScaling& scaling) {
-    std::vector<RankTotals> ranks(sums.size());
+    std::vector<Totals> ranks(sums.size());
     std::ranges::transform(sums, ranks.begin(), [](auto pair) { return totals_of(pair.first, pair.second); });
     const Tensor totals = bench.raw(DType::byte, ranks);
-    const Tensor result = bench.empty(DType::byte, 1, sizeof(StepResult));
+    const Tensor result = bench.empty(DType::byte, 1, sizeof(Result));
     bench.run([&](Kernels& kernels) {
-      kernels.finalize_step(result.row<StepResult>(), {totals.row<RankTotals>(), ranks.size()}, scaling);
+      kernels.finalize_step(result, totals.reshaped(std::ssize(ranks), sizeof(Totals)), scaling);
     });
-    return bench.download<StepResult>(result).front();
+    return bench.download<Result>(result).front();
   };
-  const StepResult clipped = judged({{1, 900}, {2, 1600}}, {.loss_scale = 10, .clip_norm = 2});
-  CHECK(clipped.loss.value() == 3);
+  const Result clipped = judged({{1, 900}, {2, 1600}}, {.loss_scale = 10, .clip_norm = 2});
+  CHECK(clipped.term.value() == 3);
   CHECK(clipped.norm == 5);
   CHECK(relative_error(clipped.verdict.factor, 0.04) < 1e-6);
   CHECK(clipped.verdict.skip == 0);
