@@ -2,8 +2,9 @@
 
 # All that is public, and so promised. They include only each other and the standard library.
 set(public_headers
-  launch/trainer.h models/layers.h models/prediction_objective.h models/unit_graph.h runtime/layer_kernels.h runtime/model.h
-  runtime/objective.h runtime/optimizer.h runtime/samples.h runtime/tensor.h sharding/gradient_check.h)
+  launch/trainer.h models/layer.h models/layers.h models/prediction_objective.h models/unit_graph.h
+  runtime/layer_kernels.h runtime/model.h runtime/objective.h runtime/optimizer.h runtime/samples.h runtime/tensor.h
+  sharding/gradient_check.h)
 
 # Users get them in one folder, since names such as models/ would clash with their own.
 set(public_folder ${PROJECT_BINARY_DIR}/public/shardwise)

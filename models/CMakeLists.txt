@@ -3,7 +3,7 @@ shardwise_folder(models
   families/bert.cpp families/decoder.cpp families/gemma3.cpp families/gpt2.cpp families/gpt_neox.cpp
   families/granite.cpp families/llama.cpp families/olmo2.cpp families/phi3.cpp families/smollm3.cpp families/table.cpp
   graph/attention.cpp graph/graph_unit.cpp graph/key_value_cache.cpp graph/node.cpp
-  graph/linear.cpp graph/lora_branch.cpp graph/schedule.cpp
+  graph/own_layer.cpp graph/linear.cpp graph/lora_branch.cpp graph/schedule.cpp
   graph/unit_graph.cpp
   hf/bitsandbytes.cpp hf/config_file.cpp hf/folder.cpp hf/hub.cpp hf/peft.cpp hf/text_files.cpp hf/rope_config.cpp
   objectives/answer_spans.cpp objectives/language_modelling.cpp objectives/prediction_objective.cpp

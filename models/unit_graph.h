@@ -1,8 +1,8 @@
 // Builds a unit from its forward pass alone. Each call appends one layer and declares its parameters, and finish()
 // derives the backward pass, the five recompute levels, the memory and the FLOPs.
 //
-// Every value is a [tokens, width] matrix, and nothing is broadcast. Fusions are asked for by argument, such as `.add`,
-// and never found by matching patterns. A mistake in a graph throws std::logic_error.
+// The values of the built-in layers are [tokens, width] matrices, and nothing is broadcast. Fusions are asked for by
+// argument, such as `.add`, and never found by matching patterns. A mistake in a graph throws std::logic_error.
 #pragma once
 
 #include <cstdint>
@@ -11,11 +11,12 @@
 #include <string>
 #include <vector>
 
+#include "models/layer.h"
 #include "models/layers.h"
 
 namespace shardwise {
 
-// Names a [tokens, width] tensor of one graph. It gets its memory when a pass is scheduled.
+// Names a tensor of one graph. It gets its memory when a pass is scheduled.
 struct Value {
   int index = -1;
 
@@ -79,20 +80,20 @@ struct Rotation {
   int64_t short_context = 0;
 };
 
+// QK-norm: a norm of each head of the queries and of the keys, as in Qwen3.
+struct QkNorm {
+  std::string query_name;
+  std::string key_name;
+  NormOptions options;
+  bool across_heads = false;  // One norm spans all heads, as in OLMo 2.
+};
+
 // RoPE of the queries and keys in q | k | v.
 struct RopeOptions {
-  // Qwen3 normalises each head of q and of k first.
-  struct HeadNorms {
-    std::string query_name;
-    std::string key_name;
-    NormOptions options;
-    bool across_heads = false;  // one norm spans all heads, as in OLMo 2
-  };
-
   int64_t heads = 1;
   int64_t key_heads = heads;
   Rotation rotation{};
-  std::optional<HeadNorms> norms{};
+  std::optional<QkNorm> norms{};  // Fuses qk_norm() into the rotation, which saves a pass over q and k.
 };
 
 class UnitGraph {
@@ -118,13 +119,17 @@ class UnitGraph {
   Value gate(Value x, Activation function);
   // Turns q | k | v of one head after another, as GPT-NeoX has them, into q | k | v of all heads.
   Value deinterleave(Value by_head, int64_t heads);
-  // It works in place, and must directly follow the layer that makes qkv: linear() without `.add`, or deinterleave().
+  // These two layers work in place. They must directly follow the layer that makes qkv, which is linear() without
+  // `.add`, deinterleave(), or the other of the two.
+  Value qk_norm(Value qkv, int64_t heads, int64_t key_heads, const QkNorm& norm);
   Value rope(Value qkv, const RopeOptions& options);
   Value attention(Value qkv, const AttentionOptions& options);
   Value dropout(Value x, DropoutSite site);
   Value add(Value a, Value b);
   // The factor is first rounded to the model's type, as transformers does with an embedding's.
   Value scale(Value x, float factor);
+  // A layer of your own.
+  Value layer(const std::string& name, std::shared_ptr<const Layer> own, const std::vector<Value>& inputs);
 
   // Appends the unit to the model. `output` must come from the last layer.
   void finish(Value output);

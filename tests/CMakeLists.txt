@@ -45,7 +45,7 @@ shardwise_tests(system runtime QUICK cores_test.cpp disk_file_test.cpp files_tes
 shardwise_tests(sharding sharding
   chains_test.cpp gradient_check_test.cpp gradients_test.cpp hosts_test.cpp inputs_test.cpp loops_test.cpp
   memory_test.cpp overruns_test.cpp packing_test.cpp planner_test.cpp races_test.cpp reproducible_test.cpp
-  schedules_test.cpp strategies_test.cpp tiers_test.cpp tuning_test.cpp)
+  schedules_test.cpp seams_test.cpp strategies_test.cpp tiers_test.cpp tuning_test.cpp)
 shardwise_tests(models models QUICK folder_test.cpp gpt2_test.cpp graph_test.cpp llama_test.cpp peft_test.cpp)
 shardwise_tests(data data QUICK
   chat_test.cpp fields_test.cpp formats_test.cpp mixture_test.cpp rows_test.cpp stream_test.cpp tables_test.cpp
@@ -102,9 +102,11 @@ if(mpi_version MATCHES "Open.* 4\\.")
   set_tests_properties("bundle/the quickstart in a bare root" PROPERTIES TIMEOUT 900 SKIP_RETURN_CODE 77)
 endif()
 
-# So that the example is compiled with our warnings, and linted.
-add_library(own_model_example OBJECT ${PROJECT_SOURCE_DIR}/examples/own_model/own_model.cpp)
-target_link_libraries(own_model_example PRIVATE shardwise::shardwise)
+# So that the examples are compiled with our warnings, and linted.
+file(GLOB examples CONFIGURE_DEPENDS ${PROJECT_SOURCE_DIR}/examples/*/*.cpp)
+add_library(examples OBJECT ${examples})
+set_target_properties(examples PROPERTIES UNITY_BUILD OFF)
+target_link_libraries(examples PRIVATE shardwise::shardwise)
 
 # The same again as a processor without AVX-512 runs it. On one of those, the tests above have done so.
 if(TESTED_WITH_AVX512)

@@ -53,6 +53,25 @@ own 2 train "${same[@]}" --set max_steps=1 --set recompute.level=4 --set output_
 own 4 train "${same[@]}" --set zero_optimization=null --set strategy=auto --set output_dir=two | grep resuming
 cmp one/final/model.safetensors two/final/model.safetensors
 
+echo "== a layer, a loss, an optimizer and a unit of one's own"
+"$examples/extending/run.sh" "$prefix" >log
+[[ $(grep -c '^strategy  *stage 3, .* optimizer and parameters on the host' log) == 4 ]]
+python3 - <<'END'
+import json
+for example in ("own_layer", "own_loss", "own_optimizer", "own_unit"):
+    lines = [json.loads(line) for line in open(f"runs/{example}/metrics.jsonl")]
+    assert lines[-1]["eval_loss"] < lines[0]["loss"] / 2, f"{example} has not learnt"
+    if example == "own_loss":
+        assert lines[-1]["eval_absolute_error"] < lines[0]["absolute_error"] / 2, "the metric is not logged"
+END
+extended() { "extending-build/$1" train "$examples/extending/config.json" --ranks "$2" "${same[@]}" "${@:3}"; }
+extended own_optimizer 1 --set zero_optimization=null --set output_dir=lion_one >/dev/null
+extended own_optimizer 2 --set max_steps=1 --set output_dir=lion_two >/dev/null
+extended own_optimizer 4 --set output_dir=lion_two | grep resuming
+cmp lion_one/final/model.safetensors lion_two/final/model.safetensors
+extended own_unit 2 --set 'freeze=["stem.*", "blocks.*", "residual.bias"]' --set output_dir=frozen >/dev/null
+(extended own_optimizer 1 --set weight_decay=0.1 --set output_dir=refused 2>&1 || true) | grep 'its own optimizer, Lion'
+
 echo "== slurm.sh, with stand-ins for Slurm's commands"
 mkdir slurm
 cat >slurm/srun <<'END'

@@ -19,6 +19,7 @@ struct Rotator {
 
   // Each row's own length chooses its frequencies, so no result depends on what else is in its micro-batch.
   void operator()(const Pass& pass, const Tensor& out, const Tensor& in, bool backward) const {
+    if (rotation.frequencies.empty()) return pass.kernels.convert(out, in);  // for QK-norm alone
     const MicroBatch& batch = pass.batch;
     for (size_t row = 0, end = 1; end < batch.row_offsets.size(); ++end) {
       if (end + 1 < batch.row_offsets.size() && is_long(batch, end) == is_long(batch, row)) continue;
@@ -90,22 +91,41 @@ Node normed_rope(Value qkv, const NormedHeads& q, const NormedHeads& k, Value sp
           .backward = backward};
 }
 
-// Moves q, k and v between their two layouts. No single view has the heads of one of them in both, so each passes
-// through `spare`, which is as wide as it is.
-Step regrouping(Value by_part, Value by_head, Value spare, int64_t heads, bool backward) {
-  const auto call = [=](const Frame& f) {
-    const Tensor dense = f[spare];
-    const int64_t size = dense.columns / heads;
+// No single view has the heads of q, k or v in both layouts, so each of the three passes through a scratch value.
+class Deinterleave final : public Layer {
+ public:
+  explicit Deinterleave(int64_t heads) : heads_(heads) {}
+
+  Traits traits(const std::vector<ValueShape>& inputs) const override {
+    return {.output = inputs[0],
+            .scratch = {{inputs[0].width / 3}},
+            .backward_reads_inputs = false,
+            .is_token_wise = true,
+            .recomputed_from = Recompute::products};
+  }
+  void forward(const Call& call) const override {
     for (int64_t part = 0; part < 3; ++part) {
-      const Tensor together = f[by_part].column_range(part * dense.columns, dense.columns);
-      const Tensor apart = f[by_head].reshaped(dense.rows * heads, 3 * size).column_range(part * size, size);
-      const Tensor dense_by_head = dense.reshaped(apart.rows, size);
-      backward ? f.pass.kernels.convert(dense, together) : f.pass.kernels.convert(dense_by_head, apart);
-      backward ? f.pass.kernels.convert(apart, dense_by_head) : f.pass.kernels.convert(together, dense);
+      call.pass.kernels.convert(by_head(call.scratch[0]), interleaved(call.inputs[0], part));
+      call.pass.kernels.convert(together(call.output, part), call.scratch[0]);
     }
-  };
-  return {.reads = {backward ? by_part : by_head}, .writes = {backward ? by_head : by_part, spare}, .call = call};
-}
+  }
+  void backward(const Call& call) const override {
+    for (int64_t part = 0; part < 3; ++part) {
+      call.pass.kernels.convert(call.scratch[0], together(call.output_gradient, part));
+      call.pass.kernels.convert(interleaved(call.input_gradients[0], part), by_head(call.scratch[0]));
+    }
+  }
+
+ private:
+  static Tensor together(const Tensor& qkv, int64_t part) {
+    return qkv.column_range(part * qkv.columns / 3, qkv.columns / 3);
+  }
+  // [tokens x heads, columns / heads]
+  Tensor by_head(const Tensor& dense) const { return dense.reshaped(dense.rows * heads_, dense.columns / heads_); }
+  Tensor interleaved(const Tensor& qkv, int64_t part) const { return together(by_head(qkv), part); }
+
+  int64_t heads_;
+};
 
 int64_t head_size_of(int64_t qkv_width, int64_t heads, int64_t key_heads) {
   expect(heads % key_heads == 0 && qkv_width % (heads + 2 * key_heads) == 0,
@@ -123,17 +143,12 @@ double mean_keys(const AttentionOptions& options, int64_t row_length) {
 }  // namespace
 
 Value UnitGraph::deinterleave(Value by_head, int64_t heads) {
-  const int64_t width = heads * head_size_of(parts_->width_of(by_head), heads, heads);
-  const Value qkv = parts_->make(3 * width);
-  const Value spare = parts_->make(width);
-  const auto backward = [=](Backward& b) {
-    const Value gradient = b.make_like(by_head);
-    b.add(regrouping(b.gradient_of(qkv), gradient, b.make_like(spare), heads, /*backward=*/true));
-    b.add_gradient(by_head, gradient);
-  };
-  parts_->list.nodes.push_back(
-      {regrouping(qkv, by_head, spare, heads, /*backward=*/false), Recompute::products, backward});
-  return qkv;
+  head_size_of(parts_->width_of(by_head), heads, heads);
+  return layer("", std::make_shared<Deinterleave>(heads), {by_head});
+}
+
+Value UnitGraph::qk_norm(Value qkv, int64_t heads, int64_t key_heads, const QkNorm& norm) {
+  return parts_->change_queries_and_keys(qkv, {heads, key_heads, {}, norm});
 }
 
 Value UnitGraph::rope(Value qkv, const RopeOptions& options) {
@@ -141,35 +156,40 @@ Value UnitGraph::rope(Value qkv, const RopeOptions& options) {
   const Rotation& rotation = options.rotation;
   const int64_t rotated = 2 * std::ssize(rotation.frequencies);
   expect(rotated > 0 && rotated <= head_size, "RoPE needs from one frequency up to one for each pair of a head");
-  expect(rotated == head_size || !options.norms, "RoPE after norms must rotate whole heads");
+  expect(rotated == head_size || !options.norms, "RoPE with fused norms must rotate whole heads");
   expect(rotation.short_context == 0 || rotation.long_frequencies.size() == rotation.frequencies.size(),
          "RoPE has more or fewer frequencies for long rows");
   if (rotation.short_context > 0) parts_->builder.unit.short_context = rotation.short_context;
-  const Rotator rotate{rotation, head_size};
-  expect(!parts_->list.nodes.empty() && parts_->list.nodes.back().forward.writes.front() == qkv &&
-             parts_->list.nodes.back().rebuilt_from == Recompute::products,
-         "RoPE does not follow the linear layer that makes its input");
-  Node layer = plain_rope(qkv, (options.heads + options.key_heads) * head_size, rotate);
+  return parts_->change_queries_and_keys(qkv, options);
+}
+
+Value UnitGraph::Parts::change_queries_and_keys(Value qkv, const RopeOptions& options) {
+  const int64_t head_size = head_size_of(width_of(qkv), options.heads, options.key_heads);
+  const Rotator rotate{options.rotation, head_size};
+  expect(!list.nodes.empty() && list.nodes.back().forward.writes.front() == qkv &&
+             list.nodes.back().rebuilt_from == Recompute::products,
+         "RoPE or QK-norm does not follow the linear layer that makes its input");
+  Node node = plain_rope(qkv, (options.heads + options.key_heads) * head_size, rotate);
   if (options.norms) {
-    const NormOptions& norm = options.norms->options;
+    const QkNorm& norms = *options.norms;
     const auto normed = [&](const std::string& name, int64_t first_column, int64_t heads) {
-      const int64_t groups = options.norms->across_heads ? 1 : heads;
+      const int64_t groups = norms.across_heads ? 1 : heads;
       const int64_t width = heads * head_size / groups;
-      return NormedHeads{declare_norm(parts_->builder, name, width, norm),
+      return NormedHeads{declare_norm(builder, name, width, norms.options),
                          first_column,
                          groups,
                          width,
-                         parts_->make(heads * head_size),
-                         parts_->make(2 * groups, /*fp32=*/true)};
+                         make(heads * head_size),
+                         make(2 * groups, /*fp32=*/true)};
     };
-    const NormedHeads q = normed(options.norms->query_name, 0, options.heads);
-    const NormedHeads k = normed(options.norms->key_name, options.heads * head_size, options.key_heads);
-    layer = normed_rope(qkv, q, k, parts_->make(options.heads * head_size), rotate);
-    layer.parameters = parts_->parameters_since(q.norm.first);
+    const NormedHeads q = normed(norms.query_name, 0, options.heads);
+    const NormedHeads k = normed(norms.key_name, options.heads * head_size, options.key_heads);
+    node = normed_rope(qkv, q, k, make(options.heads * head_size), rotate);
+    node.parameters = parameters_since(q.norm.first);
   }
-  layer.rebuilt_from = Recompute::products;  // with the linear layer, whose output it overwrites
-  layer.tileable = false;
-  parts_->list.nodes.push_back(std::move(layer));
+  node.rebuilt_from = Recompute::products;  // with the linear layer, whose output it overwrites
+  node.tileable = false;
+  list.nodes.push_back(std::move(node));
   return qkv;
 }
 

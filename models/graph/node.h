@@ -1,5 +1,5 @@
-// What a unit graph is made of: values, the steps that compute them, and layers that pair a forward step with its
-// backward steps.
+// What a unit graph is made of: values, the steps that compute them, and nodes. A node pairs a layer's forward
+// step with its backward steps.
 #pragma once
 
 #include <cstdint>
@@ -13,12 +13,6 @@
 #include "models/unit_graph.h"
 
 namespace shardwise {
-
-struct ValueShape {
-  int64_t width = 0;
-  bool fp32 = false;   // otherwise it has the model's type
-  bool tiled = false;  // it has rows for one tile of tokens. Only a schedule sets this
-};
 
 // A running pass, with the memory of its values.
 struct Frame {
@@ -71,7 +65,7 @@ struct Node {
   bool tileable = true;              // it can run on any range of tokens, given only their rows and their dropout keys
 };
 
-// A unit as a straight list of layers.
+// A unit as a straight list of nodes.
 struct NodeList {
   Value make(ValueShape shape) {
     shapes.push_back(shape);
@@ -86,7 +80,7 @@ struct NodeList {
   bool wants_input_gradient = true;
 };
 
-// Collects the steps of a backward pass as the layers are visited from last to first, and tracks where the gradient of
+// Collects the steps of a backward pass as the nodes are visited from last to first, and tracks where the gradient of
 // each value has been summed so far.
 class Backward {
  public:

@@ -10,10 +10,15 @@
 namespace shardwise {
 
 struct UnitGraph::Parts {
-  Value make(int64_t width, bool fp32 = false) { return list.make({width, fp32}); }
-  int64_t width_of(Value value) const { return list.shapes.at(value.index).width; }
+  Value make(int64_t width, bool fp32 = false) {
+    return list.make({width, fp32 ? std::optional(DType::fp32) : std::nullopt});
+  }
+  // For a value that a built-in layer takes.
+  int64_t width_of(Value value) const;
   // The numbers of the parameters that have been declared since there were `first`.
   std::vector<size_t> parameters_since(size_t first) const;
+  // Appends a node for QK-norm, for RoPE, or for both.
+  Value change_queries_and_keys(Value qkv, const RopeOptions& options);
 
   UnitBuilder builder;
   NodeList list{};

@@ -37,10 +37,16 @@ std::vector<Life> lives_of(const std::vector<Step>& steps, size_t values) {
   return lives;
 }
 
+int64_t elements_per_token(const ValueShape& shape) { return shape.width * shape.rows_per_token; }
+
+Tensor shaped(const Tensor& memory, int64_t tokens, const ValueShape& shape) {
+  return memory.reshaped(tokens * shape.rows_per_token, shape.width);
+}
+
 // Gives each value in turn the first slot that fits it. The result's memory is free until the result is written, and so
 // is tried first.
 SlotAssignment first_fit(const std::vector<Value>& values, Value result, const std::vector<ValueShape>& shapes,
-                         const std::vector<Life>& lives) {
+                         const std::vector<bool>& is_tiled, const std::vector<Life>& lives) {
   SlotAssignment slots;
   if (result) slots.in_result = {result};
   for (const Value value : values) {
@@ -48,8 +54,8 @@ SlotAssignment first_fit(const std::vector<Value>& values, Value result, const s
     const auto fits = [&](const std::vector<Value>& slot) {
       const auto clashes = [&](Value other) { return lives[value.index].overlaps(lives[other.index]); };
       const ValueShape& room = shapes[slot.front().index];
-      return room.fp32 == shape.fp32 && room.tiled == shape.tiled && room.width >= shape.width &&
-             std::ranges::none_of(slot, clashes);
+      return room.type == shape.type && is_tiled[slot.front().index] == is_tiled[value.index] &&
+             elements_per_token(room) >= elements_per_token(shape) && std::ranges::none_of(slot, clashes);
     };
     if (result && lives[value.index].first < lives[result.index].first && fits(slots.in_result)) {
       slots.in_result.push_back(value);
@@ -63,11 +69,12 @@ SlotAssignment first_fit(const std::vector<Value>& values, Value result, const s
 }
 
 // The columns of the slots that hold all tokens, and then of those that hold only a tile.
-std::array<int64_t, 2> scratch_width(const SlotAssignment& slots, const std::vector<ValueShape>& shapes) {
+std::array<int64_t, 2> scratch_width(const SlotAssignment& slots, const std::vector<ValueShape>& shapes,
+                                     const std::vector<bool>& is_tiled) {
   std::array<int64_t, 2> columns{};
   for (const std::vector<Value>& slot : slots.scratch) {
-    const ValueShape& shape = shapes[slot.front().index];
-    columns.at(shape.tiled ? 1 : 0) += shape.width;
+    const int first = slot.front().index;
+    columns.at(is_tiled[first] ? 1 : 0) += elements_per_token(shapes[first]);
   }
   return columns;
 }
@@ -134,6 +141,7 @@ void PassSchedule::write_backward(Recompute level, size_t first_tiled_node) {
 void PassSchedule::assign_slots() {
   std::vector<Life> lives = lives_of(steps_, shapes_.size());
   const Life tiles{2 * static_cast<int>(tiles_begin_), 2 * static_cast<int>(tiles_end_) - 1};
+  is_tiled_.resize(shapes_.size());
   std::vector<Value> temporary;
   for (int index = 0; index < std::ssize(lives); ++index) {
     const Value value{index};
@@ -143,8 +151,8 @@ void PassSchedule::assign_slots() {
     Life& life = lives[index];
     if (tiles_begin_ == tiles_end_ || !life.overlaps(tiles)) continue;
     // Any other value that a tile touches must outlast all tiles.
-    shapes_[index].tiled = is_temporary && tiles.first <= life.first && life.last <= tiles.last;
-    if (!shapes_[index].tiled) life = {std::min(life.first, tiles.first), std::max(life.last, tiles.last)};
+    is_tiled_[index] = is_temporary && tiles.first <= life.first && life.last <= tiles.last;
+    if (!is_tiled_[index]) life = {std::min(life.first, tiles.first), std::max(life.last, tiles.last)};
   }
 
   // Among values of one width, no single order is best for every shape. With the latest first, a last layer that can
@@ -152,14 +160,14 @@ void PassSchedule::assign_slots() {
   // place, such as the residual stream's gradient.
   const auto packed = [&](auto priority) {
     std::ranges::sort(temporary, std::greater{}, [&](Value value) {
-      return std::tuple(shapes_[value.index].width, priority(lives[value.index]), value.index);
+      return std::tuple(elements_per_token(shapes_[value.index]), priority(lives[value.index]), value.index);
     });
-    return first_fit(temporary, result_, shapes_, lives);
+    return first_fit(temporary, result_, shapes_, is_tiled_, lives);
   };
   const SlotAssignment latest_first = packed([](const Life& /*life*/) { return 0; });
   const SlotAssignment longest_first = packed([](const Life& life) { return life.last - life.first; });
   slots_ = std::min(latest_first, longest_first, [&](const SlotAssignment& a, const SlotAssignment& b) {
-    return scratch_width(a, shapes_) < scratch_width(b, shapes_);
+    return scratch_width(a, shapes_, is_tiled_) < scratch_width(b, shapes_, is_tiled_);
   });
 }
 
@@ -170,16 +178,18 @@ double PassSchedule::flops_per_token(int64_t row_length) const {
 }
 
 std::vector<Tensor> PassSchedule::carve(Storage& storage) const {
+  const auto tokens_of = [&](Value value) {
+    return is_tiled_[value.index] ? std::min(storage.tokens, storage.tile_tokens) : storage.tokens;
+  };
   const auto take = [&](Carver& memory, Value value) {
     const ValueShape& shape = shapes_[value.index];
-    const int64_t tokens = shape.tiled ? std::min(storage.tokens, storage.tile_tokens) : storage.tokens;
-    return memory.take(shape.fp32 ? DType::fp32 : storage.type, tokens, shape.width);
+    return memory.take(shape.type.value_or(storage.type), tokens_of(value) * shape.rows_per_token, shape.width);
   };
   std::vector<Tensor> tensors(shapes_.size());
   for (const Value value : kept_) tensors[value.index] = take(storage.saved, value);
   for (const std::vector<Value>& slot : slots_.scratch) {
     const Tensor memory = take(storage.scratch, slot.front());
-    for (const Value value : slot) tensors[value.index] = memory.reshaped(memory.rows, shapes_[value.index].width);
+    for (const Value value : slot) tensors[value.index] = shaped(memory, tokens_of(value), shapes_[value.index]);
   }
   return tensors;
 }
@@ -190,7 +200,7 @@ Frame PassSchedule::open_frame(Pass& pass) const {
   if (output_gradient_) frame.tensors[output_gradient_.index] = pass.output_gradient;
   const Tensor& result = phase_ == Phase::backward ? pass.input_gradient : pass.output;
   for (const Value value : slots_.in_result)
-    frame.tensors[value.index] = result.reshaped(pass.storage.tokens, shapes_[value.index].width);
+    frame.tensors[value.index] = shaped(result, pass.storage.tokens, shapes_[value.index]);
   return frame;
 }
 
@@ -198,7 +208,8 @@ void PassSchedule::run_tile(const Frame& whole, int64_t first, int64_t count) co
   Frame tile = whole;
   for (size_t index = 0; index < shapes_.size(); ++index) {
     Tensor& tensor = tile.tensors[index];
-    if (tensor) tensor = tensor.row_range(shapes_[index].tiled ? 0 : first, count);
+    const int64_t rows = shapes_[index].rows_per_token;
+    if (tensor) tensor = tensor.row_range(is_tiled_[index] ? 0 : first * rows, count * rows);
   }
   Tensor& keys = whole.pass.batch.noise_keys;
   const Tensor all_keys = std::exchange(keys, keys.row_range(first, count));

@@ -37,6 +37,7 @@ class PassSchedule {
   const NodeList& list_;
   Phase phase_;
   std::vector<ValueShape> shapes_;  // of the list's values, and then of those that backward adds
+  std::vector<bool> is_tiled_;      // by value: it has rows for only one tile of tokens
   std::vector<Step> steps_;
   size_t tiles_begin_ = 0;  // the steps that run tile by tile
   size_t tiles_end_ = 0;

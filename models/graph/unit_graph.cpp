@@ -40,6 +40,13 @@ UnitGraph::UnitGraph(Model& model, Unit::Traits traits, std::string prefix, floa
 
 UnitGraph::~UnitGraph() = default;
 
+int64_t UnitGraph::Parts::width_of(Value value) const {
+  const ValueShape& shape = list.shapes.at(value.index);
+  expect(!shape.type && shape.rows_per_token == 1,
+         "a built-in layer, or the end of a unit, gets a value that has a type of its own or several rows for a token");
+  return shape.width;
+}
+
 std::vector<size_t> UnitGraph::Parts::parameters_since(size_t first) const {
   std::vector<size_t> numbers(builder.unit.parameters.size() - first);
   std::iota(numbers.begin(), numbers.end(), first);

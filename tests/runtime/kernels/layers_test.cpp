@@ -291,6 +291,9 @@ TEST_CASE("cross-entropy") {
   const Tensor gradient = bench.empty(type, 3, classes);
   const bool in_place = GENERATE(false, true);
   const Tensor losses = bench.empty(DType::fp32, 3, 1);
+  const bool is_weighted = GENERATE(false, true);
+  const Values factors = is_weighted ? Values{0.5, 3, -0.25} : Values{1, 1, 1};
+  const Tensor token_weights = is_weighted ? bench.raw(DType::fp32, std::vector{0.5F, 3.0F, -0.25F}) : Tensor{};
   const Values x = bench.values(logits);
   Values expected(x.size());
   Values expected_losses(3);
@@ -298,12 +301,13 @@ TEST_CASE("cross-entropy") {
     double sum = 0;
     for (int32_t c = 0; c < classes; ++c) sum += std::exp(x[row * classes + c]);
     for (int32_t c = 0; c < classes; ++c)
-      expected[row * classes + c] = 8 * (std::exp(x[row * classes + c]) / sum - (c == targets[row] ? 1 : 0));
+      expected[row * classes + c] =
+          8 * factors[row] * (std::exp(x[row * classes + c]) / sum - (c == targets[row] ? 1 : 0));
     expected_losses[row] = std::log(sum) - x[row * classes + targets[row]];
   }
   const Tensor target_tensor = bench.raw(DType::int32, targets);
   bench.run([&](Kernels& kernels) {
-    kernels.cross_entropy(losses, in_place ? logits.narrowed(type) : gradient, logits, target_tensor, 8);
+    kernels.cross_entropy(losses, in_place ? logits.narrowed(type) : gradient, logits, target_tensor, 8, token_weights);
     if (in_place) kernels.convert(gradient, logits.narrowed(type));
   });
   bench.check(losses, expected_losses, 3e-7);
