@@ -35,7 +35,7 @@ BucketStorage stored_weights(const Bucket& bucket, const Strategy& strategy, Spa
   const int64_t held = bucket.elements / (strategy.stage == 3 ? strategy.group_size(ranks) : 1);
   const bool replicated = strategy.stage == 0 || bucket.frozen;
   return {.weights = bucket.quantized ? StoredArray{DType::byte, nf4_bytes(held), space}
-                                      : StoredArray{strategy.type, held, space},
+                                      : StoredArray{strategy.precision.type, held, space},
           .replicated = replicated,
           .owned = replicated ? held : bucket.shard};
 }
@@ -44,10 +44,10 @@ void add_optimizer_states(BucketStorage& storage, const std::vector<OptimizerSta
                           Space space) {
   // State on the disk is updated on the host, so weights on the host can serve as its master weights too.
   const StoredArray& weights = storage.weights;
-  const bool weights_are_master = weights.type == strategy.master_type &&
+  const bool weights_are_master = weights.type == strategy.precision.master_type &&
                                   (weights.space == space || (weights.space == Space::host && space == Space::disk));
   storage.trained = true;
-  storage.gradient = {strategy.master_type, storage.owned, space};
+  storage.gradient = {strategy.precision.master_type, storage.owned, space};
   storage.states = {{storage.gradient, std::string(master_state), 1, weights_are_master}};
   for (const auto& [name, type, block] : states) {
     if (name.empty() || name.find_first_of("/@") != std::string::npos ||
@@ -65,15 +65,15 @@ void add_optimizer_states(BucketStorage& storage, const std::vector<OptimizerSta
 
 std::vector<BucketStorage> storage_of(const Model& model, const Layout& layout, const Strategy& strategy,
                                       const Optimizer* optimizer) {
-  expect(strategy.stage == 3 || !strategy.offload_parameters, "parameters are offloaded at stage 3 only");
+  expect(strategy.stage == 3 || !strategy.offload.parameters, "parameters are offloaded at stage 3 only");
   int64_t elements = 0;
   int64_t trained_elements = 0;
   for (const Bucket& bucket : layout.buckets) {
     elements += bucket.elements;
     trained_elements += bucket.frozen ? 0 : bucket.elements;
   }
-  Tiers of_weights(strategy.offload_parameters, strategy.parameter_shares, elements);
-  Tiers of_state(strategy.offload_optimizer, strategy.optimizer_shares, trained_elements);
+  Tiers of_weights(strategy.offload.parameters, strategy.offload.parameter_shares, elements);
+  Tiers of_state(strategy.offload.optimizer, strategy.offload.optimizer_shares, trained_elements);
   std::vector<BucketStorage> storage;
   storage.reserve(layout.buckets.size());
   for (const Bucket& bucket : layout.buckets) {
@@ -82,7 +82,7 @@ std::vector<BucketStorage> storage_of(const Model& model, const Layout& layout, 
     std::vector<const Parameter*> parameters;
     parameters.reserve(bucket.entries.size());
     for (const Bucket::Entry& entry : bucket.entries) parameters.push_back(&model.parameters[entry.parameter]);
-    add_optimizer_states(storage.back(), optimizer->states(parameters, strategy.moment_type), strategy,
+    add_optimizer_states(storage.back(), optimizer->states(parameters, strategy.precision.moment_type), strategy,
                          of_state.next(bucket.elements));
   }
   return storage;

@@ -20,7 +20,7 @@ Programs write_programs(const Job& job, const Compile& finish) {
   if (job.mode() == Mode::train) {
     programs.train = finish(training_plan(job));
     for (const int64_t count : planned_accumulations(job.strategy)) {
-      if (count < job.strategy.accumulation) programs.shorter_steps[count] = finish(training_plan(job, count));
+      if (count < job.strategy.batch.accumulation) programs.shorter_steps[count] = finish(training_plan(job, count));
     }
     programs.save = finish(save_plan(job));
     programs.load_states = finish(load_states_plan(job));
@@ -119,7 +119,7 @@ Rows Engine::first_of_next_step(const Batch& batch) const {
   // Without packing, the samples of other ranks need not be looked at.
   const std::vector<Rows> all =
       strategy.packs() ? deal_step(batch.samples, first, end, strategy, job_.ranks)
-                       : deal_in_order(batch.samples, first + job_.rank * strategy.micro_batch, end, strategy, 1);
+                       : deal_in_order(batch.samples, first + job_.rank * strategy.batch.micro_batch, end, strategy, 1);
   const size_t own = strategy.packs() ? job_.rank : 0;
   return own < all.size() ? all[own] : Rows{};
 }
@@ -143,7 +143,7 @@ Outcome Engine::train(const Batch& batch, const Update& update) {
   std::vector<Rows> all = deal_step(batch.samples, batch.first, batch.first + batch.count, job_.strategy, job_.ranks);
   const auto shorter = programs_.shorter_steps.lower_bound(divide_up(std::ssize(all), job_.ranks));
   const bool is_short = shorter != programs_.shorter_steps.end();
-  latest_accumulation_ = is_short ? shorter->first : job_.strategy.accumulation;
+  latest_accumulation_ = is_short ? shorter->first : job_.strategy.batch.accumulation;
   LossSums sums(job_.model.terms);
   sums.count(all);
   StepArguments arguments = own_share(batch.samples, std::move(all), latest_accumulation_);
@@ -172,7 +172,7 @@ Outcome Engine::evaluate(const Samples& samples, const EvaluationProgress& on_pr
   staged_ = {};  // its micro-batches pass through the same buffer
   executor_.run(programs_.refresh, {});
   finish();
-  const int64_t wave = std::min(job_.strategy.wave, job_.strategy.accumulation);
+  const int64_t wave = std::min(job_.strategy.batch.wave, job_.strategy.batch.accumulation);
   LossSums sums(job_.model.terms);
   std::vector<double> part_losses;
   int64_t done = 0;

@@ -65,8 +65,9 @@ class Probe {
  private:
   static Strategy strategy_for(const Model& model, const Batch& batch, Recompute level) {
     expect(batch.count > 0, "the check of gradients is given no sample");
-    return {.sequence_length = std::max(batch.samples.shape(0).tokens, batch.samples.shape(batch.count - 1).tokens),
-            .micro_batch = batch.count,
+    return {.batch = {.sequence_length =
+                          std::max(batch.samples.shape(0).tokens, batch.samples.shape(batch.count - 1).tokens),
+                      .micro_batch = batch.count},
             .recompute = std::vector(model.block_count(), level)};
   }
 

@@ -29,8 +29,8 @@ struct JobContext {
 
 inline KernelNeeds kernel_needs(const Model& model, const Strategy& strategy) {
   const AttentionKind largest = model.largest_attention();
-  return {strategy.sequence_length,      largest.head_size, largest.heads,
-          strategy.micro_batch_tokens(), strategy.type,     largest.group,
+  return {strategy.batch.sequence_length, largest.head_size,       largest.heads,
+          strategy.micro_batch_tokens(),  strategy.precision.type, largest.group,
           strategy.attention_kernel};
 }
 

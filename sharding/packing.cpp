@@ -20,7 +20,7 @@ struct ShapedSample {
 
 ShapedSample shaped_sample(const Samples& samples, int64_t place, const Strategy& strategy) {
   SampleShape shape = samples.shape(place);
-  expect(shape.tokens <= strategy.sequence_length, "a sample is longer than the sequence length");
+  expect(shape.tokens <= strategy.batch.sequence_length, "a sample is longer than the sequence length");
   expect(shape.masked >= 0 && shape.masked <= shape.tokens, "a sample's count of masked tokens is impossible");
   const std::vector<int64_t>& lengths = shape.row_lengths;
   expect(
@@ -60,40 +60,41 @@ std::optional<std::vector<Rows>> spread_over(int64_t count, const std::vector<Sh
 }  // namespace
 
 Strategy packed(Strategy strategy, int64_t budget, int64_t samples, int ranks) {
-  expect(budget >= strategy.sequence_length, "a micro-batch of tokens cannot hold the longest row");
+  expect(budget >= strategy.batch.sequence_length, "a micro-batch of tokens cannot hold the longest row");
   // The bits of a reproducible run depend on the budget, so there it must not follow the ranks.
   const int64_t most_rows = strategy.reproducible ? samples : divide_up(samples, ranks);
-  strategy.token_budget = std::min(budget, most_rows * strategy.sequence_length);
-  strategy.packed_samples = samples;
-  strategy.micro_batch = strategy.token_budget / strategy.sequence_length;
-  strategy.accumulation = divide_up(samples, strategy.micro_batch * ranks);
-  strategy.wave = std::min(strategy.wave, strategy.accumulation);
+  strategy.batch.token_budget = std::min(budget, most_rows * strategy.batch.sequence_length);
+  strategy.batch.packed_samples = samples;
+  strategy.batch.micro_batch = strategy.batch.token_budget / strategy.batch.sequence_length;
+  strategy.batch.accumulation = divide_up(samples, strategy.batch.micro_batch * ranks);
+  strategy.batch.wave = std::min(strategy.batch.wave, strategy.batch.accumulation);
   return strategy;
 }
 
 std::vector<int64_t> planned_accumulations(const Strategy& strategy) {
   std::vector<int64_t> counts;
-  for (int64_t waves = 1; strategy.packs() && waves * strategy.wave < strategy.accumulation;
+  for (int64_t waves = 1; strategy.packs() && waves * strategy.batch.wave < strategy.batch.accumulation;
        waves += divide_up(waves, 3))
-    counts.push_back(waves * strategy.wave);
-  counts.push_back(strategy.accumulation);
+    counts.push_back(waves * strategy.batch.wave);
+  counts.push_back(strategy.batch.accumulation);
   return counts;
 }
 
 Strategy usual_step(Strategy strategy, int ranks) {
-  const RowLengths lengths = std::exchange(strategy.lengths, {});
+  const RowLengths lengths = std::exchange(strategy.batch.lengths, {});
   if (lengths.mean == 0) return strategy;
   const double tokens = lengths.mean * static_cast<double>(strategy.batch_size(ranks)) / ranks;
   if (strategy.packs()) {
     constexpr double usual_fill = 0.9;
-    const double needed = std::ceil(tokens / (usual_fill * static_cast<double>(strategy.token_budget)));
-    strategy.accumulation = std::min(strategy.accumulation, static_cast<int64_t>(needed));
-    strategy.wave = std::min(strategy.wave, strategy.accumulation);
+    const double needed = std::ceil(tokens / (usual_fill * static_cast<double>(strategy.batch.token_budget)));
+    strategy.batch.accumulation = std::min(strategy.batch.accumulation, static_cast<int64_t>(needed));
+    strategy.batch.wave = std::min(strategy.batch.wave, strategy.batch.accumulation);
   }
-  strategy.packed_samples = strategy.batch_size(ranks);
-  strategy.token_budget = std::max<int64_t>(1, std::llround(tokens / static_cast<double>(strategy.accumulation)));
+  strategy.batch.packed_samples = strategy.batch_size(ranks);
+  strategy.batch.token_budget =
+      std::max<int64_t>(1, std::llround(tokens / static_cast<double>(strategy.batch.accumulation)));
   // Attention costs the square of a row's length, so long rows count for more.
-  strategy.sequence_length = std::max<int64_t>(1, std::llround(lengths.mean_square / lengths.mean));
+  strategy.batch.sequence_length = std::max<int64_t>(1, std::llround(lengths.mean_square / lengths.mean));
   return strategy;
 }
 
@@ -107,12 +108,12 @@ std::vector<Rows> deal_step(const Samples& samples, int64_t first, int64_t end, 
 
   // A reproducible run must make the same micro-batches on any ranks.
   const int64_t round = strategy.reproducible ? 1 : ranks;
-  const int64_t enough = round_up(divide_up(end - first, strategy.micro_batch), round);
+  const int64_t enough = round_up(divide_up(end - first, strategy.batch.micro_batch), round);
   std::optional<std::vector<Rows>> dealt;
-  for (int64_t count = std::max<int64_t>(1, divide_up(tokens, strategy.token_budget)); !dealt;
+  for (int64_t count = std::max<int64_t>(1, divide_up(tokens, strategy.batch.token_budget)); !dealt;
        count += 1 + count / 16) {
     count = std::min(enough, round_up(count, round));
-    dealt = spread_over(count, all, strategy.token_budget);
+    dealt = spread_over(count, all, strategy.batch.token_budget);
   }
   // Ranks wait for each other in every round, so a round gets micro-batches of like size. The largest of each goes to
   // the first and the last rank in turn.
@@ -128,8 +129,8 @@ std::vector<Rows> deal_in_order(const Samples& samples, int64_t first, int64_t e
   for (int64_t place = first; place < end; ++place) {
     const ShapedSample sample = shaped_sample(samples, place, strategy);
     const bool is_full =
-        all.empty() || (strategy.packs() ? all.back().tokens() + sample.shape.tokens > strategy.token_budget
-                                         : std::ssize(all.back().samples) == strategy.micro_batch);
+        all.empty() || (strategy.packs() ? all.back().tokens() + sample.shape.tokens > strategy.batch.token_budget
+                                         : std::ssize(all.back().samples) == strategy.batch.micro_batch);
     if (is_full && std::ssize(all) == most) break;
     append_sample(is_full ? all.emplace_back() : all.back(), sample);
   }

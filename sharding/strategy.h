@@ -13,8 +13,34 @@
 
 namespace shardwise {
 
-// How much of the optimizer's state, or of the parameters, an offload moves. Both are shares of all of it, and whole
-// buckets move: the last ones to the disk, and those before them to the host.
+struct Precision {
+  DType type = DType::fp32;  // of the weights and the activations
+  DType communication_type = DType::fp32;
+  DType master_type = DType::fp32;  // of the master weights and the gradient sums
+  DType moment_type = DType::fp32;  // of the optimizer's states. It is bf16 only if master_type is
+  bool tf32 = false;                // A GPU may round the factors of fp32 matrix multiplications.
+
+  bool operator==(const Precision&) const = default;
+};
+
+// How a rank's samples of one step are divided.
+struct Batching {
+  int64_t sequence_length = 1;  // of the longest sample
+  int64_t micro_batch = 1;      // samples
+  int64_t accumulation = 1;     // micro-batches per rank and step
+  int64_t wave = 1;             // micro-batches that pass through a unit before the next unit is gathered
+
+  // With packing, a step's samples go into as few micro-batches of `token_budget` tokens as hold them. `micro_batch`
+  // and `accumulation` then describe the worst case, which is a step of the longest samples. Set them with packed().
+  int64_t token_budget = 0;
+  int64_t packed_samples = 0;  // of a step, over all ranks
+  RowLengths lengths{};        // only for predictions of time
+
+  bool operator==(const Batching&) const = default;
+};
+
+// How much of the optimizer's state, or of the parameters, an offload moves. Both numbers are shares of the whole.
+// Whole buckets move: the last ones to the disk, and those before them to the host.
 struct OffloadShares {
   double offloaded = 1;
   double on_disk = 0;  // at most `offloaded`
@@ -22,50 +48,50 @@ struct OffloadShares {
   auto operator<=>(const OffloadShares&) const = default;
 };
 
+struct Offload {
+  bool optimizer = false;
+  bool parameters = false;  // only at stage 3
+  bool activations = false;
+  OffloadShares optimizer_shares{};  // It counts only if `optimizer` is on.
+  OffloadShares parameter_shares{};  // It counts only if `parameters` is on.
+
+  auto operator<=>(const Offload&) const = default;
+};
+
 struct Strategy {
-  int stage = 0;        // sharded: 1 the optimizer's state, 2 the gradients too, 3 the parameters too
-  int shard_ranks = 0;  // gradients and parameters are sharded within groups of so many ranks; 0: over all
-  DType type = DType::fp32;
-  DType communication_type = DType::fp32;
-  DType master_type = DType::fp32;  // of the master weights and the gradient sums
-  DType moment_type = DType::fp32;  // bf16 only if those are
-  bool tf32 = false;                // a GPU may round the factors of fp32 matrix multiplications
-  AttentionKernel attention_kernel = AttentionKernel::own;
-
-  int64_t sequence_length = 1;  // of the longest row
-  int64_t micro_batch = 1;      // rows
-  int64_t accumulation = 1;     // micro-batches per rank and step
-  int64_t wave = 1;             // micro-batches that pass through a unit before the next unit is gathered
-
-  bool reproducible = false;  // the same bits whatever else stands here, at one size of micro-batches and tiles
+  // Sharding.
+  int stage = 0;        // 1 shards the optimizer's state, 2 the gradients too, and 3 the parameters too.
+  int shard_ranks = 0;  // Gradients and parameters are sharded within groups of so many ranks, or with 0 over all.
   bool tensor_fusion = true;
-  bool offload_optimizer = false;
-  bool offload_parameters = false;  // at stage 3
-  bool offload_activations = false;
+  bool reproducible =
+      false;  // The bits depend on nothing here but the precision and the sizes of micro-batch and tile.
+
+  Precision precision{};
+  Batching batch{};
+  Offload offload{};
+
+  // Activation memory.
   std::vector<Recompute> recompute{};  // by block
-  OffloadShares optimizer_shares{};    // these two count where their offload is on
-  OffloadShares parameter_shares{};
-  int64_t tile_tokens = 0;  // a block's MLP takes so many tokens at a time; 0: all
-  bool save_in_background = false;
+  int64_t tile_tokens = 0;             // A block's MLP takes so many tokens at a time, or with 0 all.
 
-  // Elements in a staged copy. It bounds the staging memory.
-  int64_t slice = int64_t{1} << 22;
-  // The back end's value of Storage::efficient_rows.
+  // The back end.
+  AttentionKernel attention_kernel = AttentionKernel::own;
   int64_t efficient_rows = Storage{}.efficient_rows;
+  int64_t slice = int64_t{1} << 22;  // the elements in one staged copy, which bounds the staging memory
 
-  // With packing, a step's samples go into as few micro-batches of `token_budget` tokens as hold them. `micro_batch`
-  // and `accumulation` are then those of a step of the longest rows, which is the worst case. packed() sets all four.
-  int64_t token_budget = 0;
-  int64_t packed_samples = 0;  // of a step, over all ranks
-  RowLengths lengths{};        // only predictions of time use them
+  bool save_in_background = false;
 
   bool operator==(const Strategy&) const = default;
   // The ranks over which gradients are sharded, and at stage 3 the parameters. Stages 0 and 1 have groups of one.
   int group_size(int ranks) const { return stage < 2 ? 1 : std::gcd(shard_ranks, ranks); }
-  KernelChoices kernel_choices() const { return {.tf32 = tf32, .attention = attention_kernel}; }
-  bool packs() const { return token_budget > 0; }
-  int64_t micro_batch_tokens() const { return packs() ? token_budget : micro_batch * sequence_length; }
-  int64_t batch_size(int ranks) const { return packs() ? packed_samples : micro_batch * accumulation * ranks; }
+  KernelChoices kernel_choices() const { return {.tf32 = precision.tf32, .attention = attention_kernel}; }
+  bool packs() const { return batch.token_budget > 0; }
+  int64_t micro_batch_tokens() const {
+    return packs() ? batch.token_budget : batch.micro_batch * batch.sequence_length;
+  }
+  int64_t batch_size(int ranks) const {
+    return packs() ? batch.packed_samples : batch.micro_batch * batch.accumulation * ranks;
+  }
 };
 
 }  // namespace shardwise

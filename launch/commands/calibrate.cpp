@@ -138,10 +138,8 @@ class Bench {
     std::deque<Job> jobs;
     std::deque<Engine> engines;
     for (const int64_t micro_batch : rows) {
-      const Strategy strategy{.type = type,
-                              .tf32 = tf32,
-                              .sequence_length = length,
-                              .micro_batch = micro_batch,
+      const Strategy strategy{.precision = {.type = type, .tf32 = tf32},
+                              .batch = {.sequence_length = length, .micro_batch = micro_batch},
                               .recompute = {2, Recompute::activation},
                               .efficient_rows = rank_.hardware.efficient_rows()};
       const int64_t workspace = rank_.hardware.workspace_bytes(kernel_needs(model, strategy), rank_.threads);

@@ -21,8 +21,8 @@ void show_plan(const Request& request, int cores, Console& console) {
   const Forecast planned = forecast(job);
   check_memory(settled, planned, available);
   if (!trace.empty()) {
-    const Plan plan =
-        job.mode() == Mode::evaluate ? evaluation_plan(job) : unrolled_training_plan(job, job.strategy.accumulation);
+    const Plan plan = job.mode() == Mode::evaluate ? evaluation_plan(job)
+                                                   : unrolled_training_plan(job, job.strategy.batch.accumulation);
     write_timeline(trace, "predicted for " + stated->platform.figures.name, plan,
                    simulate(plan, stated->platform.deployment(job.strategy)).spans);
   }

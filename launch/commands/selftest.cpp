@@ -73,8 +73,8 @@ std::vector<double> short_run(const BackEnd& back_end, const Hardware& hardware,
   constexpr int64_t steps = 3;
   Communicator& communicator = back_end.communicator();
   const Model model = make_gpt2(small_model);
-  strategy.sequence_length = small_model.context;
-  strategy.accumulation = batch_size / communicator.ranks();
+  strategy.batch.sequence_length = small_model.context;
+  strategy.batch.accumulation = batch_size / communicator.ranks();
   strategy.recompute = {Recompute::block, Recompute::norms, Recompute::none};
   const Job job(model, strategy,
                 {make_adamw({.epsilon = 1e-5, .weight_decay = 0.1}), communicator.rank(), communicator.ranks(),
@@ -128,12 +128,9 @@ void check_training(Findings& table, const BackEnd& back_end, const Hardware& ha
   const std::vector<double> expected = short_run({cpu, 1, *alone, {}}, cpu, 1, {}, batch_size);
   for (int stage = 0; stage <= 3; ++stage) {
     const Strategy strategy{.stage = stage,
-                            .type = type,
-                            .communication_type = type,
-                            .wave = 1 + stage % 2,
-                            .offload_optimizer = true,
-                            .offload_parameters = stage == 3,
-                            .offload_activations = stage >= 2};
+                            .precision = {.type = type, .communication_type = type},
+                            .batch = {.wave = 1 + stage % 2},
+                            .offload = {.optimizer = true, .parameters = stage == 3, .activations = stage >= 2}};
     const std::vector<double> found = short_run(back_end, hardware, threads, strategy, batch_size);
     Finding finding{fmt::format("training at stage {} with offload, {}", stage, name_of(type)), 0,
                     type == DType::fp32 ? 1e-4 : 2e-2};

@@ -77,7 +77,7 @@ RunFolder::Start open_log(RunFolder& folder, const RunSpec& spec, const ResumePo
 // A resumed run may repeat the evaluation of the step `already_logged`, to compare it with the best.
 Observer observer_for(const RunSpec& spec, RunFolder* folder, Monitors& monitors, Progress& progress,
                       int64_t already_logged) {
-  const bool with_loss_scale = spec.job.strategy.type == DType::fp16;
+  const bool with_loss_scale = spec.job.strategy.precision.type == DType::fp16;
   return {.on_step =
               [=, &spec, &monitors, &progress](const StepReport& report) {
                 Metrics more = term_metrics(spec.job.model, report.outcome);

@@ -13,12 +13,12 @@ int64_t Platform::workspace_bytes(const Model& model, const Strategy& strategy) 
 
 Deployment Platform::deployment(const Strategy& strategy) const {
   Machine machine = figures.machine;
-  if (strategy.tf32 && figures.tf32_flops_per_s) {
+  if (strategy.precision.tf32 && figures.tf32_flops_per_s) {
     // Attention in fp32 is made of the same matrix multiplications.
     machine.attention_flops_per_s[DType::fp32] *= *figures.tf32_flops_per_s / machine.flops_per_s[DType::fp32];
     machine.flops_per_s[DType::fp32] = *figures.tf32_flops_per_s;
   }
-  return {machine, strategy.type, ranks, threads};
+  return {machine, strategy.precision.type, ranks, threads};
 }
 
 double Platform::processors() const {
@@ -29,7 +29,8 @@ double Platform::processors() const {
 
 std::optional<double> Platform::peak_flops_per_s(const Strategy& strategy) const {
   if (!figures_are_stated) return std::nullopt;
-  return deployment(strategy).machine.flops_per_s.at(strategy.type) / figures.matrix_efficiency * processors();
+  return deployment(strategy).machine.flops_per_s.at(strategy.precision.type) / figures.matrix_efficiency *
+         processors();
 }
 
 Platform read_platform(const Settings& settings, const std::optional<Hardware>& claimed,

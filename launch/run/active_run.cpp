@@ -75,7 +75,7 @@ void ActiveRun::warn(const CoreShare& cores, Console& console) const {
         counted(idle, "core")));
   }
   const Strategy& strategy = spec_.job.strategy;
-  const bool offloads = strategy.offload_optimizer || strategy.offload_parameters || strategy.offload_activations;
+  const bool offloads = strategy.offload.optimizer || strategy.offload.parameters || strategy.offload.activations;
   const Arena& host = engine_->arena(Space::host);
   if (all_reduce_max(communicator_, offloads && !host.pinned ? 1 : 0) > 0) {
     console.warning(
@@ -106,7 +106,7 @@ std::string ActiveRun::write_model(const Path& folder, bool& has_changed) const 
   ModelWriter writer = model.tuning.adapter
                            ? ModelWriter::adapter(folder, model, stated.save_type)
                            : ModelWriter::whole(folder, model, stated.save_type, stated.output.shard_bytes);
-  UpdateProbe probe(tensors_of(model.tuned.parameters), model.tensors(seed), spec_.job.strategy.master_type);
+  UpdateProbe probe(tensors_of(model.tuned.parameters), model.tensors(seed), spec_.job.strategy.precision.master_type);
   engine_->save([&](int index, int64_t first, std::span<const float> values) {
     const Parameter& parameter = model.tuned.parameters[index];
     writer.write(parameter, first, values);

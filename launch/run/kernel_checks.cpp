@@ -38,7 +38,8 @@ void compare_with_cpu(const BackEnd& back_end, const StatedRun& stated, Communic
   const Strategy& strategy = stated.strategy;
   judge_findings(
       [&] {
-        return back_end.check_kernels(strategy.type, {stated.model.tuned.largest_attention().head_size}, strategy.tf32);
+        return back_end.check_kernels(strategy.precision.type, {stated.model.tuned.largest_attention().head_size},
+                                      strategy.precision.tf32);
       },
       "the CPU's", communicator, console);
 }
@@ -48,7 +49,7 @@ void compare_at_real_shapes(const BackEnd& back_end, const Job& job, const Forec
   const Strategy& strategy = job.strategy;
   const int64_t most_bytes = std::max(forecast.memory[Space::device].arena_bytes, gpu_reserve_bytes / 2);
   const auto products = [&] {
-    return check_model_products(back_end.device(), cuda::workspace_bytes({}), job.model, strategy.type,
+    return check_model_products(back_end.device(), cuda::workspace_bytes({}), job.model, strategy.precision.type,
                                 strategy.micro_batch_tokens(), strategy.kernel_choices(), most_bytes);
   };
   judge_findings(products, "the plain kernel's", communicator, console);

@@ -27,7 +27,8 @@ std::optional<Strategy> earlier_choice(const StatedRun& stated, const PlanningPr
     if (stated.earlier.resolved_config.empty()) return std::nullopt;
     const Settings earlier(std::vector<Source>{{resolved_config_name, stated.earlier.resolved_config}});
     Strategy strategy = read_strategy(earlier, given.ranks, given.model.block_count(), stated.platform.hardware);
-    strategy = fitted_to_rows(strategy, earlier, given.strategy.sequence_length, given.strategy.lengths, given.ranks);
+    strategy = fitted_to_rows(strategy, earlier, given.strategy.batch.sequence_length, given.strategy.batch.lengths,
+                              given.ranks);
     strategy.save_in_background = given.strategy.save_in_background;
     strategy.attention_kernel = given.strategy.attention_kernel;
     if (!problem.search_space.allows(given.strategy, strategy, given.ranks)) return std::nullopt;
@@ -79,10 +80,11 @@ std::pair<Strategy, std::string> choose(const StatedRun& stated, const Available
 
 // Gives every rank the members of rank 0's strategy that the planner chooses.
 void broadcast_choice(Strategy& s, Communicator& communicator) {
-  auto chosen = std::tie(s.stage, s.shard_ranks, s.micro_batch, s.accumulation, s.wave, s.offload_optimizer,
-                         s.offload_parameters, s.offload_activations, s.recompute, s.tile_tokens,
-                         s.optimizer_shares.offloaded, s.optimizer_shares.on_disk, s.parameter_shares.offloaded,
-                         s.parameter_shares.on_disk, s.token_budget, s.packed_samples);
+  auto chosen = std::tie(s.stage, s.shard_ranks, s.batch.micro_batch, s.batch.accumulation, s.batch.wave,
+                         s.offload.optimizer, s.offload.parameters, s.offload.activations, s.recompute, s.tile_tokens,
+                         s.offload.optimizer_shares.offloaded, s.offload.optimizer_shares.on_disk,
+                         s.offload.parameter_shares.offloaded, s.offload.parameter_shares.on_disk, s.batch.token_budget,
+                         s.batch.packed_samples);
   const Json first = parse_own_json(broadcast_text(communicator, json_text(chosen)));
   std::apply([&, index = 0](auto&... members) mutable { (first.at(index++).get_to(members), ...); }, chosen);
 }

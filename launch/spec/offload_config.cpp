@@ -37,23 +37,25 @@ void read_offloads(const StrategySettings& stated, Strategy& strategy) {
                     R"(Use stage 3, or set it to "none".)",
                     strategy.stage));
   }
-  strategy.offload_optimizer = optimizer.has_value();
-  strategy.offload_parameters = parameters.has_value();
-  strategy.optimizer_shares = optimizer.value_or(OffloadShares{});
-  strategy.parameter_shares = parameters.value_or(OffloadShares{});
+  strategy.offload.optimizer = optimizer.has_value();
+  strategy.offload.parameters = parameters.has_value();
+  strategy.offload.optimizer_shares = optimizer.value_or(OffloadShares{});
+  strategy.offload.parameter_shares = parameters.value_or(OffloadShares{});
 }
 
 Json offload_keys(const Strategy& strategy) {
   Json keys;
-  add_offload_keys(keys, "zero_optimization.offload_optimizer.", strategy.offload_optimizer, strategy.optimizer_shares);
-  add_offload_keys(keys, "zero_optimization.offload_param.", strategy.offload_parameters, strategy.parameter_shares);
+  add_offload_keys(keys, "zero_optimization.offload_optimizer.", strategy.offload.optimizer,
+                   strategy.offload.optimizer_shares);
+  add_offload_keys(keys, "zero_optimization.offload_param.", strategy.offload.parameters,
+                   strategy.offload.parameter_shares);
   return keys;
 }
 
 std::optional<Path> read_nvme_path(const StrategySettings& stated, const Strategy& strategy) {
   std::vector<const OffloadSettings*> on_disk;
-  if (strategy.optimizer_shares.on_disk > 0) on_disk.push_back(&stated.offload_optimizer);
-  if (strategy.parameter_shares.on_disk > 0) on_disk.push_back(&stated.offload_param);
+  if (strategy.offload.optimizer_shares.on_disk > 0) on_disk.push_back(&stated.offload_optimizer);
+  if (strategy.offload.parameter_shares.on_disk > 0) on_disk.push_back(&stated.offload_param);
   std::vector<const OffloadSettings*> named = on_disk;
   named.insert(named.end(), {&stated.offload_optimizer, &stated.offload_param});
   std::erase_if(named, [](const OffloadSettings* offload) { return offload->nvme_path.value_or("").empty(); });

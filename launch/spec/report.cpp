@@ -56,25 +56,25 @@ std::string describe_tuning(const OpenModel& model) {
 std::string describe_precision(const RunSpec& spec) {
   const Strategy& strategy = spec.job.strategy;
   const LossScaling& scaling = spec.training.settings.loss_scaling;
-  std::string text(name_of(strategy.type));
-  const bool native =
-      strategy.type == DType::fp32 || (strategy.type == DType::bf16 && spec.stated.platform.hardware.bf16_matmul);
+  std::string text(name_of(strategy.precision.type));
+  const bool native = strategy.precision.type == DType::fp32 ||
+                      (strategy.precision.type == DType::bf16 && spec.stated.platform.hardware.bf16_matmul);
   if (!native && !spec.stated.platform.hardware.gpu) {
     text += " (converted to fp32 for matrix multiplications)";
   }
-  if (strategy.tf32) text += " (TF32 for matrix multiplications)";
+  if (strategy.precision.tf32) text += " (TF32 for matrix multiplications)";
   if (spec.job.mode() == Mode::evaluate) return text;
-  if (strategy.master_type == DType::bf16) {
-    text += strategy.moment_type == DType::bf16 ? ", bf16 master weights, gradient sums and moments"
-                                                : ", bf16 master weights and gradient sums";
-  } else if (strategy.type != DType::fp32) {
+  if (strategy.precision.master_type == DType::bf16) {
+    text += strategy.precision.moment_type == DType::bf16 ? ", bf16 master weights, gradient sums and moments"
+                                                          : ", bf16 master weights and gradient sums";
+  } else if (strategy.precision.type != DType::fp32) {
     text += ", fp32 master weights";
   }
-  if (strategy.type == DType::fp16) {
+  if (strategy.precision.type == DType::fp16) {
     text += fmt::format(", {} {}", scaling.dynamic ? "dynamic loss scale from" : "fixed loss scale", scaling.initial);
   }
   if (spec.job.ranks > 1 || strategy.reproducible)
-    text += fmt::format(", gradients sent in {}", name_of(strategy.communication_type));
+    text += fmt::format(", gradients sent in {}", name_of(strategy.precision.communication_type));
   return text;
 }
 
@@ -83,7 +83,8 @@ std::string describe_attention(const RunSpec& spec, int kernel_architecture) {
   const int64_t head_size = spec.job.model.largest_attention().head_size;
   if (!spec.stated.platform.hardware.gpu || head_size == 0) return "";
   if (spec.job.strategy.attention_kernel == AttentionKernel::cudnn) return "cuDNN's";
-  const std::string_view obstacle = cuda::flash_obstacle(spec.job.strategy.type, head_size, kernel_architecture);
+  const std::string_view obstacle =
+      cuda::flash_obstacle(spec.job.strategy.precision.type, head_size, kernel_architecture);
   return obstacle.empty() ? "" : fmt::format("the slower kind, a row at a time, since {}", obstacle);
 }
 
@@ -93,16 +94,17 @@ std::string describe_batch(const RunSpec& spec) {
   const std::string steps = spec.training.steps ? ", " + counted(*spec.training.steps, "step") : "";
   if (strategy.packs()) {
     const std::string rounds =
-        fmt::format("{} x micro-batches of up to {} tokens", counted(job.ranks, "rank"), strategy.token_budget);
-    if (job.mode() == Mode::evaluate) return fmt::format("{}, sequence length {}", rounds, strategy.sequence_length);
+        fmt::format("{} x micro-batches of up to {} tokens", counted(job.ranks, "rank"), strategy.batch.token_budget);
+    if (job.mode() == Mode::evaluate)
+      return fmt::format("{}, sequence length {}", rounds, strategy.batch.sequence_length);
     return fmt::format("{}, packed into {}: usually {} on a rank and at most {}, sequence length {}{}",
-                       job.batch_size(), rounds, usual_step(strategy, job.ranks).accumulation, strategy.accumulation,
-                       strategy.sequence_length, steps);
+                       job.batch_size(), rounds, usual_step(strategy, job.ranks).batch.accumulation,
+                       strategy.batch.accumulation, strategy.batch.sequence_length, steps);
   }
-  const std::string rows = fmt::format("{} x micro-batch {}", counted(job.ranks, "rank"), strategy.micro_batch);
-  if (job.mode() == Mode::evaluate) return fmt::format("{}, sequence length {}", rows, strategy.sequence_length);
-  return fmt::format("{} = {} x accumulation {}, sequence length {}{}", job.batch_size(), rows, strategy.accumulation,
-                     strategy.sequence_length, steps);
+  const std::string rows = fmt::format("{} x micro-batch {}", counted(job.ranks, "rank"), strategy.batch.micro_batch);
+  if (job.mode() == Mode::evaluate) return fmt::format("{}, sequence length {}", rows, strategy.batch.sequence_length);
+  return fmt::format("{} = {} x accumulation {}, sequence length {}{}", job.batch_size(), rows,
+                     strategy.batch.accumulation, strategy.batch.sequence_length, steps);
 }
 
 std::string describe_learning_rate(const LearningRateSchedule& schedule) {
@@ -143,9 +145,9 @@ std::string describe_offload(const Strategy& strategy, bool trains) {
     add(on_host, name, shares.offloaded - shares.on_disk);
     add(on_disk, name, shares.on_disk);
   };
-  if (strategy.offload_optimizer && trains) add_both("optimizer", strategy.optimizer_shares);
-  if (strategy.offload_parameters) add_both("parameters", strategy.parameter_shares);
-  if (strategy.offload_activations && trains) on_host.emplace_back("block inputs");
+  if (strategy.offload.optimizer && trains) add_both("optimizer", strategy.offload.optimizer_shares);
+  if (strategy.offload.parameters) add_both("parameters", strategy.offload.parameter_shares);
+  if (strategy.offload.activations && trains) on_host.emplace_back("block inputs");
   return (on_host.empty() ? "" : fmt::format(", {} on the host", listed(on_host, "and"))) +
          (on_disk.empty() ? "" : fmt::format(", {} on the disk", listed(on_disk, "and")));
 }
@@ -168,7 +170,7 @@ std::string describe_strategy(const Job& job) {
                   counted(std::ssize(job.layout.buckets), strategy.tensor_fusion ? "fused bucket" : "unfused tensor"));
   if (trains) text += ", " + describe_recompute(strategy.recompute);
   if (strategy.reproducible && trains) text += ", reproducible";
-  if (strategy.wave > 1) text += fmt::format(", waves of {}", strategy.wave);
+  if (strategy.batch.wave > 1) text += fmt::format(", waves of {}", strategy.batch.wave);
   text += describe_tiles(strategy) + describe_offload(strategy, trains);
   return strategy.save_in_background ? text + ", saves in the background" : text;
 }
@@ -177,7 +179,7 @@ std::string describe_strategy(const Job& job) {
 double tokens_of(const Job& job) {
   const Strategy usual = usual_step(job.strategy, job.ranks);
   return static_cast<double>(usual.micro_batch_tokens() * job.ranks *
-                             (job.mode() == Mode::train ? usual.accumulation : usual.wave));
+                             (job.mode() == Mode::train ? usual.batch.accumulation : usual.batch.wave));
 }
 
 std::string describe_speed(const RunSpec& spec, double seconds) {
@@ -261,10 +263,10 @@ std::string describe_ignored_fields(const DataNotes& notes) {
 }
 
 std::string describe_choice(const Strategy& strategy) {
-  const std::string batch = strategy.packs()
-                                ? fmt::format("micro-batches of {} tokens", strategy.token_budget)
-                                : fmt::format("micro-batch {} x {}", strategy.micro_batch, strategy.accumulation);
-  return fmt::format("{}, {} in waves of {}, {}{}", describe_stage(strategy), batch, strategy.wave,
+  const std::string batch =
+      strategy.packs() ? fmt::format("micro-batches of {} tokens", strategy.batch.token_budget)
+                       : fmt::format("micro-batch {} x {}", strategy.batch.micro_batch, strategy.batch.accumulation);
+  return fmt::format("{}, {} in waves of {}, {}{}", describe_stage(strategy), batch, strategy.batch.wave,
                      describe_recompute(strategy.recompute),
                      describe_tiles(strategy) + describe_offload(strategy, true));
 }
@@ -302,7 +304,7 @@ std::string describe_plan_bytes(const Forecast& forecast) {
 std::optional<double> mfu_at(const Job& job, const Platform& platform, double tokens_per_second) {
   const std::optional<double> peak = platform.peak_flops_per_s(job.strategy);
   if (!peak) return std::nullopt;
-  return tokens_per_second * flops_per_token(job, usual_step(job.strategy, job.ranks).sequence_length) / *peak;
+  return tokens_per_second * flops_per_token(job, usual_step(job.strategy, job.ranks).batch.sequence_length) / *peak;
 }
 
 std::string describe_mfu(const RunSpec& spec, double tokens_per_second) {
@@ -337,7 +339,7 @@ Json plan_json(const RunSpec& spec, const Forecast& forecast) {
                {"bytes_leaving_host_per_step", forecast.bytes_leaving_host},
                {"disk_bytes_read_per_step", forecast.disk_traffic.read},
                {"disk_bytes_written_per_step", forecast.disk_traffic.written},
-               {"flops_per_token", flops_per_token(spec.job, spec.job.strategy.sequence_length)},
+               {"flops_per_token", flops_per_token(spec.job, spec.job.strategy.batch.sequence_length)},
                {"predicted_step_s", nullptr},
                {"predicted_mfu", nullptr},
                {"config", spec.resolved.values}};

@@ -111,16 +111,17 @@ void resolve_data(Resolution& all, const StatedRun& stated) {
 }
 
 void resolve_precision(Resolution& all, const PrecisionSettings& precision, const Strategy& strategy) {
-  if (strategy.type != DType::fp16) all.drop_section("fp16");
-  all.set(precision.fp16, strategy.type == DType::fp16);
-  all.set(precision.bf16, strategy.type == DType::bf16);
-  all.set(precision.communication_type, name_of(strategy.communication_type));
+  if (strategy.precision.type != DType::fp16) all.drop_section("fp16");
+  all.set(precision.fp16, strategy.precision.type == DType::fp16);
+  all.set(precision.bf16, strategy.precision.type == DType::bf16);
+  all.set(precision.communication_type, name_of(strategy.precision.communication_type));
 }
 
 void resolve_offloads(Resolution& all, const StatedRun& stated, const Strategy& strategy) {
   const Json offloads = offload_keys(strategy);
   for (const auto& [key, value] : offloads.items()) value.is_null() ? all.drop_section(key) : all.set(key, value);
-  const bool may_use_disk = strategy.optimizer_shares.on_disk > 0 || strategy.parameter_shares.on_disk > 0 ||
+  const bool may_use_disk = strategy.offload.optimizer_shares.on_disk > 0 ||
+                            strategy.offload.parameter_shares.on_disk > 0 ||
                             (stated.search_space && stated.search_space->disk);
   const StrategySettings& keys = stated.settings.strategy;
   for (const OffloadSettings* offload : {&keys.offload_optimizer, &keys.offload_param}) {
@@ -135,10 +136,10 @@ void resolve_strategy(Resolution& all, const StatedRun& stated, const Strategy& 
   all.set(batch.total, strategy.batch_size(stated.platform.ranks));
   if (strategy.packs()) {
     all.absorb(batch.micro, batch.accumulation);
-    all.set(batch.tokens, batch.tokens.value_or(strategy.token_budget));
+    all.set(batch.tokens, batch.tokens.value_or(strategy.batch.token_budget));
   } else {
-    all.set(batch.micro, strategy.micro_batch);
-    all.set(batch.accumulation, strategy.accumulation);
+    all.set(batch.micro, strategy.batch.micro_batch);
+    all.set(batch.accumulation, strategy.batch.accumulation);
   }
   if (strategy.stage < 2 && !stated.search_space && *keys.shard_ranks != 0) all.drop(keys.shard_ranks);
   if (strategy.tile_tokens > 0 && projections_of(stated.model.description.model).empty()) all.drop(keys.tile_mlp);
@@ -147,8 +148,8 @@ void resolve_strategy(Resolution& all, const StatedRun& stated, const Strategy& 
   all.set(keys.stage, strategy.stage);
   all.set(keys.shard_ranks, strategy.shard_ranks);
   all.set(keys.tile_mlp, tile_value(strategy));
-  all.set(keys.offload_activations, strategy.offload_activations);
-  all.set(batch.wave, strategy.wave);
+  all.set(keys.offload_activations, strategy.offload.activations);
+  all.set(batch.wave, strategy.batch.wave);
   all.set(keys.recompute_layers, strategy.recompute);
   all.absorb(keys.recompute_level);
 }
@@ -210,7 +211,8 @@ ResolvedConfig resolve_config(const StatedRun& stated, const Strategy& strategy,
   ResolvedConfig resolved = all.finish();
 
   // These two keep their values, which would take effect on other hardware or in part.
-  if (*settings.precision.tf32 && !strategy.tf32) resolved.without_effect.push_back(settings.precision.tf32.entry());
+  if (*settings.precision.tf32 && !strategy.precision.tf32)
+    resolved.without_effect.push_back(settings.precision.tf32.entry());
   const Json services = settings.logging.report_to.value_or(Json());
   const auto is_served = [](const Json& name) { return name == "tensorboard" || name == "all" || name == "none"; };
   if (stated.mode == Mode::train && !std::all_of(services.begin(), services.end(), is_served))

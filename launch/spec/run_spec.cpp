@@ -18,7 +18,8 @@ std::optional<double> RunSpec::predicted_step() const {
 RunSpec make_run_spec(const SettledJob& settled, const TrainingState& start) {
   const StatedRun& stated = settled.stated;
   const Job& job = *settled.job;
-  const TrainingSpec training = read_training(stated.settings, stated.data, job.strategy.type, job.batch_size(), start);
+  const TrainingSpec training =
+      read_training(stated.settings, stated.data, job.strategy.precision.type, job.batch_size(), start);
   return {stated, job, settled.explanation, start, training, resolve_config(stated, job.strategy, training)};
 }
 

@@ -60,8 +60,9 @@ std::string advice_on_state(const StatedRun& stated, const PlanningProblem& prob
                         "zero_optimization.offload_optimizer.", stated.search_space ? "" : ", and then ask again");
   }
   Strategy smaller = problem.job.strategy;
-  if (stated.mode != Mode::train || stated.has_own_optimizer || smaller.moment_type == DType::bf16) return text;
-  smaller.master_type = smaller.moment_type = DType::bf16;
+  if (stated.mode != Mode::train || stated.has_own_optimizer || smaller.precision.moment_type == DType::bf16)
+    return text;
+  smaller.precision.master_type = smaller.precision.moment_type = DType::bf16;
   const Job job(problem.job.model, smaller, problem.job);
   if (!any_strategy_fits({job, problem.search_space, problem.limits, problem.deployment, problem.workspace_bytes}))
     return text;

@@ -17,12 +17,12 @@ void check_strategy(const Settings& settings, const Strategy& strategy, const Pl
     refuse(
         "{}: a micro-batch of {} rows x {} tokens is above the limit of {} tokens. Lower "
         "train_micro_batch_size_per_gpu.",
-        settings.batch.micro.origin(), strategy.micro_batch, strategy.sequence_length, INT32_MAX);
+        settings.batch.micro.origin(), strategy.batch.micro_batch, strategy.batch.sequence_length, INT32_MAX);
   }
   const Machine& machine = platform.figures.machine;
-  if (machine.is_gpu != platform.hardware.gpu.has_value() || !machine.flops_per_s.contains(strategy.type)) {
+  if (machine.is_gpu != platform.hardware.gpu.has_value() || !machine.flops_per_s.contains(strategy.precision.type)) {
     settings.machine.hardware.reject(fmt::format("{} has no figures for {} on {}.", platform.figures.name,
-                                                 name_of(strategy.type), platform.hardware.describe()));
+                                                 name_of(strategy.precision.type), platform.hardware.describe()));
   }
 }
 
@@ -102,7 +102,8 @@ std::unique_ptr<const StatedRun> read_run(const Request& request, const Settings
   std::optional<SearchSpace> search_space = read_search_space(settings, blocks);
   Strategy strategy =
       read_strategy(settings, info.ranks, blocks, platform.hardware, search_space.value_or(SearchSpace{}));
-  strategy.attention_kernel = read_attention_kernel(settings, model.tuned, mode, strategy.type, platform.hardware);
+  strategy.attention_kernel =
+      read_attention_kernel(settings, model.tuned, mode, strategy.precision.type, platform.hardware);
   std::optional<Path> nvme_path = read_nvme_path(settings.strategy, strategy);
   if (search_space) search_space = narrowed(*search_space, strategy, description.model, nvme_path.has_value());
   strategy.save_in_background = mode == Mode::train && settings.saving.in_background.value_or(false);
@@ -117,12 +118,13 @@ std::unique_ptr<const StatedRun> read_run(const Request& request, const Settings
   const MemoryLimits limits{.device = settings.machine.memory_limit.find(),
                             .host = settings.machine.host_memory_limit.find(),
                             .disk = settings.machine.disk_limit.find()};
-  const TrainingSpec training = read_training(settings, data, strategy.type, strategy.batch_size(info.ranks), {});
+  const TrainingSpec training =
+      read_training(settings, data, strategy.precision.type, strategy.batch_size(info.ranks), {});
   if (command == Command::train && !earlier.exists) check_learning_rate_rises(settings, training);
   OutputOptions output = read_output_options(settings, mode, training.steps);
   std::shared_ptr<const Optimizer> optimizer = read_optimizer(settings, request.workload);
   const bool has_type = states_save_type(settings, model);
-  const DType usual_type = model.tuning.adapter ? DType::fp32 : strategy.master_type;
+  const DType usual_type = model.tuning.adapter ? DType::fp32 : strategy.precision.master_type;
   const DType save_type = has_type ? type_named(*settings.saving.dtype) : usual_type;
 
   auto stated =

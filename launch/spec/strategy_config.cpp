@@ -43,9 +43,9 @@ void read_batch(const BatchSettings& batch, int64_t ranks, int blocks, const Sea
   const std::optional<int64_t> total = batch.total.find();
   const bool has_micro = batch.micro.is_stated();
   const bool has_accumulation = batch.accumulation.is_stated();
-  strategy.micro_batch = *batch.micro;
-  strategy.accumulation = *batch.accumulation;
-  const int64_t product = strategy.micro_batch * strategy.accumulation * ranks;
+  strategy.batch.micro_batch = *batch.micro;
+  strategy.batch.accumulation = *batch.accumulation;
+  const int64_t product = strategy.batch.micro_batch * strategy.batch.accumulation * ranks;
   if (total && has_micro && has_accumulation) {
     if (*total != product) {
       batch.total.reject(fmt::format("{} x micro-batch {} x accumulation {} = {}.\nLeave out one of {}, {} and {}.",
@@ -53,28 +53,28 @@ void read_batch(const BatchSettings& batch, int64_t ranks, int blocks, const Sea
                                      batch.total.key(), batch.micro.key(), batch.accumulation.key()));
     }
   } else if (total && !batch.tokens.has_value()) {
-    const int64_t known = has_micro ? strategy.micro_batch : strategy.accumulation;
+    const int64_t known = has_micro ? strategy.batch.micro_batch : strategy.batch.accumulation;
     if (*total % (ranks * known) != 0)
       reject_indivisible(batch, ranks, known, has_micro ? "micro-batch" : (has_accumulation ? "accumulation" : ""));
-    (has_micro ? strategy.accumulation : strategy.micro_batch) = *total / (ranks * known);
+    (has_micro ? strategy.batch.accumulation : strategy.batch.micro_batch) = *total / (ranks * known);
   }
   if (batch.tokens.has_value()) {
     // The rest follows from the longest row.
-    strategy.token_budget = *batch.tokens;
-    strategy.packed_samples = total.value_or(product);
-    strategy.wave = read_wave(batch, strategy.packed_samples);
+    strategy.batch.token_budget = *batch.tokens;
+    strategy.batch.packed_samples = total.value_or(product);
+    strategy.batch.wave = read_wave(batch, strategy.batch.packed_samples);
     return;
   }
-  if (search_space.micro_batch) strategy.accumulation *= std::exchange(strategy.micro_batch, 1);
-  if (strategy.accumulation > most_accumulation(blocks) && !search_space.micro_batch) {
+  if (search_space.micro_batch) strategy.batch.accumulation *= std::exchange(strategy.batch.micro_batch, 1);
+  if (strategy.batch.accumulation > most_accumulation(blocks) && !search_space.micro_batch) {
     (has_accumulation ? batch.accumulation : batch.total)
         .reject(fmt::format("a step of this model takes at most {} micro-batches a rank. Raise {}.",
                             most_accumulation(blocks), batch.micro.key()));
   }
-  strategy.wave = read_wave(batch, strategy.accumulation);
-  if (strategy.wave > strategy.accumulation) {
+  strategy.batch.wave = read_wave(batch, strategy.batch.accumulation);
+  if (strategy.batch.wave > strategy.batch.accumulation) {
     batch.wave.reject(fmt::format(R"(a step has only {} micro-batch{} on each rank. Use at most that, or "all".)",
-                                  strategy.accumulation, strategy.accumulation == 1 ? "" : "es"));
+                                  strategy.batch.accumulation, strategy.batch.accumulation == 1 ? "" : "es"));
   }
 }
 
@@ -90,16 +90,17 @@ void read_precision(const PrecisionSettings& precision, const Hardware& hardware
   const bool bf16 = precision.bf16.is_auto() ? hardware.bf16_matmul && !fp16 : *precision.bf16;
   if (fp16 && bf16)
     precision.bf16.reject(fmt::format("{} enables fp16 too. Switch one of them off.", precision.fp16.origin()));
-  if (fp16 || bf16) strategy.type = fp16 ? DType::fp16 : DType::bf16;
-  strategy.tf32 = *precision.tf32 && strategy.type == DType::fp32 && hardware.has_tf32();
-  strategy.communication_type = type_named(precision.communication_type.value_or(std::string(name_of(strategy.type))));
+  if (fp16 || bf16) strategy.precision.type = fp16 ? DType::fp16 : DType::bf16;
+  strategy.precision.tf32 = *precision.tf32 && strategy.precision.type == DType::fp32 && hardware.has_tf32();
+  strategy.precision.communication_type =
+      type_named(precision.communication_type.value_or(std::string(name_of(strategy.precision.type))));
 
-  if (*precision.bf16_master_weights) strategy.master_type = DType::bf16;
+  if (*precision.bf16_master_weights) strategy.precision.master_type = DType::bf16;
   if (!*precision.bf16_moments) return;
-  if (strategy.master_type != DType::bf16)
+  if (strategy.precision.master_type != DType::bf16)
     precision.bf16_moments.reject(
         fmt::format("as in DeepSpeed, that needs {} too.", precision.bf16_master_weights.key()));
-  strategy.moment_type = DType::bf16;
+  strategy.precision.moment_type = DType::bf16;
 }
 
 void read_groups(const StrategySettings& stated, int ranks, const SearchSpace& search_space, Strategy& strategy) {
@@ -191,7 +192,7 @@ Strategy read_strategy(const Settings& settings, int ranks, int blocks, const Ha
   strategy.reproducible = *stated.reproducible;
   strategy.tensor_fusion = *stated.tensor_fusion;
   read_offloads(stated, strategy);
-  strategy.offload_activations = *stated.offload_activations;
+  strategy.offload.activations = *stated.offload_activations;
   const Json& tile = *stated.tile_mlp;
   strategy.tile_tokens = tile.is_boolean() ? (tile == true ? strategy.efficient_rows : 0) : tile.get<int64_t>();
   strategy.recompute.clear();
@@ -202,17 +203,18 @@ Strategy read_strategy(const Settings& settings, int ranks, int blocks, const Ha
 
 Strategy fitted_to_rows(Strategy strategy, const Settings& settings, int64_t longest, const RowLengths& lengths,
                         int ranks) {
-  strategy.sequence_length = longest;
-  if (lengths != RowLengths::all_of(static_cast<double>(longest))) strategy.lengths = lengths;
+  strategy.batch.sequence_length = longest;
+  if (lengths != RowLengths::all_of(static_cast<double>(longest))) strategy.batch.lengths = lengths;
   if (!strategy.packs()) return strategy;
-  if (strategy.token_budget < longest) {
+  if (strategy.batch.token_budget < longest) {
     settings.batch.tokens.reject(
         fmt::format("a micro-batch must hold the longest row, which has {} tokens. Raise it, or "
                     "cut rows shorter with data.sequence_length.",
                     longest));
   }
-  strategy = packed(strategy, strategy.token_budget, strategy.packed_samples, ranks);
-  if (const int64_t most = most_accumulation(static_cast<int>(strategy.recompute.size())); strategy.accumulation > most)
+  strategy = packed(strategy, strategy.batch.token_budget, strategy.batch.packed_samples, ranks);
+  if (const int64_t most = most_accumulation(static_cast<int>(strategy.recompute.size()));
+      strategy.batch.accumulation > most)
     settings.batch.tokens.reject(
         fmt::format("a step of this model takes at most {} micro-batches a rank. Raise it.", most));
   return strategy;
@@ -227,10 +229,12 @@ std::vector<std::string> assignments_between(const Strategy& from, const Strateg
   };
   set_if(from.stage != to.stage, "zero_optimization.stage", to.stage);
   set_if(from.shard_ranks != to.shard_ranks, stated.shard_ranks.key(), to.shard_ranks);
-  set_if(from.token_budget != to.token_budget, batch.tokens.key(), to.token_budget);
-  set_if(!to.packs() && from.micro_batch != to.micro_batch, batch.micro.key(), to.micro_batch);
-  set_if(!to.packs() && from.accumulation != to.accumulation, batch.accumulation.key(), to.accumulation);
-  set_if(from.wave != to.wave || (*batch.wave == "all" && to.wave != to.accumulation), "accumulation_wave", to.wave);
+  set_if(from.batch.token_budget != to.batch.token_budget, batch.tokens.key(), to.batch.token_budget);
+  set_if(!to.packs() && from.batch.micro_batch != to.batch.micro_batch, batch.micro.key(), to.batch.micro_batch);
+  set_if(!to.packs() && from.batch.accumulation != to.batch.accumulation, batch.accumulation.key(),
+         to.batch.accumulation);
+  set_if(from.batch.wave != to.batch.wave || (*batch.wave == "all" && to.batch.wave != to.batch.accumulation),
+         "accumulation_wave", to.batch.wave);
   if (from.recompute != to.recompute) {
     const bool uniform = std::ranges::count(to.recompute, to.recompute.front()) == std::ssize(to.recompute);
     set_if(!stated.no_recompute_layers->empty(), "recompute.no_recompute_layers", "null");
@@ -248,7 +252,7 @@ std::vector<std::string> assignments_between(const Strategy& from, const Strateg
            value.is_string() ? value.get<std::string>() : json_text(value));
   }
   set_if(from.tile_tokens != to.tile_tokens, "tile_mlp", json_text(tile_value(to)));
-  set_if(from.offload_activations != to.offload_activations, "offload_activations", to.offload_activations);
+  set_if(from.offload.activations != to.offload.activations, "offload_activations", to.offload.activations);
   return assignments;
 }
 

@@ -22,7 +22,8 @@ std::vector<std::string> warnings_about(const RunSpec& spec) {
         format_count(schedule.warmup_steps), format_count(*steps),
         settings.trainer_schedule.warmup_steps.is_stated() ? "warmup_steps" : "scheduler.params.warmup_num_steps"));
   }
-  if (spec.stated.platform.hardware.gpu && spec.job.strategy.type == DType::fp32 && !spec.job.strategy.tf32) {
+  if (spec.stated.platform.hardware.gpu && spec.job.strategy.precision.type == DType::fp32 &&
+      !spec.job.strategy.precision.tf32) {
     warnings.push_back(fmt::format(
         "fp32 leaves the GPU's tensor cores idle, and is several times slower for it. Set {}.enabled to true.",
         spec.stated.platform.hardware.bf16_matmul ? "bf16" : "fp16"));

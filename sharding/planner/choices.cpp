@@ -11,10 +11,11 @@ namespace {
 
 // From the longest row, doubling up to what holds all of a usual step on a rank, with some to spare.
 std::vector<int64_t> token_budgets(const Strategy& strategy, int64_t rows) {
-  const double mean = strategy.lengths.mean > 0 ? strategy.lengths.mean : static_cast<double>(strategy.sequence_length);
-  const int64_t ample =
-      std::min(rows * strategy.sequence_length, round_up(std::llround(1.25 * mean * static_cast<double>(rows)), 64));
-  std::vector<int64_t> budgets{strategy.sequence_length};
+  const double mean = strategy.batch.lengths.mean > 0 ? strategy.batch.lengths.mean
+                                                      : static_cast<double>(strategy.batch.sequence_length);
+  const int64_t ample = std::min(rows * strategy.batch.sequence_length,
+                                 round_up(std::llround(1.25 * mean * static_cast<double>(rows)), 64));
+  std::vector<int64_t> budgets{strategy.batch.sequence_length};
   while (budgets.back() < ample) budgets.push_back(std::min(ample, 2 * budgets.back()));
   return budgets;
 }
@@ -41,18 +42,18 @@ std::vector<int64_t> thinned(const std::vector<int64_t>& numbers, size_t few) {
 std::vector<Strategy> micro_batch_choices(const Strategy& given, bool free, int64_t samples, int ranks) {
   const int64_t rows = divide_up(samples, ranks);
   const bool are_uneven =
-      given.lengths.mean > 0 && given.lengths.mean < 0.9 * static_cast<double>(given.sequence_length);
+      given.batch.lengths.mean > 0 && given.batch.lengths.mean < 0.9 * static_cast<double>(given.batch.sequence_length);
   std::vector<Strategy> all;
   if (given.packs() || (free && are_uneven)) {
-    for (const int64_t budget : choices(free, given.token_budget, token_budgets(given, rows)))
+    for (const int64_t budget : choices(free, given.batch.token_budget, token_budgets(given, rows)))
       all.push_back(packed(given, budget, samples, ranks));
     return all;
   }
-  for (const int64_t micro : choices(free, given.micro_batch, thinned(divisors(rows), 24))) {
+  for (const int64_t micro : choices(free, given.batch.micro_batch, thinned(divisors(rows), 24))) {
     if (rows % micro != 0) continue;
     all.push_back(given);
-    all.back().micro_batch = micro;
-    all.back().accumulation = rows / micro;
+    all.back().batch.micro_batch = micro;
+    all.back().batch.accumulation = rows / micro;
   }
   return all;
 }

@@ -66,13 +66,13 @@ void LowerBounds::add_costs(Strategy strategy) {
       for (const Phase phase : phases_of(job, unit)) {
         const Visit visit = plan_visit(job, unit, phase);
         cost.seconds.at(level) += problem_.deployment.seconds_of(
-            Stream::compute, (strategy.lengths.mean > 0 ? plan_visit(usual, unit, phase) : visit).cost);
+            Stream::compute, (strategy.batch.lengths.mean > 0 ? plan_visit(usual, unit, phase) : visit).cost);
         cost.saved_bytes.at(level) = has_backward ? visit.saved_bytes : 0;
         if (phase != Phase::forward) cost.scratch_bytes = std::min(cost.scratch_bytes, visit.scratch_bytes);
       }
       if (unit > 0 && has_backward)
-        cost.input_bytes =
-            job_.model.units[unit - 1]->traits().output_width * strategy.micro_batch_tokens() * size_of(strategy.type);
+        cost.input_bytes = job_.model.units[unit - 1]->traits().output_width * strategy.micro_batch_tokens() *
+                           size_of(strategy.precision.type);
     }
   }
 }
@@ -93,7 +93,7 @@ void LowerBounds::for_units(const Strategy& strategy, const Visit& visit) const 
   const std::vector<UnitCosts>& costs = costs_of(strategy);
   for (size_t unit = 0; unit < costs.size(); ++unit) {
     const bool is_block = job_.model.units[unit]->traits().is_block;
-    visit(costs[unit], is_block ? index_of(strategy.recompute[block++]) : 0, is_block && strategy.offload_activations);
+    visit(costs[unit], is_block ? index_of(strategy.recompute[block++]) : 0, is_block && strategy.offload.activations);
   }
 }
 
@@ -101,7 +101,7 @@ double LowerBounds::least_seconds(const Strategy& strategy) const {
   double seconds = 0;
   for_units(strategy,
             [&](const UnitCosts& cost, size_t level, bool /*offloads*/) { seconds += cost.seconds.at(level); });
-  return seconds * static_cast<double>(usual_step(strategy, ranks_).accumulation) * (1 - 1e-6);
+  return seconds * static_cast<double>(usual_step(strategy, ranks_).batch.accumulation) * (1 - 1e-6);
 }
 
 MemoryUse LowerBounds::least_memory(const Strategy& strategy) const {
@@ -116,10 +116,10 @@ MemoryUse LowerBounds::least_memory(const Strategy& strategy) const {
   }
   for_units(strategy, [&](const UnitCosts& cost, size_t level, bool offloads) {
     if (&cost != &costs_of(strategy).back())
-      activations += strategy.wave * (cost.saved_bytes.at(level) + (offloads ? 0 : cost.input_bytes));
+      activations += strategy.batch.wave * (cost.saved_bytes.at(level) + (offloads ? 0 : cost.input_bytes));
   });
   const int64_t gradients = state.unsharded_gradients / strategy.group_size(ranks_);
-  const bool outlast_a_wave = strategy.accumulation >= 2 * strategy.wave && !strategy.reproducible;
+  const bool outlast_a_wave = strategy.batch.accumulation >= 2 * strategy.batch.wave && !strategy.reproducible;
   on_device += outlast_a_wave ? gradients + activations : std::max(state.owned_gradients, activations);
   return memory;
 }

@@ -17,7 +17,12 @@ constexpr int recompute_levels = static_cast<int>(Recompute::block) + 1;
 using StorageKey = std::tuple<int, int, bool, bool, OffloadShares, OffloadShares>;
 
 inline StorageKey storage_key(const Strategy& s) {
-  return {s.stage, s.shard_ranks, s.offload_optimizer, s.offload_parameters, s.optimizer_shares, s.parameter_shares};
+  return {s.stage,
+          s.shard_ranks,
+          s.offload.optimizer,
+          s.offload.parameters,
+          s.offload.optimizer_shares,
+          s.offload.parameter_shares};
 }
 
 // What a micro-batch size costs in each unit, at each level.

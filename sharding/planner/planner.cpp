@@ -28,14 +28,14 @@ constexpr size_t most_choices = 4;
 
 // Cuts a step down to its first waves. The later ones repeat those, and would only make its plan longer.
 Strategy first_waves(Strategy strategy, int64_t waves) {
-  strategy.accumulation =
-      std::min(strategy.accumulation, waves * strategy.wave + strategy.accumulation % strategy.wave);
+  strategy.batch.accumulation = std::min(
+      strategy.batch.accumulation, waves * strategy.batch.wave + strategy.batch.accumulation % strategy.batch.wave);
   return strategy;
 }
 
 // Each offload, a disk and groups count as one.
 int complexity_of(const Strategy& s) {
-  const std::array used{s.offload_optimizer, s.offload_parameters, s.offload_activations, uses_disk(s),
+  const std::array used{s.offload.optimizer, s.offload.parameters, s.offload.activations, uses_disk(s),
                         s.shard_ranks > 0};
   return static_cast<int>(std::ranges::count(used, true));
 }
@@ -94,7 +94,7 @@ class Search {
     const Strategy& given = job_.strategy;
     for (Strategy strategy : micro_batch_choices(given, problem.search_space.micro_batch, samples, ranks)) {
       if (strategy.micro_batch_tokens() > INT32_MAX ||
-          strategy.accumulation > most_accumulation(job_.model.block_count()))
+          strategy.batch.accumulation > most_accumulation(job_.model.block_count()))
         continue;
       // A tile that takes the whole micro-batch would change nothing.
       const int64_t tile = strategy.micro_batch_tokens() > given.efficient_rows ? given.efficient_rows : 0;
@@ -107,7 +107,7 @@ class Search {
     }
     // Of equally fast candidates, the simplest wins.
     std::ranges::sort(candidates_, {}, [](const Candidate& c) {
-      return std::tuple(kind_of(c), c.strategy.tile_tokens, c.strategy.wave, -c.strategy.micro_batch_tokens());
+      return std::tuple(kind_of(c), c.strategy.tile_tokens, c.strategy.batch.wave, -c.strategy.micro_batch_tokens());
     });
   }
   Search(const Search&) = delete;
@@ -119,7 +119,7 @@ class Search {
  private:
   static int kind_of(const Candidate& candidate) {
     const Strategy& s = candidate.strategy;
-    return s.stage + (s.offload_activations ? 4 : 0) + (s.offload_optimizer ? 8 : 0) + (s.offload_parameters ? 16 : 0) +
+    return s.stage + (s.offload.activations ? 4 : 0) + (s.offload.optimizer ? 8 : 0) + (s.offload.parameters ? 16 : 0) +
            (candidate.relief == Space::disk ? 32 : 0) + (s.shard_ranks > 0 ? 64 : 0);
   }
   bool trains() const { return job_.mode() == Mode::train; }
@@ -127,18 +127,18 @@ class Search {
 
   void add_waves(Strategy strategy) {
     const SearchSpace& free = problem_.search_space;
-    const int64_t given = strategy.packs() ? strategy.wave : job_.strategy.wave;
-    for (const int64_t wave : choices(free.wave, free.one_wave ? strategy.accumulation : given,
-                                      thinned(divisors(usual_step(strategy, ranks_).accumulation), 6))) {
-      strategy.wave = wave;
-      if (wave <= strategy.accumulation) add_candidates(strategy);
+    const int64_t given = strategy.packs() ? strategy.batch.wave : job_.strategy.batch.wave;
+    for (const int64_t wave : choices(free.wave, free.one_wave ? strategy.batch.accumulation : given,
+                                      thinned(divisors(usual_step(strategy, ranks_).batch.accumulation), 6))) {
+      strategy.batch.wave = wave;
+      if (wave <= strategy.batch.accumulation) add_candidates(strategy);
     }
   }
 
   void add_candidate(Strategy strategy) {
     const SearchSpace& free = problem_.search_space;
-    if (free.offload_optimizer && trains()) strategy.optimizer_shares = {};
-    if (free.offload_parameters) strategy.parameter_shares = {};
+    if (free.offload_optimizer && trains()) strategy.offload.optimizer_shares = {};
+    if (free.offload_parameters) strategy.offload.parameter_shares = {};
     if (free.groups) strategy.shard_ranks = 0;
     candidates_.push_back({strategy});
     if (free.disk && may_need_relief(strategy)) candidates_.push_back({strategy, Space::disk});
@@ -148,12 +148,12 @@ class Search {
     const SearchSpace& free = problem_.search_space;
     const Strategy& given = job_.strategy;
     for (const int stage : choices(free.stage, given.stage, {0, 1, 2, 3})) {
-      for (const bool optimizer : choices(free.offload_optimizer && trains(), given.offload_optimizer, {false, true})) {
-        for (const bool parameters : choices(free.offload_parameters, given.offload_parameters, {false, true})) {
+      for (const bool optimizer : choices(free.offload_optimizer && trains(), given.offload.optimizer, {false, true})) {
+        for (const bool parameters : choices(free.offload_parameters, given.offload.parameters, {false, true})) {
           for (const bool activations :
-               choices(free.offload_activations && trains(), given.offload_activations, {false, true})) {
-            std::tie(strategy.stage, strategy.offload_optimizer, strategy.offload_parameters,
-                     strategy.offload_activations) = std::tuple(stage, optimizer, parameters, activations);
+               choices(free.offload_activations && trains(), given.offload.activations, {false, true})) {
+            std::tie(strategy.stage, strategy.offload.optimizer, strategy.offload.parameters,
+                     strategy.offload.activations) = std::tuple(stage, optimizer, parameters, activations);
             if (stage == 3 || !parameters) add_candidate(strategy);
           }
         }
@@ -187,7 +187,8 @@ class Search {
 
   // Groups only take memory, unless the same strategy without them waits for traffic that they would not repeat.
   std::vector<Candidate> twins_with_groups(Candidate candidate, const Strategy& simulated, double seconds) const {
-    const bool repeats = simulated.stage == 3 || (simulated.stage == 2 && simulated.wave < simulated.accumulation);
+    const bool repeats =
+        simulated.stage == 3 || (simulated.stage == 2 && simulated.batch.wave < simulated.batch.accumulation);
     if (!problem_.search_space.groups || simulated.shard_ranks > 0 || !repeats ||
         seconds <= worthwhile_speedup * bounds_.least_seconds(simulated))
       return {};
@@ -262,7 +263,7 @@ class Search {
   double seconds_of(const Strategy& strategy, Known known) const {
     if (known == Known::passes) return bounds_.least_seconds(strategy);
     const Strategy usual = usual_step(strategy, ranks_);
-    const double waves = trains() ? 1 : static_cast<double>(divide_up(usual.accumulation, usual.wave));
+    const double waves = trains() ? 1 : static_cast<double>(divide_up(usual.batch.accumulation, usual.batch.wave));
     return waves * step_seconds_(strategy);
   }
 
@@ -363,7 +364,7 @@ std::optional<Choice> Search::closest(bool only_if_it_fits) const {
   std::map<int, Candidate> leanest;
   for (const Candidate& candidate : candidates_) {
     const auto size = [](const Strategy& s) {
-      return std::tuple(s.wave * s.micro_batch_tokens(), s.micro_batch_tokens(), -s.tile_tokens);
+      return std::tuple(s.batch.wave * s.micro_batch_tokens(), s.micro_batch_tokens(), -s.tile_tokens);
     };
     Candidate& kept = leanest.try_emplace(kind_of(candidate), candidate).first->second;
     if (size(candidate.strategy) < size(kept.strategy)) kept = candidate;
@@ -397,7 +398,7 @@ double predict_step(const Job& job, const Deployment& deployment) {
   const auto with_waves = [&](int64_t waves) {
     return simulate(training_plan(Job(job.model, first_waves(usual, waves), job)), deployment).step_seconds;
   };
-  const int64_t waves = usual.accumulation / usual.wave;
+  const int64_t waves = usual.batch.accumulation / usual.batch.wave;
   const double three = with_waves(3);
   return waves <= 3 ? three : three + static_cast<double>(waves - 3) * (three - with_waves(2));
 }
@@ -418,17 +419,18 @@ SearchSpace SearchSpace::everything(int blocks) {
 bool SearchSpace::allows(const Strategy& given, const Strategy& other, int ranks) const {
   Strategy kept = other;
   if (stage) kept.stage = given.stage;
-  if (offload_optimizer) kept.offload_optimizer = given.offload_optimizer;
-  if (offload_parameters) kept.offload_parameters = given.offload_parameters;
-  if (offload_optimizer && shares) kept.optimizer_shares = given.optimizer_shares;
-  if (offload_parameters && shares) kept.parameter_shares = given.parameter_shares;
+  if (offload_optimizer) kept.offload.optimizer = given.offload.optimizer;
+  if (offload_parameters) kept.offload.parameters = given.offload.parameters;
+  if (offload_optimizer && shares) kept.offload.optimizer_shares = given.offload.optimizer_shares;
+  if (offload_parameters && shares) kept.offload.parameter_shares = given.offload.parameter_shares;
   if (groups) kept.shard_ranks = given.shard_ranks;
   if (tiles) kept.tile_tokens = given.tile_tokens;
-  if (offload_activations) kept.offload_activations = given.offload_activations;
-  if (wave || (one_wave && other.wave == other.accumulation)) kept.wave = given.wave;
+  if (offload_activations) kept.offload.activations = given.offload.activations;
+  if (wave || (one_wave && other.batch.wave == other.batch.accumulation)) kept.batch.wave = given.batch.wave;
   if (micro_batch && other.batch_size(ranks) == given.batch_size(ranks)) {
-    std::tie(kept.micro_batch, kept.accumulation, kept.token_budget, kept.packed_samples) =
-        std::tie(given.micro_batch, given.accumulation, given.token_budget, given.packed_samples);
+    std::tie(kept.batch.micro_batch, kept.batch.accumulation, kept.batch.token_budget, kept.batch.packed_samples) =
+        std::tie(given.batch.micro_batch, given.batch.accumulation, given.batch.token_budget,
+                 given.batch.packed_samples);
   }
   for (size_t block = 0; block < std::min(recompute.size(), kept.recompute.size()); ++block) {
     if (recompute[block]) kept.recompute[block] = given.recompute[block];
@@ -452,7 +454,8 @@ Choice nearest_strategy(const PlanningProblem& problem) {
 std::optional<EnoughRanks> enough_ranks(const PlanningProblem& problem, int most,
                                         const std::function<MemoryLimits(int)>& limits_on) {
   const Job& job = problem.job;
-  const int64_t least_rows = problem.search_space.micro_batch || job.strategy.packs() ? 1 : job.strategy.micro_batch;
+  const int64_t least_rows =
+      problem.search_space.micro_batch || job.strategy.packs() ? 1 : job.strategy.batch.micro_batch;
   std::vector<int64_t> counts = divisors(job.batch_size() / least_rows);
   while (counts.back() < most) counts.push_back(2 * counts.back());
   for (const int64_t ranks : counts) {

@@ -21,8 +21,8 @@ int first_where(int first, int end, const Holds& holds) {
 }  // namespace
 
 bool uses_disk(const Strategy& strategy) {
-  return (strategy.offload_optimizer && strategy.optimizer_shares.on_disk > 0) ||
-         (strategy.offload_parameters && strategy.parameter_shares.on_disk > 0);
+  return (strategy.offload.optimizer && strategy.offload.optimizer_shares.on_disk > 0) ||
+         (strategy.offload.parameters && strategy.offload.parameter_shares.on_disk > 0);
 }
 
 bool TierSearch::host_fits(const MemoryUse& memory) const {
@@ -36,8 +36,8 @@ Strategy TierSearch::arranged(Strategy strategy, int kept, int spilled) const {
     spilled -= whole_share;
     return OffloadShares{(whole_share - kept) / double{whole_share}, on_disk / double{whole_share}};
   };
-  if (moves_optimizer(strategy)) strategy.optimizer_shares = shares();
-  if (moves_parameters(strategy)) strategy.parameter_shares = shares();
+  if (moves_optimizer(strategy)) strategy.offload.optimizer_shares = shares();
+  if (moves_parameters(strategy)) strategy.offload.parameter_shares = shares();
   return strategy;
 }
 

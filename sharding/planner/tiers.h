@@ -27,10 +27,10 @@ class TierSearch {
 
  private:
   bool moves_optimizer(const Strategy& s) const {
-    return free_.shares && free_.offload_optimizer && s.offload_optimizer;
+    return free_.shares && free_.offload_optimizer && s.offload.optimizer;
   }
   bool moves_parameters(const Strategy& s) const {
-    return free_.shares && free_.offload_parameters && s.offload_parameters;
+    return free_.shares && free_.offload_parameters && s.offload.parameters;
   }
   bool host_fits(const MemoryUse& memory) const;
   Strategy arranged(Strategy strategy, int kept, int spilled) const;

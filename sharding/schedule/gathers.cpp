@@ -63,7 +63,7 @@ Region Gathers::dequantize(int bucket) {
   const Bucket& layout = builder_.job.layout.buckets[bucket];
   const Region blocks = whole_[bucket];
   const Region weights =
-      builder_.plan.buffer(Space::device, Purpose::parameters, builder_.job.strategy.type, layout.elements);
+      builder_.plan.buffer(Space::device, Purpose::parameters, builder_.job.strategy.precision.type, layout.elements);
   builder_.plan.add(
       {.name = "dequantize " + layout.name,
        .stream = Stream::compute,

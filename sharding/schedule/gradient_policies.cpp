@@ -31,7 +31,7 @@ class ReduceOncePerStep final : public Gradients {
       reduce_in_place(bucket, job.teams.replicas, sum, last_wave);
       release(sum);
     } else {
-      offload_sum(sum, bucket, job.strategy.master_type, is_alone() ? Stream::compute : Stream::comm);
+      offload_sum(sum, bucket, job.strategy.precision.master_type, is_alone() ? Stream::compute : Stream::comm);
     }
   }
 

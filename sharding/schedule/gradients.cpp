@@ -146,7 +146,7 @@ void Gradients::give_to_optimizer(int bucket, const Region& sum, bool last_wave)
 
 void Gradients::reduce_scatter(int bucket, const Team& team, const Region& sum, const Region& whole, bool accumulate) {
   Plan& plan = builder.plan;
-  const DType type = job.strategy.communication_type;
+  const DType type = job.strategy.precision.communication_type;
   const int64_t ranks = team.size();
   const bool two_levels = team.has_two_levels();
   if (!incoming_) {

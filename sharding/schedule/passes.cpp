@@ -20,7 +20,7 @@ Recompute level_of(const Job& job, int unit) {
 }
 
 Storage sizes_of(const Job& job, int unit, Phase phase, Recompute level) {
-  Storage sizes{phase, level, job.strategy.type,           job.strategy.micro_batch_tokens(),
+  Storage sizes{phase, level, job.strategy.precision.type, job.strategy.micro_batch_tokens(),
                 {},    {},    job.strategy.efficient_rows, job.strategy.tile_tokens};
   job.model.units[unit]->lay_out(sizes);
   return sizes;
@@ -39,8 +39,9 @@ int64_t overwritten_bytes(const UnitLayout& layout) {
 Cost cost_of(const Job& job, int index, Phase phase, Recompute level) {
   const Unit& unit = *job.model.units[index];
   const int64_t tokens = job.strategy.micro_batch_tokens();
-  const int64_t element_bytes = size_of(job.strategy.type);
-  const double flops = static_cast<double>(tokens) * unit.flops_per_token(phase, level, job.strategy.sequence_length);
+  const int64_t element_bytes = size_of(job.strategy.precision.type);
+  const double flops =
+      static_cast<double>(tokens) * unit.flops_per_token(phase, level, job.strategy.batch.sequence_length);
   const auto kept_at = [&](Recompute kept) {
     return unit.traits().is_block ? sizes_of(job, index, Phase::forward, kept).saved.used() : 0;
   };
@@ -62,7 +63,7 @@ Cost cost_of(const Job& job, int index, Phase phase, Recompute level) {
             .bytes = 2 * tensors + weights * element_bytes,
             .attention_flops = std::max(0.0, flops - without_attention),
             .rows = divide_up(tokens, tiles),
-            .row_length = job.strategy.sequence_length};
+            .row_length = job.strategy.batch.sequence_length};
   if (phase != Phase::backward) return cost;
   const int64_t rebuilt = inner - kept_at(level);
   const int64_t unread = flops > 0 ? overwritten_bytes(job.layout.units[index]) : 0;
@@ -120,7 +121,7 @@ struct PassCall {
     };
     Pass pass{.kernels = launch.kernels,
               .batch = view_micro_batch(job->model, rows, launch[inputs]),
-              .storage = {visit.phase, visit.level, job->strategy.type, rows.tokens(), Carver(launch[saved]),
+              .storage = {visit.phase, visit.level, job->strategy.precision.type, rows.tokens(), Carver(launch[saved]),
                           Carver(launch[scratch]), job->strategy.efficient_rows, job->strategy.tile_tokens},
               .weights = parameters_in(launch, layout, memory.weights),
               .gradients = gradients,
@@ -181,10 +182,10 @@ void write_pass(PlanBuilder& builder, const Visit& visit, const UnitMemory& memo
     call.output_gradient = buffers.gradient;
     check_skips_absent_gradients(job, visit.unit);
     const bool ends = visit.unit == job.layout.first_trained_unit;
-    call.input_gradient = buffers.gradient = activations(job.strategy.type, ends ? 0 : call.input.count);
+    call.input_gradient = buffers.gradient = activations(job.strategy.precision.type, ends ? 0 : call.input.count);
   } else if (!last) {
     call.output = buffers.unit_inputs[visit.unit + 1] =
-        activations(job.strategy.type, tokens * unit.traits().output_width);
+        activations(job.strategy.precision.type, tokens * unit.traits().output_width);
   } else {
     call.output = buffers.predictions = activations(DType::fp32, tokens * unit.traits().output_width);
   }

@@ -30,7 +30,7 @@ DiskStaging::Ring general_ring(const Job& job) {
 }
 
 DiskStaging::Ring weight_ring(const Job& job) {
-  return ring_for(job, 3, job.strategy.type,
+  return ring_for(job, 3, job.strategy.precision.type,
                   [](const BucketStorage& storage) { return storage.weights.space == Space::disk; });
 }
 

@@ -49,8 +49,9 @@ Wave bring_wave(PlanBuilder& builder, int64_t index, int64_t accumulation) {
   const Strategy& strategy = builder.job.strategy;
   const std::vector<Region> by_unit(builder.job.model.units.size());
   Wave wave;
-  for (int64_t micro = index * strategy.wave; micro < std::min((index + 1) * strategy.wave, accumulation); ++micro) {
-    const Counter number{micro, waves_per_lap * strategy.wave};
+  for (int64_t micro = index * strategy.batch.wave; micro < std::min((index + 1) * strategy.batch.wave, accumulation);
+       ++micro) {
+    const Counter number{micro, waves_per_lap * strategy.batch.wave};
     const Region inputs = bring_micro_batch(builder.plan, builder.job.model, builder.staged_inputs, number);
     wave.push_back({.micro_batch = number, .inputs = inputs, .unit_inputs = by_unit, .saved = by_unit});
   }
@@ -60,7 +61,7 @@ Wave bring_wave(PlanBuilder& builder, int64_t index, int64_t accumulation) {
 void forward(PlanBuilder& builder, const Visit& visit, const UnitMemory& memory, const Region& terms, Wave& wave) {
   const Job& job = builder.job;
   // The last block's input would be fetched again at once.
-  const bool offloads = job.strategy.offload_activations && visit.phase == Phase::forward &&
+  const bool offloads = job.strategy.offload.activations && visit.phase == Phase::forward &&
                         job.model.units[visit.unit]->traits().is_block && visit.unit + 1 < last_unit(job) &&
                         visit.unit >= job.layout.first_trained_unit;
   for (MicroBatchBuffers& buffers : wave) {
@@ -114,7 +115,7 @@ WaveStart wave_start(const Plan& plan, const Wave& wave, const Gathers& gathers,
 Plan write_step(const Job& job, int64_t accumulation, int64_t laps) {
   PlanBuilder builder(job);
   const Route route = training_route(job);
-  const int64_t waves = divide_up(accumulation, job.strategy.wave);
+  const int64_t waves = divide_up(accumulation, job.strategy.batch.wave);
   StepTotals totals(builder);
   Gathers gathers(builder, weight_needs(job, route, waves), /*replicas_stale=*/true);
   const std::unique_ptr<Gradients> gradients = make_gradients(builder, totals.squares());
@@ -144,7 +145,7 @@ Plan write_step(const Job& job, int64_t accumulation, int64_t laps) {
   gradients->update(totals.finalize_step());
 
   if (laps > 1) {
-    const int64_t last_full = accumulation / job.strategy.wave - 1;
+    const int64_t last_full = accumulation / job.strategy.batch.wave - 1;
     const WaveStart& first = starts.at(last_full - waves_per_lap);
     const WaveStart& end = starts.at(last_full);
     builder.plan.repeat({first.op, end.op, laps}, first.carried, end.carried);
@@ -157,14 +158,14 @@ Plan write_step(const Job& job, int64_t accumulation, int64_t laps) {
 // The first wave is unlike the others, since it starts the sums. A loop must also be followed by a full wave, whose
 // inputs its last lap brings.
 Plan training_plan(const Job& job, int64_t accumulation) {
-  const int64_t wave = job.strategy.wave;
+  const int64_t wave = job.strategy.batch.wave;
   const int64_t laps = std::max<int64_t>(1, (accumulation / wave - 2) / waves_per_lap);
   return write_step(job, accumulation - (laps - 1) * waves_per_lap * wave, laps);
 }
 
 Plan unrolled_training_plan(const Job& job, int64_t accumulation) { return write_step(job, accumulation, 1); }
 
-Plan training_plan(const Job& job) { return training_plan(job, job.strategy.accumulation); }
+Plan training_plan(const Job& job) { return training_plan(job, job.strategy.batch.accumulation); }
 
 Plan evaluation_plan(const Job& job) {
   PlanBuilder builder(job);
@@ -172,7 +173,7 @@ Plan evaluation_plan(const Job& job) {
   StepTotals totals(builder);
   Gathers gathers(builder, weight_needs(job, route, 1), /*replicas_stale=*/false);
 
-  Wave wave = bring_wave(builder, 0, job.strategy.accumulation);
+  Wave wave = bring_wave(builder, 0, job.strategy.batch.accumulation);
   for (const Visit& visit : route) forward(builder, visit, {.weights = gathers.next()}, totals.terms(), wave);
   for (const MicroBatchBuffers& buffers : wave) {
     if (!buffers.predictions) continue;

@@ -6,7 +6,8 @@
 
 namespace shardwise {
 
-// strategy.accumulation micro-batches, or fewer, and the update. It writes at most six waves, and loops over the rest.
+// strategy.batch.accumulation micro-batches, or fewer, and the update. It writes at most six waves, and loops over the
+// rest.
 Plan training_plan(const Job& job);
 Plan training_plan(const Job& job, int64_t accumulation);
 

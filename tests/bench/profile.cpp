@@ -20,7 +20,7 @@ void profile(int steps, const std::vector<std::string>& files) {
   const SettledJob settled = job_with(*stated, stated->strategy);
   const Job& job = *settled.job;
   const int64_t vocabulary = stated->model.description.vocabulary;
-  const CountingRows rows(job.batch_size(), job.strategy.sequence_length, /*variety=*/1, vocabulary);
+  const CountingRows rows(job.batch_size(), job.strategy.batch.sequence_length, /*variety=*/1, vocabulary);
 
   Ledger ledger;
   const std::unique_ptr<Device> device = make_timed_device(ledger, vocabulary);

@@ -8,8 +8,8 @@ namespace {
 
 Trial offloaded_trial(int64_t steps) {
   Trial trial = Trial(tiny_gpt2(0.1F, 2)).on(1, 3, 1, 2);
-  trial.strategy.offload_optimizer = trial.strategy.offload_parameters = trial.strategy.offload_activations = true;
-  trial.strategy.sequence_length = 1;  // so that every row fills its buffers
+  trial.strategy.offload.optimizer = trial.strategy.offload.parameters = trial.strategy.offload.activations = true;
+  trial.strategy.batch.sequence_length = 1;  // so that every row fills its buffers
   trial.samples = std::make_shared<TokenRows>(2 * steps, 1, 1);
   trial.held_out = nullptr;
   return trial;

@@ -16,8 +16,8 @@ using emulator::Work;
 Work work_of_step(Model model, std::shared_ptr<const Samples> samples, int64_t longest) {
   Trial trial(std::move(model));
   trial.on(1, 0, samples->count(), samples->count());
-  trial.strategy.type = trial.strategy.communication_type = DType::fp16;
-  trial.strategy.sequence_length = longest;
+  trial.strategy.precision.type = trial.strategy.precision.communication_type = DType::fp16;
+  trial.strategy.batch.sequence_length = longest;
   std::ranges::fill(trial.strategy.recompute, static_cast<Recompute>(4));
   trial.samples = std::move(samples);
   emulator::take_work();

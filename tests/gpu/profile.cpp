@@ -85,10 +85,10 @@ void profile(int64_t side, std::span<char*> arguments) {
   const Job& job = *settled.job;
   const CudaModule& module = load_cuda();
   std::unique_ptr<Device> gpu = module.open(module.gpus().front(), make_cpu_device(1));
-  const Limits limits = measure_limits(*gpu, job.strategy.type, side);
+  const Limits limits = measure_limits(*gpu, job.strategy.precision.type, side);
 
   const int64_t vocabulary = stated->model.description.vocabulary;
-  const CountingRows rows(job.batch_size(), job.strategy.sequence_length, /*variety=*/1, vocabulary);
+  const CountingRows rows(job.batch_size(), job.strategy.batch.sequence_length, /*variety=*/1, vocabulary);
   Ledger ledger;
   const std::unique_ptr<Device> device = make_timed_gpu(std::move(gpu), ledger, vocabulary);
   const std::unique_ptr<Communicator> alone = make_single_rank_communicator();

@@ -113,11 +113,11 @@ TEST_CASE("defaults are DeepSpeed's and the Trainer's") {
   CHECK(spec_of({}, {"optimizer.params.torch_adam=true"})->settings.optimizer.weight_decay.find() == 0.01);
 
   const auto plain = spec_of({R"({"bf16": {"enabled": "auto"}, "fp16": {"enabled": "auto"}})"});
-  CHECK(plain->strategy.type == (plain->platform.hardware.bf16_matmul ? DType::bf16 : DType::fp32));
+  CHECK(plain->strategy.precision.type == (plain->platform.hardware.bf16_matmul ? DType::bf16 : DType::fp32));
   CHECK(plain->training.settings.clip_norm == 1);
   CHECK(plain->data.sequence_length == 1024);
   CHECK(plain->output.folder == "runs/base");
-  CHECK(spec_of({}, {"bf16.enabled=auto", "fp16.enabled=true"})->strategy.type == DType::fp16);
+  CHECK(spec_of({}, {"bf16.enabled=auto", "fp16.enabled=true"})->strategy.precision.type == DType::fp16);
 }
 
 TEST_CASE("the keys of the loss scale reach the scaler") {
@@ -131,7 +131,7 @@ TEST_CASE("the keys of the loss scale reach the scaler") {
 TEST_CASE("two batch sizes give the third") {
   const auto sizes = [](const Words& assignments) {
     const auto spec = spec_of({}, assignments);
-    return std::array{spec->batch_size(), spec->strategy.micro_batch, spec->strategy.accumulation};
+    return std::array{spec->batch_size(), spec->strategy.batch.micro_batch, spec->strategy.batch.accumulation};
   };
   using Sizes = std::array<int64_t, 3>;
   CHECK(sizes({}) == Sizes{16, 8, 1});

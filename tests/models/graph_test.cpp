@@ -240,7 +240,7 @@ TEST_CASE("random graphs have the right gradients at every recompute level, with
 TEST_CASE("random graphs train the same in tiles, at every recompute level") {
   const uint32_t seed = GENERATE(range(0, draws(60)));
   Trial trial(random_model(seed, /*tune=*/seed % 2 == 1));
-  trial.strategy.sequence_length = 7;
+  trial.strategy.batch.sequence_length = 7;
   trial.on(1, 0, 3, 3).samples = trial.held_out = std::make_shared<TokenRows>(6, 7, 3);
   trial.optimizer =
       make_adamw({.epsilon = 1e-2, .weight_decay = 0.1});  // some gradients here are zero but for rounding

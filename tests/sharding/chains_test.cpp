@@ -111,7 +111,7 @@ TEST_CASE("a drawn chain of units trains alike under every strategy") {
     std::mt19937 random(seed);
     Trial trial(draw_chain(1 + seed % 9, random));
     if (seed % 4 == 3) trial.tune(draw_tuning(*trial.model, random));
-    trial.strategy.sequence_length = longest;
+    trial.strategy.batch.sequence_length = longest;
     trial.samples = std::make_shared<Features>(31);
     trial.held_out = std::make_shared<Features>(5);
     CHECK(check_gradients(*trial.model, *trial.samples).empty());
@@ -125,7 +125,7 @@ TEST_CASE("a drawn chain of units trains alike under every strategy") {
       const Result result = trial.run();
       check_agreement(result, plain);
       CHECK(result.traffic == forecast(trial.job()).traffic);
-      if (trial.strategy.reproducible && trial.strategy.micro_batch == 1) CHECK(result.same_bits(in_order));
+      if (trial.strategy.reproducible && trial.strategy.batch.micro_batch == 1) CHECK(result.same_bits(in_order));
     }
 
     const SearchSpace search_space = SearchSpace::everything(trial.model->block_count());

@@ -31,7 +31,7 @@ struct ProbeTrial : Trial {
   ProbeTrial(int64_t width, int64_t sample_count, DType type) : Trial(make_model(width)) {
     given->terms.assign(sample_count, std::vector<float>(width));
     samples = given;
-    strategy.type = strategy.communication_type = type;
+    strategy.precision.type = strategy.precision.communication_type = type;
     optimizer = make_adamw({.beta1 = 0, .beta2 = 0, .epsilon = 0x1p40});
     settings = {.schedule = {.peak = 0x1p40}, .clip_norm = 0};
   }
@@ -60,7 +60,7 @@ std::string shared_error_of(const Trial& trial) {
 TEST_CASE("small gradients are not lost in bf16") {
   const int ranks = GENERATE(1, 2);
   ProbeTrial trial(3, int64_t{257} * ranks, DType::bf16);
-  trial.on(ranks, GENERATE(0, 1, 2, 3), 1, int64_t{257} * ranks).strategy.offload_optimizer = GENERATE(false, true);
+  trial.on(ranks, GENERATE(0, 1, 2, 3), 1, int64_t{257} * ranks).strategy.offload.optimizer = GENERATE(false, true);
   for (int64_t micro_batch = 0; micro_batch < 257; ++micro_batch)
     trial.term(micro_batch * ranks)[1] = micro_batch == 0 ? 1 : 0x1p-9F;
   CHECK(trial.run().norms[0] == 1.5);
@@ -79,7 +79,7 @@ TEST_CASE("each rank's term is rounded once and the sum never") {
   trial.term(0)[0] = 1 + 0x1p-10F;  // the owner's own
   trial.term(1)[0] = trial.term(2)[0] = 0x1p-9F;
   CHECK(trial.run().norms[0] == 1 + 0x1p-8);
-  trial.strategy.communication_type = DType::fp32;
+  trial.strategy.precision.communication_type = DType::fp32;
   CHECK(trial.run().norms[0] == 1 + 0x1p-8 + 0x1p-10);
 }
 
@@ -87,7 +87,7 @@ TEST_CASE("the norm covers every shard once") {
   const DType type = GENERATE(DType::fp32, DType::fp16);
   const float scale = type == DType::fp16 ? 1024 : 1;
   ProbeTrial trial(128, 2, type);
-  trial.on(2, GENERATE(0, 1, 2, 3), 1, 2).strategy.offload_optimizer = GENERATE(false, true);
+  trial.on(2, GENERATE(0, 1, 2, 3), 1, 2).strategy.offload.optimizer = GENERATE(false, true);
   trial.settings.clip_norm = 1;
   trial.settings.loss_scaling.initial = scale;
   trial.term(1)[0] = 3 * scale;
@@ -101,7 +101,7 @@ TEST_CASE("the norm covers every shard once") {
 TEST_CASE("one infinity makes every rank skip and leaves no trace") {
   const DType type = GENERATE(DType::fp32, DType::bf16, DType::fp16);
   ProbeTrial trial(128, 6, type);
-  trial.on(2, GENERATE(0, 1, 2, 3), 1, 2).strategy.offload_optimizer = GENERATE(false, true);
+  trial.on(2, GENERATE(0, 1, 2, 3), 1, 2).strategy.offload.optimizer = GENERATE(false, true);
   trial.settings = {
       .schedule = {.shape = LearningRateSchedule::Shape::warmup, .peak = 0.1, .start = 0.01, .warmup_steps = 2}};
   for (int sample = 0; sample < 6; ++sample) std::ranges::fill(trial.term(sample), 2 - sample);
@@ -150,7 +150,7 @@ TEST_CASE("a matrix that its unit could overwrite, but does not write, has no gr
 TEST_CASE("three elements on four ranks") {
   ProbeTrial trial(3, 4, DType::fp32);
   trial.on(4, GENERATE(0, 1, 2, 3), 1, 4).settings.clip_norm = 1.5;
-  trial.strategy.offload_optimizer = GENERATE(false, true);
+  trial.strategy.offload.optimizer = GENERATE(false, true);
   trial.term(1) = {1, 0, 0};
   trial.term(3) = {0, 2, -2};
   const Result result = trial.run();

@@ -19,8 +19,8 @@ Trial llama_8b_on_64() {
                           .head_size = 128,
                           .windows = std::vector<int64_t>(32),
                           .rotation = {std::vector(64, 1.0F)}}));
-  trial.strategy.sequence_length = 2048;
-  trial.strategy.type = trial.strategy.communication_type = DType::bf16;
+  trial.strategy.batch.sequence_length = 2048;
+  trial.strategy.precision.type = trial.strategy.precision.communication_type = DType::bf16;
   trial.host_names.clear();
   for (char name = 'a'; name < 'i'; ++name) trial.host_names += std::string(8, name);
   return trial;
@@ -39,9 +39,9 @@ TEST_CASE("any hosts and groups agree with one rank, and send what was planned")
     draw_strategy(trial, random);
     trial.on(ranks, std::array{3, 2, 3, 1, 3, 0}.at(draw % 6), 1).host_names = names;
     Strategy& strategy = trial.strategy;
-    strategy.wave = 1;
+    strategy.batch.wave = 1;
     strategy.shard_ranks = std::array{2, ranks / 2, 0, 0, 1}.at(draw % 5);
-    strategy.offload_parameters = strategy.stage == 3 && draw % 4 == 0;
+    strategy.offload.parameters = strategy.stage == 3 && draw % 4 == 0;
     INFO(trial.describe());
     const Result result = trial.run();
     check_agreement(result, plain);
@@ -56,7 +56,7 @@ TEST_CASE(
     "a reproducible run has the bits of one rank on any hosts, in any groups, and on more ranks than a tree joins at "
     "once") {
   Trial trial(tiny_gpt2(0.1F, 1));
-  trial.strategy.type = trial.strategy.communication_type = DType::bf16;
+  trial.strategy.precision.type = trial.strategy.precision.communication_type = DType::bf16;
   trial.strategy.reproducible = true;
   const Result alone = trial.on(1, 0, 1, 18).run();
   for (const auto& [ranks, stage, group, names] :

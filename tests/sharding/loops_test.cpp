@@ -11,7 +11,8 @@ Trial drawn_long_step(uint32_t seed) {
   // The buckets of a model with one block are never dropped between two waves.
   const int64_t blocks = seed % 5 == 0 ? 1 : 3;
   Trial trial = seed % 2 == 0 ? Trial(tiny_gpt2(0.1F, blocks)) : Trial(tiny_llama(0.1F, blocks));
-  trial.strategy.type = trial.strategy.communication_type = seed % 4 < 2 ? DType::fp32 : DType::bf16;
+  trial.strategy.precision.type = trial.strategy.precision.communication_type =
+      seed % 4 < 2 ? DType::fp32 : DType::bf16;
   if (seed % 3 == 1) trial.tune(draw_tuning(*trial.model, random));
   draw_strategy(trial, random);
   trial.strategy.reproducible = random() % 4 == 0;
@@ -20,7 +21,7 @@ Trial drawn_long_step(uint32_t seed) {
   return trial;
 }
 
-Plan written_out(const Job& job) { return unrolled_training_plan(job, job.strategy.accumulation); }
+Plan written_out(const Job& job) { return unrolled_training_plan(job, job.strategy.batch.accumulation); }
 
 }  // namespace
 
@@ -75,7 +76,7 @@ TEST_CASE("a loop over waves takes the memory of the waves written out") {
 
 TEST_CASE("a plan does not grow with the accumulation") {
   Trial trial;
-  trial.strategy.offload_optimizer = GENERATE(false, true);
+  trial.strategy.offload.optimizer = GENERATE(false, true);
   const int stage = GENERATE(1, 3);
   const auto with_accumulation = [&](int64_t count) { return forecast(trial.on(2, stage, 1, 2 * count).job()); };
   CHECK(with_accumulation(10'000).plan_bytes == with_accumulation(4).plan_bytes);

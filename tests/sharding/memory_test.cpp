@@ -9,8 +9,8 @@ namespace {
 // GPT-2 124M unless told otherwise, in bf16.
 Trial large(const Gpt2Config& config = {}) {
   Trial trial(make_gpt2(config));
-  trial.strategy.sequence_length = 1024;
-  trial.strategy.type = trial.strategy.communication_type = DType::bf16;
+  trial.strategy.batch.sequence_length = 1024;
+  trial.strategy.precision.type = trial.strategy.precision.communication_type = DType::bf16;
   return trial;
 }
 
@@ -62,7 +62,7 @@ TEST_CASE("traffic is that of the ZeRO paper") {
   Gpt2Config untied;
   untied.tied_head = false;
   Trial trial = large(untied);
-  trial.strategy.type = trial.strategy.communication_type = DType::fp32;
+  trial.strategy.precision.type = trial.strategy.precision.communication_type = DType::fp32;
   const std::array<int64_t, 4> trips{2, 2, 3 + 1, 9};  // in three waves
   for (int stage = 0; stage <= 3; ++stage) {
     const int64_t most = trips[stage] * trial.model->parameter_count() * 4 * 7 / 8;
@@ -91,7 +91,7 @@ TEST_CASE("small units share a bucket") {
 TEST_CASE("transfers overlap with the passes beside them") {
   Trial trial = large().on(4, 3, 1, 8);
   const bool offload = GENERATE(false, true);
-  trial.strategy.offload_optimizer = trial.strategy.offload_parameters = trial.strategy.offload_activations = offload;
+  trial.strategy.offload.optimizer = trial.strategy.offload.parameters = trial.strategy.offload.activations = offload;
   const Job job = trial.job();
   const Program program = compile(training_plan(job));
   for (int block = 1; block < 10; ++block) {
@@ -110,7 +110,7 @@ TEST_CASE("transfers overlap with the passes beside them") {
 
 TEST_CASE("the host updates one slice while the one before is copied back") {
   Trial trial = large().on(2, 2, 1, 2);
-  trial.strategy.offload_optimizer = true;
+  trial.strategy.offload.optimizer = true;
   const Job job = trial.job();
   CHECK(may_overlap(compile(training_plan(job)), "return weights of block 1", "update block 2"));
 }
@@ -138,7 +138,7 @@ TEST_CASE("each recompute level keeps less than the one before") {
     const auto bytes = [&](int64_t blocks) {
       Trial trial = large({.blocks = blocks}).on(1, 0, 1, 1);
       std::ranges::fill(trial.strategy.recompute, level);
-      trial.strategy.offload_activations = offload;
+      trial.strategy.offload.activations = offload;
       return on_device(trial)[Purpose::activations];
     };
     return (bytes(24) - bytes(12)) / 12 / (int64_t{1024} * 768 * 2);  // in tensors of [tokens, width]
@@ -153,26 +153,26 @@ TEST_CASE("each recompute level keeps less than the one before") {
 
 TEST_CASE("one wave of eight sends and fetches what one micro-batch does") {
   Trial trial;
-  trial.strategy.offload_optimizer = trial.strategy.offload_parameters = true;
+  trial.strategy.offload.optimizer = trial.strategy.offload.parameters = true;
   const int64_t sent = trial.on(2, 3, 1, 2).run().traffic.bytes_sent;
   const int64_t fetched = weight_bytes_from_host(training_plan(trial.job()));
   REQUIRE(fetched > 0);
   CHECK(trial.on(2, 3, 1, 16).run().traffic.bytes_sent > 7 * sent);
-  trial.strategy.wave = 8;
+  trial.strategy.batch.wave = 8;
   CHECK(trial.run().traffic.bytes_sent == sent);
   CHECK(weight_bytes_from_host(training_plan(trial.job())) == fetched);
 }
 
 TEST_CASE("offload moves the state to the host and evaluation has none of it") {
   Trial trial = large().on(2, 3, 1, 4);
-  trial.strategy.offload_optimizer = true;
-  trial.strategy.offload_parameters = GENERATE(false, true);
+  trial.strategy.offload.optimizer = true;
+  trial.strategy.offload.parameters = GENERATE(false, true);
   const int64_t shard = trial.model->parameter_count() / 2;
   const MemoryUse training = forecast(trial.job()).memory;
   CHECK(training[Space::device][Purpose::optimizer] == 0);
   CHECK(training[Space::host][Purpose::optimizer] / shard == 12);
   CHECK(training[Space::host][Purpose::gradients] / shard == 4);
-  CHECK(training[Space::host][Purpose::parameters] / shard == (trial.strategy.offload_parameters ? 2 : 0));
+  CHECK(training[Space::host][Purpose::parameters] / shard == (trial.strategy.offload.parameters ? 2 : 0));
   const MemoryUse evaluation = forecast(trial.job(0, Mode::evaluate)).memory;
   for (const Space space : {Space::device, Space::host}) {
     CHECK(evaluation[space][Purpose::gradients] + evaluation[space][Purpose::optimizer] == 0);
@@ -184,7 +184,7 @@ TEST_CASE("with an offloaded optimizer the device's gradients do not grow with d
   const int stage = GENERATE(0, 1, 2, 3);
   const auto gradients = [&](int64_t blocks) {
     Trial trial = large({.blocks = blocks}).on(ranks, stage, 1, 12);
-    trial.strategy.offload_optimizer = true;
+    trial.strategy.offload.optimizer = true;
     return on_device(trial)[Purpose::gradients];
   };
   CHECK(gradients(48) == gradients(12));
@@ -192,7 +192,7 @@ TEST_CASE("with an offloaded optimizer the device's gradients do not grow with d
 
 TEST_CASE("GPT-2 774M plans into a device arena of 1 GiB") {
   Trial trial = large({.width = 1280, .inner_width = 5120, .blocks = 36, .heads = 20}).on(GENERATE(1, 2), 3, 1, 4);
-  trial.strategy.offload_optimizer = trial.strategy.offload_parameters = true;
+  trial.strategy.offload.optimizer = trial.strategy.offload.parameters = true;
   std::ranges::fill(trial.strategy.recompute, Recompute::block);
   CHECK(trial.model->parameter_count() == 774'030'080);
   CHECK(on_device(trial).arena_bytes <= 1 << 30);

@@ -90,8 +90,9 @@ TEST_CASE("no op writes a byte that it has not declared, or that lies beyond the
   const uint32_t seed = GENERATE(range(0, draws(12)));
   std::mt19937 random(seed);
   Trial trial = seed % 2 == 0 ? Trial(tiny_gpt2(0.1F, 2)) : Trial(tiny_llama(0.1F, 2));
-  trial.strategy.type = trial.strategy.communication_type = seed % 3 == 0 ? DType::fp32 : DType::bf16;
-  trial.samples = std::make_shared<TokenRows>(12, trial.strategy.sequence_length, seed);
+  trial.strategy.precision.type = trial.strategy.precision.communication_type =
+      seed % 3 == 0 ? DType::fp32 : DType::bf16;
+  trial.samples = std::make_shared<TokenRows>(12, trial.strategy.batch.sequence_length, seed);
   trial.save_steps = 1;
   if (seed % 4 >= 2) trial.tune(draw_tuning(*trial.model, random));
   draw_strategy(trial, random);

@@ -14,14 +14,14 @@ TEST_CASE("a packed step has each sample once, within the budget and the plan, a
   const int64_t longest_row = 1 + below(40);
   const TokenRows rows(1 + below(70), longest_row, random());
   const Strategy strategy =
-      packed({.sequence_length = longest_row}, longest_row + below(3 * longest_row), rows.count(), ranks);
+      packed({.batch = {.sequence_length = longest_row}}, longest_row + below(3 * longest_row), rows.count(), ranks);
   const std::vector<Rows> dealt = deal_step(rows, 0, rows.count(), strategy, ranks);
-  CHECK(std::ssize(dealt) <= strategy.accumulation * ranks);
+  CHECK(std::ssize(dealt) <= strategy.batch.accumulation * ranks);
 
   std::vector<int64_t> seen;
   std::vector<int64_t> by_rank(ranks);
   for (size_t number = 0; number < dealt.size(); ++number) {
-    CHECK(dealt[number].tokens() <= strategy.token_budget);
+    CHECK(dealt[number].tokens() <= strategy.batch.token_budget);
     seen.insert(seen.end(), dealt[number].samples.begin(), dealt[number].samples.end());
     by_rank[number % ranks] += dealt[number].tokens();
   }
@@ -38,7 +38,7 @@ TEST_CASE("every drawn strategy agrees with the plain run when it packs") {
   Trial trial = seed % 2 == 0 ? Trial(tiny_gpt2(0.1F)) : Trial(tiny_llama(0.1F));
   const Result expected = trial.on(1, 0, 12).run();
   draw_strategy(trial, random);
-  const int64_t longest_row = trial.strategy.sequence_length;
+  const int64_t longest_row = trial.strategy.batch.sequence_length;
   trial.strategy =
       packed(trial.strategy, longest_row + static_cast<int64_t>(random() % (2 * longest_row)), 12, trial.ranks);
   INFO("seed " << seed << ": " << trial.describe());
@@ -50,8 +50,8 @@ TEST_CASE("a reproducible run that packs has the same bits on any ranks") {
   trial.strategy.reproducible = true;
   const auto on = [&](int ranks, int stage) {
     trial.on(ranks, stage, 1);
-    trial.strategy.wave = stage;
-    trial.strategy = packed(trial.strategy, 2 * trial.strategy.sequence_length - 1, 12, ranks);
+    trial.strategy.batch.wave = stage;
+    trial.strategy = packed(trial.strategy, 2 * trial.strategy.batch.sequence_length - 1, 12, ranks);
     return trial.run();
   };
   const Result expected = on(1, 1);
@@ -62,8 +62,8 @@ TEST_CASE("a packed step of short rows leaves out the collectives of the waves t
   Trial trial;
   trial.samples = std::make_shared<TokenRows>(36, 2, 1);
   const Traffic unpacked = trial.on(2, 3, 1).run().traffic;
-  trial.strategy = packed(trial.strategy, trial.strategy.sequence_length, 12, 2);
-  CHECK(trial.strategy.accumulation == 6);
+  trial.strategy = packed(trial.strategy, trial.strategy.batch.sequence_length, 12, 2);
+  CHECK(trial.strategy.batch.accumulation == 6);
   CHECK(4 * trial.run().traffic.bytes_sent < unpacked.bytes_sent);
 }
 

@@ -15,7 +15,7 @@ Deployment draw_deployment(std::mt19937& random, const Trial& trial) {
     return value * std::pow(10, std::uniform_real_distribution<double>(-1.5, 1.5)(random));
   };
   return {{.is_gpu = random() % 3 != 0,
-           .flops_per_s = {{trial.strategy.type, around(1e10)}},
+           .flops_per_s = {{trial.strategy.precision.type, around(1e10)}},
            .memory_bytes_per_s = around(1e10),
            .op_latency_s = around(1e-7),
            .pass_latency_s = around(1e-6),
@@ -25,13 +25,14 @@ Deployment draw_deployment(std::mt19937& random, const Trial& trial) {
            .interconnect = {around(1e9), 1e-6},
            .disk_reads = {1e8, 1e-5},
            .disk_writes = {5e7, 1e-5}},
-          trial.strategy.type,
+          trial.strategy.precision.type,
           trial.ranks};
 }
 
 struct Drawn {
   explicit Drawn(uint32_t seed) : random(seed) {
-    trial.strategy.type = trial.strategy.communication_type = seed % 2 == 0 ? DType::fp32 : DType::bf16;
+    trial.strategy.precision.type = trial.strategy.precision.communication_type =
+        seed % 2 == 0 ? DType::fp32 : DType::bf16;
     trial.strategy.reproducible = seed % 5 == 4;
     trial.on(1 + static_cast<int>(seed % 3), 3, 1, 12);
     deployment = draw_deployment(random, trial);
@@ -98,10 +99,10 @@ TEST_CASE("no drawn strategy that fits is faster than the choice by a worthwhile
     Strategy& strategy = other.strategy;
     strategy.slice = Strategy{}.slice;
     strategy.tensor_fusion = true;
-    strategy.optimizer_shares = strategy.parameter_shares = {};
+    strategy.offload.optimizer_shares = strategy.offload.parameter_shares = {};
     strategy.tile_tokens = strategy.shard_ranks = 0;
     strategy.save_in_background = false;
-    strategy.wave = draw % 3 == 0 ? strategy.accumulation : 1;
+    strategy.batch.wave = draw % 3 == 0 ? strategy.batch.accumulation : 1;
     std::ranges::fill(strategy.recompute, strategy.recompute.front());
     const Job job = drawn.job_of(strategy);
     const MemoryUse memory = forecast(job).memory;
@@ -153,11 +154,11 @@ TEST_CASE("an offload is chosen only where it gains a worthwhile factor") {
     return drawn.choose({.offload_optimizer = true, .recompute = std::vector(3, false)}, {});
   };
   const std::vector<Choice> close = choices();
-  CHECK_FALSE(close.at(0).strategy.offload_optimizer);
+  CHECK_FALSE(close.at(0).strategy.offload.optimizer);
   CHECK(close.at(1).step_seconds < close.at(0).step_seconds);
   drawn.deployment.machine.memory_bytes_per_s = 1e6;
-  drawn.trial.strategy.sequence_length = drawn.trial.strategy.accumulation = 1;
-  CHECK(choices().at(0).strategy.offload_optimizer);
+  drawn.trial.strategy.batch.sequence_length = drawn.trial.strategy.batch.accumulation = 1;
+  CHECK(choices().at(0).strategy.offload.optimizer);
 }
 
 TEST_CASE("the planner keeps what is fixed") {
@@ -168,10 +169,10 @@ TEST_CASE("the planner keeps what is fixed") {
   CHECK(choices.size() == 2);
   for (const Choice& choice : choices) {
     const Strategy& s = choice.strategy;
-    CHECK(std::tuple(s.stage, s.micro_batch, s.wave, s.offload_activations) == std::tuple(1, 2, 3, false));
+    CHECK(std::tuple(s.stage, s.batch.micro_batch, s.batch.wave, s.offload.activations) == std::tuple(1, 2, 3, false));
     CHECK(s.recompute == drawn.trial.strategy.recompute);
     CHECK(search_space.allows(drawn.trial.strategy, s, drawn.trial.ranks));
-    CHECK(SearchSpace{.one_wave = true}.allows(drawn.trial.strategy, s, drawn.trial.ranks) != s.offload_optimizer);
+    CHECK(SearchSpace{.one_wave = true}.allows(drawn.trial.strategy, s, drawn.trial.ranks) != s.offload.optimizer);
   }
 }
 
@@ -181,7 +182,7 @@ TEST_CASE("a prediction is near that of the whole plan with its own waits") {
   drawn.deployment.ranks = drawn.trial.ranks;
   INFO(drawn.trial.describe());
   const Job job = drawn.job_of(drawn.trial.strategy);
-  const Program program = compile(unrolled_training_plan(job, job.strategy.accumulation));
+  const Program program = compile(unrolled_training_plan(job, job.strategy.batch.accumulation));
   const double ratio =
       predict_step(job, drawn.deployment) / simulate(program.plan, program.waits, drawn.deployment).step_seconds;
   CHECK(ratio > 0.99);

@@ -140,7 +140,8 @@ TEST_CASE("random delays and poisoned memory change no bit") {
   const uint32_t seed = GENERATE(range(0, draws(24)));
   std::mt19937 random(seed);
   Trial trial = (seed + seed / 2) % 2 == 0 ? Trial(tiny_gpt2(0.1F)) : Trial(tiny_llama(0.1F));
-  trial.strategy.type = trial.strategy.communication_type = seed % 4 < 2 ? DType::fp32 : DType::bf16;
+  trial.strategy.precision.type = trial.strategy.precision.communication_type =
+      seed % 4 < 2 ? DType::fp32 : DType::bf16;
   trial.settings.eval_steps = 2;
   if (seed % 3 == 1) trial.tune(draw_tuning(*trial.model, random));
   draw_strategy(trial, random);
@@ -162,15 +163,15 @@ TEST_CASE("random delays and poisoned memory change no bit") {
 TEST_CASE("a save holds its own step however slow the copies and the writer are") {
   const int cell = GENERATE(range(0, draws(2 * 2 * 3)));
   Trial trial = Trial(tiny_gpt2(0.1F, 2)).on(2, cell % 4 < 2 ? 3 : 0, 2, 4);
-  trial.strategy.type = DType::bf16;
+  trial.strategy.precision.type = DType::bf16;
   const int tier = cell % 3;
-  trial.strategy.offload_optimizer = tier > 0;
-  trial.strategy.optimizer_shares.on_disk = tier == 2 ? 0.7 : 0;
+  trial.strategy.offload.optimizer = tier > 0;
+  trial.strategy.offload.optimizer_shares.on_disk = tier == 2 ? 0.7 : 0;
   trial.strategy.save_in_background = cell % 2 == 0;
   trial.strategy.slice = 2560;
   std::vector<std::vector<float>> expected;
   for (const int64_t steps : {2, 4}) {
-    trial.samples = std::make_shared<TokenRows>(4 * steps, trial.strategy.sequence_length, 1);
+    trial.samples = std::make_shared<TokenRows>(4 * steps, trial.strategy.batch.sequence_length, 1);
     expected.push_back(trial.run().weights);
   }
   trial.save_steps = 2;
@@ -188,9 +189,9 @@ TEST_CASE("one slow stream changes no bit") {
   const bool offload = cell % 2 == 0;
   Trial trial = (offload == (stage == 3) ? Trial(tiny_llama(0, 3)) : Trial(tiny_gpt2(0, 3))).on(2, stage, 3);
   trial.strategy.slice = 640;  // several pieces in each reduction and copy
-  trial.strategy.offload_optimizer = trial.strategy.offload_activations = offload;
-  trial.strategy.offload_parameters = offload && stage == 3;
-  trial.strategy.optimizer_shares = trial.strategy.parameter_shares = {1, 0.4};
+  trial.strategy.offload.optimizer = trial.strategy.offload.activations = offload;
+  trial.strategy.offload.parameters = offload && stage == 3;
+  trial.strategy.offload.optimizer_shares = trial.strategy.offload.parameter_shares = {1, 0.4};
   trial.settings.eval_steps = 1;
   trial.tamper = [](Programs& programs, const Job&) {
     for (Program* program : {&programs.evaluate, &programs.train, &programs.save}) run_serially(*program);
@@ -211,13 +212,13 @@ TEST_CASE("removing any one wait is caught", "[races on purpose]") {
   Trial trial = (offload ? Trial(tiny_gpt2(0.1F, 3 - tier)) : Trial(tiny_llama(0.1F, 2))).on(2, 3, 1, 4);
   const auto full_rows = std::make_shared<TokenRows>(12, 1, 0);  // short ones would leave parts of buffers unused
   for (int32_t row = 0; row < 12; ++row) {
-    full_rows->ids[row].resize(trial.strategy.sequence_length);
+    full_rows->ids[row].resize(trial.strategy.batch.sequence_length);
     std::ranges::generate(full_rows->ids[row], [id = row]() mutable { return id++; });
     full_rows->targets[row] = full_rows->ids[row];
   }
   trial.samples = full_rows;
-  trial.strategy.offload_optimizer = trial.strategy.offload_parameters = trial.strategy.offload_activations = offload;
-  if (tier == 2) trial.strategy.optimizer_shares = trial.strategy.parameter_shares = {1, 1};
+  trial.strategy.offload.optimizer = trial.strategy.offload.parameters = trial.strategy.offload.activations = offload;
+  if (tier == 2) trial.strategy.offload.optimizer_shares = trial.strategy.offload.parameter_shares = {1, 1};
   const Result intact = trial.run();
   const Job job = trial.job();
   const std::vector<Wait> waits = necessary_waits(compile(job).train);

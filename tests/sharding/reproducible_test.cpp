@@ -9,15 +9,15 @@ TEST_CASE("reproducible runs have the same bits under every strategy") {
   const int cell = GENERATE(range(0, draws(2 * 2 * 3)));
   Trial trial = cell % 2 == 1 ? Trial(llama) : Trial(tiny_gpt2(0.1F));
   const DType type = cell % 4 < 2 ? DType::fp32 : DType::bf16;
-  trial.strategy.type = type;
-  trial.strategy.communication_type = DType::fp32;
-  trial.samples = std::make_shared<TokenRows>(31, trial.strategy.sequence_length, 1);  // the last step is short
+  trial.strategy.precision.type = type;
+  trial.strategy.precision.communication_type = DType::fp32;
+  trial.samples = std::make_shared<TokenRows>(31, trial.strategy.batch.sequence_length, 1);  // the last step is short
   const Result usual = trial.on(1, 0, 1).run();
   trial.strategy.reproducible = true;
   check_agreement(trial.run(), usual, type);
   // This mode rounds each micro-batch's gradient to the type that is sent. Once that has moved weights by a bit of
   // bf16, these models' norms part by several percent, so only the first step's is compared.
-  trial.strategy.communication_type = type;
+  trial.strategy.precision.communication_type = type;
   const uint32_t kind = cell % 3;
   set_state_types(trial.strategy, kind);
   const int64_t tile = trial.strategy.tile_tokens = kind == 1 ? 7 : 0;
@@ -29,12 +29,12 @@ TEST_CASE("reproducible runs have the same bits under every strategy") {
     draw_strategy(trial, random);
     trial.strategy.tile_tokens = tile;
     trial.on(std::array{1, 2, 3, 4, 6}.at(draw % 5), draw % 4, 1);
-    trial.strategy.wave = 1 + static_cast<int64_t>(random() % trial.strategy.accumulation);
-    trial.strategy.offload_parameters = trial.strategy.offload_parameters && trial.strategy.stage == 3;
+    trial.strategy.batch.wave = 1 + static_cast<int64_t>(random() % trial.strategy.batch.accumulation);
+    trial.strategy.offload.parameters = trial.strategy.offload.parameters && trial.strategy.stage == 3;
     INFO(trial.describe());
     CHECK(trial.run().same_bits(expected));
   }
-  trial.on(3, 3, 1).strategy.wave = 1;
+  trial.on(3, 3, 1).strategy.batch.wave = 1;
   trial.strategy.reproducible = false;
   trial.strategy.tile_tokens = 0;
   set_state_types(trial.strategy, 0);

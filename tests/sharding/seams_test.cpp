@@ -195,7 +195,7 @@ class PlainDescent final : public Optimizer {
 
 Trial pair_trial() {
   Trial trial(pair_model());
-  trial.strategy.sequence_length = 8;
+  trial.strategy.batch.sequence_length = 8;
   trial.samples = std::make_shared<Pairs>(36);
   trial.held_out = std::make_shared<Pairs>(5);
   trial.optimizer = std::make_shared<BlockwiseRms>();
@@ -294,7 +294,7 @@ TEST_CASE("own layers, terms and optimizers train alike under every strategy") {
     check_agreement(result, plain);
     CHECK(result.traffic == forecast(trial.job()).traffic);
     const Strategy& s = trial.strategy;
-    if (s.reproducible && s.micro_batch == 1 && s.tile_tokens == 0) CHECK(result.same_bits(in_order));
+    if (s.reproducible && s.batch.micro_batch == 1 && s.tile_tokens == 0) CHECK(result.same_bits(in_order));
   }
 }
 
@@ -314,7 +314,7 @@ TEST_CASE("a plain loop gets the gradient unscaled and clipped, and is spared a 
   CHECK(std::abs(std::sqrt(squares) - 0.25) < 1e-4);
   CHECK((weights_after(1, 1e45) == start));
 
-  trial.strategy.master_type = DType::bf16;
+  trial.strategy.precision.master_type = DType::bf16;
   check_mentions(refusal_of([&] { forecast(trial.job()); }), {"master weights in fp32"});
 }
 
@@ -395,7 +395,7 @@ TEST_CASE("QK-norm as a layer of its own trains as it does when it is fused into
     g.finish(g.linear(g.attention(qkv, {.heads = 2, .key_heads = 1}), {{"out", seam_width}}));
     add_language_head(model, "norm", {1e-5F}, /*tied=*/true);
     Trial trial(model);
-    trial.strategy.sequence_length = 7;
+    trial.strategy.batch.sequence_length = 7;
     trial.strategy.recompute = {Recompute::products};
     trial.samples = trial.held_out = std::make_shared<TokenRows>(24, 7, 1);
     return trial.run();

@@ -10,7 +10,7 @@ namespace shardwise {
 TEST_CASE("every drawn strategy agrees with the plain run") {
   const DType type = GENERATE(DType::fp32, DType::bf16, DType::fp16);
   Trial trial(tiny_gpt2(0.1F));
-  trial.strategy.type = trial.strategy.communication_type = type;
+  trial.strategy.precision.type = trial.strategy.precision.communication_type = type;
   if (type == DType::fp16) trial.settings.loss_scaling = {.initial = 256};
   const Result plain = trial.run();
   REQUIRE(std::ranges::count(plain.skipped, true) == 0);
@@ -35,7 +35,7 @@ TEST_CASE("one seed gives one run in every layout") {
     for (const int micro_batch : {1, 2, 3, 4, 6, 12}) {
       if (12 % (ranks * micro_batch) != 0) continue;
       Trial trial = Trial().on(ranks, layout % 4, micro_batch);
-      trial.strategy.offload_optimizer = layout / 4 % 2 == 1;
+      trial.strategy.offload.optimizer = layout / 4 % 2 == 1;
       INFO(trial.describe());
       check_agreement(trial.run(), plain);
     }
@@ -85,12 +85,13 @@ TEST_CASE("a short last step is divided by its own count") {
 
 TEST_CASE("recompute and activation offload change no bit with dropout on") {
   Trial trial = Trial(tiny_gpt2(0.5F)).on(2, 3, 2);
-  trial.strategy.type = trial.strategy.communication_type = GENERATE(DType::fp32, DType::bf16, DType::fp16);
+  trial.strategy.precision.type = trial.strategy.precision.communication_type =
+      GENERATE(DType::fp32, DType::bf16, DType::fp16);
   const Result kept = trial.run();
   for (int level = 1; level <= 5; ++level) {
     for (size_t block = 0; block < 4; ++block)
       trial.strategy.recompute[block] = static_cast<Recompute>(level <= 4 ? level : 4 - block);
-    trial.strategy.offload_activations = level % 2 == 0;
+    trial.strategy.offload.activations = level % 2 == 0;
     INFO(trial.describe());
     CHECK(trial.run().same_bits(kept));
   }
@@ -98,11 +99,11 @@ TEST_CASE("recompute and activation offload change no bit with dropout on") {
 
 TEST_CASE("offload and threads change no bit") {
   Trial trial = Trial(tiny_gpt2(0.1F)).on(3, GENERATE(0, 1, 2, 3), 2);
-  trial.strategy.type = trial.strategy.communication_type = DType::bf16;
+  trial.strategy.precision.type = trial.strategy.precision.communication_type = DType::bf16;
   const Result resident = trial.run();
   trial.threads = 3;
-  trial.strategy.offload_optimizer = true;
-  trial.strategy.offload_parameters = trial.strategy.stage == 3;
+  trial.strategy.offload.optimizer = true;
+  trial.strategy.offload.parameters = trial.strategy.stage == 3;
   CHECK(trial.run().same_bits(resident));
 }
 
@@ -194,8 +195,8 @@ TEST_CASE("an evaluation counts each sample once however few there are") {
   };
   const double alone = loss();
   for (int stage = 0; stage <= 3; ++stage) {
-    trial.on(4, stage, 1).strategy.wave = 1 + stage % 2;
-    trial.strategy.offload_parameters = stage == 3;
+    trial.on(4, stage, 1).strategy.batch.wave = 1 + stage % 2;
+    trial.strategy.offload.parameters = stage == 3;
     CHECK(std::abs(loss() - alone) < 1e-6);
   }
 }

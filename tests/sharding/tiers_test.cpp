@@ -22,8 +22,8 @@ int64_t state_bytes_in(Space space, const Job& job) {
 }
 
 Trial on_disk(Trial trial) {
-  trial.strategy.offload_optimizer = trial.strategy.offload_parameters = true;
-  trial.strategy.optimizer_shares = trial.strategy.parameter_shares = {1, 1};
+  trial.strategy.offload.optimizer = trial.strategy.offload.parameters = true;
+  trial.strategy.offload.optimizer_shares = trial.strategy.offload.parameter_shares = {1, 1};
   return trial;
 }
 
@@ -35,7 +35,7 @@ TEST_CASE("state in bf16 takes 8 bytes a parameter, at the peak of a step too") 
   config.inner_width = 3072;
   config.context = 2;
   Trial trial = Trial(config).on(1, GENERATE(0, 3), 1, GENERATE(1, 3));
-  trial.strategy.type = DType::bf16;
+  trial.strategy.precision.type = DType::bf16;
   set_state_types(trial.strategy, 2);
   const Job job = trial.job();
   const auto each = [&](int64_t bytes) {
@@ -48,8 +48,8 @@ TEST_CASE("state in bf16 takes 8 bytes a parameter, at the peak of a step too") 
 TEST_CASE("the shares decide how much of the state lies in each tier") {
   Trial trial = Trial(tiny_gpt2(0, 100)).on(2, 3, 1);
   trial.strategy.tensor_fusion = false;
-  trial.strategy.offload_optimizer = trial.strategy.offload_parameters = true;
-  trial.strategy.optimizer_shares = trial.strategy.parameter_shares = {0.8, 0.3};
+  trial.strategy.offload.optimizer = trial.strategy.offload.parameters = true;
+  trial.strategy.offload.optimizer_shares = trial.strategy.offload.parameter_shares = {0.8, 0.3};
   const Job job = trial.job();
   double all = 0;
   for (const Space space : all_spaces) all += static_cast<double>(state_bytes_in(space, job));
@@ -59,7 +59,7 @@ TEST_CASE("the shares decide how much of the state lies in each tier") {
 
 TEST_CASE("a step moves the bytes that its plan states, and each state crosses to the disk once") {
   Trial trial = on_disk(Trial().on(1, 3, 12));
-  trial.strategy.type = DType::bf16;
+  trial.strategy.precision.type = DType::bf16;
   trial.strategy.slice = 640;
   const Job job = trial.job();
   const Forecast planned = forecast(job);
@@ -81,7 +81,7 @@ TEST_CASE("a step moves the bytes that its plan states, and each state crosses t
 
 TEST_CASE("the next step's first block does not wait for the last write of this one") {
   Trial trial = on_disk(Trial(tiny_gpt2(0, 12)).on(GENERATE(1, 2), 3, 6));
-  trial.strategy.type = DType::bf16;
+  trial.strategy.precision.type = DType::bf16;
   const Job job = trial.job();
   const Program program = compile(job).train;
   const std::vector<Op>& ops = program.plan.ops;
@@ -129,7 +129,7 @@ TEST_CASE("with state in bf16, every drawn strategy stays near the run with stat
 TEST_CASE("each step and each seed rounds with noise of its own") {
   Trial trial(tiny_gpt2(0, 1));
   set_state_types(trial.strategy, 2);
-  trial.strategy.sequence_length = 2;
+  trial.strategy.batch.sequence_length = 2;
   // Weight decay alone moves the weights here, by a hundredth of bf16's spacing a step or less.
   trial.optimizer = make_adamw({.epsilon = 1e30, .weight_decay = 1});
   trial.settings = {.schedule = {.peak = 0}};

@@ -101,22 +101,22 @@ Trial::Trial(const Gpt2Config& config) : Trial(make_gpt2(config), config.context
 Trial::Trial(const DecoderConfig& config) : Trial(make_llama(config), config.context) {}
 
 Trial::Trial(Model its_model, int64_t longest_row) : Trial(std::move(its_model)) {
-  strategy.sequence_length = longest_row;
+  strategy.batch.sequence_length = longest_row;
   samples = std::make_shared<TokenRows>(36, longest_row, 1);
   held_out = std::make_shared<TokenRows>(5, longest_row, 2);
 }
 
 Trial::Trial(Model its_model)
     : model(std::make_shared<Model>(std::move(its_model))),
-      strategy{.micro_batch = 12, .recompute = std::vector(model->block_count(), Recompute::none)},
+      strategy{.batch = {.micro_batch = 12}, .recompute = std::vector(model->block_count(), Recompute::none)},
       settings{.schedule = {.peak = 5e-3}},
       source(fresh_weights(*model, 5)) {}
 
 Trial& Trial::on(int rank_count, int stage, int64_t micro_batch, int64_t batch) {
   ranks = rank_count;
   strategy.stage = stage;
-  strategy.micro_batch = micro_batch;
-  strategy.accumulation = batch / (ranks * micro_batch);
+  strategy.batch.micro_batch = micro_batch;
+  strategy.batch.accumulation = batch / (ranks * micro_batch);
   return *this;
 }
 
@@ -215,12 +215,13 @@ std::string Trial::describe() const {
       "{} ranks x {} threads on {}, stage {} in groups of {}, {}, {} x {} in waves of {}, fusion {}, offload {}/{}/{}, "
       "levels {}, slice {}, "
       "shares {}:{}/{}:{}, state in {}/{}, tiles of {}, background {}",
-      ranks, threads, host_names, strategy.stage, strategy.shard_ranks, name_of(strategy.type), strategy.micro_batch,
-      strategy.accumulation, strategy.wave, strategy.tensor_fusion, strategy.offload_optimizer,
-      strategy.offload_parameters, strategy.offload_activations, levels, strategy.slice,
-      strategy.optimizer_shares.offloaded, strategy.optimizer_shares.on_disk, strategy.parameter_shares.offloaded,
-      strategy.parameter_shares.on_disk, name_of(strategy.master_type), name_of(strategy.moment_type),
-      strategy.tile_tokens, strategy.save_in_background);
+      ranks, threads, host_names, strategy.stage, strategy.shard_ranks, name_of(strategy.precision.type),
+      strategy.batch.micro_batch, strategy.batch.accumulation, strategy.batch.wave, strategy.tensor_fusion,
+      strategy.offload.optimizer, strategy.offload.parameters, strategy.offload.activations, levels, strategy.slice,
+      strategy.offload.optimizer_shares.offloaded, strategy.offload.optimizer_shares.on_disk,
+      strategy.offload.parameter_shares.offloaded, strategy.offload.parameter_shares.on_disk,
+      name_of(strategy.precision.master_type), name_of(strategy.precision.moment_type), strategy.tile_tokens,
+      strategy.save_in_background);
 }
 
 int draws(int all, int one_in) {
@@ -235,17 +236,17 @@ void draw_strategy(Trial& trial, std::mt19937& random) {
   trial.on(ranks, std::min(3, below(5)), micro_batch);
   trial.threads = 1 + below(2);
   Strategy& strategy = trial.strategy;
-  strategy.wave = 1 + below(strategy.accumulation);
+  strategy.batch.wave = 1 + below(strategy.batch.accumulation);
   strategy.tensor_fusion = below(4) > 0;
-  strategy.offload_optimizer = below(2) == 0;
-  strategy.offload_parameters = below(2) == 0 && strategy.stage == 3;
-  strategy.offload_activations = below(2) == 0;
+  strategy.offload.optimizer = below(2) == 0;
+  strategy.offload.parameters = below(2) == 0 && strategy.stage == 3;
+  strategy.offload.activations = below(2) == 0;
   for (Recompute& level : strategy.recompute) level = static_cast<Recompute>(below(5));
   strategy.slice = below(2) == 0 ? 320 : Strategy{}.slice;
   constexpr std::array shares{OffloadShares{1, 0},   OffloadShares{1, 0},   OffloadShares{1, 1},
                               OffloadShares{1, 0.5}, OffloadShares{0.6, 0}, OffloadShares{0.7, 0.3}};
-  strategy.optimizer_shares = shares.at(below(shares.size()));
-  strategy.parameter_shares = shares.at(below(shares.size()));
+  strategy.offload.optimizer_shares = shares.at(below(shares.size()));
+  strategy.offload.parameter_shares = shares.at(below(shares.size()));
   strategy.tile_tokens = below(3) == 0 ? 1 + below(24) : 0;
   strategy.save_in_background = below(2) == 0;
   std::mt19937 apart(random);
@@ -256,16 +257,16 @@ void draw_strategy(Trial& trial, std::mt19937& random) {
 void draw_many_waves(Trial& trial, std::mt19937& random) {
   const auto below = [&](int64_t limit) { return static_cast<int64_t>(random() % limit); };
   Strategy& strategy = trial.strategy;
-  strategy.micro_batch = 1;
-  strategy.wave = 1 + below(2);
-  strategy.accumulation = (6 + below(4)) * strategy.wave;
-  strategy.accumulation += below(strategy.wave);
-  trial.samples = std::make_shared<TokenRows>(2 * strategy.batch_size(trial.ranks), strategy.sequence_length, 1);
+  strategy.batch.micro_batch = 1;
+  strategy.batch.wave = 1 + below(2);
+  strategy.batch.accumulation = (6 + below(4)) * strategy.batch.wave;
+  strategy.batch.accumulation += below(strategy.batch.wave);
+  trial.samples = std::make_shared<TokenRows>(2 * strategy.batch_size(trial.ranks), strategy.batch.sequence_length, 1);
 }
 
 void set_state_types(Strategy& strategy, uint32_t kind) {
-  strategy.master_type = kind > 0 ? DType::bf16 : DType::fp32;
-  strategy.moment_type = kind > 1 ? DType::bf16 : DType::fp32;
+  strategy.precision.master_type = kind > 0 ? DType::bf16 : DType::fp32;
+  strategy.precision.moment_type = kind > 1 ? DType::bf16 : DType::fp32;
 }
 
 Tuning draw_tuning(const Model& model, std::mt19937& random) {

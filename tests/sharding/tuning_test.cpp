@@ -64,7 +64,7 @@ TEST_CASE("reproducible runs of a drawn tuning have the same bits under every st
   std::mt19937 random(seed);
   Trial trial = seed % 2 == 0 ? Trial(tiny_gpt2(0.1F)) : Trial(tiny_llama(0.1F));
   trial.tune(draw_tuning(*trial.model, random));
-  trial.strategy.type = trial.strategy.communication_type =
+  trial.strategy.precision.type = trial.strategy.precision.communication_type =
       std::array{DType::fp32, DType::bf16, DType::fp16}.at(seed % 3);
   trial.strategy.reproducible = true;
   const int64_t tile = trial.strategy.tile_tokens = seed % 4 < 2 ? 0 : 7;
@@ -134,7 +134,7 @@ TEST_CASE("a frozen tensor costs no gradient, state, traffic or checkpoint byte"
 
 TEST_CASE("backward stops at the lowest trained unit") {
   Trial trial(tiny_llama());
-  trial.strategy.offload_activations = true;
+  trial.strategy.offload.activations = true;
   trial.tune(frozen_with_prefixes(*trial.model, {"model.embed_tokens.", "model.layers.0.", "model.layers.1."}));
   const Job job = trial.job();
   const Plan plan = training_plan(job);
@@ -146,8 +146,8 @@ TEST_CASE("backward stops at the lowest trained unit") {
 TEST_CASE("quantised weights are stored, fetched and gathered in 4.5 bits") {
   const auto planned = [](bool nf4) {
     Trial trial = wide_trial().on(2, 3, 6);
-    trial.strategy.type = trial.strategy.communication_type = DType::bf16;
-    trial.strategy.offload_parameters = true;
+    trial.strategy.precision.type = trial.strategy.precision.communication_type = DType::bf16;
+    trial.strategy.offload.parameters = true;
     return forecast(trial.tune(lora_on_all(*trial.model, nf4)).job());
   };
   const auto share = [](int64_t part, int64_t whole) { return static_cast<double>(part) / static_cast<double>(whole); };

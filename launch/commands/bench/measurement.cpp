@@ -16,9 +16,10 @@ namespace {
 // The links that these ranks cannot measure keep the figures of a typical processor.
 HardwareFile calibrate_cpu(const PreparedRun& prepared) {
   const Platform& platform = prepared.stated->platform;
-  HardwareFile figures = read_hardware(calibrate({platform.hardware, *prepared.back_end, platform.threads,
-                                                  prepared.cores.host_cores, nullptr, prepared.stated->strategy.type}),
-                                       "calibration");
+  HardwareFile figures =
+      read_hardware(calibrate({platform.hardware, *prepared.back_end, platform.threads, prepared.cores.host_cores,
+                               nullptr, prepared.stated->strategy.precision.type}),
+                    "calibration");
   if (platform.ranks == 1) figures.machine.interconnect = platform.figures.machine.interconnect;
   if (platform.hosts.count() == 1) figures.machine.network = platform.figures.machine.network;
   return figures;
@@ -29,7 +30,8 @@ Platform reference_platform(const PreparedRun& prepared, std::optional<HardwareF
                             Communicator& communicator) {
   Platform platform = prepared.stated->platform;
   if (!platform.figures_are_stated && !platform.hardware.gpu) {
-    const bool is_known = calibrated && calibrated->machine.flops_per_s.contains(prepared.stated->strategy.type);
+    const bool is_known =
+        calibrated && calibrated->machine.flops_per_s.contains(prepared.stated->strategy.precision.type);
     if (all_reduce_max(communicator, communicator.rank() == 0 && !is_known ? 1 : 0) > 0)
       calibrated = calibrate_cpu(prepared);
     const Machine actual = platform.figures.machine;
@@ -112,15 +114,16 @@ Measurement measure_case(const Request& request, BenchContext& context, Communic
   warn_of_idle_assignments(spec, console);
   const Platform reference = reference_platform(prepared, context.calibrated, communicator);
   const MemoryUse planned = prepared.programs.forecast().memory;
-  Measurement measurement{.batch_size = job.batch_size(),
-                          .sequence_length = job.strategy.sequence_length,
-                          .processors = reference.processors(),
-                          .predicted_step_seconds = predict_step(job, reference.deployment(job.strategy)),
-                          .model = stated.model.description.summary,
-                          .device = stated.platform.hardware.describe(),
-                          .precision = job.strategy.tf32 ? "tf32" : std::string(name_of(job.strategy.type)),
-                          .figures = describe_figures(stated.platform),
-                          .choice = stated.search_space ? describe_choice(job.strategy) : ""};
+  Measurement measurement{
+      .batch_size = job.batch_size(),
+      .sequence_length = job.strategy.batch.sequence_length,
+      .processors = reference.processors(),
+      .predicted_step_seconds = predict_step(job, reference.deployment(job.strategy)),
+      .model = stated.model.description.summary,
+      .device = stated.platform.hardware.describe(),
+      .precision = job.strategy.precision.tf32 ? "tf32" : std::string(name_of(job.strategy.precision.type)),
+      .figures = describe_figures(stated.platform),
+      .choice = stated.search_space ? describe_choice(job.strategy) : ""};
 
   context.on_start(measurement.predicted_step_seconds * static_cast<double>(warm_up_steps + request.bench.steps));
   forget_peak_resident_bytes();
