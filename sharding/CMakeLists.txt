@@ -1,7 +1,7 @@
 shardwise_folder(sharding
   bucket_storage.cpp engine.cpp gradient_check.cpp layout.cpp loss_sums.cpp packing.cpp warm_up.cpp
   optimizer/adamw.cpp optimizer/update_writer.cpp
-  planner/choices.cpp planner/lower_bounds.cpp planner/planner.cpp planner/tiers.cpp
+  planner/dimensions.cpp planner/fitting.cpp planner/lower_bounds.cpp planner/planner.cpp planner/tiers.cpp
   schedule/gathers.cpp schedule/gradient_policies.cpp schedule/gradients.cpp schedule/micro_batches.cpp
   schedule/passes.cpp
   schedule/plan_builder.cpp schedule/schedule.cpp schedule/step_totals.cpp schedule/weights_io.cpp

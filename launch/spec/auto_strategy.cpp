@@ -78,17 +78,6 @@ std::pair<Strategy, std::string> choose(const StatedRun& stated, const Available
   }
 }
 
-// Gives every rank the members of rank 0's strategy that the planner chooses.
-void broadcast_choice(Strategy& s, Communicator& communicator) {
-  auto chosen = std::tie(s.stage, s.shard_ranks, s.batch.micro_batch, s.batch.accumulation, s.batch.wave,
-                         s.offload.optimizer, s.offload.parameters, s.offload.activations, s.recompute, s.tile_tokens,
-                         s.offload.optimizer_shares.offloaded, s.offload.optimizer_shares.on_disk,
-                         s.offload.parameter_shares.offloaded, s.offload.parameter_shares.on_disk, s.batch.token_budget,
-                         s.batch.packed_samples);
-  const Json first = parse_own_json(broadcast_text(communicator, json_text(chosen)));
-  std::apply([&, index = 0](auto&... members) mutable { (first.at(index++).get_to(members), ...); }, chosen);
-}
-
 // The buffer is worth its memory only if steps follow a save, and would undo what a disk is for. It must fit twice,
 // since the file goes through the page cache.
 bool background_saves_suit(const StatedRun& stated, Strategy strategy, AvailableMemory available) {
@@ -114,7 +103,8 @@ SettledJob settle_strategy(const StatedRun& stated, const AvailableMemory& avail
     fail_together(communicator, [&] {
       if (communicator.rank() == 0) std::tie(strategy, explanation) = choose(stated, available, limits);
     });
-    broadcast_choice(strategy, communicator);
+    const Json chosen = parse_own_json(broadcast_text(communicator, json_text(chosen_values(strategy))));
+    strategy = with_chosen_values(strategy, chosen.get<ChosenValues>());
   }
   if (stated.mode == Mode::train && !stated.output.saving.in_background) {
     const bool suit =

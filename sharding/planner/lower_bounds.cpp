@@ -52,10 +52,9 @@ Job LowerBounds::job_with(const Strategy& strategy) const {
   return {job_.model, strategy, {job_.optimizer, 0, ranks_, problem_.workspace_bytes(strategy), hosts_}};
 }
 
-void LowerBounds::add_costs(Strategy strategy) {
-  std::vector<UnitCosts>& costs = costs_[{strategy.micro_batch_tokens(), strategy.tile_tokens}];
+std::vector<UnitCosts> LowerBounds::compute_costs(Strategy strategy) const {
   const int units = static_cast<int>(job_.model.units.size());
-  costs.resize(units);
+  std::vector<UnitCosts> costs(units);
   for (int level = 0; level < recompute_levels; ++level) {
     std::ranges::fill(strategy.recompute, static_cast<Recompute>(level));
     const Job job = job_with(strategy);
@@ -75,10 +74,13 @@ void LowerBounds::add_costs(Strategy strategy) {
                            size_of(strategy.precision.type);
     }
   }
+  return costs;
 }
 
 const std::vector<UnitCosts>& LowerBounds::costs_of(const Strategy& s) const {
-  return costs_.at({s.micro_batch_tokens(), s.tile_tokens});
+  const auto [entry, is_new] = costs_.try_emplace({s.micro_batch_tokens(), s.tile_tokens});
+  if (is_new) entry->second = compute_costs(s);
+  return entry->second;
 }
 
 const StateBytes& LowerBounds::state_bytes(const Strategy& s) const {

@@ -13,16 +13,13 @@ namespace shardwise {
 
 constexpr int recompute_levels = static_cast<int>(Recompute::block) + 1;
 
-// All of a strategy that decides what a rank stores.
-using StorageKey = std::tuple<int, int, bool, bool, OffloadShares, OffloadShares>;
+// The parts of a strategy that decide what a rank stores.
+using StorageKey = std::tuple<int, int, Offload>;
 
 inline StorageKey storage_key(const Strategy& s) {
-  return {s.stage,
-          s.shard_ranks,
-          s.offload.optimizer,
-          s.offload.parameters,
-          s.offload.optimizer_shares,
-          s.offload.parameter_shares};
+  Offload of_state = s.offload;
+  of_state.activations = false;
+  return {s.stage, s.shard_ranks, of_state};
 }
 
 // What a micro-batch size costs in each unit, at each level.
@@ -35,8 +32,9 @@ struct UnitCosts {
 
 // What a rank holds whatever its batch is.
 struct StateBytes {
-  MemoryUse persistent{};       // with the gradients that are offloaded
-  int64_t owned_gradients = 0;  // these two are of the buckets whose optimizer is on the device
+  MemoryUse persistent{};  // with the gradients that are offloaded
+  // For the buckets whose optimizer is on the device: this rank's shards of their gradients, and the whole gradients.
+  int64_t owned_gradients = 0;
   int64_t unsharded_gradients = 0;
 };
 
@@ -47,9 +45,7 @@ class LowerBounds {
 
   Job job_with(const Strategy& strategy) const;
 
-  // Must come before the bounds of any strategy with this one's sizes of micro-batch and tile.
-  void add_costs(Strategy strategy);
-  // Its passes alone.
+  // The time of the strategy's passes, as if nothing else took any.
   double least_seconds(const Strategy& strategy) const;
   // The persistent state, and what is alive when a wave turns from forward to backward.
   MemoryUse least_memory(const Strategy& strategy) const;
@@ -58,9 +54,10 @@ class LowerBounds {
 
  private:
   bool trains() const { return job_.mode() == Mode::train; }
+  std::vector<UnitCosts> compute_costs(Strategy strategy) const;
   const std::vector<UnitCosts>& costs_of(const Strategy& s) const;
   const StateBytes& state_bytes(const Strategy& s) const;
-  // visit(a unit's costs, its level, whether its input may wait on the host)
+  // Calls visit(a unit's costs, its recompute level, whether its input is offloaded) for each unit.
   template <class Visit>
   void for_units(const Strategy& strategy, const Visit& visit) const;
 
@@ -70,7 +67,8 @@ class LowerBounds {
   Hosts hosts_;
   Layout layout_;
   mutable std::map<StorageKey, StateBytes> state_bytes_;
-  std::map<std::pair<int64_t, int64_t>, std::vector<UnitCosts>> costs_;  // by the sizes of micro-batch and tile
+  // By the sizes of a micro-batch and of a tile.
+  mutable std::map<std::pair<int64_t, int64_t>, std::vector<UnitCosts>> costs_;
 };
 
 }  // namespace shardwise

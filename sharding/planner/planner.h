@@ -12,7 +12,7 @@
 
 namespace shardwise {
 
-// Of a training step, or of one wave of an evaluation.
+// Predicts the seconds of a training step, or of one wave of an evaluation.
 double predict_step(const Job& job, const Deployment& deployment);
 
 // What the planner may choose. It keeps the rest as the job has it.
@@ -21,19 +21,25 @@ struct SearchSpace {
   bool offload_optimizer = false;
   bool offload_parameters = false;
   bool offload_activations = false;
-  bool micro_batch = false;  // its rows, or its budget of tokens
+  bool micro_batch = false;  // its number of rows, or its budget of tokens
   bool wave = false;
-  bool one_wave = false;          // the wave is fixed, at whatever the accumulation becomes
+  bool one_wave = false;          // The wave is the whole accumulation, whatever that becomes.
   std::vector<bool> recompute{};  // by block
   bool tiles = false;
-  bool shares = false;  // of the offloads that are free
-  bool disk = false;    // those may put a share there
+  bool shares = false;  // how much each free offload moves
+  bool disk = false;    // A free offload may put a share on the disk.
   bool groups = false;
 
-  static SearchSpace everything(int blocks);  // but the disk
+  // Leaves every choice open, but does not allow a disk.
+  static SearchSpace everything(int blocks);
   // Whether `other` differs from `given` only in what is free.
   bool allows(const Strategy& given, const Strategy& other, int ranks) const;
 };
+
+// All the members of a strategy that the planner can choose, as numbers that can be sent to other ranks.
+using ChosenValues = std::vector<std::vector<double>>;
+ChosenValues chosen_values(const Strategy& strategy);
+Strategy with_chosen_values(Strategy strategy, const ChosenValues& values);
 
 struct PlanningProblem {
   const Job& job;
@@ -49,7 +55,7 @@ struct Choice {
   double step_seconds = 0;
 };
 
-// No prediction is good enough to be worth an offload or groups for less than this factor.
+// Predictions are too rough to justify an offload or sharding groups for a smaller gain than this factor.
 constexpr double worthwhile_speedup = 1.03;
 
 // Returns the simplest strategy within that factor of the fastest, and then a few runners-up with other stages,
@@ -57,21 +63,23 @@ constexpr double worthwhile_speedup = 1.03;
 // low.
 std::vector<Choice> choose_strategy(const PlanningProblem& problem);
 
-// The same question, but quicker, since it predicts no time.
+// Quicker than choose_strategy(), since it predicts no time.
 bool any_strategy_fits(const PlanningProblem& problem);
 
-// These two are for when nothing fits. The nearest strategy exceeds the limits least.
+// For when nothing fits: the strategy that exceeds the limits least.
 Choice nearest_strategy(const PlanningProblem& problem);
 
 struct EnoughRanks {
   int ranks = 0;
-  bool needs_larger_batch = false;  // to give each of those a sample
+  bool needs_larger_batch = false;  // so that each rank gets a sample
 };
-// The fewest, up to `most`. limits_on(n) gives each rank's limits when there are n of them.
+// Finds the fewest ranks, up to `most`, on which a strategy fits. limits_on(n) gives each rank's limits when there are
+// n of them.
 std::optional<EnoughRanks> enough_ranks(const PlanningProblem& problem, int most,
                                         const std::function<MemoryLimits(int)>& limits_on);
 
-// The most micro-batches in a step, since a timeline holds every pass of each, and so does the plan of one wave.
+// The most micro-batches in a step. There is a limit because a timeline, and the plan of a single wave, list every
+// pass.
 constexpr int64_t most_accumulation(int blocks) { return (1 << 19) / (blocks + 2); }
 
 }  // namespace shardwise

@@ -8,16 +8,6 @@ namespace {
 constexpr int whole_share = 100;
 constexpr int most_spilled = 2 * whole_share;  // all of the optimizer, and then all of the parameters
 
-// The first number from `first` up to `end` for which a condition holds that stays true from there on, or else `end`.
-template <class Holds>
-int first_where(int first, int end, const Holds& holds) {
-  while (first < end) {
-    const int middle = (first + end) / 2;
-    holds(middle) ? end = middle : first = middle + 1;
-  }
-  return end;
-}
-
 }  // namespace
 
 bool uses_disk(const Strategy& strategy) {
@@ -29,7 +19,8 @@ bool TierSearch::host_fits(const MemoryUse& memory) const {
   return MemoryLimits{.host = limits_.host, .both = limits_.both}.excess(memory) == 0;
 }
 
-// The optimizer's state goes to the disk first. A step reads it once, but the parameters twice in every wave.
+// Keeps `kept` percent of each offload on the device, and puts `spilled` percent on the disk. The optimizer's state
+// goes to the disk first, since a step reads it once, but reads the parameters twice in every wave.
 Strategy TierSearch::arranged(Strategy strategy, int kept, int spilled) const {
   const auto shares = [&] {
     const int on_disk = std::clamp(spilled, 0, whole_share - kept);
@@ -50,7 +41,7 @@ TierSearch::Measure TierSearch::estimate_from(const Strategy& strategy, const Me
   };
 }
 
-std::optional<Strategy> TierSearch::relieve_host(const Strategy& strategy, Space to, const Measure& exact) const {
+std::optional<Strategy> TierSearch::fit_host(const Strategy& strategy, Space to, const Measure& exact) const {
   const auto moved = [&](int amount) {
     return to == Space::device ? arranged(strategy, amount, 0) : arranged(strategy, 0, amount);
   };
@@ -75,7 +66,7 @@ std::optional<Strategy> TierSearch::fill_device(const Strategy& strategy, const 
   const auto overflows = [&](int kept) {
     return MemoryLimits{.device = limits_.device, .both = limits_.both}.excess(estimate(keeping(kept))) > 0;
   };
-  // An estimate that has been corrected a few times, and is still wrong, is not worth more plans.
+  // Each attempt costs a plan, so the search gives up if a few corrections of the estimate are not enough.
   for (int attempt = 0, end = whole_share; attempt < 4; ++attempt) {
     end = first_where(1, end, overflows) - 1;
     if (end == 0) break;

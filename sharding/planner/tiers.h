@@ -1,5 +1,5 @@
-// The planner's choice of how much of an offload stays on the device, and how much goes on to the disk. Memory moves
-// one way with each of the two, so both are found by bisection, in steps of 1%.
+// The planner's choice of how much of an offload stays on the device, and how much goes on to the disk. The memory of
+// each tier only grows or only shrinks with either amount, so both are found by bisection, in steps of 1%.
 #pragma once
 
 #include <functional>
@@ -8,6 +8,21 @@
 #include "sharding/planner/planner.h"
 
 namespace shardwise {
+
+// Returns the first number from `first` up to `end` for which a condition holds, or else `end`. The condition must hold
+// for all later numbers too.
+template <class Number, class Holds>
+Number first_where(Number first, Number end, const Holds& holds) {
+  while (first < end) {
+    const Number middle = (first + end) / 2;
+    if (holds(middle)) {
+      end = middle;
+    } else {
+      first = middle + 1;
+    }
+  }
+  return end;
+}
 
 class TierSearch {
  public:
@@ -19,10 +34,11 @@ class TierSearch {
 
   bool can_move(const Strategy& strategy) const { return moves_optimizer(strategy) || moves_parameters(strategy); }
 
-  // Moves the least from the host to the device, or to the disk, that lets the host fit. None if no amount does.
-  std::optional<Strategy> relieve_host(const Strategy& strategy, Space to, const Measure& exact) const;
+  // Moves just enough from the host to the device, or to the disk, for the host to fit. None if no amount is enough.
+  std::optional<Strategy> fit_host(const Strategy& strategy, Space to, const Measure& exact) const;
 
-  // Brings as much back to the device as fits there, and so also from the disk to the host. None if nothing more does.
+  // Brings as much back to the device as fits there, and fills the host's freed memory from the disk. None if nothing
+  // more fits.
   std::optional<Strategy> fill_device(const Strategy& strategy, const Measure& exact) const;
 
  private:
@@ -34,7 +50,7 @@ class TierSearch {
   }
   bool host_fits(const MemoryUse& memory) const;
   Strategy arranged(Strategy strategy, int kept, int spilled) const;
-  // The bound, corrected by what it was short at another strategy.
+  // Returns the lower bound, raised by as much as it was too low for `strategy`.
   Measure estimate_from(const Strategy& strategy, const MemoryUse& its_memory) const;
 
   const SearchSpace& free_;
@@ -42,7 +58,6 @@ class TierSearch {
   Measure bound_;
 };
 
-// Whether its shares put anything there.
 bool uses_disk(const Strategy& strategy);
 
 }  // namespace shardwise
