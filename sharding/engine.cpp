@@ -13,6 +13,8 @@
 namespace shardwise {
 namespace {
 
+constexpr uint8_t failure_request = UINT8_MAX;  // It outranks any request of the caller.
+
 template <class Compile>
 Programs write_programs(const Job& job, const Compile& finish) {
   Programs programs{
@@ -62,7 +64,7 @@ Forecast Programs::forecast() const {
   std::vector programs{&load, &refresh, &evaluate, &train, &save, &load_states, &save_state};
   for (const auto& [count, program] : shorter_steps) programs.push_back(&program);
   for (const Program* program : programs) {
-    // An op with its name, regions, call and waits, as the peak resident size grows with the number of ops.
+    // Measured from how the peak resident size grows with the number of ops. It covers names, regions, calls and waits.
     constexpr int64_t bytes_per_op = 1100;
     all.memory.cover(program->placement.memory);
     all.plan_bytes += std::ssize(program->plan.ops) * bytes_per_op;
@@ -82,9 +84,11 @@ Programs compile(const Job& job) {
   return write_programs(job, [](Plan plan) { return compile(std::move(plan)); });
 }
 
-Engine::Engine(const Job& job, Programs programs, Device& device, Communicator& communicator, Disk* disk)
+Engine::Engine(const Job& job, Programs programs, Device& device, Communicator& communicator, Disk* disk,
+               std::shared_ptr<DeferredFailure> failure)
     : job_(job),
       communicator_(communicator),
+      failure_(failure ? std::move(failure) : std::make_shared<DeferredFailure>(job.ranks)),
       programs_(std::move(programs)),
       executor_(device, communicator, programs_.forecast().memory, disk) {}
 
@@ -101,6 +105,11 @@ void Engine::load_states(const StateReader& reader) {
     executor_.run(programs_.load_states, reader);
     finish();
   });
+}
+
+void Engine::finish_together() {
+  finish();
+  failure_->throw_together(communicator_);
 }
 
 StepArguments Engine::own_share(const Samples& samples, std::vector<Rows> all, int64_t count) const {
@@ -126,8 +135,19 @@ Rows Engine::first_of_next_step(const Batch& batch) const {
 
 StepResult Engine::run(const Program& program, StepArguments arguments, LossSums& sums, bool timed) {
   const Traffic before = communicator_.traffic();
-  executor_.run(program, std::move(arguments), timed);
-  const std::byte* bytes = executor_.result();
+  arguments.failure = failure_;
+  arguments.request = [failure = failure_, request = std::move(arguments.request)]() -> uint8_t {
+    if (failure->has_failed()) return failure_request;
+    return request ? request() : 0;
+  };
+  const std::byte* bytes = nullptr;
+  try {
+    executor_.run(program, std::move(arguments), timed);
+    bytes = executor_.result();
+  } catch (const std::exception&) {
+    failure_->rethrow();  // An earlier failure is likely to be the cause.
+    throw;
+  }
   traffic_ = communicator_.traffic() - before;  // the result depends on the last collective
   StepResult result;
   std::vector<ExactSum> terms(job_.model.terms.size());
@@ -135,6 +155,7 @@ StepResult Engine::run(const Program& program, StepArguments arguments, LossSums
   std::memcpy(terms.data(), bytes + sizeof(result), job_.term_bytes());
   sums.add(terms);
   request_ = result.request;
+  if (request_ == failure_request) finish_together();
   return result;
 }
 
@@ -192,7 +213,7 @@ Outcome Engine::evaluate(const Samples& samples, const EvaluationProgress& on_pr
     if (!part_ends.empty()) part_losses.push_back(part.loss());
     sums.add(part);
   }
-  finish();
+  finish_together();
   Outcome outcome = outcome_of(sums, traffic_);
   outcome.part_losses = std::move(part_losses);
   return outcome;

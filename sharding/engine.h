@@ -1,4 +1,5 @@
-// Runs a job. It holds the job's plans, the arenas that they share, and the calls that launch them.
+// Runs a job: holds its compiled plans and the arenas that they share, and launches loads, steps, evaluations and
+// saves.
 #pragma once
 
 #include <cstdint>
@@ -17,15 +18,16 @@ namespace shardwise {
 // The memory and traffic that a job will take, known before anything is allocated.
 struct Forecast {
   MemoryUse memory{};
-  Traffic traffic{};               // of a training step, or of one wave of an evaluation
-  int64_t plan_bytes = 0;          // about what the plans themselves take of host memory, beside the arenas
-  DiskTraffic disk_traffic{};      // these two are of what `traffic` is of
-  int64_t bytes_leaving_host = 0;  // from all ranks of this one's host
+  int64_t plan_bytes = 0;  // about how much host memory the plans themselves take, beside the arenas
+  // Per training step, or per wave of an evaluation.
+  Traffic traffic{};
+  DiskTraffic disk_traffic{};
+  int64_t bytes_leaving_host = 0;  // summed over all ranks on this rank's host
 };
 
 Forecast forecast(const Job& job);
 
-// A job that only evaluates leaves `train` and those after it empty.
+// A job that only evaluates has only the first three programs.
 struct Programs {
   Program load{};
   Program refresh{};
@@ -34,19 +36,21 @@ struct Programs {
   Program save{};
   Program load_states{};
   Program save_state{};
-  std::map<int64_t, Program> shorter_steps{};  // with packing: `train` for fewer micro-batches, by their number
+  std::map<int64_t, Program>
+      shorter_steps{};  // With packing: training steps with fewer micro-batches, by their number.
 
   Forecast forecast() const;
 };
 
 Programs compile(const Job& job);
 
-// Samples first to first + count - 1: a step's worth, or fewer.
+// The samples of one step, from `first` on. The last step of a run may have fewer than the batch size.
 struct Batch {
   const Samples& samples;
   int64_t first = 0;
   int64_t count = 0;
-  int64_t next_count = 0;  // of the step that follows, if known. `samples` must then live until finish()
+  int64_t next_count =
+      0;  // The next step's count, so that it can be read ahead. `samples` must then live until finish().
 };
 
 struct Update {
@@ -57,7 +61,7 @@ struct Update {
   uint64_t seed = 0;   // of dropout and stochastic rounding
   bool timed = false;  // for Engine::timeline
   RequestSource request{};
-  int64_t step = 0;  // each rounds with noise of its own
+  int64_t step = 0;  // Stochastic rounding uses other noise in each step.
 };
 
 // The result of a step, or of an evaluation.
@@ -74,33 +78,41 @@ struct Outcome {
 
 using EvaluationProgress = std::function<void(int64_t samples_done, int64_t samples)>;
 
-// Every rank makes the same calls in the same order.
+// Every rank makes the same calls in the same order. If a sample, a unit or the optimizer throws on one rank, all ranks
+// throw a SharedError, at the latest in finish_together().
 class Engine {
  public:
-  // Allocates the arenas. The `disk` is for a job that keeps something there.
-  Engine(const Job& job, Programs programs, Device& device, Communicator& communicator, Disk* disk = nullptr);
+  // Allocates the arenas. Only a job that offloads to a disk needs the `disk`. The caller may add its own exceptions to
+  // `failure`.
+  Engine(const Job& job, Programs programs, Device& device, Communicator& communicator, Disk* disk = nullptr,
+         std::shared_ptr<DeferredFailure> failure = {});
 
   // The optimizer's states start at zero, unless load_states() follows.
   void load(const WeightSource& source, const Nf4Source& packed = {});
   void load_states(const StateReader& reader);
-  // Returns once the outcome is known. The update may still be under way, and later calls are ordered after it.
+  // Returns as soon as the loss and the gradient norm are known. The update may still be running, and later calls wait
+  // for it.
   Outcome train(const Batch& batch, const Update& update);
-  // Counts every sample once, without dropout. The callbacks are optional. With `part_ends`, of which the last is the
-  // count of the samples, the stretch before each also gets a loss of its own.
+  // Evaluates every sample once, without dropout. The callbacks are optional. `part_ends` divides the samples into
+  // consecutive parts, each of which also gets its own loss. Its last entry must be the number of samples.
   Outcome evaluate(const Samples& samples, const EvaluationProgress& on_progress = {},
                    const PredictionSink& on_prediction = {}, const RequestSource& request = {},
                    std::span<const int64_t> part_ends = {});
-  // The largest of the ranks' requests in the latest step, or wave of an evaluation.
+  // The largest request that any rank made in the latest step, or in the latest wave of an evaluation.
   int64_t request() const { return request_; }
-  // Only rank 0's sink is called.
+  // Gathers the master weights on rank 0, and gives them to its sink.
   void save(const WeightSink& sink);
-  // Returns the call that gives a sink this rank's share of the state. Neither makes a collective call. With background
-  // saves, the state is copied here, and any thread may make that call while training goes on, up to the next copy.
-  // Otherwise the call is the engine's next.
+  // Returns a function that gives this rank's shard of every state to a sink. No collective is involved. With
+  // background saves the state is copied now, and any thread may call the function while training goes on, up to the
+  // next call of state_reader(). Without them, call the function before anything else on the engine.
   std::function<void(const StateSink&)> state_reader();
+  // Waits until nothing is running on this rank.
   void finish() { executor_.finish(); }
+  // The same, and then throws on every rank if any has failed. Call it before anything is saved.
+  void finish_together();
+  DeferredFailure& failure() const { return *failure_; }
 
-  // Of the step before, which must have been timed: a span for each op of unrolled_step().
+  // Returns when each op of unrolled_step() ran in the latest step, which must have been timed.
   std::vector<Span> timeline() { return executor_.timeline(); }
   Plan unrolled_step() const;
 
@@ -118,7 +130,7 @@ class Engine {
     bool operator==(const Staged&) const = default;
   };
 
-  // This rank's part of `all`, filled up with empty ones to `count`.
+  // Takes this rank's micro-batches from `all`, and adds empty ones until there are `count`.
   StepArguments own_share(const Samples& samples, std::vector<Rows> all, int64_t count) const;
   Rows first_of_next_step(const Batch& batch) const;
   // Adds the sums of the loss terms to `sums`.
@@ -126,6 +138,7 @@ class Engine {
 
   const Job& job_;
   Communicator& communicator_;
+  std::shared_ptr<DeferredFailure> failure_;
   Programs programs_;
   Executor executor_;
   int64_t latest_accumulation_ = 0;

@@ -83,9 +83,9 @@ std::vector<double> short_run(const BackEnd& back_end, const Hardware& hardware,
   Engine engine(job, compile(job), back_end.device(), communicator);
   engine.load(fresh_weights(model, 1));
   std::vector<double> figures;
-  train(engine, samples, nullptr, {.schedule = {.peak = 3e-3}}, {.on_step = [&](const StepReport& report) {
-          figures.insert(figures.end(), {report.outcome.loss, report.outcome.gradient_norm});
-        }});
+  run_training_loop(engine, samples, nullptr, {.schedule = {.peak = 3e-3}}, {.on_step = [&](const StepReport& report) {
+                      figures.insert(figures.end(), {report.outcome.loss, report.outcome.gradient_norm});
+                    }});
   return figures;
 }
 

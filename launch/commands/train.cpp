@@ -75,8 +75,8 @@ RunFolder::Start open_log(RunFolder& folder, const RunSpec& spec, const ResumePo
 }
 
 // A resumed run may repeat the evaluation of the step `already_logged`, to compare it with the best.
-Observer observer_for(const RunSpec& spec, RunFolder* folder, Monitors& monitors, Progress& progress,
-                      int64_t already_logged) {
+LoopHooks observer_for(const RunSpec& spec, RunFolder* folder, Monitors& monitors, Progress& progress,
+                       int64_t already_logged) {
   const bool with_loss_scale = spec.job.strategy.precision.type == DType::fp16;
   return {.on_step =
               [=, &spec, &monitors, &progress](const StepReport& report) {
@@ -209,7 +209,7 @@ Ending train_command(const Request& request, Communicator& communicator, Console
       spec.training.best && point.continues_folder && best.record().value_or(BestRecord{}).evaluated != spec.start.step;
   policy.start_is_evaluated = is_logged && !must_compare;
   Monitors monitors(folder ? output.monitors : MonitorFolders{}, output.folder, spec.start.samples, console);
-  const TrainingTotals totals = train(
+  const TrainingTotals totals = run_training_loop(
       run.engine(), *samples, spec.training.evaluates ? spec.stated.data.eval.get() : nullptr, spec.training.settings,
       observer_for(spec, folder.get(), monitors, progress, is_logged ? spec.start.step : -1), policy);
   progress.finish();

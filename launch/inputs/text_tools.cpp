@@ -67,8 +67,9 @@ TextTools::TextTools(const Settings& settings, const ModelDescription& model, Hu
 int64_t TextTools::count_new_tokens() {
   if (!folder_ || !model_folder_ || folder_ == model_folder_ || !exists(*model_folder_ / "tokenizer.json"))
     return added_tokens_;
+  const Path of_model = *model_folder_;
   load_tokenizer_if_possible();
-  return tokenizer_ ? std::max<int64_t>(0, tokenizer_->size() - Tokenizer::open(*model_folder_, end_token_).size()) : 0;
+  return tokenizer_ ? std::max<int64_t>(0, tokenizer_->size() - Tokenizer::open(of_model, end_token_).size()) : 0;
 }
 
 void TextTools::load_tokenizer() {

@@ -3,8 +3,10 @@
 
 #include <cstdint>
 #include <functional>
+#include <memory>
 #include <vector>
 
+#include "runtime/deferred_failure.h"
 #include "runtime/kernels.h"
 #include "runtime/samples.h"
 
@@ -39,7 +41,9 @@ struct StepArguments {
   double learning_rate = 0;
   int64_t update = 1;              // as UpdateSlice::update
   PredictionSink on_prediction{};  // optional
-  RequestSource request{};         // optional
+  // Ops call the user's code through this: samples, units, the optimizer and the sink.
+  std::shared_ptr<DeferredFailure> failure = std::make_shared<DeferredFailure>();
+  RequestSource request{};  // optional
 };
 
 }  // namespace shardwise

@@ -133,8 +133,9 @@ void UpdateWriter::write_op(const Kernel& kernel, const UpdateShare& part) {
     const auto& step = launch.arguments<StepArguments>();
     UpdateSlice slice{launch[master], launch[gradient], {}, runs, step.learning_rate, step.update};
     for (const UpdateShare::State& state : states) slice.states.push_back(launch[state.values]);
-    call(slice,
-         {launch.kernels, launch[verdict].row<GradientVerdict>(), launch[weights], child_key(step.rounding_key, 0)});
+    const FusedUpdate fused{launch.kernels, launch[verdict].row<GradientVerdict>(), launch[weights],
+                            child_key(step.rounding_key, 0)};
+    step.failure->attempt([&] { call(slice, fused); });
   };
   plan_.add(std::move(op));
 }

@@ -27,7 +27,7 @@ int64_t bytes_of(const Model& model, int64_t tokens, std::optional<int64_t> mask
   return sizes.used();
 }
 
-void read_rows(const Model& model, const Tensor& staging, const StepArguments& step, const Rows& rows) {
+void fill_micro_batch(const Model& model, const Tensor& staging, const StepArguments& step, const Rows& rows) {
   const MicroBatch batch = view_micro_batch(model, rows, staging);
   for (size_t number = 0; number < rows.samples.size(); ++number) {
     const int32_t first = rows.sample_start(number);
@@ -43,6 +43,12 @@ void read_rows(const Model& model, const Tensor& staging, const StepArguments& s
   for (size_t row = 0; row + 1 < rows.offsets.size(); ++row)
     std::iota(batch.positions.row<int32_t>(rows.offsets[row]), batch.positions.row<int32_t>(rows.offsets[row + 1]), 0);
   if (const Head* head = as_head(*model.units.back())) head->prepare(batch, rows.masked);
+}
+
+// After a failure the micro-batch is all zeros, since a GPU's passes over it may have been launched already.
+void read_rows(const Model& model, const Tensor& staging, const StepArguments& step, const Rows& rows) {
+  if (!step.failure->attempt([&] { fill_micro_batch(model, staging, step, rows); }))
+    std::fill_n(staging.data, staging.bytes(), std::byte{});
 }
 
 }  // namespace
@@ -103,7 +109,8 @@ void deliver_predictions(Plan& plan, int64_t index, const Region& predictions, i
               const Tensor all = launch[fetched].reshaped(rows.tokens(), width);
               for (size_t number = 0; step.on_prediction && number < rows.samples.size(); ++number) {
                 const int32_t first = rows.sample_start(number);
-                step.on_prediction(rows.samples[number], all.row_range(first, rows.sample_start(number + 1) - first));
+                const Tensor part = all.row_range(first, rows.sample_start(number + 1) - first);
+                step.failure->attempt([&] { step.on_prediction(rows.samples[number], part); });
               }
             }});
 }

@@ -136,7 +136,8 @@ struct PassCall {
     launch.kernels.use_workspace(launch[workspace]);
     launch.kernels.choose(job->strategy.kernel_choices());
     const Unit& unit = *job->model.units[visit.unit];
-    visit.phase == Phase::backward ? unit.backward(pass) : unit.forward(pass);
+    const auto direction = visit.phase == Phase::backward ? &Unit::backward : &Unit::forward;
+    step.failure->attempt([&] { (unit.*direction)(pass); });
     clear_unwritten(launch.kernels, gradients, pass.unwritten);
   }
 

@@ -137,12 +137,12 @@ double seconds_since(Clock::time_point start) { return std::chrono::duration<dou
 class TrainingLoop {
  public:
   TrainingLoop(Engine& engine, const Samples& run, const Samples* held_out, const TrainingSettings& settings,
-               const Observer& observer, const SavePolicy& policy, SaveScheduler& scheduler)
+               const LoopHooks& hooks, const SavePolicy& policy, SaveScheduler& scheduler)
       : engine_(engine),
         run_(run),
         held_out_(held_out),
         settings_(settings),
-        observer_(observer),
+        hooks_(hooks),
         policy_(policy),
         scheduler_(scheduler) {}
 
@@ -153,7 +153,7 @@ class TrainingLoop {
       take_step();
       save_and_evaluate();
     }
-    engine_.finish();
+    engine_.finish_together();
     totals_.steps = state_.step - policy_.start.step;
     totals_.updates = state_.updates - policy_.start.updates;
     totals_.tokens_per_second =
@@ -201,20 +201,24 @@ class TrainingLoop {
     state_.updates += outcome.skipped ? 0 : 1;
     totals_.traffic = outcome.traffic;
     training_seconds_ += seconds;
-    observer_.on_step(
-        {state_.step, outcome, update.learning_rate, update.loss_scale, seconds, state_.samples, state_.tokens,
-         static_cast<double>(state_.samples) / static_cast<double>(std::max<int64_t>(1, settings_.epoch_samples))});
+    engine_.failure().attempt([&] {
+      hooks_.on_step(
+          {state_.step, outcome, update.learning_rate, update.loss_scale, seconds, state_.samples, state_.tokens,
+           static_cast<double>(state_.samples) / static_cast<double>(std::max<int64_t>(1, settings_.epoch_samples))});
+    });
     watch_.observe(state_.step, outcome);
     if (is_at_end()) watch_.check_last_step(state_.step, state_.updates, outcome);
     watch_.note_in(state_);
-    if (update.timed) observer_.on_timeline(engine_.unrolled_step(), engine_.timeline());
+    if (!update.timed) return;
+    const std::vector<Span> spans = engine_.timeline();
+    engine_.failure().attempt([&] { hooks_.on_timeline(engine_.unrolled_step(), spans); });
   }
 
   // Does what is due after a step. The time for that does not count towards the next step.
   void save_and_evaluate() {
     const bool saves = scheduler_.is_due(state_, /*last=*/is_at_end(), ends_epoch());
     if (!saves && !evaluation_is_due() && !scheduler_.can_advance()) return;
-    engine_.finish();
+    engine_.finish_together();
     const auto paused = Clock::now();
     if (scheduler_.can_advance()) scheduler_.advance();
     double save_seconds = seconds_since(paused);
@@ -232,7 +236,7 @@ class TrainingLoop {
     struct CutShort {};
     try {
       const auto on_progress = [&](int64_t done, int64_t samples) {
-        if (observer_.while_evaluating) observer_.while_evaluating(done, samples);
+        if (hooks_.while_evaluating) hooks_.while_evaluating(done, samples);
         if (done == samples) return;
         scheduler_.is_due(state_);
         if (scheduler_.can_advance()) scheduler_.advance();
@@ -246,7 +250,7 @@ class TrainingLoop {
                 outcome.loss),
             /*bad_input=*/false);
       }
-      observer_.on_evaluation(state_.step, outcome);
+      engine_.failure().attempt([&] { hooks_.on_evaluation(state_.step, outcome); });
       scheduler_.save_if_worth_keeping(state_, outcome);
     } catch (const CutShort&) {
       if (scheduler_.is_due(state_)) scheduler_.save(state_);
@@ -257,7 +261,7 @@ class TrainingLoop {
   const Samples& run_;
   const Samples* held_out_;
   const TrainingSettings& settings_;
-  const Observer& observer_;
+  const LoopHooks& hooks_;
   const SavePolicy& policy_;
   SaveScheduler& scheduler_;
   TrainingState state_ = policy_.start;
@@ -269,11 +273,11 @@ class TrainingLoop {
 
 }  // namespace
 
-TrainingTotals train(Engine& engine, const Samples& run, const Samples* held_out, const TrainingSettings& settings,
-                     const Observer& observer, const SavePolicy& policy) {
+TrainingTotals run_training_loop(Engine& engine, const Samples& run, const Samples* held_out,
+                                 const TrainingSettings& settings, const LoopHooks& hooks, const SavePolicy& policy) {
   SaveScheduler scheduler(engine, policy);
   try {
-    const TrainingTotals totals = TrainingLoop(engine, run, held_out, settings, observer, policy, scheduler).run();
+    const TrainingTotals totals = TrainingLoop(engine, run, held_out, settings, hooks, policy, scheduler).run();
     scheduler.complete();
     return totals;
   } catch (const SharedError&) {

@@ -37,7 +37,7 @@ struct StepReport {
 };
 
 // Callbacks from the training loop, which are made on every rank.
-struct Observer {
+struct LoopHooks {
   std::function<void(const StepReport&)> on_step = [](const StepReport&) {};
   std::function<void(int64_t step, const Outcome&)> on_evaluation = [](int64_t, const Outcome&) {};
   EvaluationProgress while_evaluating{};
@@ -92,7 +92,8 @@ struct TrainingTotals {
 
 // Trains on `run` up to its last sample; the last step may be short. `held_out` may be null.
 // Throws SharedError when skipped steps show that the run cannot go on.
-TrainingTotals train(Engine& engine, const Samples& run, const Samples* held_out, const TrainingSettings& settings,
-                     const Observer& observer, const SavePolicy& policy = {});
+TrainingTotals run_training_loop(Engine& engine, const Samples& run, const Samples* held_out,
+                                 const TrainingSettings& settings, const LoopHooks& hooks,
+                                 const SavePolicy& policy = {});
 
 }  // namespace shardwise

@@ -87,17 +87,17 @@ TEST_CASE("one rank's request stops all, and steps make no exchange of their own
     std::atomic<bool> stop = false;
     Engine engine(job, compile(job), *device, communicator);
     engine.load(trial.source);
-    const Observer observer{.on_step = [&](const StepReport& report) {
+    const LoopHooks observer{.on_step = [&](const StepReport& report) {
       exchanges.at(rank).push_back(communicator.exchanges);
       stop = rank == 1 && report.step >= 4;
     }};
-    train(engine, *trial.samples, nullptr, trial.settings, observer,
-          {.save =
-               [&](const TrainingState& state) {
-                 saved_at.at(rank) = state.step;
-                 return nullptr;
-               },
-           .stop_requested = [&] { return stop.load(); }});
+    run_training_loop(engine, *trial.samples, nullptr, trial.settings, observer,
+                      {.save =
+                           [&](const TrainingState& state) {
+                             saved_at.at(rank) = state.step;
+                             return nullptr;
+                           },
+                       .stop_requested = [&] { return stop.load(); }});
   });
   CHECK(saved_at == std::array<int64_t, 2>{5, 5});
   CHECK(exchanges[0] == std::vector(5, exchanges[0].at(0)));

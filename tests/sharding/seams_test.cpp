@@ -348,6 +348,44 @@ TEST_CASE("an own optimizer's states, of any block size, resume under any other 
                  {"another optimizer", "first_moment"});
 }
 
+TEST_CASE("an exception from one rank's sample is thrown on every rank") {
+  struct Unreadable final : Samples {
+    int64_t count() const override { return rows.count(); }
+    SampleShape shape(int64_t index) const override { return rows.shape(index); }
+    void read(int64_t index, const NamedTensors& inputs) const override {
+      if (index == bad) throw std::runtime_error("the sample is on fire");
+      rows.read(index, inputs);
+    }
+    TokenRows rows{36, 9, 1};
+    int64_t bad = 0;
+  };
+  for (int seed = 0; seed < draws(24); ++seed) {
+    std::mt19937 random(seed);
+    Trial trial;
+    draw_strategy(trial, random);
+    Unreadable samples;
+    samples.bad = static_cast<int64_t>(random() % 36);
+    std::atomic<int> throwing = 0;
+    on_ranks(
+        trial.ranks,
+        [&](Communicator& communicator) {
+          const Job job = trial.job(communicator.rank());
+          const auto device = make_test_device(1);
+          MemoryDisk disk(forecast(job).memory[Space::disk].arena_bytes);
+          Engine engine(job, compile(job), *device, communicator, &disk);
+          engine.load(trial.source);
+          try {
+            run_training_loop(engine, samples, nullptr, trial.settings, {});
+          } catch (const std::runtime_error& error) {
+            if (std::string_view(error.what()).starts_with("the sample is on fire")) ++throwing;
+          }
+        },
+        trial.hosts());
+    INFO(trial.describe());
+    CHECK(throwing == trial.ranks);
+  }
+}
+
 TEST_CASE("a unit that does not check for absent gradients is refused before it gets one") {
   struct Careless final : Unit {
     using Unit::Unit;

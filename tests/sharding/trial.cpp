@@ -162,7 +162,7 @@ Result Trial::run() const {
   for (const Parameter& parameter : model->parameters)
     result.weights.insert(result.weights.end(), parameter.elements(), parameter.frozen ? 0 : NAN);
   if (save_steps > 0) result.saved_weights.assign(samples->count() / job().batch_size() / save_steps, result.weights);
-  const Observer recorder{
+  const LoopHooks recorder{
       .on_step =
           [&](const StepReport& report) {
             result.losses.push_back(report.outcome.loss);
@@ -194,7 +194,7 @@ Result Trial::run() const {
           };
         }
         const TrainingTotals totals =
-            train(engine, *samples, held_out.get(), settings, first ? recorder : Observer{}, policy);
+            run_training_loop(engine, *samples, held_out.get(), settings, first ? recorder : LoopHooks{}, policy);
         engine.save(into(result.weights));
         const int64_t leaving =
             all_reduce_sum(communicator, own.hosts.of(own.rank) == 0 ? totals.traffic.bytes_leaving : 0);

@@ -68,7 +68,8 @@ Traffic time_steps(Engine& engine, const RunSpec& spec, int64_t steps,
       follows_update = !report.outcome.skipped;
     };
     const Samples& samples = *orders.emplace_back(training_order(spec.stated, training));
-    const TrainingTotals totals = train(engine, samples, nullptr, training.settings, {.on_step = on_step}, policy);
+    const TrainingTotals totals =
+        run_training_loop(engine, samples, nullptr, training.settings, {.on_step = on_step}, policy);
     policy.start = totals.reached;
     traffic = totals.traffic;
   }
