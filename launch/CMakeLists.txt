@@ -5,14 +5,14 @@ set(parsing
 shardwise_folder(launch
   trainer.cpp ${parsing}
   commands/bench/bench.cpp commands/bench/measurement.cpp commands/bench/table.cpp commands/bench/variants.cpp
-  commands/cache.cpp commands/calibrate.cpp commands/command_line.cpp commands/diagnostics.cpp commands/eval.cpp commands/export.cpp
-  commands/generate.cpp commands/mpirun.cpp commands/plan.cpp commands/schema.cpp commands/selftest.cpp
-  commands/tokenize.cpp commands/train.cpp commands/version.cpp
+  commands/cache.cpp commands/calibrate.cpp commands/command_line.cpp commands/diagnostics.cpp run/evaluate.cpp commands/export.cpp
+  commands/generate.cpp commands/mpirun.cpp run/plan.cpp commands/schema.cpp commands/selftest.cpp
+  commands/tokenize.cpp run/train.cpp commands/version.cpp
   config/schema.cpp
   hardware/back_end.cpp hardware/hardware.cpp hardware/platform.cpp
   output/console.cpp output/event_file.cpp output/monitors.cpp output/progress.cpp
   run/active_run.cpp run/best_checkpoint.cpp run/identity.cpp run/kernel_checks.cpp run/model_writer.cpp
-  run/prepared_run.cpp run/resume.cpp run/run_folder.cpp run/run_notes.cpp run/stop_signals.cpp run/update_probe.cpp
+  run/run.cpp run/resume.cpp run/run_folder.cpp run/run_notes.cpp run/stop_signals.cpp run/update_probe.cpp
   inputs/data_config.cpp inputs/data_sources.cpp inputs/lora_modules.cpp inputs/model_source.cpp inputs/open_model.cpp
   inputs/earlier_run.cpp inputs/held_out.cpp inputs/peft_checks.cpp inputs/sample_text.cpp inputs/spans.cpp inputs/special_tokens.cpp inputs/task.cpp inputs/text_tools.cpp inputs/tuning_config.cpp
   spec/auto_strategy.cpp spec/memory_check.cpp spec/offload_config.cpp spec/output_config.cpp spec/report.cpp

@@ -3,7 +3,7 @@
 
 #include <cstdint>
 
-#include "launch/config/request.h"
+#include "launch/commands/options.h"
 #include "launch/output/console.h"
 #include "runtime/communicator.h"
 

@@ -1,7 +1,7 @@
 // The hardware, opened for a command that tries it out and has no config.
 #pragma once
 
-#include "launch/config/request.h"
+#include "launch/commands/options.h"
 #include "launch/hardware/back_end.h"
 #include "runtime/cpu/cores.h"
 

@@ -5,7 +5,7 @@
 
 #include "data/dataset.h"
 #include "data/files/options.h"
-#include "launch/config/request.h"
+#include "launch/commands/options.h"
 #include "launch/config/settings.h"
 #include "launch/inputs/text_tools.h"
 #include "models/description.h"

@@ -5,7 +5,7 @@
 #include <string>
 #include <vector>
 
-#include "launch/config/request.h"
+#include "launch/commands/options.h"
 #include "launch/inputs/tuning_config.h"
 
 namespace shardwise {

@@ -3,7 +3,7 @@
 
 #include <memory>
 
-#include "launch/run/prepared_run.h"
+#include "launch/run/run.h"
 #include "sharding/training/checkpoint.h"
 
 namespace shardwise {

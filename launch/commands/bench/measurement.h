@@ -6,7 +6,7 @@
 #include <string>
 #include <vector>
 
-#include "launch/config/request.h"
+#include "launch/commands/options.h"
 #include "launch/hardware/hardware_file.h"
 #include "launch/output/console.h"
 #include "runtime/communicator.h"

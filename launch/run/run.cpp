@@ -1,4 +1,4 @@
-#include "launch/run/prepared_run.h"
+#include "launch/run/run.h"
 
 #include "launch/output/progress.h"
 #include "launch/run/identity.h"
