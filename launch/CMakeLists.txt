@@ -4,19 +4,21 @@ set(parsing
   hardware/hardware_file.cpp)
 shardwise_folder(launch
   trainer.cpp ${parsing}
-  commands/bench/bench.cpp commands/bench/measurement.cpp commands/bench/table.cpp commands/bench/variants.cpp
-  commands/cache.cpp commands/calibrate.cpp commands/command_line.cpp commands/diagnostics.cpp run/evaluate.cpp commands/export.cpp
-  commands/generate.cpp commands/mpirun.cpp run/plan.cpp commands/schema.cpp commands/selftest.cpp
-  commands/tokenize.cpp run/train.cpp commands/version.cpp
+  commands/arguments.cpp commands/bench/bench.cpp commands/bench/measurement.cpp commands/bench/table.cpp
+  commands/bench/variants.cpp commands/cache.cpp commands/calibrate.cpp commands/command_line.cpp
+  commands/diagnostics.cpp commands/export.cpp commands/generate.cpp commands/mpirun.cpp commands/run_commands.cpp
+  commands/schema.cpp commands/selftest.cpp commands/tokenize.cpp commands/version.cpp
   config/schema.cpp
   hardware/back_end.cpp hardware/hardware.cpp hardware/platform.cpp
+  inputs/data_config.cpp inputs/data_sources.cpp inputs/earlier_run.cpp inputs/held_out.cpp inputs/lora_modules.cpp
+  inputs/model_source.cpp inputs/open_model.cpp inputs/peft_checks.cpp inputs/sample_text.cpp inputs/spans.cpp
+  inputs/special_tokens.cpp inputs/task.cpp inputs/text_tools.cpp inputs/tuning_config.cpp
   output/console.cpp output/event_file.cpp output/monitors.cpp output/progress.cpp
-  run/active_run.cpp run/best_checkpoint.cpp run/identity.cpp run/kernel_checks.cpp run/model_writer.cpp
-  run/run.cpp run/resume.cpp run/run_folder.cpp run/run_notes.cpp run/stop_signals.cpp run/update_probe.cpp
-  inputs/data_config.cpp inputs/data_sources.cpp inputs/lora_modules.cpp inputs/model_source.cpp inputs/open_model.cpp
-  inputs/earlier_run.cpp inputs/held_out.cpp inputs/peft_checks.cpp inputs/sample_text.cpp inputs/spans.cpp inputs/special_tokens.cpp inputs/task.cpp inputs/text_tools.cpp inputs/tuning_config.cpp
+  run/best_checkpoint.cpp run/evaluate.cpp run/final_model.cpp run/identity.cpp run/kernel_checks.cpp
+  run/model_writer.cpp run/plan.cpp run/process_setup.cpp run/resume.cpp run/run.cpp run/run_folder.cpp
+  run/run_notes.cpp run/stop_signals.cpp run/train.cpp run/update_probe.cpp
   spec/auto_strategy.cpp spec/memory_check.cpp spec/offload_config.cpp spec/output_config.cpp spec/report.cpp
-  spec/resolved_config.cpp spec/run_spec.cpp spec/schedule_config.cpp spec/shortfall.cpp spec/stated_run.cpp spec/strategy_config.cpp
+  spec/resolved_config.cpp spec/run_spec.cpp spec/schedule_config.cpp spec/shortfall.cpp spec/strategy_config.cpp
   spec/training_config.cpp spec/warnings.cpp)
 target_link_libraries(shardwise_launch PUBLIC shardwise_sharding shardwise_models shardwise_data PRIVATE CLI11::CLI11)
 # None of this runs within a step, and its JSON and its command line are slow to optimise.

@@ -54,7 +54,7 @@ shardwise_tests(launch launch QUICK config_test.cpp sources_test.cpp trainer_tes
 shardwise_tests(fuzz fuzz mutations_test.cpp)
 shardwise_tests(e2e e2e
   accidents_test.cpp answers_test.cpp bad_input_test.cpp bench_test.cpp final_test.cpp gpu_test.cpp hosts_test.cpp
-  keys_test.cpp long_run.cpp memory_test.cpp monitors_test.cpp once_test.cpp outputs_test.cpp own_files_test.cpp
+  keys_test.cpp library_test.cpp long_run.cpp memory_test.cpp monitors_test.cpp once_test.cpp outputs_test.cpp own_files_test.cpp
   planning_test.cpp program.cpp ranks_test.cpp reference_test.cpp results_test.cpp resume_test.cpp same_run_test.cpp
   text_test.cpp tiers_test.cpp trainer_test.cpp tuning_test.cpp warnings_test.cpp)
 

@@ -7,12 +7,12 @@
 
 namespace shardwise {
 
-void cache_command(const Request& request, int /*cores*/, Console& console) {
-  const Path folder = request.cache.folder.empty() ? default_cache() : Path(request.cache.folder);
-  if (std::error_code ignored; !request.cache.folder.empty() && !is_directory(folder, ignored))
+void cache_command(const CacheOptions& options, Console& console) {
+  const Path folder = options.folder.empty() ? default_cache() : Path(options.folder);
+  if (std::error_code ignored; !options.folder.empty() && !is_directory(folder, ignored))
     refuse("--dir is {}, but there is no such folder.", folder.string());
   CacheContents contents = inspect_cache(folder);
-  if (request.cache.clears) {
+  if (options.clears) {
     clear_cache(folder);
     const CacheContents before = std::exchange(contents, inspect_cache(folder));
     console.line(

@@ -313,14 +313,14 @@ Json calibrate(const CalibratedRank& rank) {
   return file;
 }
 
-void calibrate_command(const Request& request, Communicator& communicator, Console& console) {
+void calibrate_command(const CalibrateOptions& options, Communicator& communicator, Console& console) {
   fail_together(communicator, [&] {
-    if (communicator.rank() == 0) check_json_output("--output", request.output, "matrix_flops");
+    if (communicator.rank() == 0) check_json_output("--output", options.output, "matrix_flops");
   });
-  const Diagnostics diagnostics(request, "calibrate", communicator);
+  const Diagnostics diagnostics(options.assignments, "calibrate", communicator);
   const std::unique_ptr<DiskFile> disk = compute_together(communicator, [&] {
     const int64_t bytes = round_up(measured_disk_bytes / std::ssize(communicator.local_ranks()), disk_transfer_bytes);
-    return request.nvme_path.empty() ? nullptr : std::make_unique<DiskFile>(request.nvme_path, bytes);
+    return options.nvme_path.empty() ? nullptr : std::make_unique<DiskFile>(options.nvme_path, bytes);
   });
   if (disk && !disk->warning().empty()) console.warning(disk->warning());
   const Hardware& hardware = diagnostics.hardware;
@@ -330,10 +330,10 @@ void calibrate_command(const Request& request, Communicator& communicator, Conso
   const Json file =
       calibrate({hardware, diagnostics.back_end, diagnostics.threads, diagnostics.cores.host_cores, disk.get()});
   fail_together(communicator, [&] {
-    if (communicator.rank() == 0) write_json(request.output, file);
+    if (communicator.rank() == 0) write_json(options.output, file);
   });
   console.line(fmt::format("{}\nWrote {}, for `shardwise plan --hardware` or the key `hardware`.",
-                           json_text(file, /*indent=*/2), request.output));
+                           json_text(file, /*indent=*/2), options.output));
 }
 
 }  // namespace shardwise

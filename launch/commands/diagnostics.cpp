@@ -5,9 +5,9 @@
 
 namespace shardwise {
 
-Diagnostics::Diagnostics(const Request& request, const char* command, Communicator& communicator)
+Diagnostics::Diagnostics(const std::vector<std::string>& assignments, const char* command, Communicator& communicator)
     : cores(share_cores(communicator)),
-      settings(compute_together(communicator, [&] { return Settings(request.files, request.assignments); })),
+      settings(compute_together(communicator, [&] { return Settings(std::vector<std::string>{}, assignments); })),
       hardware(claim_hardware(settings, installed_cuda(), communicator)),
       threads(static_cast<int>(settings.machine.threads.value_or(cores.threads))),
       back_end(hardware, threads, communicator, read_stall_timeout(settings)) {

@@ -1,7 +1,6 @@
 // The hardware, opened for a command that tries it out and has no config.
 #pragma once
 
-#include "launch/commands/options.h"
 #include "launch/hardware/back_end.h"
 #include "runtime/cpu/cores.h"
 
@@ -9,7 +8,7 @@ namespace shardwise {
 
 struct Diagnostics {
   // Every rank calls it. It refuses any key but device, threads and stall_timeout.
-  Diagnostics(const Request& request, const char* command, Communicator& communicator);
+  Diagnostics(const std::vector<std::string>& assignments, const char* command, Communicator& communicator);
 
   CoreShare cores;
   Settings settings;

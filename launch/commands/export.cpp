@@ -17,13 +17,13 @@ int64_t shard_bytes_of(const std::optional<Checkpoint>& checkpoint) {
   return as_integer(checkpoint->notes()[key]).value_or(usual_shard_bytes);
 }
 
-DType exported_type(const ExportRequest& request, DType usual) {
+DType exported_type(const ExportOptions& request, DType usual) {
   return request.type.empty() ? usual : type_named(request.type);
 }
 
 // For a checkpoint that holds all of final/, be that a whole model or an adapter. It needs neither the base nor to know
 // the model.
-void copy_checkpoint(const Checkpoint& checkpoint, const ExportRequest& request, const Path& folder) {
+void copy_checkpoint(const Checkpoint& checkpoint, const ExportOptions& request, const Path& folder) {
   checkpoint.verify(0, 1);
   for (const std::string& name : checkpoint.added_files())
     write_file(folder / name, read_file(checkpoint.folder() / name, INT32_MAX));
@@ -64,7 +64,7 @@ void declare_adapter_end_token(const OpenModel& model, const Path& folder) {
 }
 
 // Returns a sentence on the weights' type, or nothing.
-std::string write_whole_model(const OpenModel& model, const ExportRequest& request, const Path& folder) {
+std::string write_whole_model(const OpenModel& model, const ExportOptions& request, const Path& folder) {
   // An adapter's update is often smaller than the spacing of its base's 16-bit values.
   const DType type =
       exported_type(request, model.tuning.adapter ? DType::fp32 : declared_type(model.source.config.value_or("")));
@@ -107,7 +107,7 @@ void write_new_folder(const Path& target, const std::function<void(const Path&)>
   }
 }
 
-Path find_export_source(const ExportRequest& request) {
+Path find_export_source(const ExportOptions& request) {
   const Path folder =
       request.merge ? require_model_folder("the adapter", request.source, Needs::weights) : Path(request.source);
   if (exists(folder / "manifest.json") || (request.merge && is_peft_folder(folder))) return folder;
@@ -118,24 +118,23 @@ Path find_export_source(const ExportRequest& request) {
 
 }  // namespace
 
-void export_command(const Request& whole_request, int /*cores*/, Console& console) {
-  const ExportRequest& request = whole_request.exporting;
+void export_command(const ExportOptions& request, const Workload* workload, Console& console) {
   const Path source = find_export_source(request);
-  if (whole_request.output.empty()) refuse("the name of the folder to make is empty.");
-  Path target = weakly_canonical(absolute(Path(whole_request.output)));
+  if (request.output.empty()) refuse("the name of the folder to make is empty.");
+  Path target = weakly_canonical(absolute(Path(request.output)));
   if (!target.has_filename()) target = target.parent_path();
   if (exists(target) && !(is_directory(target) && is_empty(target)))
     refuse("{}: exists already. Name a new folder.", target.string());
 
   const bool needs_base = exists(source / adapter_config_name) ? request.merge : exists(source / base_note_name);
   if (!needs_base) {
-    if (const SavedModelRequest& saved = whole_request.saved_model; !saved.base.empty() || !saved.quantization.empty())
+    if (const SavedModelOptions& saved = request.saved; !saved.base.empty() || !saved.quantization.empty())
       refuse("--base and --quantization are for an export that reads a base, as --merge of an adapter does.");
     const Checkpoint checkpoint(source);
     write_new_folder(target, [&](const Path& folder) { copy_checkpoint(checkpoint, request, folder); });
     return console.line(fmt::format("Exported step {} to {}.", checkpoint.state().step, target.string()));
   }
-  const OpenModel model = open_saved_model(source, "export", whole_request);
+  const OpenModel model = open_saved_model(source, "export", request.saved, workload);
   for (const std::string& warning : model.warnings) console.warning(warning);
   std::string remark;
   write_new_folder(target, [&](const Path& folder) { remark = write_whole_model(model, request, folder); });

@@ -48,7 +48,7 @@ class Printer {
 };
 
 // The prompt's ids. A chat adds the token that ends its turn to `stops`.
-Ids encode_prompt(const GenerateRequest& request, const Tokenizer& tokenizer, Ids& stops) {
+Ids encode_prompt(const GenerateOptions& request, const Tokenizer& tokenizer, Ids& stops) {
   if (!tokenizer.is_bytes() && valid_utf8(request.prompt) != request.prompt.size())
     refuse("--prompt is not valid UTF-8.");
   Ids ids;
@@ -90,14 +90,13 @@ DType generating_type(const Model& model, DType stored) {
 
 }  // namespace
 
-void generate_command(const Request& whole_request, int cores, Console& /*console*/) {
-  const GenerateRequest& request = whole_request.generate;
+void generate_command(const GenerateOptions& request, int cores) {
   const bool narrows = request.top_k > 0 || request.top_p < 1;
   const Sampling sampling{request.temperature.value_or(narrows ? 1 : 0), request.top_k, request.top_p};
   if (std::isnan(sampling.temperature)) refuse("--temperature is not a number.");
   if (std::isnan(sampling.top_p)) refuse("--top-p is not a number.");
-  const OpenModel model =
-      open_saved_model(require_model_folder("--model", request.model, Needs::weights), "--model", whole_request);
+  const OpenModel model = open_saved_model(require_model_folder("--model", request.model, Needs::weights), "--model",
+                                           request.saved, nullptr);
   for (const std::string& warning : model.warnings) note(warning);
   const ModelDescription& description = model.description;
   if (description.finds_answers())

@@ -5,8 +5,9 @@
 
 namespace shardwise {
 
-void schema_command(const Request& request, int /*cores*/, Console& console) {
-  console.line(request.markdown ? key_reference() : json_text(config_schema(), /*indent=*/2));
+void schema_command(bool markdown, Console& console) {
+  console.line(markdown ? key_reference() : json_text(config_schema(), /*indent=*/2));
+  console.check_written();
 }
 
 }  // namespace shardwise

@@ -143,8 +143,8 @@ void check_training(Findings& table, const BackEnd& back_end, const Hardware& ha
 
 }  // namespace
 
-void selftest_command(const Request& request, Communicator& communicator, Console& console) {
-  const Diagnostics diagnostics(request, "selftest", communicator);
+void selftest_command(const std::vector<std::string>& assignments, Communicator& communicator, Console& console) {
+  const Diagnostics diagnostics(assignments, "selftest", communicator);
   const Hardware& hardware = diagnostics.hardware;
   const BackEnd& back_end = diagnostics.back_end;
   const int threads = diagnostics.threads;

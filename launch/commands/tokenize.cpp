@@ -12,15 +12,14 @@
 
 namespace shardwise {
 
-void tokenize_command(const Request& whole_request, int cores, Console& console) {
-  const TokenizeRequest& request = whole_request.tokenize;
+void tokenize_command(const TokenizeOptions& request, int cores, Console& console) {
   std::optional<Path> folder;
   if (request.tokenizer != "bytes") folder = require_model_folder("--tokenizer", request.tokenizer, Needs::tokenizer);
   const Ids ends = folder ? end_tokens_in(*folder / "config.json") : Ids{};
   const Tokenizer tokenizer =
       folder ? Tokenizer::open(*folder, ends.empty() ? std::nullopt : std::optional(ends.front())) : Tokenizer(256);
   if (!tokenizer.end_token()) console.warning("the tokenizer names no end token, so nothing separates the documents.");
-  const Path output = whole_request.output;
+  const Path output = request.output;
   check_output_file("--output", output);
   if (content_extension(output) != lowercase_extension(output))
     refuse("--output {}: shardwise writes no compressed file.", output.string());

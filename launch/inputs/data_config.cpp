@@ -103,7 +103,11 @@ void check_format_applies(const DataSettings& data, const Sides& sides, const Da
   for (const Side& side : sides) {
     for (const std::vector<Path>& files : side.files) {
       if (files.empty()) continue;
-      holds_records(files.front(), options) ? void(applies = true) : others.push_back(files.front());
+      if (holds_records(files.front(), options)) {
+        applies = true;
+      } else {
+        others.push_back(files.front());
+      }
     }
   }
   if (others.empty()) return;

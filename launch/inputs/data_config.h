@@ -5,8 +5,8 @@
 
 #include "data/dataset.h"
 #include "data/files/options.h"
-#include "launch/commands/options.h"
 #include "launch/config/settings.h"
+#include "launch/inputs/run_request.h"
 #include "launch/inputs/text_tools.h"
 #include "models/description.h"
 

@@ -186,7 +186,7 @@ BaseNote OpenModel::base_note(uint64_t seed) const {
           .revision = base_revision};
 }
 
-OpenModel open_model(const Settings& settings, const Request& request, Mode mode, Hub& hub, int rank, int ranks) {
+OpenModel open_model(const Settings& settings, const RunRequest& request, Mode mode, Hub& hub, int rank, int ranks) {
   const bool reads_weights = request.command != Command::plan && request.command != Command::bench;
   OpenModel model{.source = locate_model(settings, reads_weights ? Needs::weights : Needs::config, mode, hub)};
   const ModelSource& source = model.source;
@@ -220,8 +220,8 @@ OpenModel open_model(const Settings& settings, const Request& request, Mode mode
   return model;
 }
 
-OpenModel open_saved_model(const Path& folder, const std::string& flag, const Request& request) {
-  const SavedModelRequest& saved = request.saved_model;
+OpenModel open_saved_model(const Path& folder, const std::string& flag, const SavedModelOptions& saved,
+                           const Workload* workload) {
   // A folder may be called "auto".
   Json values = {
       {"model",
@@ -230,7 +230,8 @@ OpenModel open_saved_model(const Path& folder, const std::string& flag, const Re
   if (!saved.ignore_weights.empty()) values["model"]["ignore_weights"] = saved.ignore_weights;
   if (!saved.quantization.empty()) values["quantization"] = saved.quantization;
   Hub hub;
-  OpenModel model = open_model(Settings(std::vector<Source>{{flag, values}}), request, Mode::evaluate, hub);
+  OpenModel model =
+      open_model(Settings(std::vector<Source>{{flag, values}}), {Command::eval, workload}, Mode::evaluate, hub);
   if (!saved.base.empty() && !model.source.uses_stated_base)
     refuse("--base is for an adapter, or for the checkpoint of a run with frozen tensors, and {} is neither.",
            folder.string());

@@ -5,7 +5,7 @@
 #include <string>
 #include <vector>
 
-#include "launch/commands/options.h"
+#include "launch/inputs/run_request.h"
 #include "launch/inputs/tuning_config.h"
 
 namespace shardwise {
@@ -45,10 +45,19 @@ struct OpenModel {
 
 // It reads the headers of the weights, and makes no collective call. A checkpoint's files are verified by the ranks
 // between them.
-OpenModel open_model(const Settings& settings, const Request& request, Mode mode, Hub& hub, int rank = 0,
+OpenModel open_model(const Settings& settings, const RunRequest& request, Mode mode, Hub& hub, int rank = 0,
                      int ranks = 1);
 
+// Each is empty unless it was given.
+struct SavedModelOptions {
+  std::string base{};
+  std::string quantization{};
+  bool allows_other_base = false;
+  std::vector<std::string> ignore_weights{};
+};
+
 // For `generate` and `export`, which have no config. `flag` is the argument that has named the folder.
-OpenModel open_saved_model(const Path& folder, const std::string& flag, const Request& request);
+OpenModel open_saved_model(const Path& folder, const std::string& flag, const SavedModelOptions& saved,
+                           const Workload* workload);
 
 }  // namespace shardwise

@@ -63,10 +63,7 @@ Console::Console(bool speaks) : speaks_(speaks), width_(speaks ? terminal_width(
 
 void Console::line(std::string_view text) { print(false, "", text); }
 
-void Console::warning(std::string_view text) {
-  if (held_warnings_ != nullptr && std::ranges::count(*held_warnings_, text) == 0) held_warnings_->emplace_back(text);
-  print(false, "warning: ", text);
-}
+void Console::warning(std::string_view text) { print(false, "warning: ", text); }
 
 void Console::error(std::string_view text) {
   status("");

@@ -4,7 +4,6 @@
 #include <optional>
 #include <string>
 #include <string_view>
-#include <vector>
 
 namespace shardwise {
 
@@ -14,8 +13,6 @@ std::optional<int> terminal_width();
 class Console {
  public:
   explicit Console(bool speaks);
-  // It prints nothing, and adds each warning to `warnings` unless that has it already.
-  explicit Console(std::vector<std::string>& warnings) : speaks_(false), held_warnings_(&warnings) {}
 
   // None on a log, and on the ranks that do not speak.
   std::optional<int> width() const { return width_; }
@@ -35,7 +32,6 @@ class Console {
   std::optional<int> width_;
   std::string status_;
   int write_error_ = 0;
-  std::vector<std::string>* held_warnings_ = nullptr;
 };
 
 }  // namespace shardwise

@@ -3,16 +3,14 @@
 
 #include <algorithm>
 #include <string>
-#include <utility>
 #include <vector>
 
+#include "launch/observer.h"
 #include "sharding/engine.h"
 
 namespace shardwise {
 
 inline std::string loss_name(const std::string& set) { return "eval_" + set + "_loss"; }
-
-using Metrics = std::vector<std::pair<std::string, double>>;
 
 // The mean of each loss term that has a name of its own.
 inline Metrics term_metrics(const Model& model, const Outcome& outcome, const std::string& prefix = "") {

@@ -101,8 +101,8 @@ MonitorFolders read_monitor_folders(const LogSettings& logging, const Path& outp
   return folders;
 }
 
-Monitors::Monitors(const MonitorFolders& folders, const Path& output_dir, int64_t samples, Console& console)
-    : samples_(samples), console_(console) {
+Monitors::Monitors(const MonitorFolders& folders, const Path& output_dir, int64_t samples, const Reporter& reporter)
+    : samples_(samples), reporter_(reporter) {
   const auto start = [&](const char* key, const std::optional<Path>& folder, const auto& make) {
     if (!folder) return;
     Monitor& monitor = monitors_.emplace_back(Monitor{key, {}});
@@ -142,7 +142,7 @@ void Monitors::attempt(Monitor& monitor, const std::function<void()>& work) {
     work();
   } catch (const std::runtime_error& error) {
     monitor.write = nullptr;
-    console_.warning(fmt::format("{} cannot write, and the run goes on without it: {}", monitor.key, error.what()));
+    reporter_.warning(fmt::format("{} cannot write, and the run goes on without it: {}", monitor.key, error.what()));
   }
 }
 

@@ -8,8 +8,8 @@
 #include <vector>
 
 #include "launch/config/settings.h"
-#include "launch/output/console.h"
 #include "launch/output/metrics.h"
+#include "launch/output/reporter.h"
 #include "sharding/training/training.h"
 
 namespace shardwise {
@@ -25,7 +25,7 @@ MonitorFolders read_monitor_folders(const LogSettings& logging, const Path& outp
 class Monitors {
  public:
   // A run that resumes after `samples` takes back what was logged beyond them.
-  Monitors(const MonitorFolders& folders, const Path& output_dir, int64_t samples, Console& console);
+  Monitors(const MonitorFolders& folders, const Path& output_dir, int64_t samples, const Reporter& reporter);
 
   void log_step(const StepReport& report, const Metrics& more);
   void log_evaluation(const Metrics& losses);
@@ -41,7 +41,7 @@ class Monitors {
 
   std::vector<Monitor> monitors_;
   int64_t samples_;
-  Console& console_;
+  const Reporter& reporter_;
 };
 
 }  // namespace shardwise

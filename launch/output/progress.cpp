@@ -6,29 +6,52 @@
 #include <cmath>
 
 #include "runtime/io/text.h"
+#include "runtime/tensor.h"
 
 namespace shardwise {
 
-void Progress::step(const StepReport& report) {
-  constexpr double memory = 0.95;
-  const Outcome& outcome = report.outcome;
-  recent_steps_ = memory * recent_steps_ + 1;
-  recent_seconds_ = memory * recent_seconds_ + report.seconds;
-  recent_tokens_ = memory * recent_tokens_ + static_cast<double>(outcome.tokens);
+Observer Progress::observer() {
+  return {.on_message = std::bind_front(&Console::line, &console_),
+          .on_warning = std::bind_front(&Console::warning, &console_),
+          .on_progress =
+              [this](const WorkDone& work) {
+                if (work.kind == WorkDone::Kind::none) finish();
+                if (work.kind == WorkDone::Kind::tokenizing) tokenizing(work.file, work.done, work.total);
+                if (work.kind == WorkDone::Kind::evaluating) evaluating(work.done, work.total);
+              },
+          .on_start =
+              [this](int64_t last_step, int64_t logging_steps) {
+                steps_ = last_step;
+                logging_steps_ = logging_steps;
+                last_sign_of_life_ = std::chrono::steady_clock::now();
+              },
+          .on_step = std::bind_front(&Progress::step, this),
+          .on_evaluation = std::bind_front(&Progress::evaluation, this),
+          .on_checkpoint =
+              [this](int64_t step, const std::string& folder) {
+                console_.line(fmt::format("{}  saved as {}", position(step), folder));
+              }};
+}
 
-  const std::string position = this->position(report.step);
-  if (outcome.targets == 0) {
+void Progress::step(const StepLog& log) {
+  constexpr double memory = 0.95;
+  recent_steps_ = memory * recent_steps_ + 1;
+  recent_seconds_ = memory * recent_seconds_ + log.seconds;
+  recent_tokens_ = memory * recent_tokens_ + static_cast<double>(log.tokens);
+
+  const std::string position = this->position(log.step);
+  if (log.targets == 0) {
     console_.line(position + "  skipped: its samples have no targets");
-  } else if (outcome.skipped) {
-    const std::string scale = report.loss_scale == 1 ? "" : fmt::format(" at loss scale {}", report.loss_scale);
+  } else if (log.skipped) {
+    const std::string scale = log.loss_scale == 1 ? "" : fmt::format(" at loss scale {}", log.loss_scale);
     console_.line(fmt::format("{}  skipped: the gradient is not finite{}", position, scale));
-  } else if (report.step == 1 || report.step == steps_ || report.step % logging_steps_ == 0) {
-    console_.line(fmt::format("{}  loss {:.4f}  norm {:.3f}  lr {:.2e}  {}", position, outcome.loss,
-                              outcome.gradient_norm, report.rate, speed_and_time_left(report.step)));
+  } else if (log.step == 1 || log.step == steps_ || log.step % logging_steps_ == 0) {
+    console_.line(fmt::format("{}  loss {:.4f}  norm {:.3f}  lr {:.2e}  {}", position, log.loss, log.gradient_norm,
+                              log.learning_rate, speed_and_time_left(log.step)));
   }
 
-  if (!has_announced_) announce_total_time(report);
-  draw_bar(report.step, steps_, fmt::format("loss {:.4f}  {}", outcome.loss, speed_and_time_left(report.step)));
+  if (!has_announced_) announce_total_time(log);
+  draw_bar(log.step, steps_, fmt::format("loss {:.4f}  {}", log.loss, speed_and_time_left(log.step)));
   last_sign_of_life_ = std::chrono::steady_clock::now();
 }
 
@@ -36,10 +59,6 @@ void Progress::evaluating(int64_t done, int64_t samples) {
   draw_bar(done, samples, "samples evaluated");
   if (!sign_of_life_due(std::chrono::minutes(1))) return;
   console_.line(fmt::format("evaluated {} of {}", format_count(done), counted(samples, "sample")));
-}
-
-void Progress::saved(int64_t step, const Path& checkpoint) {
-  console_.line(fmt::format("{}  saved as {}", position(step), checkpoint.string()));
 }
 
 std::string Progress::position(int64_t step) const {
@@ -53,20 +72,20 @@ void Progress::tokenizing(const Path& file, int64_t bytes_done, int64_t bytes) {
 }
 
 // The first step is slower than the rest, so it counts only if there is little point in waiting for the third.
-void Progress::announce_total_time(const StepReport& report) {
+void Progress::announce_total_time(const StepLog& log) {
   constexpr double long_step = 60;
-  first_seconds_.push_back(report.seconds);
-  has_announced_ = first_seconds_.size() == 3 || report.seconds > long_step;
-  if (!has_announced_ || report.step == steps_) return;
-  const double each = first_seconds_.size() == 3 ? (first_seconds_[1] + first_seconds_[2]) / 2 : report.seconds;
+  first_seconds_.push_back(log.seconds);
+  has_announced_ = first_seconds_.size() == 3 || log.seconds > long_step;
+  if (!has_announced_ || log.step == steps_) return;
+  const double each = first_seconds_.size() == 3 ? (first_seconds_[1] + first_seconds_[2]) / 2 : log.seconds;
   console_.line(fmt::format("At the measured {} a step, all {} steps take about {}, without saves and evaluations.",
                             format_seconds(each), format_count(steps_),
                             format_duration(each * static_cast<double>(steps_))));
 }
 
-void Progress::evaluation(int64_t step, const Metrics& losses) {
-  std::string line = fmt::format("{}  eval loss {:.4f}", position(step), losses.front().second);
-  for (const auto& [name, loss] : std::span(losses).subspan(1)) line += fmt::format("  {} {:.4f}", name, loss);
+void Progress::evaluation(int64_t step, const Metrics& metrics) {
+  std::string line = fmt::format("{}  eval loss {:.4f}", position(step), metrics.front().second);
+  for (const auto& [name, loss] : std::span(metrics).subspan(1)) line += fmt::format("  {} {:.4f}", name, loss);
   console_.line(line);
 }
 

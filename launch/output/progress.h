@@ -4,42 +4,42 @@
 #include <chrono>
 #include <cstdint>
 #include <string>
+#include <vector>
 
+#include "launch/observer.h"
 #include "launch/output/console.h"
-#include "launch/output/metrics.h"
 #include "runtime/io/file.h"
-#include "sharding/training/training.h"
 
 namespace shardwise {
 
 class Progress {
  public:
-  // Work other than training has no steps.
-  explicit Progress(Console& console, int64_t steps = 0, int64_t logging_steps = 1)
-      : console_(console), steps_(steps), logging_steps_(logging_steps) {}
+  explicit Progress(Console& console) : console_(console) {}
 
-  void step(const StepReport& report);
-  // A long evaluation shows how far it is.
-  void evaluating(int64_t done, int64_t samples);
-  void evaluation(int64_t step, const Metrics& losses);
-  void saved(int64_t step, const Path& checkpoint);
+  // Shows all that the library reports. It points to this object.
+  Observer observer();
+
   void tokenizing(const Path& file, int64_t bytes_done, int64_t bytes);
   void finish() { console_.status(""); }
 
  private:
+  void step(const StepLog& log);
+  void evaluating(int64_t done, int64_t samples);
+  void evaluation(int64_t step, const Metrics& metrics);
   std::string position(int64_t step) const;
   // Whether so long has passed without output. It is never true on a terminal, which shows a bar instead.
   bool sign_of_life_due(std::chrono::seconds silence);
   void draw_bar(int64_t done, int64_t total, const std::string& text);
-  void announce_total_time(const StepReport& report);
+  void announce_total_time(const StepLog& log);
   std::string speed_and_time_left(int64_t step) const;
 
   Console& console_;
-  int64_t steps_;
-  int64_t logging_steps_;
+  int64_t steps_ = 0;
+  int64_t logging_steps_ = 1;
   std::vector<double> first_seconds_;  // of the steps until the total time has been announced
   bool has_announced_ = false;
-  double recent_steps_ = 0;  // these three are sums in which older steps count less and less
+  // Sums in which older steps count less and less.
+  double recent_steps_ = 0;
   double recent_seconds_ = 0;
   double recent_tokens_ = 0;
   std::chrono::steady_clock::time_point drawn_;

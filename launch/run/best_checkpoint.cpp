@@ -10,13 +10,13 @@ namespace {
 
 std::string metric_name(const RunSpec& spec) {
   const std::optional<size_t> set = spec.training.best.value_or(BestOptions{}).set;
-  return set ? loss_name(spec.stated.data.eval_names.at(*set)) : "eval_loss";
+  return set ? loss_name(spec.data.eval_names.at(*set)) : "eval_loss";
 }
 
 }  // namespace
 
 std::string best_measure(const RunSpec& spec) {
-  return spec.training.best ? fmt::format("{} on {}", metric_name(spec), evaluation_digest(spec.stated)) : "";
+  return spec.training.best ? fmt::format("{} on {}", metric_name(spec), evaluation_digest(spec)) : "";
 }
 
 BestCheckpoint::BestCheckpoint(const RunSpec& spec, const std::optional<BestRecord>& record)

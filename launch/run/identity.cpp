@@ -15,8 +15,11 @@ constexpr const char* run_samples = "samples";
 
 void flatten(const Json& section, const std::string& prefix, Json& flat) {
   for (const auto& item : section.items()) {
-    item.value().is_object() ? flatten(item.value(), prefix + item.key() + ".", flat)
-                             : void(flat[prefix + item.key()] = item.value());
+    if (item.value().is_object()) {
+      flatten(item.value(), prefix + item.key() + ".", flat);
+    } else {
+      flat[prefix + item.key()] = item.value();
+    }
   }
 }
 
@@ -31,26 +34,26 @@ Json keys_that_affect(std::set<Affects> kinds, const Json& config) {
 }
 
 // The same with the model's whole config.json, and with digests in place of the paths of weights and data.
-Json portable_keys(const std::set<Affects>& kinds, const StatedRun& stated, Json config) {
-  config["model"] = stated.model.description.config;
+Json portable_keys(const std::set<Affects>& kinds, const RunSpec& spec, Json config) {
+  config["model"] = spec.model.description.config;
   Json flat = keys_that_affect(kinds, config);
-  if (stated.model.base) flat["model.from"] = stated.digests.weights;
-  if (stated.model.source.trained) flat["lora.from"] = stated.digests.adapter;
-  if (stated.has_own_optimizer && stated.optimizer) flat["optimizer.type"] = stated.optimizer->name();
-  flat["data.train"] = stated.digests.train;
+  if (spec.model.base) flat["model.from"] = spec.digests.weights;
+  if (spec.model.source.trained) flat["lora.from"] = spec.digests.adapter;
+  if (spec.has_own_optimizer()) flat["optimizer.type"] = spec.optimizer->name();
+  flat["data.train"] = spec.digests.train;
   return flat;
 }
 
 // The earlier run's identity as it compares with `now`: with the default of each key that only `now` has, and with
 // today's digests where its sampled ones match.
-Json comparable(const RunNotes& earlier, const Json& now, const StatedRun& stated) {
+Json comparable(const RunNotes& earlier, const Json& now, const RunSpec& spec) {
   Json before = earlier.recipe;
   for (const auto& item : now.items()) {
     const Json value = earlier.kept_defaults.value(item.key(), default_of(item.key()));
     if (!value.is_null()) before.emplace(item.key(), value);
   }
   if (!earlier.has_sampled_digests) return before;
-  const Digests sampled = digests_of(stated, Coverage::sampled);
+  const Digests sampled = spec.digests_of(Coverage::sampled);
   for (const auto& [key, digest] :
        {std::pair{"model.from", sampled.weights}, {"lora.from", sampled.adapter}, {"data.train", sampled.train}}) {
     if (now.contains(key) && before.value(key, Json()) == digest) before[key] = now[key];
@@ -81,7 +84,7 @@ std::string difference(const std::string& key, const Json& own, const Json& othe
 }  // namespace
 
 RunIdentity identity_of(const RunSpec& spec) {
-  RunIdentity identity = portable_keys({Affects::results}, spec.stated, spec.resolved.values);
+  RunIdentity identity = portable_keys({Affects::results}, spec, spec.resolved.values);
   identity[run_end] = spec.training.steps.value_or(0);
   identity[run_samples] = spec.training.samples.value_or(0);
   return identity;
@@ -89,7 +92,7 @@ RunIdentity identity_of(const RunSpec& spec) {
 
 std::vector<std::string> changes_since(const RunNotes& earlier, const RunSpec& spec) {
   const RunIdentity now = identity_of(spec);
-  const RunIdentity before = comparable(earlier, now, spec.stated);
+  const RunIdentity before = comparable(earlier, now, spec);
   const auto follows_run = [](const Json& identity) {
     return identity.value(schedule_end, Json()) == identity.value(run_end, Json());
   };
@@ -108,18 +111,18 @@ bool has_same_length(const RunNotes& earlier, const RunSpec& spec) {
          earlier.recipe.value(run_samples, Json(samples)) == samples;
 }
 
-std::string evaluation_digest(const StatedRun& stated) {
-  const Data& data = stated.data;
+std::string evaluation_digest(const RunSpec& spec) {
+  const Data& data = spec.data;
   if (!data.eval) return "";
   return Hash()
-      .add(json_text(Json::array({stated.digests.eval, data.eval->count(), data.eval_ends, data.eval_names})))
+      .add(json_text(Json::array({spec.digests.eval, data.eval->count(), data.eval_ends, data.eval_names})))
       .digest();
 }
 
-void check_same_on_all_ranks(const StatedRun& stated, Communicator& communicator) {
-  Json own = portable_keys({Affects::results, Affects::rounding, Affects::length, Affects::execution}, stated,
-                           resolve_config(stated, stated.strategy, stated.training).values);
-  own["data.eval"] = stated.digests.eval;
+void check_same_on_all_ranks(const RunSpec& spec, Communicator& communicator) {
+  Json own = portable_keys({Affects::results, Affects::rounding, Affects::length, Affects::execution}, spec,
+                           spec.resolved.values);
+  own["data.eval"] = spec.digests.eval;
   const std::string text = json_text(own);
   const Json first = parse_own_json(broadcast_text(communicator, text));
   own = parse_own_json(text);

@@ -20,9 +20,9 @@ std::vector<std::string> changes_since(const RunNotes& earlier, const RunSpec& s
 bool has_same_length(const RunNotes& earlier, const RunSpec& spec);
 
 // Stands for the samples that a run evaluates on. Empty if it has none.
-std::string evaluation_digest(const StatedRun& stated);
+std::string evaluation_digest(const RunSpec& spec);
 
 // Every rank calls it. It refuses ranks whose settings, data or starting weights differ.
-void check_same_on_all_ranks(const StatedRun& stated, Communicator& communicator);
+void check_same_on_all_ranks(const RunSpec& spec, Communicator& communicator);
 
 }  // namespace shardwise

@@ -11,7 +11,7 @@ namespace {
 constexpr const char* check_variable = "SHARDWISE_KERNEL_CHECK";
 
 void judge_findings(const std::function<std::vector<Finding>()>& check, const char* reference,
-                    Communicator& communicator, Console& console) {
+                    Communicator& communicator, const Reporter& reporter) {
   std::string differences;
   fail_together(communicator, [&] {
     const std::string mode = environment(check_variable);
@@ -29,36 +29,37 @@ void judge_findings(const std::function<std::vector<Finding>()>& check, const ch
         differences, check_variable));
   });
   if (const std::string first = first_text(communicator, differences); !first.empty())
-    console.warning(fmt::format("{}The run goes on, since {} is warn.", first, check_variable));
+    reporter.warning(fmt::format("{}The run goes on, since {} is warn.", first, check_variable));
 }
 
 }  // namespace
 
-void compare_with_cpu(const BackEnd& back_end, const StatedRun& stated, Communicator& communicator, Console& console) {
-  const Strategy& strategy = stated.strategy;
+void compare_with_cpu(const BackEnd& back_end, const RunSpec& spec, Communicator& communicator,
+                      const Reporter& reporter) {
+  const Strategy& strategy = spec.stated_strategy;
   judge_findings(
       [&] {
-        return back_end.check_kernels(strategy.precision.type, {stated.model.tuned.largest_attention().head_size},
+        return back_end.check_kernels(strategy.precision.type, {spec.model.tuned.largest_attention().head_size},
                                       strategy.precision.tf32);
       },
-      "the CPU's", communicator, console);
+      "the CPU's", communicator, reporter);
 }
 
 void compare_at_real_shapes(const BackEnd& back_end, const Job& job, const Forecast& forecast,
-                            Communicator& communicator, Console& console) {
+                            Communicator& communicator, const Reporter& reporter) {
   const Strategy& strategy = job.strategy;
   const int64_t most_bytes = std::max(forecast.memory[Space::device].arena_bytes, gpu_reserve_bytes / 2);
   const auto products = [&] {
     return check_model_products(back_end.device(), cuda::workspace_bytes({}), job.model, strategy.precision.type,
                                 strategy.micro_batch_tokens(), strategy.kernel_choices(), most_bytes);
   };
-  judge_findings(products, "the plain kernel's", communicator, console);
+  judge_findings(products, "the plain kernel's", communicator, reporter);
   if (strategy.attention_kernel != AttentionKernel::cudnn) return;
   const auto attention = [&] {
     return check_cudnn_attention(back_end.device(), job.workspace_bytes, job.model, kernel_needs(job.model, strategy),
                                  most_bytes);
   };
-  judge_findings(attention, "our own kernel's", communicator, console);
+  judge_findings(attention, "our own kernel's", communicator, reporter);
 }
 
 }  // namespace shardwise

@@ -1,7 +1,7 @@
-// `shardwise plan`: a run's memory, traffic and predicted time, without its data or weights.
+// Works out a run's memory, traffic and predicted time, without its data or weights.
 #include <fmt/format.h>
 
-#include "launch/commands/commands.h"
+#include "launch/run/calls.h"
 #include "launch/spec/auto_strategy.h"
 #include "launch/spec/report.h"
 #include "launch/spec/warnings.h"
@@ -10,49 +10,59 @@
 namespace shardwise {
 namespace {
 
-void show_plan(const Request& request, int cores, Console& console) {
-  const std::string& trace = request.plan.trace;
-  if (!trace.empty()) check_json_output("--trace", trace, "traceEvents");
-  // Rank 0 is the largest, since it alone stages what is saved.
-  const std::unique_ptr<const StatedRun> stated = read_planned_run(request, 0, request.ranks.value_or(1), cores);
-  const AvailableMemory available = planned_memory(*stated, request.plan.host_bytes);
-  const SettledJob settled = settle_strategy(*stated, available, *make_single_rank_communicator());
-  const Job& job = *settled.job;
-  const Forecast planned = forecast(job);
-  check_memory(settled, planned, available);
-  if (!trace.empty()) {
-    const Plan plan = job.mode() == Mode::evaluate ? evaluation_plan(job)
-                                                   : unrolled_training_plan(job, job.strategy.batch.accumulation);
-    write_timeline(trace, "predicted for " + stated->platform.figures.name, plan,
-                   simulate(plan, stated->platform.deployment(job.strategy)).spans);
-  }
+void write_predicted_trace(const RunSpec& spec, const Path& path) {
+  const Job& job = *spec.job;
+  const Plan step =
+      spec.mode == Mode::evaluate ? evaluation_plan(job) : unrolled_training_plan(job, job.strategy.batch.accumulation);
+  write_timeline(path, "predicted for " + spec.platform.figures.name, step,
+                 simulate(step, spec.platform.deployment(job.strategy)).spans);
+}
 
-  const RunSpec spec = make_run_spec(settled);
-  if (request.plan.json) {
-    Json json = plan_json(spec, planned);
-    if (available.host) json["host_memory_bytes"] = available.whole_host;
-    return console.line(ascii_json_text(json));
-  }
-  console.line(describe_run(spec));
-  if (available.host) console.line(report_row("host", describe_planned_host(available)));
+std::string plan_report(const RunSpec& spec, const Forecast& planned, const AvailableMemory& available) {
+  std::string text = describe_run(spec);
+  if (available.host) text += "\n" + report_row("host", describe_planned_host(available));
   if (planned.memory[Space::disk].arena_bytes > 0)
-    console.line(report_row("disk", describe_disk_traffic(spec, planned.disk_traffic)));
-  console.line(
-      fmt::format("{}\n\n{}", report_row("traffic", describe_traffic(job, planned)), memory_table(planned.memory)));
-  if (!describe_plan_bytes(planned).empty())
-    console.line("That is for the arenas" + describe_plan_bytes(planned) + ".");
-  for (const std::string& warning : warnings_about(spec)) console.warning(warning);
+    text += "\n" + report_row("disk", describe_disk_traffic(spec, planned.disk_traffic));
+  text += fmt::format("\n{}\n\n{}", report_row("traffic", describe_traffic(*spec.job, planned)),
+                      memory_table(planned.memory));
+  if (const std::string clause = describe_plan_bytes(planned); !clause.empty())
+    text += "\nThat is for the arenas" + clause + ".";
+  return text;
+}
+
+PlanResult make_plan(const Settings& settings, const Workload* workload, const PlanOptions& options, int cores) {
+  if (options.ranks < 1) refuse("a plan needs at least one rank, not {}.", options.ranks);
+  if (!options.trace.empty()) check_json_output("--trace", options.trace, "traceEvents");
+  // Rank 0 is the largest, since it alone stages what is saved.
+  const std::unique_ptr<RunSpec> spec = read_planned_run(
+      settings, {Command::plan, workload, options.hardware, options.evaluation}, 0, options.ranks, cores);
+  const AvailableMemory available = planned_memory(*spec, options.host_bytes);
+  settle_strategy(*spec, available, *make_single_rank_communicator());
+  const Forecast planned = forecast(*spec->job);
+  check_memory(*spec, planned, available);
+  if (!options.trace.empty()) write_predicted_trace(*spec, options.trace);
+
+  Json json = plan_json(*spec, planned);
+  if (available.host) json["host_memory_bytes"] = available.whole_host;
+  const Json& seconds = json["predicted_step_s"];
+  return {.device_bytes = planned.memory[Space::device].arena_bytes,
+          .host_bytes = planned.memory[Space::host].arena_bytes,
+          .disk_bytes = planned.memory[Space::disk].arena_bytes,
+          .step_seconds = seconds.is_null() ? std::nullopt : std::optional(seconds.get<double>()),
+          .report = plan_report(*spec, planned, available),
+          .json = ascii_json_text(json),
+          .warnings = warnings_about(*spec)};
 }
 
 }  // namespace
 
-void plan_command(const Request& request, int cores, Console& console) {
+PlanResult plan(const Settings& settings, const Workload* workload, const PlanOptions& options, int cores) {
   try {
-    show_plan(request, cores, console);
+    return make_plan(settings, workload, options, cores);
   } catch (const std::bad_alloc&) {
     refuse("the plan itself does not fit into this process's memory, since it lists every pass of a wave{}.\n{}",
-           request.plan.trace.empty() ? "" : ", and with --trace of a whole step",
-           request.plan.trace.empty() ? "Lower accumulation_wave." : "Leave out --trace, or lower train_batch_size.");
+           options.trace.empty() ? "" : ", and with --trace of a whole step",
+           options.trace.empty() ? "Lower accumulation_wave." : "Leave out --trace, or lower train_batch_size.");
   }
 }
 

@@ -3,7 +3,7 @@
 
 #include <optional>
 
-#include "launch/output/console.h"
+#include "launch/output/reporter.h"
 #include "launch/run/run_folder.h"
 #include "launch/spec/run_spec.h"
 #include "sharding/training/checkpoint.h"
@@ -21,8 +21,9 @@ struct ResumePoint {
 };
 
 // Every rank calls it, and only rank 0 has a folder. It refuses what would mix two runs, and changes no file.
-ResumePoint find_resume_point(const SettledJob& settled, const RunFolder* folder, Communicator& communicator,
-                              Console& console);
+// The `spec` is left to start at that point.
+ResumePoint find_resume_point(RunSpec& spec, const RunFolder* folder, Communicator& communicator,
+                              const Reporter& reporter);
 
 // What a checkpoint of this run notes about it, for a later find_resume_point().
 RunNotes notes_of(const RunSpec& spec, const std::optional<BestRecord>& best);

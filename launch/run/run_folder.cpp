@@ -182,19 +182,21 @@ void RunFolder::prune(int64_t kept, int64_t best) const {
   }
 }
 
-void RunFolder::write_final(const std::function<Json(const Path&)>& fill) const {
-  const Path folder = place();
-  const Path partial = partial_name(folder / "final");
-  create_directory(partial);
-  try {
-    write_json(folder / "summary.json", fill(partial));
-  } catch (const std::exception&) {
-    std::error_code ignored;
-    remove_all(partial, ignored);
-    throw;
-  }
-  sync_log();
-  publish(partial, folder / "final");
+RunFolder::PartialFinal::PartialFinal(const RunFolder& run) : run_(run), path_(partial_name(run.place() / "final")) {
+  create_directory(path_);
+}
+
+RunFolder::PartialFinal::~PartialFinal() {
+  std::error_code ignored;
+  remove_all(path_, ignored);
+}
+
+Path RunFolder::PartialFinal::publish(const Json& summary) const {
+  const Path folder = path_.parent_path();
+  write_json(folder / "summary.json", summary);
+  run_.sync_log();
+  shardwise::publish(path_, folder / "final");
+  return folder / "final";
 }
 
 }  // namespace shardwise

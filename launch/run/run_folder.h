@@ -51,8 +51,22 @@ class RunFolder {
   // not list.
   void prune(int64_t kept, int64_t best) const;
 
-  // `fill` writes the folder that becomes final/, and returns the summary.
-  void write_final(const std::function<Json(const Path&)>& fill) const;
+  // The folder that becomes final/. It is removed unless it has been published.
+  class PartialFinal {
+   public:
+    explicit PartialFinal(const RunFolder& run);
+    PartialFinal(const PartialFinal&) = delete;
+    PartialFinal& operator=(const PartialFinal&) = delete;
+    ~PartialFinal();
+
+    const Path& path() const { return path_; }
+    // Also writes summary.json. Returns the path of final/.
+    Path publish(const Json& summary) const;
+
+   private:
+    const RunFolder& run_;
+    Path path_;
+  };
 
  private:
   std::optional<Path> put_aside(const std::vector<Path>& paths, const char* name) const;

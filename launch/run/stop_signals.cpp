@@ -28,6 +28,8 @@ void catch_stop_signals() {
 
 bool stop_was_requested() { return requested; }
 
+void forget_stop_request() { requested = false; }
+
 std::string how_to_stop() {
   if (!started_by_launcher() || !environment(supervised_variable).empty()) return "Ctrl-C saves and stops";
   if (environment("OMPI_COMM_WORLD_SIZE").empty() && !environment("SLURM_STEP_ID").empty()) {

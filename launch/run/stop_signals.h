@@ -14,6 +14,7 @@ constexpr const char* supervised_variable = "SHARDWISE_SUPERVISED";
 // From now on those signals only set a flag. A second SIGINT ends the process, as someone at a terminal expects.
 void catch_stop_signals();
 bool stop_was_requested();
+void forget_stop_request();
 
 // Tells the user how to make that request, under the launcher that started this process.
 std::string how_to_stop();

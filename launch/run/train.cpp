@@ -1,12 +1,12 @@
-// `shardwise train`: trains to the end of the run, or to a request to stop, and writes final/.
+// Trains to the end of the run, or to a request to stop, and writes final/.
 #include <cmath>
 
-#include "launch/commands/commands.h"
-#include "launch/output/progress.h"
-#include "launch/run/active_run.h"
 #include "launch/run/best_checkpoint.h"
+#include "launch/run/calls.h"
+#include "launch/run/final_model.h"
 #include "launch/run/identity.h"
 #include "launch/run/resume.h"
+#include "launch/run/run.h"
 #include "launch/run/stop_signals.h"
 #include "launch/spec/report.h"
 #include "runtime/io/text.h"
@@ -33,76 +33,111 @@ bool can_save(const OutputOptions& output, Communicator& communicator) {
                     /*bad_input=*/true);
 }
 
-void warn_of_small_disk(const RunSpec& spec, const RunFolder& folder, Console& console) {
-  const SaveOptions& saving = spec.stated.output.saving;
+void warn_of_small_disk(const RunSpec& spec, const RunFolder& folder, const Reporter& reporter) {
+  const SaveOptions& saving = spec.output.saving;
   if (!saving.is_on) return;
-  const int64_t each = spec.job.state_shard_bytes() * spec.job.ranks;
+  const int64_t each = spec.job->state_shard_bytes() * spec.job->ranks;
   const int64_t saves = saving.steps > 0 ? divide_up(spec.training.steps.value_or(0), saving.steps)
                                          : std::min<int64_t>(saving.kept + 1, 3);
   const int64_t more = std::max<int64_t>(1, std::min(saves, saving.kept + 1) - std::ssize(folder.checkpoints()));
   std::error_code error;
-  const auto free = static_cast<int64_t>(space(spec.stated.output.folder, error).available);
+  const auto free = static_cast<int64_t>(space(spec.output.folder, error).available);
   if (error || free / more >= each) return;
-  console.warning(
+  reporter.warning(
       fmt::format("output_dir has {} free, and needs room for {} more of {} each. See save_total_limit and save_steps.",
                   format_bytes(free), counted(more, "checkpoint"), format_bytes(each)));
 }
 
 // Readies the folder, and says what became of the files in it.
-RunFolder::Start open_log(RunFolder& folder, const RunSpec& spec, const ResumePoint& point, Console& console) {
+RunFolder::Start open_log(RunFolder& folder, const RunSpec& spec, const ResumePoint& point, const Reporter& reporter) {
   const TrainingState& state = spec.start;
   RunFolder::Start start =
       folder.begin(spec.resolved.values, point.continues_folder ? std::optional(state.step) : std::nullopt);
-  if (const OpenModel& model = spec.stated.model; model.tuning.adapter && model.source.base)
+  if (const OpenModel& model = spec.model; model.tuning.adapter && model.source.base)
     write_file(folder.place() / base_pointer_name, model.base_note(0).folder);
   if (point.checkpoint) {
-    console.line(report_row(
+    reporter.message(report_row(
         "resuming", fmt::format("from {}, after step {} of {}, at a learning rate of {:g}",
                                 point.checkpoint->folder().string(), state.step, spec.training.steps.value_or(0),
                                 spec.training.settings.schedule.rate(state.updates + 1))));
   }
   if (start.aside && point.continues_folder) {
-    console.line(report_row("", "what this run would replace is now in " + start.aside->string()));
+    reporter.message(report_row("", "what this run would replace is now in " + start.aside->string()));
   } else if (start.aside) {
-    console.warning(fmt::format("an earlier run here did not finish, and left no checkpoint. Its files are now in {}.",
-                                start.aside->string()));
+    reporter.warning(fmt::format("an earlier run here did not finish, and left no checkpoint. Its files are now in {}.",
+                                 start.aside->string()));
   }
-  warn_of_small_disk(spec, folder, console);
+  warn_of_small_disk(spec, folder, reporter);
   // A run that begins at another run's checkpoint does not open its new log with that run's evaluation.
   start.evaluated =
       start.evaluated || (point.checkpoint && !point.continues_folder && state.step < spec.training.steps);
   return start;
 }
 
-// A resumed run may repeat the evaluation of the step `already_logged`, to compare it with the best.
-LoopHooks observer_for(const RunSpec& spec, RunFolder* folder, Monitors& monitors, Progress& progress,
-                       int64_t already_logged) {
-  const bool with_loss_scale = spec.job.strategy.precision.type == DType::fp16;
-  return {.on_step =
-              [=, &spec, &monitors, &progress](const StepReport& report) {
-                Metrics more = term_metrics(spec.job.model, report.outcome);
-                if (with_loss_scale) more.emplace_back("loss_scale", report.loss_scale);
-                if (folder != nullptr) folder->log_step(report, more);
-                monitors.log_step(report, more);
-                progress.step(report);
-              },
-          .on_evaluation =
-              [=, &spec, &monitors, &progress](int64_t step, const Outcome& outcome) {
-                if (step == already_logged) return;
-                const Metrics losses = evaluation_metrics(spec.job.model, outcome, spec.stated.data.eval_names);
-                if (folder != nullptr) folder->log_evaluation(step, losses);
-                monitors.log_evaluation(losses);
-                progress.evaluation(step, losses);
-              },
-          .while_evaluating = std::bind_front(&Progress::evaluating, &progress),
-          .on_timeline =
-              [=, &spec](const Plan& plan, const std::vector<Span>& spans) {
-                const int64_t step = spec.training.settings.traced_step;
-                if (folder != nullptr)
-                  write_timeline(folder->place() / fmt::format("trace-{}.json", step),
-                                 fmt::format("step {} of rank 0, measured", step), plan, spans);
-              }};
-}
+// Where a run's figures go.
+class Logs {
+ public:
+  // Only rank 0 has a `folder`. A resumed run may repeat the evaluation of the step `already_logged`, to compare it
+  // with the best.
+  Logs(const RunSpec& spec, RunFolder* folder, const Reporter& reporter, int64_t already_logged)
+      : spec_(spec),
+        folder_(folder),
+        reporter_(reporter),
+        monitors_(folder != nullptr ? spec.output.monitors : MonitorFolders{}, spec.output.folder, spec.start.samples,
+                  reporter),
+        already_logged_(already_logged) {}
+
+  LoopHooks hooks() {
+    return {.on_step = std::bind_front(&Logs::log_step, this),
+            .on_evaluation = std::bind_front(&Logs::log_evaluation, this),
+            .while_evaluating = std::bind_front(&Reporter::evaluating, &reporter_),
+            .on_timeline = std::bind_front(&Logs::write_trace, this)};
+  }
+
+  Metrics latest() const {
+    Metrics all = of_step_;
+    all.insert(all.end(), of_evaluation_.begin(), of_evaluation_.end());
+    return all;
+  }
+
+ private:
+  void log_step(const StepReport& report) {
+    const Outcome& outcome = report.outcome;
+    const Metrics terms = term_metrics(spec_.job->model, outcome);
+    Metrics more = terms;
+    if (spec_.job->strategy.precision.type == DType::fp16) more.emplace_back("loss_scale", report.loss_scale);
+    if (folder_ != nullptr) folder_->log_step(report, more);
+    monitors_.log_step(report, more);
+    reporter_.tell(&Observer::on_step,
+                   StepLog{report.step, outcome.loss, outcome.gradient_norm, report.rate, report.loss_scale,
+                           outcome.skipped, outcome.tokens, outcome.targets, report.seconds, terms});
+    of_step_ = terms;
+    of_step_.emplace(of_step_.begin(), "loss", outcome.loss);
+  }
+
+  void log_evaluation(int64_t step, const Outcome& outcome) {
+    of_evaluation_ = evaluation_metrics(spec_.job->model, outcome, spec_.data.eval_names);
+    if (step == already_logged_) return;
+    if (folder_ != nullptr) folder_->log_evaluation(step, of_evaluation_);
+    monitors_.log_evaluation(of_evaluation_);
+    reporter_.tell(&Observer::on_evaluation, step, of_evaluation_);
+  }
+
+  void write_trace(const Plan& plan, const std::vector<Span>& spans) const {
+    const int64_t step = spec_.training.settings.traced_step;
+    if (folder_ == nullptr) return;
+    write_timeline(folder_->place() / fmt::format("trace-{}.json", step),
+                   fmt::format("step {} of rank 0, measured", step), plan, spans);
+  }
+
+  const RunSpec& spec_;
+  RunFolder* folder_;
+  const Reporter& reporter_;
+  Monitors monitors_;
+  int64_t already_logged_;
+  Metrics of_step_;
+  Metrics of_evaluation_;
+};
 
 Path checkpoint_on_this_rank(int64_t step, const OutputOptions& output, const RunFolder* folder,
                              Communicator& communicator) {
@@ -112,11 +147,14 @@ Path checkpoint_on_this_rank(int64_t step, const OutputOptions& output, const Ru
   return checkpoint_path(moved.empty() ? output.folder : Path(moved), step);
 }
 
-SavePolicy save_policy_for(const ActiveRun& run, const RunSpec& spec, const RunFolder* folder, BestCheckpoint& best,
-                           Communicator& communicator, Progress& progress) {
-  const OutputOptions& output = spec.stated.output;
+SavePolicy save_policy_for(const Run& run, const RunFolder* folder, BestCheckpoint& best, Communicator& communicator,
+                           const Reporter& reporter) {
+  const RunSpec& spec = run.spec();
+  const OutputOptions& output = spec.output;
   const auto save = [&, folder](const TrainingState& state) {
-    if (folder != nullptr) folder->sync_log();
+    fail_together(communicator, [&] {
+      if (folder != nullptr) folder->sync_log();
+    });
     const Path path = checkpoint_on_this_rank(state.step, output, folder, communicator);
     // While every gradient is infinite, older checkpoints may be the only sound ones. A dynamic scale overflows by
     // design.
@@ -126,111 +164,129 @@ SavePolicy save_policy_for(const ActiveRun& run, const RunSpec& spec, const RunF
     const int64_t best_step = record && record->folder.empty() ? record->step : 0;
     return std::make_unique<CheckpointWriter>(
         path, run.engine(), communicator,
-        CheckpointContent{state, std::bind_front(&OpenModel::exported_name, &spec.stated.model),
-                          notes_of(spec, record).to_json(), std::bind_front(&ActiveRun::describe_model_in, &run)},
-        CheckpointHooks{.locate = [=] { return checkpoint_path(folder->place(), step); },
-                        .when_safe =
-                            [=, &output] {
-                              if (is_sound) folder->prune(output.saving.kept, best_step);
-                            },
-                        .when_agreed = [=, &progress] { progress.saved(step, path); }});
+        CheckpointContent{state, std::bind_front(&OpenModel::exported_name, &spec.model),
+                          notes_of(spec, record).to_json(), std::bind_front(describe_model_in, std::cref(spec))},
+        CheckpointHooks{
+            .locate = [=] { return checkpoint_path(folder->place(), step); },
+            .when_safe =
+                [=, &output] {
+                  if (is_sound) folder->prune(output.saving.kept, best_step);
+                },
+            .when_agreed = [=, &reporter] { reporter.tell(&Observer::on_checkpoint, step, path.string()); }});
   };
   return {.save = save,
           .save_steps = output.saving.steps,
           .save_minutes = output.saving.minutes,
-          .stop_requested = stop_was_requested,
           .by_epoch = output.saving.by_epoch,
           .evaluates_first = spec.training.best.has_value(),
           .is_worth_keeping = [&best](int64_t step, const Outcome& outcome) { return best.consider(step, outcome); }};
 }
 
-void write_final(const ActiveRun& run, const RunSpec& spec, const RunFolder* folder, const TrainingTotals& totals,
-                 const BestCheckpoint& best, Console& console) {
-  Json summary;
-  std::string remark;
-  const auto fill = [&](const Path* partial) {
-    remark = run.save(partial);
-    summary = run.summary(totals.traffic, std::max<int64_t>(1, totals.steps), totals.tokens_per_second);
-    summary["measured"]["save_pause_s"] = totals.save_seconds;
-    add_notes_to_summary(summary, spec, best.record());
-    return summary;
-  };
-  if (folder == nullptr) return void(fill(nullptr));
-  folder->write_final([&](const Path& partial) { return fill(&partial); });
-  if (!remark.empty()) console.line(remark);
-  const std::string place = fmt::format("The {} is in {}.", spec.stated.model.tuning.adapter ? "adapter" : "model",
-                                        (folder->place() / "final").string());
-  if (totals.steps == 0) return console.line("No step was left to train. " + place);
-  console.line(
-      fmt::format("Trained {}{} at {} tokens/s{}, in {} a rank. {}", counted(totals.steps, "step"),
-                  totals.updates < totals.steps ? fmt::format(" ({} skipped)", totals.steps - totals.updates) : "",
-                  format_count(std::llround(totals.tokens_per_second)), describe_mfu(spec, totals.tokens_per_second),
-                  format_bytes(summary["measured"]["peak_rss_bytes"]), place));
+// With load_best_model_at_end, it also loads the best checkpoint's weights.
+void report_best(Run& run, const BestRecord& best, const ResumePoint& point, const RunFolder* folder, int64_t last_step,
+                 Communicator& communicator, const Reporter& reporter) {
+  const RunSpec& spec = run.spec();
+  Path path = checkpoint_on_this_rank(best.step, spec.output, folder, communicator);
+  if (!best.folder.empty()) path = checkpoint_path(best.folder, best.step);
+  if (point.checkpoint && !point.continues_folder && best.step == spec.start.step) path = point.checkpoint->folder();
+  const bool becomes_final = spec.training.best.value_or(BestOptions{}).becomes_final;
+  if (becomes_final && best.step != last_step) run.go_back_to(path);
+  reporter.message(fmt::format("The lowest evaluation loss, {:.4f}, is that of {}{}.", best.loss, path.string(),
+                               becomes_final ? ", whose weights go into final/" : ""));
+}
+
+// Returns the folder.
+std::string write_final(const Run& run, const RunFolder* folder, const TrainingTotals& totals,
+                        const BestCheckpoint& best, Communicator& communicator, const Reporter& reporter) {
+  const RunSpec& spec = run.spec();
+  std::optional<RunFolder::PartialFinal> partial;
+  fail_together(communicator, [&] {
+    if (folder != nullptr) partial.emplace(*folder);
+  });
+  const std::string remark = save_model(spec, run.engine(), partial ? &partial->path() : nullptr, communicator);
+  Json summary = run.summary(totals.traffic, std::max<int64_t>(1, totals.steps), totals.tokens_per_second);
+  summary["measured"]["save_pause_s"] = totals.save_seconds;
+  add_notes_to_summary(summary, spec, best.record());
+  std::string final_folder;
+  fail_together(communicator, [&] {
+    if (partial) final_folder = partial->publish(summary).string();
+  });
+  final_folder = broadcast_text(communicator, final_folder);
+  if (!remark.empty()) reporter.message(remark);
+  const std::string place =
+      fmt::format("The {} is in {}.", spec.model.tuning.adapter ? "adapter" : "model", final_folder);
+  reporter.message(
+      totals.steps == 0
+          ? "No step was left to train. " + place
+          : fmt::format(
+                "Trained {}{} at {} tokens/s{}, in {} a rank. {}", counted(totals.steps, "step"),
+                totals.updates < totals.steps ? fmt::format(" ({} skipped)", totals.steps - totals.updates) : "",
+                format_count(std::llround(totals.tokens_per_second)), describe_mfu(spec, totals.tokens_per_second),
+                format_bytes(summary["measured"]["peak_rss_bytes"]), place));
+  return final_folder;
 }
 
 }  // namespace
 
-Ending train_command(const Request& request, Communicator& communicator, Console& console) {
-  PreparedRun prepared = prepare_run(request, communicator, console);
-  const OutputOptions& output = prepared.stated->output;
+TrainingResult train(const Settings& settings, const Workload* workload, const Observer& observer,
+                     Communicator& communicator) {
+  using Ending = TrainingResult::Ending;
+  const Reporter reporter(observer, communicator);
+  Run run(settings, {Command::train, workload}, communicator, reporter);
+  RunSpec& spec = run.spec();
   std::unique_ptr<RunFolder> folder;
   fail_together(communicator, [&] {
-    if (communicator.rank() == 0) folder = std::make_unique<RunFolder>(output.folder, output.resuming.allowed);
+    if (communicator.rank() == 0)
+      folder = std::make_unique<RunFolder>(spec.output.folder, spec.output.resuming.allowed);
   });
-  const bool saves = can_save(output, communicator);
-  const ResumePoint point = find_resume_point(prepared.settled, folder.get(), communicator, console);
+  const bool saves = can_save(spec.output, communicator);
+  const ResumePoint point = find_resume_point(spec, folder.get(), communicator, reporter);
   if (point.finished) {
-    console.line(fmt::format(
+    reporter.message(fmt::format(
         "This run is already finished in {}, so nothing was trained. {} train anew, set another output_dir.",
-        output.folder.string(),
+        spec.output.folder.string(),
         point.continues_folder ? "To go on, raise max_steps; to" : "It left no checkpoint to go on from. To"));
-    return Ending::done;
+    reporter.failure()->throw_together(communicator);
+    return {Ending::already_finished, spec.training.steps.value_or(0), {}, (spec.output.folder / "final").string()};
   }
 
-  const RunSpec spec = make_run_spec(prepared.settled, point.state());
-  // The engine's streams read the samples, so those must outlive it.
-  const std::unique_ptr<const Samples> samples = training_order(spec.stated, spec.training);
-  const ActiveRun run(prepared, spec, point.checkpoint ? &*point.checkpoint : nullptr, communicator, console);
+  run.start(point.checkpoint ? &*point.checkpoint : nullptr);
   if (saves) {
     catch_stop_signals();
-    console.line(report_row("to stop", how_to_stop()));
+    reporter.message(report_row("to stop", how_to_stop()));
   }
   const RunFolder::Start start = compute_together(
-      communicator, [&] { return folder ? open_log(*folder, spec, point, console) : RunFolder::Start{}; });
+      communicator, [&] { return folder ? open_log(*folder, spec, point, reporter) : RunFolder::Start{}; });
   BestCheckpoint best(spec, point.best);
   if (point.trusts_log) best.recall(spec, start.evaluations, communicator);
 
-  Progress progress(console, spec.training.steps.value_or(0), output.logging_steps);
-  SavePolicy policy = saves ? save_policy_for(run, spec, folder.get(), best, communicator, progress) : SavePolicy{};
+  SavePolicy policy = saves ? save_policy_for(run, folder.get(), best, communicator, reporter) : SavePolicy{};
   policy.start = spec.start;
+  policy.stop_requested = [asked = observer.should_stop, failure = reporter.failure()] {
+    bool should_stop = false;
+    if (asked) failure->attempt([&] { should_stop = asked(); });
+    return should_stop || stop_was_requested();
+  };
   const bool is_logged = all_reduce_max(communicator, start.evaluated ? 1 : 0) > 0;
-  // A run that began at another's checkpoint has no copy of that, and so cannot make it the best.
+  // A run that began at another run's checkpoint has no copy of that checkpoint, and so cannot make it the best.
   const bool must_compare =
       spec.training.best && point.continues_folder && best.record().value_or(BestRecord{}).evaluated != spec.start.step;
   policy.start_is_evaluated = is_logged && !must_compare;
-  Monitors monitors(folder ? output.monitors : MonitorFolders{}, output.folder, spec.start.samples, console);
-  const TrainingTotals totals = run_training_loop(
-      run.engine(), *samples, spec.training.evaluates ? spec.stated.data.eval.get() : nullptr, spec.training.settings,
-      observer_for(spec, folder.get(), monitors, progress, is_logged ? spec.start.step : -1), policy);
-  progress.finish();
-  if (totals.stopped) {
-    console.line(
-        fmt::format("Stopped on a signal after step {}, with nothing lost. The same command goes on from there.",
-                    totals.reached.step));
-    return Ending::stopped;
+  Logs logs(spec, folder.get(), reporter, is_logged ? spec.start.step : -1);
+  reporter.tell(&Observer::on_start, spec.training.steps.value_or(0), spec.output.logging_steps);
+  const TrainingTotals totals = run_training_loop(run.engine(), run.training_order(spec.training.samples.value_or(0)),
+                                                  spec.training.evaluates ? spec.data.eval.get() : nullptr,
+                                                  spec.training.settings, logs.hooks(), policy);
+  reporter.end_of_work();
+
+  TrainingResult result{totals.stopped ? Ending::stopped : Ending::finished, totals.reached.step, logs.latest()};
+  if (!totals.stopped) {
+    if (const BestRecord record = best.record().value_or(BestRecord{}); record.step > 0)
+      report_best(run, record, point, folder.get(), totals.reached.step, communicator, reporter);
+    result.final_folder = write_final(run, folder.get(), totals, best, communicator, reporter);
   }
-  if (const BestRecord record = best.record().value_or(BestRecord{}); record.step > 0) {
-    Path path = checkpoint_on_this_rank(record.step, output, folder.get(), communicator);
-    if (!record.folder.empty()) path = checkpoint_path(record.folder, record.step);
-    if (point.checkpoint && !point.continues_folder && record.step == spec.start.step)
-      path = point.checkpoint->folder();
-    const bool becomes_final = spec.training.best.value_or(BestOptions{}).becomes_final;
-    if (becomes_final && record.step != totals.reached.step) run.go_back_to(path, console);
-    console.line(fmt::format("The lowest evaluation loss, {:.4f}, is that of {}{}.", record.loss, path.string(),
-                             becomes_final ? ", whose weights go into final/" : ""));
-  }
-  write_final(run, spec, folder.get(), totals, best, console);
-  return Ending::done;
+  reporter.failure()->throw_together(communicator);
+  return result;
 }
 
 }  // namespace shardwise

@@ -9,6 +9,6 @@ namespace shardwise {
 
 // Every rank calls it with what is available to itself, and rank 0 chooses for the rank that has least. It throws
 // SharedError if the planner finds nothing that fits.
-SettledJob settle_strategy(const StatedRun& stated, const AvailableMemory& available, Communicator& communicator);
+void settle_strategy(RunSpec& spec, const AvailableMemory& available, Communicator& communicator);
 
 }  // namespace shardwise

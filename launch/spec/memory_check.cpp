@@ -28,20 +28,20 @@ std::optional<int64_t> tighter(std::optional<int64_t> one, std::optional<int64_t
 }
 
 // What the machine leaves for the arenas. Whoever states a memory_limit has chosen the GPU's reserve.
-MemoryLimits limits_of(const StatedRun& stated, const AvailableMemory& available) {
+MemoryLimits limits_of(const RunSpec& spec, const AvailableMemory& available) {
   MemoryLimits limits;
   if (available.gpu)
     limits.device =
-        std::max<int64_t>(0, *available.gpu - (stated.limits.device || available.planned ? 0 : gpu_reserve_bytes));
+        std::max<int64_t>(0, *available.gpu - (spec.limits.device || available.planned ? 0 : gpu_reserve_bytes));
   // On the CPU back end, the device arena is host memory too.
   if (available.host)
-    (stated.platform.hardware.gpu ? limits.host : limits.both) =
+    (spec.platform.hardware.gpu ? limits.host : limits.both) =
         std::max<int64_t>(0, available.host->bytes / available.ranks - reserve_bytes);
   if (available.disk) limits.disk = *available.disk / available.ranks;
   return limits;
 }
 
-std::string what_is_exceeded(const StatedRun& stated, const MemoryUse& memory, const AvailableMemory& available) {
+std::string what_is_exceeded(const RunSpec& spec, const MemoryUse& memory, const AvailableMemory& available) {
   const int64_t device = memory[Space::device].arena_bytes;
   const int64_t host = memory[Space::host].arena_bytes;
   const int64_t disk = memory[Space::disk].arena_bytes;
@@ -51,24 +51,24 @@ std::string what_is_exceeded(const StatedRun& stated, const MemoryUse& memory, c
     text += fmt::format("{}: {} is {}, but a rank's {} arena needs {}, which is {} more.\n", limit.origin(),
                         limit.key(), format_bytes(*limit), name, format_bytes(bytes), format_bytes(bytes - *limit));
   };
-  const MachineSettings& machine = stated.settings.machine;
+  const MachineSettings& machine = spec.settings.machine;
   check_limit(machine.memory_limit, "device", device);
   check_limit(machine.host_memory_limit, "host", host);
   check_limit(machine.disk_limit, "disk", disk);
 
-  const MemoryLimits left = limits_of(stated, available);
+  const MemoryLimits left = limits_of(spec, available);
   if (left.device && device > left.device) {
     text += fmt::format(
         "a rank's device arena needs {}, but only {} is left for it: {} is free on its GPU{}.\n", format_bytes(device),
         format_bytes(left.device.value_or(0)), format_bytes(available.gpu.value_or(0)),
-        stated.limits.device || available.planned ? "" : ", and without a memory_limit some is kept for CUDA and NCCL");
+        spec.limits.device || available.planned ? "" : ", and without a memory_limit some is kept for CUDA and NCCL");
   }
-  const int64_t needed = stated.platform.hardware.gpu ? host : device + host;
+  const int64_t needed = spec.platform.hardware.gpu ? host : device + host;
   if (const int64_t limit = tighter(left.host, left.both).value_or(needed); available.host && needed > limit) {
     text += fmt::format(
         "a rank's {} {}, but only {} is left for {}: {} is free {}, for {}.\n",
-        stated.platform.hardware.gpu ? "host arena needs" : "two arenas need", format_bytes(needed),
-        format_bytes(limit), stated.platform.hardware.gpu ? "it" : "them", format_bytes(available.host->bytes),
+        spec.platform.hardware.gpu ? "host arena needs" : "two arenas need", format_bytes(needed), format_bytes(limit),
+        spec.platform.hardware.gpu ? "it" : "them", format_bytes(available.host->bytes),
         available.host->set_by_cgroup
             ? "within this job's cgroup limit"
             : (available.host_is_assumed ? "on the hardware file's host (see --host-memory)" : "on this host"),
@@ -83,7 +83,7 @@ std::string what_is_exceeded(const StatedRun& stated, const MemoryUse& memory, c
   }
   if (left.disk && disk > left.disk) {
     text += fmt::format("a rank's disk arena needs {}, but nvme_path {} has only {} free, for {}.\n",
-                        format_bytes(disk), stated.nvme_path.value_or("").string(),
+                        format_bytes(disk), spec.nvme_path.value_or("").string(),
                         format_bytes(available.disk.value_or(0)), counted(available.ranks, "rank"));
   }
   if (const int64_t buffer = memory[Space::host][Purpose::checkpoint]; buffer > 0)
@@ -92,36 +92,35 @@ std::string what_is_exceeded(const StatedRun& stated, const MemoryUse& memory, c
 }
 
 // The planner's fastest strategies that fit, as --set arguments.
-std::string advice(const SettledJob& settled, const AvailableMemory& available, const MemoryLimits& limits) {
-  const StatedRun& stated = settled.stated;
-  const Strategy& given = settled.job->strategy;
-  const SearchSpace search_space = narrowed(SearchSpace::everything(settled.job->model.block_count()), given,
-                                            stated.model.description.model, stated.nvme_path.has_value());
-  const PlanningProblem problem = planning_problem(settled, search_space, limits);
+std::string advice(const RunSpec& spec, const AvailableMemory& available, const MemoryLimits& limits) {
+  const Strategy& given = spec.job->strategy;
+  const SearchSpace search_space = narrowed(SearchSpace::everything(spec.job->model.block_count()), given,
+                                            spec.model.description.model, spec.nvme_path.has_value());
+  const PlanningProblem problem = planning_problem(spec.platform, *spec.job, search_space, limits);
   std::string entries;
   for (const Choice& choice : choose_strategy(problem)) {
-    const MemoryUse memory = forecast(*job_with(stated, choice.strategy).job).memory;
+    const MemoryUse memory = forecast(*spec.job_with(choice.strategy)).memory;
     if (limits.excess(memory) > 0) continue;  // a runner-up's figure was only an estimate
     entries +=
         fmt::format("\n  {}\n      ({}; predicted {} a {})",
-                    fmt::join(assignments_between(given, choice.strategy, stated.settings), " "), arena_sizes(memory),
-                    format_seconds(choice.step_seconds), stated.mode == Mode::train ? "step" : "wave");
+                    fmt::join(assignments_between(given, choice.strategy, spec.settings), " "), arena_sizes(memory),
+                    format_seconds(choice.step_seconds), spec.mode == Mode::train ? "step" : "wave");
   }
-  if (entries.empty()) return "Besides, " + describe_shortfall(stated, available, problem);
+  if (entries.empty()) return "Besides, " + describe_shortfall(spec, available, problem);
   return fmt::format("Each of these fits, with the same batch and precision. The best on {} comes first:{}",
-                     stated.platform.figures.name, entries);
+                     spec.platform.figures.name, entries);
 }
 
 }  // namespace
 
-AvailableMemory planned_memory(const StatedRun& stated, std::optional<int64_t> host_bytes) {
-  const Platform& platform = stated.platform;
+AvailableMemory planned_memory(const RunSpec& spec, std::optional<int64_t> host_bytes) {
+  const Platform& platform = spec.platform;
   AvailableMemory available{.ranks = std::min(platform.ranks, platform.figures.machine.ranks_per_host),
                             .planned = true};
   if (host_bytes) available.whole_host = *host_bytes;
   if (platform.figures_are_stated) {
-    if (!stated.limits.device) available.gpu = platform.figures.device_limit(platform.ranks);
-    available.host_is_assumed = !host_bytes && platform.figures.host_bytes && !stated.limits.host;
+    if (!spec.limits.device) available.gpu = platform.figures.device_limit(platform.ranks);
+    available.host_is_assumed = !host_bytes && platform.figures.host_bytes && !spec.limits.host;
     if (available.host_is_assumed) available.whole_host = platform.figures.host_bytes.value_or(0);
   }
   if (available.whole_host > 0) available.host = left_by_system(available.whole_host);
@@ -137,27 +136,26 @@ std::string describe_planned_host(const AvailableMemory& available) {
   return fmt::format("The hardware file assumes {}. State your host's with --host-memory.", host);
 }
 
-MemoryLimits limits_within(const StatedRun& stated, const AvailableMemory& available) {
-  const MemoryLimits left = limits_of(stated, available);
-  return {tighter(left.device, stated.limits.device), tighter(tighter(left.host, available.pinned), stated.limits.host),
-          left.both, tighter(left.disk, stated.limits.disk)};
+MemoryLimits limits_within(const RunSpec& spec, const AvailableMemory& available) {
+  const MemoryLimits left = limits_of(spec, available);
+  return {tighter(left.device, spec.limits.device), tighter(tighter(left.host, available.pinned), spec.limits.host),
+          left.both, tighter(left.disk, spec.limits.disk)};
 }
 
-PlanningProblem planning_problem(const SettledJob& given, const SearchSpace& search_space, const MemoryLimits& limits) {
-  const Platform& platform = given.stated.platform;
-  const Job& job = *given.job;
+PlanningProblem planning_problem(const Platform& platform, const Job& job, const SearchSpace& search_space,
+                                 const MemoryLimits& limits) {
   return {job, search_space, limits, platform.deployment(job.strategy),
           [&platform, &job](const Strategy& strategy) { return platform.workspace_bytes(job.model, strategy); }};
 }
 
-void check_memory(const SettledJob& settled, const Forecast& forecast, AvailableMemory available) {
+void check_memory(const RunSpec& spec, const Forecast& forecast, AvailableMemory available) {
   const MemoryUse& memory = forecast.memory;
   if (available.host)
     available.host->bytes = std::max<int64_t>(0, available.host->bytes - forecast.plan_bytes * available.ranks);
-  const MemoryLimits limits = limits_within(settled.stated, available);
+  const MemoryLimits limits = limits_within(spec, available);
   if (limits.excess(memory) == 0) return;
-  throw Shortfall(fmt::format("{}\n{}\n\n{}", what_is_exceeded(settled.stated, memory, available), memory_table(memory),
-                              advice(settled, available, limits)));
+  throw Shortfall(fmt::format("{}\n{}\n\n{}", what_is_exceeded(spec, memory, available), memory_table(memory),
+                              advice(spec, available, limits)));
 }
 
 }  // namespace shardwise

@@ -23,16 +23,17 @@ struct AvailableMemory {
 
 // What the hardware file, if there is one, gives for the limits that the config does not state. `host_bytes` replaces
 // its host's memory.
-AvailableMemory planned_memory(const StatedRun& stated, std::optional<int64_t> host_bytes = {});
+AvailableMemory planned_memory(const RunSpec& spec, std::optional<int64_t> host_bytes = {});
 // The memory of the host that a plan is for. Empty if the plan has no such limit.
 std::string describe_planned_host(const AvailableMemory& available);
 
 // The config's limits, or what is available where that is less.
-MemoryLimits limits_within(const StatedRun& stated, const AvailableMemory& available);
+MemoryLimits limits_within(const RunSpec& spec, const AvailableMemory& available);
 
-PlanningProblem planning_problem(const SettledJob& given, const SearchSpace& search_space, const MemoryLimits& limits);
+PlanningProblem planning_problem(const Platform& platform, const Job& job, const SearchSpace& search_space,
+                                 const MemoryLimits& limits);
 
 // The error shows the plan's memory, and the planner's fastest strategies that fit.
-void check_memory(const SettledJob& settled, const Forecast& forecast, AvailableMemory available);
+void check_memory(const RunSpec& spec, const Forecast& forecast, AvailableMemory available);
 
 }  // namespace shardwise

@@ -32,7 +32,9 @@ struct OutputOptions {
   MonitorFolders monitors{};
   SaveOptions saving{};
   ResumeOptions resuming{};
-  int64_t shard_bytes = 0;  // of the files in final/
+  int64_t shard_bytes = 0;        // of the files in final/
+  DType save_type = DType::fp32;  // of the weights in final/
+  bool states_save_type = false;
 };
 
 // The steps between evaluations, saves or printed lines, or 0 if the key has no value. Below 1 it is a share of the

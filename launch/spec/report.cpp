@@ -54,16 +54,16 @@ std::string describe_tuning(const OpenModel& model) {
 }
 
 std::string describe_precision(const RunSpec& spec) {
-  const Strategy& strategy = spec.job.strategy;
+  const Strategy& strategy = spec.job->strategy;
   const LossScaling& scaling = spec.training.settings.loss_scaling;
   std::string text(name_of(strategy.precision.type));
   const bool native = strategy.precision.type == DType::fp32 ||
-                      (strategy.precision.type == DType::bf16 && spec.stated.platform.hardware.bf16_matmul);
-  if (!native && !spec.stated.platform.hardware.gpu) {
+                      (strategy.precision.type == DType::bf16 && spec.platform.hardware.bf16_matmul);
+  if (!native && !spec.platform.hardware.gpu) {
     text += " (converted to fp32 for matrix multiplications)";
   }
   if (strategy.precision.tf32) text += " (TF32 for matrix multiplications)";
-  if (spec.job.mode() == Mode::evaluate) return text;
+  if (spec.job->mode() == Mode::evaluate) return text;
   if (strategy.precision.master_type == DType::bf16) {
     text += strategy.precision.moment_type == DType::bf16 ? ", bf16 master weights, gradient sums and moments"
                                                           : ", bf16 master weights and gradient sums";
@@ -73,23 +73,23 @@ std::string describe_precision(const RunSpec& spec) {
   if (strategy.precision.type == DType::fp16) {
     text += fmt::format(", {} {}", scaling.dynamic ? "dynamic loss scale from" : "fixed loss scale", scaling.initial);
   }
-  if (spec.job.ranks > 1 || strategy.reproducible)
+  if (spec.job->ranks > 1 || strategy.reproducible)
     text += fmt::format(", gradients sent in {}", name_of(strategy.precision.communication_type));
   return text;
 }
 
 // Empty for our own flash attention, and on the CPU.
 std::string describe_attention(const RunSpec& spec, int kernel_architecture) {
-  const int64_t head_size = spec.job.model.largest_attention().head_size;
-  if (!spec.stated.platform.hardware.gpu || head_size == 0) return "";
-  if (spec.job.strategy.attention_kernel == AttentionKernel::cudnn) return "cuDNN's";
+  const int64_t head_size = spec.job->model.largest_attention().head_size;
+  if (!spec.platform.hardware.gpu || head_size == 0) return "";
+  if (spec.job->strategy.attention_kernel == AttentionKernel::cudnn) return "cuDNN's";
   const std::string_view obstacle =
-      cuda::flash_obstacle(spec.job.strategy.precision.type, head_size, kernel_architecture);
+      cuda::flash_obstacle(spec.job->strategy.precision.type, head_size, kernel_architecture);
   return obstacle.empty() ? "" : fmt::format("the slower kind, a row at a time, since {}", obstacle);
 }
 
 std::string describe_batch(const RunSpec& spec) {
-  const Job& job = spec.job;
+  const Job& job = *spec.job;
   const Strategy& strategy = job.strategy;
   const std::string steps = spec.training.steps ? ", " + counted(*spec.training.steps, "step") : "";
   if (strategy.packs()) {
@@ -183,11 +183,11 @@ double tokens_of(const Job& job) {
 }
 
 std::string describe_speed(const RunSpec& spec, double seconds) {
-  const int64_t steps = spec.job.mode() == Mode::train ? spec.training.steps.value_or(0) - spec.start.step : 0;
+  const int64_t steps = spec.job->mode() == Mode::train ? spec.training.steps.value_or(0) - spec.start.step : 0;
   return fmt::format(
-      "{} a {}, {} tokens/s{}, for {}{}", format_seconds(seconds), spec.job.mode() == Mode::train ? "step" : "wave",
-      format_count(std::llround(tokens_of(spec.job) / seconds)), describe_mfu(spec, tokens_of(spec.job) / seconds),
-      spec.stated.platform.figures.name,
+      "{} a {}, {} tokens/s{}, for {}{}", format_seconds(seconds), spec.job->mode() == Mode::train ? "step" : "wave",
+      format_count(std::llround(tokens_of(*spec.job) / seconds)), describe_mfu(spec, tokens_of(*spec.job) / seconds),
+      spec.platform.figures.name,
       steps > 0
           ? fmt::format("; {} for {}", format_duration(seconds * static_cast<double>(steps)), counted(steps, "step"))
           : "");
@@ -227,11 +227,11 @@ std::string describe_run(const RunSpec& spec, int kernel_architecture) {
     for (std::string line; std::getline(lines, line); label = "")
       text += (text.empty() ? "" : "\n") + report_row(label, line);
   };
-  const OpenModel& model = spec.stated.model;
-  const Data& data = spec.stated.data;
-  const Platform& platform = spec.stated.platform;
+  const OpenModel& model = spec.model;
+  const Data& data = spec.data;
+  const Platform& platform = spec.platform;
   const TrainingSettings& settings = spec.training.settings;
-  const std::vector<std::string> files = spec.stated.settings.files();
+  const std::vector<std::string> files = spec.settings.files();
   if (std::ranges::any_of(files, [](const std::string& file) { return shipped_config_text(file).has_value(); }))
     row("configs", listed(files, "and"));
   row("model", model.description.summary);
@@ -249,8 +249,8 @@ std::string describe_run(const RunSpec& spec, int kernel_architecture) {
   row("precision", describe_precision(spec));
   row("attention", describe_attention(spec, kernel_architecture));
   row("batch", describe_batch(spec));
-  if (spec.job.mode() == Mode::train) row("lr", describe_learning_rate(settings.schedule));
-  row("strategy", describe_strategy(spec.job));
+  if (spec.job->mode() == Mode::train) row("lr", describe_learning_rate(settings.schedule));
+  row("strategy", describe_strategy(*spec.job));
   if (const std::optional<double> seconds = spec.predicted_step()) row("predicted", describe_speed(spec, *seconds));
   row("planner", spec.explanation);
   if (const auto keys = spec.resolved.keys_without_effect(); !keys.empty()) row("no effect", listed(keys, "and"));
@@ -308,7 +308,7 @@ std::optional<double> mfu_at(const Job& job, const Platform& platform, double to
 }
 
 std::string describe_mfu(const RunSpec& spec, double tokens_per_second) {
-  const std::optional<double> share = mfu_at(spec.job, spec.stated.platform, tokens_per_second);
+  const std::optional<double> share = mfu_at(*spec.job, spec.platform, tokens_per_second);
   return share ? fmt::format(" ({:.0f}% MFU)", 100 * *share) : "";
 }
 
@@ -320,32 +320,32 @@ std::string describe_traffic(const Job& job, const Forecast& forecast) {
 }
 
 std::string describe_disk_traffic(const RunSpec& spec, const DiskTraffic& traffic) {
-  const bool trains = spec.job.mode() == Mode::train;
+  const bool trains = spec.job->mode() == Mode::train;
   std::string text = fmt::format("{} read and {} written, per rank and {}", format_bytes(traffic.read),
                                  format_bytes(traffic.written), trains ? "step" : "wave");
   if (traffic.written == 0) return text;
   // Makers state a drive's endurance in decimal terabytes.
-  const Deployment deployment = spec.stated.platform.deployment(spec.job.strategy);
+  const Deployment deployment = spec.platform.deployment(spec.job->strategy);
   const double ranks = std::min(deployment.ranks, deployment.machine.ranks_per_host);
-  const double per_day = 86400 / predict_step(spec.job, deployment) * ranks * static_cast<double>(traffic.written);
+  const double per_day = 86400 / predict_step(*spec.job, deployment) * ranks * static_cast<double>(traffic.written);
   return fmt::format("{}. At the predicted speed, a host writes {:.1f} TB a day", text, per_day / 1e12);
 }
 
 Json plan_json(const RunSpec& spec, const Forecast& forecast) {
-  Json plan = {{"parameters", spec.stated.model.description.model.parameter_count()},
-               {"trained_parameters", spec.job.mode() == Mode::train ? spec.job.model.trained_parameter_count() : 0},
+  Json plan = {{"parameters", spec.model.description.model.parameter_count()},
+               {"trained_parameters", spec.job->mode() == Mode::train ? spec.job->model.trained_parameter_count() : 0},
                {"collectives_per_step", forecast.traffic.collectives},
                {"bytes_sent_per_step", forecast.traffic.bytes_sent},
                {"bytes_leaving_host_per_step", forecast.bytes_leaving_host},
                {"disk_bytes_read_per_step", forecast.disk_traffic.read},
                {"disk_bytes_written_per_step", forecast.disk_traffic.written},
-               {"flops_per_token", flops_per_token(spec.job, spec.job.strategy.batch.sequence_length)},
+               {"flops_per_token", flops_per_token(*spec.job, spec.job->strategy.batch.sequence_length)},
                {"predicted_step_s", nullptr},
                {"predicted_mfu", nullptr},
                {"config", spec.resolved.values}};
   if (const std::optional<double> seconds = spec.predicted_step()) {
     plan["predicted_step_s"] = *seconds;
-    if (const std::optional<double> share = mfu_at(spec.job, spec.stated.platform, tokens_of(spec.job) / *seconds))
+    if (const std::optional<double> share = mfu_at(*spec.job, spec.platform, tokens_of(*spec.job) / *seconds))
       plan["predicted_mfu"] = *share;
   }
   for (const Space space : all_spaces) {

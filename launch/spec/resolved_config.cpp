@@ -3,6 +3,7 @@
 #include <algorithm>
 
 #include "launch/spec/offload_config.h"
+#include "launch/spec/run_spec.h"
 #include "launch/spec/strategy_config.h"
 
 namespace shardwise {
@@ -51,11 +52,11 @@ class Resolution {
   Entries entries_;
 };
 
-void resolve_model(Resolution& all, const StatedRun& stated) {
-  const Settings& settings = stated.settings;
-  const OpenModel& model = stated.model;
+void resolve_model(Resolution& all, const RunSpec& spec) {
+  const Settings& settings = spec.settings;
+  const OpenModel& model = spec.model;
   const ModelSource& source = model.source;
-  if (!stated.data.text) {  // a program's own model takes no overrides
+  if (!spec.data.text) {  // a program's own model takes no overrides
     for (const auto& [name, entry] : settings.model.overrides()) all.drop_section("model." + name);
   } else if (!source.config) {
     for (const auto& [name, value] : model.description.config.items()) all.set("model." + name, value);
@@ -83,13 +84,13 @@ void resolve_model(Resolution& all, const StatedRun& stated) {
   if (!source.uses_lora_from) all.drop(tuning.from);
 }
 
-void resolve_data(Resolution& all, const StatedRun& stated) {
-  const DataSettings& keys = stated.settings.data;
-  const Data& data = stated.data;
+void resolve_data(Resolution& all, const RunSpec& spec) {
+  const DataSettings& keys = spec.settings.data;
+  const Data& data = spec.data;
   if (data.has_one_length) all.set(keys.sequence_length, data.sequence_length);
   if (!data.has_eval) all.drop(keys.max_eval_samples, keys.eval_overlap);
   if (!data.shuffle) all.drop(keys.seed);
-  const bool finds_answers = stated.model.description.finds_answers();
+  const bool finds_answers = spec.model.description.finds_answers();
   if (!finds_answers) all.drop(keys.max_answer_length);
   if (!data.text || finds_answers)
     all.drop(keys.format, keys.join_text, keys.keep_tail, keys.assistant_only_loss, keys.completion_only_loss);
@@ -117,23 +118,29 @@ void resolve_precision(Resolution& all, const PrecisionSettings& precision, cons
   all.set(precision.communication_type, name_of(strategy.precision.communication_type));
 }
 
-void resolve_offloads(Resolution& all, const StatedRun& stated, const Strategy& strategy) {
+void resolve_offloads(Resolution& all, const RunSpec& spec, const Strategy& strategy) {
   const Json offloads = offload_keys(strategy);
-  for (const auto& [key, value] : offloads.items()) value.is_null() ? all.drop_section(key) : all.set(key, value);
+  for (const auto& [key, value] : offloads.items()) {
+    if (value.is_null()) {
+      all.drop_section(key);
+    } else {
+      all.set(key, value);
+    }
+  }
   const bool may_use_disk = strategy.offload.optimizer_shares.on_disk > 0 ||
                             strategy.offload.parameter_shares.on_disk > 0 ||
-                            (stated.search_space && stated.search_space->disk);
-  const StrategySettings& keys = stated.settings.strategy;
+                            (spec.search_space && spec.search_space->disk);
+  const StrategySettings& keys = spec.settings.strategy;
   for (const OffloadSettings* offload : {&keys.offload_optimizer, &keys.offload_param}) {
     if (!may_use_disk || offload->nvme_path.value_or("").empty()) all.drop(offload->nvme_path);
   }
 }
 
-void resolve_strategy(Resolution& all, const StatedRun& stated, const Strategy& strategy) {
-  const BatchSettings& batch = stated.settings.batch;
-  const StrategySettings& keys = stated.settings.strategy;
+void resolve_strategy(Resolution& all, const RunSpec& spec, const Strategy& strategy) {
+  const BatchSettings& batch = spec.settings.batch;
+  const StrategySettings& keys = spec.settings.strategy;
   all.set(keys.choice, "manual");  // every choice has been made
-  all.set(batch.total, strategy.batch_size(stated.platform.ranks));
+  all.set(batch.total, strategy.batch_size(spec.platform.ranks));
   if (strategy.packs()) {
     all.absorb(batch.micro, batch.accumulation);
     all.set(batch.tokens, batch.tokens.value_or(strategy.batch.token_budget));
@@ -141,10 +148,10 @@ void resolve_strategy(Resolution& all, const StatedRun& stated, const Strategy& 
     all.set(batch.micro, strategy.batch.micro_batch);
     all.set(batch.accumulation, strategy.batch.accumulation);
   }
-  if (strategy.stage < 2 && !stated.search_space && *keys.shard_ranks != 0) all.drop(keys.shard_ranks);
-  if (strategy.tile_tokens > 0 && projections_of(stated.model.description.model).empty()) all.drop(keys.tile_mlp);
-  resolve_offloads(all, stated, strategy);
-  if (!stated.search_space) return;
+  if (strategy.stage < 2 && !spec.search_space && *keys.shard_ranks != 0) all.drop(keys.shard_ranks);
+  if (strategy.tile_tokens > 0 && projections_of(spec.model.description.model).empty()) all.drop(keys.tile_mlp);
+  resolve_offloads(all, spec, strategy);
+  if (!spec.search_space) return;
   all.set(keys.stage, strategy.stage);
   all.set(keys.shard_ranks, strategy.shard_ranks);
   all.set(keys.tile_mlp, tile_value(strategy));
@@ -172,16 +179,16 @@ void resolve_training(Resolution& all, const Settings& settings, const TrainingS
   if (!training.best) all.drop(evaluation.metric_for_best_model);
 }
 
-void resolve_output(Resolution& all, const StatedRun& stated, const Strategy& strategy) {
-  const Settings& settings = stated.settings;
+void resolve_output(Resolution& all, const RunSpec& spec, const Strategy& strategy) {
+  const Settings& settings = spec.settings;
   const LogSettings& logging = settings.logging;
-  all.set(settings.saving.dtype, name_of(stated.save_type));
-  if (stated.mode == Mode::train) all.set(settings.saving.in_background, strategy.save_in_background);
-  if (stated.mode != Mode::train) {
+  all.set(settings.saving.dtype, name_of(spec.output.save_type));
+  if (spec.mode == Mode::train) all.set(settings.saving.in_background, strategy.save_in_background);
+  if (spec.mode != Mode::train) {
     for (const char* monitor : {"tensorboard", "csv_monitor"}) all.drop_section(monitor);
     all.drop(logging.report_to);
   }
-  if (stated.output.monitors.tensorboard != Path(logging.logging_dir.value_or(""))) all.drop(logging.logging_dir);
+  if (spec.output.monitors.tensorboard != Path(logging.logging_dir.value_or(""))) all.drop(logging.logging_dir);
 }
 
 }  // namespace
@@ -192,19 +199,20 @@ std::vector<std::string> ResolvedConfig::keys_without_effect() const {
   return keys;
 }
 
-ResolvedConfig resolve_config(const StatedRun& stated, const Strategy& strategy, const TrainingSpec& training) {
-  const Settings& settings = stated.settings;
+ResolvedConfig resolve_config(const RunSpec& spec) {
+  const Strategy& strategy = spec.job->strategy;
+  const Settings& settings = spec.settings;
   Resolution all(settings);
   for (const char* key : {"deepspeed", "optim"}) all.absorb_key(key);
-  all.set(settings.machine.device, stated.platform.hardware.gpu ? "cuda" : "cpu");
-  all.set(settings.machine.threads, stated.platform.threads);
-  resolve_model(all, stated);
-  resolve_data(all, stated);
+  all.set(settings.machine.device, spec.platform.hardware.gpu ? "cuda" : "cpu");
+  all.set(settings.machine.threads, spec.platform.threads);
+  resolve_model(all, spec);
+  resolve_data(all, spec);
   resolve_precision(all, settings.precision, strategy);
-  resolve_strategy(all, stated, strategy);
-  resolve_training(all, settings, training);
-  resolve_output(all, stated, strategy);
-  if (stated.has_own_optimizer) {
+  resolve_strategy(all, spec, strategy);
+  resolve_training(all, settings, spec.training);
+  resolve_output(all, spec, strategy);
+  if (spec.has_own_optimizer()) {
     all.drop_section("optimizer");
     all.set(settings.optimizer.lr, *settings.optimizer.lr);
   }
@@ -215,7 +223,7 @@ ResolvedConfig resolve_config(const StatedRun& stated, const Strategy& strategy,
     resolved.without_effect.push_back(settings.precision.tf32.entry());
   const Json services = settings.logging.report_to.value_or(Json());
   const auto is_served = [](const Json& name) { return name == "tensorboard" || name == "all" || name == "none"; };
-  if (stated.mode == Mode::train && !std::all_of(services.begin(), services.end(), is_served))
+  if (spec.mode == Mode::train && !std::all_of(services.begin(), services.end(), is_served))
     resolved.without_effect.push_back(settings.logging.report_to.entry());
   return resolved;
 }

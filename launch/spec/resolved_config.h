@@ -5,7 +5,7 @@
 #include <string>
 #include <vector>
 
-#include "launch/spec/stated_run.h"
+#include "launch/config/entry.h"
 
 namespace shardwise {
 
@@ -17,6 +17,7 @@ struct ResolvedConfig {
   std::vector<Entry> without_effect;  // those that were stated
 };
 
-ResolvedConfig resolve_config(const StatedRun& stated, const Strategy& strategy, const TrainingSpec& training);
+struct RunSpec;
+ResolvedConfig resolve_config(const RunSpec& spec);
 
 }  // namespace shardwise

@@ -8,7 +8,6 @@
 namespace shardwise {
 
 // It gives the nearest strategy, the ranks that would be enough, and which of the other ways would fit.
-std::string describe_shortfall(const StatedRun& stated, const AvailableMemory& available,
-                               const PlanningProblem& problem);
+std::string describe_shortfall(const RunSpec& spec, const AvailableMemory& available, const PlanningProblem& problem);
 
 }  // namespace shardwise

@@ -15,11 +15,11 @@ namespace {
 
 void profile(int steps, const std::vector<std::string>& files) {
   const std::unique_ptr<Communicator> communicator = join_ranks();
-  const Request request{.command = Command::plan, .files = files, .assignments = {"device=cpu", "threads=1"}};
-  const auto stated = read_planned_run(request, communicator->rank(), communicator->ranks(), /*cores=*/1);
-  const SettledJob settled = job_with(*stated, stated->strategy);
-  const Job& job = *settled.job;
-  const int64_t vocabulary = stated->model.description.vocabulary;
+  const Settings settings(files, {"device=cpu", "threads=1"});
+  const auto spec =
+      read_planned_run(settings, {Command::plan}, communicator->rank(), communicator->ranks(), /*cores=*/1);
+  const Job& job = *spec->job;
+  const int64_t vocabulary = spec->model.description.vocabulary;
   const CountingRows rows(job.batch_size(), job.strategy.batch.sequence_length, /*variety=*/1, vocabulary);
 
   Ledger ledger;

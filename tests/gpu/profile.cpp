@@ -74,20 +74,23 @@ void print_table(const std::map<std::string, Spent>& kinds, const Limits& limits
 }
 
 void profile(int64_t side, std::span<char*> arguments) {
-  Request request{.command = Command::plan, .assignments = {"device=cuda"}};
+  Configs configs{.assignments = {"device=cuda"}};
   for (const std::string_view argument : arguments) {
     constexpr std::string_view set = "--set=";
-    argument.starts_with(set) ? request.assignments.emplace_back(argument.substr(set.size()))
-                              : request.files.emplace_back(argument);
+    if (argument.starts_with(set)) {
+      configs.assignments.emplace_back(argument.substr(set.size()));
+    } else {
+      configs.files.emplace_back(argument);
+    }
   }
-  const auto stated = read_planned_run(request, /*rank=*/0, /*ranks=*/1, /*cores=*/1);
-  const SettledJob settled = job_with(*stated, stated->strategy);
-  const Job& job = *settled.job;
+  const auto spec =
+      read_planned_run({configs.files, configs.assignments}, {Command::plan}, /*rank=*/0, /*ranks=*/1, /*cores=*/1);
+  const Job& job = *spec->job;
   const CudaModule& module = load_cuda();
   std::unique_ptr<Device> gpu = module.open(module.gpus().front(), make_cpu_device(1));
   const Limits limits = measure_limits(*gpu, job.strategy.precision.type, side);
 
-  const int64_t vocabulary = stated->model.description.vocabulary;
+  const int64_t vocabulary = spec->model.description.vocabulary;
   const CountingRows rows(job.batch_size(), job.strategy.batch.sequence_length, /*variety=*/1, vocabulary);
   Ledger ledger;
   const std::unique_ptr<Device> device = make_timed_gpu(std::move(gpu), ledger, vocabulary);

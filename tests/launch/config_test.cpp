@@ -77,7 +77,7 @@ TEST_CASE("what is legal but probably a mistake gets a warning") {
   const auto warnings = [](const std::string& layer, const std::string& hardware = "") {
     const auto stated =
         spec_of({layer}, hardware.empty() ? Words{} : Words{"hardware=" + (Path(CONFIGS) / hardware).string()});
-    return fmt::format("{}", fmt::join(warnings_about(make_run_spec(job_with(*stated, stated->strategy))), "\n"));
+    return fmt::format("{}", fmt::join(warnings_about(*stated), "\n"));
   };
   check_mentions(warnings(R"({"max_steps": 999, "scheduler": {"type": "WarmupLR"}})"), {"1,000 steps", "only 999"});
   check_mentions(warnings("{}", "hardware/a100.json"), {"tensor cores", "bf16.enabled"});
@@ -113,11 +113,11 @@ TEST_CASE("defaults are DeepSpeed's and the Trainer's") {
   CHECK(spec_of({}, {"optimizer.params.torch_adam=true"})->settings.optimizer.weight_decay.find() == 0.01);
 
   const auto plain = spec_of({R"({"bf16": {"enabled": "auto"}, "fp16": {"enabled": "auto"}})"});
-  CHECK(plain->strategy.precision.type == (plain->platform.hardware.bf16_matmul ? DType::bf16 : DType::fp32));
+  CHECK(plain->stated_strategy.precision.type == (plain->platform.hardware.bf16_matmul ? DType::bf16 : DType::fp32));
   CHECK(plain->training.settings.clip_norm == 1);
   CHECK(plain->data.sequence_length == 1024);
   CHECK(plain->output.folder == "runs/base");
-  CHECK(spec_of({}, {"bf16.enabled=auto", "fp16.enabled=true"})->strategy.precision.type == DType::fp16);
+  CHECK(spec_of({}, {"bf16.enabled=auto", "fp16.enabled=true"})->stated_strategy.precision.type == DType::fp16);
 }
 
 TEST_CASE("the keys of the loss scale reach the scaler") {
@@ -131,7 +131,8 @@ TEST_CASE("the keys of the loss scale reach the scaler") {
 TEST_CASE("two batch sizes give the third") {
   const auto sizes = [](const Words& assignments) {
     const auto spec = spec_of({}, assignments);
-    return std::array{spec->batch_size(), spec->strategy.batch.micro_batch, spec->strategy.batch.accumulation};
+    return std::array{spec->job->batch_size(), spec->stated_strategy.batch.micro_batch,
+                      spec->stated_strategy.batch.accumulation};
   };
   using Sizes = std::array<int64_t, 3>;
   CHECK(sizes({}) == Sizes{16, 8, 1});
@@ -143,7 +144,9 @@ TEST_CASE("two batch sizes give the third") {
 }
 
 TEST_CASE("recompute levels by block") {
-  const auto levels = [](const Words& assignments) { return Json(spec_of({}, assignments)->strategy.recompute); };
+  const auto levels = [](const Words& assignments) {
+    return Json(spec_of({}, assignments)->stated_strategy.recompute);
+  };
   CHECK(levels({}) == Json{1, 1, 1, 1});
   CHECK(levels({"recompute.level=block", "recompute.no_recompute_layers=[0,3]"}) == Json{0, 4, 4, 0});
   CHECK(levels({R"(recompute.layers=[4,"norms",0,3])"}) == Json{4, 2, 0, 3});
@@ -208,7 +211,7 @@ TEST_CASE("a key that does nothing is listed") {
   const auto spec =
       spec_of({R"({"steps_per_print": 5, "amp": {"enabled": false}, "fp16": {"loss_scale": 8}, "max_steps": 1,
       "num_train_epochs": 2, "zero_optimization": {"reduce_bucket_size": 5e8}, "seed": 1})"});
-  CHECK(resolved_of(*spec).keys_without_effect() ==
+  CHECK(resolve_config(*spec).keys_without_effect() ==
         Words{"amp", "fp16.loss_scale", "num_train_epochs", "steps_per_print", "zero_optimization.reduce_bucket_size"});
 }
 
@@ -221,7 +224,7 @@ TEST_CASE("every key of the strategy changes the plan") {
         "offload_activations=true", "zero_optimization.offload_optimizer.device=cpu",
         "zero_optimization.offload_param.device=cpu", "threads=5"}) {
     const auto stated = spec_of({R"({"zero_optimization": {"stage": 3}, "gradient_accumulation_steps": 4})"}, {change});
-    const Forecast plan = forecast(*job_with(*stated, stated->strategy).job);
+    const Forecast plan = forecast(*stated->job);
     CAPTURE(change);
     CHECK(plans
               .insert(

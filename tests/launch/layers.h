@@ -10,21 +10,16 @@ namespace shardwise {
 using Words = std::vector<std::string>;
 
 // A small fresh model, with `layers` on top, planned for two ranks.
-inline std::unique_ptr<const StatedRun> spec_of(const Words& layers, const Words& assignments = {}) {
+inline std::unique_ptr<const RunSpec> spec_of(const Words& layers, const Words& assignments = {}) {
   const Scratch scratch;
-  Request request{.command = Command::plan, .assignments = assignments};
-  request.files.push_back(
-      scratch.write("base.json", R"({"model": {"n_layer": 4, "n_embd": 24, "n_positions": 2048}})"));
+  Words files{scratch.write("base.json", R"({"model": {"n_layer": 4, "n_embd": 24, "n_positions": 2048}})")};
   for (const std::string& layer : layers)
-    request.files.push_back(scratch.write(fmt::format("layer{}.json", request.files.size()), layer));
-  return read_planned_run(request, 0, 2, 1);
+    files.push_back(scratch.write(fmt::format("layer{}.json", files.size()), layer));
+  return read_planned_run({files, assignments}, {Command::plan}, 0, 2, 1);
 }
 
-inline ResolvedConfig resolved_of(const StatedRun& stated) {
-  return resolve_config(stated, stated.strategy, stated.training);
-}
 inline Json resolved(const Words& layers, const Words& assignments = {}) {
-  return resolved_of(*spec_of(layers, assignments)).values;
+  return spec_of(layers, assignments)->resolved.values;
 }
 inline std::string refusal(const std::string& layer, const Words& assignments = {}) {
   return refusal_of([&] { spec_of({layer}, assignments); });

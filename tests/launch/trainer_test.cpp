@@ -35,14 +35,14 @@ TEST_CASE("the Trainer's names mean what shardwise's own keys do") {
     "adam_beta2": 0.95, "adam_epsilon": 1e-6, "max_grad_norm": 0.3, "bf16": true, "fp16": false, "max_steps": -1,
     "gradient_checkpointing": true, "warmup_ratio": 0.1, "warmup_steps": 0, "max_length": 64, "optim": "adamw_torch",
     "use_peft": true, "lora_r": 4, "lora_target_modules": ["c_fc"], "load_in_4bit": true, "run_name": "a"})"});
-  CHECK(resolved_of(*theirs).values == resolved({R"({"train_micro_batch_size_per_gpu": 3, "gradient_clipping": 0.3,
+  CHECK(resolve_config(*theirs).values == resolved({R"({"train_micro_batch_size_per_gpu": 3, "gradient_clipping": 0.3,
     "optimizer": {"params": {"lr": 2e-5, "weight_decay": 0.1, "betas": [0.9, 0.95], "eps": 1e-6}},
     "bf16": {"enabled": true}, "recompute": {"level": 4}, "lr_scheduler_type": "linear", "warmup_steps": 0.1,
     "data": {"sequence_length": 64}, "quantization": "nf4",
     "lora": {"r": 4, "lora_alpha": 32, "lora_dropout": 0.05, "target_modules": ["c_fc"]}})"}));
-  CHECK(resolved_of(*theirs).keys_without_effect() == Words{"run_name"});
+  CHECK(resolve_config(*theirs).keys_without_effect() == Words{"run_name"});
   check_mentions(refusal(R"({"lora_r": 4})"), {"lora_r", "use_peft"});
-  CHECK(resolved_of(*spec_of({R"({"lora_r": 4, "use_peft": false})"})).keys_without_effect() == Words{"lora_r"});
+  CHECK(resolve_config(*spec_of({R"({"lora_r": 4, "use_peft": false})"})).keys_without_effect() == Words{"lora_r"});
 }
 
 TEST_CASE("a number given as text must be that number alone") {

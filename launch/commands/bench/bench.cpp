@@ -3,9 +3,10 @@
 
 #include "launch/commands/bench/table.h"
 #include "launch/commands/commands.h"
+#include "launch/config/shipped.h"
 #include "launch/hardware/back_end.h"
 #include "launch/inputs/data_sources.h"
-#include "launch/spec/stated_run.h"
+#include "launch/spec/run_spec.h"
 #include "runtime/error.h"
 #include "runtime/first_ranks.h"
 #include "runtime/io/text.h"
@@ -13,12 +14,14 @@
 namespace shardwise {
 namespace {
 
+using Files = std::vector<std::string>;
+
 constexpr double seconds_worth_a_word = 120;
 
 // A file is written for training, so bench passes over its data and its length. On the command line they are a request
 // that bench would not meet.
-Settings read_variant(const Request& request, const Variant& variant) {
-  Settings settings(request.files, variant.assignments);
+Settings read_variant(const Files& files, const Variant& variant) {
+  Settings settings(files, variant.assignments);
   for (const auto& [key, entry] : *settings.entries) {
     if (!entry.is_stated() || entry.origin != command_line_origin) continue;
     if (key == settings.max_steps.key() || key == settings.num_train_epochs.key())
@@ -32,15 +35,16 @@ Settings read_variant(const Request& request, const Variant& variant) {
 
 // Refuses bad keys and values before anything is timed. It also settles each variant's device by the fewest ranks, so
 // that a case with more ranks than GPUs is refused, and not timed on the CPU. Returns whether any variant has GPUs.
-bool settle_devices(const Request& request, int fewest_ranks, Variants& variants, Communicator& all, Console& console) {
+bool settle_devices(const Files& files, int fewest_ranks, Variants& variants, Communicator& all,
+                    const Observer& observer) {
   bool has_gpus = false;
   for (Variant& variant : variants.all) {
-    const Settings settings = compute_together(all, [&] { return read_variant(request, variant); });
+    const Settings settings = compute_together(all, [&] { return read_variant(files, variant); });
     all.set_timeout(read_stall_timeout(settings));
     bool is_gpu = false;
     on_first_ranks(all, fewest_ranks, [&](Communicator& ranks) {
       const Hardware hardware = claim_hardware(settings, installed_cuda(), ranks);
-      if (!hardware.warning.empty()) console.warning(hardware.warning);
+      if (!hardware.warning.empty()) observer.on_warning(hardware.warning);
       is_gpu = hardware.gpu.has_value();
     });
     is_gpu = all_reduce_max(all, is_gpu ? 1 : 0) > 0;
@@ -50,11 +54,12 @@ bool settle_devices(const Request& request, int fewest_ranks, Variants& variants
   return has_gpus;
 }
 
-void fill_row(BenchRow& row, Request request, BenchContext& context, Communicator& all) {
-  request.assignments = row.variant->assignments;
+void fill_row(BenchRow& row, const Files& files, BenchContext& context, Communicator& all) {
   try {
-    on_first_ranks(all, row.ranks,
-                   [&](Communicator& ranks) { row.measurement = measure_case(request, context, ranks); });
+    on_first_ranks(all, row.ranks, [&](Communicator& ranks) {
+      const Settings settings = compute_together(ranks, [&] { return Settings(files, row.variant->assignments); });
+      row.measurement = measure_case(settings, context, ranks);
+    });
   } catch (const SharedShortfall& error) {
     row.status = BenchRow::Status::does_not_fit;
     row.message = error.what();
@@ -89,42 +94,46 @@ void throw_failures(const std::vector<BenchRow>& rows, const BenchTable& table) 
 
 }  // namespace
 
-void bench_command(const Request& request, Communicator& communicator, Console& console) {
-  const BenchRequest& asked = request.bench;
-  const std::vector<int> counts = asked.ranks.empty() ? std::vector{communicator.ranks()} : asked.ranks;
+void bench_command(const BenchOptions& options, const Workload* workload, Communicator& communicator,
+                   Console& console) {
+  const Files files = compute_together(
+      communicator, [&] { return with_shipped_configs(options.configs.files, /*writes_nothing=*/true); });
+  const std::vector<int> counts = options.ranks.empty() ? std::vector{communicator.ranks()} : options.ranks;
   std::vector<std::string> warnings;
-  Console quiet(warnings);
-  Variants variants = compute_together(communicator, [&] { return expand_assignments(request.assignments); });
-  const BenchTable table(variants, settle_devices(request, counts.front(), variants, communicator, quiet));
-  if (!asked.json) {
-    console.line(fmt::format("Timing {} on {}, after {} to warm up.\n\n{}", counted(asked.steps, "step"),
-                             request.workload != nullptr ? "the program's samples" : "random tokens", warm_up_steps,
+  const Observer quiet{.on_warning = [&](const std::string& text) {
+    if (std::ranges::count(warnings, text) == 0) warnings.push_back(text);
+  }};
+  Variants variants = compute_together(communicator, [&] { return expand_assignments(options.configs.assignments); });
+  const BenchTable table(variants, settle_devices(files, counts.front(), variants, communicator, quiet));
+  if (!options.json) {
+    console.line(fmt::format("Timing {} on {}, after {} to warm up.\n\n{}", counted(options.steps, "step"),
+                             workload != nullptr ? "the program's samples" : "random tokens", warm_up_steps,
                              table.header()));
   }
 
   std::vector<BenchRow> rows;
   const auto warn_of_long_case = [&](double seconds) {
-    if (asked.json || seconds < seconds_worth_a_word) return;
+    if (options.json || seconds < seconds_worth_a_word) return;
     console.line(fmt::format("(The case of {} is predicted to take {}. See --steps.)", table.name_of(rows.back()),
                              format_duration(seconds)));
   };
-  BenchContext context{quiet, warn_of_long_case};
+  BenchContext context{{Command::bench, workload, options.hardware}, options.steps, quiet, warn_of_long_case};
   for (const Variant& variant : variants.all) {
     for (const int count : counts) {
       BenchRow& row = rows.emplace_back(BenchRow{.variant = &variant, .ranks = count});
       console.status(fmt::format("case {} of {}", rows.size(), variants.all.size() * counts.size()));
-      fill_row(row, request, context, communicator);
+      fill_row(row, files, context, communicator);
       console.status("");
       if (communicator.rank() != 0) continue;
       if (row.status == BenchRow::Status::measured) row.scaling = scaling_of(row, rows);
-      if (!asked.json) console.line(table.line(row));
+      if (!options.json) console.line(table.line(row));
     }
   }
 
   fail_together(communicator, [&] {
     if (communicator.rank() != 0) return;
-    if (asked.json) {
-      Json results = {{"configs", request.files}, {"steps", asked.steps}, {"warnings", warnings}};
+    if (options.json) {
+      Json results = {{"configs", files}, {"steps", options.steps}, {"warnings", warnings}};
       for (const BenchRow& row : rows) results["cases"].push_back(table.json(row));
       console.line(ascii_json_text(results));
     } else {

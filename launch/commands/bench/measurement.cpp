@@ -5,7 +5,7 @@
 #include <numeric>
 
 #include "launch/commands/calibrate.h"
-#include "launch/run/active_run.h"
+#include "launch/run/run.h"
 #include "launch/spec/report.h"
 #include "runtime/cpu/host_limits.h"
 #include "runtime/io/text.h"
@@ -14,11 +14,11 @@ namespace shardwise {
 namespace {
 
 // The links that these ranks cannot measure keep the figures of a typical processor.
-HardwareFile calibrate_cpu(const PreparedRun& prepared) {
-  const Platform& platform = prepared.stated->platform;
+HardwareFile calibrate_cpu(const Run& run) {
+  const Platform& platform = run.spec().platform;
   HardwareFile figures =
-      read_hardware(calibrate({platform.hardware, *prepared.back_end, platform.threads, prepared.cores.host_cores,
-                               nullptr, prepared.stated->strategy.precision.type}),
+      read_hardware(calibrate({platform.hardware, run.back_end(), platform.threads, run.cores().host_cores, nullptr,
+                               run.spec().job->strategy.precision.type}),
                     "calibration");
   if (platform.ranks == 1) figures.machine.interconnect = platform.figures.machine.interconnect;
   if (platform.hosts.count() == 1) figures.machine.network = platform.figures.machine.network;
@@ -26,14 +26,13 @@ HardwareFile calibrate_cpu(const PreparedRun& prepared) {
 }
 
 // The platform by whose figures a case is judged. The planner has made its choice by those that `train` would use.
-Platform reference_platform(const PreparedRun& prepared, std::optional<HardwareFile>& calibrated,
-                            Communicator& communicator) {
-  Platform platform = prepared.stated->platform;
+Platform reference_platform(const Run& run, std::optional<HardwareFile>& calibrated, Communicator& communicator) {
+  Platform platform = run.spec().platform;
   if (!platform.figures_are_stated && !platform.hardware.gpu) {
     const bool is_known =
-        calibrated && calibrated->machine.flops_per_s.contains(prepared.stated->strategy.precision.type);
+        calibrated && calibrated->machine.flops_per_s.contains(run.spec().job->strategy.precision.type);
     if (all_reduce_max(communicator, communicator.rank() == 0 && !is_known ? 1 : 0) > 0)
-      calibrated = calibrate_cpu(prepared);
+      calibrated = calibrate_cpu(run);
     const Machine actual = platform.figures.machine;
     if (communicator.rank() == 0) platform.figures = calibrated.value_or(platform.figures);
     platform.figures.machine.cores = actual.cores;
@@ -51,14 +50,12 @@ std::string describe_figures(const Platform& platform) {
 
 // A step's time includes the update of the step before it. So a step is timed only if that one was not skipped, as fp16
 // does while its loss scale settles. Returns the traffic of a step.
-Traffic time_steps(Engine& engine, const RunSpec& spec, int64_t steps,
-                   std::vector<std::unique_ptr<const Samples>>& orders, Measurement& measurement) {
+Traffic time_steps(Run& run, int64_t steps, Measurement& measurement) {
+  const RunSpec& spec = run.spec();
   SavePolicy policy;
   Traffic traffic;
   while (std::ssize(measurement.step_seconds) < steps) {
-    TrainingSpec training = spec.training;
     const int64_t more = warm_up_steps + steps - std::ssize(measurement.step_seconds);
-    training.samples = policy.start.samples + more * spec.job.batch_size();
     bool follows_update = false;
     const auto on_step = [&](const StepReport& report) {
       if (follows_update && report.step > policy.start.step + warm_up_steps) {
@@ -67,9 +64,9 @@ Traffic time_steps(Engine& engine, const RunSpec& spec, int64_t steps,
       }
       follows_update = !report.outcome.skipped;
     };
-    const Samples& samples = *orders.emplace_back(training_order(spec.stated, training));
+    const Samples& samples = run.training_order(policy.start.samples + more * spec.job->batch_size());
     const TrainingTotals totals =
-        run_training_loop(engine, samples, nullptr, training.settings, {.on_step = on_step}, policy);
+        run_training_loop(run.engine(), samples, nullptr, spec.training.settings, {.on_step = on_step}, policy);
     policy.start = totals.reached;
     traffic = totals.traffic;
   }
@@ -78,12 +75,12 @@ Traffic time_steps(Engine& engine, const RunSpec& spec, int64_t steps,
 
 // As `train` does, it names the keys that this case has no use for. Those of a file are many, and mostly about its
 // data.
-void warn_of_idle_assignments(const RunSpec& spec, Console& console) {
+void warn_of_idle_assignments(const RunSpec& spec, const Reporter& reporter) {
   std::vector<Entry> idle = spec.resolved.without_effect;
-  idle.push_back(spec.stated.settings.output_dir.entry());
+  idle.push_back(spec.settings.output_dir.entry());
   for (const Entry& entry : idle) {
     if (entry.is_stated() && entry.origin == command_line_origin)
-      console.warning(fmt::format("--set {} has no effect on this benchmark.", entry.spelling));
+      reporter.warning(fmt::format("--set {} has no effect on this benchmark.", entry.spelling));
   }
 }
 
@@ -105,43 +102,41 @@ std::optional<double> Measurement::spread() const {
   return std::sqrt(squares / static_cast<double>(step_seconds.size() - 1)) / mean;
 }
 
-Measurement measure_case(const Request& request, BenchContext& context, Communicator& communicator) {
-  Console& console = context.console;
+Measurement measure_case(const Settings& settings, BenchContext& context, Communicator& communicator) {
+  const Reporter reporter(context.observer, communicator);
   const AffinityKeeper keeper;
-  PreparedRun prepared = prepare_run(request, communicator, console);
-  const StatedRun& stated = *prepared.stated;
-  const RunSpec spec = make_run_spec(prepared.settled);
-  const Job& job = spec.job;
-  warn_of_idle_assignments(spec, console);
-  const Platform reference = reference_platform(prepared, context.calibrated, communicator);
-  const MemoryUse planned = prepared.programs.forecast().memory;
+  Run run(settings, context.request, communicator, reporter);
+  const RunSpec& spec = run.spec();
+  const Job& job = *spec.job;
+  warn_of_idle_assignments(spec, reporter);
+  const Platform reference = reference_platform(run, context.calibrated, communicator);
+  const MemoryUse planned = run.forecast().memory;
   Measurement measurement{
       .batch_size = job.batch_size(),
       .sequence_length = job.strategy.batch.sequence_length,
       .processors = reference.processors(),
       .predicted_step_seconds = predict_step(job, reference.deployment(job.strategy)),
-      .model = stated.model.description.summary,
-      .device = stated.platform.hardware.describe(),
+      .model = spec.model.description.summary,
+      .device = spec.platform.hardware.describe(),
       .precision = job.strategy.precision.tf32 ? "tf32" : std::string(name_of(job.strategy.precision.type)),
-      .figures = describe_figures(stated.platform),
-      .choice = stated.search_space ? describe_choice(job.strategy) : ""};
+      .figures = describe_figures(spec.platform),
+      .choice = spec.search_space ? describe_choice(job.strategy) : ""};
 
-  context.on_start(measurement.predicted_step_seconds * static_cast<double>(warm_up_steps + request.bench.steps));
+  context.on_start(measurement.predicted_step_seconds * static_cast<double>(warm_up_steps + context.steps));
   forget_peak_resident_bytes();
-  std::vector<std::unique_ptr<const Samples>> orders;  // the engine's streams read them, so they must outlive it
-  const ActiveRun run(prepared, spec, nullptr, communicator, console);
-  const Traffic traffic = time_steps(run.engine(), spec, request.bench.steps, orders, measurement);
+  run.start();
+  const Traffic traffic = time_steps(run, context.steps, measurement);
 
-  const Json summary = run.summary(traffic, request.bench.steps, measurement.tokens_per_second());
+  const Json summary = run.summary(traffic, context.steps, measurement.tokens_per_second());
   const Json& measured = summary["measured"];
   measurement.plan = summary["plan"];
   measurement.traffic = {measured["collectives_per_step"], measured["bytes_sent_per_step"],
                          measured["bytes_leaving_host_per_step"]};
   measurement.mfu = mfu_at(job, reference, measurement.tokens_per_second()).value_or(0);
   measurement.host_memory = {measured["peak_rss_bytes"], planned[Space::host].arena_bytes};
-  if (const std::optional<Gpu>& gpu = stated.platform.hardware.gpu) {
+  if (const std::optional<Gpu>& gpu = spec.platform.hardware.gpu) {
     // Nothing is freed on a GPU during a run, so what is in use at its end is the peak.
-    const int64_t used = gpu->bytes - prepared.back_end->free_gpu_bytes().value_or(0);
+    const int64_t used = gpu->bytes - run.back_end().free_gpu_bytes().value_or(0);
     measurement.gpu_memory = {all_reduce_max(communicator, used), planned[Space::device].arena_bytes};
   } else {
     measurement.host_memory.planned += planned[Space::device].arena_bytes;

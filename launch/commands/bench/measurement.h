@@ -6,9 +6,9 @@
 #include <string>
 #include <vector>
 
-#include "launch/commands/options.h"
+#include "launch/config/settings.h"
 #include "launch/hardware/hardware_file.h"
-#include "launch/output/console.h"
+#include "launch/inputs/run_request.h"
 #include "runtime/communicator.h"
 
 namespace shardwise {
@@ -48,12 +48,14 @@ struct Measurement {
 
 // What the cases of one benchmark share.
 struct BenchContext {
-  Console& console;                              // for a case's start-up
+  RunRequest request;
+  int64_t steps;
+  const Observer& observer;                      // for a case's start-up
   std::function<void(double seconds)> on_start;  // is told how long a case's steps are predicted to take
   std::optional<HardwareFile> calibrated{};      // rank 0's figures for a CPU that has no hardware file
 };
 
 // Every rank calls it, and rank 0's result counts.
-Measurement measure_case(const Request& request, BenchContext& context, Communicator& communicator);
+Measurement measure_case(const Settings& settings, BenchContext& context, Communicator& communicator);
 
 }  // namespace shardwise

@@ -1,0 +1,33 @@
+// `shardwise train`, `eval` and `plan`: each makes one call to the library, and shows what comes of it.
+#include <fmt/format.h>
+
+#include "launch/commands/commands.h"
+#include "launch/output/progress.h"
+#include "launch/run/calls.h"
+
+namespace shardwise {
+
+bool train_command(const Configs& configs, const Workload* workload, Communicator& communicator, Console& console) {
+  Progress progress(console);
+  const TrainingResult result =
+      train(read_settings(configs, Command::train, communicator), workload, progress.observer(), communicator);
+  if (result.ending != TrainingResult::Ending::stopped) return true;
+  console.line(fmt::format("Stopped on a signal after step {}, with nothing lost. The same command goes on from there.",
+                           result.step));
+  return false;
+}
+
+void eval_command(const Configs& configs, const Workload* workload, Communicator& communicator, Console& console) {
+  Progress progress(console);
+  evaluate(read_settings(configs, Command::eval, communicator), workload, progress.observer(), communicator);
+}
+
+void plan_command(const PlanCommandOptions& options, const Workload* workload, int cores, Console& console) {
+  const Settings settings = read_settings(options.configs, Command::plan, *make_single_rank_communicator());
+  const PlanResult result = plan(settings, workload, options.plan, cores);
+  console.line(options.json ? result.json : result.report);
+  if (!options.json) std::ranges::for_each(result.warnings, std::bind_front(&Console::warning, &console));
+  console.check_written();
+}
+
+}  // namespace shardwise
