@@ -32,7 +32,7 @@ class Dataset : public Samples {
   // Refuses an id outside the vocabulary before a run would stumble on it. Each rank checks a share.
   // `run` is what will be read of this set; a corpus far larger than that is not read whole.
   virtual void check(const Samples& run, int rank, int ranks) const = 0;
-  // What a run of so many `places` reads, in its order. Without a seed it is not shuffled.
+  // The first `places` samples that a run reads, in order. Without a seed it is not shuffled.
   virtual std::unique_ptr<const Samples> in_order(int64_t places, std::optional<uint64_t> seed) const {
     return std::make_unique<SampleOrder>(*this, places, seed);
   }

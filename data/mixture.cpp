@@ -40,7 +40,7 @@ class MixedOrder final : public Samples {
   const Samples& order_of(size_t set) const { return *orders_[set]; }
 
  private:
-  // Of the first `places` that the sets before it have left.
+  // How many places a set takes, of the first `places` that the earlier sets have left.
   int64_t taken(size_t set, int64_t places) const {
     return static_cast<int64_t>((static_cast<__int128_t>(places) * weights_[set] + from_here_[set] / 2) /
                                 from_here_[set]);

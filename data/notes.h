@@ -25,7 +25,7 @@ struct DataNotes {
 
   std::set<std::string> ignored_fields{};
   std::set<std::string> warnings{};
-  std::set<std::string> found_columns{};  // of data.columns, by our names: those that some row has
+  std::set<std::string> found_columns{};  // the entries of data.columns that some row has, by our names
   bool has_rows = false;
   bool used_cache = false;
 };

@@ -56,7 +56,7 @@ int64_t stretch_start(int64_t index, int64_t stretches, int64_t count) {
 // The sample that is at `index` once `count` samples, in rising order, have been left out.
 template <class LeftOut>
 int64_t passing_over(int64_t index, int64_t count, const LeftOut& left_out) {
-  int64_t low = 0;  // ends as the number of them before this one
+  int64_t low = 0;  // A binary search for the number of left-out samples before this index.
   for (int64_t high = count; low < high;) {
     const int64_t middle = (low + high) / 2;
     left_out(middle) - middle <= index ? low = middle + 1 : high = middle;

@@ -90,8 +90,9 @@ class Trainer {
   Trainer& operator=(const Trainer&) = delete;
   ~Trainer();
 
-  // These three throw an Error, print nothing, and give back the signal handlers that they take over. They run on the
-  // ranks that mpirun or srun has started, or else on one. Without a `workload`, the configs name the model and data.
+  // train, evaluate and plan throw an Error, print nothing, and give back the signal handlers that they take over. They
+  // run on the ranks that mpirun or srun has started, or else on one. Without a `workload`, the configs name the model
+  // and data.
   TrainingResult train(const Configs& configs, const Workload* workload = nullptr, const Observer& observer = {});
   EvaluationResult evaluate(const Configs& configs, const Workload* workload = nullptr, const Observer& observer = {});
   // It involves no other rank, and reads no weights.

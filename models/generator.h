@@ -36,7 +36,7 @@ class Generator {
 // They apply in this order, as in transformers.
 struct Sampling {
   double temperature = 0;  // 0 takes the likeliest token
-  int64_t top_k = 0;       // keeps so many of the likeliest; 0 keeps all
+  int64_t top_k = 0;       // keeps this many of the likeliest tokens; 0 keeps all
   double top_p = 1;        // keeps the fewest of the likeliest that have this probability together
 };
 

@@ -72,7 +72,7 @@ struct AttentionOptions {
 
 // The angles of rotary position embedding (RoPE).
 struct Rotation {
-  // One for each pair of elements. With fewer than a head has pairs, only its leading elements are rotated.
+  // A frequency for each pair of elements. If a head has more pairs than this, only its leading elements are rotated.
   std::vector<float> frequencies{};
   float scale = 1;  // of the rotated elements, as in YaRN and LongRoPE
   // LongRoPE: a row of more than `short_context` tokens gets these instead.
@@ -119,7 +119,7 @@ class UnitGraph {
   Value gate(Value x, Activation function);
   // Turns q | k | v of one head after another, as GPT-NeoX has them, into q | k | v of all heads.
   Value deinterleave(Value by_head, int64_t heads);
-  // These two layers work in place. They must directly follow the layer that makes qkv, which is linear() without
+  // qk_norm() and rope() work in place. They must directly follow the layer that makes qkv, which is linear() without
   // `.add`, deinterleave(), or the other of the two.
   Value qk_norm(Value qkv, int64_t heads, int64_t key_heads, const QkNorm& norm);
   Value rope(Value qkv, const RopeOptions& options);

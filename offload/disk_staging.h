@@ -8,33 +8,34 @@
 
 namespace shardwise {
 
-// The same elements on the disk and on the host.
+// A region on the disk, and the host region that it is read into or written from.
 struct DiskPair {
   Region on_disk{};
   Region on_host{};
 };
 
-// A ring of slots, so that reads run ahead of a slice's use and writes behind it. The slots are persistent: if they
-// shared memory with other buffers, the next step would wait for the last write of this one.
+// A ring of host buffers, so that one slice is read and another written while a third is in use. The buffers are
+// persistent: if they shared memory with other buffers, the next step would have to wait for this step's last write.
 class DiskStaging {
  public:
   struct Ring {
-    int slots = 0;      // none for a job that keeps nothing on the disk
+    int slots = 0;      // 0 for a job that keeps nothing on the disk
     int64_t slice = 0;  // elements in a slot
     DType widest = DType::fp32;
   };
 
-  // Its reads go on the stream `reads`.
+  // `reads` is the stream for reading from the disk.
   DiskStaging(Plan& plan, Stream reads, const Ring& ring);
 
   int64_t slice() const { return slice_; }
+  // The next buffer of the ring.
   Region next(DType type, int64_t count);
 
-  // One op each, or none for no pairs.
+  // Each call adds one op for all the pairs, unless there are none.
   void read(std::string name, const std::vector<DiskPair>& pairs);
   void write(std::string name, const std::vector<DiskPair>& pairs);
 
-  // Between any two spaces. Between the device and the disk it goes through the ring, a slice at a time.
+  // Copies between any two spaces. A copy between the device and the disk goes through the ring, a slice at a time.
   void copy(const std::string& name, const Region& to, const Region& from);
 
  private:

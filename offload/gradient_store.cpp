@@ -27,7 +27,7 @@ void GradientStore::round(const ArrivingGradient& gradient, const Region& to) {
        .writes = {to},
        .cost = kernel_cost(gradient.stream, gradient.values.bytes() + to.bytes()),
        .call = [=](const Launch& launch) {
-         // Child 0 of the step's key is the optimizer's.
+         // The optimizer uses child 0 of the step's key, so gradients start at 1.
          const uint64_t key = child_key(launch.arguments<StepArguments>().rounding_key, 1 + gradient.draw.at(launch));
          for (const TensorRun& run : gradient.runs) {
            launch.kernels.round_stochastically(launch[to.slice(run.offset, run.count)],
@@ -45,7 +45,8 @@ Region GradientStore::store(const ArrivingGradient& gradient, Space space, DType
   } else if (space == Space::device) {
     round(gradient, stored);
   } else {
-    // Rounding first halves the copy. It runs on the copy's stream, so that backward never waits for the staging.
+    // Rounding before the copy halves its bytes. The rounding runs on the copy's stream, so that the backward pass
+    // never waits for a staging buffer.
     for_slices(stored.count, slice_, [&](int64_t first, int64_t count) {
       const Region rounded = leaving_.next(type, count);
       round(part_of(gradient, first, count, Stream::to_host), rounded);

@@ -1,5 +1,5 @@
-// The ops that keep a bucket's gradient sum between backward passes and the update: in any tier, and in fp32 or bf16.
-// Sums are always made in fp32, and rounded stochastically when they are stored.
+// The ops that store a bucket's accumulated gradient until the update: on the device, the host or the disk, in fp32 or
+// bf16. Gradients are always added in fp32. A sum that is stored in bf16 is rounded stochastically.
 #pragma once
 
 #include <functional>
@@ -10,27 +10,27 @@
 
 namespace shardwise {
 
-// A sum in fp32 on the device, on its way into the store.
+// A gradient in fp32 on the device, which is about to be stored.
 struct ArrivingGradient {
   std::string name{};
   Region values{};
-  Stream stream = Stream::compute;  // that has made it
+  Stream stream = Stream::compute;  // the stream that computed it
   TensorRuns runs{};
-  Counter draw{};  // each rounding of these elements within a step needs a number of its own
+  Counter draw{};  // selects the random numbers. Each rounding of these elements in a step needs its own.
 };
 
 class GradientStore {
  public:
-  // Slices of `slice` elements cross to the host.
+  // Gradients are copied to and from the host `slice` elements at a time.
   GradientStore(Plan& plan, DiskStaging& disk, int64_t slice);
 
-  // Returns the gradient itself if it is in that space and type already.
+  // Returns a copy in `space` and `type`, or the gradient itself if no copy is needed.
   Region store(const ArrivingGradient& gradient, Space space, DType type);
 
-  // stored += gradient, which it may change. on_sum gets each part of the new sum while that is still in fp32.
+  // stored += gradient. It may overwrite `gradient`. on_sum gets each slice of the new sum before it is rounded.
   void add(const Region& stored, const ArrivingGradient& gradient, const std::function<void(const Region&)>& on_sum);
 
-  // Returns a stored sum in fp32 on the device.
+  // Brings a stored gradient back to the device, in fp32.
   Region fetch(const std::string& name, const Region& stored);
 
  private:
@@ -41,9 +41,9 @@ class GradientStore {
   Plan& plan_;
   DiskStaging& disk_;
   int64_t slice_;
-  Staging leaving_;   // on the device
-  Staging entering_;  // likewise
-  Staging arriving_;  // on the host
+  Staging leaving_;   // on the device: rounded slices on their way to the host
+  Staging entering_;  // on the device: bf16 slices that have come back from the host
+  Staging arriving_;  // on the host: fp32 slices that will be added to a stored gradient
 };
 
 }  // namespace shardwise

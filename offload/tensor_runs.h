@@ -9,6 +9,7 @@
 
 namespace shardwise {
 
+// Consecutive elements of one tensor.
 struct TensorRun {
   int tensor = 0;
   int64_t element = 0;  // of the tensor, at the run's start
@@ -20,7 +21,7 @@ struct TensorRun {
 
 using TensorRuns = std::vector<TensorRun>;
 
-// Those of a slice of the array.
+// The runs within a slice of the array, with offsets from the start of the slice.
 inline TensorRuns sliced(const TensorRuns& runs, int64_t first, int64_t count) {
   TensorRuns within;
   for (const TensorRun& run : runs) {

@@ -19,7 +19,7 @@ namespace shardwise {
 struct Traffic {
   int64_t collectives = 0;
   int64_t bytes_sent = 0;
-  int64_t bytes_leaving = 0;  // of those, to other hosts
+  int64_t bytes_leaving = 0;  // the part of bytes_sent that went to other hosts
 
   bool operator==(const Traffic&) const = default;
   Traffic operator-(const Traffic& other) const {
@@ -36,14 +36,14 @@ struct PeerBuffer {
   std::span<std::byte> bytes;
 };
 
-// Messages that travel at once. Those between two ranks are matched in their order.
+// Messages that travel at once. Messages between the same two ranks are matched in order.
 struct Round {
   std::vector<PeerBuffer> sends{};
   std::vector<PeerBuffer> receives{};
   bool is_idle = false;  // this rank has no work until they arrive, so it may sleep long, and never times out
 };
 
-// Makes one text of those of consecutive ranks. It must be associative.
+// Combines the texts of consecutive ranks into one. It must be associative.
 using CombineTexts = std::function<std::string(const std::vector<std::string>&)>;
 
 class Communicator {
@@ -57,14 +57,15 @@ class Communicator {
   // By which collectives are routed.
   virtual Hosts hosts() const { return {}; }
 
-  // These three are for the comm stream, and count as traffic. runtime/collectives/ builds on the first.
+  // The calls on tensors are for the comm stream, and count as traffic. runtime/collectives/ builds on exchange().
   void exchange(const Round& round);
   // Among all ranks, in one level. `whole` is every rank's `part` in rank order; a part may already lie in its place.
   virtual void all_gather(const Tensor& whole, const Tensor& part);
   // Row r of `outgoing` goes to rank r, and row r of `incoming` comes from it. A rank's own row is left out.
   void all_to_all(const Tensor& incoming, const Tensor& outgoing);
 
-  // These two are for the launching thread, while no plan runs. Neither returns before every rank has called it.
+  // The calls on text are for the launching thread, while no plan runs. They return only after every rank has called
+  // them.
   std::string all_reduce_text(std::string text, const CombineTexts& combine);
   // Every rank's text, in rank order.
   std::vector<std::string> all_gather_text(const std::string& text);

@@ -61,8 +61,8 @@ class Device {
   // Waits for one stream's work, and perhaps for more. On the CPU back end, any thread may call it and launch().
   virtual void finish(Stream /*stream*/) { synchronize(); }
 
-  // Notes when the stream gets here. take_stamps() waits for all work, and gives those moments in the order of the
-  // calls, as seconds from any one moment.
+  // Notes when the stream gets here. take_stamps() waits for all work, and returns the times in the order of the calls,
+  // in seconds from an arbitrary origin.
   virtual void stamp(Stream stream) = 0;
   virtual std::vector<double> take_stamps() = 0;
 

@@ -76,7 +76,7 @@ struct Attention {
   Dropout dropout{};
   int64_t group = 1;   // for GQA: adjacent query heads that share a key and a value head
   int64_t window = 0;  // a query sees this many keys, its own included; 0: all before it
-  bool causal = true;  // false: it sees those after it too, and there is no window
+  bool causal = true;  // If false, a token also sees later tokens, and there is no window.
 
   int64_t key_heads() const { return heads / group; }
   int64_t head_size(const Tensor& qkv) const { return qkv.columns / (heads + 2 * key_heads()); }
@@ -136,7 +136,7 @@ class LayerKernels {
 
   // in: [tokens, 2 * width], as a | b. out = f(a) * b, which with SiLU is SwiGLU.
   virtual void gate(const Tensor& out, const Tensor& in, Activation activation) = 0;
-  // The optional `out` gets gate()'s result likewise.
+  // The optional `out` gets gate()'s result, recomputed in the same pass.
   virtual void gate_backward(const Tensor& in_gradient, const Tensor& out_gradient, const Tensor& in,
                              Activation activation, const Tensor& out = {}, const Tensor& column_sums = {}) = 0;
 

@@ -69,7 +69,7 @@ struct Storage {
   Carver saved{};                // lives from forward to backward
   Carver scratch{};              // lives for this pass
   int64_t efficient_rows = 256;  // a matrix multiplication of fewer rows is bound by reading its weight
-  int64_t tile_tokens = 0;  // with `tile_mlp`: a block may take so many tokens at a time, to need less scratch memory
+  int64_t tile_tokens = 0;  // with `tile_mlp`: a block may take this many tokens at a time, to need less scratch memory
 
   bool rebuilds(Recompute from) const { return level >= from; }
   // Where to take a tensor from that backward needs, and that is recomputed from level `from` on.
@@ -103,7 +103,7 @@ struct LossTerm {
 struct TermSum {
   std::string_view name{};
   ExactSum* sum = nullptr;  // null in a backward pass that only repeats its forward pass
-  float gradient = 0;       // of the step's loss, loss scale included, by each value that is added to the sum
+  float gradient = 0;       // d(loss x loss scale) / d(each value that is added to the sum)
 };
 
 struct Pass {
@@ -124,6 +124,11 @@ struct Pass {
   std::map<int, std::any>* generation_states = nullptr;
   std::vector<bool> unwritten{};  // By parameter, with Traits::overwrites_gradients: its gradient holds nothing yet.
 
+  void set_terms(std::vector<TermSum> all) {
+    terms = std::move(all);
+    loss = terms.front().sum;
+    loss_weight = terms.front().gradient;
+  }
   const TermSum& term(std::string_view name) const;
   // Adds dense fp32 values to a term. Any unit may do so. A forward pass that is recomputed adds nothing again.
   void add_to_term(std::string_view name, const Tensor& values) const;

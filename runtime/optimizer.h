@@ -16,7 +16,7 @@ namespace shardwise {
 struct OptimizerState {
   std::string name{};        // in a checkpoint
   DType type = DType::fp32;  // fp32, bf16 or fp16
-  int64_t block = 1;         // It has one value for so many consecutive weights of a parameter. This must divide 64.
+  int64_t block = 1;         // It has one value for this many consecutive weights of a parameter. This must divide 64.
 };
 
 // The elements of one parameter that lie in a slice.

@@ -34,8 +34,8 @@ struct PartRun {
 void for_parts(const Parameter& parameter, int64_t first, int64_t count,
                const std::function<void(const PartRun&)>& visit);
 
-// Weights by the names of the tensors that files hold. In this form, those of several files can be put together
-// however a model fuses them.
+// Weights by the names of the tensors that files hold. In this form, weights from several files can be combined,
+// however the model fuses its tensors.
 using TensorSource = std::function<void(int64_t first, std::span<float> values)>;
 using TensorSources = std::map<std::string, TensorSource>;
 

@@ -1,4 +1,4 @@
-// Everything that one rank's plans follow from. Their ops point into it, so it stays where it is.
+// Everything that is needed to write one rank's plans. The plans' ops point into a Job, so it cannot be moved.
 #pragma once
 
 #include <cstdint>

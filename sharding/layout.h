@@ -22,8 +22,8 @@ struct Bucket {
   std::vector<Entry> entries{};  // Parameters with weight decay come first.
   int64_t shard = 0;             // elements per rank
   int64_t elements = 0;          // of all shards, padding included
-  int first_unit = 0;            // the last to write its gradient
-  bool frozen = false;           // all its parameters are alike in these two
+  int first_unit = 0;            // the lowest unit that uses it, whose backward pass comes last
+  bool frozen = false;           // A bucket's parameters are all frozen or not, and all quantised or not.
   bool quantized = false;
 
   // The layout of an array with one value for each `block` elements of this bucket.
@@ -54,7 +54,7 @@ struct UnitLayout {
   };
 
   std::vector<int> buckets{};
-  std::vector<int> trained_buckets{};  // those of them that are not frozen
+  std::vector<int> trained_buckets{};  // the entries of `buckets` that are not frozen
   std::vector<Slot> slots{};
 };
 
@@ -65,8 +65,8 @@ struct Layout {
 };
 
 // With fusion, a bucket holds the parameters of one unit, or of several small ones. Without, it holds one tensor.
-// Trained, frozen and quantised parameters never share one.
-// `apart` keeps units and tied weights out of each other's buckets, so that a backward pass fills whole ones.
+// Trained, frozen and quantised parameters never share a bucket.
+// `apart` keeps units and tied weights out of each other's buckets, so that a backward pass fills whole buckets.
 Layout lay_out(const Model& model, int ranks, bool fusion, bool apart = false);
 
 }  // namespace shardwise

@@ -61,7 +61,7 @@ struct Offload {
 struct Strategy {
   // Sharding.
   int stage = 0;        // 1 shards the optimizer's state, 2 the gradients too, and 3 the parameters too.
-  int shard_ranks = 0;  // Gradients and parameters are sharded within groups of so many ranks, or with 0 over all.
+  int shard_ranks = 0;  // Gradients and parameters are sharded within groups of this size. 0 means all ranks.
   bool tensor_fusion = true;
   bool reproducible =
       false;  // The bits depend on nothing here but the precision and the sizes of micro-batch and tile.
@@ -72,7 +72,7 @@ struct Strategy {
 
   // Activation memory.
   std::vector<Recompute> recompute{};  // by block
-  int64_t tile_tokens = 0;             // A block's MLP takes so many tokens at a time, or with 0 all.
+  int64_t tile_tokens = 0;             // A block's MLP takes this many tokens at a time. 0 means all.
 
   // The back end.
   AttentionKernel attention_kernel = AttentionKernel::own;

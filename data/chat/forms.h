@@ -20,7 +20,8 @@ struct ChatForm {
   // The Jinja source. Without a token for the closing, the end-of-text token takes its place, so that an answer can
   // stop.
   std::string source(const Tokenizer& tokenizer, bool with_generation_marks = false) const;
-  // For a model's own template of this form that writes no calls: one that hands conversations with tools to source().
+  // Wraps a model's own template that writes no tool calls, so that conversations with tools go through source()
+  // instead.
   std::string with_tools_added(std::string own, const Tokenizer& tokenizer) const;
 
   std::string_view name;

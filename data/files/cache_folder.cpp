@@ -64,7 +64,7 @@ bool is_own_name(const std::string& name) {
   });
 }
 
-// Those that have gone unused for longest come first. Other processes may remove files meanwhile.
+// Returns the cache's files, least recently used first. Other processes may remove files meanwhile.
 std::vector<CacheFile> own_files(const Path& cache) {
   std::vector<CacheFile> files;
   std::error_code error;

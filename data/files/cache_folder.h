@@ -17,7 +17,7 @@ bool prepare_cache(const Path& cache);
 // Hashes a file, or a part of it, and tells the file that digest. For a large file the answer is kept in the cache
 // until the file is touched. An empty `cache` stands for the default.
 std::string content_hash(const SteadyFile& file, const Path& cache, int64_t offset = 0, int64_t bytes = INT64_MAX);
-// The same, but it reads the file whatever the cache says.
+// Hashes the file again, whatever the cache says.
 std::string fresh_content_hash(const SteadyFile& file, const Path& cache, int64_t offset = 0,
                                int64_t bytes = INT64_MAX);
 // For a file that ends with the digest of all its other bytes.
@@ -31,7 +31,7 @@ struct CacheContents {
   int64_t tokenised_files = 0;
   int64_t bytes = 0;
 };
-// These three touch no file that shardwise has not made, and remove none that a run has open.
+// The functions below touch no file that shardwise has not made, and remove none that a run has open.
 CacheContents inspect_cache(const Path& cache);
 void clear_cache(const Path& cache);
 // Removes what interrupted runs have left, and what has not been used for 30 days. While more than `most_bytes` are

@@ -15,7 +15,7 @@ using TokenizingProgress = std::function<void(const Path&, int64_t bytes_done, i
 struct DataOptions {
   int64_t vocabulary = 0;
   int64_t sequence_length = 0;         // a stream's T, and without a `row_length` where rows are cut
-  std::optional<int32_t> end_token{};  // of the byte tokenizer that serves where none is given
+  std::optional<int32_t> end_token{};  // for the byte tokenizer, which is used if no tokenizer is given
   std::optional<RowFormat> format{};   // of JSON rows; else each file's first row decides
   RowRules rules{};
   // Asked for only by files that need them.
@@ -24,9 +24,9 @@ struct DataOptions {
   Path cache{};
   int threads = 1;
   TokenizingProgress on_progress{};
-  int64_t token_types = 0;  // these two are for RowFormat::answer
+  int64_t token_types = 0;  // Only RowFormat::answer uses token_types and for_training.
   bool for_training = true;
-  DataNotes* notes = nullptr;  // optional; it gets those of every file
+  DataNotes* notes = nullptr;  // Optional. It collects the notes of every file.
   Columns columns{};
   bool keeps_notes = true;     // `cache` is a cache, and not only a place for temporary files
   bool keeps_tail = true;      // as data.keep_tail

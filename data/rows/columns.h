@@ -20,10 +20,10 @@ inline constexpr std::array<std::string_view, 13> column_names{
     "text",      "messages", "conversations", "prompt", "completion", "instruction", "output",
     "input_ids", "input",    "labels",        "system", "tools",      "history"};
 
-// Gives a row's fields our names. Returns the format that the renamed ones belong to, if they decide on one.
+// Gives a row's fields our names. Returns the row format, if the renamed fields determine it.
 std::optional<RowFormat> rename_columns(OrderedJson& row, const Columns& columns, DataNotes& notes);
 
-// For a row of a CSV file, whose cells are all strings: reads the lists, numbers and flags in those that are no text.
+// For a row of a CSV file, whose cells are all strings: parses the cells that hold lists, numbers and flags.
 void read_cells(OrderedJson& row);
 
 // The sets of names of which a table's header must have one.

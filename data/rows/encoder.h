@@ -29,7 +29,7 @@ struct RowEncoder {
   int64_t vocabulary = 0;
   int64_t token_types = 0;
   RowRules rules{};
-  const Tokenizer* tokenizer = nullptr;  // these two are null unless the format needs them
+  const Tokenizer* tokenizer = nullptr;  // `tokenizer` and `chat` are null unless the format needs them.
   const ChatTemplate* chat = nullptr;
   Columns columns{};
   bool cells_are_text = false;  // as in a CSV file

@@ -31,7 +31,7 @@ Ids take_per_token(Fields& row, const char* name, const Ids& ids, int64_t limit,
   return numbers;
 }
 
-// Returns the first token that is no padding, and the end of those.
+// Returns the range of the tokens that are not padding.
 std::pair<int64_t, int64_t> take_unpadded(Fields& row, const Ids& ids) {
   const Ids mask = take_per_token(row, "attention_mask", ids, 2);
   if (mask.empty()) return {0, std::ssize(ids)};

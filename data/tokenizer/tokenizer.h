@@ -23,8 +23,8 @@ using WordCache = StringMap<Ids>;
 // alone, all three are equal.
 struct TokenBoundary {
   size_t unchanged;  // the tokens that the text before it shares with the whole
-  size_t before;     // those that end at it or earlier
-  size_t started;    // those that start before it
+  size_t before;     // the number of tokens that end at it or earlier
+  size_t started;    // the number of tokens that start before it
 };
 
 struct SpecialTokens {

@@ -53,7 +53,7 @@ std::vector<AddedToken> in_order_of_ids(const Json& entries) {
 
 Json read_tokenizer_config(const Path& folder) {
   Json config = read_optional_json_object(folder / "tokenizer_config.json");
-  // transformers reads these two only for a config from before it listed the added tokens itself.
+  // transformers reads the files below only for an old config, which does not list the added tokens itself.
   if (!config.contains(tokens_by_id)) {
     config.update(read_optional_json_object(folder / "special_tokens_map.json"));
     config["added_tokens.json"] = read_optional_json_object(folder / "added_tokens.json");

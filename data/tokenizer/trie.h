@@ -1,4 +1,4 @@
-// A set of strings with ids, in which those that a text starts with are found in one walk.
+// A set of strings with ids. One walk finds all of the strings that are prefixes of a text.
 #pragma once
 
 #include <cstdint>

@@ -24,7 +24,7 @@ namespace {
 
 constexpr int64_t disk_transfer_bytes = 8 << 20;
 constexpr int64_t measured_disk_bytes = 1 << 30;  // of a host
-constexpr int timed_rounds = 7;                   // a figure is the median of so many
+constexpr int timed_rounds = 7;                   // A figure is the median of these rounds.
 
 double median(std::vector<double> values) {
   std::ranges::sort(values);
@@ -123,7 +123,7 @@ class Bench {
     double count = 0;
   };
   // Forward and backward through a small GPT-2, on each rank by itself, in micro-batches of each number of `rows`.
-  // Those take turns, so that a machine whose speed drifts is the same for all.
+  // The sizes take turns, so that a drift in the machine's speed affects all of them equally.
   std::vector<Passes> passes(DType type, int64_t width, int64_t length, const std::vector<int64_t>& rows, int steps,
                              bool tf32 = false) const {
     const int64_t vocabulary = 8 * width;
@@ -239,7 +239,7 @@ struct RisingRate {
   double half_rate_size;
 };
 
-// The sizes at which rates halve are those of the type that training is likeliest to use.
+// half_rate_rows and half_rate_length are measured in the type that training is likeliest to use.
 void measure_arithmetic(const Bench& bench, const CalibratedRank& rank, double memory_rate, double sharers,
                         Json& file) {
   const Hardware& hardware = rank.hardware;

@@ -37,7 +37,7 @@ struct CalibrateOptions {
 };
 void calibrate_command(const CalibrateOptions& options, Communicator& communicator, Console& console);
 
-// The rest are the work of one process, which may use so many `cores`.
+// The commands below run in one process, which may use `cores` cores.
 
 struct PlanCommandOptions {
   Configs configs{};

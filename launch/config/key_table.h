@@ -1,5 +1,5 @@
-// The table of keys while it is being filled in. keys.cpp has shardwise's own, and the other two files those that only
-// come from elsewhere.
+// The table of keys while it is being filled in. keys.cpp has shardwise's own, and the two files beside it have
+// DeepSpeed's and the Trainer's keys.
 #pragma once
 
 #include <map>

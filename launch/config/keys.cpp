@@ -33,7 +33,7 @@ ValueRule interval(int64_t least) {
                 fmt::format("it must be a whole number from {} up, or a share of the run below 1.", least));
 }
 
-// Files alone, or entries that say more about theirs.
+// Accepts plain paths, or objects with a path, a weight and columns.
 ValueRule training_files(const ValueRule& files, const ValueRule& entry) {
   return either(
       either(files, entry, ""), list_of(either(a_path(), entry, ""), 1, SIZE_MAX),

@@ -18,7 +18,7 @@ enum class Affects : uint8_t {
   rounding,   // only the last bits, which matter with `reproducible`
   length,     // where the run ends
   execution,  // speed, memory and what is written beside the model
-  one_host,   // the same, and each host may have its own value
+  one_host,   // like the entry above, but each host may have its own value
 };
 
 enum class Role : uint8_t {
@@ -36,7 +36,7 @@ struct Key : ValueRule {
   Affects affects = Affects::results;
   std::string meaning{};
   Default by_default{};
-  std::string topic{};  // these two are its place in the manual
+  std::string topic{};  // `topic` and `order` give the key's place in the manual.
   int order = 0;
   Role role = Role::setting;
 };

@@ -24,7 +24,7 @@ constexpr int64_t usual_stream_length = 1024;
 constexpr int64_t random_training_samples = 1 << 20;
 constexpr int64_t random_evaluation_samples = 256;
 
-// One of data.train and data.eval.
+// The training data or the evaluation data.
 struct Side {
   Side(const Setting<Json>& its_setting, const Columns& columns, bool is_opened)
       : setting(its_setting), sources(read_sources(its_setting, columns)), opens(is_opened) {}
@@ -44,7 +44,7 @@ struct Side {
   std::vector<DataSource> sources;
   bool opens;
   std::vector<std::vector<Path>> files;  // by source
-  Datasets sets;                         // likewise, once they are open
+  Datasets sets;                         // by source, once the files are open
 };
 using Sides = std::array<Side, 2>;  // for training and for evaluation
 

@@ -37,7 +37,7 @@ struct DataRequest {
   const ModelDescription& model;
   const EarlierRun& earlier;
   Hub& hub;
-  int threads = 1;  // these two are for tokenising
+  int threads = 1;  // for tokenising
   TokenizingProgress on_progress{};
   bool needs_lengths = false;  // for packing, or for the planner
 };

@@ -17,7 +17,8 @@ struct EarlierRun {
   bool exists = false;  // as a checkpoint, or as a finished run
   RunNotes notes{};
   std::string chat_template{};  // the source of the template in that checkpoint
-  // That of the last start in output_dir, even of one that saved nothing. Empty if it is missing or damaged.
+  // The resolved config of the latest run in output_dir, even if that run saved nothing. Empty if it is missing or
+  // damaged.
   Json resolved_config = Json::object();
 };
 

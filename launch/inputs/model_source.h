@@ -21,14 +21,14 @@ constexpr const char* base_note_name = "base_model.json";
 // In output_dir, beside final/: the base's absolute path, by which shardwise finds it from any working directory.
 constexpr const char* base_pointer_name = ".base_folder";
 
-// What a run with frozen tensors notes about them, beside those that it has trained.
+// The record that a run with frozen tensors keeps of its base model: base_model.json.
 struct BaseNote {
   void write(const Path& beside) const;
 
   std::string name{};    // a hub name or a path, as the config gave it. All three are empty for a fresh base
   std::string folder{};  // absolute. A folder that may be published leaves it out
   std::string hash{};    // of its files of weights
-  uint64_t seed = 0;     // of what the folder lacks
+  uint64_t seed = 0;     // for the fresh tensors that the base's folder lacks
   std::vector<std::string> freeze{};
   bool nf4 = false;
   std::string revision{};  // of a base on the hub
@@ -42,7 +42,7 @@ struct ModelSource {
   bool uses_lora_from = false;
 
   std::optional<Path> trained{};
-  std::optional<AdapterConfig> adapter{};  // these three are what that folder has
+  std::optional<AdapterConfig> adapter{};  // `adapter`, `checkpoint` and `note` come from the folder `trained`.
   std::optional<Checkpoint> checkpoint{};
   std::optional<BaseNote> note{};
 };

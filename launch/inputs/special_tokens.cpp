@@ -26,7 +26,8 @@ void add_to_tokenizer_files(std::map<std::string, std::string>& files, const Spe
   Json description = parse_json(files.at("tokenizer.json"), "tokenizer.json");
   Json config = parse_json(files.try_emplace("tokenizer_config.json", "{}").first->second, "tokenizer_config.json");
   Json& listed = description["added_tokens"];
-  // Readers number added tokens as they come. So those that only the other files name must be listed too, by their ids.
+  // Libraries number added tokens in the order in which they meet them. So list every token by its id, even a token
+  // that only the other files name.
   std::map<int32_t, Json> entries;
   for (const Json& entry : listed) entries[entry.at("id")] = entry;
   for (int32_t id = 0; id < tokenizer.size(); ++id) {

@@ -54,7 +54,7 @@ class TextTools {
   std::unique_ptr<Tokenizer> tokenizer_;
   std::unique_ptr<ChatTemplate> chat_;
   std::map<std::string, std::string> files_;      // by name
-  std::map<std::string, std::string> templates_;  // that replace those in the files
+  std::map<std::string, std::string> templates_;  // These replace the templates in the tokenizer's files.
 };
 
 }  // namespace shardwise

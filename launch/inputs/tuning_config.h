@@ -13,7 +13,7 @@ namespace shardwise {
 struct TuningSpec : Tuning {
   std::vector<std::string> freeze{};
   std::optional<AdapterConfig> adapter{};  // as it will be saved
-  AdapterConfig stated_adapter{};          // the same before "all-linear" is spelt out
+  AdapterConfig stated_adapter{};          // the adapter before "all-linear" is expanded
 };
 
 // Where the config is silent, what was trained before decides. `stored` is null for a fresh base, and for `plan`.

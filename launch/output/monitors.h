@@ -20,8 +20,8 @@ struct MonitorFolders {
 };
 MonitorFolders read_monitor_folders(const LogSettings& logging, const Path& output_dir);
 
-// Only rank 0's monitors have folders. metrics.jsonl holds all that they do, so one that cannot write is dropped with a
-// warning.
+// Only rank 0's monitors have folders. A monitor that cannot write is dropped with a warning, since metrics.jsonl holds
+// the same figures.
 class Monitors {
  public:
   // A run that resumes after `samples` takes back what was logged beyond them.

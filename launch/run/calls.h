@@ -17,7 +17,7 @@ TrainingResult train(const Settings& settings, const Workload* workload, const O
 EvaluationResult evaluate(const Settings& settings, const Workload* workload, const Observer& observer,
                           Communicator& communicator);
 
-// The work of one process, on a host with so many `cores`.
+// It runs in one process, and plans for a host with `cores` cores.
 PlanResult plan(const Settings& settings, const Workload* workload, const PlanOptions& options, int cores);
 
 }  // namespace shardwise

@@ -27,8 +27,8 @@ class Run {
   // Replaces the weights with those of one of this run's checkpoints, whose files it verifies.
   void go_back_to(const Path& checkpoint);
 
-  // So many training samples, epoch after epoch, in the order in which the run takes them. They live as long as the
-  // run.
+  // The first `samples` training samples, epoch after epoch, in the order in which the run takes them. They live as
+  // long as the run.
   const Samples& training_order(int64_t samples);
 
   // The plan, beside what the system and the communicator counted on the largest rank.
@@ -55,7 +55,7 @@ class Run {
   Programs programs_;  // until start() hands them to the engine
   Forecast forecast_;
   std::unique_ptr<DiskFile> disk_;  // null if nothing is kept there
-  int64_t launches_before_ = 0;     // of the optimizer, by the check of the kernels
+  int64_t launches_before_ = 0;     // the optimizer's launches during the check of the kernels
   std::vector<std::unique_ptr<const Samples>> orders_;
   std::unique_ptr<Engine> engine_;  // last, since its streams use the other members
 };

@@ -30,7 +30,7 @@ class RunFolder {
   Path place() const;
 
   bool has_final() const { return exists(folder_ / "final"); }
-  // That of the run that wrote final/. Empty if it is missing or damaged.
+  // The summary of the run that wrote final/. Empty if it is missing or damaged.
   Json summary() const;
   // The steps of its checkpoints, in rising order.
   std::vector<int64_t> checkpoints() const;
@@ -38,7 +38,7 @@ class RunFolder {
   struct Start {
     std::optional<Path> aside{};      // where files were moved
     bool evaluated = false;           // the step that it goes on from has its evaluation in the log
-    std::vector<Json> evaluations{};  // the lines of those in the log whose steps have a checkpoint
+    std::vector<Json> evaluations{};  // the log's evaluations at steps that have a checkpoint
   };
   // Readies the folder for a run that starts afresh, or that goes on after `step` of the run that it holds.
   Start begin(const Json& config, std::optional<int64_t> step);

@@ -17,7 +17,7 @@ namespace {
 // What a rank comes to hold beside its arenas after start-up: generated code, and the libraries' own buffers.
 constexpr int64_t reserve_bytes = 64 << 20;
 
-// What a host of this size has free, once its system and its services have taken theirs.
+// What a host of this size has free, after the operating system and its services.
 FreeMemory left_by_system(int64_t host_bytes) {
   return {host_bytes - std::min(host_bytes / 4, (int64_t{2} << 30) + host_bytes / 50)};
 }

@@ -41,7 +41,7 @@ struct OutputOptions {
 // run's `steps`.
 int64_t interval_of(const Setting<Json>& interval, std::optional<int64_t> steps);
 
-// It needs the run's `steps` for those shares.
+// `steps` is the run's length, for intervals that are given as a share of it.
 OutputOptions read_output_options(const Settings& settings, Mode mode, std::optional<int64_t> steps);
 
 }  // namespace shardwise

@@ -23,7 +23,7 @@ class Resolution {
   void set(const Setting<Value>& setting, const Json& value) {
     set(setting.key(), value);
   }
-  // For settings that the run has no use for. Those that were stated are listed.
+  // Drops settings that the run has no use for, and lists any that the config stated.
   void drop(const auto&... settings) { ((entries_.at(settings.key()).is_idle = true), ...); }
   void drop_section(const std::string& section) {
     for (auto& [key, entry] : entries_) entry.is_idle = entry.is_idle || lies_in(key, section);
@@ -218,7 +218,8 @@ ResolvedConfig resolve_config(const RunSpec& spec) {
   }
   ResolvedConfig resolved = all.finish();
 
-  // These two keep their values, which would take effect on other hardware or in part.
+  // tf32 and report_to keep their values: tf32 would take effect on other hardware, and report_to may take effect in
+  // part.
   if (*settings.precision.tf32 && !strategy.precision.tf32)
     resolved.without_effect.push_back(settings.precision.tf32.entry());
   const Json services = settings.logging.report_to.value_or(Json());

@@ -49,7 +49,7 @@ std::string advice_on_ranks(const RunSpec& spec, const AvailableMemory& availabl
                                                   : "with as much memory each");
 }
 
-// Both leave what is learnt as it is, or nearly so.
+// Suggests a disk or state in bf16. Unlike LoRA, they barely change what the model learns.
 std::string advice_on_state(const RunSpec& spec, const PlanningProblem& problem) {
   std::string text;
   PlanningProblem with_disk = problem;

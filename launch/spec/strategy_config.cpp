@@ -173,7 +173,8 @@ std::optional<SearchSpace> read_search_space(const Settings& settings, int block
 }
 
 SearchSpace narrowed(SearchSpace search_space, const Strategy& given, const Model& plain, bool has_disk) {
-  // The bits depend on these two sizes, so they must not follow the ranks or the memory. A free micro-batch stays at 1.
+  // A reproducible run's bits depend on the micro-batch and the tile size, so the planner must not choose them by the
+  // ranks or the memory. An unstated micro-batch stays at 1.
   if (given.reproducible) search_space.micro_batch = search_space.tiles = false;
   if (projections_of(plain).empty()) search_space.tiles = false;  // its blocks are written by hand
   search_space.disk = has_disk;

@@ -85,8 +85,8 @@ Parameter some_parts(Parameter whole, size_t first, size_t end) {
   return whole;
 }
 
-// Fused projections stay together as far as they are stored alike. NF4's blocks start anew in each tensor, so one that
-// ends within a block ends its piece too.
+// Fused projections stay in one piece while they are stored in the same way. NF4's blocks start anew in each tensor, so
+// a tensor that ends within a block also ends its piece.
 std::vector<LinearLayer::Piece> pieces_for(const LinearLayer& layer, UnitTuner& tuner) {
   const Tuning& tuning = tuner.tuning;
   const Linear whole = layer.pieces.front().linear;

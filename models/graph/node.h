@@ -36,7 +36,7 @@ struct Step {
   std::function<double(int64_t row_length)> flops{};  // for one token; absent where they are negligible
 };
 
-// Step::flops for multiplying each token by a matrix of so many elements.
+// Step::flops for multiplying each token by a matrix of this many elements.
 inline auto matmul_flops(int64_t elements) {
   return [elements](int64_t /*row_length*/) { return 2 * static_cast<double>(elements); };
 }

@@ -71,8 +71,8 @@ void rename_tensor(Tensors& stored, const std::string& from, const std::string& 
   stored.insert(std::move(tensor));
 }
 
-// A table of tokens with further rows, each of which is the mean of those stored. No new token is then likelier than
-// the old ones are on average.
+// Extends a table of tokens with rows that are the mean of the stored rows. A new token is then no likelier than the
+// average old token.
 TensorSource with_mean_rows(const StoredTensor& table) {
   const int64_t columns = table.shape.back();
   const int64_t elements = table.shape.front() * columns;

@@ -45,7 +45,7 @@ class RopeSettings {
     if (!value.is_number() || value <= 0 || value > 1e30) reject(name, fmt::format("it needs a {} above 0.", name));
     return value;
   }
-  // These two store no default, since transformers works its own out.
+  // The optional keys store no default in the config, since transformers computes its own.
   Json optional(const std::string& name, const Json& fallback) {
     return values_.contains(name) ? take(name, {}) : fallback;
   }
@@ -161,7 +161,8 @@ void scale_as_llama3(RopeSettings& settings, Rotation& rotation, int64_t context
   }
 }
 
-// YaRN keeps the waves that turn often within the original context, and slows down those that turn less than once.
+// YaRN keeps the frequencies that complete many periods within the original context, and lowers the frequencies that
+// complete less than one.
 void scale_as_yarn(RopeSettings& settings, Rotation& rotation, int64_t context, double theta) {
   const double original = settings.original_context(context);
   const double factor = settings.positive("factor", static_cast<double>(context) / original);

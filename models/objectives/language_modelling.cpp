@@ -48,7 +48,7 @@ struct HeadTensors {
 
   Tensor picked, statistics, normed, losses;  // [tokens, ...]
   Tensor logits;                              // [chunk, padded vocabulary]
-  Tensor capped_logits;                       // likewise, with soft-capping
+  Tensor capped_logits;                       // of the same shape, and only with soft-capping
 };
 
 // Only the tokens that have a target go through the head.

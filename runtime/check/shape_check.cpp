@@ -91,7 +91,7 @@ std::vector<Finding> check_model_products(Device& device, int64_t workspace_byte
   std::vector<Finding> findings;
   for (const auto& [shape, is_trained] : shapes) {
     const auto [outputs, inputs] = shape;
-    // A head too takes only so many tokens at a time.
+    // A head too takes only this many tokens at a time.
     const int64_t rows = std::min(tokens, std::max<int64_t>(1024, (256 << 20) / std::max(outputs, inputs)));
     const int64_t bytes = (rows * (outputs + 2 * inputs) + outputs * inputs) * size_of(type) +
                           (is_trained ? outputs * inputs * size_of(DType::fp32) : 0);

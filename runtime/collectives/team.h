@@ -18,14 +18,14 @@
 
 namespace shardwise {
 
-// What one collective has a rank send, in slots.
+// What a rank sends in one collective, counted in slots.
 struct Volume {
   int64_t sent = 0;
-  int64_t leaving = 0;       // of those, to other hosts
-  int64_t leaving_host = 0;  // the same from all ranks of its host together
+  int64_t leaving = 0;       // the part of `sent` that goes to other hosts
+  int64_t leaving_host = 0;  // `leaving`, summed over all ranks of this rank's host
   int64_t messages = 0;
 
-  // The same in bytes.
+  // Converts slots to bytes.
   Volume of_size(int64_t slot_bytes) const {
     return {sent * slot_bytes, leaving * slot_bytes, leaving_host * slot_bytes, messages};
   }
@@ -52,7 +52,7 @@ struct Team {
   std::vector<int> host_starts;  // in `members`, and their end
   std::vector<int> owners;       // by slot
   std::vector<int> lane_starts;  // in `owners`, and their end
-  int host = 0;                  // these three are this rank's, within the team
+  int host = 0;                  // this rank's host, its place on that host, and its slot, within the team
   int place = 0;
   int slot = 0;
   bool in_rank_order = false;
@@ -65,8 +65,8 @@ struct Team {
 // each of those parts again among its replicas in all groups.
 struct Teams {
   Team group;
-  Team replicas;  // the ranks that have this one's slot in their groups
-  Team all;       // its slots are those finest parts. It reduces in rank order, and does not gather
+  Team replicas;  // the ranks that have the same slot as this rank, one from each group
+  Team all;       // All ranks, with one slot each. It reduces in rank order, and does not gather.
 };
 
 // In these teams, `leaving_host` also counts the other teams of the same kind that have ranks on this host.

@@ -9,7 +9,7 @@
 
 namespace shardwise {
 
-// Up to so many ranks exchange directly, in one level.
+// Up to this many ranks exchange directly, in one level.
 constexpr int tree_fan_in = 16;
 
 // Before a level, each rank has the value of its block of consecutive ranks. After it, it has that of a block that is

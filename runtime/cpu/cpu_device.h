@@ -17,7 +17,7 @@ struct CpuInfo {
 CpuInfo inspect_cpu();
 std::string cpu_library_versions();
 
-// The compute stream gets a pool of so many `threads`, and so does the host stream.
+// The compute stream gets a pool of `threads`, and so does the host stream.
 std::unique_ptr<Device> make_cpu_device(int threads);
 
 }  // namespace shardwise

@@ -82,7 +82,7 @@ void Streams::serve(Lane& lane) {
       if (!failure_) failure_ = failure;
     }
     if (++lane.finished < lane.awaited) continue;
-    lane.awaited = none_awaited;  // those who wait for a later task say so again
+    lane.awaited = none_awaited;  // Threads that wait for a later task will set it again.
     lane.progressed.notify_all();
   }
 }

@@ -29,7 +29,7 @@ class Hash {
 // How much of a large input a digest stands for. Checkpoints of earlier releases have sampled digests.
 enum class Coverage : uint8_t { sampled, whole };
 
-// Hashes a file, or so many `bytes` of it from `offset` on.
+// Hashes a file, or `bytes` of it from `offset` on.
 std::string hash_of(const SteadyFile& file, int64_t bytes = INT64_MAX, int64_t offset = 0);
 // Hashes a part of a file: all of it up to 64 MiB, and beyond that its size and 64 stretches of 16 KiB.
 std::string sampled_hash(const SteadyFile& file, int64_t offset, int64_t bytes);

@@ -26,7 +26,7 @@ OrderedJson parse_ordered_json(std::string_view text, const std::string& source)
 bool is_json(std::string_view text);
 // That value, or else the text itself as a string.
 Json parse_json_or_text(const std::string& text, const std::string& source);
-// These two are for JSON that shardwise wrote itself, and have no limits. The first throws if the text is damaged.
+// For JSON that shardwise wrote itself, without limits. If the text is damaged, parse_own_json() throws.
 Json parse_own_json(std::string_view text);
 Json parse_own_json_or_null(std::string_view text);
 // A file of at most 64 MiB that holds one object.

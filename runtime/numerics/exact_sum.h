@@ -13,7 +13,7 @@ struct ExactSum {
   static constexpr int digit_bits = 24;  // so 2^39 terms fit
   static constexpr int lowest_bit = -384;
   static constexpr int places = 30;      // up to 2^336, above any sum of squares of floats
-  static constexpr int infinities = 30;  // these two count terms
+  static constexpr int infinities = 30;  // The words at `infinities` and `nans` count such terms.
   static constexpr int nans = 31;
 
   // What a term adds to one of the digits.

@@ -37,7 +37,7 @@ constexpr uint32_t random_bits(uint64_t key, uint32_t index) {
 constexpr int32_t dropout_threshold(float probability) { return static_cast<int32_t>(probability * (1 << 24)); }
 
 // The dropout mask that every back end must reproduce. Element `index` of a token has the key child_key(the token's
-// key, site). In attention the key is that one's child for the head, and the index is the position attended to.
+// key, site). In attention the key is that key's child for the head, and the index is the position attended to.
 constexpr bool dropout_keeps(uint64_t key, uint32_t index, float probability) {
   return static_cast<int32_t>(random_bits(key, index) >> 8) >= dropout_threshold(probability);
 }

@@ -50,9 +50,9 @@ class Executor {
   Device& device_;
   Communicator& communicator_;
   Disk* disk_;
-  std::array<Arena, space_count> arenas_;  // the disk's has a size, but no memory
+  std::array<Arena, space_count> arenas_;  // The disk's arena has a size, but no memory.
   const Program* current_ = nullptr;
-  std::vector<bool> awaited_;  // by op of the current program; its event has its number
+  std::vector<bool> awaited_;  // By op of the current program: whether to record an event, which has the op's index.
 };
 
 }  // namespace shardwise

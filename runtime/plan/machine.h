@@ -14,12 +14,13 @@ struct Link {
 };
 
 struct Machine {
-  // A CPU's first three rates are those of one core, and all its streams share the cores.
+  // On a CPU, the next three rates are for one core, and all streams share the cores.
   bool is_gpu = false;
   std::map<DType, double> flops_per_s{};            // of the types that it can compute in
-  std::map<DType, double> attention_flops_per_s{};  // the same where a type is missing
+  std::map<DType, double> attention_flops_per_s{};  // A missing type takes its rate from flops_per_s.
   double memory_bytes_per_s = 1;
-  // Small work is slower. Matrix multiplications of so many rows, and attention in rows so long, reach half their rate.
+  // Small work is slower. A matrix multiplication reaches half its rate at half_rate_rows rows, and attention at a
+  // sequence length of half_rate_length.
   double half_rate_rows = 0;
   double half_rate_length = 0;
   double op_latency_s = 0;
@@ -28,8 +29,8 @@ struct Machine {
   int cores = 1;                // of a host
   double core_bytes_per_s = 1;  // of one core, through the host's memory
   Link host_link{};             // of one rank, each way
-  Link interconnect{};          // of one rank, to those on its host
-  Link network{};               // of one host, to the others
+  Link interconnect{};          // of one rank, to the other ranks on its host
+  Link network{};               // of one host, to the other hosts
   Link disk_reads{};            // of one host's disk. Transfers that run at once share its time
   Link disk_writes{};
   int ranks_per_host = INT32_MAX;

@@ -1,5 +1,5 @@
-// Persistent buffers come first. The others are placed largest first, each at the lowest offset that is free for its
-// whole life. A tree over time keeps that search from looking at every buffer.
+// Persistent buffers come first. Temporary buffers are then placed largest first, each at the lowest offset that is
+// free for its whole lifetime. A segment tree over time keeps that search from looking at every buffer.
 #include "runtime/plan/placement.h"
 
 #include <algorithm>
@@ -11,68 +11,68 @@
 namespace shardwise {
 namespace {
 
-// Address ranges, sorted, with touching ones merged.
-class Spans {
+// A sorted set of address ranges. Ranges that touch are merged.
+class AddressRanges {
  public:
-  bool empty() const { return spans_.empty(); }
+  bool empty() const { return ranges_.empty(); }
 
   void add(int64_t begin, int64_t end) {
-    const auto first = std::ranges::lower_bound(spans_, begin, {}, &Span::end);
+    const auto first = std::ranges::lower_bound(ranges_, begin, {}, &Range::end);
     auto last = first;
-    for (; last != spans_.end() && last->begin <= end; ++last) {
+    for (; last != ranges_.end() && last->begin <= end; ++last) {
       begin = std::min(begin, last->begin);
       end = std::max(end, last->end);
     }
     if (first == last) {
-      spans_.insert(first, {begin, end});
+      ranges_.insert(first, {begin, end});
     } else {
       *first = {begin, end};
-      spans_.erase(first + 1, last);
+      ranges_.erase(first + 1, last);
     }
   }
 
   int64_t first_gap(int64_t from, int64_t bytes) const {
-    auto span = std::ranges::upper_bound(spans_, from, {}, &Span::end);
-    for (; span != spans_.end() && span->begin < from + bytes; ++span) from = span->end;
+    auto range = std::ranges::upper_bound(ranges_, from, {}, &Range::end);
+    for (; range != ranges_.end() && range->begin < from + bytes; ++range) from = range->end;
     return from;
   }
 
  private:
-  struct Span {
+  struct Range {
     int64_t begin;
     int64_t end;
   };
-  std::vector<Span> spans_;
+  std::vector<Range> ranges_;
 };
 
-// Which addresses are taken at which moments: a segment tree, with the leaves at moments_ + moment.
+// Records which addresses are in use at which time. It is a segment tree, and the leaf of time t is nodes_[times_ + t].
 class Occupancy {
  public:
-  explicit Occupancy(size_t moments) : moments_(std::bit_ceil(moments)), nodes_(2 * moments_) {}
+  explicit Occupancy(size_t times) : times_(std::bit_ceil(times)), nodes_(2 * times_) {}
 
-  // Adds the moments from `first` to `last` to those of the next take().
+  // Adds the times from `first` to `last` to the lifetime that the next call of take() allocates for.
   void select(size_t first, size_t last) {
-    for (size_t left = moments_ + first, right = moments_ + last + 1; left < right; left /= 2, right /= 2) {
+    for (size_t left = times_ + first, right = times_ + last + 1; left < right; left /= 2, right /= 2) {
       if (left % 2 == 1) inside_.push_back(left++);
       if (right % 2 == 1) inside_.push_back(--right);
     }
-    for (size_t left = (moments_ + first) / 2, right = (moments_ + last) / 2; left > 0; left /= 2, right /= 2) {
+    for (size_t left = (times_ + first) / 2, right = (times_ + last) / 2; left > 0; left /= 2, right /= 2) {
       above_.push_back(left);
       if (right != left) above_.push_back(right);
     }
   }
 
-  // Takes the lowest `bytes` that are free at all the selected moments.
+  // Allocates `bytes` at the lowest offset that is free at all the selected times, and returns that offset.
   int64_t take(int64_t bytes) {
     obstacles_.clear();
     for (const size_t node : inside_) obstacles_.push_back(&nodes_[node].sometime);
     for (const size_t node : above_) obstacles_.push_back(&nodes_[node].throughout);
-    std::erase_if(obstacles_, [](const Spans* spans) { return spans->empty(); });
+    std::erase_if(obstacles_, [](const AddressRanges* taken) { return taken->empty(); });
 
     int64_t offset = 0;
     for (int64_t before = -1; before != offset;) {
       before = offset;
-      for (const Spans* spans : obstacles_) offset = spans->first_gap(offset, bytes);
+      for (const AddressRanges* taken : obstacles_) offset = taken->first_gap(offset, bytes);
     }
     for (const size_t node : inside_) {
       nodes_[node].throughout.add(offset, offset + bytes);
@@ -86,46 +86,48 @@ class Occupancy {
 
  private:
   struct Node {
-    Spans throughout;  // taken for all of this node's moments
-    Spans sometime;    // taken by this node or one below it
+    AddressRanges throughout;  // in use at every time that this node covers
+    AddressRanges sometime;    // in use at some time that this node covers
   };
 
-  size_t moments_;
+  size_t times_;
   std::vector<Node> nodes_;
-  std::vector<size_t> inside_;  // the fewest nodes that make up the selected moments
-  std::vector<size_t> above_;   // the ancestors of their ends
-  std::vector<const Spans*> obstacles_;
+  std::vector<size_t> inside_;  // the fewest nodes that cover exactly the selected times
+  std::vector<size_t> above_;   // the ancestors of the first and the last selected leaf
+  std::vector<const AddressRanges*> obstacles_;
 };
 
-// With a disk, the buffers on both sides of its transfers start at whole pages.
+// Direct I/O needs whole pages, so a plan with a disk aligns its host and disk buffers to pages.
 int64_t alignment_in(const Plan& plan, Space space) {
   const bool has_disk = std::ranges::count(plan.buffers, Space::disk, &Buffer::space) > 0;
   return has_disk && space != Space::device ? disk_page_bytes : alignment_bytes;
 }
 
-// Numbers the ops so that lives overlap as before, with a new number only where a birth follows a death.
-std::vector<size_t> moments_of_ops(const Plan& plan, const std::vector<int>& buffers) {
-  std::vector<bool> births(plan.ops.size());
-  std::vector<bool> deaths(plan.ops.size());
+// Gives each op a time, and uses as few distinct times as possible so that the tree stays small. The time advances only
+// where one buffer's lifetime starts after another's has ended, so the same lifetimes overlap as before.
+std::vector<size_t> times_of_ops(const Plan& plan, const std::vector<int>& buffers) {
+  std::vector<bool> starts_a_lifetime(plan.ops.size());
+  std::vector<bool> ends_a_lifetime(plan.ops.size());
   for (const int buffer : buffers) {
-    births[plan.buffers[buffer].first_op] = true;
-    deaths[plan.buffers[buffer].last_op] = true;
+    starts_a_lifetime[plan.buffers[buffer].first_op] = true;
+    ends_a_lifetime[plan.buffers[buffer].last_op] = true;
   }
-  std::vector<size_t> moments(plan.ops.size());
-  size_t moment = 0;
-  bool died = false;
-  for (size_t op = 0; op < moments.size(); ++op) {
-    if (births[op] && died) {
-      ++moment;
-      died = false;
+  std::vector<size_t> times(plan.ops.size());
+  size_t time = 0;
+  bool one_has_ended = false;
+  for (size_t op = 0; op < times.size(); ++op) {
+    if (starts_a_lifetime[op] && one_has_ended) {
+      ++time;
+      one_has_ended = false;
     }
-    moments[op] = moment;
-    died = died || deaths[op];
+    times[op] = time;
+    one_has_ended = one_has_ended || ends_a_lifetime[op];
   }
-  return moments;
+  return times;
 }
 
-void add_passing_peaks(SpaceUse& use, const Plan& plan, const std::vector<int>& buffers, int64_t alignment) {
+// Adds the temporary buffers to each purpose's peak.
+void add_temporary_peaks(SpaceUse& use, const Plan& plan, const std::vector<int>& buffers, int64_t alignment) {
   std::vector<std::array<int64_t, purpose_count>> changes(plan.ops.size() + 1);
   for (const int index : buffers) {
     const Buffer& buffer = plan.buffers[index];
@@ -145,7 +147,7 @@ SpaceUse place_space(const Plan& plan, Space space, std::vector<int64_t>& offset
   const int64_t alignment = alignment_in(plan, space);
   const auto padded_bytes = [=](const Buffer& buffer) { return round_up(buffer.bytes, alignment); };
   SpaceUse use;
-  std::vector<int> passing;
+  std::vector<int> temporaries;
   for (int index = 0; index < std::ssize(plan.buffers); ++index) {
     const Buffer& buffer = plan.buffers[index];
     if (buffer.space != space) continue;
@@ -154,32 +156,32 @@ SpaceUse place_space(const Plan& plan, Space space, std::vector<int64_t>& offset
       use.arena_bytes += padded_bytes(buffer);
       use.peaks[index_of(buffer.purpose)] += padded_bytes(buffer);
     } else if (buffer.first_op >= 0) {
-      passing.push_back(index);
+      temporaries.push_back(index);
     }
   }
-  if (passing.empty()) return use;
-  add_passing_peaks(use, plan, passing, alignment);
+  if (temporaries.empty()) return use;
+  add_temporary_peaks(use, plan, temporaries, alignment);
 
-  // Among equals the longest life goes first, so that nested lives stack without gaps.
-  std::ranges::sort(passing, {}, [&](int index) {
+  // Among buffers of equal size, the longest-lived goes first, so that nested lifetimes stack without gaps.
+  std::ranges::sort(temporaries, {}, [&](int index) {
     const Buffer& buffer = plan.buffers[index];
     return std::tuple(-buffer.bytes, buffer.first_op - buffer.last_op, index);
   });
-  const std::vector<size_t> moments = moments_of_ops(plan, passing);
-  Occupancy occupancy(moments.back() + 1);
+  const std::vector<size_t> times = times_of_ops(plan, temporaries);
+  Occupancy occupancy(times.back() + 1);
   const int64_t floor = use.arena_bytes;
-  const auto select_life = [&](int index) {
-    occupancy.select(moments[plan.buffers[index].first_op], moments[plan.buffers[index].last_op]);
+  const auto select_lifetime = [&](int index) {
+    occupancy.select(times[plan.buffers[index].first_op], times[plan.buffers[index].last_op]);
   };
   std::vector<bool> is_successor(plan.buffers.size());
   for (const Buffer& buffer : plan.buffers) {
     if (buffer.successor >= 0) is_successor[buffer.successor] = true;
   }
-  for (const int index : passing) {
+  for (const int index : temporaries) {
     if (is_successor[index]) continue;
     const Buffer& buffer = plan.buffers[index];
-    select_life(index);
-    if (buffer.successor >= 0) select_life(buffer.successor);
+    select_lifetime(index);
+    if (buffer.successor >= 0) select_lifetime(buffer.successor);
     offsets[index] = floor + occupancy.take(padded_bytes(buffer));
     if (buffer.successor >= 0) offsets[buffer.successor] = offsets[index];
     use.arena_bytes = std::max(use.arena_bytes, offsets[index] + padded_bytes(buffer));

@@ -1,4 +1,5 @@
-// Gives each buffer of a plan an offset in its space's arena, reusing memory whose owner is dead.
+// Gives each buffer of a plan an offset in its space's arena, and reuses the memory of buffers that are no longer
+// needed.
 #pragma once
 
 #include <array>

@@ -10,8 +10,8 @@
 namespace shardwise {
 namespace {
 
-// Whether the loop reads a value from before it, in a buffer that then dies without a successor. Later laps would find
-// something else there.
+// Whether the loop reads a buffer that was written before the loop, and whose lifetime ends within it without a
+// successor. Later laps would find other data at that address.
 bool loses_a_value(const Plan& plan) {
   std::vector<bool> written(plan.buffers.size());
   for (int op = plan.loop.first_op; op < plan.loop.end_op; ++op) {
@@ -25,7 +25,7 @@ bool loses_a_value(const Plan& plan) {
   return false;
 }
 
-// Of measure(op.cost), over a run.
+// Sums measure(op.cost) over all launches of a run.
 template <class Measure>
 int64_t sum_of_costs(const Plan& plan, const Measure& measure) {
   int64_t sum = 0;
@@ -113,7 +113,7 @@ DiskTraffic Plan::disk_traffic() const {
 uint64_t Plan::collective_hash() const {
   uint64_t hash = loop.laps;
   for (const Op& op : ops) {
-    // What a rank sends depends on its place among the hosts, but what it starts from does not.
+    // Hash the size of the input. The bytes sent would differ between ranks, since they depend on the rank's host.
     if (op.stream != Stream::comm || op.reads.empty()) continue;
     hash = XXH64(op.name.data(), op.name.size(), hash + op.reads.front().bytes());
   }

@@ -26,9 +26,9 @@ struct Buffer {
   Purpose purpose = Purpose::workspace;
   int64_t bytes = 0;
   bool persistent = false;  // keeps its contents between runs and between plans
-  int first_op = -1;        // the others live from first_op to last_op
+  int first_op = -1;        // A temporary buffer lives from first_op to last_op.
   int last_op = -1;
-  int successor = -1;  // in a loop: the buffer that each lap leaves at this one's address, for the next lap
+  int successor = -1;  // In a loop: the buffer that shares this address, and holds the value for the next lap.
 };
 
 // A run of elements in a buffer.
@@ -71,7 +71,7 @@ class Launch {
 
   Kernels& kernels;
   Communicator& communicator;
-  int64_t lap;  // of the plan's loop, from 0. Ops before the loop count as its first lap, and those after as its last
+  int64_t lap;  // of the plan's loop, from 0. Ops before the loop see the first lap, and ops after it the last.
 
  private:
   const std::any& arguments_;
@@ -96,8 +96,8 @@ struct Cost {
   Volume network{};   // in bytes. An op that sends is one collective
   DiskTraffic disk{};
   double attention_flops = 0;  // among `flops`
-  int64_t rows = 0;            // of its matrix multiplications; 0: enough for their full rate
-  int64_t row_length = 0;      // of its attention, likewise
+  int64_t rows = 0;            // of its matrix multiplications. 0 means enough rows for the full rate.
+  int64_t row_length = 0;      // of its attention. 0 means long enough for the full rate.
 };
 
 struct Op {
@@ -122,7 +122,7 @@ struct Loop {
 struct Plan {
   std::vector<Buffer> buffers{};
   std::vector<Op> ops{};
-  int result_op = -1;  // the launching thread may read what this op writes, without waiting for the later ones
+  int result_op = -1;  // The launching thread may read what this op writes, without waiting for later ops.
   Loop loop{};
 
   Region buffer(Space space, Purpose purpose, DType type, int64_t count);
@@ -133,14 +133,14 @@ struct Plan {
 
   // Absent and empty regions are dropped from the op's lists.
   void add(Op op);
-  // Keeps a buffer's memory from others up to the latest op. A buffer that was reused as soon as another stream's
-  // op on it had been launched would make its next user wait for that op.
+  // Extends a buffer's lifetime to the latest op. Use it while another stream is still working on the buffer: if the
+  // memory were reused at once, its next user would have to wait for that stream.
   void keep(const Region& region);
-  // Gives a finished plan its loop. A lap finds values in the buffers `taken`, and leaves those for the next lap in
-  // `left`, in the same order. Where the two differ they get one address, so nothing is copied.
+  // Gives a finished plan its loop. A lap reads the previous lap's values from `taken`, and writes its own to `left`.
+  // taken[i] and left[i] get the same address, so nothing is copied between laps.
   void repeat(const Loop& its_loop, std::span<const Region> taken, std::span<const Region> left);
 
-  // Calls visit(op, lap) in the order of a run, as if the loop had so many laps.
+  // Calls visit(op, lap) in the order of a run, as if the loop had `laps` laps.
   template <class Visit>
   void for_each_launch(int64_t laps, const Visit& visit) const {
     int64_t lap = 0;
@@ -153,7 +153,7 @@ struct Plan {
   }
 
   Traffic traffic() const;
-  // From all ranks of this one's host.
+  // Summed over all ranks of this rank's host.
   int64_t bytes_leaving_host() const;
   DiskTraffic disk_traffic() const;
   // Equal on ranks that will make the same collectives in the same order.

@@ -9,9 +9,9 @@
 namespace shardwise {
 namespace {
 
-// An op first waits on something else than the host's cores, and then keeps `cores` of them busy.
+// What an op needs: first time on a GPU, a link or a disk, and then time on `cores` of the host's cores.
 struct Demand {
-  // What is left of the phase that it is in.
+  // The seconds that are left of the current phase.
   double current() const { return idle_seconds > 0 ? idle_seconds : busy_seconds; }
   void pass(double seconds) { (idle_seconds > 0 ? idle_seconds : busy_seconds) = std::max(0.0, current() - seconds); }
 
@@ -23,7 +23,7 @@ struct Demand {
 
 int ranks_on_host(const Deployment& on) { return std::min(on.ranks, on.machine.ranks_per_host); }
 
-// A collective's two levels follow each other, and all ranks of a host share its link to the others.
+// A collective's two levels follow each other, and all ranks of a host share its network link.
 Demand collective(const Machine& machine, const Volume& bytes) {
   const double within = static_cast<double>(bytes.sent - bytes.leaving) / machine.interconnect.bytes_per_s +
                         static_cast<double>(bytes.messages) * machine.interconnect.latency_s;
@@ -67,7 +67,7 @@ Demand demand_of(const Deployment& on, Stream stream, const Cost& cost) {
   return demand;
 }
 
-// Two runs of a plan, as one list of tasks: op i of the second is task ops + i.
+// Two runs of a plan, as one list of tasks. Op i of the second run is task ops.size() + i.
 class Runs {
  public:
   Runs(const Plan& plan, const Waits& waits)
@@ -81,27 +81,27 @@ class Runs {
   }
 
   void add_reuse() {
-    std::vector<std::vector<int>> births(count_);
-    std::vector<std::vector<int>> deaths(count_);
+    std::vector<std::vector<int>> allocated(count_);
+    std::vector<std::vector<int>> released(count_);
     for (int index = 0; index < std::ssize(plan_.buffers); ++index) {
       const Buffer& buffer = plan_.buffers[index];
       if (buffer.persistent || buffer.first_op < 0) continue;
-      births[buffer.first_op].push_back(index);
-      deaths[buffer.last_op].push_back(index);
+      allocated[buffer.first_op].push_back(index);
+      released[buffer.last_op].push_back(index);
     }
     std::vector<Latest> users(plan_.buffers.size(), none);
     std::array<Latest, space_count> freed{none, none, none};
     for (int task = 0; task < 2 * count_; ++task) {
       const Op& op = plan_.ops[task % count_];
-      for (const int born : births[task % count_]) {
-        for (const int other : freed[index_of(plan_.buffers[born].space)]) require(task, other);
+      for (const int buffer : allocated[task % count_]) {
+        for (const int other : freed[index_of(plan_.buffers[buffer].space)]) require(task, other);
       }
       for (const std::vector<Region>* regions : {&op.reads, &op.writes}) {
         for (const Region& region : *regions) users[region.buffer][index_of(op.stream)] = task;
       }
-      for (const int dead : deaths[task % count_]) {
-        Latest& latest = freed[index_of(plan_.buffers[dead].space)];
-        std::ranges::transform(latest, users[dead], latest.begin(), std::ranges::max);
+      for (const int buffer : released[task % count_]) {
+        Latest& latest = freed[index_of(plan_.buffers[buffer].space)];
+        std::ranges::transform(latest, users[buffer], latest.begin(), std::ranges::max);
       }
     }
   }
@@ -112,7 +112,7 @@ class Runs {
   using Latest = std::array<int, stream_count>;  // a task of each stream
   static constexpr Latest none{-1, -1, -1, -1, -1, -1, -1, -1};
 
-  struct Lane {
+  struct StreamQueue {
     std::vector<int> tasks;
     size_t next = 0;
     bool running = false;
@@ -121,34 +121,35 @@ class Runs {
   };
 
   size_t stream_of(int task) const { return index_of(plan_.ops[task % count_].stream); }
-  bool can_start(const Lane& lane, const Latest& finished) const {
-    return !lane.running && lane.next < lane.tasks.size() &&
-           std::ranges::equal(after_[lane.tasks[lane.next]], finished, std::less_equal{});
+  bool can_start(const StreamQueue& queue, const Latest& finished) const {
+    return !queue.running && queue.next < queue.tasks.size() &&
+           std::ranges::equal(after_[queue.tasks[queue.next]], finished, std::less_equal{});
   }
-  bool is_host_op(const Lane& lane) const {
-    const Op& op = plan_.ops[lane.tasks[lane.next] % count_];
+  bool is_host_op(const StreamQueue& queue) const {
+    const Op& op = plan_.ops[queue.tasks[queue.next] % count_];
     return op.on_host || is_on_host(op.stream);
   }
-  // On a GPU, host ops are host functions, which CUDA may run one at a time. Returns the lane that has its turn: the
-  // one that is running, or else the one that has waited longest.
-  const Lane* turn_on_host(std::array<Lane, stream_count>& lanes, const Latest& finished, double now) const {
-    const Lane* first = nullptr;
-    for (Lane& lane : lanes) {
-      if ((!lane.running && !can_start(lane, finished)) || !is_host_op(lane)) continue;
-      lane.ready_since = lane.running ? -double{INFINITY} : std::min(lane.ready_since, now);
-      if (first == nullptr || lane.ready_since < first->ready_since) first = &lane;
+  // On a GPU, host ops are host functions, which CUDA may run one at a time. Returns the stream whose turn it is:
+  // the stream that is running a host op, or else the stream that has waited longest.
+  const StreamQueue* turn_on_host(std::array<StreamQueue, stream_count>& queues, const Latest& finished,
+                                  double now) const {
+    const StreamQueue* first = nullptr;
+    for (StreamQueue& queue : queues) {
+      if ((!queue.running && !can_start(queue, finished)) || !is_host_op(queue)) continue;
+      queue.ready_since = queue.running ? -double{INFINITY} : std::min(queue.ready_since, now);
+      if (first == nullptr || queue.ready_since < first->ready_since) first = &queue;
     }
     return first;
   }
-  void start_ops(const Deployment& on, std::array<Lane, stream_count>& lanes, const Latest& finished, double now,
-                 std::vector<Span>& spans) const {
-    const Lane* host_turn = on.machine.is_gpu ? turn_on_host(lanes, finished, now) : nullptr;
-    for (Lane& lane : lanes) {
-      if (!can_start(lane, finished) || (host_turn != nullptr && &lane != host_turn && is_host_op(lane))) continue;
-      const Op& op = plan_.ops[lane.tasks[lane.next] % count_];
-      lane.running = true;
-      lane.left = demand_of(on, op.stream, op.cost);
-      spans[lane.tasks[lane.next]].start = now;
+  void start_ops(const Deployment& on, std::array<StreamQueue, stream_count>& queues, const Latest& finished,
+                 double now, std::vector<Span>& spans) const {
+    const StreamQueue* host_turn = on.machine.is_gpu ? turn_on_host(queues, finished, now) : nullptr;
+    for (StreamQueue& queue : queues) {
+      if (!can_start(queue, finished) || (host_turn != nullptr && &queue != host_turn && is_host_op(queue))) continue;
+      const Op& op = plan_.ops[queue.tasks[queue.next] % count_];
+      queue.running = true;
+      queue.left = demand_of(on, op.stream, op.cost);
+      spans[queue.tasks[queue.next]].start = now;
     }
   }
   void require(int task, int earlier) {
@@ -160,34 +161,34 @@ class Runs {
   std::vector<Latest> after_;
 };
 
-// Where the running ops want more cores than a rank has, all slow down alike. So do those that share the disk.
+// If the running ops want more cores than a rank has, they all slow down equally. Ops that share the disk do too.
 Prediction Runs::play(const Deployment& on) const {
   const double cores = static_cast<double>(on.machine.cores) / ranks_on_host(on);
-  std::array<Lane, stream_count> lanes;
-  for (int task = 0; task < 2 * count_; ++task) lanes[stream_of(task)].tasks.push_back(task);
+  std::array<StreamQueue, stream_count> queues;
+  for (int task = 0; task < 2 * count_; ++task) queues[stream_of(task)].tasks.push_back(task);
   std::vector<Span> spans(2 * count_);
   Latest finished = none;
   double now = 0;
   for (int done = 0; done < 2 * count_; ++done) {
     double wanted = 0;
     double on_disk = 0;
-    start_ops(on, lanes, finished, now, spans);
-    for (const Lane& lane : lanes) {
-      if (lane.running && lane.left.idle_seconds == 0) wanted += lane.left.cores;
-      if (lane.running && lane.left.waits_on_disk) ++on_disk;
+    start_ops(on, queues, finished, now, spans);
+    for (const StreamQueue& queue : queues) {
+      if (queue.running && queue.left.idle_seconds == 0) wanted += queue.left.cores;
+      if (queue.running && queue.left.waits_on_disk) ++on_disk;
     }
     const auto slowness = [&](const Demand& left) {
       return std::max(1.0, left.idle_seconds == 0 ? wanted / cores : (left.waits_on_disk ? on_disk : 1));
     };
-    const auto until_change = [&](const Lane& lane) {
-      return lane.running ? lane.left.current() * slowness(lane.left) : double{INFINITY};
+    const auto until_change = [&](const StreamQueue& queue) {
+      return queue.running ? queue.left.current() * slowness(queue.left) : double{INFINITY};
     };
-    Lane& first = *std::ranges::min_element(lanes, {}, until_change);
+    StreamQueue& first = *std::ranges::min_element(queues, {}, until_change);
     expect(first.running, "a plan's waits go round in a circle");
     const double elapsed = until_change(first);
     const bool ends = first.left.idle_seconds == 0 || first.left.busy_seconds == 0;
     now += elapsed;
-    for (Lane& lane : lanes) lane.left.pass(elapsed / slowness(lane.left));
+    for (StreamQueue& queue : queues) queue.left.pass(elapsed / slowness(queue.left));
     if (!ends) {
       --done;
       continue;

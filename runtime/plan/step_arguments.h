@@ -32,8 +32,8 @@ using RequestSource = std::function<uint8_t()>;
 struct StepArguments {
   const Samples* samples = nullptr;
   std::vector<Rows> micro_batches{};  // this rank's
-  bool first_is_staged = false;       // the step before has read the first of those
-  Rows read_ahead{};                  // the next step's first, if it is known
+  bool first_is_staged = false;       // The previous step has already read micro_batches[0].
+  Rows read_ahead{};                  // the next step's first micro-batch, if it is known
   uint64_t noise_key = 0;
   uint64_t rounding_key = 0;            // of this step's stochastic rounding
   std::vector<float> term_gradients{};  // as TermSum::gradient. Empty in an evaluation

@@ -15,12 +15,12 @@ using Bytes = std::array<int64_t, purpose_count>;
 // A buffer counts from the start of its first op to the end of its last.
 std::map<double, Bytes> memory_changes(const Plan& plan, const std::vector<Span>& spans, Space space,
                                        const Span& whole) {
-  std::vector<Span> lives(plan.buffers.size(), {INFINITY, -INFINITY});
+  std::vector<Span> lifetimes(plan.buffers.size(), {INFINITY, -INFINITY});
   for (size_t index = 0; index < plan.ops.size(); ++index) {
     for (const std::vector<Region>* regions : {&plan.ops[index].reads, &plan.ops[index].writes}) {
       for (const Region& region : *regions) {
-        Span& life = lives[region.buffer];
-        life = {std::min(life.start, spans[index].start), std::max(life.end, spans[index].end)};
+        Span& lifetime = lifetimes[region.buffer];
+        lifetime = {std::min(lifetime.start, spans[index].start), std::max(lifetime.end, spans[index].end)};
       }
     }
   }
@@ -28,8 +28,8 @@ std::map<double, Bytes> memory_changes(const Plan& plan, const std::vector<Span>
   for (size_t index = 0; index < plan.buffers.size(); ++index) {
     const Buffer& buffer = plan.buffers[index];
     if (buffer.space != space || (!buffer.persistent && buffer.first_op < 0)) continue;
-    changes[buffer.persistent ? whole.start : lives[index].start][index_of(buffer.purpose)] += buffer.bytes;
-    if (!buffer.persistent) changes[lives[index].end][index_of(buffer.purpose)] -= buffer.bytes;
+    changes[buffer.persistent ? whole.start : lifetimes[index].start][index_of(buffer.purpose)] += buffer.bytes;
+    if (!buffer.persistent) changes[lifetimes[index].end][index_of(buffer.purpose)] -= buffer.bytes;
   }
   return changes;
 }
@@ -69,12 +69,12 @@ void write_timeline(const Path& path, const std::string& title, const Plan& plan
     if (std::ranges::count(plan.buffers, space, &Buffer::space) == 0) continue;
     const std::string name = std::string(name_of(space)) + " bytes";
     Bytes live{};
-    for (const auto& [moment, change] : memory_changes(plan, spans, space, whole)) {
+    for (const auto& [time, change] : memory_changes(plan, spans, space, whole)) {
       Json values;
       for (size_t purpose = 0; purpose < purpose_count; ++purpose) {
         values[std::string(name_of(static_cast<Purpose>(purpose)))] = live[purpose] += change[purpose];
       }
-      add({{"ph", "C"}, {"name", name}, {"ts", nanoseconds(moment) / 1000}, {"args", values}});
+      add({{"ph", "C"}, {"name", name}, {"ts", nanoseconds(time) / 1000}, {"args", values}});
     }
   }
   text.add("\n]}\n", 4);

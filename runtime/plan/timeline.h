@@ -9,13 +9,13 @@
 
 namespace shardwise {
 
-// In seconds, from any one moment.
+// In seconds, from an arbitrary origin.
 struct Span {
   double start = 0;
   double end = 0;
 };
 
-// `spans` has one for each op of the plan, which has no loop.
+// `spans` has an entry for each op. The plan must have no loop.
 void write_timeline(const Path& path, const std::string& title, const Plan& plan, const std::vector<Span>& spans);
 
 }  // namespace shardwise

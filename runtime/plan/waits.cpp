@@ -7,7 +7,7 @@
 namespace shardwise {
 namespace {
 
-// For each stream, the serial number of an op on it, from 1. Zero is none.
+// A vector clock: for each stream, the serial number of an op on it. Numbers start at 1, and 0 means no op.
 using Clock = std::array<int, stream_count>;
 
 void advance(Clock& clock, const Clock& other) {
@@ -65,13 +65,13 @@ class History {
 // `locate` gives a region's history, and its address there.
 template <class Locate>
 Waits waits_by(const Plan& plan, const Locate& locate) {
-  // Two laps show all that a loop needs: a third stands to the second as that does to the first.
+  // Two laps show all that a loop needs: every later lap depends on its predecessor as the second does on the first.
   std::vector<int> launches;
   plan.for_each_launch(std::min<int64_t>(plan.loop.laps, 2), [&](int op, int64_t) { launches.push_back(op); });
   const int count = static_cast<int>(launches.size());
   Waits waits(plan.ops.size());
   std::array<Clock, stream_count> known{};   // what each stream is already ordered after
-  std::vector<Clock> clocks(2 * count + 1);  // the same, as each op left it
+  std::vector<Clock> clocks(2 * count + 1);  // by serial number: its stream's clock after that op
 
   // The plan is played twice and the second run's waits are kept, so that they cover the run before.
   for (int serial = 1; serial <= 2 * count; ++serial) {

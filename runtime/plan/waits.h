@@ -8,8 +8,8 @@
 
 namespace shardwise {
 
-// For each op, the ops of other streams that must finish first; none is implied by the others. Each is meant in its
-// latest launch. So one that stands later in the plan is that of the lap or the run before, which may be under way.
+// For each op, the fewest ops of other streams that must finish first. An entry means that op's latest launch. So an
+// entry that stands later in the plan means its launch in the previous lap or run, which may still be under way.
 using Waits = std::vector<std::vector<int>>;
 
 Waits derive_waits(const Plan& plan, const Placement& placement);

@@ -7,7 +7,7 @@ namespace {
 
 constexpr size_t prefetch_depth = 1;
 
-// Whether other ranks update some of the weights that this one holds.
+// Whether other ranks update some of the weights that this rank holds.
 bool goes_stale(const Job& job, int bucket) {
   const BucketStorage& storage = job.storage[bucket];
   return !storage.replicated && storage.owned < storage.weights.count;
@@ -39,7 +39,7 @@ Gathers::Gathers(PlanBuilder& builder, std::vector<std::vector<int>> needs, bool
       last_need_(builder.buckets.size()) {}
 
 std::vector<Region> Gathers::next() {
-  for (; supplied_ < needs_.size() && supplied_ <= visit_ + prefetch_depth; ++supplied_) supply(supplied_);
+  for (; prefetched_ < needs_.size() && prefetched_ <= visit_ + prefetch_depth; ++prefetched_) prefetch(prefetched_);
   std::vector<Region> regions;
   const std::map<int, Region> before = std::exchange(dequantized_, {});
   for (const int bucket : needs_.at(visit_++)) {
@@ -58,7 +58,7 @@ std::vector<Region> Gathers::carried() const {
   return regions;
 }
 
-// This is not done ahead. It would run on the same stream anyway, and a second unit's weights would take memory.
+// Dequantising is not prefetched. It runs on the compute stream anyway, and a second unit's weights would take memory.
 Region Gathers::dequantize(int bucket) {
   const Bucket& layout = builder_.job.layout.buckets[bucket];
   const Region blocks = whole_[bucket];
@@ -74,9 +74,9 @@ Region Gathers::dequantize(int bucket) {
   return weights;
 }
 
-void Gathers::supply(size_t visit) {
+void Gathers::prefetch(size_t visit) {
   for (const int bucket : needs_[visit]) {
-    // A bucket whose next gather would start as soon as it was dropped stays instead.
+    // Keep a bucket on the device if it would be gathered again as soon as it was freed.
     const bool stays = builder_.job.strategy.stage < 3 || visit - last_need_[bucket] <= prefetch_depth + 1;
     if (!whole_[bucket] || !stays) whole_[bucket] = gather(bucket);
     last_need_[bucket] = visit;

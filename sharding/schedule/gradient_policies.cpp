@@ -9,7 +9,7 @@ namespace {
 
 // Gradients cross between groups once, in the last wave. With groups of one that is ZeRO's stages 0 and 1, or DDP with
 // no_sync(): each rank accumulates unsharded gradients. Larger groups reduce every wave's among themselves, as FSDP's
-// hybrid sharding does. Between waves the sums wait in the optimizer's tier and type.
+// hybrid sharding does. Between waves the sums are stored where the optimizer's state is, in its type.
 class ReduceOncePerStep final : public Gradients {
  public:
   using Gradients::Gradients;
@@ -21,7 +21,7 @@ class ReduceOncePerStep final : public Gradients {
   void prefetch(int bucket, int /*unit*/) override { fetch(sum_of_group(bucket), bucket); }
 
   void after_wave(int bucket, int unit, bool last_wave) override {
-    if (unit != layout_of(bucket).first_unit) return;  // an earlier unit has yet to add to it
+    if (unit != layout_of(bucket).first_unit) return;  // An earlier unit has yet to add to this bucket.
     Region& sum = sum_of_group(bucket);
     if (!is_alone()) {
       add_reduced(bucket, job.teams.group, sum);
@@ -40,8 +40,8 @@ class ReduceOncePerStep final : public Gradients {
   std::vector<Region> sums_ = std::vector<Region>(job.layout.buckets.size());  // by bucket
 };
 
-// Stages 2 and 3 in one group, like FSDP: every wave's gradients are reduce-scattered, and only the owner's shard
-// outlives it.
+// Stages 2 and 3 in one group, like FSDP: every wave's gradients are reduce-scattered, and a rank keeps only
+// its own shard.
 class ReduceEveryWave final : public Gradients {
  public:
   using Gradients::Gradients;
@@ -50,8 +50,8 @@ class ReduceEveryWave final : public Gradients {
   void after_wave(int bucket, int unit, bool last_wave) override {
     if (unit != layout_of(bucket).first_unit) return;
     // One rank sends nothing, so backward can add straight to the optimizer's gradient.
-    if (job.ranks == 1 && stays_as_it_is(bucket) && !last_wave) return;
-    if (job.ranks == 1 || !stays_as_it_is(bucket)) {
+    if (job.ranks == 1 && is_fp32_on_device(bucket) && !last_wave) return;
+    if (job.ranks == 1 || !is_fp32_on_device(bucket)) {
       reduce_in_place(bucket, job.teams.group, unsharded[bucket], last_wave);
     } else {
       add_reduced(bucket, job.teams.group, owned[bucket]);
@@ -63,7 +63,7 @@ class ReduceEveryWave final : public Gradients {
 
 // `reproducible`, at any stage and on any hosts: each micro-batch's gradient is reduced alone, and its owner adds them
 // in the order of the step's micro-batches. A tied weight has a sum for each unit that writes it, since waves change
-// the order of those. The sums stay in fp32 until the step's last wave.
+// the order in which the units run. The sums stay in fp32 until the step's last wave.
 class ReduceInFixedOrder final : public Gradients {
  public:
   using Gradients::Gradients;

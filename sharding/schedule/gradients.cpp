@@ -96,12 +96,12 @@ std::vector<Region> Gradients::carried() const {
 
 void Gradients::release(Region& region) { in_flight_.push_back(std::exchange(region, {})); }
 
-bool Gradients::stays_as_it_is(int bucket) const {
+bool Gradients::is_fp32_on_device(int bucket) const {
   const StoredArray& gradient = job.storage[bucket].gradient;
   return gradient.space == Space::device && gradient.type == DType::fp32;
 }
 
-// Each rank has a sum of its own here, and so takes its own noise.
+// These sums differ between ranks, so each rank rounds with its own random numbers.
 void Gradients::offload_sum(Region& sum, int bucket, DType type, Stream made_on) {
   const Bucket& layout = layout_of(bucket);
   const Counter draw{++stores_[bucket] * job.ranks + job.rank, waves_per_lap * job.ranks};
@@ -153,7 +153,7 @@ void Gradients::reduce_scatter(int bucket, const Team& team, const Region& sum, 
     for (Region* scratch : {&outgoing_, &incoming_, &partial_})
       *scratch = plan.buffer(Space::device, Purpose::workspace, type, 0);
   }
-  // A very large bucket goes in pieces, to bound the scratch; but on many ranks each message stays long.
+  // A very large bucket goes in pieces, to bound the scratch memory. The lower bound keeps messages long on many ranks.
   const int64_t piece = round_up(std::max(4 * job.strategy.slice / ranks, job.strategy.slice / 4), 64);
   for_slices(sum.count, piece, [&](int64_t first, int64_t count) {
     const Region outgoing = type == DType::fp32 && !two_levels ? Region{} : plan.reuse(outgoing_, type, ranks * count);

@@ -29,18 +29,19 @@ class Gradients {
   void after_pass(int unit);
   // After all of a wave's backward passes through a unit.
   void close(int unit, bool last_wave);
-  // Buffers that were last sent off keep their memory up to here. If it were reused at once, the next pass would have
-  // to wait for their transfers, and nothing would overlap.
+  // Extends the lifetime of the buffers that are still being reduced or copied. If their memory were reused at once,
+  // the next pass would have to wait for those transfers, and nothing would overlap.
   void keep_in_flight();
-  // Between waves: all that the next one takes over.
+  // The buffers that the next wave takes over from this wave.
   std::vector<Region> carried() const;
 
-  // After the last wave, in this order.
+  // After the last wave, call complete_squares() and then update().
   void complete_squares();
   void update(const Region& device_result);
 
  protected:
-  // A policy's part, for each bucket of a unit: in time for its next backward pass, after one, and after a wave's.
+  // A policy's hooks, called for each bucket of a unit: one unit ahead of its backward pass, after each backward pass,
+  // and after the wave's last backward pass.
   virtual void prefetch(int /*bucket*/, int /*unit*/) {}
   virtual void after_micro_batch(int /*bucket*/, int /*unit*/) {}
   virtual void after_wave(int bucket, int unit, bool last_wave) = 0;
@@ -48,11 +49,11 @@ class Gradients {
   virtual std::vector<Region> running_sums() const { return {}; }
 
   const Bucket& layout_of(int bucket) const { return job.layout.buckets[bucket]; }
-  // Gives up a buffer once the ops that have been added for it are done.
+  // Frees a buffer once the ops that already use it are done.
   void release(Region& region);
-  // Whether the optimizer takes a bucket's gradient as backward makes it: in fp32 on the device.
-  bool stays_as_it_is(int bucket) const;
-  // Moves a running sum to the optimizer's tier between waves, in `type`, and back.
+  // Whether the optimizer reads a bucket's gradient in fp32 on the device, so that it needs no copy.
+  bool is_fp32_on_device(int bucket) const;
+  // Between waves, offload_sum() moves a running sum to the optimizer's tier, in `type`. fetch() brings it back.
   void offload_sum(Region& sum, int bucket, DType type, Stream made_on);
   void fetch(Region& sum, int bucket);
 
@@ -78,7 +79,8 @@ class Gradients {
   std::vector<int64_t> stores_;  // by bucket: how often a running sum has been stored, which is once a wave
   Squares squares_;
   Region host_squares_;
-  Region outgoing_;  // these three are the comm stream's scratch memory, for one wave
+  // The reduce-scatter's scratch buffers, which last for one wave.
+  Region outgoing_;
   Region incoming_;
   Region partial_;
   // By bucket: the offset and size of each tensor in `unsharded` that has been neither cleared nor written.

@@ -11,7 +11,7 @@
 namespace shardwise {
 namespace {
 
-// Without a count of `masked` tokens, it takes the most memory that so many tokens can need.
+// Without a count of `masked` tokens, it takes the most memory that `tokens` tokens can need.
 MicroBatch carve(const Model& model, int64_t tokens, std::optional<int64_t> masked, Carver& memory) {
   MicroBatch batch{.positions = memory.take(DType::int32, tokens, 1),
                    .noise_keys = memory.take(DType::uint64, tokens, 1)};

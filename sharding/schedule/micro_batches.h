@@ -9,7 +9,7 @@
 
 namespace shardwise {
 
-// The most bytes that a micro-batch of so many tokens takes.
+// The most bytes that a micro-batch of `most_tokens` tokens takes.
 int64_t micro_batch_bytes(const Model& model, int64_t most_tokens);
 
 // Reads micro-batch `index` of the StepArguments into `staging`, a persistent buffer of micro_batch_bytes() on the

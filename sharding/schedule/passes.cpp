@@ -26,7 +26,7 @@ Storage sizes_of(const Job& job, int unit, Phase phase, Recompute level) {
   return sizes;
 }
 
-// The bytes of those of a unit's gradients that it can overwrite.
+// The bytes of the gradients that a unit overwrites instead of adding to.
 int64_t overwritten_bytes(const UnitLayout& layout) {
   int64_t elements = 0;
   for (const UnitLayout::Slot& slot : layout.slots) elements += slot.overwrites ? slot.elements() : 0;
@@ -129,10 +129,8 @@ struct PassCall {
               .output = activation(output),
               .output_gradient = activation(output_gradient),
               .input_gradient = activation(input_gradient),
-              .terms = term_sums(job->model, launch[terms], step.term_gradients),
               .unwritten = memory.unwritten};
-    pass.loss = pass.terms.front().sum;
-    pass.loss_weight = pass.terms.front().gradient;
+    pass.set_terms(term_sums(job->model, launch[terms], step.term_gradients));
     launch.kernels.use_workspace(launch[workspace]);
     launch.kernels.choose(job->strategy.kernel_choices());
     const Unit& unit = *job->model.units[visit.unit];
@@ -167,7 +165,7 @@ void write_pass(PlanBuilder& builder, const Visit& visit, const UnitMemory& memo
     return count > 0 ? builder.plan.buffer(Space::device, Purpose::activations, type, count) : Region{};
   };
 
-  const bool saves = !backward || last;  // it runs the forward direction for the first time
+  const bool saves = !backward || last;  // The pass runs the unit's forward computation for the first time.
   PassCall call{&job,
                 visit,
                 buffers.micro_batch,

@@ -15,7 +15,7 @@ struct Visit {
   Recompute level = Recompute::none;
   int64_t saved_bytes = 0;
   int64_t scratch_bytes = 0;
-  Cost cost{};  // of one micro-batch, if it is the first to write the gradients
+  Cost cost{};  // of one pass that overwrites the gradients. A pass that adds to them costs more.
 };
 
 Visit plan_visit(const Job& job, int unit, Phase phase);
@@ -38,7 +38,7 @@ struct UnitMemory {
   std::vector<bool> unwritten{};  // as Pass::unwritten
 };
 
-// `terms` has an ExactSum for each of the model's loss terms.
+// `terms` has an ExactSum for each entry of Model::terms.
 void write_pass(PlanBuilder& builder, const Visit& visit, const UnitMemory& memory, const Region& terms,
                 MicroBatchBuffers& buffers);
 

@@ -12,8 +12,8 @@
 
 namespace shardwise {
 
-// A step of many waves loops over two of them. One would not do: a wave's inputs arrive while those of the wave before
-// are still in use, so they cannot have the same address.
+// The loop of a long step has two waves in each lap. One wave is not enough: a wave's inputs arrive while the previous
+// wave's inputs are still in use, so the two need different addresses.
 constexpr int64_t waves_per_lap = 2;
 
 // The buffers that a BucketStorage describes.
@@ -29,17 +29,17 @@ struct PlanBuilder {
   PlanBuilder(const PlanBuilder&) = delete;
   PlanBuilder& operator=(const PlanBuilder&) = delete;
 
-  // This rank's part of a region that has one for every rank.
+  // This rank's shard of a region that is divided among all ranks.
   Region own_part(const Region& whole) const;
   // `part` may already be slot_in(team, whole).
   void all_gather(std::string name, const Team& team, const Region& whole, const Region& part);
-  // From every rank's own_part(), in place: first between the groups, and then within each.
+  // Gathers every rank's own_part() in place: first between the groups, and then within each group.
   void all_gather(const std::string& name, const Region& whole);
 
   const Job& job;
   Plan plan;
-  DiskStaging disk;          // for everything but the next
-  DiskStaging weight_reads;  // for gathers, which must not queue behind the update of the step before
+  DiskStaging disk;          // for all disk transfers except those of weight_reads
+  DiskStaging weight_reads;  // for all-gathers, which must not queue behind the previous step's update
   std::vector<BucketBuffers> buckets;
   Region workspace;      // of the kernels
   Region staged_inputs;  // one micro-batch on its way to the device
@@ -47,7 +47,7 @@ struct PlanBuilder {
   Region snapshot;       // with background saves: this rank's shard of every state
 };
 
-// This rank's part of a region that has one for each member of a team.
+// This rank's shard of a region that is divided among the members of a team.
 Region slot_in(const Team& team, const Region& whole);
 
 // The tensors in a range of a bucket.

@@ -17,7 +17,7 @@ using Wave = std::vector<MicroBatchBuffers>;
 
 int last_unit(const Job& job) { return static_cast<int>(job.model.units.size()) - 1; }
 
-// Up the units, and down again to the first that is trained. The last one is visited once, for both directions.
+// Forward through the units, and backward as far as the first trained unit. The last unit runs both directions at once.
 Route training_route(const Job& job) {
   expect(job.layout.first_trained_unit <= last_unit(job), "a model with nothing to train is trained");
   Route route;
@@ -44,7 +44,7 @@ std::vector<std::vector<int>> weight_needs(const Job& job, const Route& route, i
   return needs;
 }
 
-// Copies in the inputs of a wave. The step's last may be shorter than the others.
+// Copies in the inputs of a wave. The step's last wave may be shorter than the others.
 Wave bring_wave(PlanBuilder& builder, int64_t index, int64_t accumulation) {
   const Strategy& strategy = builder.job.strategy;
   const std::vector<Region> by_unit(builder.job.model.units.size());
@@ -60,13 +60,13 @@ Wave bring_wave(PlanBuilder& builder, int64_t index, int64_t accumulation) {
 
 void forward(PlanBuilder& builder, const Visit& visit, const UnitMemory& memory, const Region& terms, Wave& wave) {
   const Job& job = builder.job;
-  // The last block's input would be fetched again at once.
+  // The last block's input is not offloaded, since it would be fetched again at once.
   const bool offloads = job.strategy.offload.activations && visit.phase == Phase::forward &&
                         job.model.units[visit.unit]->traits().is_block && visit.unit + 1 < last_unit(job) &&
                         visit.unit >= job.layout.first_trained_unit;
   for (MicroBatchBuffers& buffers : wave) {
     Region& input = buffers.unit_inputs[visit.unit];
-    // The copy reads the input beside the pass.
+    // The copy to the host overlaps with the pass, since both only read the input.
     const Region kept =
         offloads && input ? copy_across(builder.plan, "offload block input", Purpose::activations, input) : input;
     write_pass(builder, visit, memory, terms, buffers);
@@ -81,7 +81,7 @@ void backward(PlanBuilder& builder, const Visit& visit, UnitMemory memory, Gradi
   };
   for (size_t index = 0; index < wave.size(); ++index) {
     gradients.open(visit.unit, memory);
-    // The next pass's input comes back during this one.
+    // Prefetch the next pass's input.
     if (index + 1 < wave.size()) {
       fetch(wave[index + 1].unit_inputs[visit.unit]);
     } else if (visit.unit > builder.job.layout.first_trained_unit) {
@@ -92,7 +92,7 @@ void backward(PlanBuilder& builder, const Visit& visit, UnitMemory memory, Gradi
   }
 }
 
-// The point between two waves, with the buffers that one leaves for the next.
+// The point between two waves, with the buffers that the earlier wave leaves for the later.
 struct WaveStart {
   int op = 0;
   std::vector<Region> carried{};
@@ -110,8 +110,8 @@ WaveStart wave_start(const Plan& plan, const Wave& wave, const Gathers& gathers,
 // global norm and update this rank's shard. Lower stages leave gathers and reductions out. Nothing here waits: ops
 // overlap wherever their data allows, since the waits are derived afterwards.
 //
-// `accumulation` counts the micro-batches that are written. With several `laps`, the waves before the last full one run
-// so many times.
+// `accumulation` counts the micro-batches that are written. With several `laps`, the two waves before the last full
+// wave form a loop.
 Plan write_step(const Job& job, int64_t accumulation, int64_t laps) {
   PlanBuilder builder(job);
   const Route route = training_route(job);
@@ -155,8 +155,8 @@ Plan write_step(const Job& job, int64_t accumulation, int64_t laps) {
 
 }  // namespace
 
-// The first wave is unlike the others, since it starts the sums. A loop must also be followed by a full wave, whose
-// inputs its last lap brings.
+// The first wave stays outside the loop, since it starts the gradient sums. A full wave must also follow the loop,
+// since the last lap prefetches its inputs.
 Plan training_plan(const Job& job, int64_t accumulation) {
   const int64_t wave = job.strategy.batch.wave;
   const int64_t laps = std::max<int64_t>(1, (accumulation / wave - 2) / waves_per_lap);

@@ -6,15 +6,15 @@
 
 namespace shardwise {
 
-// strategy.batch.accumulation micro-batches, or fewer, and the update. It writes at most six waves, and loops over the
-// rest.
+// A training step of `accumulation` micro-batches, by default the strategy's. The plan has at most six waves written
+// out, and a longer step loops.
 Plan training_plan(const Job& job);
 Plan training_plan(const Job& job, int64_t accumulation);
 
-// The same launches without a loop, so with one op for each. Timelines need that.
+// The same step without a loop, so that each launch has its own op. Timelines need that.
 Plan unrolled_training_plan(const Job& job, int64_t accumulation);
 
-// One wave, forward only. It has no gradient buffer, and relies on refresh_plan.
+// One wave, forward only, without gradient buffers. After training, refresh_plan() must run first.
 Plan evaluation_plan(const Job& job);
 
 }  // namespace shardwise

@@ -52,7 +52,7 @@ Volume StepTotals::volume_of(size_t level) const {
   return volume;
 }
 
-// Returns the totals of a level's sources. Above the first level, this rank's own is the sum of those `below`.
+// Gathers the totals of one level of the tree. Above the first level, this rank contributes the sum of `below`.
 Region StepTotals::gather_level(size_t level, const Region& below) {
   const Region all =
       level == 0 ? first_level_ : builder_.plan.buffer(Space::device, Purpose::workspace, DType::byte, level_bytes());

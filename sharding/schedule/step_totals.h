@@ -1,4 +1,4 @@
-// What the ranks add up together at the end of a step: the loss terms, the gradient's norm, and requests to save or
+// What the ranks add up together at the end of a step: the model's terms, the gradient's norm, and requests to save or
 // stop.
 #pragma once
 
@@ -31,7 +31,7 @@ class StepTotals {
   PlanBuilder& builder_;
   std::vector<TreeLevel> levels_;
   int64_t totals_bytes_;  // of one rank
-  Region first_level_;    // a RankTotals for each source, of which this rank adds to its own
+  Region first_level_;    // one RankTotals for each rank of the first level. This rank adds to its own.
 };
 
 }  // namespace shardwise

@@ -8,10 +8,10 @@
 namespace shardwise {
 namespace {
 
-// Shorter than a step's slices: these are not timed, and their staging counts in every job's host arena.
+// Loading and saving use shorter slices than a step: their speed matters less, and their staging is in the host arena.
 int64_t slice_of(const Job& job) { return divide_up(job.strategy.slice, 8); }
 
-// Reads values of the `state`, or without one the starting weights.
+// Reads values of `state`, or the starting weights if that is null.
 void read_values(Plan& plan, const Bucket& bucket, int64_t first, const Region& values,
                  const StoredState* state = nullptr) {
   plan.add({.name = "read " + bucket.name,

@@ -11,7 +11,7 @@
 
 namespace shardwise {
 
-// Both count a state's own values, of which a parameter has one for each block of its elements.
+// In both callbacks, `first` counts the state's values. A state has one value for each `block` weights.
 using StateReader =
     std::function<void(std::string_view state, int64_t block, int parameter, int64_t first, std::span<float> values)>;
 // Gets a run of one parameter's values, from `first` on, in the type in which the state is stored.
@@ -33,10 +33,10 @@ Plan load_states_plan(const Job& job);
 // and each from its first element on. It makes no collective call. With background saves, it calls no sink: its result
 // is the snapshot, a copy of those shards on the host.
 Plan save_state_plan(const Job& job);
-// Gives the sink from a snapshot what it would get without background saves.
+// Passes a snapshot to the sink, in the order in which save_state_plan() would have.
 void read_snapshot(const Job& job, std::byte* snapshot, const StateSink& sink);
 
-// Takes a WeightSink. Rank 0's gets every master weight once, and so nothing that is frozen.
+// Takes a WeightSink. Rank 0's sink gets every master weight once. Frozen parameters are left out.
 Plan save_plan(const Job& job);
 
 }  // namespace shardwise

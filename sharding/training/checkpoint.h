@@ -32,14 +32,15 @@ class Checkpoint {
   const Path& folder() const { return folder_; }
   const TrainingState& state() const { return state_; }
   const Json& notes() const { return notes_; }
-  // Its tensors, under their own names or those for an export.
+  // Its tensors, under their own names or under the names that an export gives them.
   std::vector<Parameter> tensors(bool exported) const;
   // The names of all its files, with the manifest first.
   std::vector<std::string> files() const;
   // The files that CheckpointContent::add_files wrote.
   std::vector<std::string> added_files() const;
 
-  // Both refuse a model whose trained parameters are not this checkpoint's tensors. They have nothing for frozen ones.
+  // Both refuse a model whose trained parameters are not this checkpoint's tensors. They give no values for frozen
+  // parameters.
   WeightSource master_weights(const std::vector<Parameter>& parameters) const;
   // It also refuses an optimizer whose `states` the checkpoint lacks.
   StateReader optimizer_states(const std::vector<Parameter>& parameters, const std::vector<std::string>& states) const;

@@ -28,7 +28,7 @@ double TrainerSchedule::factor(double step, double warmup, double total) const {
   const auto above_floor = [&](double share) { return floor + (1 - floor) * share; };
   if (kind == Kind::constant) return 1;
   if (kind == Kind::warmup_stable_decay) return above_floor(warmup_stable_decay(*this, step, warmup, total));
-  // This one runs a step ahead of the others.
+  // In transformers, this schedule runs a step ahead of the other schedules.
   const double at = kind == Kind::cosine_warmup_with_min_lr ? step + 1 : step;
   if (step < warmup)
     return first_factor ? *first_factor + (1 - *first_factor) * step / std::max(1.0, warmup - 1) : at / warmup;

@@ -121,7 +121,8 @@ class SaveScheduler {
   }
 
  private:
-  // Of the ranks' needs, the last in this list wins. `time` is for a background save that is still being written.
+  // If the ranks ask for different things, the later entry of this list wins. `time` is for a background save that is
+  // still being written.
   enum class Need : uint8_t { nothing, time, save, stop };
 
   Engine& engine_;

@@ -32,7 +32,7 @@ struct StepReport {
   double loss_scale = 1;
   double seconds = 0;
   int64_t samples = 0;  // of the run so far
-  int64_t tokens = 0;   // likewise
+  int64_t tokens = 0;   // of the run so far
   double epoch = 0;
 };
 
@@ -48,7 +48,7 @@ struct LoopHooks {
 struct TrainingState {
   int64_t step = 0;
   int64_t updates = 0;  // steps that were not skipped: the optimizer's count, and the schedule's
-  int64_t samples = 0;  // places of the run that have been used
+  int64_t samples = 0;  // how far the run has come in its order of samples
   int64_t skipped_in_a_row = 0;
   std::optional<LossScaler::State> loss_scale{};
   int64_t tokens = 0;  // that have been trained on
@@ -71,7 +71,7 @@ struct SavePolicy {
   bool start_is_evaluated = false;
   // It is called on every rank, and may return null for a save that is done. Without it, the rest has no effect.
   std::function<std::unique_ptr<PendingSave>(const TrainingState&)> save{};
-  int64_t save_steps = 0;                                       // and the last; 0: neither
+  int64_t save_steps = 0;                                       // The last step is saved too, unless this is 0.
   double save_minutes = 0;                                      // since the last save; 0: off
   std::function<bool()> stop_requested = [] { return false; };  // on any one rank; called from any thread
   bool by_epoch = false;         // also saves after each step in which an epoch ends, and after the last
@@ -82,7 +82,7 @@ struct SavePolicy {
 
 struct TrainingTotals {
   int64_t steps = 0;    // of this call
-  int64_t updates = 0;  // likewise
+  int64_t updates = 0;  // of this call
   Traffic traffic{};    // of one step, as the communicator counted it
   double tokens_per_second = 0;
   TrainingState reached{};

@@ -25,7 +25,7 @@ HardwareFile calibrate_cpu(const Run& run) {
   return figures;
 }
 
-// The platform by whose figures a case is judged. The planner has made its choice by those that `train` would use.
+// The hardware figures for a case's MFU and predicted time. The planner has used the figures that `train` would use.
 Platform reference_platform(const Run& run, std::optional<HardwareFile>& calibrated, Communicator& communicator) {
   Platform platform = run.spec().platform;
   if (!platform.figures_are_stated && !platform.hardware.gpu) {
@@ -73,7 +73,7 @@ Traffic time_steps(Run& run, int64_t steps, Measurement& measurement) {
   return traffic;
 }
 
-// As `train` does, it names the keys that this case has no use for. Those of a file are many, and mostly about its
+// Warns of each --set that has no effect on this case. A file's unused keys are not listed, since most are about its
 // data.
 void warn_of_idle_assignments(const RunSpec& spec, const Reporter& reporter) {
   std::vector<Entry> idle = spec.resolved.without_effect;

@@ -47,7 +47,7 @@ void embed_backward(const Queue& queue, const Tensor& table_gradient, const Tens
                     int32_t skipped);
 
 // plain_matmul.cu, for any shape, stride and alignment. It takes no bias, and can accumulate in any type.
-// A strided batch of multiplications of one shape. Each tensor's next matrix starts so many elements further on.
+// A strided batch of multiplications of one shape. Each tensor's next matrix starts this many elements further on.
 struct Batches {
   int64_t count = 1;
   int64_t out = 0;
@@ -101,7 +101,7 @@ struct PartialSums {
   float* sums = nullptr;
   Tensor rows{};
 };
-// Up to so many of one shape, in one launch. Those without `sums` are passed over.
+// Up to this many of one shape, in one launch. Those without `sums` are passed over.
 constexpr int most_partial_sums = 4;
 void add_partial_sums(const Queue& queue, std::span<const PartialSums> all);
 void add_powers(const Queue& queue, ExactSum* total, const Tensor& values, bool squared);

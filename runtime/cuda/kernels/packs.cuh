@@ -136,7 +136,7 @@ struct Noise {
     return drops ? prepared(child_key(child_key(keys(token), site), head)) : 0;
   }
 
-  // These two are only for where there is dropout, and take a key from key().
+  // Call the functions below only if there is dropout, with a key from key().
   __device__ bool keeps(uint64_t its_key, int64_t index) const {
     const auto multiply = [](uint32_t x) {
       x *= scramble_first;

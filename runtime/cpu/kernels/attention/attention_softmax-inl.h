@@ -150,12 +150,12 @@ class RunningSoftmax {
 // What the backward pass knows of each query. Padding has an infinite sum, and so no weights.
 struct QueryTerms {
   PerQuery<float> logsumexp{};
-  PerQuery<float> dots{};  // of its output and that one's gradient
+  PerQuery<float> dots{};  // the dot product of each query's output and its output gradient
 };
 
 struct SoftmaxTiles {
   Tensor scores, weight_gradients;  // read
-  Tensor weights, score_gradients;  // written, perhaps over those
+  Tensor weights, score_gradients;  // the results, which may overwrite the inputs above
 };
 
 template <class Element>

@@ -291,9 +291,9 @@ struct SumOfParts {
   Matrix<float> parts;
 };
 
-// With few key heads and few rows, all blocks run at once, and the GPU then waits for those of the first keys, which
-// every query sees. This many blocks for each tile make the longest no longer than an even share of all the work. A
-// part of fewer than 1024 queries would cost more in partial sums than it saves.
+// With few key heads and few rows, all blocks run at once. The GPU then waits for the blocks of the first keys, since
+// every query sees those keys. So each tile is split among enough blocks that no block has more than an even share of
+// the work. A part of fewer than 1024 queries would cost more in partial sums than it saves.
 int64_t parts_for_even_work(const FlashLaunch& flash, const Attention& attention, int64_t block_keys) {
   constexpr int64_t blocks_on_multiprocessor = 2;
   constexpr int64_t fewest_queries = 1024;

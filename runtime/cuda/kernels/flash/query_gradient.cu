@@ -44,7 +44,8 @@ class OwnScores {
   Factor q_, out_gradient_;
 };
 
-// The same in a pair. Each warp forms one of the two for all 32 queries, and trades the half that is the other's.
+// The version for a pair of warps. Each warp computes one of the two products for all 32 queries, and passes half of it
+// to its partner.
 template <class Element, int size, Tiling tiling>
 class PairedScores {
  public:
