@@ -203,7 +203,7 @@ void add_batch(KeyTable& keys) {
   keys.add("gradient_accumulation_steps", whole(1, largest_batch), execution,
            "The micro-batches that each rank runs in a step.", is(1));
   keys.add("micro_batch_tokens", whole(1, INT32_MAX), rounding,
-           "[Packs](memory.md#packing) a step's samples into micro-batches of at most so many tokens. The three keys "
+           "[Packs](memory.md#packing) a step's samples into micro-batches of at most this many tokens. The three keys "
            "above then only give the samples in a step.",
            described("off"));
   keys.add("max_steps", whole(1, most_steps), length,
@@ -298,10 +298,11 @@ void add_strategy(KeyTable& keys) {
   keys.add("hardware", a_path(), one_host, "A hardware file, whose figures predict a step's time.");
   keys.add("zero_optimization.stage", whole(0, 3), execution,
            "The ZeRO stage. 1 shards the optimizer state, 2 the gradients too, and 3 the parameters too.", is(0));
-  keys.add("zero_optimization.shard_ranks", whole(0, 1 << 24), execution,
-           "At stages 2 and 3, gradients and parameters are sharded within groups of so many ranks, and cross between "
-           "groups once a step. It must divide the number of ranks; 0 means all of them.",
-           is(0));
+  keys.add(
+      "zero_optimization.shard_ranks", whole(0, 1 << 24), execution,
+      "At stages 2 and 3, gradients and parameters are sharded within groups of this many ranks, and cross between "
+      "groups once a step. It must divide the number of ranks; 0 means all of them.",
+      is(0));
   keys.add("zero_optimization.mics_shard_size", whole(-1, 1 << 24), execution,
            "DeepSpeed's name for `shard_ranks`, where -1 leaves it unset.");
   keys.add("zero_optimization.offload_optimizer.device", choice({"cpu", "nvme", "none"}), execution,
@@ -356,9 +357,9 @@ void add_strategy(KeyTable& keys) {
   keys.add("memory_limit", memory_size(), one_host,
            "The most device memory for a rank's arena: bytes, or a size such as `16GiB` or `500MB`.",
            described("what is free; for `plan`, no limit"));
-  keys.add("host_memory_limit", memory_size(), one_host, "The same for its host memory.",
+  keys.add("host_memory_limit", memory_size(), one_host, "The most host memory for a rank's arena.",
            described("what is free; for `plan`, no limit"));
-  keys.add("disk_limit", memory_size(), one_host, "The same for its file in `nvme_path`.",
+  keys.add("disk_limit", memory_size(), one_host, "The largest size of a rank's file in `nvme_path`.",
            described("what is free; for `plan`, no limit"));
   keys.add("device", choice({"cpu", "cuda", "auto"}), execution, "`cpu`, `cuda` or `auto`.", is("auto"));
   keys.add("stall_timeout", positive(1e9), execution, "The seconds that a rank waits for another before it fails.",

@@ -2,6 +2,8 @@
 
 #include <fmt/format.h>
 
+#include <algorithm>
+#include <span>
 #include <sstream>
 #include <utility>
 #include <vector>
@@ -29,6 +31,33 @@ const char* on_resuming(Affects affects) {
   if (affects == Affects::results) return "fixed";
   if (affects == Affects::tokens) return "same tokens";
   return affects == Affects::rounding ? "fixed if `reproducible`" : "";
+}
+
+using NamedKey = std::pair<std::string, const Key*>;
+
+// Neighbouring keys with one meaning share a row, and a column that no key fills is left out.
+std::string table_of(std::span<const NamedKey> keys) {
+  bool has_defaults = false;
+  bool has_fixed = false;
+  for (const auto& [name, key] : keys) {
+    has_defaults = has_defaults || !default_in_words(key->by_default).empty();
+    has_fixed = has_fixed || *on_resuming(key->affects) != 0;
+  }
+  const auto optional_cells = [&](std::string_view by_default, std::string_view resuming) {
+    return (has_defaults ? fmt::format(" {} |", by_default.empty() ? "unset" : by_default) : "") +
+           (has_fixed ? fmt::format(" {} |", resuming.empty() ? "free" : resuming) : "");
+  };
+  std::string text = fmt::format("| key | meaning |{}\n|---|---|{}{}", optional_cells("default", "on resuming"),
+                                 has_defaults ? "---|" : "", has_fixed ? "---|" : "");
+  std::string names;
+  for (size_t index = 0; index < keys.size(); ++index) {
+    const auto& [name, key] = keys[index];
+    names += fmt::format("{}`{}`", names.empty() ? "" : ", ", name);
+    if (index + 1 < keys.size() && keys[index + 1].second->meaning == key->meaning) continue;
+    text += fmt::format("\n| {} | {} |{}", std::exchange(names, ""), key->meaning,
+                        optional_cells(default_in_words(key->by_default), on_resuming(key->affects)));
+  }
+  return text;
 }
 
 }  // namespace
@@ -62,22 +91,17 @@ Json config_schema() {
 }
 
 std::string key_reference() {
-  std::vector<std::pair<std::string, const Key*>> keys(known_keys().size());
+  std::vector<NamedKey> keys(known_keys().size());
   for (const auto& [name, key] : known_keys()) keys[key.order] = {name, &key};
   std::string text =
       "# Keys\n\nMade by `shardwise schema --markdown` from the table that the parser uses. [Config](config.md) says "
-      "how files combine. The last column says which keys change a run's results, and so must stay as they were when "
-      "it [resumes](checkpoints.md).";
-  std::string topic;
-  std::string names;
-  for (size_t index = 0; index < keys.size(); ++index) {
-    const auto& [name, key] = keys[index];
-    if (std::exchange(topic, key->topic) != key->topic)
-      text += fmt::format("\n\n## {}\n\n| key | meaning | default | on resuming |\n|---|---|---|---|", topic);
-    names += fmt::format("{}`{}`", names.empty() ? "" : ", ", name);
-    if (index + 1 < keys.size() && keys[index + 1].second->meaning == key->meaning) continue;
-    text += fmt::format("\n| {} | {} | {} | {} |", std::exchange(names, ""), key->meaning,
-                        default_in_words(key->by_default), on_resuming(key->affects));
+      "how files combine. The column \"on resuming\" says which keys change a run's results, and so must stay as they "
+      "were when it [resumes](checkpoints.md).";
+  for (auto first = keys.begin(); first != keys.end();) {
+    const std::string& topic = first->second->topic;
+    const auto end = std::find_if(first, keys.end(), [&](const NamedKey& key) { return key.second->topic != topic; });
+    text += fmt::format("\n\n## {}\n\n{}", topic, table_of({first, end}));
+    first = end;
   }
   return text;
 }

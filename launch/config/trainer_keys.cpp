@@ -30,7 +30,7 @@ void add_trainer_spellings(KeyTable& keys) {
         key.affects, fmt::format("`{}`.", spelling.ours), Default{});
   }
   for (const char* name : {"adam_beta1", "adam_beta2"})
-    add(name, at_least(0, 1), results, "The two of `optimizer.params.betas`.", Default{});
+    add(name, at_least(0, 1), results, "The two values of `optimizer.params.betas`.", Default{});
   add("use_peft", flag(), results,
       "`lora.enabled`, with TRL's defaults: rank 16, alpha 32, dropout 0.05, and the query and value projections.",
       Default{});
@@ -56,22 +56,22 @@ void add_trainer_schedule(KeyTable& keys) {
            results,
            R"(The steps of the warm-up, or below 1 their share of the run. It also fills in a `scheduler`'s `"auto"`.)",
            is(0));
-  keys.add_as(Role::spelling, "warmup_ratio", at_least(0, 1), results, "That share, under its older name.");
+  keys.add_as(Role::spelling, "warmup_ratio", at_least(0, 1), results, "The warm-up as a share of the run.");
   const auto add = [&](const char* name, const ValueRule& rule, const char* meaning, const Default& value = {}) {
     keys.add(std::string("lr_scheduler_kwargs.") + name, rule, results, meaning, value);
   };
-  add("num_cycles", at_least(0), "The waves of a cosine.", described("0.5, but 1 with restarts"));
+  add("num_cycles", at_least(0), "The periods of a cosine schedule.", described("0.5, but 1 with restarts"));
   add("min_lr", also_as_text(at_least(0)), "The last learning rate of the two `min_lr` schedules.");
-  add("min_lr_rate", between(0, 1), "The same as a share of the peak.");
+  add("min_lr_rate", between(0, 1), "`min_lr` as a share of the peak.");
   add("warmup_lr_rate", between(0, 1), "The share of the peak at which `cosine_warmup_with_min_lr` starts.");
   add("lr_end", also_as_text(at_least(0)), "The last learning rate of `polynomial`.", is(1e-7));
-  add("power", positive(), "Its exponent.", is(1));
-  add("timescale", positive(), "That of `inverse_sqrt`.", described("the warm-up, or 10,000 without one"));
+  add("power", positive(), "The exponent of `polynomial`.", is(1));
+  add("timescale", positive(), "The time scale of `inverse_sqrt`.", described("the warm-up, or 10,000 without one"));
   add("num_decay_steps", steps, "The steps of the decay in `warmup_stable_decay`.");
-  add("num_stable_steps", steps, "Those before it at the peak.", described("all that are left"));
-  add("min_lr_ratio", between(0, 1), "The share of the peak at which it starts and ends.", is(0));
-  add("warmup_type", ramp, "How it rises: `linear`, `cosine` or `1-sqrt`.", is("linear"));
-  add("decay_type", ramp, "How it falls, likewise.", is("cosine"));
+  add("num_stable_steps", steps, "Its steps at the peak rate.", described("all that are left"));
+  add("min_lr_ratio", between(0, 1), "The share of the peak at which `warmup_stable_decay` starts and ends.", is(0));
+  add("warmup_type", ramp, "The shape of its warm-up: `linear`, `cosine` or `1-sqrt`.", is("linear"));
+  add("decay_type", ramp, "The shape of its decay, with the same choices.", is("cosine"));
 }
 
 void add_trainer_loop(KeyTable& keys) {

@@ -20,7 +20,10 @@ class Progress {
   Observer observer();
 
   void tokenizing(const Path& file, int64_t bytes_done, int64_t bytes);
-  void finish() { console_.status(""); }
+  void finish() {
+    console_.status("");
+    drawn_ = {};
+  }
 
  private:
   void step(const StepLog& log);

@@ -1,5 +1,6 @@
 // Matrix multiplications through cuBLASLt, summed in fp32, with the algorithms of each shape looked up once.
-// Where it has none, the plain kernel takes over.
+// Where it has none, the plain kernel takes over. Its GELU epilogue is not used, since a recomputed activation could
+// not repeat those bits.
 #pragma once
 
 #include <cublasLt.h>

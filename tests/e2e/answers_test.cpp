@@ -16,9 +16,9 @@ TEST_CASE("eval writes the spans that transformers finds", "[gpu]") {
   const Scratch scratch;
   const Path model = scratch.copy(fixtures() / "bert/expected/final", "model");
   copy_file(fixtures() / "bert/model/config.json", model / "config.json");
-  const Run run(tests_gpu() ? 1 : 3, bert("eval"),
-                {"model.from=" + model.string(), "zero_optimization.stage=3", "train_micro_batch_size_per_gpu=2",
-                 "accumulation_wave=2", tests_gpu() ? "device=cuda" : "device=cpu"});
+  const ProgramRun run(tests_gpu() ? 1 : 3, bert("eval"),
+                       {"model.from=" + model.string(), "zero_optimization.stage=3", "train_micro_batch_size_per_gpu=2",
+                        "accumulation_wave=2", tests_gpu() ? "device=cuda" : "device=cpu"});
   const double loss = lines_of(fixtures() / "bert/expected/metrics.jsonl").back().at("eval_loss");
   CHECK(std::abs(run.json("eval.json").at("eval_loss").get<double>() - loss) < 2e-5);
   const std::vector<Json> spans = lines_of(run.folder / "spans.jsonl");
@@ -34,9 +34,9 @@ TEST_CASE("eval writes the spans that transformers finds", "[gpu]") {
 
 TEST_CASE("micro-batches of 6 x 1 and 3 x 2 give the same losses") {
   const auto losses = [](int micro_batch) {
-    const Run run(2, bert("train"),
-                  {fmt::format("train_micro_batch_size_per_gpu={}", micro_batch), "zero_optimization.stage=2",
-                   "model.hidden_dropout_prob=0.1", "model.attention_probs_dropout_prob=0.1"});
+    const ProgramRun run(2, bert("train"),
+                         {fmt::format("train_micro_batch_size_per_gpu={}", micro_batch), "zero_optimization.stage=2",
+                          "model.hidden_dropout_prob=0.1", "model.attention_probs_dropout_prob=0.1"});
     CHECK(run.json("resolved_config.json").at("gradient_accumulation_steps") == 6 / micro_batch);
     std::vector<double> all;
     for (const Json& line : run.metrics())
@@ -69,8 +69,9 @@ TEST_CASE("a pre-trained BERT with old names gets a fresh head") {
     old[of_norm ? bare.substr(0, bare.rfind('.')) + (name.ends_with("weight") ? ".gamma" : ".beta") : bare] = tensor;
   }
   save_tensors(model / "model.safetensors", old);
-  const Run run(2, bert("train"),
-                one_negligible_step() + Words{"model.from=" + model.string(), "train_micro_batch_size_per_gpu=3"});
+  const ProgramRun run(
+      2, bert("train"),
+      one_negligible_step() + Words{"model.from=" + model.string(), "train_micro_batch_size_per_gpu=3"});
   check_mentions(run.exit.output, {"no answer head", "fresh"});
   const SavedTensors saved = run.weights();
   REQUIRE(saved.size() == original.size());
@@ -82,7 +83,7 @@ TEST_CASE("a pre-trained BERT with old names gets a fresh head") {
 TEST_CASE("rows with answers may be padded or lack their answer") {
   const Scratch scratch;
   const auto evaluated = [&](const std::string& rows) {
-    const Run run(0, bert("eval"), {"data.eval=" + scratch.write("rows.jsonl", rows).string()});
+    const ProgramRun run(0, bert("eval"), {"data.eval=" + scratch.write("rows.jsonl", rows).string()});
     return std::pair(run.json("eval.json").at("eval_loss"), lines_of(run.folder / "spans.jsonl"));
   };
   const auto plain = evaluated(
@@ -99,8 +100,8 @@ TEST_CASE("rows with answers may be padded or lack their answer") {
 TEST_CASE("wrong rows with answers are refused") {
   const Scratch scratch;
   const auto train_on = [&](const char* name, const std::string& rows) {
-    return Run(0, bert("train"),
-               {"data.train=" + scratch.write(name, rows).string(), "data.sequence_length=3", "data.eval=null"})
+    return ProgramRun(0, bert("train"),
+                      {"data.train=" + scratch.write(name, rows).string(), "data.sequence_length=3", "data.eval=null"})
         .exit;
   };
   const auto with = [&](const std::string& fields) {

@@ -7,7 +7,7 @@ namespace shardwise {
 TEST_CASE("bad input is refused once on several ranks") {
   const Scratch scratch;
   const auto check = [](const Words& assignments, std::initializer_list<std::string> parts) {
-    const Run run(3, {"train", "tied/config.json"}, assignments);
+    const ProgramRun run(3, {"train", "tied/config.json"}, assignments);
     check_refused(run.exit, parts);
     CHECK_FALSE(exists(run.folder));
   };
@@ -30,8 +30,8 @@ TEST_CASE("text is not read as bytes for a model that has its own tokenizer") {
   scratch.write("model/tokenizer.json", R"({"model": {"vocab": {"a": 0}, "merges": ["a a"]}})");
   const Words settings{"model.from=" + model.string(),
                        "data.train=" + scratch.write("a.txt", std::string(99, 'A')).string()};
-  check_refused(Run(0, {"train", "tied/config.json"}, settings).exit, {"tokenizer.json", "input_ids"});
-  CHECK(Run(0, {"train", "tied/config.json"}, settings + Words{"data.tokenizer=bytes"}).exit.status == 0);
+  check_refused(ProgramRun(0, {"train", "tied/config.json"}, settings).exit, {"tokenizer.json", "input_ids"});
+  CHECK(ProgramRun(0, {"train", "tied/config.json"}, settings + Words{"data.tokenizer=bytes"}).exit.status == 0);
 }
 
 TEST_CASE("a bad command line is refused") {
@@ -40,8 +40,8 @@ TEST_CASE("a bad command line is refused") {
   check_refused(run_process(launcher(0) + Words{"trian", "a.json"}), {"trian"});
   check_refused(run_process(launcher(0) + Words{"train", "missing.json"}), {"missing.json", "No such file"});
   check_refused(run_process(launcher(0) + Words{"plan", "tied/config.json", "--ranks", "0"}), {"--ranks"});
-  check_refused(Run(0, {"eval", "tied/config.json"}, {"data.eval=null"}).exit, {"data.eval"});
-  check_refused(Run(2, {"train", "tied/config.json"}, {"output_dir=tied/config.json/out"}).exit,
+  check_refused(ProgramRun(0, {"eval", "tied/config.json"}, {"data.eval=null"}).exit, {"data.eval"});
+  check_refused(ProgramRun(2, {"train", "tied/config.json"}, {"output_dir=tied/config.json/out"}).exit,
                 {"output_dir", "cannot be written"});
 }
 

@@ -72,7 +72,7 @@ TEST_CASE("bench times each variant on each number of ranks, and its figures fol
 
   // The last case is the job that `plan` describes and `train` runs.
   const Words same{"data.train=random", "threads=1", "max_steps=2", "scheduler=null", "hardware=cpu"};
-  const Json trained = Run(4, small_gpt("train", same)).json("summary.json");
+  const Json trained = ProgramRun(4, small_gpt("train", same)).json("summary.json");
   for (const char* key : {"collectives_per_step", "bytes_sent_per_step"})
     CHECK(cases[5][key] == trained["measured"][key]);
   CHECK(cases[5]["predicted_step_s"] == trained["plan"]["predicted_step_s"]);
@@ -189,8 +189,8 @@ TEST_CASE("bench keeps to the GPUs where there are more ranks than those", "[.em
 
 TEST_CASE("random tokens follow from the seed, and there is nothing in them to learn") {
   const auto metrics = [](int ranks, const char* seed) {
-    return Run(ranks, small_gpt("train", {"data.train=random", "data.eval=random", "train_batch_size=16",
-                                          "max_steps=60", "reproducible=true", "logging_steps=1", seed}))
+    return ProgramRun(ranks, small_gpt("train", {"data.train=random", "data.eval=random", "train_batch_size=16",
+                                                 "max_steps=60", "reproducible=true", "logging_steps=1", seed}))
         .metrics();
   };
   const std::vector<Json> one = metrics(0, "seed=1");

@@ -17,7 +17,7 @@ struct StoredModel {
       write_json(model / name, values);
     }
   }
-  Run train(const Words& more) const {
+  ProgramRun train(const Words& more) const {
     return {0, {"train", config}, Words{"model=null", "model.from=" + model.string(), "data.tokenizer=null"} + more};
   }
 
@@ -27,7 +27,7 @@ struct StoredModel {
   Path config = scratch.write("run.json", json_text({{"model", {{"n_layer", 1}, {"n_embd", 12}, {"vocab_size", 448}}},
                                                      {"data", {{"train", rows}, {"tokenizer", "text/llama3"}}},
                                                      {"max_steps", 1}}));
-  Run fresh{0, {"train", config}};
+  ProgramRun fresh{0, {"train", config}};
   Path model = scratch.copy(fresh.folder / "final", "model");
 };
 
@@ -38,7 +38,7 @@ TEST_CASE_METHOD(StoredModel, "final/ keeps the generation config and every end 
   CHECK(fresh.json("final/config.json").at("eos_token_id") == 420);
   CHECK(train({"data.tokenizer=text/llama3"}).json("final/generation_config.json") ==
         Json{{"temperature", 0.6}, {"bos_token_id", 421}, {"eos_token_id", {420, 7}}});
-  const Run chat = train({"data.train=" + chats.string(), "data.chat_template=llama3"});
+  const ProgramRun chat = train({"data.train=" + chats.string(), "data.chat_template=llama3"});
   for (const char* name : {"final/config.json", "final/generation_config.json"})
     CHECK(chat.json(name).at("eos_token_id") == Json{424, 420, 7});
 }
@@ -55,7 +55,7 @@ TEST_CASE_METHOD(StoredModel, "stored weights without their tokenizer are refuse
 }
 
 TEST_CASE_METHOD(StoredModel, "a start token outside the vocabulary is refused") {
-  check_refused(Run(0, {"train", config}, {"model.vocab_size=421"}).exit, {"start token has the id 421"});
+  check_refused(ProgramRun(0, {"train", config}, {"model.vocab_size=421"}).exit, {"start token has the id 421"});
 }
 
 TEST_CASE_METHOD(StoredModel, "conversations need Jinja2 only until they are in the cache") {

@@ -226,10 +226,10 @@ TEST_CASE("cuDNN's attention is refused where it cannot run, and where it differ
 }
 
 TEST_CASE("tf32 rounds the factors of fp32 runs on sm_80, and is listed where it has no effect", "[.emulated]") {
-  const auto first_norm = [](const Run& run) { return run.metrics().front().at("grad_norm").get<double>(); };
+  const auto first_norm = [](const ProgramRun& run) { return run.metrics().front().at("grad_norm").get<double>(); };
   const Words train{"train", "tied/config.json"};
-  const double exact = first_norm(Run(0, train, {"max_steps=1", "scheduler=null"}));
-  const Run rounded(0, train, {"max_steps=1", "scheduler=null", "tf32=true"});
+  const double exact = first_norm(ProgramRun(0, train, {"max_steps=1", "scheduler=null"}));
+  const ProgramRun rounded(0, train, {"max_steps=1", "scheduler=null", "tf32=true"});
   check_mentions(rounded.exit.output, {"TF32 for matrix multiplications"});
   CHECK(relative_error(first_norm(rounded), exact) > 1e-5);
   CHECK(relative_error(first_norm(rounded), exact) < 2e-2);

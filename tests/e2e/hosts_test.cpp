@@ -73,10 +73,11 @@ TEST_CASE("a size of groups must divide the ranks, under either spelling") {
   check_refused(with("shard_ranks=6"), {"shard_ranks is 6", "16 ranks", "1, 2, 4, 8 or 16"});
   check_mentions(with("mics_shard_size=8").output,
                  {"stage 3 in groups of 8 ranks", "on 2 hosts", "leave a host", "% MFU"});
-  check_refused(with("mics_shard_size=6"), {"mics_shard_size is 6", "16 ranks"});
+  check_refused(with("mics_shard_size=6"), {"mics_shard_size) is 6", "16 ranks"});
   const Exit unset = with("mics_shard_size=-1");
   require_success(unset);
-  CHECK(unset.output.find("in groups of") == std::string::npos);
+  const auto choice = [](const Exit& exit) { return exit.output.substr(exit.output.find("\nstrategy")); };
+  CHECK(choice(unset) == choice(with("mics_shard_size=null")));
 }
 
 }  // namespace shardwise

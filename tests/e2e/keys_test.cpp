@@ -8,7 +8,7 @@ namespace shardwise {
 
 TEST_CASE("every key that says what is learnt changes the run") {
   const auto outcome = [](const Words& assignments) {
-    const Run run(0, {"train", "tied/config.json"}, assignments);
+    const ProgramRun run(0, {"train", "tied/config.json"}, assignments);
     return json_text(without_speed(run.metrics()));
   };
   const std::string fp16 = "fp16.enabled=true";

@@ -37,7 +37,7 @@ TEST_CASE_METHOD(LargerModel, "peak RSS is the plan's arenas and plan foretells 
           R"(zero_optimization={"stage": 3, "offload_optimizer": {"device": "cpu"}, "offload_param": {"device": "cpu"}})",
           "--set", "bf16.enabled=true"});
   const Words short_rows{"--set", "data.sequence_length=16"};
-  const Run run(2, Words{"train", config} + strategy + short_rows);
+  const ProgramRun run(2, Words{"train", config} + strategy + short_rows);
   Json summary = run.json("summary.json");
   const int64_t arenas =
       summary["plan"].at("device_bytes").get<int64_t>() + summary["plan"].at("host_bytes").get<int64_t>();
@@ -61,15 +61,15 @@ TEST_CASE_METHOD(LargerModel, "no rank holds the whole model to load or save or 
     return summary["measured"].at("peak_rss_bytes").get<int64_t>() - summary["plan"].at("device_bytes").get<int64_t>() -
            summary["plan"].at("host_bytes").get<int64_t>();
   };
-  const Run saving(4, {"train", bare}, llama);
+  const ProgramRun saving(4, {"train", bare}, llama);
   const auto model_bytes = static_cast<int64_t>(file_size(saving.folder / "final/model.safetensors"));
   CHECK(beyond_arenas(saving.json("summary.json")) < model_bytes / 4);
-  const Json loading =
-      Run(4, {"eval", bare}, llama + Words{"model.from=" + (saving.folder / "final").string()}).json("eval.json");
+  const Json loading = ProgramRun(4, {"eval", bare}, llama + Words{"model.from=" + (saving.folder / "final").string()})
+                           .json("eval.json");
   CHECK(beyond_arenas(loading) < model_bytes / 4);
   CHECK(loading["measured"].at("peak_rss_bytes") < model_bytes * 3 / 4);
-  const Run resuming(4, {"train", bare},
-                     llama + Words{"resume_from_checkpoint=" + (saving.folder / "checkpoint-1").string()});
+  const ProgramRun resuming(4, {"train", bare},
+                            llama + Words{"resume_from_checkpoint=" + (saving.folder / "checkpoint-1").string()});
   CHECK(beyond_arenas(resuming.json("summary.json")) < model_bytes / 4);
   const Words little_memory{"prlimit", "--data=" + std::to_string(model_bytes / 8)};
   CHECK(run_process(little_memory + launcher(0) + Words{"export", saving.folder / "checkpoint-1", scratch / "exported"})
@@ -87,7 +87,7 @@ TEST_CASE_METHOD(LargerModel, "a refusal shows the plan and settings that fit") 
   const Words limit =
       GENERATE(Words{"--set", "memory_limit=500MiB"}, Words{"--set", "memory_limit=130MiB"},
                Words{"--set", "host_memory_limit=64MiB", "--set", "zero_optimization.offload_optimizer.device=cpu"});
-  const Run run(2, Words{"train", config} + limit);
+  const ProgramRun run(2, Words{"train", config} + limit);
   CHECK(run.exit.status == 2);
   check_mentions(run.exit.output, {"memory_limit is", "device arena", "parameters", "Each of these fits"});
   int suggestions = 0;
@@ -116,7 +116,7 @@ TEST_CASE_METHOD(LargerModel, "the first advice on running out of memory is the 
 }
 
 TEST_CASE_METHOD(LargerModel, "a run beyond the host's memory is refused before it allocates") {
-  const Run run(2, {"train", config}, {"model.n_embd=100000", "model.n_layer=10"});
+  const ProgramRun run(2, {"train", config}, {"model.n_embd=100000", "model.n_layer=10"});
   CHECK(run.exit.status == 2);
   check_mentions(run.exit.output, {"TiB", "is free", "for 2 ranks", "no strategy fits"});
 }

@@ -35,8 +35,8 @@ TEST_CASE("a run that resumes leaves another's rows in a shared CSV file") {
 }
 
 TEST_CASE("a monitor never costs a run") {
-  const Run run(0, {"train", "tied/config.json"},
-                {R"(tensorboard={"enabled": true, "output_path": "/dev/null/a", "flush": 3})", "csv_monitor=1"});
+  const ProgramRun run(0, {"train", "tied/config.json"},
+                       {R"(tensorboard={"enabled": true, "output_path": "/dev/null/a", "flush": 3})", "csv_monitor=1"});
   CHECK(run.exit.status == 0);
   CHECK(occurrences(run.exit.output, "tensorboard cannot write") == 1);
   check_mentions(run.exit.output, {"no effect", "csv_monitor", "tensorboard.flush"});

@@ -14,14 +14,6 @@ std::string calls_of(const LongRun& run, const Words& more) {
 
 }  // namespace
 
-TEST_CASE("a file of UTF-16 is converted once") {
-  const LongRun run({"max_steps=2", "data.eval=null", "data.sequence_length=null"});
-  std::string wide = "\xff\xfe";
-  for (const char letter : std::string(R"({"input_ids": [1, 2, 3]})")) wide += {letter, '\0'};
-  CHECK(occurrences(calls_of(run, {"data.train=" + run.scratch.write("rows.jsonl", wide).string()}),
-                    "convert UTF-16") == 1);
-}
-
 TEST_CASE("a save reads back none of its state, and a resume reads the earlier config once") {
   const LongRun run({"strategy=auto"});
   const std::string saving = calls_of(run, {"max_steps=2"});

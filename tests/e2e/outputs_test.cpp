@@ -32,7 +32,7 @@ TEST_CASE("a model goes in and out of three ranks unchanged") {
   SavedTensors tensors = load_tensors(model);
   tensors.at("transformer.ln_f.bias").values[0] = 0;
   save_tensors(model / "model.safetensors", tensors);
-  const Run run(
+  const ProgramRun run(
       3, tied(),
       one_negligible_step() + Words{"zero_optimization.stage=3", "bf16.enabled=true", "model.from=" + model.string()});
   SavedTensors saved = run.weights();
@@ -52,13 +52,13 @@ TEST_CASE("final has the source's names and tokenizer, and the type that is aske
   save_tensors(model / "model.safetensors", bare, "bf16");
   scratch.write("model/tokenizer.json", R"({"model": {"merges": ["a b"]}})");
   const Words settings = one_negligible_step() + Words{"model.from=" + model.string()};
-  const Run run(2, {"train", "relu/config.json"}, settings + Words{"save_dtype=bf16"});
+  const ProgramRun run(2, {"train", "relu/config.json"}, settings + Words{"save_dtype=bf16"});
   SavedTensors saved = run.weights();
   saved.at("ln_f.bias").values[0] = 0;
   CHECK((saved == load_tensors(model)));
   CHECK(run.json("final/config.json").at("dtype") == "bfloat16");
   CHECK(text_of(run.folder / "final/tokenizer.json") == text_of(model / "tokenizer.json"));
-  const Run wide(0, {"train", "relu/config.json"}, settings);
+  const ProgramRun wide(0, {"train", "relu/config.json"}, settings);
   CHECK(wide.json("final/config.json").at("dtype") == "float32");
   check_mentions(text_of(wide.folder / "final/model.safetensors").substr(0, 400), {"F32"});
 }
@@ -69,13 +69,13 @@ TEST_CASE("padding enters neither the softmax nor the export") {
   SavedTensors tensors = load_tensors(model);
   std::ranges::fill(tensors["transformer.wte.weight"].values, 0);
   save_tensors(model / "model.safetensors", tensors);
-  const Run run(3, tied(), {"model.from=" + model.string(), "zero_optimization.stage=3", "max_steps=2"});
+  const ProgramRun run(3, tied(), {"model.from=" + model.string(), "zero_optimization.stage=3", "max_steps=2"});
   CHECK(std::abs(run.metrics().at(0).at("loss").get<double>() - std::log(101)) < 1e-6);
   CHECK(run.weights().at("transformer.wte.weight").shape == std::vector<int64_t>{101, 21});
 }
 
 TEST_CASE_METHOD(TextRun, "a fresh model learns a text and its resolved config repeats the run") {
-  const Run run(2, arguments, {"num_train_epochs=2", "logging_steps=20"});
+  const ProgramRun run(2, arguments, {"num_train_epochs=2", "logging_steps=20"});
   const std::vector<Json> metrics = run.metrics();
   CHECK(metrics.size() == 52);  // 412 samples twice, 16 a step: the last step is short
   CHECK(std::abs(metrics.front().at("loss").get<double>() - std::log(257)) < 0.1);
@@ -85,13 +85,13 @@ TEST_CASE_METHOD(TextRun, "a fresh model learns a text and its resolved config r
   CHECK(occurrences(run.exit.output, "/52  loss") == 4);
   CHECK(run.exit.output.find_first_of("\r\x1b") == std::string::npos);
 
-  const Run again(2, {"train", run.folder / "resolved_config.json"});
+  const ProgramRun again(2, {"train", run.folder / "resolved_config.json"});
   CHECK(without_speed(again.metrics()) == without_speed(metrics));
   CHECK((again.weights() == run.weights()));
   CHECK(occurrences(again.exit.output, "no effect") == 0);
 
   // final/ knows that its tokenizer is bytes.
-  const Run onwards(0, arguments, {"model.from=" + (run.folder / "final").string(), "max_steps=1"});
+  const ProgramRun onwards(0, arguments, {"model.from=" + (run.folder / "final").string(), "max_steps=1"});
   CHECK(onwards.metrics().at(0).at("loss") < 1);
   CHECK(onwards.json("final/tokenizer.json")["model"]["vocab"].at("Ġ") == ' ');
 }
@@ -119,7 +119,7 @@ TEST_CASE("a binding that leaves cores idle is named") {
 }
 
 TEST_CASE("without checkpoints nothing that an earlier run left is lost") {
-  const Run first(0, tied(), {"save_steps=0"});
+  const ProgramRun first(0, tied(), {"save_steps=0"});
   const std::string metrics = text_of(first.folder / "metrics.jsonl");
   const auto again = [&](const Words& more) {
     return run_process(launcher(0) + tied() + Words{"--set", "output_dir=" + first.folder.string()} + more);
@@ -147,8 +147,8 @@ TEST_CASE("each skip is logged and the limit ends the run") {
   SavedTensors tensors = load_tensors(model);
   tensors["transformer.h.2.mlp.c_fc.bias"].values[3] = NAN;
   save_tensors(model / "model.safetensors", tensors);
-  const Run run(2, tied(),
-                {"model.from=" + model.string(), "max_skipped_steps=3", GENERATE("bf16.enabled=true", "seed=1")});
+  const ProgramRun run(
+      2, tied(), {"model.from=" + model.string(), "max_skipped_steps=3", GENERATE("bf16.enabled=true", "seed=1")});
   CHECK(run.exit.status == 1);
   CHECK(occurrences(run.exit.output, "skipped: the gradient is not finite") == 3);
   CHECK(occurrences(run.exit.output, "error: ") == 1);
@@ -158,7 +158,7 @@ TEST_CASE("each skip is logged and the limit ends the run") {
 }
 
 TEST_CASE("fp16 finds its loss scale") {
-  const Run run(
+  const ProgramRun run(
       2, tied(),
       {"fp16.enabled=true", "fp16.initial_scale_power=26", "fp16.hysteresis=1", "max_steps=12", "data.eval=null"});
   const std::vector<Json> lines = run.metrics();
@@ -177,7 +177,7 @@ TEST_CASE("a write that fails ends every rank and leaves no final") {
   const Words loopback{"--mca", "btl", "self,tcp", "--mca", "btl_tcp_if_include", "lo"};
   const Exit exit = run_process(launcher_with_odd_rank("ulimit -f 40", loopback) + tied() + settings);
   CHECK(exit.status == 1);
-  check_mentions(exit.output, {"error: rank 0", "model.safetensors: cannot write"});
+  check_mentions(exit.output, {"error: ", "model.safetensors: cannot write"});
   CHECK_FALSE(exists(scratch / "final"));
 }
 

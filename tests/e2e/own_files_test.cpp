@@ -96,7 +96,7 @@ TEST_CASE("a warm cache serves although nothing can be written to it") {
   const Words train{"train", "tied/config.json", "--set", "data.train=" + (scratch / "b.txt").string(),
                     "--set", "model.from=null",  "--set", R"(model={"n_layer": 1, "n_embd": 12, "vocab_size": 257})"};
   copy_file(text, scratch / "b.txt");
-  require_success(Run(0, train, settings).exit);
+  require_success(ProgramRun(0, train, settings).exit);
   rename(text, scratch / "b.txt");
   Words command = Words{"env", fmt::format("LD_PRELOAD={}", FAILING_DISK), fmt::format("FAULT=pwrite 1 {}", EROFS),
                         "FAULT_PATH=kept/", "FAULT_RANK="} +

@@ -142,14 +142,14 @@ TEST_CASE("advice counts a host's memory once, and says whether adapters would f
 TEST_CASE("an automatic run explains its choice and keeps it when it resumes") {
   const LongRun run({"strategy=auto", "train_micro_batch_size_per_gpu=null", "recompute.no_recompute_layers=[1]",
                      "zero_optimization.stage=auto"});
-  const int64_t free = Run(2, run.arguments()).json("summary.json")["plan"]["device_bytes"];
+  const int64_t free = ProgramRun(2, run.arguments()).json("summary.json")["plan"]["device_bytes"];
   const int64_t limit = free - 300'000;
   const Exit exit = run.start(2, {fmt::format("memory_limit={}", limit), "max_steps=4"});
   check_mentions(exit.output, {"predicted", "chosen  ", "runner-up"});
   const Json first = read_json_object(run.folder / "summary.json")["plan"];
   CHECK(first["device_bytes"] <= limit);
   CHECK(first["config"]["recompute"]["layers"][1] == 0);
-  const Run repeated(2, {"train", run.folder / "resolved_config.json"});
+  const ProgramRun repeated(2, {"train", run.folder / "resolved_config.json"});
   CHECK(without_speed(repeated.metrics()) == without_speed(lines_of(run.folder / "metrics.jsonl")));
 
   remove_all(run.folder / "final");
@@ -159,7 +159,8 @@ TEST_CASE("an automatic run explains its choice and keeps it when it resumes") {
 
 TEST_CASE("all ranks take the choice for the one with the least memory") {
   const LongRun run({"strategy=auto", "train_micro_batch_size_per_gpu=null"});
-  const int64_t limit = Run(2, run.arguments()).json("summary.json")["plan"]["device_bytes"].get<int64_t>() - 300'000;
+  const int64_t limit =
+      ProgramRun(2, run.arguments()).json("summary.json")["plan"]["device_bytes"].get<int64_t>() - 300'000;
   const std::string prelude = fmt::format(R"(set -- "$@" --set memory_limit={})", limit);
   CHECK(run_process(launcher_with_odd_rank(prelude, {"--bind-to", "none"}, 2, 1) + run.arguments()).status == 0);
   CHECK(read_json_object(run.folder / "summary.json")["plan"]["device_bytes"] <= limit);

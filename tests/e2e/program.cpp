@@ -111,25 +111,26 @@ void check_refused(const Exit& exit, std::initializer_list<std::string> parts) {
   check_mentions(exit.output, parts);
 }
 
-Run::Run(int ranks, const Words& arguments, const Words& assignments) : Run(launcher(ranks), arguments, assignments) {}
+ProgramRun::ProgramRun(int ranks, const Words& arguments, const Words& assignments)
+    : ProgramRun(launcher(ranks), arguments, assignments) {}
 
-Run::Run(const Words& launch, const Words& arguments, const Words& assignments) {
+ProgramRun::ProgramRun(const Words& launch, const Words& arguments, const Words& assignments) {
   Words command = launch + arguments + Words{"--set", "output_dir=" + folder.string()};
   for (const std::string& assignment : assignments) command = command + Words{"--set", assignment};
   exit = run_process(command);
 }
 
-std::vector<Json> Run::metrics() const {
+std::vector<Json> ProgramRun::metrics() const {
   require_success(exit);
   return lines_of(folder / "metrics.jsonl");
 }
 
-Json Run::json(const char* name) const {
+Json ProgramRun::json(const char* name) const {
   require_success(exit);
   return read_json_object(folder / name);
 }
 
-SavedTensors Run::weights() const {
+SavedTensors ProgramRun::weights() const {
   require_success(exit);
   return load_tensors(folder / "final");
 }

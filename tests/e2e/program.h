@@ -39,9 +39,9 @@ void require_success(const Exit& exit);
 void check_refused(const Exit& exit, std::initializer_list<std::string> parts);
 
 // One command with a fresh output_dir.
-struct Run {
-  Run(int ranks, const Words& arguments, const Words& assignments = {});
-  Run(const Words& launch, const Words& arguments, const Words& assignments);
+struct ProgramRun {
+  ProgramRun(int ranks, const Words& arguments, const Words& assignments = {});
+  ProgramRun(const Words& launch, const Words& arguments, const Words& assignments);
 
   // These three require that it ended well.
   std::vector<Json> metrics() const;

@@ -36,8 +36,8 @@ TEST_CASE("under plain mpirun, start-up says how to stop and save") {
 }
 
 TEST_CASE("with --ranks, eval runs on so many and bad input is refused once", "[any MPI]") {
-  check_mentions(Run(0, {"eval", "tied/config.json", "--ranks", "2"}).exit.output, {"2 ranks", "eval loss"});
-  check_refused(Run(0, {"train", "tied/config.json", "--ranks", "5"}).exit, {"train_batch_size", "5 ranks"});
+  check_mentions(ProgramRun(0, {"eval", "tied/config.json", "--ranks", "2"}).exit.output, {"2 ranks", "eval loss"});
+  check_refused(ProgramRun(0, {"train", "tied/config.json", "--ranks", "5"}).exit, {"train_batch_size", "5 ranks"});
 }
 
 TEST_CASE("an mpirun that fails by itself is quoted, and not taken for a killed rank") {
@@ -65,7 +65,7 @@ TEST_CASE("a signal that comes before mpirun has started the ranks is repeated")
 }
 
 TEST_CASE("a --ranks that cannot be honoured is refused") {
-  check_refused(Run(2, {"train", "tied/config.json", "--ranks", "3"}).exit,
+  check_refused(ProgramRun(2, {"train", "tied/config.json", "--ranks", "3"}).exit,
                 {"--ranks is 3", "already started 2 ranks"});
   check_refused(run_process(Words{"PATH=/nowhere"} + launcher(0) + Words{"selftest", "--ranks", "2"}),
                 {"needs Open MPI"});

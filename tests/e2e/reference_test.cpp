@@ -17,8 +17,8 @@ void check_against_pytorch(const std::string& name, int ranks, int stage, int mi
                  fmt::format("train_micro_batch_size_per_gpu={}", micro_batch)};
   if (type != "fp32") settings.push_back(type + ".enabled=true");
   if (tests_gpu()) settings.emplace_back("device=cuda");
-  const Run run(hosts.empty() ? launcher(ranks) : launcher_on_hosts(hosts), {"train", name + "/config.json"},
-                settings + more);
+  const ProgramRun run(hosts.empty() ? launcher(ranks) : launcher_on_hosts(hosts), {"train", name + "/config.json"},
+                       settings + more);
   const std::vector<Json> metrics = run.metrics();
   const std::vector<Json> expected = lines_of(fixtures() / name / "expected/metrics.jsonl");
   REQUIRE(metrics.size() == expected.size());
@@ -236,9 +236,9 @@ TEST_CASE("eval gives PyTorch's loss and writes only eval.json") {
   const Scratch scratch;
   const Path model = scratch.copy(fixtures() / "rows/expected/final", "model");
   copy_file(fixtures() / "rows/model/config.json", model / "config.json");
-  const Run run(GENERATE(0, 4), {"eval", "rows/config.json"},
-                {"model.from=" + model.string(), "zero_optimization.stage=3", "train_micro_batch_size_per_gpu=1",
-                 "data.train=gone.jsonl"});
+  const ProgramRun run(GENERATE(0, 4), {"eval", "rows/config.json"},
+                       {"model.from=" + model.string(), "zero_optimization.stage=3", "train_micro_batch_size_per_gpu=1",
+                        "data.train=gone.jsonl"});
   const Json result = run.json("eval.json");
   const double expected = lines_of(fixtures() / "rows/expected/metrics.jsonl").back().at("eval_loss");
   CHECK(std::abs(result.at("eval_loss").get<double>() - expected) < 2e-6);

@@ -78,11 +78,12 @@ TEST_CASE("a reproducible run goes on with other ranks and strategies to the sam
 }
 
 TEST_CASE("without reproducible other ranks take the same samples with the same moments") {
-  const Run straight(0, {"train", "qwen3/config.json"}, {"data.shuffle=true"});
-  const Run first(3, {"train", "qwen3/config.json"}, {"data.shuffle=true", "max_steps=4", "zero_optimization.stage=3"});
+  const ProgramRun straight(0, {"train", "qwen3/config.json"}, {"data.shuffle=true"});
+  const ProgramRun first(3, {"train", "qwen3/config.json"},
+                         {"data.shuffle=true", "max_steps=4", "zero_optimization.stage=3"});
   for (const int ranks : {1, 2, 4}) {
-    const Run rest(ranks, {"train", "qwen3/config.json"},
-                   {"data.shuffle=true", "resume_from_checkpoint=" + (first.folder / "checkpoint-4").string()});
+    const ProgramRun rest(ranks, {"train", "qwen3/config.json"},
+                          {"data.shuffle=true", "resume_from_checkpoint=" + (first.folder / "checkpoint-4").string()});
     CHECK(rest.metrics().front().at("step") == 5);
     const SavedTensors weights = rest.weights();
     for (const auto& [name, tensor] : straight.weights())
@@ -195,16 +196,17 @@ TEST_CASE("going back beside a later checkpoint keeps the new saves and the old"
 // Never remake this fixture: it stands for what users have stored.
 TEST_CASE("a checkpoint of format version 1 resumes and exports") {
   const Path stored = fixtures() / "checkpoint-v1";
-  const Run run(GENERATE(0, 3), {"train", "qwen2/config.json"}, {"resume_from_checkpoint=" + stored.string()});
+  const ProgramRun run(GENERATE(0, 3), {"train", "qwen2/config.json"}, {"resume_from_checkpoint=" + stored.string()});
   const SavedTensors weights = run.weights();
   for (const auto& [name, tensor] : load_tensors(fixtures() / "qwen2/expected/final")) {
     CHECK(largest_difference(weights.at(name).values, tensor.values) < 1e-4);
   }
   // It is older than `tf32`, and so counts as having had the default.
-  check_refused(Run(0, {"train", "qwen2/config.json"}, {"resume_from_checkpoint=" + stored.string(), "tf32=true"}).exit,
-                {"tf32 is true, but was false"});
+  check_refused(
+      ProgramRun(0, {"train", "qwen2/config.json"}, {"resume_from_checkpoint=" + stored.string(), "tf32=true"}).exit,
+      {"tf32 is true, but was false"});
   CHECK(run_process(launcher(0) + Words{"export", stored, run.scratch / "model"}).status == 0);
-  const Run evaluation(0, {"eval", "qwen2/config.json"}, {"model.from=" + (run.scratch / "model").string()});
+  const ProgramRun evaluation(0, {"eval", "qwen2/config.json"}, {"model.from=" + (run.scratch / "model").string()});
   const double expected = lines_of(fixtures() / "qwen2/expected/metrics.jsonl").at(4).at("eval_loss");
   CHECK(std::abs(evaluation.json("eval.json").at("eval_loss").get<double>() - expected) < 2e-5);
 }

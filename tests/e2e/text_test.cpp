@@ -26,22 +26,24 @@ struct TinyLlama {
 TEST_CASE_METHOD(TinyLlama, "a model learns conversations and then answers and stops") {
   const Path chats = scratch.write("my chats.json", R"([
     {"instruction": "ranks?", "output": "They share."}, {"instruction": "weights?", "output": "Καλημέρα 🙂"}])");
-  check_refused(Run(2, training(chats)).exit, {"data.chat_template", "chatml"});
-  const Run run(2, training(chats), {"data.chat_template=chatml", "max_shard_size=60KB"});
+  check_refused(ProgramRun(2, training(chats)).exit, {"data.chat_template", "chatml"});
+  const ProgramRun run(2, training(chats), {"data.chat_template=chatml", "max_shard_size=60KB"});
   check_mentions(run.exit.output, {"2 rows", "alpaca; 0 cut", R"(assistant\n⟦They share.<|im_end|>⟧)"});
   CHECK(run.json("final/tokenizer_config.json").at("eos_token") == "<|im_end|>");
   CHECK(run.json("final/config.json").at("eos_token_id") == 422);
   CHECK(exists(run.folder / "final/model.safetensors.index.json"));
   CHECK(generate(run.folder / "final", {"--chat", "--prompt", "ranks?"}).output == "They share.\n");
   CHECK(generate(run.folder / "final", {"--chat", "--prompt", "weights?"}).output == "Καλημέρα 🙂\n");
-  CHECK(Run(0, {"train", run.folder / "resolved_config.json"}, {"train_batch_size=2", "max_steps=1"}).exit.status == 0);
+  CHECK(ProgramRun(0, {"train", run.folder / "resolved_config.json"}, {"train_batch_size=2", "max_steps=1"})
+            .exit.status == 0);
 }
 
 // Both checkpoints were saved after step 2 of 4 by the release f132c15, and expected.json has that release's later
 // losses.
 TEST_CASE("a run on conversations that the first release saved goes on") {
   const std::string kind = GENERATE("own", "plain");
-  const Run run(2, {"train", "chats-f132c15/" + kind + ".json"}, {"resume_from_checkpoint=chats-f132c15/" + kind});
+  const ProgramRun run(2, {"train", "chats-f132c15/" + kind + ".json"},
+                       {"resume_from_checkpoint=chats-f132c15/" + kind});
   const Json expected = read_json_object(fixtures() / "chats-f132c15/expected.json").at(kind);
   const std::vector<Json> lines = run.metrics();
   REQUIRE(lines.size() == 2);
@@ -60,11 +62,11 @@ TEST_CASE_METHOD(TinyLlama, "text trains as its shard does and is continued") {
                                                 scratch.write("none.txt", "")}),
                 {"none.txt: is empty"});
   const Words settings{"data.eval_fraction=0.2", "data.max_eval_samples=3", "max_steps=60", "data.keep_tail=false"};
-  const Run run(2, training(text), settings);
+  const ProgramRun run(2, training(text), settings);
   check_mentions(run.exit.output, {"3 samples held out"});
-  CHECK((run.weights() == Run(2, training(scratch / "a.bin"), settings).weights()));
-  const Run again(0, {"eval", run.folder / "resolved_config.json"},
-                  {"model.from=" + (run.folder / "final").string(), "train_batch_size=2"});
+  CHECK((run.weights() == ProgramRun(2, training(scratch / "a.bin"), settings).weights()));
+  const ProgramRun again(0, {"eval", run.folder / "resolved_config.json"},
+                         {"model.from=" + (run.folder / "final").string(), "train_batch_size=2"});
   CHECK(std::abs(again.json("eval.json").at("eval_loss").get<double>() -
                  run.metrics().back().at("eval_loss").get<double>()) < 1e-6);
 

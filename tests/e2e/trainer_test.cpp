@@ -18,7 +18,7 @@ std::vector<int64_t> evaluated_steps(const Path& folder) {
 }
 
 double eval_loss_of(const Path& model, const Words& more = {}) {
-  return Run(0, {"eval", "tied/config.json"}, Words{"model.from=" + model.string()} + more)
+  return ProgramRun(0, {"eval", "tied/config.json"}, Words{"model.from=" + model.string()} + more)
       .json("eval.json")
       .at("eval_loss");
 }
@@ -58,9 +58,9 @@ TEST_CASE("the best checkpoint outlasts later ones and a resume, and becomes fin
 }
 
 TEST_CASE("each of several evaluation sets gets the loss that it has alone") {
-  const Run run(2, {"train", "tied/config.json"},
-                {"data.eval.held=tied/eval.bin", "data.eval.rows=llama/eval.jsonl", "load_best_model_at_end=true",
-                 "metric_for_best_model=rows_loss", "eval_steps=8"});
+  const ProgramRun run(2, {"train", "tied/config.json"},
+                       {"data.eval.held=tied/eval.bin", "data.eval.rows=llama/eval.jsonl",
+                        "load_best_model_at_end=true", "metric_for_best_model=rows_loss", "eval_steps=8"});
   const Json last = run.metrics().back();
   const double held = eval_loss_of(run.folder / "final");
   const double rows = eval_loss_of(run.folder / "final", {"data.eval=llama/eval.jsonl"});
@@ -98,15 +98,15 @@ TEST_CASE("one long row among short ones does not size the micro-batch") {
   const int64_t by_rows = activations("strategy=manual");
   CHECK(10 * activations("micro_batch_tokens=512") < by_rows);
   CHECK(10 * activations("strategy=auto") < by_rows);
-  check_refused(Run(0, {"train", "llama/config.json"}, {"micro_batch_tokens=100"}).exit,
+  check_refused(ProgramRun(0, {"train", "llama/config.json"}, {"micro_batch_tokens=100"}).exit,
                 {"micro_batch_tokens", "longest row"});
 }
 
 TEST_CASE("max_length counts a row's tokens as TRL does") {
-  const Run ours(0, {"train", "llama/config.json"}, {"data.sequence_length=19"});
-  CHECK(
-      without_speed(Run(0, {"train", "llama/config.json"}, {"data.sequence_length=null", "max_length=20"}).metrics()) ==
-      without_speed(ours.metrics()));
+  const ProgramRun ours(0, {"train", "llama/config.json"}, {"data.sequence_length=19"});
+  CHECK(without_speed(
+            ProgramRun(0, {"train", "llama/config.json"}, {"data.sequence_length=null", "max_length=20"}).metrics()) ==
+        without_speed(ours.metrics()));
 }
 
 TEST_CASE("added tokens get ids, rows that start as the mean, and a place in the saved tokenizer") {
@@ -115,22 +115,22 @@ TEST_CASE("added tokens get ids, rows that start as the mean, and a place in the
   const Words common{"data.eval=null", "data.train=" + rows.string(), "data.sequence_length=null", "scheduler=null",
                      "max_steps=1"};
   const int64_t size = Tokenizer::open(fixtures() / "text/qwen", {}).size();
-  const Run base(0, {"train", "qwen3/config.json"},
-                 common + Words{"model=null",
-                                "model=" + json_text(Json{{"model_type", "llama"},
-                                                          {"vocab_size", size},
-                                                          {"hidden_size", 8},
-                                                          {"intermediate_size", 8},
-                                                          {"num_hidden_layers", 1},
-                                                          {"num_attention_heads", 2}}),
-                                "data.tokenizer=text/qwen"});
+  const ProgramRun base(0, {"train", "qwen3/config.json"},
+                        common + Words{"model=null",
+                                       "model=" + json_text(Json{{"model_type", "llama"},
+                                                                 {"vocab_size", size},
+                                                                 {"hidden_size", 8},
+                                                                 {"intermediate_size", 8},
+                                                                 {"num_hidden_layers", 1},
+                                                                 {"num_attention_heads", 2}}),
+                                       "data.tokenizer=text/qwen"});
   SavedTensors before = base.weights();
   before.at("model.norm.weight").values[0] = 0;  // the one weight that so small a rate changes
   save_tensors(base.folder / "final/model.safetensors", before);
   const Words adding =
       common + Words{"model.from=" + (base.folder / "final").string(), "optimizer.params.lr=1e-30",
                      R"(data.add_special_tokens={"eos_token": "<stop>", "additional_special_tokens": ["<tool>"]})"};
-  const Run run(2, {"train", "qwen3/config.json"}, adding);
+  const ProgramRun run(2, {"train", "qwen3/config.json"}, adding);
   const SavedTensors after = run.weights();
   for (const char* name : {"model.embed_tokens.weight", "lm_head.weight"}) {
     std::vector<float> expected = before.at(name).values;
@@ -145,19 +145,19 @@ TEST_CASE("added tokens get ids, rows that start as the mean, and a place in the
   CHECK(saved.text_of(static_cast<int32_t>(size + 1)) == "<tool>");
   CHECK(read_json_object(run.folder / "final/config.json")["eos_token_id"] == size);
 
-  check_refused(Run(0, {"train", "qwen3/config.json"}, adding + Words{"lora.r=2"}).exit,
+  check_refused(ProgramRun(0, {"train", "qwen3/config.json"}, adding + Words{"lora.r=2"}).exit,
                 {"data.add_special_tokens", R"(["embed_tokens", "lm_head"])"});
-  const Run adapter(
+  const ProgramRun adapter(
       0, {"train", "qwen3/config.json"},
       adding + Words{R"(lora.modules_to_save=["embed_tokens", "lm_head"])", "lora.allow_changed_base=true"});
   require_success(adapter.exit);
   require_success(run_process(launcher(0) + Words{"export", "--merge", adapter.folder / "final", scratch / "merged"}));
   for (const auto& [name, tensor] : load_tensors(scratch / "merged"))
     CHECK(largest_difference(tensor.values, after.at(name).values) < 1e-29);
-  check_refused(
-      Run(0, {"train", "qwen3/config.json"}, adding + Words{R"(lora.modules_to_save=["embed_tokens", "lm_head"])"})
-          .exit,
-      {"answers end with \"<stop>\"", "lora.allow_changed_base"});
+  check_refused(ProgramRun(0, {"train", "qwen3/config.json"},
+                           adding + Words{R"(lora.modules_to_save=["embed_tokens", "lm_head"])"})
+                    .exit,
+                {"answers end with \"<stop>\"", "lora.allow_changed_base"});
 }
 
 }  // namespace shardwise

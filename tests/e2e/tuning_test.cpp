@@ -14,7 +14,7 @@ Exit export_to(const Path& source, const Path& target, const Words& more = {}) {
 
 // With a config that says nothing of tuning.
 double loss_of_folder(const std::string& name, const Path& folder, const Words& more = {}, int ranks = 0) {
-  return Run(ranks, {"eval", name + "/config.json"}, Words{"model.from=" + folder.string()} + more)
+  return ProgramRun(ranks, {"eval", name + "/config.json"}, Words{"model.from=" + folder.string()} + more)
       .json("eval.json")
       .at("eval_loss");
 }
@@ -92,7 +92,7 @@ TEST_CASE("an adapter that PEFT wrote is evaluated and merged to PEFT's loss") {
 }
 
 TEST_CASE("a QLoRA adapter is merged into the base as it was trained on, unless the command says otherwise") {
-  const Run run(0, {"train", "tuning/qlora/config.json"}, {"max_steps=3"});
+  const ProgramRun run(0, {"train", "tuning/qlora/config.json"}, {"max_steps=3"});
   require_success(run.exit);
   const Path adapter = run.folder / "final";
   require_success(export_to(adapter, run.scratch / "exact", {"--merge", "--quantization", "none"}));
@@ -109,14 +109,14 @@ TEST_CASE("a bitsandbytes folder trains as the weights that it holds do") {
   const auto [base, folder] = GENERATE(std::pair("llama", "nf4_double"), std::pair("relu", "nf4_gpt2"));
   const Words command{"train", std::string(base) + "/config.json"};
   const Words from{fmt::format("model.from=tuning/{}", folder)};
-  const Run packed(3, command, lora + from);
-  const Run widened(3, command, lora + from + Words{"quantization=none"});
+  const ProgramRun packed(3, command, lora + from);
+  const ProgramRun widened(3, command, lora + from + Words{"quantization=none"});
   check_mentions(packed.exit.output,
                  {folder == std::string("nf4_gpt2") ? "8 frozen layers in NF4" : "11 frozen layers in NF4"});
   const SavedTensors expected = widened.weights();
   for (const auto& [name, tensor] : packed.weights())
     CHECK(largest_difference(tensor.values, expected.at(name).values) < 1e-5);
-  check_refused(Run(0, command, from).exit, {"model.from", "quantised", "`lora`"});
+  check_refused(ProgramRun(0, command, from).exit, {"model.from", "quantised", "`lora`"});
 }
 
 TEST_CASE("a base that has changed is refused, and one that has moved is not") {
@@ -135,7 +135,7 @@ TEST_CASE("a base that has changed is refused, and one that has moved is not") {
   for (const char* trained : {"final", "checkpoint-3"})
     check_refused(export_to(run.folder / trained, scratch / "wrong", {"--merge"}), {"was trained on", "are not those"});
   CHECK_FALSE(exists(scratch / "wrong"));
-  const Run named(
+  const ProgramRun named(
       0, {"eval", "tied/config.json"},
       {"model.from=" + moved.string(), "lora.from=" + (run.folder / "final").string(), "model.allow_other_base=true"});
   require_success(named.exit);
@@ -152,14 +152,14 @@ TEST_CASE("adapters on a fresh base are merged into the same fresh weights") {
 
 TEST_CASE("a mistake in freeze, lora or quantization is named") {
   const auto refused = [](const Words& settings, std::initializer_list<std::string> parts) {
-    check_refused(Run(0, {"train", "qwen2/config.json"}, settings).exit, parts);
+    check_refused(ProgramRun(0, {"train", "qwen2/config.json"}, settings).exit, parts);
   };
   refused({"freeze=model.layers.0"}, {"matches no tensor", "\"model.layers.0.*\""});
   refused({"freeze=lm_head.*"}, {"tied to model.embed_tokens.weight"});
   refused({"freeze=*"}, {"nothing to train"});
   refused({"freeze=*.bias", "lora={}"}, {"freeze", "Leave one of the two out"});
   refused({"quantization=nf4"}, {"quantization", "`lora`"});
-  refused({"quantization=int8"}, {"nf4 or none"});
+  refused({"quantization=int8"}, {"none or nf4"});
   refused({R"(lora.target_modules=["q_proj", "c_attn"])"}, {"no layer \"c_attn\"", "down_proj"});
   refused({R"(lora.target_modules=["lm_head"])"}, {"lm_head", "modules_to_save"});
   refused({"lora.target_modules=q_proj"}, {"no layer to adapt", "list"});
@@ -176,7 +176,7 @@ TEST_CASE("a mistake in freeze, lora or quantization is named") {
 // Never remake this fixture: it stands for what users have stored.
 TEST_CASE("a checkpoint of format version 2 resumes and merges") {
   const Path stored = fixtures() / "checkpoint-v2";
-  const Run run(3, {"train", "tuning/qlora/config.json"}, {"resume_from_checkpoint=" + stored.string()});
+  const ProgramRun run(3, {"train", "tuning/qlora/config.json"}, {"resume_from_checkpoint=" + stored.string()});
   const SavedTensors weights = run.weights();
   const Path expected = fixtures() / "tuning/qlora/expected";
   for (const auto& [name, tensor] : load_tensors(expected / "final"))

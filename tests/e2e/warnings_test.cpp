@@ -5,20 +5,20 @@
 namespace shardwise {
 
 TEST_CASE("a plain run gets no warning") {
-  CHECK(occurrences(Run(0, {"train", "tied/config.json"}).exit.output, "warning") == 0);
+  CHECK(occurrences(ProgramRun(0, {"train", "tied/config.json"}).exit.output, "warning") == 0);
 }
 
 TEST_CASE("data.format is refused for files that hold no rows") {
-  check_refused(Run(0, {"train", "tied/config.json"}, {"data.format=messages"}).exit,
+  check_refused(ProgramRun(0, {"train", "tied/config.json"}, {"data.format=messages"}).exit,
                 {"data.format", "tied/train.bin holds no JSON rows"});
 }
 
 TEST_CASE("a user's text cannot steer the terminal") {
   const Scratch scratch;
   const Path rows = scratch.write("a.jsonl", R"({"prompt": "a", "completion": "\u009b31m\u007f\u202e\u001b"})");
-  const Run run(0,
-                {"train", scratch.write("run.json", R"({"model": {"n_layer": 1, "n_embd": 12, "vocab_size": 257}})")},
-                {"data.train=" + rows.string()});
+  const ProgramRun run(
+      0, {"train", scratch.write("run.json", R"({"model": {"n_layer": 1, "n_embd": 12, "vocab_size": 257}})")},
+      {"data.train=" + rows.string()});
   check_mentions(run.exit.output, {"a⟦?31m?\?\?<|endoftext|>⟧"});
   check_refused(run_process(launcher(0) + Words{"generate", "--model", run.folder / "final", "--prompt", "a",
                                                 "--temperature", "nan"}),

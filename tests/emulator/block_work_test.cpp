@@ -1,4 +1,6 @@
-// What one block asks of a GPU, against the least that its maths needs. docs/gpus.md has the printed table.
+// What one block asks of a GPU, against the least that its maths needs.
+// The least is one launch for each matrix multiplication and for attention, with all else fused into them at no cost.
+// cuBLASLt has no epilogue for a gate, an activation's gradient or a norm, so those remain passes of their own.
 #include <fmt/format.h>
 
 #include "emulator/emulator.h"

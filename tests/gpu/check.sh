@@ -1,5 +1,5 @@
 #!/usr/bin/env bash
-# Checks all that only a real GPU can show, within a few minutes. docs/gpus.md describes the sections.
+# Checks all that only a real GPU can show, within a few minutes. --help describes the sections.
 # It runs from a bundle. Started in a checkout, it packs the finished build into one.
 set -euo pipefail
 self=$(realpath "${BASH_SOURCE[0]}")
@@ -19,10 +19,31 @@ usage() {
   cat <<END
 Usage: $0 [--report FILE] [--minutes N] [--tiny] [SECTION...]
 
-  SECTION        any of: ${turns[*]} (default: all)
   --report FILE  default: gpu-report.txt. Each section's log grows in the folder FILE.logs while it runs
   --minutes N    end after so long, keeping what has been found (default: 9)
   --tiny         tiny shapes and few tests, to rehearse on the emulator; PyTorch then runs on the CPU
+
+The sections, in their order. Without any on the command line, all of them run.
+
+  selftest   runs shardwise selftest on one GPU
+  limits     times each kind of kernel in a step, against the GPU's measured rates of multiplying and copying
+  speed      trains GPT-2 124M, the shapes of Qwen2.5 0.5B and 1.5B (which needs 48 GB), and short chat rows
+  cudnn      races cuDNN's attention against ours at T 1024 and T 8192, and tests it
+  savings    times recompute at T 8192, an offloaded optimizer, and QLoRA of Llama 8B's shape
+  kernels    tests every kernel against plain loops in double precision
+  fixtures   trains the tests' small models, and compares them with PyTorch's stored results
+  recipe     trains the BERT-large recipe at its full shape, within what a 16 GB card leaves
+  sanitizer  runs a tiny model under compute-sanitizer's memcheck, racecheck and synccheck
+  nccl       runs selftest and the tests that need several ranks, and times GPT-2 on 1, 2, 4 and 8 GPUs. With too few
+             GPUs the ranks share them, which tests the collectives but not their speed
+  calibrate  writes the GPU's hardware file beside the logs
+  ncu        profiles each of our kernels once with Nsight Compute, and leaves the GPU's clocks alone
+  race       trains the workloads of speed with compiled PyTorch, and prints the ratios. It needs torch and transformers
+
+A section that lacks its tool is skipped, and says so. A section that fails does not stop the others, and the exit
+status is then 1. A difference in the checks at start-up counts as a failure, but the section still gives its figures.
+Each section may take a tenth to a fifth of the minutes, unless it is the only one, and is then killed. So give race a
+run of its own if minutes are scarce, and allow a 16 GB card about 40 minutes in all.
 END
   exit "$1"
 }

@@ -69,6 +69,7 @@ TEST_CASE("small gradients are not lost in bf16") {
 TEST_CASE("small updates are not lost in bf16") {
   ProbeTrial trial(3, 1000, DType::bf16);
   trial.on(1, 3, 1, 1).settings = {.schedule = {.peak = 1e-5}};
+  trial.optimizer = make_adamw({});
   for (int sample = 0; sample < 1000; ++sample) trial.term(sample)[0] = -0.5F;
   CHECK(std::abs(trial.run().weights[0] - 1.01) < 1e-4);
 }

@@ -1,8 +1,5 @@
-// Preloaded into the program, it adds a line to the file CALL_LOG for each file that is opened for reading, and for
-// each conversion of an encoding.
-#include <dlfcn.h>
+// Preloaded into the program, it adds a line to the file CALL_LOG for each file that is opened for reading.
 #include <fcntl.h>
-#include <iconv.h>
 
 #include <cstdarg>
 #include <cstdlib>
@@ -25,10 +22,5 @@ int open(const char* path, int flags, ...) {
   va_end(rest);
   if ((flags & O_ACCMODE) == O_RDONLY) note("read", path);
   return ::openat(AT_FDCWD, path, flags, mode);
-}
-
-iconv_t iconv_open(const char* to, const char* from) {
-  note("convert", from);
-  return reinterpret_cast<decltype(&iconv_open)>(::dlsym(RTLD_NEXT, "iconv_open"))(to, from);
 }
 // NOLINTEND(readability-inconsistent-declaration-parameter-name)

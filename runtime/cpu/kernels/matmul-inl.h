@@ -1,5 +1,8 @@
 // Matrix multiplications, cut into tiles for one thread each. Bias and residual are added while the sums are in the
-// cache.
+// cache. The activation is a pass of its own: on a CPU it is too small a part of a step to gain from fusing.
+//
+// bf16 goes through oneDNN where the CPU has bf16 instructions, on tiles that depend on the shape alone, since oneDNN's
+// bits depend on the tile. The bits of our own fp32 kernel do not, so its tiles follow the number of threads.
 #if defined(SHARDWISE_KERNELS_MATMUL_TOGGLE) == defined(HWY_TARGET_TOGGLE)
 #ifdef SHARDWISE_KERNELS_MATMUL_TOGGLE
 #undef SHARDWISE_KERNELS_MATMUL_TOGGLE
