@@ -19,7 +19,7 @@ from race import Racer, race
 
 BATCH = 8
 BESIDE_ARENA = 128 * MIB  # more than our process needs
-TUNINGS = {"full": 0, "LoRA": 16}
+TUNINGS = {"all weights, against transformers": 0, "LoRA of rank 16, against PEFT": 16}
 
 
 def write_rows(file: Path) -> int:
@@ -67,7 +67,7 @@ def compare(model: str, precision: str, rank: int, steps: int) -> list[str]:
             with Racer([[PROGRAM, "train", config]], tokens) as ours:
                 own, theirs = race({ours: 2 * steps, peer: steps})
                 sizes = [f"{racer.peak_rss_bytes() / MIB:.0f}" for racer in (ours, peer)]
-    return [f"{own:.0f}", f"{theirs:.0f}", f"{own / theirs:.2f}x", " / ".join(sizes)]
+    return [f"{own:.0f}", f"{theirs:.0f}", f"{own / theirs:.2f}x", *sizes]
 
 
 def main() -> None:
@@ -77,7 +77,9 @@ def main() -> None:
     arguments = parser.parse_args()
     print(describe_machine())
     model = snapshot_download(arguments.model, allow_patterns=["*.json", "model.safetensors"])
-    with printed_table(["work", "ours, tokens/s", "the peer's", "ratio", "peak RSS of the two, MiB"]) as rows:
+    speeds = ["shardwise, tokens/s", "peer, tokens/s", "ratio"]
+    header = ["work", *speeds, "shardwise's peak RSS, MiB", "the peer's peak RSS, MiB"]
+    with printed_table(header) as rows:
         for precision in ["fp32", "bf16"] if has_bf16() else ["fp32"]:
             for tuning, rank in TUNINGS.items():
                 rows.append([f"{tuning}, {precision}", *compare(model, precision, rank, arguments.steps)])

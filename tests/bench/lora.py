@@ -34,8 +34,11 @@ def speed(precision: str, steps: int) -> None:
             racers = [running.enter_context(contenders.shardwise(shape, common | own)) for own in TUNINGS.values()]
             full, *tuned = race(dict.fromkeys(racers, steps))
             rss = " / ".join(str(racer.peak_rss_bytes() >> 20) for racer in racers)
-        rows.append([shape.name, *(f"{full / one:.2f}" for one in tuned), rss])
-    print_table([f"in {precision}", "LoRA's time over a full step's", "QLoRA's", "a rank's peak RSS, MiB"], rows)
+        rows.append([shape.name, *(f"{full / one:.2f}x" for one in tuned), rss])
+    print_table(
+        [f"model, in {precision}", "LoRA's step time", "QLoRA's step time", "peak RSS in full / LoRA / QLoRA, MiB"],
+        rows,
+    )
 
 
 def llama_shapes(config: Config) -> dict[str, list[int]]:
@@ -110,7 +113,7 @@ def large(steps: int) -> None:
         ["all but the steps: hashing, quantising and saving", f"{seconds - sum(step_seconds):.0f} s"],
         ["`export --merge`", f"{merge_seconds:.0f} s in {merge_rss >> 20} MiB"],
     ]
-    print_table(["QLoRA of Llama 8B's shape", ""], rows)
+    print_table(["QLoRA of Llama 8B's shape", "figure"], rows)
 
 
 def main() -> None:
@@ -120,7 +123,10 @@ def main() -> None:
     parser.add_argument("--steps", type=int, default=3, help="of each kind, which take turns")
     arguments = parser.parse_args()
     print(describe_machine())
-    speed(arguments.precision, arguments.steps) if arguments.section == "speed" else large(steps=3)
+    if arguments.section == "speed":
+        speed(arguments.precision, arguments.steps)
+    else:
+        large(steps=3)
 
 
 if __name__ == "__main__":

@@ -1,6 +1,7 @@
 #!/usr/bin/env python3
-"""Compares shardwise with its peers, with itself and with the machine's limits, and prints the tables of
-docs/performance.md. It needs requirements.txt, a configured build/, 20 GiB of memory and about an hour."""
+"""Compares shardwise with its peers, with itself and with the machine's limits.
+
+It needs requirements.txt, a configured build/, 20 GiB of memory and about an hour."""
 
 import argparse
 import dataclasses
@@ -61,8 +62,10 @@ class Comparison(Contenders):
     def against_peers(self, chart: Path | None) -> None:
         standings: dict[str, list[Standing]] = {}
         with (
-            printed_table(["work", "limit, tokens/s", "our share", "in single races", "of sustained peak"]) as shares,
-            printed_table(["work", "trainer", "tokens/s", "ours over it", "peak RSS, MiB", "ours over it"]) as rows,
+            printed_table(["work", "tokens/s at the cores' peak FLOP/s", "shardwise's MFU"]) as shares,
+            printed_table(
+                ["work", "trainer", "tokens/s", "shardwise's speed", "peak RSS, MiB", "shardwise's RSS"]
+            ) as rows,
         ):
             for shape, precision in [(shape, precision) for precision in self.precisions for shape in self.shapes]:
                 work = f"{shape.name}, {precision}"
@@ -73,7 +76,7 @@ class Comparison(Contenders):
     def race_peers(self, work: str, shape: Shape, precision: str, rows: Rows, shares: Rows) -> list[Standing]:
         """One run of ours races each peer in turn, since they do not all fit into memory at once. The finished races
         get their rows even if a later one fails."""
-        speeds, sustained, sizes = [], [], {}
+        speeds, sizes = [], {}
         ratios: dict[str, list[float]] = {}
         standings = []
         try:
@@ -85,11 +88,10 @@ class Comparison(Contenders):
                     note(f"{work}: {own:.0f} tokens/s beside {name}'s {theirs:.0f}, at {flops / 1e9:.0f} GFLOP/s")
                     limit = RANKS * best_rate(peak) / shape.flops_per_token()
                     speeds.append(own)
-                    sustained.append(own * shape.flops_per_token() / flops)
                     ratios.setdefault(name, []).append(own / theirs)
         finally:
             if speeds:
-                # A peer's speed is told for the machine as it was at our median.
+                # The machine drifts between races, so a peer's speed is our median speed over its own race's ratio.
                 speed = statistics.median(speeds)
                 standings = [Standing("shardwise, stage 3", speed, size)]
                 standings += [Standing(name, speed / statistics.median(ratios[name]), sizes[name]) for name in ratios]
@@ -97,9 +99,7 @@ class Comparison(Contenders):
                     fast = [f"{one.tokens_per_s:.0f}", f"{speed / one.tokens_per_s:.2f}x"]
                     lean = [f"{one.peak_rss_mib:.0f}", f"{size / one.peak_rss_mib:.2f}x"]
                     rows.append([work, one.trainer, *fast, *lean])
-                spread = f"{min(speeds) / limit:.0%} to {max(speeds) / limit:.0%}"
-                share = [f"{speed / limit:.0%}", spread, f"{statistics.median(sustained):.0%}"]
-                shares.append([work, f"{limit:.0f}", *share])
+                shares.append([work, f"{limit:.0f}", f"{speed / limit:.0%}"])
         return standings
 
     def against_itself(self) -> None:
@@ -166,12 +166,17 @@ class Comparison(Contenders):
             column = cells[f"{shape.name}, {precision}"] = {}
             for name, spent in sorted(kernels.items(), key=lambda item: -item[1]["seconds"]):
                 least = max(spent["flops"] / flops, spent["bytes"] / bandwidth)
-                share = f"{least / spent['seconds']:.0%}" if least else ""
+                share = f"{least / spent['seconds']:.0%}" if least else "no limit"
                 column[name] = [f"{spent['seconds'] / profile['seconds']:.1%}", share]
-            column["waiting, and all else"] = [f"{idle / profile['seconds']:.1%}", ""]
+            column["waiting, and all else"] = [f"{idle / profile['seconds']:.1%}", "no limit"]
         names = dict.fromkeys(name for column in reversed(cells.values()) for name in column)
-        rows = [[name, *(cell for column in cells.values() for cell in column.get(name, ["", ""]))] for name in names]
-        print_table(["kernel", *(cell for work in cells for cell in (f"{work}: of the step", "of its limit"))], rows)
+        rows = [
+            [name, *(cell for column in cells.values() for cell in column.get(name, ["0%", "not used"]))]
+            for name in names
+        ]
+        print_table(
+            ["kernel", *(cell for work in cells for cell in (f"{work}: share of the step", "share of its limit"))], rows
+        )
 
     def planned_mib(self, shape: Shape) -> tuple[float, float]:
         """The arenas, and the part of them that depends on the length of a row."""

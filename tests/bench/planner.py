@@ -55,7 +55,7 @@ OTHERS = [
 
 def describe(config: Config) -> str:
     zero, recompute = config["zero_optimization"], config["recompute"]
-    levels = "".join(map(str, recompute["layers"])) if "layers" in recompute else recompute["level"]
+    levels = " and ".join(map(str, sorted(set(recompute["layers"])))) if "layers" in recompute else recompute["level"]
     options = {
         "optimizer offloaded": zero["offload_optimizer"]["device"] == "cpu",
         "parameters too": zero["offload_param"]["device"] == "cpu",
@@ -88,6 +88,7 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--rounds", type=int, default=3)
     parser.add_argument("--steps", type=int, default=4, help="of each strategy in a round")
+    parser.add_argument("--summary", action="store_true", help="leaves out the table of single strategies")
     options = parser.parse_args()
     limits = [400 * MIB, 240 * MIB, 130 * MIB]
     with tempfile.TemporaryDirectory() as name, ExitStack() as running:
@@ -111,17 +112,24 @@ def main() -> None:
         ]
 
     print(describe_machine())
+    errors = {}
     rows = []
     for plan, measured, predicted in zip(plans, seconds, predictions, strict=False):
+        name = describe(plan["config"])
+        errors[name] = abs(predicted / measured - 1)
         times = [f"{predicted:.3f}", f"{measured:.3f}", f"{predicted / measured - 1:+.0%}"]
-        rows.append([describe(plan["config"]), str(plan["device_bytes"] // MIB), *times])
-    print_table(["strategy", "arena, MiB", "predicted, s", "measured, s", "error"], rows)
+        rows.append([name, str(plan["device_bytes"] // MIB), *times])
+    if not options.summary:
+        print_table(["strategy", "arena, MiB", "predicted, s", "measured, s", "error"], rows)
+    worst = max(errors, key=errors.__getitem__)
+    summary = [str(len(rows)), f"{statistics.median(errors.values()):.0%}", f"{errors[worst]:.0%}", worst]
+    print_table(["strategies", "median error", "largest error", "the strategy with the largest"], [summary])
     rows = []
     for limit, plan, measured in zip(limits, plans[-len(limits) :], seconds[-len(limits) :], strict=True):
-        fitting = [seconds[index] for index in range(len(GRID)) if plans[index]["device_bytes"] <= limit]
-        times = [f"{measured:.3f}", f"{min(fitting):.3f} of {len(fitting)}", f"{measured / min(fitting):.3f}x"]
+        best = min(seconds[index] for index in range(len(GRID)) if plans[index]["device_bytes"] <= limit)
+        times = [f"{measured:.3f}", f"{best:.3f}", f"{measured / best:.2f}x"]
         rows.append([str(limit // MIB), describe(plan["config"]), *times])
-    print_table(["limit, MiB", "the planner's choice", "measured, s", "the grid's best, s", "ratio"], rows)
+    print_table(["limit, MiB", "the planner's choice", "its step, s", "the best fixed strategy, s", "ratio"], rows)
 
 
 if __name__ == "__main__":

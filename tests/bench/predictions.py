@@ -4,6 +4,7 @@
 It sets predicted speeds beside published ones, counts the bytes that leave a host, and times the planner itself.
 """
 
+import argparse
 import json
 import subprocess
 import tempfile
@@ -92,8 +93,12 @@ def print_published() -> None:
         figures = [f"{speed:,.0f}", f"{planned['predicted_mfu']:.0%}", f"{one.tokens_per_s:,} ({one.source})"]
         rows.append([one.work, f"{one.ranks} x `{one.hardware}`", *figures, f"{speed / one.tokens_per_s:.2f}"])
     print_table(["work", "on", "predicted tokens/s a GPU", "MFU", "published", "ratio"], rows)
+
+
+def print_micro_batches() -> None:
+    """For one A100, llm.c reports 10 at level 0 and 12 at level 1."""
     rows = [[str(ranks), *(str(largest_micro_batch(ranks, level, "a100")) for level in range(5))] for ranks in (1, 8)]
-    print_table(["GPT-2 1558M's largest micro-batch on so many A100s", *(f"level {level}" for level in range(5))], rows)
+    print_table(["A100s", *(f"GPT-2 1558M's largest micro-batch at level {level}" for level in range(5))], rows)
 
 
 def print_traffic() -> None:
@@ -118,10 +123,21 @@ def print_planning_times() -> None:
         start = time.perf_counter()
         plan(LLAMA_70B, ranks, "h100", {"train_batch_size": max(512, ranks)})
         rows.append([f"{ranks:,}", f"{time.perf_counter() - start:.1f}"])
-    print_table(["Llama 70B with `strategy: auto` on so many H100s", "planning takes, s"], rows)
+    print_table(["H100s", "seconds to plan Llama 70B with `strategy: auto`"], rows)
+
+
+def main() -> None:
+    sections = {
+        "published": print_published,
+        "micro-batches": print_micro_batches,
+        "traffic": print_traffic,
+        "planning": print_planning_times,
+    }
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--only", nargs="+", choices=sections, default=list(sections))
+    for name in parser.parse_args().only:
+        sections[name]()
 
 
 if __name__ == "__main__":
-    print_published()
-    print_traffic()
-    print_planning_times()
+    main()

@@ -77,7 +77,7 @@ def main() -> None:
     for kind in ("lora", "qlora"):
         with tempfile.TemporaryDirectory() as name:
             results.append(fine_tune(kind, Path(name)))
-    header = ["", "loss before", "after", "PEFT differs by", "the merged model in transformers", "right answers"]
+    header = ["tuning", "loss before", "after", "PEFT differs by", "the merged model in transformers", "right answers"]
     print_table(header, [row for row, _ in results])
     if not all(passed for _, passed in results):
         raise SystemExit("FAILED: a loss differs, or did not fall")

@@ -93,7 +93,7 @@ def fine_tune(model: str, rows: list[dict[str, Any]], folder: Path) -> list[list
     lines = [json.loads(line) for line in (folder / "metrics.jsonl").read_text().splitlines()]
     return [
         [model, "as published", *compare(model, lines[0]["eval_loss"], parts["eval"])],
-        ["", "after 10 steps", *compare(str(folder / "final"), lines[-1]["eval_loss"], parts["eval"])],
+        [model, "after 10 steps", *compare(str(folder / "final"), lines[-1]["eval_loss"], parts["eval"])],
     ]
 
 
