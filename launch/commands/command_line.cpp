@@ -4,7 +4,6 @@
 #include <unistd.h>
 
 #include "launch/commands/arguments.h"
-#include "launch/commands/mpirun.h"
 #include "launch/run/process_setup.h"
 #include "launch/run/stop_signals.h"
 #include "runtime/error.h"
@@ -32,13 +31,14 @@ bool must_start_ranks(const Invocation& invocation, const Communicator& communic
                     /*bad_input=*/true);
 }
 
-int run(const std::vector<std::string>& arguments, const Workload* workload, Communicator& communicator) {
+int run(const std::vector<std::string>& arguments, const Workload* workload, Communicator& communicator,
+        const RankLaunch& launch) {
   Console console(communicator.rank() == 0);
   try {
     const std::optional<Invocation> invocation = parse_arguments(arguments, workload, console);
     if (!invocation) return 0;
     if (must_start_ranks(*invocation, communicator))
-      return run_under_mpirun(invocation->ranks.value_or(1), invocation->saves_on_signal, console);
+      return run_under_mpirun(launch, invocation->ranks.value_or(1), invocation->saves_on_signal, console);
     if (invocation->run(communicator, console)) return 0;
     communicator.all_gather_text("");  // as below
     return stopped_status;
@@ -58,7 +58,7 @@ int run(const std::vector<std::string>& arguments, const Workload* workload, Com
 }  // namespace
 
 int run_command_line(const std::vector<std::string>& arguments, const Workload* workload,
-                     std::unique_ptr<Communicator>& communicator) {
+                     std::unique_ptr<Communicator>& communicator, const RankLaunch& launch) {
   // A file that took the place of a closed standard stream would get the console's output.
   for (const int stream : {STDIN_FILENO, STDOUT_FILENO, STDERR_FILENO}) {
     if (::fcntl(stream, F_GETFD) < 0) ::open("/dev/null", O_RDWR);
@@ -66,7 +66,7 @@ int run_command_line(const std::vector<std::string>& arguments, const Workload* 
   ignore_output_signals();
   try {
     if (!communicator) communicator = start_ranks();
-    return run(arguments, workload, *communicator);
+    return run(arguments, workload, *communicator, launch);
   } catch (const std::exception& error) {
     const std::string task = environment("SLURM_PROCID");
     Console(task.empty() || task == "0").error(error.what());

@@ -5,6 +5,7 @@
 #include <string>
 #include <vector>
 
+#include "launch/commands/mpirun.h"
 #include "launch/trainer.h"
 #include "runtime/communicator.h"
 
@@ -12,6 +13,6 @@ namespace shardwise {
 
 // Without a `workload`, the configs name the model and the data. It joins the ranks unless `communicator` has.
 int run_command_line(const std::vector<std::string>& arguments, const Workload* workload,
-                     std::unique_ptr<Communicator>& communicator);
+                     std::unique_ptr<Communicator>& communicator, const RankLaunch& launch = {});
 
 }  // namespace shardwise

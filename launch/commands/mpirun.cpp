@@ -24,26 +24,28 @@ namespace {
 
 constexpr int not_found_status = 127;
 
+// A bundle or a conda environment has its own mpirun beside the program.
+std::string own_mpirun() {
+  const Path sibling = read_symlink(Path("/proc/self/exe")).parent_path() / "mpirun";
+  return exists(sibling) ? sibling.string() : "mpirun";
+}
+
+std::vector<std::string> own_command() {
+  std::vector<std::string> words;
+  std::ifstream own("/proc/self/cmdline");
+  for (std::string word; std::getline(own, word, '\0');) words.push_back(word);
+  words.at(0) = read_symlink(Path("/proc/self/exe"));
+  return words;
+}
+
 // Ranks are not bound, since each takes its own share of the cores. mpirun would report the status of a saved and
 // stopped run, or of bad input, as a crash. Open MPI 4 can be told not to, and for 5 there is pass_on_errors().
-std::vector<std::string> mpirun_command(int ranks) {
-  const Path program = read_symlink(Path("/proc/self/exe"));
-  // A bundle or a conda environment has its own beside the program.
-  const Path sibling = program.parent_path() / "mpirun";
-  std::vector<std::string> words{exists(sibling) ? sibling.string() : "mpirun",
-                                 "-np",
-                                 std::to_string(ranks),
-                                 "--bind-to",
-                                 "none",
-                                 "--oversubscribe",
-                                 "--mca",
-                                 "orte_execute_quiet",
-                                 "1"};
+std::vector<std::string> mpirun_command(const RankLaunch& launch, int ranks) {
+  std::vector<std::string> words{launch.mpirun.empty() ? own_mpirun() : launch.mpirun, "-np", std::to_string(ranks)};
+  words.insert(words.end(), {"--bind-to", "none", "--oversubscribe", "--mca", "orte_execute_quiet", "1"});
   if (::geteuid() == 0) words.emplace_back("--allow-run-as-root");
-  words.insert(words.end(), {"-x", std::string(supervised_variable) + "=1", program.string()});
-  std::ifstream own("/proc/self/cmdline");
-  std::string word;
-  for (std::getline(own, word, '\0'); std::getline(own, word, '\0');) {
+  words.insert(words.end(), {"-x", std::string(supervised_variable) + "=1"});
+  for (const std::string& word : launch.command.empty() ? own_command() : launch.command) {
     if (word == ":")
       refuse("mpirun would take the argument : as the start of another program. Write it as ./: instead.");
     words.push_back(word);
@@ -105,7 +107,7 @@ bool signal_ranks(pid_t mpirun, int ranks) {
 
 }  // namespace
 
-int run_under_mpirun(int ranks, bool can_save, Console& console) {
+int run_under_mpirun(const RankLaunch& launch, int ranks, bool can_save, Console& console) {
   sigset_t awaited;
   sigset_t before;
   sigemptyset(&awaited);
@@ -115,7 +117,7 @@ int run_under_mpirun(int ranks, bool can_save, Console& console) {
   std::array<int, 2> errors{};
   if (::pipe2(errors.data(), O_CLOEXEC) != 0)
     throw std::system_error(errno, std::generic_category(), "mpirun cannot be started");
-  const pid_t mpirun = start(mpirun_command(ranks), before, errors[1]);
+  const pid_t mpirun = start(mpirun_command(launch, ranks), before, errors[1]);
   ::close(errors[1]);
   std::jthread copier(pass_on_errors, errors[0]);
 
