@@ -1,23 +1,13 @@
-# `cmake --install`, and Debian packages through `cpack`. The CUDA module is a package of its own, so that the other
-# installs without NVIDIA's libraries.
+# The program and the C++ library for `cmake --install`, and Debian packages through `cpack`. The CUDA module is a
+# package of its own, so that the other installs without NVIDIA's libraries.
 include(CMakePackageConfigHelpers)
 
-# Libraries from outside the system's folders, such as a conda environment's, are found again where they were.
-set_target_properties(shardwise shardwise_library PROPERTIES INSTALL_RPATH_USE_LINK_PATH TRUE)
-set(CMAKE_INSTALL_DEFAULT_COMPONENT_NAME main)
 install(TARGETS shardwise RUNTIME DESTINATION bin)
 install(TARGETS shardwise_library EXPORT shardwise LIBRARY DESTINATION lib)
 install(DIRECTORY ${public_folder} DESTINATION include)
 install(EXPORT shardwise NAMESPACE shardwise:: FILE shardwise-config.cmake DESTINATION lib/cmake/shardwise)
 write_basic_package_version_file(shardwise-config-version.cmake COMPATIBILITY AnyNewerVersion)
 install(FILES ${PROJECT_BINARY_DIR}/shardwise-config-version.cmake DESTINATION lib/cmake/shardwise)
-install(DIRECTORY configs examples DESTINATION share/shardwise USE_SOURCE_PERMISSIONS PATTERN __pycache__ EXCLUDE)
-install(DIRECTORY docs DESTINATION share/doc/shardwise)
-install(FILES README.md CHANGELOG.md LICENSE DESTINATION share/doc/shardwise)
-if(SHARDWISE_HAS_CUDA)
-  set_target_properties(shardwise_cuda PROPERTIES INSTALL_RPATH_USE_LINK_PATH TRUE)
-  install(TARGETS shardwise_cuda LIBRARY DESTINATION lib/shardwise COMPONENT cuda)
-endif()
 
 set(CPACK_GENERATOR DEB)
 set(CPACK_PACKAGE_CONTACT "The shardwise developers")
