@@ -1,5 +1,5 @@
 #!/usr/bin/env bash
-# Usage: tests/packages.sh deb|clone|conda
+# Usage: tests/packages.sh deb|clone|conda|pip
 # Gets shardwise in one of the ways that docs/getting-started.md gives, and trains with it outside the checkout.
 # `deb` packs build/, and needs root to install the package, which it removes again. `conda` needs micromamba.
 set -euo pipefail
@@ -31,8 +31,15 @@ case ${1-} in
     "${within[@]}" cmake --build build --parallel "$(nproc)" --target install >build.log || { tail -40 build.log && false; }
     rm -rf source build
     ;;
+  pip)
+    python3 -m venv "$prefix"
+    "$prefix/bin/pip" install --quiet "git+file://$root" --config-settings=cmake.define.SHARDWISE_CUDA=OFF
+    "$prefix/bin/shardwise" --version
+    "$prefix/bin/shardwise" train quickstart --ranks 2 --set "data.train=$root/LICENSE" --set max_steps=20
+    exit
+    ;;
   *)
-    echo "Usage: $0 deb|clone|conda" >&2
+    echo "Usage: $0 deb|clone|conda|pip" >&2
     exit 2
     ;;
 esac

@@ -1,0 +1,16 @@
+#!/usr/bin/env bash
+# Usage: tests/wheel.sh BUILD [CMAKE OPTIONS]
+# Builds the wheel, and tests it against BUILD's program. It then trains from it in a root that has only Python.
+set -euo pipefail
+root=$(cd "$(dirname "${BASH_SOURCE[0]}")/.." && pwd)
+trap 'echo "error: line $LINENO of $0 failed." >&2' ERR
+build=$(realpath "$1")
+scratch=$(mktemp -d)
+trap 'rm -rf "$scratch"' EXIT
+
+"$root/launch/wheel.sh" "$scratch" "${@:2}"
+python3 -m venv "$scratch/env"
+"$scratch/env/bin/pip" install --quiet --disable-pip-version-check "$scratch"/*.whl -r "$root/tests/python/requirements.txt"
+TEST_PROGRAM=$build/shardwise "$scratch/env/bin/pytest" -q -p no:cacheprovider "$root/tests/python"
+
+"$root/tests/python/bare_root.sh" "$scratch"/*.whl
