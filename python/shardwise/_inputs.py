@@ -62,7 +62,9 @@ def write_config(config: Config, path: Path) -> str:
 def is_transformed(table: Table) -> bool:
     """After set_transform or set_format, a Dataset's rows are not those that to_parquet would write."""
     form = getattr(table, "format", None)
-    return isinstance(form, dict) and (form["type"] is not None or form["columns"] != getattr(table, "column_names", []))
+    return isinstance(form, dict) and (
+        form["type"] is not None or form["columns"] != getattr(table, "column_names", [])
+    )
 
 
 def write_dataset(rows: Dataset, name: str, folder: Path) -> str:

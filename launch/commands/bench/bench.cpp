@@ -78,6 +78,13 @@ double scaling_of(const BenchRow& row, const std::vector<BenchRow>& rows) {
          }));
 }
 
+// It shows nothing, and keeps each warning once, however many cases raise it.
+Observer collecting_warnings(std::vector<std::string>& warnings) {
+  return {.on_warning = [&warnings](const std::string& text) {
+    if (std::ranges::count(warnings, text) == 0) warnings.push_back(text);
+  }};
+}
+
 // A case that does not fit is a result. Any other that could not be measured is an error, once the rest have run.
 void throw_failures(const std::vector<BenchRow>& rows, const BenchTable& table) {
   std::vector<std::string> messages;
@@ -100,9 +107,7 @@ void bench_command(const BenchOptions& options, const Workload* workload, Commun
       communicator, [&] { return with_shipped_configs(options.configs.files, /*writes_nothing=*/true); });
   const std::vector<int> counts = options.ranks.empty() ? std::vector{communicator.ranks()} : options.ranks;
   std::vector<std::string> warnings;
-  const Observer quiet{.on_warning = [&](const std::string& text) {
-    if (std::ranges::count(warnings, text) == 0) warnings.push_back(text);
-  }};
+  const Observer quiet = collecting_warnings(warnings);
   Variants variants = compute_together(communicator, [&] { return expand_assignments(options.configs.assignments); });
   const BenchTable table(variants, settle_devices(files, counts.front(), variants, communicator, quiet));
   if (!options.json) {
