@@ -31,7 +31,7 @@ def command_for(folder: Path, ranks: int) -> list[str]:
 
 
 class Ranks:
-    """Leaving the context ends the processes, if they have not ended."""
+    """The processes of one job. Closing `stack` ends any that are left."""
 
     def __init__(self, job: Job, ranks: int, folder: Path, stack: contextlib.ExitStack) -> None:
         (folder / JOB).write_text(json.dumps(dataclasses.asdict(job)), "utf-8")
@@ -77,7 +77,7 @@ class Ranks:
         self.process.wait()
 
     def end(self) -> None:
-        if self.process.poll() is None:
+        with contextlib.suppress(ProcessLookupError):  # The group may also hold a download that a rank has started.
             os.killpg(self.process.pid, self.end_signal)
         self.process.wait()
 
