@@ -1,5 +1,6 @@
 """However a call ends, nothing is lost and no rank is left running."""
 
+import contextlib
 import json
 import os
 import signal
@@ -20,24 +21,28 @@ def last_step():
     return json.loads(Path("out/metrics.jsonl").read_text().splitlines()[-1])["step"]
 
 
-def start_caller(config_file, ranks):
-    """Returns a script that trains, and its descendants, once it has made a step."""
+@pytest.fixture
+def caller(config_file, ranks):
+    """A script that trains, once it has made a step."""
     script = f"""
-import shardwise
+import signal, shardwise
+signal.signal(signal.SIGINT, signal.default_int_handler)  # A shell's background job would ignore it.
 first = lambda log: log["step"] == 1 and print(flush=True)
 shardwise.train({config_file!r}, {ENDLESS}, ranks={ranks}, quiet=True, on_log=first)
 """
-    caller = psutil.Popen([sys.executable, "-c", script], stdout=subprocess.PIPE, start_new_session=True)
-    assert caller.stdout.readline() == b"\n"
-    return caller, caller.children(recursive=True)
+    with subprocess.Popen([sys.executable, "-c", script], stdout=subprocess.PIPE, start_new_session=True) as process:
+        assert process.stdout.readline() == b"\n"
+        yield process
+        process.kill()
 
 
 def have_ended(processes):
     deadline = time.monotonic() + 60
     while time.monotonic() < deadline:
         _, alive = psutil.wait_procs(processes, timeout=0.1)
-        if all(process.status() == psutil.STATUS_ZOMBIE for process in alive):
-            return True
+        with contextlib.suppress(psutil.NoSuchProcess):
+            if all(process.status() == psutil.STATUS_ZOMBIE for process in alive):
+                return True
     return False
 
 
@@ -57,8 +62,9 @@ def test_a_callbacks_exception_saves_the_run_and_reaches_the_caller(config_file,
 
 @pytest.mark.parametrize("ranks", [1, 2])
 @pytest.mark.parametrize("number", [signal.SIGINT, signal.SIGKILL])
-def test_the_ranks_save_and_end_when_the_caller_is_interrupted_or_killed(config_file, ranks, number):
-    caller, descendants = start_caller(config_file, ranks)
+def test_the_ranks_save_and_end_when_the_caller_is_interrupted_or_killed(caller, number):
+    descendants = psutil.Process(caller.pid).children(recursive=True)
+    assert descendants
     os.killpg(caller.pid, number)  # as a terminal does
     assert caller.wait(60) == -number
     assert have_ended(descendants)
