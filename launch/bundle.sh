@@ -114,6 +114,7 @@ add_shardwise() {
   if $with_tests; then
     mkdir "$bundle/tests"
     cp -r "$root"/tests/{gpu,fixtures} "$bundle/tests"
+    cp "$root"/tests/python/bridge/{model_types,tiny_models}.py "$bundle/tests/gpu"
   fi
 }
 

@@ -2,5 +2,5 @@
 
 int main(int count, char** arguments) {
   std::unique_ptr<shardwise::Communicator> communicator;
-  return shardwise::run_command_line({arguments + 1, arguments + count}, nullptr, communicator);
+  return shardwise::run_command_line({arguments + 1, arguments + count}, {}, communicator);
 }

@@ -2,32 +2,13 @@
 
 #include "launch/commands/command_line.h"
 #include "launch/run/calls.h"
-#include "launch/run/process_setup.h"
+#include "launch/run/public_errors.h"
 #include "runtime/cpu/cores.h"
-#include "runtime/error.h"
 
 namespace shardwise {
-namespace {
-
-// Turns any exception into an Error. `is_broken` is set if other ranks may not know of it.
-template <class Call>
-auto with_public_errors(bool has_other_ranks, bool& is_broken, const Call& call) {
-  const SignalKeeper signals;
-  const AffinityKeeper affinity;
-  ignore_output_signals();
-  try {
-    return call();
-  } catch (const SharedError& error) {
-    throw Error(error.what(), error.bad_input(), /*on_all_ranks=*/true);
-  } catch (const std::exception& error) {
-    is_broken = has_other_ranks;
-    throw Error(error.what(), dynamic_cast<const InputError*>(&error) != nullptr, /*on_all_ranks=*/!has_other_ranks);
-  }
-}
-
-}  // namespace
 
 Trainer::Trainer() = default;
+Trainer::Trainer(const Bridge* bridge) : bridge_(bridge) {}
 
 // MPI's orderly end would wait for ranks that are stuck in a collective.
 Trainer::~Trainer() {
@@ -45,29 +26,30 @@ int Trainer::rank() { return ranks().rank(); }
 TrainingResult Trainer::train(const Configs& configs, const Workload* workload, const Observer& observer) {
   Communicator& all = ranks();
   return with_public_errors(all.ranks() > 1, is_broken_, [&] {
-    return shardwise::train(read_settings(configs, Command::train, all), workload, observer, all);
+    return shardwise::train(read_settings(configs, Command::train, all), {workload, bridge_}, observer, all);
   });
 }
 
 EvaluationResult Trainer::evaluate(const Configs& configs, const Workload* workload, const Observer& observer) {
   Communicator& all = ranks();
   return with_public_errors(all.ranks() > 1, is_broken_, [&] {
-    return shardwise::evaluate(read_settings(configs, Command::eval, all), workload, observer, all);
+    return shardwise::evaluate(read_settings(configs, Command::eval, all), {workload, bridge_}, observer, all);
   });
 }
 
-PlanResult Trainer::plan(const Configs& configs, const Workload* workload, const PlanOptions& options) {
+PlanResult Trainer::plan(const Configs& configs, const Workload* workload, const PlanOptions& options,
+                         const Bridge* bridge) {
   bool is_broken = false;
   return with_public_errors(/*has_other_ranks=*/false, is_broken, [&] {
     const std::unique_ptr<Communicator> alone = make_single_rank_communicator();
-    return shardwise::plan(read_settings(configs, Command::plan, *alone), workload, options,
+    return shardwise::plan(read_settings(configs, Command::plan, *alone), {workload, bridge}, options,
                            share_cores(*alone).host_cores);
   });
 }
 
 int Trainer::run(const Workload& workload, const std::vector<std::string>& arguments) {
   const SignalKeeper signals;
-  return run_command_line(arguments, &workload, communicator_);
+  return run_command_line(arguments, {&workload}, communicator_);
 }
 
 }  // namespace shardwise

@@ -80,12 +80,15 @@ class Error : public std::runtime_error {
   bool on_all_ranks_;
 };
 
+class Bridge;
 class Communicator;
 
 // One for each process, since it starts and ends MPI. Every rank makes the same calls.
 class Trainer {
  public:
   Trainer();
+  // For the Python package, which has a `bridge` to PyTorch.
+  explicit Trainer(const Bridge* bridge);
   Trainer(const Trainer&) = delete;
   Trainer& operator=(const Trainer&) = delete;
   ~Trainer();
@@ -96,7 +99,8 @@ class Trainer {
   TrainingResult train(const Configs& configs, const Workload* workload = nullptr, const Observer& observer = {});
   EvaluationResult evaluate(const Configs& configs, const Workload* workload = nullptr, const Observer& observer = {});
   // It involves no other rank, and reads no weights.
-  static PlanResult plan(const Configs& configs, const Workload* workload = nullptr, const PlanOptions& options = {});
+  static PlanResult plan(const Configs& configs, const Workload* workload = nullptr, const PlanOptions& options = {},
+                         const Bridge* bridge = nullptr);
 
   // The whole command line. `arguments` are those of the shardwise program, such as {"train", "config.json", "--set",
   // "max_steps=10"}, and the result is its exit status. Errors are printed and not thrown.
@@ -105,8 +109,11 @@ class Trainer {
   int rank();
 
  private:
+  friend class Session;
+
   Communicator& ranks();
 
+  const Bridge* bridge_ = nullptr;
   std::unique_ptr<Communicator> communicator_;
   bool is_broken_ = false;
 };

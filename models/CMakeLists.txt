@@ -1,5 +1,6 @@
 shardwise_folder(models
   description.cpp generator.cpp layers.cpp
+  bridge/bridged_model.cpp bridge/bridged_unit.cpp
   families/bert.cpp families/decoder.cpp families/gemma3.cpp families/gpt2.cpp families/gpt_neox.cpp
   families/granite.cpp families/llama.cpp families/olmo2.cpp families/phi3.cpp families/smollm3.cpp families/table.cpp
   graph/attention.cpp graph/graph_unit.cpp graph/key_value_cache.cpp graph/node.cpp

@@ -3,6 +3,7 @@
 
 #include <cstdint>
 #include <optional>
+#include <set>
 #include <string>
 #include <vector>
 
@@ -10,6 +11,8 @@
 #include "models/objectives/objectives.h"
 
 namespace shardwise {
+
+class BridgedModule;
 
 struct ModelDescription {
   bool finds_answers() const { return has_task(model, question_answering_task); }
@@ -33,6 +36,9 @@ struct ModelDescription {
   std::optional<std::vector<std::string>> unquantized_modules{};
   std::string stored_head_name{};  // if files call lm_head.weight otherwise
   bool may_grow = false;           // the vocabulary has been resized, so a folder's tables may have other rows
+
+  std::shared_ptr<const BridgedModule> bridged{};  // null unless PyTorch runs the model
+  std::set<std::string> other_tied{};              // parameters that several modules share, apart from a tied head
 };
 
 // Describes a model that a program has brought along.

@@ -10,7 +10,7 @@ if(NOT SHARDWISE_HAS_OPEN_MPI)
     "Put Open MPI's mpicc first on the PATH, or build the program alone with CMake.")
 endif()
 
-nanobind_add_module(shardwise_python NB_SUPPRESS_WARNINGS core.cpp)
+nanobind_add_module(shardwise_python NB_SUPPRESS_WARNINGS bridge.cpp core.cpp)
 target_compile_options(nanobind-static PRIVATE -w)  # our warnings are not for its code
 target_link_libraries(shardwise_python PRIVATE shardwise_library fmt::fmt nlohmann_json::nlohmann_json)
 target_include_directories(shardwise_python PRIVATE ${PROJECT_SOURCE_DIR})

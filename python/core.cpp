@@ -1,11 +1,15 @@
 // shardwise._core: the library's calls and the command line, for Python. _core.pyi has their types.
 #include <nanobind/nanobind.h>
 #include <nanobind/stl/filesystem.h>
+#include <nanobind/stl/map.h>
 #include <nanobind/stl/optional.h>
 #include <nanobind/stl/string.h>
+#include <nanobind/stl/unique_ptr.h>
 #include <nanobind/stl/vector.h>
 
 #include "launch/commands/command_line.h"
+#include "launch/run/session.h"
+#include "python/bridge.h"
 #include "runtime/io/text.h"
 
 namespace shardwise {
@@ -99,21 +103,89 @@ nb::dict evaluate_call(Trainer& trainer, const Words& files, const nb::callable&
       without_gil([&] { return trainer.evaluate({as_strings(files)}, nullptr, observer_for(emit)); }).metrics);
 }
 
-nb::dict plan_call(const Words& files, int ranks, const std::filesystem::path& hardware, bool evaluation,
-                   std::optional<int64_t> host_bytes) {
+nb::dict plan_call(const Bridge& bridge, const Words& files, int ranks, const std::filesystem::path& hardware,
+                   bool evaluation, std::optional<int64_t> host_bytes) {
   using namespace nb::literals;
   const PlanResult result = without_gil(
-      [&] { return Trainer::plan({as_strings(files)}, nullptr, {ranks, hardware, evaluation, host_bytes}); });
+      [&] { return Trainer::plan({as_strings(files)}, nullptr, {ranks, hardware, evaluation, host_bytes}, &bridge); });
   nb::list warnings;
   for (const std::string& warning : result.warnings) warnings.append(text_for_people(warning));
   return dict_of("report"_a = text_for_people(result.report), "json"_a = result.json, "warnings"_a = warnings);
 }
 
-int command_line_call(const Words& arguments, const std::filesystem::path& mpirun, const Words& command) {
+int command_line_call(const Bridge& bridge, const Words& arguments, const std::filesystem::path& mpirun,
+                      const Words& command) {
   return without_gil([&] {
     std::unique_ptr<Communicator> communicator;
-    return run_command_line(as_strings(arguments), nullptr, communicator, {mpirun, as_strings(command)});
+    return run_command_line(as_strings(arguments), {.bridge = &bridge}, communicator,
+                            {mpirun, as_strings(command), command.front()});
   });
+}
+
+std::string as_string(const nb::bytes& bytes) { return {bytes.c_str(), bytes.size()}; }
+nb::bytes as_bytes(const std::string& text) { return nb::bytes(text.data(), text.size()); }
+
+// The streams may need the GIL until the session has gone, so Python closes it before it lets go of this.
+struct OpenSession {
+  Session& operator*() const {
+    if (!session) throw Error("the engine has been closed.", /*bad_input=*/true, /*on_all_ranks=*/true);
+    return *session;
+  }
+  Session* operator->() const { return &**this; }
+
+  std::unique_ptr<Session> session;
+};
+
+// For Session::save and Session::export_model.
+template <auto method>
+std::filesystem::path write_with_files(const OpenSession& self, const std::filesystem::path& folder,
+                                       const std::map<std::string, nb::bytes>& contents) {
+  Session::Files files;
+  for (const auto& [name, bytes] : contents) files[name] = as_string(bytes);
+  return without_gil([&] { return ((*self).*method)(folder, files); });
+}
+
+void bind_session(nb::module_& module) {
+  using namespace nb::literals;
+  const auto open = [](OpenSession* self, Trainer& trainer, const Words& files, const Bridge& bridge,
+                       int64_t example_rows, const nb::callable& emit) {
+    new (self) OpenSession{without_gil([&] {
+      return std::make_unique<Session>(trainer, Configs{as_strings(files)}, bridge, example_rows, observer_for(emit));
+    })};
+  };
+  nb::class_<OpenSession>(module, "Session")
+      .def("__init__", open, nb::keep_alive<1, 2>(), nb::keep_alive<1, 6>())
+      .def("close", [](OpenSession& self) { without_gil([&] { self.session.reset(); }); })
+      .def("finish", [](const OpenSession& self) { without_gil([&] { self->finish(); }); })
+      .def("status",
+           [](const OpenSession& self) {
+             const Session::Status s = self->status();
+             return dict_of("rank"_a = s.rank, "ranks"_a = s.ranks, "micro_batch"_a = s.micro_batch,
+                            "accumulation"_a = s.accumulation, "last_step"_a = s.last_step, "seed"_a = s.seed,
+                            "step"_a = s.step, "samples"_a = s.samples);
+           })
+      .def("step", [](const OpenSession& self) { return with_metrics(without_gil([&] { return self->step(); })); })
+      .def("evaluate", [](const OpenSession& self,
+                          int64_t count) { return with_metrics(without_gil([&] { return self->evaluate(count); })); })
+      .def("load",
+           [](const OpenSession& self, const std::filesystem::path& folder) {
+             return std::filesystem::path(without_gil([&] { return self->load(folder); }));
+           })
+      .def("save", write_with_files<&Session::save>)
+      .def("export", write_with_files<&Session::export_model>);
+}
+
+nb::list all_gather_call(Trainer& trainer, const nb::bytes& bytes) {
+  const std::string own = as_string(bytes);
+  nb::list all;
+  for (const std::string& one : without_gil([&] { return Session::all_gather(trainer, own); }))
+    all.append(as_bytes(one));
+  return all;
+}
+
+nb::bytes broadcast_call(Trainer& trainer, const nb::bytes& bytes) {
+  const std::string own = as_string(bytes);
+  return as_bytes(without_gil([&] { return Session::broadcast(trainer, own); }));
 }
 
 void raise_failure(const std::exception_ptr& thrown, void* type) {
@@ -134,8 +206,18 @@ NB_MODULE(_core, module) {  // NOLINT: the macro's own names and casts
   module.attr("Failure") = nb::handle(failure);
   nb::register_exception_translator(raise_failure, failure);
 
-  nb::class_<Trainer>(module, "Trainer").def(nb::init()).def("train", train_call).def("evaluate", evaluate_call);
-  module.def("plan", plan_call, nb::arg("files"), nb::arg("ranks"), nb::arg("hardware"), nb::arg("evaluation"),
-             nb::arg("host_bytes").none());
+  nb::class_<Bridge>(module, "Bridge").def(nb::new_([](nb::callable build) {
+    return make_python_bridge(std::move(build));
+  }));
+  nb::class_<Trainer>(module, "Trainer")
+      .def(nb::init<const Bridge*>(), nb::keep_alive<1, 2>())
+      .def("train", train_call)
+      .def("evaluate", evaluate_call)
+      .def("all_gather", all_gather_call)
+      .def("broadcast", broadcast_call);
+  bind_session(module);
+  bind_views(module);
+  module.def("plan", plan_call, nb::arg("bridge"), nb::arg("files"), nb::arg("ranks"), nb::arg("hardware"),
+             nb::arg("evaluation"), nb::arg("host_bytes").none());
   module.def("run_command_line", command_line_call);
 }

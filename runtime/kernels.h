@@ -27,6 +27,7 @@ struct GradientScaling {
   double loss_scale = 1;
   double clip_norm = 0;  // 0: no clipping
   bool has_targets = true;
+  bool divides_by_second_term = false;  // The gradient has yet to be divided by that loss term's sum.
 };
 
 // The step's gradient norm, clipping and overflow, from all ranks' totals. It stays in the plan's memory, so that no

@@ -70,6 +70,12 @@ struct Storage {
   Carver scratch{};              // lives for this pass
   int64_t efficient_rows = 256;  // a matrix multiplication of fewer rows is bound by reading its weight
   int64_t tile_tokens = 0;  // with `tile_mlp`: a block may take this many tokens at a time, to need less scratch memory
+  int64_t most_tokens = 0;  // that any micro-batch of the run has. The buffers between units have room for so many
+  int64_t longest_row = 0;  // of the run
+
+  // A unit that allocates device memory by itself states the bytes here in lay_out(), so that the plan counts them.
+  int64_t outside_saved = 0;
+  int64_t outside_scratch = 0;
 
   bool rebuilds(Recompute from) const { return level >= from; }
   // Where to take a tensor from that backward needs, and that is recomputed from level `from` on.
@@ -85,10 +91,14 @@ struct MicroBatch {
   std::span<const int32_t> sample_rows{};  // On the host. Sample s is the rows from [s] up to [s + 1].
   std::vector<Tensor> prepared{};          // what Head::prepare has derived from the inputs
   int64_t cached_tokens = 0;               // While text is generated: the tokens that earlier passes have seen.
+  // On the host: each sample's place in the run. The first tells this micro-batch from the others of its wave.
+  std::span<const int64_t> samples{};
+  uint64_t noise_key = 0;  // from which `noise_keys` derive
 };
 
-// What a term's sum over a step is divided by.
-enum class Divisor : uint8_t { targets, tokens, rows, samples };
+// What a term's sum over a step is divided by. `second_term` is for a loss whose divisor only the passes know: the
+// first term is then divided by the sum of the second, and no other term may have a weight.
+enum class Divisor : uint8_t { targets, tokens, rows, samples, second_term };
 
 // The loss is the sum of weight x mean over a model's terms. A term of weight 0 is only a metric.
 struct LossTerm {

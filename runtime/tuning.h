@@ -2,6 +2,7 @@
 // in NF4, and some linear layers get LoRA adapters. A family knows nothing of it.
 #pragma once
 
+#include <algorithm>
 #include <cstdint>
 #include <memory>
 #include <set>
@@ -29,7 +30,14 @@ struct Projection {
   int64_t outputs = 0;
   bool conv1d = false;  // files hold its weight as [inputs, outputs]
 
-  std::string weight() const { return name + ".weight"; }
+  // Fused experts are one parameter of this name: [experts, outputs, inputs], or if `inputs_first` the last two
+  // swapped. Their adapters have `experts` times the rank. In A the expert's index is the slowest, and in B the
+  // fastest.
+  int64_t experts = 0;
+  bool inputs_first = false;
+
+  int64_t matrices() const { return std::max<int64_t>(1, experts); }
+  std::string weight() const { return experts > 0 ? name : name + ".weight"; }
   std::string lora_a() const { return name + ".lora_A.weight"; }  // [rank, inputs]
   std::string lora_b() const { return name + ".lora_B.weight"; }  // [outputs, rank]
 };

@@ -171,7 +171,7 @@ Outcome Engine::train(const Batch& batch, const Update& update) {
   arguments.noise_key = root_key(update.seed, Draw::dropout);
   arguments.rounding_key = child_key(root_key(update.seed, Draw::rounding), update.step);
   arguments.term_gradients = sums.gradients(update.loss_scale);
-  arguments.scaling = {update.loss_scale, update.clip_norm, /*has_targets=*/sums.targets() > 0};
+  arguments.scaling = sums.scaling(update.loss_scale, update.clip_norm);
   arguments.learning_rate = update.learning_rate;
   arguments.update = update.number;
   arguments.request = update.request;

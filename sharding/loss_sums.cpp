@@ -24,19 +24,33 @@ void LossSums::add(const LossSums& other) {
   std::ranges::transform(counts_, other.counts_, counts_.begin(), std::plus{});
 }
 
+double LossSums::value_of(Divisor divisor) const {
+  if (divisor == Divisor::second_term) return sums_.at(1).value();
+  return static_cast<double>(counts_.at(static_cast<size_t>(divisor)));
+}
+
+double LossSums::known_in_advance(Divisor divisor) const {
+  return std::max(1.0, value_of(divisor == Divisor::second_term ? Divisor::tokens : divisor));
+}
+
 std::vector<float> LossSums::gradients(double loss_scale) const {
   std::vector<float> all(terms_.size());
   std::ranges::transform(terms_, all.begin(), [&](const LossTerm& term) {
-    return static_cast<float>(term.weight * loss_scale /
-                              static_cast<double>(std::max<int64_t>(1, counted(term.divisor))));
+    return static_cast<float>(term.weight * loss_scale / known_in_advance(term.divisor));
   });
   return all;
+}
+
+GradientScaling LossSums::scaling(double loss_scale, double clip_norm) const {
+  const Divisor divisor = terms_.front().divisor;
+  if (divisor != Divisor::second_term) return {loss_scale, clip_norm, /*has_targets=*/targets() > 0};
+  return {.loss_scale = loss_scale / known_in_advance(divisor), .clip_norm = clip_norm, .divides_by_second_term = true};
 }
 
 std::vector<double> LossSums::means() const {
   std::vector<double> all(terms_.size());
   std::ranges::transform(terms_, sums_, all.begin(), [&](const LossTerm& term, const ExactSum& sum) {
-    return counted(term.divisor) > 0 ? sum.value() / static_cast<double>(counted(term.divisor)) : NAN;
+    return value_of(term.divisor) > 0 ? sum.value() / value_of(term.divisor) : NAN;
   });
   return all;
 }

@@ -10,7 +10,10 @@ trap 'rm -rf "$scratch"' EXIT
 
 "$root/launch/wheel.sh" "$scratch" "${@:2}"
 python3 -m venv "$scratch/env"
-"$scratch/env/bin/pip" install --quiet --disable-pip-version-check "$scratch"/*.whl -r "$root/tests/python/requirements.txt"
-TEST_PROGRAM=$build/shardwise "$scratch/env/bin/pytest" -q -p no:cacheprovider "$root/tests/python"
+"$scratch/env/bin/pip" install --quiet --disable-pip-version-check --no-compile "$(echo "$scratch"/*.whl)[torch]" \
+  -r "$root/tests/python/requirements.txt"
+pytest=("$scratch/env/bin/pytest" -q -p no:cacheprovider)
+TEST_PROGRAM=$build/shardwise "${pytest[@]}" "$root/tests/python" --ignore "$root/tests/python/bridge"
+"$scratch/env/bin/shardwise" run --ranks 2 "${pytest[@]}" --exitfirst "$root/tests/python/bridge"
 
 "$root/tests/python/bare_root.sh" "$scratch"/*.whl

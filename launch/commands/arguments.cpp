@@ -170,6 +170,8 @@ void add_options(CLI::App& command, ExportOptions& o) {
   command.add_option("--dtype", o.type, "Of the weights (default: that of final/, or of the base)")
       ->check(CLI::IsMember({"fp32", "bf16", "fp16"}));
   add_saved_model_options(command, o.saved);
+  command.add_flag("--trust-remote-code", o.saved.trusts_remote_code,
+                   "Allow the Python code in the model's folder to run");
 }
 
 void add_options(CLI::App& command, CalibrateOptions& o) {
@@ -193,10 +195,10 @@ void add_options(CLI::App& command, CacheOptions& o) {
 // The program's commands. Each shares its options between the parser, which fills them in, and its Invocation.
 class Commands {
  public:
-  explicit Commands(const Workload* workload)
-      : workload_(workload),
+  explicit Commands(const Caller& caller)
+      : caller_(caller),
         program_("Sharded data-parallel training. Start several ranks with --ranks, mpirun or srun.",
-                 workload != nullptr ? workload->name : "shardwise") {
+                 caller.workload != nullptr ? caller.workload->name : "shardwise") {
     program_.set_version_flag("--version", describe_build, "Show the version, the back ends and the libraries");
     program_.require_subcommand(0, 1);
     program_.footer(examples({"train smollm2_finetune --set data.train=chats.jsonl --ranks 2", "train --help"}));
@@ -234,7 +236,7 @@ class Commands {
   std::string examples(const std::vector<const char*>& lines) const {
     std::string text = "Examples:";
     for (const char* line : lines) text += fmt::format("\n  shardwise {}", line);
-    return workload_ == nullptr ? text : "";
+    return caller_.workload == nullptr ? text : "";
   }
 
   static decltype(Invocation::run) to_the_end(const Work& work) {
@@ -276,24 +278,33 @@ class Commands {
                            "train run.json --set lora.r=16 --set strategy=auto"},
                           {});
     train.callback([this, configs] {
-      invocation_.run = std::bind_front(train_command, *configs, workload_);
+      invocation_.run = std::bind_front(train_command, *configs, caller_);
       invocation_.saves_on_signal = true;
     });
     add_configs(with_ranks(train), *configs);
 
     add_configs(with_ranks(add("eval", "Write the model's loss on data.eval to eval.json in output_dir",
                                {"eval run.json --set model.from=runs/tune/final --set data.eval=test.jsonl"},
-                               [configs, workload = workload_](Communicator& all, Console& console) {
-                                 eval_command(*configs, workload, all, console);
+                               [configs, caller = caller_](Communicator& all, Console& console) {
+                                 eval_command(*configs, caller, all, console);
                                })),
                 *configs);
+
+    if (caller_.workload == nullptr) {
+      CLI::App& run = add("run", "Start a Python script that calls shardwise.initialize, on several ranks",
+                          {"run --ranks 8 train.py --epochs 3"}, {});
+      with_ranks(run)
+          .positionals_at_end()
+          ->add_option("script", invocation_.script, "The script, and its own arguments")
+          ->required();
+    }
 
     const auto plan = std::make_shared<PlanCommandOptions>();
     add_options(add("plan", "Show a run's memory, traffic and time, without data or weights",
                     {"plan run.json --hardware h100 --ranks 8",
                      "plan run.json --hardware t4 --host-memory 32GiB --set strategy=auto"},
-                    alone([plan, workload = workload_](int cores, Console& console) {
-                      plan_command(*plan, workload, cores, console);
+                    alone([plan, caller = caller_](int cores, Console& console) {
+                      plan_command(*plan, caller, cores, console);
                     })),
                 *plan);
 
@@ -307,13 +318,13 @@ class Commands {
       bench->ranks.assign(counts.begin(), counts.end());
       if (!counts.empty()) invocation_.ranks = *counts.rbegin();
       invocation_.takes_fewer_ranks = true;
-      invocation_.run = to_the_end(std::bind_front(bench_command, *bench, workload_));
+      invocation_.run = to_the_end(std::bind_front(bench_command, *bench, caller_));
     });
     add_options(timing, *bench);
   }
 
   void add_model_commands() {
-    if (workload_ == nullptr) {
+    if (caller_.workload == nullptr) {
       const auto generate = std::make_shared<GenerateOptions>();
       add_options(add("generate", "Continue a text with a model, on the CPU",
                       {R"(generate --model runs/tune/final --chat --prompt "What is ZeRO?")"},
@@ -328,8 +339,8 @@ class Commands {
     const auto exporting = std::make_shared<ExportOptions>();
     add_options(add("export", "Make a folder like final/ of a checkpoint, or merge an adapter",
                     {"export runs/tune/checkpoint-500 step-500", "export --merge runs/tune/final merged"},
-                    alone([exporting, workload = workload_](int /*cores*/, Console& console) {
-                      export_command(*exporting, workload, console);
+                    alone([exporting, caller = caller_](int /*cores*/, Console& console) {
+                      export_command(*exporting, caller, console);
                     })),
                 *exporting);
   }
@@ -360,16 +371,16 @@ class Commands {
         .add_flag("--markdown", *markdown, "Print the reference of keys instead");
   }
 
-  const Workload* workload_;
+  Caller caller_;
   CLI::App program_;
   Invocation invocation_;
 };
 
 }  // namespace
 
-std::optional<Invocation> parse_arguments(const std::vector<std::string>& arguments, const Workload* workload,
+std::optional<Invocation> parse_arguments(const std::vector<std::string>& arguments, const Caller& caller,
                                           Console& console) {
-  return Commands(workload).parse(arguments, console);
+  return Commands(caller).parse(arguments, console);
 }
 
 }  // namespace shardwise

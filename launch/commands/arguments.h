@@ -6,8 +6,8 @@
 #include <string>
 #include <vector>
 
+#include "launch/inputs/run_request.h"
 #include "launch/output/console.h"
-#include "launch/trainer.h"
 #include "runtime/communicator.h"
 
 namespace shardwise {
@@ -18,10 +18,11 @@ struct Invocation {
   std::optional<int> ranks{};      // that --ranks asks for
   bool takes_fewer_ranks = false;  // It may use only some of the ranks that a launcher has started.
   bool saves_on_signal = false;
+  std::vector<std::string> script{};  // For `run`: a Python script and its arguments, in place of all the above.
 };
 
-// Returns none after --help or --version. A `workload` takes the place of the model and data that configs name.
-std::optional<Invocation> parse_arguments(const std::vector<std::string>& arguments, const Workload* workload,
+// Returns none after --help or --version.
+std::optional<Invocation> parse_arguments(const std::vector<std::string>& arguments, const Caller& caller,
                                           Console& console);
 
 }  // namespace shardwise

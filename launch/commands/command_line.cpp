@@ -31,12 +31,25 @@ bool must_start_ranks(const Invocation& invocation, const Communicator& communic
                     /*bad_input=*/true);
 }
 
-int run(const std::vector<std::string>& arguments, const Workload* workload, Communicator& communicator,
+int run_script(const Invocation& invocation, const RankLaunch& launch, Console& console) {
+  const auto reject = [](const std::string& text) { throw SharedError(text, /*bad_input=*/true); };
+  if (launch.python.empty())
+    reject("`run` needs the Python package. Install it with `pip install '.[torch]'`, and use its shardwise command.");
+  if (started_by_launcher()) reject("mpirun or srun has already started the ranks, so give it `python SCRIPT`.");
+  if (std::error_code ignored; !exists(Path(invocation.script.front()), ignored))
+    reject(fmt::format("{}: there is no such script.", invocation.script.front()));
+  RankLaunch ranks{launch.mpirun, {launch.python, "--"}};
+  ranks.command.insert(ranks.command.end(), invocation.script.begin(), invocation.script.end());
+  return run_under_mpirun(ranks, invocation.ranks.value_or(1), /*can_save=*/false, console);
+}
+
+int run(const std::vector<std::string>& arguments, const Caller& caller, Communicator& communicator,
         const RankLaunch& launch) {
   Console console(communicator.rank() == 0);
   try {
-    const std::optional<Invocation> invocation = parse_arguments(arguments, workload, console);
+    const std::optional<Invocation> invocation = parse_arguments(arguments, caller, console);
     if (!invocation) return 0;
+    if (!invocation->script.empty()) return run_script(*invocation, launch, console);
     if (must_start_ranks(*invocation, communicator))
       return run_under_mpirun(launch, invocation->ranks.value_or(1), invocation->saves_on_signal, console);
     if (invocation->run(communicator, console)) return 0;
@@ -57,7 +70,7 @@ int run(const std::vector<std::string>& arguments, const Workload* workload, Com
 
 }  // namespace
 
-int run_command_line(const std::vector<std::string>& arguments, const Workload* workload,
+int run_command_line(const std::vector<std::string>& arguments, const Caller& caller,
                      std::unique_ptr<Communicator>& communicator, const RankLaunch& launch) {
   // A file that took the place of a closed standard stream would get the console's output.
   for (const int stream : {STDIN_FILENO, STDOUT_FILENO, STDERR_FILENO}) {
@@ -66,7 +79,7 @@ int run_command_line(const std::vector<std::string>& arguments, const Workload* 
   ignore_output_signals();
   try {
     if (!communicator) communicator = start_ranks();
-    return run(arguments, workload, *communicator, launch);
+    return run(arguments, caller, *communicator, launch);
   } catch (const std::exception& error) {
     const std::string task = environment("SLURM_PROCID");
     Console(task.empty() || task == "0").error(error.what());

@@ -6,13 +6,13 @@
 #include <vector>
 
 #include "launch/commands/mpirun.h"
-#include "launch/trainer.h"
+#include "launch/inputs/run_request.h"
 #include "runtime/communicator.h"
 
 namespace shardwise {
 
-// Without a `workload`, the configs name the model and the data. It joins the ranks unless `communicator` has.
-int run_command_line(const std::vector<std::string>& arguments, const Workload* workload,
+// It joins the ranks unless `communicator` has.
+int run_command_line(const std::vector<std::string>& arguments, const Caller& caller,
                      std::unique_ptr<Communicator>& communicator, const RankLaunch& launch = {});
 
 }  // namespace shardwise

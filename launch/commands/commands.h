@@ -16,8 +16,8 @@ namespace shardwise {
 // Every rank calls these.
 
 // Returns false if the run has saved and stopped before its end.
-bool train_command(const Configs& configs, const Workload* workload, Communicator& communicator, Console& console);
-void eval_command(const Configs& configs, const Workload* workload, Communicator& communicator, Console& console);
+bool train_command(const Configs& configs, const Caller& caller, Communicator& communicator, Console& console);
+void eval_command(const Configs& configs, const Caller& caller, Communicator& communicator, Console& console);
 
 struct BenchOptions {
   Configs configs{};
@@ -26,7 +26,7 @@ struct BenchOptions {
   int64_t steps = 10;
   bool json = false;
 };
-void bench_command(const BenchOptions& options, const Workload* workload, Communicator& communicator, Console& console);
+void bench_command(const BenchOptions& options, const Caller& caller, Communicator& communicator, Console& console);
 
 void selftest_command(const std::vector<std::string>& assignments, Communicator& communicator, Console& console);
 
@@ -44,7 +44,7 @@ struct PlanCommandOptions {
   PlanOptions plan{};
   bool json = false;
 };
-void plan_command(const PlanCommandOptions& options, const Workload* workload, int cores, Console& console);
+void plan_command(const PlanCommandOptions& options, const Caller& caller, int cores, Console& console);
 
 struct TokenizeOptions {
   std::string tokenizer{};
@@ -80,7 +80,7 @@ struct ExportOptions {
   bool merge = false;
   std::string type{};
 };
-void export_command(const ExportOptions& request, const Workload* workload, Console& console);
+void export_command(const ExportOptions& request, const Caller& caller, Console& console);
 
 struct CacheOptions {
   std::string folder{};

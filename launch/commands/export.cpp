@@ -5,6 +5,8 @@
 #include "data/tokenizer/tokenizer.h"
 #include "launch/commands/commands.h"
 #include "launch/run/model_writer.h"
+#include "launch/run/new_folder.h"
+#include "launch/run/session.h"
 #include "launch/run/update_probe.h"
 #include "models/hf/text_files.h"
 
@@ -74,37 +76,13 @@ std::string write_whole_model(const OpenModel& model, const ExportOptions& reque
   copy_text_files(model, folder);
   declare_adapter_end_token(model, folder);
   const TensorSources merged = model.merged_tensors(/*seed=*/0);
-  ModelWriter::whole(folder, model, type, shard_bytes_of(model.source.checkpoint)).finish_with(merged);
+  ModelWriter::whole(folder, model, type, shard_bytes_of(model.source.checkpoint), /*seed=*/0).finish_with(merged);
   if (!model.base) return "";
+  if (description.bridged && model.source.base) copy_other_files(*model.source.base, folder);
   const std::vector<Parameter>& plain = model.description.model.parameters;
   UpdateProbe probe(tensors_of(plain), by_tensor(plain, model.base->source()), DType::fp32);
   probe.sample(merged);
   return probe.describe_rounding(type, model.base->type(), "--dtype");
-}
-
-// A new folder appears whole or not at all. One that exists may be a mount point or the working directory, and so
-// cannot be replaced: it gets its files one by one, and last the config that makes it a model.
-void write_new_folder(const Path& target, const std::function<void(const Path&)>& fill) {
-  const bool is_there = exists(target);
-  const Path partial = partial_name(is_there ? target / "export" : target);
-  std::error_code error;
-  if (!create_directories(partial, error)) {
-    refuse("{}: {}.", partial.string(),
-           error ? "cannot be made: " + error.message() : "is left from an export that did not finish. Remove it");
-  }
-  try {
-    fill(partial);
-    if (!is_there) return publish(partial, target);
-    std::vector<Path> files(std::filesystem::directory_iterator(partial), {});
-    std::ranges::partition(files, [](const Path& file) {
-      return file.filename() != "config.json" && file.filename() != adapter_config_name;
-    });
-    for (const Path& file : files) publish(file, target / file.filename());
-    remove(partial);
-  } catch (const std::exception&) {
-    remove_all(partial, error);
-    throw;
-  }
 }
 
 Path find_export_source(const ExportOptions& request) {
@@ -118,13 +96,12 @@ Path find_export_source(const ExportOptions& request) {
 
 }  // namespace
 
-void export_command(const ExportOptions& request, const Workload* workload, Console& console) {
+void export_command(const ExportOptions& request, const Caller& caller, Console& console) {
   const Path source = find_export_source(request);
-  if (request.output.empty()) refuse("the name of the folder to make is empty.");
-  Path target = weakly_canonical(absolute(Path(request.output)));
-  if (!target.has_filename()) target = target.parent_path();
-  if (exists(target) && !(is_directory(target) && is_empty(target)))
-    refuse("{}: exists already. Name a new folder.", target.string());
+  if (exists(source / session_note_name)) {
+    refuse("{}: is of a program's own module. Call engine.load and engine.export in that program.", source.string());
+  }
+  const Path target = new_folder_named(request.output);
 
   const bool needs_base = exists(source / adapter_config_name) ? request.merge : exists(source / base_note_name);
   if (!needs_base) {
@@ -134,7 +111,7 @@ void export_command(const ExportOptions& request, const Workload* workload, Cons
     write_new_folder(target, [&](const Path& folder) { copy_checkpoint(checkpoint, request, folder); });
     return console.line(fmt::format("Exported step {} to {}.", checkpoint.state().step, target.string()));
   }
-  const OpenModel model = open_saved_model(source, "export", request.saved, workload);
+  const OpenModel model = open_saved_model(source, "export", request.saved, caller);
   for (const std::string& warning : model.warnings) console.warning(warning);
   std::string remark;
   write_new_folder(target, [&](const Path& folder) { remark = write_whole_model(model, request, folder); });

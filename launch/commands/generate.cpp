@@ -95,8 +95,10 @@ void generate_command(const GenerateOptions& request, int cores) {
   const Sampling sampling{request.temperature.value_or(narrows ? 1 : 0), request.top_k, request.top_p};
   if (std::isnan(sampling.temperature)) refuse("--temperature is not a number.");
   if (std::isnan(sampling.top_p)) refuse("--top-p is not a number.");
-  const OpenModel model = open_saved_model(require_model_folder("--model", request.model, Needs::weights), "--model",
-                                           request.saved, nullptr);
+  SavedModelOptions saved = request.saved;
+  saved.is_built_in = true;
+  const OpenModel model =
+      open_saved_model(require_model_folder("--model", request.model, Needs::weights), "--model", saved, {});
   for (const std::string& warning : model.warnings) note(warning);
   const ModelDescription& description = model.description;
   if (description.finds_answers())

@@ -12,6 +12,7 @@ namespace shardwise {
 struct RankLaunch {
   std::string mpirun{};
   std::vector<std::string> command{};  // that each rank runs
+  std::string python{};                // that has the package. Only the package's own command knows it
 };
 
 // Returns the job's exit status. If `can_save`, the first stop signal lets the ranks save; a second ends them at once.

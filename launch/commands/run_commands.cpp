@@ -7,24 +7,24 @@
 
 namespace shardwise {
 
-bool train_command(const Configs& configs, const Workload* workload, Communicator& communicator, Console& console) {
+bool train_command(const Configs& configs, const Caller& caller, Communicator& communicator, Console& console) {
   Progress progress(console);
   const TrainingResult result =
-      train(read_settings(configs, Command::train, communicator), workload, progress.observer(), communicator);
+      train(read_settings(configs, Command::train, communicator), caller, progress.observer(), communicator);
   if (result.ending != TrainingResult::Ending::stopped) return true;
   console.line(fmt::format("Stopped on a signal after step {}, with nothing lost. The same command goes on from there.",
                            result.step));
   return false;
 }
 
-void eval_command(const Configs& configs, const Workload* workload, Communicator& communicator, Console& console) {
+void eval_command(const Configs& configs, const Caller& caller, Communicator& communicator, Console& console) {
   Progress progress(console);
-  evaluate(read_settings(configs, Command::eval, communicator), workload, progress.observer(), communicator);
+  evaluate(read_settings(configs, Command::eval, communicator), caller, progress.observer(), communicator);
 }
 
-void plan_command(const PlanCommandOptions& options, const Workload* workload, int cores, Console& console) {
+void plan_command(const PlanCommandOptions& options, const Caller& caller, int cores, Console& console) {
   const Settings settings = read_settings(options.configs, Command::plan, *make_single_rank_communicator());
-  const PlanResult result = plan(settings, workload, options.plan, cores);
+  const PlanResult result = plan(settings, caller, options.plan, cores);
   console.line(options.json ? result.json : result.report);
   if (!options.json) std::ranges::for_each(result.warnings, std::bind_front(&Console::warning, &console));
   console.check_written();

@@ -52,9 +52,9 @@ void add_unsupported_keys(KeyTable& keys) {
                             "weight_quantization"});
   keys.add_unsupported("zero_optimization.", {"zenflow", "zero_quantized_gradients",
                                               "zero_quantized_nontrainable_weights", "zero_quantized_weights"});
-  keys.add_unsupported("lora.", {"alpha_pattern", "ensure_weight_tying", "exclude_modules", "layer_replication",
-                                 "layers_to_transform", "loftq_config", "lora_bias", "rank_pattern",
-                                 "target_parameters", "trainable_token_indices", "use_dora"});
+  keys.add_unsupported(
+      "lora.", {"alpha_pattern", "ensure_weight_tying", "exclude_modules", "layer_replication", "layers_to_transform",
+                "loftq_config", "lora_bias", "rank_pattern", "trainable_token_indices", "use_dora"});
   keys.add_fixed("data_types.param_dtype", nullptr, "bf16.enabled and fp16.enabled choose the type of the parameters.");
   keys.add_fixed("lora.bias", "none", "shardwise does not train biases beside adapters.");
   keys.add_fixed("lora.init_lora_weights", true, "fresh adapters start only as in PEFT's default.");

@@ -84,6 +84,12 @@ void add_data(KeyTable& keys) {
       "A Hugging Face folder with safetensors weights, a PEFT folder, or the hub name of either. For `eval` it may "
       "be a checkpoint. The other keys of `model` override its `config.json`.",
       described("a fresh model"));
+  keys.add("model.backend", choice({"auto", "native", "pytorch"}), execution,
+           "`native` takes a [built-in family](models.md), and `pytorch` [transformers' own code](pytorch.md). `auto` "
+           "takes the built-in family if there is one.",
+           is("auto"));
+  keys.add("model.trust_remote_code", flag(), execution, "Allows the Python code in a model's folder to run.",
+           is(false));
   keys.add("model.base", a_path(), one_host, "Where the base of a PEFT folder or a checkpoint is now.",
            described("where that says"));
   keys.add("model.allow_other_base", flag(), execution,
@@ -183,6 +189,9 @@ void add_tuning(KeyTable& keys) {
            "The layers that get adapters: `all-linear`, a list of names such as `q_proj`, or a regular expression for "
            "their whole names.",
            is("all-linear"));
+  keys.add("lora.target_parameters", module_names_rule(), results,
+           "[Fused experts](pytorch.md#lora-and-qlora) that get adapters, such as `mlp.experts.down_proj`.",
+           is(Json::array()));
   keys.add("lora.modules_to_save", module_names_rule(), results,
            "Modules that are trained whole and saved with the adapters, such as `lm_head`.", is(Json::array()));
   keys.add("lora.allow_changed_base", flag(), execution,

@@ -28,6 +28,8 @@ struct ModelSettings : SettingsSection {
   ModelOverrides overrides() const;
 
   Setting<std::string> from{*entries, "model.from"};
+  Setting<std::string> backend{*entries, "model.backend"};
+  Setting<bool> trust_remote_code{*entries, "model.trust_remote_code"};
   Setting<std::string> base{*entries, "model.base"};
   Setting<bool> allow_other_base{*entries, "model.allow_other_base"};
   Setting<std::vector<std::string>> ignore_weights{*entries, "model.ignore_weights"};
@@ -74,6 +76,7 @@ struct TuningSettings : SettingsSection {
   Setting<bool> use_rslora{*entries, "lora.use_rslora"};
   Setting<double> dropout{*entries, "lora.lora_dropout"};
   Setting<Json> target_modules{*entries, "lora.target_modules"};
+  Setting<std::vector<std::string>> target_parameters{*entries, "lora.target_parameters"};
   Setting<std::vector<std::string>> modules_to_save{*entries, "lora.modules_to_save"};
   Setting<bool> allow_changed_base{*entries, "lora.allow_changed_base"};
 };

@@ -179,7 +179,6 @@ void add_idle_trainer_keys(KeyTable& keys) {
                                "trackio_bucket_id",
                                "trackio_space_id",
                                "trackio_static_space_id",
-                               "trust_remote_code",
                                "use_bnb_nested_quant",
                                "use_cache",
                                "use_liger_kernel"});
@@ -195,8 +194,8 @@ void add_refused_trainer_keys(KeyTable& keys) {
       "offloads.";
   keys.add("optim", optimizer, execution, "Accepted only as a kind of AdamW with fp32 state.");
   keys.add_unsupported("", {"dataset_config", "dataset_kwargs", "do_predict", "ignore_data_skip", "load_in_8bit",
-                            "lora_target_parameters", "model_init_kwargs", "neftune_noise_alpha", "optim_args",
-                            "optim_target_modules", "parallelism_config", "router_aux_loss_coef", "use_dora"});
+                            "model_init_kwargs", "neftune_noise_alpha", "optim_args", "optim_target_modules",
+                            "parallelism_config", "router_aux_loss_coef", "use_dora"});
   keys.add_fixed("packing", false,
                  "TRL's packing changes which samples a step has. micro_batch_tokens packs without that, for the "
                  "samples of train_batch_size.");

@@ -250,6 +250,8 @@ const std::vector<Spelling>& plain_spellings() {
                                          {"lora_dropout", "lora.lora_dropout"},
                                          {"lora_target_modules", "lora.target_modules", true},
                                          {"lora_modules_to_save", "lora.modules_to_save", true},
+                                         {"lora_target_parameters", "lora.target_parameters", true},
+                                         {"trust_remote_code", "model.trust_remote_code"},
                                          {"use_rslora", "lora.use_rslora"}};
   return all;
 }

@@ -30,7 +30,8 @@ std::vector<std::string> tensor_names(const ModelDescription& description) {
 std::vector<std::string> short_projection_names(const Model& model) {
   std::vector<std::string> names;
   for (const Projection& projection : projections_of(model)) {
-    if (std::ranges::count(names, short_name(projection.name)) == 0) names.push_back(short_name(projection.name));
+    if (projection.experts == 0 && std::ranges::count(names, short_name(projection.name)) == 0)
+      names.push_back(short_name(projection.name));
   }
   return names;
 }
@@ -61,11 +62,32 @@ std::function<bool(const std::string&)> target_test(const Json& targets, const s
   }
 }
 
+void add_target_parameters(Tuning& tuning, const AdapterConfig& adapter, const Model& model,
+                           const ModuleErrors& reject) {
+  std::vector<Projection> experts = projections_of(model);
+  std::erase_if(experts, [](const Projection& projection) { return projection.experts == 0; });
+  for (const std::string& name : adapter.target_parameters) {
+    bool matches = false;
+    for (const Projection& projection : experts) {
+      if (!names_module(name, projection.name)) continue;
+      tuning.adapted.insert(projection.name);
+      matches = true;
+    }
+    if (matches) continue;
+    reject(
+        "target_parameters",
+        fmt::format("that key is for fused experts, and the model has none{}.",
+                    experts.empty() ? "" : fmt::format(" named {}. It has such as {}", shown(name), experts[0].name)));
+  }
+}
+
 }  // namespace
 
 Tuning lora_tuning(const AdapterConfig& adapter, const ModelDescription& description, const ModuleErrors& reject) {
   std::set<std::string> projections;
-  for (const Projection& projection : projections_of(description.model)) projections.insert(projection.name);
+  for (const Projection& projection : projections_of(description.model)) {
+    if (projection.experts == 0) projections.insert(projection.name);
+  }
   const auto is_target = target_test(adapter.target_modules, projections, reject);
   const std::vector<std::string> saved = saved_modules(adapter, description);
 
@@ -81,6 +103,11 @@ Tuning lora_tuning(const AdapterConfig& adapter, const ModelDescription& descrip
                                            module));
     }
     tuning.adapted.insert(module);
+  }
+  add_target_parameters(tuning, adapter, description.model, reject);
+  for (const std::string& tensor : description.other_tied) {
+    if (!tuning.frozen.contains(tensor))
+      reject("modules_to_save", fmt::format("several modules share {}, and PEFT would untie them.", tensor));
   }
   if (tuning.adapted.empty()) {
     reject("target_modules",
@@ -114,7 +141,14 @@ void check_module_names(const AdapterConfig& adapter, const ModelDescription& de
   }
 }
 
-AdapterConfig as_peft_saves_it(AdapterConfig adapter, const ModelDescription& description) {
+AdapterConfig as_peft_saves_it(AdapterConfig adapter, const ModelDescription& description, const Tuning& tuning) {
+  if (description.bridged) {  // A short name could also match a layer that was not trained, as in a vision tower.
+    adapter.target_modules = Json::array();
+    for (const Projection& projection : projections_of(description.model)) {
+      if (projection.experts == 0 && tuning.adapted.contains(projection.name))
+        adapter.target_modules.push_back(projection.name);
+    }
+  }
   if (is_all_linear(adapter.target_modules)) adapter.target_modules = short_projection_names(description.model);
   adapter.modules_to_save = saved_modules(adapter, description);
   return adapter;

@@ -1,4 +1,4 @@
-// The modules that `target_modules` and `modules_to_save` name, by PEFT's rules.
+// The modules that `target_modules`, `target_parameters` and `modules_to_save` name, by PEFT's rules.
 #pragma once
 
 #include <functional>
@@ -8,7 +8,7 @@
 
 namespace shardwise {
 
-// Throws an error about one of those two keys. `rest` follows "KEY is VALUE, but ".
+// Throws an error about one of those keys. `rest` follows "KEY is VALUE, but ".
 using ModuleErrors = std::function<void(const std::string& key, const std::string& rest)>;
 
 // All is frozen but the adapters and the modules to save. As in PEFT, saving a tied embedding or head unties the two,
@@ -19,6 +19,6 @@ Tuning lora_tuning(const AdapterConfig& adapter, const ModelDescription& descrip
 void check_module_names(const AdapterConfig& adapter, const ModelDescription& description, const ModuleErrors& reject);
 
 // With "all-linear" spelt out and the task's head among the modules to save, since not every reader knows those rules.
-AdapterConfig as_peft_saves_it(AdapterConfig adapter, const ModelDescription& description);
+AdapterConfig as_peft_saves_it(AdapterConfig adapter, const ModelDescription& description, const Tuning& tuning);
 
 }  // namespace shardwise

@@ -61,13 +61,15 @@ BaseNote read_base_note(const Path& path) {
       .seed = file.get("seed", rules::whole(0, INT64_MAX)),
       .freeze = file.get("freeze", rules::list_of(rules::any_text(), 0, SIZE_MAX, "it must be a list of patterns.")),
       .nf4 = file.get("quantization", rules::choice({"none", "nf4"})) == "nf4",
-      .revision = file.get("revision", rules::any_text(), "")};
+      .revision = file.get("revision", rules::any_text(), ""),
+      .is_bridged = file.get("backend", rules::choice({"native", "pytorch"}), "native") == "pytorch"};
 }
 
 void BaseNote::write(const Path& beside) const {
   write_json(beside / base_note_name, {{"name", name},
                                        {"folder", folder},
                                        {"revision", revision},
+                                       {"backend", is_bridged ? "pytorch" : "native"},
                                        {"hash", hash},
                                        {"seed", seed},
                                        {"freeze", freeze},

@@ -31,7 +31,8 @@ struct BaseNote {
   uint64_t seed = 0;     // for the fresh tensors that the base's folder lacks
   std::vector<std::string> freeze{};
   bool nf4 = false;
-  std::string revision{};  // of a base on the hub
+  std::string revision{};   // of a base on the hub
+  bool is_bridged = false;  // PyTorch has run the model, and has drawn any fresh weights
 };
 
 struct ModelSource {

@@ -5,8 +5,9 @@
 #include <algorithm>
 
 #include "data/files/cache_folder.h"
+#include "launch/inputs/model_backend.h"
 #include "launch/inputs/text_tools.h"
-#include "models/families/table.h"
+#include "models/bridge/bridged_model.h"
 #include "models/hf/text_files.h"
 #include "models/tuning/tuned_weights.h"
 #include "models/unit_graph.h"
@@ -50,21 +51,30 @@ void check_new_tokens_are_trained(const Settings& settings, const OpenModel& mod
                            (embedding.frozen ? embedding : last).name, advice));
 }
 
-ModelDescription describe_source(const Settings& settings, const ModelSource& source, const Workload* workload,
+ModelDescription describe_source(const Settings& settings, const ModelSource& source, const RunRequest& request,
                                  Hub& hub) {
+  const auto [workload, bridge] = request.caller;
   const bool in_trained = source.trained && (!source.base || has_tokenizer(*source.trained));
   const std::optional<Path>& folder = in_trained ? source.trained : source.base;
   if (workload != nullptr) return describe_own_model(workload->name, workload->model, folder);
+  if (request.command == Command::session) return describe_bridged_module(bridge->build({}));
   ModelOverrides overrides = settings.model.overrides();
   if (!source.config && overrides.empty())
     settings.model.from.reject("a config needs a model: a Hugging Face folder there, or the sizes of a fresh one.");
-  ModelDescription description = describe_model(source.config, overrides);
+  const DescribeModel describe = choose_backend(settings, source, bridge, hub);
+  ModelDescription description = describe(overrides);
   description.folder = folder;
   const int64_t needed = needed_vocabulary(settings, source, description, hub);
   const bool is_resized = needed != description.vocabulary;
   if (is_resized) {
-    overrides["vocab_size"] = {needed, settings.data.add_special_tokens.origin()};
-    description = describe_model(source.config, overrides);
+    const std::string& origin = settings.data.add_special_tokens.origin();
+    if (description.config.contains("text_config")) {  // The model also reads images or sound.
+      ModelOverride& section = overrides["text_config"];
+      section = {overlaid_section(section.value, {{"vocab_size", needed}}), origin};
+    } else {
+      overrides["vocab_size"] = {needed, origin};
+    }
+    description = describe(overrides);
     description.folder = folder;
   }
   // What has been trained may have other tokens than its base.
@@ -132,7 +142,9 @@ TensorSources checkpoint_tensors(const Checkpoint& checkpoint, const OpenModel& 
 
 TensorSources OpenModel::tensors(uint64_t seed, int threads) const {
   const Model& plain = description.model;
-  const WeightSource fresh = fresh_weights(plain, base_note(seed).seed, threads);
+  const uint64_t base_seed = base_note(seed).seed;
+  const WeightSource fresh =
+      description.bridged ? bridged_fresh_weights(description, base_seed) : fresh_weights(plain, base_seed, threads);
   TensorSources of_base = by_tensor(plain.parameters, base ? base->source(fresh) : fresh);
   TensorSources of_adapter = trained;
   if (!source.adapter) {
@@ -173,7 +185,7 @@ std::string OpenModel::name_in_base(const std::string& tensor) const {
 }
 
 std::string OpenModel::exported_name(const std::string& tensor) const {
-  return tuning.adapter ? peft_name(tensor) : name_in_base(tensor);
+  return tuning.adapter ? adapter_names.at(tensor) : name_in_base(tensor);
 }
 
 BaseNote OpenModel::base_note(uint64_t seed) const {
@@ -183,7 +195,8 @@ BaseNote OpenModel::base_note(uint64_t seed) const {
           .seed = source.note ? source.note->seed : seed,
           .freeze = tuning.freeze,
           .nf4 = !tuning.quantized.empty(),
-          .revision = base_revision};
+          .revision = base_revision,
+          .is_bridged = description.bridged != nullptr};
 }
 
 OpenModel open_model(const Settings& settings, const RunRequest& request, Mode mode, Hub& hub, int rank, int ranks) {
@@ -197,11 +210,13 @@ OpenModel open_model(const Settings& settings, const RunRequest& request, Mode m
         "with its run.",
         source.checkpoint->folder().string());
   }
-  model.description = describe_source(settings, source, request.workload, hub);
+  model.description = describe_source(settings, source, request, hub);
   if (source.base && reads_weights) model.base = std::make_unique<StoredWeights>(*source.base, model.description);
   model.tuning = read_tuning(settings, model.description, source, model.base.get(), mode);
   model.tuned = tuned(model.description.model, model.tuning);
-  if (mode == Mode::train && request.workload == nullptr) check_new_tokens_are_trained(settings, model, hub);
+  if (model.tuning.adapter) model.adapter_names = peft_names(model.tuned);
+  if (mode == Mode::train && request.caller.workload == nullptr && request.command != Command::session)
+    check_new_tokens_are_trained(settings, model, hub);
   if (!reads_weights) return model;
 
   // The run that has trained an adapter or a checkpoint has settled this already.
@@ -213,7 +228,7 @@ OpenModel open_model(const Settings& settings, const RunRequest& request, Mode m
     model.trained = open_adapter_weights(*source.trained, model.tuned);
   }
   if (model.base) model.base_names = names_in(*model.base, model.description.model);
-  if (model.base && (source.note || mode == Mode::train)) {
+  if (model.base && (source.note || mode == Mode::train || model.description.bridged)) {
     model.base_hash = hash_of_base(*model.base, settings.data.cache_dir.value_or(""));
   }
   if (source.note) check_base(settings, model, *source.note);
@@ -221,17 +236,19 @@ OpenModel open_model(const Settings& settings, const RunRequest& request, Mode m
 }
 
 OpenModel open_saved_model(const Path& folder, const std::string& flag, const SavedModelOptions& saved,
-                           const Workload* workload) {
+                           const Caller& caller) {
   // A folder may be called "auto".
   Json values = {
       {"model",
        {{"from", (folder == "auto" ? "." / folder : folder).string()}, {"allow_other_base", saved.allows_other_base}}}};
   if (!saved.base.empty()) values["model"]["base"] = saved.base;
   if (!saved.ignore_weights.empty()) values["model"]["ignore_weights"] = saved.ignore_weights;
+  if (saved.trusts_remote_code) values["model"]["trust_remote_code"] = true;
+  if (saved.is_built_in) values["model"]["backend"] = "native";
   if (!saved.quantization.empty()) values["quantization"] = saved.quantization;
   Hub hub;
   OpenModel model =
-      open_model(Settings(std::vector<Source>{{flag, values}}), {Command::eval, workload}, Mode::evaluate, hub);
+      open_model(Settings(std::vector<Source>{{flag, values}}), {Command::eval, caller}, Mode::evaluate, hub);
   if (!saved.base.empty() && !model.source.uses_stated_base)
     refuse("--base is for an adapter, or for the checkpoint of a run with frozen tensors, and {} is neither.",
            folder.string());

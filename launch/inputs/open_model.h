@@ -33,6 +33,7 @@ struct OpenModel {
   ModelDescription description;  // of the plain model
   TuningSpec tuning;
   Model tuned;
+  std::map<std::string, std::string> adapter_names{};  // PEFT's, for the trained tensors of a model with adapters
   std::vector<std::string> warnings{};
   std::string base_revision{};  // of a base on the hub
 
@@ -54,10 +55,12 @@ struct SavedModelOptions {
   std::string quantization{};
   bool allows_other_base = false;
   std::vector<std::string> ignore_weights{};
+  bool trusts_remote_code = false;
+  bool is_built_in = false;  // The command cannot run a model through PyTorch.
 };
 
 // For `generate` and `export`, which have no config. `flag` is the argument that has named the folder.
 OpenModel open_saved_model(const Path& folder, const std::string& flag, const SavedModelOptions& saved,
-                           const Workload* workload);
+                           const Caller& caller);
 
 }  // namespace shardwise

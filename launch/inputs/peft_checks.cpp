@@ -23,7 +23,8 @@ bool is_harmless(const std::string& key, const Json& config) {
 void check_config(const Settings& settings, const OpenModel& model, const Path& base) {
   const ModelOverrides overrides = settings.model.overrides();
   const Json& own = model.description.config;
-  const Json theirs = describe_model(base / "config.json", {}).config;
+  const Json theirs = model.description.bridged ? read_json_object(base / "config.json")
+                                                : describe_model(base / "config.json", {}).config;
   for (const auto& [key, entry] : overrides) {
     if (is_harmless(key, own) || own.value(key, Json()) == theirs.value(key, Json())) continue;
     refuse("{}: model.{} changes the base, but PEFT would load the adapter onto the base as it was.\n{}", entry.origin,

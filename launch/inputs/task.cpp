@@ -8,6 +8,7 @@ namespace shardwise {
 
 Data open_data(const Settings& settings, const DataRequest& request, const Workload* workload) {
   if (workload != nullptr) return open_own_samples(settings, *workload, request.command);
+  if (request.command == Command::session) return {.sequence_length = request.model.context};
   const std::string required = request.model.model.objective->row_format();
   if (required == name_of(RowFormat::answer)) return open_files(settings, request, RowFormat::answer);
   return open_files(settings, request,

@@ -56,6 +56,10 @@ AdapterConfig read_adapter_keys(const TuningSettings& stated, const ModelSource&
   check(stated.use_rslora, adapter.lora.rank_stabilized);
   adapter.lora.dropout = stated.dropout.stated_or(adapter.lora.dropout);
   adapter.target_modules = stated.target_modules.stated_or(adapter.target_modules);
+  if (source.adapter) check(stated.target_parameters, adapter.target_parameters);
+  adapter.target_parameters = stated.target_parameters.stated_or(adapter.target_parameters);
+  if (!adapter.target_parameters.empty() && adapter.lora.dropout > 0)
+    stated.dropout.reject("PEFT has no dropout for lora.target_parameters. Set it to 0.");
   adapter.modules_to_save = stated.modules_to_save.stated_or(adapter.modules_to_save);
   adapter.base = source.base_name;
   return adapter;
@@ -74,6 +78,7 @@ void add_lora(TuningSpec& spec, const TuningSettings& stated, const ModelDescrip
            stated.lora.origin());
   AdapterConfig adapter = spec.stated_adapter = read_adapter_keys(stated, source);
   const ModuleErrors in_config = [&](const std::string& key, const std::string& rest) {
+    if (key == "target_parameters") stated.target_parameters.reject(rest);
     (key == "target_modules" ? stated.target_modules.entry() : stated.modules_to_save.entry()).reject(rest);
   };
   const ModuleErrors in_folder = [&](const std::string& key, const std::string& rest) {
@@ -90,7 +95,7 @@ void add_lora(TuningSpec& spec, const TuningSettings& stated, const ModelDescrip
         fmt::format("the adapter in {} has {}. Leave the key out.", source.trained.value_or("").string(),
                     shown(saves_others ? Json(source.adapter->modules_to_save) : source.adapter->target_modules)));
   }
-  spec.adapter = as_peft_saves_it(std::move(adapter), description);
+  spec.adapter = as_peft_saves_it(std::move(adapter), description, spec);
 }
 
 // Whether a bitsandbytes folder holds a projection in NF4. Without its weights, its config tells.
@@ -119,7 +124,7 @@ void add_quantized(TuningSpec& spec, const Settings& settings, const ModelDescri
         "or set quantization to none to train their dequantised values.");
   }
   settings.tuning.quantization.reject(
-      "it is for the frozen linear layers of a built-in model's blocks, and this run has none. "
+      "it is for the frozen linear layers of a model's blocks, and this run has none. "
       "Add a `lora` section for QLoRA.");
 }
 

@@ -8,16 +8,16 @@
 
 namespace shardwise {
 
-// Every rank calls these. A null `workload` means that the settings name the model and the data.
+// Every rank calls these.
 Settings read_settings(const Configs& configs, Command command, Communicator& communicator);
 // Trains to the end of the run, or to a request to stop, and writes final/.
-TrainingResult train(const Settings& settings, const Workload* workload, const Observer& observer,
+TrainingResult train(const Settings& settings, const Caller& caller, const Observer& observer,
                      Communicator& communicator);
 // Writes eval.json, and whatever the model's objective makes of the predictions.
-EvaluationResult evaluate(const Settings& settings, const Workload* workload, const Observer& observer,
+EvaluationResult evaluate(const Settings& settings, const Caller& caller, const Observer& observer,
                           Communicator& communicator);
 
 // It runs in one process, and plans for a host with `cores` cores.
-PlanResult plan(const Settings& settings, const Workload* workload, const PlanOptions& options, int cores);
+PlanResult plan(const Settings& settings, const Caller& caller, const PlanOptions& options, int cores);
 
 }  // namespace shardwise

@@ -8,10 +8,10 @@
 
 namespace shardwise {
 
-EvaluationResult evaluate(const Settings& settings, const Workload* workload, const Observer& observer,
+EvaluationResult evaluate(const Settings& settings, const Caller& caller, const Observer& observer,
                           Communicator& communicator) {
   const Reporter reporter(observer, communicator);
-  Run run(settings, {Command::eval, workload}, communicator, reporter);
+  Run run(settings, {Command::eval, caller}, communicator, reporter);
   const RunSpec& spec = run.spec();
   fail_together(communicator, [&] {
     if (communicator.rank() == 0) prepare_output_dir(spec.output.folder);
@@ -19,7 +19,7 @@ EvaluationResult evaluate(const Settings& settings, const Workload* workload, co
   run.start();
 
   const Samples& rows = *spec.data.eval;
-  const Predictions predictions = predictions_for(spec.settings, spec.model.description, workload, rows);
+  const Predictions predictions = predictions_for(spec.settings, spec.model.description, caller.workload, rows);
   const auto start = std::chrono::steady_clock::now();
   const Outcome outcome = run.engine().evaluate(rows, std::bind_front(&Reporter::evaluating, &reporter),
                                                 predictions.sink, {}, spec.data.eval_ends);

@@ -12,8 +12,11 @@ std::string write_model(const RunSpec& spec, const std::function<void(const Weig
   const uint64_t seed = spec.training.settings.seed;
   ModelWriter writer = model.tuning.adapter
                            ? ModelWriter::adapter(folder, model, spec.output.save_type)
-                           : ModelWriter::whole(folder, model, spec.output.save_type, spec.output.shard_bytes);
-  UpdateProbe probe(tensors_of(model.tuned.parameters), model.tensors(seed), spec.job->strategy.precision.master_type);
+                           : ModelWriter::whole(folder, model, spec.output.save_type, spec.output.shard_bytes, seed);
+  // A session no longer has its starting weights, and may export at any time.
+  const bool is_session = spec.command == Command::session;
+  UpdateProbe probe(tensors_of(model.tuned.parameters), is_session ? TensorSources{} : model.tensors(seed),
+                    spec.job->strategy.precision.master_type);
   const auto write = [&](int index, int64_t first, std::span<const float> values) {
     const Parameter& parameter = model.tuned.parameters[index];
     writer.write(parameter, first, values);
@@ -30,7 +33,7 @@ std::string write_model(const RunSpec& spec, const std::function<void(const Weig
   } else {
     remove(folder / base_note_name);
   }
-  has_changed = probe.saw_change();
+  has_changed = is_session || probe.saw_change();
   const DType source_type = model.base && !model.tuning.adapter ? model.base->type() : DType::fp32;
   return probe.describe_rounding(spec.output.save_type, source_type, "save_dtype");
 }
@@ -67,7 +70,10 @@ void describe_model_in(const RunSpec& spec, const Path& folder) {
   const OpenModel& model = spec.model;
   write_model_config(folder, model.description, spec.output.save_type);
   if (spec.data.text) spec.data.text->write(folder);
-  if (model.has_frozen_tensors()) model.base_note(spec.training.settings.seed).write(folder);
+  // A bridged model's buffers, and the tensors that it has no use for, stay in its base.
+  const bool is_bridged = model.description.bridged != nullptr;
+  if (model.has_frozen_tensors() || is_bridged) model.base_note(spec.training.settings.seed).write(folder);
+  if (is_bridged && model.source.base && !model.tuning.adapter) copy_other_files(*model.source.base, folder);
   if (model.tuning.adapter) write_adapter_config(folder, *model.tuning.adapter, model.description);
 }
 

@@ -2,17 +2,19 @@
 #pragma once
 
 #include <map>
+#include <memory>
 #include <string>
 #include <vector>
 
 #include "launch/inputs/open_model.h"
+#include "models/bridge/bridge.h"
 
 namespace shardwise {
 
 class ModelWriter {
  public:
-  // The whole model, without adapters.
-  static ModelWriter whole(const Path& folder, const OpenModel& model, DType type, int64_t shard_bytes);
+  // The whole model, without adapters. `seed` is the run's.
+  static ModelWriter whole(const Path& folder, const OpenModel& model, DType type, int64_t shard_bytes, uint64_t seed);
   // Only the trained tensors of a model with LoRA.
   static ModelWriter adapter(const Path& folder, const OpenModel& model, DType type);
 
@@ -21,12 +23,32 @@ class ModelWriter {
   void finish_with(const TensorSources& rest);
 
  private:
-  ModelWriter(std::vector<Parameter> tensors, WeightsWriter writer);
+  // Tensors that files hold in another form, such as fused experts one by one. They are held until all have come.
+  struct Conversion {
+    int64_t missing_elements = 0;
+    BridgedModule::Tensors held{};
+  };
+  // One of the model's own tensors, and where it goes.
+  struct Entry {
+    Parameter tensor;
+    std::vector<std::string> stored_names{};
+    std::shared_ptr<Conversion> conversion{};
+    bool has_begun = false;
+  };
 
-  std::vector<Parameter> tensors_;  // under the model's own names
-  std::map<std::string, int> numbers_;
-  std::vector<bool> begun_;
+  ModelWriter(std::vector<Entry> entries, const std::vector<Parameter>& stored, WeightsWriter writer,
+              std::shared_ptr<const BridgedModule> module = {});
+  static ModelWriter renaming(const Path& folder, const std::vector<Parameter>& tensors, const OpenModel& model,
+                              DType type, int64_t shard_bytes, bool is_adapter);
+  static ModelWriter bridged(const Path& folder, const OpenModel& model, DType type, int64_t shard_bytes,
+                             uint64_t seed);
+  void write(Entry& entry, int64_t first, std::span<const float> values);
+
+  std::vector<Entry> entries_;
+  std::map<std::string, int> own_numbers_;
+  std::map<std::string, int> stored_numbers_;
   WeightsWriter writer_;
+  std::shared_ptr<const BridgedModule> module_;
 };
 
 // Turns a folder with a model's config.json and an adapter's files into one that PEFT and transformers take for an

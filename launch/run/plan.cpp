@@ -30,12 +30,12 @@ std::string plan_report(const RunSpec& spec, const Forecast& planned, const Avai
   return text;
 }
 
-PlanResult make_plan(const Settings& settings, const Workload* workload, const PlanOptions& options, int cores) {
+PlanResult make_plan(const Settings& settings, const Caller& caller, const PlanOptions& options, int cores) {
   if (options.ranks < 1) refuse("a plan needs at least one rank, not {}.", options.ranks);
   if (!options.trace.empty()) check_json_output("--trace", options.trace, "traceEvents");
   // Rank 0 is the largest, since it alone stages what is saved.
   const std::unique_ptr<RunSpec> spec = read_planned_run(
-      settings, {Command::plan, workload, options.hardware, options.evaluation}, 0, options.ranks, cores);
+      settings, {Command::plan, caller, options.hardware, options.evaluation}, 0, options.ranks, cores);
   const AvailableMemory available = planned_memory(*spec, options.host_bytes);
   settle_strategy(*spec, available, *make_single_rank_communicator());
   const Forecast planned = forecast(*spec->job);
@@ -56,9 +56,9 @@ PlanResult make_plan(const Settings& settings, const Workload* workload, const P
 
 }  // namespace
 
-PlanResult plan(const Settings& settings, const Workload* workload, const PlanOptions& options, int cores) {
+PlanResult plan(const Settings& settings, const Caller& caller, const PlanOptions& options, int cores) {
   try {
-    return make_plan(settings, workload, options, cores);
+    return make_plan(settings, caller, options, cores);
   } catch (const std::bad_alloc&) {
     refuse("the plan itself does not fit into this process's memory, since it lists every pass of a wave{}.\n{}",
            options.trace.empty() ? "" : ", and with --trace of a whole step",

@@ -64,34 +64,6 @@ std::string changes_to_final(const RunSpec& spec, const RunNotes& finished, cons
   return text;
 }
 
-void check_checkpoint_suits(const Checkpoint& checkpoint, const RunSpec& spec, const Reporter& reporter) {
-  const Settings& settings = spec.settings;
-  const OpenModel& model = spec.model;
-  const std::string name = checkpoint.folder().string();
-  const std::string changes = changes_text(read_run_notes(checkpoint.notes()), spec);
-  if (!changes.empty() && !spec.output.resuming.with_changes) {
-    refuse(
-        "{} is of a run with other settings:{}\nUndo that to resume, set resume_with_changes to go on regardless, or "
-        "set another output_dir.",
-        name, changes);
-  }
-  if (const Path note = checkpoint.folder() / base_note_name; !model.base && exists(note)) {
-    if (const uint64_t seed = read_base_note(note).seed; seed != model.base_note(*settings.seed).seed) {
-      settings.seed.reject(fmt::format(
-          "the frozen weights of {} were drawn from the seed {}, and would be replaced. Keep that seed. For another "
-          "order of the samples, set data.seed.",
-          name, seed));
-    }
-  }
-  if (spec.training.starts_beyond_end) {
-    const std::string rest = fmt::format("{} is already at step {}. For a shorter run, set another output_dir.", name,
-                                         checkpoint.state().step);
-    if (settings.max_steps.has_value()) settings.max_steps.reject(rest);
-    settings.num_train_epochs.reject(rest);
-  }
-  if (!changes.empty()) reporter.warning("resuming with other settings:" + changes);
-}
-
 // This is rank 0's part of the decision. Returns whether the run is already finished.
 bool check_resume_point(const ResumePoint& point, const RunSpec& spec, const RunFolder& folder,
                         const Reporter& reporter) {
@@ -152,6 +124,34 @@ void check_best_checkpoint(ResumePoint& point, const RunSpec& spec, Communicator
 }
 
 }  // namespace
+
+void check_checkpoint_suits(const Checkpoint& checkpoint, const RunSpec& spec, const Reporter& reporter) {
+  const Settings& settings = spec.settings;
+  const OpenModel& model = spec.model;
+  const std::string name = checkpoint.folder().string();
+  const std::string changes = changes_text(read_run_notes(checkpoint.notes()), spec);
+  if (!changes.empty() && !spec.output.resuming.with_changes) {
+    refuse(
+        "{} is of a run with other settings:{}\nUndo that to resume, set resume_with_changes to go on regardless, or "
+        "set another output_dir.",
+        name, changes);
+  }
+  if (const Path note = checkpoint.folder() / base_note_name; !model.base && exists(note)) {
+    if (const uint64_t seed = read_base_note(note).seed; seed != model.base_note(*settings.seed).seed) {
+      settings.seed.reject(fmt::format(
+          "the frozen weights of {} were drawn from the seed {}, and would be replaced. Keep that seed. For another "
+          "order of the samples, set data.seed.",
+          name, seed));
+    }
+  }
+  if (spec.training.starts_beyond_end) {
+    const std::string rest = fmt::format("{} is already at step {}. For a shorter run, set another output_dir.", name,
+                                         checkpoint.state().step);
+    if (settings.max_steps.has_value()) settings.max_steps.reject(rest);
+    settings.num_train_epochs.reject(rest);
+  }
+  if (!changes.empty()) reporter.warning("resuming with other settings:" + changes);
+}
 
 ResumePoint find_resume_point(RunSpec& spec, const RunFolder* folder, Communicator& communicator,
                               const Reporter& reporter) {

@@ -20,6 +20,9 @@ struct ResumePoint {
   bool trusts_log = false;           // the evaluations in metrics.jsonl are on this run's set, and may choose the best
 };
 
+// Refuses a checkpoint of a run with other settings, unless resume_with_changes is set.
+void check_checkpoint_suits(const Checkpoint& checkpoint, const RunSpec& spec, const Reporter& reporter);
+
 // Every rank calls it, and only rank 0 has a folder. It refuses what would mix two runs, and changes no file.
 // The `spec` is left to start at that point.
 ResumePoint find_resume_point(RunSpec& spec, const RunFolder* folder, Communicator& communicator,

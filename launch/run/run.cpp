@@ -7,6 +7,7 @@
 #include "launch/spec/auto_strategy.h"
 #include "launch/spec/report.h"
 #include "launch/spec/warnings.h"
+#include "models/bridge/bridge.h"
 #include "runtime/io/text.h"
 #include "sharding/warm_up.h"
 
@@ -84,6 +85,13 @@ Run::Run(const Settings& settings, const RunRequest& request, Communicator& comm
   communicator.set_timeout(platform.stall_timeout);
   check_same_on_all_ranks(spec, communicator);
 
+  if (const auto& module = spec.model.description.bridged) {
+    const std::optional<Gpu>& gpu = platform.hardware.gpu;
+    fail_together(communicator, [&] {
+      module->configure({gpu ? std::optional(gpu->index) : std::nullopt, platform.threads,
+                         spec.stated_strategy.reproducible, spec.stated_strategy.precision.tf32});
+    });
+  }
   back_end_ = std::make_unique<BackEnd>(platform.hardware, platform.threads, communicator, platform.stall_timeout);
   // This comes first, so that cuBLASLt has taken its own memory before the rest is counted.
   if (platform.hardware.gpu) compare_with_cpu(*back_end_, spec, communicator, reporter);

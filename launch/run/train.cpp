@@ -228,11 +228,11 @@ std::string write_final(const Run& run, const RunFolder* folder, const TrainingT
 
 }  // namespace
 
-TrainingResult train(const Settings& settings, const Workload* workload, const Observer& observer,
+TrainingResult train(const Settings& settings, const Caller& caller, const Observer& observer,
                      Communicator& communicator) {
   using Ending = TrainingResult::Ending;
   const Reporter reporter(observer, communicator);
-  Run run(settings, {Command::train, workload}, communicator, reporter);
+  Run run(settings, {Command::train, caller}, communicator, reporter);
   RunSpec& spec = run.spec();
   std::unique_ptr<RunFolder> folder;
   fail_together(communicator, [&] {

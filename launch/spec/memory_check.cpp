@@ -95,7 +95,7 @@ std::string what_is_exceeded(const RunSpec& spec, const MemoryUse& memory, const
 std::string advice(const RunSpec& spec, const AvailableMemory& available, const MemoryLimits& limits) {
   const Strategy& given = spec.job->strategy;
   const SearchSpace search_space = narrowed(SearchSpace::everything(spec.job->model.block_count()), given,
-                                            spec.model.description.model, spec.nvme_path.has_value());
+                                            spec.model.description, spec.nvme_path.has_value());
   const PlanningProblem problem = planning_problem(spec.platform, *spec.job, search_space, limits);
   std::string entries;
   for (const Choice& choice : choose_strategy(problem)) {

@@ -235,7 +235,8 @@ std::string describe_run(const RunSpec& spec, int kernel_architecture) {
   if (std::ranges::any_of(files, [](const std::string& file) { return shipped_config_text(file).has_value(); }))
     row("configs", listed(files, "and"));
   row("model", model.description.summary);
-  row("weights", describe_weights(model, settings.seed));
+  row("weights", spec.command == Command::session && !model.source.base ? "the program's"
+                                                                        : describe_weights(model, settings.seed));
   if (model.has_frozen_tensors()) row("tuning", describe_tuning(model));
   if (data.train) row("train", data.train->summary() + (data.shuffle ? ", shuffled" : ""));
   if (data.eval) row("eval", describe_evaluation_sets(data));
@@ -284,6 +285,7 @@ std::string memory_table(const MemoryUse& memory) {
       const int64_t bytes = memory[space].peaks[purpose];
       if (bytes > 0) row(fmt::format("  {}", name_of(static_cast<Purpose>(purpose))), bytes);
     }
+    if (memory[space].outside_bytes > 0) row("    in PyTorch", memory[space].outside_bytes);
   }
   return text + "Per rank. Each part is its own peak; parts that peak at different times share memory.";
 }

@@ -58,9 +58,13 @@ void resolve_model(Resolution& all, const RunSpec& spec) {
   const ModelSource& source = model.source;
   if (!spec.data.text) {  // a program's own model takes no overrides
     for (const auto& [name, entry] : settings.model.overrides()) all.drop_section("model." + name);
-  } else if (!source.config) {
+  } else if (!source.config && !model.description.bridged) {
     for (const auto& [name, value] : model.description.config.items()) all.set("model." + name, value);
   }
+  const bool is_bridged = model.description.bridged != nullptr;
+  if (spec.data.text) all.set(settings.model.backend, is_bridged ? "pytorch" : "native");
+  if (!spec.data.text) all.drop(settings.model.backend);
+  if (!spec.data.text || !is_bridged) all.drop(settings.model.trust_remote_code);
   if (!source.uses_stated_base) all.drop(settings.model.base);
   if (!source.note) all.drop(settings.model.allow_other_base);
   if (!source.base) all.drop(settings.model.ignore_weights);
@@ -80,6 +84,7 @@ void resolve_model(Resolution& all, const RunSpec& spec) {
   all.set(tuning.use_rslora, adapter.lora.rank_stabilized);
   all.set(tuning.dropout, adapter.lora.dropout);
   all.set(tuning.target_modules, adapter.target_modules);
+  all.set(tuning.target_parameters, adapter.target_parameters);
   all.set(tuning.modules_to_save, adapter.modules_to_save);
   if (!source.uses_lora_from) all.drop(tuning.from);
 }
@@ -149,7 +154,7 @@ void resolve_strategy(Resolution& all, const RunSpec& spec, const Strategy& stra
     all.set(batch.accumulation, strategy.batch.accumulation);
   }
   if (strategy.stage < 2 && !spec.search_space && *keys.shard_ranks != 0) all.drop(keys.shard_ranks);
-  if (strategy.tile_tokens > 0 && projections_of(spec.model.description.model).empty()) all.drop(keys.tile_mlp);
+  if (strategy.tile_tokens > 0 && !has_tiles(spec.model.description)) all.drop(keys.tile_mlp);
   resolve_offloads(all, spec, strategy);
   if (!spec.search_space) return;
   all.set(keys.stage, strategy.stage);
@@ -191,6 +196,16 @@ void resolve_output(Resolution& all, const RunSpec& spec, const Strategy& strate
   if (spec.output.monitors.tensorboard != Path(logging.logging_dir.value_or(""))) all.drop(logging.logging_dir);
 }
 
+// In a session the program reads the data, and decides when to evaluate, to log and to save.
+void resolve_session(Resolution& all, const Settings& settings) {
+  for (const char* section : {"data", "tensorboard", "csv_monitor"}) all.drop_section(section);
+  const SaveSettings& saving = settings.saving;
+  const LogSettings& logging = settings.logging;
+  all.drop(settings.output_dir, settings.num_train_epochs, saving.strategy, saving.steps, saving.minutes,
+           saving.total_limit, saving.resume_from_checkpoint, logging.steps, logging.trace_step, logging.report_to,
+           logging.logging_dir);
+}
+
 }  // namespace
 
 std::vector<std::string> ResolvedConfig::keys_without_effect() const {
@@ -212,6 +227,7 @@ ResolvedConfig resolve_config(const RunSpec& spec) {
   resolve_strategy(all, spec, strategy);
   resolve_training(all, settings, spec.training);
   resolve_output(all, spec, strategy);
+  if (spec.command == Command::session) resolve_session(all, settings);
   if (spec.has_own_optimizer()) {
     all.drop_section("optimizer");
     all.set(settings.optimizer.lr, *settings.optimizer.lr);

@@ -33,7 +33,7 @@ AttentionKernel read_attention_kernel(const Settings& settings, const Model& mod
   const auto reject = [&](const std::string& cause) { kernel.reject(cause + R"( Set it to "own".)"); };
   if (!hardware.gpu) reject("cuDNN needs a GPU, and this run is on the CPU.");
   const int64_t head_size = model.largest_attention().head_size;
-  if (head_size == 0) reject("the model has no attention.");
+  if (head_size == 0) reject("the model has no attention that shardwise itself runs.");
   if (type == DType::fp32) reject("cuDNN's attention needs bf16 or fp16.");
   if (head_size % 8 != 0) reject(fmt::format("cuDNN needs a head size that is a multiple of 8, not {}.", head_size));
   if (mode == Mode::train && std::ranges::any_of(model.attention_kinds(), &AttentionKind::has_dropout))
@@ -100,7 +100,7 @@ Digests RunSpec::digests_of(Coverage coverage) const {
   std::erase_if(trained, [&](const Parameter& tensor) { return !model.trained.contains(tensor.name); });
   // An evaluation only compares its ranks with each other, for which a sample of the weights is enough.
   const Coverage of_weights = mode == Mode::train ? coverage : Coverage::sampled;
-  const bool samples_base = model.base && of_weights == Coverage::sampled;
+  const bool samples_base = model.base && !model.description.bridged && of_weights == Coverage::sampled;
   return {samples_base ? digest_of(model.base->parameters(), model.base->source(), of_weights) : model.base_hash,
           trained.empty() ? "" : digest_of(trained, by_parameter(trained, model.trained), of_weights),
           data.train ? data.train->fingerprint(coverage) : "", data.eval ? data.eval->fingerprint(coverage) : ""};
@@ -110,7 +110,8 @@ std::unique_ptr<RunSpec> read_run(const Settings& given, const RunRequest& reque
                                   const std::optional<Hardware>& claimed, const RankInfo& info,
                                   const TokenizingProgress& on_progress) {
   const Command command = request.command;
-  EarlierRun earlier = command == Command::bench ? EarlierRun{} : find_earlier_run(given);
+  EarlierRun earlier =
+      command == Command::bench || command == Command::session ? EarlierRun{} : find_earlier_run(given);
   const Settings settings = settings_for(request, given, earlier);
   const Mode mode = command == Command::eval || request.plans_evaluation ? Mode::evaluate : Mode::train;
   Platform platform = read_platform(settings, claimed, request.hardware, info);
@@ -126,12 +127,12 @@ std::unique_ptr<RunSpec> read_run(const Settings& given, const RunRequest& reque
   strategy.attention_kernel =
       read_attention_kernel(settings, model.tuned, mode, strategy.precision.type, platform.hardware);
   std::optional<Path> nvme_path = read_nvme_path(settings.strategy, strategy);
-  if (search_space) search_space = narrowed(*search_space, strategy, description.model, nvme_path.has_value());
+  if (search_space) search_space = narrowed(*search_space, strategy, description, nvme_path.has_value());
   strategy.save_in_background = mode == Mode::train && settings.saving.in_background.value_or(false);
 
   const bool may_pack = strategy.packs() || (search_space && search_space->micro_batch);
   Data data = open_data(settings, {command, description, earlier, hub, info.host_cores, on_progress, may_pack},
-                        request.workload);
+                        request.caller.workload);
   if (mode == Mode::train && command != Command::bench && data.text) check_peft_loads_it(settings, model, *data.text);
   strategy = fitted_to_rows(strategy, settings, may_pack ? data.longest_sample() : data.sequence_length,
                             data.shown_set() != nullptr ? data.shown_set()->lengths() : RowLengths{}, info.ranks);
@@ -146,14 +147,15 @@ std::unique_ptr<RunSpec> read_run(const Settings& given, const RunRequest& reque
 
   const MachineSettings& machine = settings.machine;
   auto spec = std::make_unique<RunSpec>(RunSpec{.settings = settings,
-                                                .workload = request.workload,
+                                                .command = command,
+                                                .workload = request.caller.workload,
                                                 .mode = mode,
                                                 .platform = std::move(platform),
                                                 .model = std::move(model),
                                                 .data = std::move(data),
                                                 .earlier = std::move(earlier),
                                                 .revisions = hub.revisions(),
-                                                .optimizer = read_optimizer(settings, request.workload),
+                                                .optimizer = read_optimizer(settings, request.caller.workload),
                                                 .stated_strategy = strategy,
                                                 .search_space = std::move(search_space),
                                                 .limits = {.device = machine.memory_limit.find(),

@@ -48,6 +48,7 @@ struct RunSpec {
 
   // What is read.
   Settings settings;
+  Command command;
   const Workload* workload;  // null unless a program brings its own model
   Mode mode;
   Platform platform;

@@ -78,7 +78,7 @@ bool fits_when_tuned(const RunSpec& spec, const PlanningProblem& problem, const 
 std::string advice_on_tuning(const RunSpec& spec, const PlanningProblem& problem) {
   const OpenModel& model = spec.model;
   const Model& plain = model.description.model;
-  if (spec.mode != Mode::train || projections_of(plain).empty()) return "";
+  if (spec.mode != Mode::train || spec.command == Command::session || projections_of(plain).empty()) return "";
   if (model.tuning.adapter) {
     if (!model.tuning.quantized.empty()) return "";
     if (!fits_when_tuned(spec, problem, with_nf4(model.tuning, plain))) return "\nQLoRA would not fit either.";

@@ -172,11 +172,13 @@ std::optional<SearchSpace> read_search_space(const Settings& settings, int block
   return search_space;
 }
 
-SearchSpace narrowed(SearchSpace search_space, const Strategy& given, const Model& plain, bool has_disk) {
+bool has_tiles(const ModelDescription& model) { return !model.bridged && !projections_of(model.model).empty(); }
+
+SearchSpace narrowed(SearchSpace search_space, const Strategy& given, const ModelDescription& model, bool has_disk) {
   // A reproducible run's bits depend on the micro-batch and the tile size, so the planner must not choose them by the
   // ranks or the memory. An unstated micro-batch stays at 1.
   if (given.reproducible) search_space.micro_batch = search_space.tiles = false;
-  if (projections_of(plain).empty()) search_space.tiles = false;  // its blocks are written by hand
+  if (!has_tiles(model)) search_space.tiles = false;
   search_space.disk = has_disk;
   return search_space;
 }

@@ -7,6 +7,7 @@
 
 #include "launch/config/settings.h"
 #include "launch/hardware/hardware.h"
+#include "models/description.h"
 #include "sharding/planner/planner.h"
 
 namespace shardwise {
@@ -15,7 +16,7 @@ namespace shardwise {
 std::optional<SearchSpace> read_search_space(const Settings& settings, int blocks);
 
 // Without the choices that would change a reproducible run, or that the model or the machine does not have.
-SearchSpace narrowed(SearchSpace search_space, const Strategy& given, const Model& plain, bool has_disk);
+SearchSpace narrowed(SearchSpace search_space, const Strategy& given, const ModelDescription& model, bool has_disk);
 
 // Reads all but what depends on the data. What `search_space` leaves open gets a placeholder.
 Strategy read_strategy(const Settings& settings, int ranks, int blocks, const Hardware& hardware,
@@ -30,5 +31,8 @@ Json tile_value(const Strategy& strategy);
 
 // The --set arguments that turn one strategy, which these settings gave, into another.
 std::vector<std::string> assignments_between(const Strategy& from, const Strategy& to, const Settings& settings);
+
+// Whether tile_mlp has an effect. Blocks that are written by hand, or that PyTorch runs, have no tiles.
+bool has_tiles(const ModelDescription& model);
 
 }  // namespace shardwise

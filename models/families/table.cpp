@@ -34,17 +34,19 @@ constexpr std::array families{
 
 }  // namespace
 
-ModelDescription describe_model(const std::optional<Path>& config, ModelOverrides overrides) {
-  ConfigFile file(config, std::move(overrides));
+std::vector<std::string> built_in_families() {
   std::vector<std::string> types(families.size());
   std::ranges::transform(families, types.begin(), &Family::model_type);
-  if (file.values().value("model_type", Json()) == "gemma3") {
-    file.reject(
-        "model_type",
-        "that model also reads images, and shardwise has only gemma3_text. transformers saves its text model with:\n"
-        R"(Gemma3ForCausalLM.from_pretrained(FOLDER, key_mapping={"^language_model.": ""}).save_pretrained(NEW, save_original_format=False))");
-  }
-  const std::string type = file.choice("model_type", "gpt2", types);
+  return types;
+}
+
+bool is_built_in_family(const std::string& model_type) {
+  return std::ranges::count(families, model_type, &Family::model_type) > 0;
+}
+
+ModelDescription describe_model(const std::optional<Path>& config, ModelOverrides overrides) {
+  ConfigFile file(config, std::move(overrides));
+  const std::string type = file.choice("model_type", "gpt2", built_in_families());
   const auto unquantized_modules = read_quantization_config(file);
   ModelDescription description = std::ranges::find(families, type, &Family::model_type)->describe(file);
   file.allow({"architectures", "bos_token_id", "dtype", "eos_token_id", "pad_token_id", "torch_dtype",

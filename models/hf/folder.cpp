@@ -7,6 +7,7 @@
 #include <limits>
 #include <set>
 
+#include "models/bridge/bridge.h"
 #include "runtime/error.h"
 #include "runtime/tuning.h"
 
@@ -130,9 +131,36 @@ bool has_model_weights(const Path& folder) {
 }
 
 StoredWeights::StoredWeights(const Path& folder, const ModelDescription& description)
-    : parameters_(description.model.parameters) {
-  Tensors stored = open_tensors(folder);
-  for (const auto& [name, tensor] : stored) files_.emplace(tensor.file.path(), tensor.file);
+    : all_(open_tensors(folder)), parameters_(description.model.parameters) {
+  for (const auto& [name, tensor] : all_) files_.emplace(tensor.file.path(), tensor.file);
+  if (description.bridged) {
+    match_bridged(description);
+  } else {
+    match_built_in(std::exchange(all_, {}), description, folder);
+  }
+}
+
+// The module knows how transformers renames and converts tensors, and has checked their shapes.
+void StoredWeights::match_bridged(const ModelDescription& description) {
+  Json listed = Json::object();
+  for (const auto& [name, tensor] : all_)
+    listed[name] = {{"file", tensor.file.path().string()}, {"shape", tensor.shape}, {"type", tensor.type_name}};
+  description.bridged->open(listed);
+  const Json form = description.bridged->stored_form();
+  unused_ = form.at("unexpected");
+  for (const Parameter& parameter : parameters_) {
+    if (!form.at("renamed").contains(parameter.name)) {
+      tensors_.push_back({std::bind_front(&BridgedModule::read, description.bridged, parameter.name, /*seed=*/0)});
+      continue;
+    }
+    const std::string name = form["renamed"][parameter.name].front();
+    Tensors one{{name, all_.at(name)}};
+    if (std::vector<int64_t>& shape = one.at(name).shape; shape.empty()) shape = {1};
+    tensors_.push_back({take_plain(one, name, parameter, description.may_grow && parameter.is_table)});
+  }
+}
+
+void StoredWeights::match_built_in(Tensors stored, const ModelDescription& description, const Path& folder) {
   const std::vector<int>& head = description.task_head;
   if (!head.empty()) rename_old_tensors(stored);
   if (!description.stored_head_name.empty()) rename_tensor(stored, description.stored_head_name, head_table_name);
@@ -218,32 +246,38 @@ WeightSource StoredWeights::source(WeightSource fresh) const {
 }
 
 WeightsWriter::WeightsWriter(Path folder, std::vector<Parameter> parameters, DType type, int64_t shard_bytes,
-                             std::string stem)
+                             std::string stem, const std::vector<RawTensor>& raw)
     : folder_(std::move(folder)), stem_(std::move(stem)), type_(type), parameters_(std::move(parameters)) {
-  std::vector<std::vector<Parameter>> contents(1);
-  int64_t in_shard = 0;
+  struct Content {
+    std::vector<Parameter> tensors;
+    std::vector<RawTensor> raw;
+    int64_t bytes = 0;
+  };
+  std::vector<Content> contents(1);
   int64_t total = 0;
+  const auto with_room_for = [&](int64_t bytes) -> Content& {
+    if (contents.back().bytes > 0 && contents.back().bytes + bytes > shard_bytes) contents.emplace_back();
+    contents.back().bytes += bytes;
+    total += bytes;
+    return contents.back();
+  };
   for (const Parameter& parameter : parameters_) {
     places_.emplace_back();
     for (const Parameter& tensor : tensors_of({parameter})) {
-      const int64_t bytes = tensor.elements() * size_of(type);
-      if (in_shard > 0 && in_shard + bytes > shard_bytes) {
-        contents.emplace_back();
-        in_shard = 0;
-      }
-      places_.back().push_back({contents.size() - 1, static_cast<int>(contents.back().size())});
-      contents.back().push_back(tensor);
-      in_shard += bytes;
-      total += bytes;
+      std::vector<Parameter>& tensors = with_room_for(tensor.elements() * size_of(type)).tensors;
+      places_.back().push_back({contents.size() - 1, static_cast<int>(tensors.size())});
+      tensors.push_back(tensor);
     }
   }
+  for (const RawTensor& tensor : raw) with_room_for(tensor.bytes).raw.push_back(tensor);
   index_["metadata"]["total_size"] = total;
-  for (const std::vector<Parameter>& tensors : contents) {
+  for (const Content& content : contents) {
     const std::string name =
         contents.size() == 1 ? stem_ + ".safetensors"
                              : fmt::format("{}-{:05}-of-{:05}.safetensors", stem_, shards_.size() + 1, contents.size());
-    shards_.emplace_back(folder_ / name, tensors, type);
-    for (const Parameter& tensor : tensors) index_["weight_map"][tensor.name] = name;
+    shards_.emplace_back(folder_ / name, content.tensors, type, content.raw);
+    for (const Parameter& tensor : content.tensors) index_["weight_map"][tensor.name] = name;
+    for (const RawTensor& tensor : content.raw) index_["weight_map"][tensor.name] = name;
   }
 }
 
@@ -268,6 +302,20 @@ void WeightsWriter::write(int parameter, int64_t first, std::span<const float> v
 void WeightsWriter::finish() {
   for (SafetensorsWriter& shard : shards_) shard.finish();
   if (shards_.size() > 1) write_json(folder_ / (stem_ + ".safetensors.index.json"), index_);
+}
+
+void copy_other_files(const Path& from, const Path& to) {
+  // Weights in any format, and what describes them, would be those from before the training.
+  constexpr std::array stale{
+      ".safetensors", ".index.json", ".bin", ".pt",      ".pth",    ".ckpt",         ".gguf",
+      ".onnx",        ".h5",         ".ot",  ".msgpack", ".tflite", "manifest.json", "adapter_config.json"};
+  for (const Path& file : std::filesystem::directory_iterator(from)) {
+    const std::string name = file.filename();
+    const bool is_stale = std::ranges::any_of(stale, [&](const char* ending) { return name.ends_with(ending); });
+    if (is_stale || name.starts_with('.') || !is_regular_file(file) || exists(to / name)) continue;
+    copy_file(file, to / name);
+    permissions(to / name, std::filesystem::perms::owner_write, std::filesystem::perm_options::add);
+  }
 }
 
 void write_model_config(const Path& folder, const ModelDescription& description, DType type) {

@@ -33,16 +33,21 @@ class StoredWeights {
   // The stored type of the largest tensor.
   DType type() const { return type_; }
   const std::vector<std::string>& unused() const { return unused_; }
+  // Of a bridged model: any tensor of the folder, for a copy.
+  RawTensor raw(const std::string& name) const { return RawTensor::of(name, all_.at(name)); }
 
  private:
   using Tensors = std::map<std::string, StoredTensor>;
 
+  void match_built_in(Tensors stored, const ModelDescription& description, const Path& folder);
+  void match_bridged(const ModelDescription& description);
   // Each takes the tensor that the folder calls `name` out of `stored`.
   TensorSource take_plain(Tensors& stored, const std::string& name, const Parameter& wanted, bool may_grow);
   // Empty unless it is quantised. bitsandbytes stores a Conv1D weight transposed.
   TensorSource take_packed(Tensors& stored, const std::string& name, const Parameter& wanted, bool conv1d);
   void note_unused(const Tensors& stored, const ModelDescription& description);
 
+  Tensors all_;
   int64_t largest_ = 0;  // the elements of the tensor that type_ is of
   std::vector<Parameter> parameters_;
   std::vector<std::vector<TensorSource>> tensors_;  // by parameter and part
@@ -59,7 +64,7 @@ constexpr int64_t usual_shard_bytes = 50'000'000'000;
 class WeightsWriter {
  public:
   WeightsWriter(Path folder, std::vector<Parameter> parameters, DType type, int64_t shard_bytes,
-                std::string stem = "model");
+                std::string stem = "model", const std::vector<RawTensor>& raw = {});
 
   // Refuses a value that is not finite in the type that it is stored in.
   void write(int parameter, int64_t first, std::span<const float> values);
@@ -79,6 +84,9 @@ class WeightsWriter {
   std::vector<SafetensorsWriter> shards_;
   Json index_;
 };
+
+// Copies the files of a model's folder that hold no weights, and that `to` does not have yet.
+void copy_other_files(const Path& from, const Path& to);
 
 void write_model_config(const Path& folder, const ModelDescription& description, DType type);
 // The type that write_model_config() has noted in that file.

@@ -113,6 +113,10 @@ std::optional<Path> Hub::fetch(const std::string& path_or_name, Needs needs) {
   return folder;
 }
 
+void Hub::fetch_code(const std::string& name) const {
+  if (revisions_.contains(name) && may_download(name)) download(name, revisions_.at(name), "*.py");
+}
+
 std::string missing_model_advice(const std::string& path_or_name) {
   std::error_code ignored;
   if (exists(Path(path_or_name), ignored)) return "that is a file. Name the folder that holds config.json.";

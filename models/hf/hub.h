@@ -30,6 +30,8 @@ class Hub {
   // A model that the cache lacks, whole or in part, is first downloaded with `hf`, if that is installed and
   // HF_HUB_OFFLINE is not set. Throws InputError if that fails.
   std::optional<Path> fetch(const std::string& path_or_name, Needs needs);
+  // Adds the Python files to the snapshot of a name that has been fetched.
+  void fetch_code(const std::string& name) const;
   void keep(const std::string& name, const std::string& revision) { revisions_.emplace(name, revision); }
   const Revisions& revisions() const { return revisions_; }
 

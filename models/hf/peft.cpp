@@ -1,6 +1,7 @@
 #include "models/hf/peft.h"
 
 #include <algorithm>
+#include <ranges>
 
 #include "runtime/error.h"
 #include "runtime/io/safetensors.h"
@@ -43,9 +44,12 @@ AdapterConfig read_adapter_config(const Path& folder) {
   const AdapterConfig config{
       .lora = {file.integer("r", 8, 1, largest_lora_rank), file.get("lora_alpha", rules::positive(), 8),
                file.number("lora_dropout", 0, 0, 1), file.flag("use_rslora", false)},
-      .target_modules = file.get("target_modules", target_modules_rule()),
+      .target_modules = file.values().value("target_parameters", Json()).empty()
+                            ? file.get("target_modules", target_modules_rule())
+                            : file.get("target_modules", target_modules_rule(), Json::array()),
       .modules_to_save = file.get("modules_to_save", module_names_rule(), Json::array()),
-      .base = file.find<std::string>("base_model_name_or_path", rules::any_text()).value_or("")};
+      .base = file.find<std::string>("base_model_name_or_path", rules::any_text()).value_or(""),
+      .target_parameters = file.get("target_parameters", module_names_rule(), Json::array())};
   // PEFT itself sets fan_in_fan_out by the kind of each layer.
   file.allow(
       {"auto_mapping", "fan_in_fan_out", "inference_mode", "megatron_core", "peft_version", "qalora_group_size"});
@@ -74,23 +78,42 @@ void write_adapter_config(const Path& folder, const AdapterConfig& config, const
   const Lora& lora = config.lora;
   // Some readers take only a whole number.
   const std::optional<int64_t> whole_alpha = as_integer(lora.alpha);
-  write_json(folder / adapter_config_name,
-             {{"peft_type", "LORA"},
-              {"task_type", description.finds_answers() ? "QUESTION_ANS" : "CAUSAL_LM"},
-              {"base_model_name_or_path", config.base.empty() ? Json() : Json(config.base)},
-              {"inference_mode", true},
-              {"r", lora.rank},
-              {"lora_alpha", whole_alpha ? Json(*whole_alpha) : Json(lora.alpha)},
-              {"lora_dropout", lora.dropout},
-              {"use_rslora", lora.rank_stabilized},
-              {"target_modules", config.target_modules},
-              {"modules_to_save", config.modules_to_save.empty() ? Json() : Json(config.modules_to_save)},
-              {"bias", "none"},
-              {"fan_in_fan_out", std::ranges::any_of(projections_of(description.model), &Projection::conv1d)},
-              {"init_lora_weights", true}});
+  Json values = {{"peft_type", "LORA"},
+                 {"task_type", description.finds_answers() ? "QUESTION_ANS" : "CAUSAL_LM"},
+                 {"base_model_name_or_path", config.base.empty() ? Json() : Json(config.base)},
+                 {"inference_mode", true},
+                 {"r", lora.rank},
+                 {"lora_alpha", whole_alpha ? Json(*whole_alpha) : Json(lora.alpha)},
+                 {"lora_dropout", lora.dropout},
+                 {"use_rslora", lora.rank_stabilized},
+                 {"target_modules", config.target_modules},
+                 {"modules_to_save", config.modules_to_save.empty() ? Json() : Json(config.modules_to_save)},
+                 {"bias", "none"},
+                 {"fan_in_fan_out", std::ranges::any_of(projections_of(description.model), &Projection::conv1d)},
+                 {"init_lora_weights", true}};
+  if (!config.target_parameters.empty()) values["target_parameters"] = config.target_parameters;
+  write_json(folder / adapter_config_name, values);
 }
 
-std::string peft_name(const std::string& tensor) { return "base_model.model." + tensor; }
+std::map<std::string, std::string> peft_names(const Model& model) {
+  constexpr const char* prefix = "base_model.model.";
+  std::map<std::string, std::string> names;
+  for (const Parameter& tensor : tensors_of(model.parameters)) {
+    if (!tensor.frozen) names[tensor.name] = prefix + tensor.name;
+  }
+  // PEFT wraps a module of experts once for each adapted parameter, so that its first parameter's adapter is innermost.
+  std::map<std::string, std::string> wrappers;
+  const std::vector<Projection> projections = projections_of(model);
+  for (const Projection& projection : projections | std::views::reverse) {
+    if (projection.experts == 0 || !names.contains(projection.lora_a())) continue;
+    const std::string module = projection.name.substr(0, projection.name.rfind('.'));
+    std::string& wrapper = wrappers[module];
+    wrapper += wrapper.empty() ? prefix + module : ".base_layer";
+    names[projection.lora_a()] = wrapper + ".lora_A.weight";
+    names[projection.lora_b()] = wrapper + ".lora_B.weight";
+  }
+  return names;
+}
 
 TensorSources open_adapter_weights(const Path& folder, const Model& model) {
   const Path path = folder / fmt::format("{}.safetensors", adapter_weights_stem);
@@ -99,12 +122,13 @@ TensorSources open_adapter_weights(const Path& folder, const Model& model) {
            folder.string(), path.filename().string());
   }
   std::map<std::string, StoredTensor> stored = open_safetensors(path);
+  const std::map<std::string, std::string> names = peft_names(model);
   TensorSources sources;
   for (const Parameter& wanted : tensors_of(model.parameters)) {
     if (wanted.frozen) continue;
-    const auto found = stored.extract(peft_name(wanted.name));
+    const auto found = stored.extract(names.at(wanted.name));
     if (!found)
-      refuse("{}: lacks {}, which its {} asks for.", path.string(), peft_name(wanted.name), adapter_config_name);
+      refuse("{}: lacks {}, which its {} asks for.", path.string(), names.at(wanted.name), adapter_config_name);
     const StoredTensor& tensor = found.mapped();
     if (!tensor.type)
       refuse("{}: {} is of type {}, but F32, BF16 or F16 is needed.", path.string(), found.key(), tensor.type_name);

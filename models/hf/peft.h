@@ -22,6 +22,7 @@ struct AdapterConfig {
   std::vector<std::string> modules_to_save{};
   std::string base{};      // a folder or a hub name; empty if it names none
   int64_t table_rows = 0;  // of the token tables that the adapter has saved whole, if it has any
+  std::vector<std::string> target_parameters{};
 };
 
 ValueRule target_modules_rule();
@@ -34,8 +35,8 @@ AdapterConfig read_adapter_config(const Path& folder);
 void note_saved_tables(const Path& folder, AdapterConfig& config);
 void write_adapter_config(const Path& folder, const AdapterConfig& config, const ModelDescription& description);
 
-// What PEFT's files call one of a model's tensors.
-std::string peft_name(const std::string& tensor);
+// What PEFT's files call each trained tensor of a model with adapters.
+std::map<std::string, std::string> peft_names(const Model& model);
 
 // The trained tensors of `model`. It refuses a folder that lacks one of them, or has any other.
 TensorSources open_adapter_weights(const Path& folder, const Model& model);

@@ -54,8 +54,8 @@ struct HeadTensors {
 // Only the tokens that have a target go through the head.
 class LanguageHead final : public Head, public Tunable {
  public:
-  LanguageHead(Traits traits, const LayerNorm& norm, int64_t width, int64_t vocabulary, const LogitOptions& options,
-               int backward_matmuls = 3)
+  LanguageHead(Traits traits, std::optional<LayerNorm> norm, int64_t width, int64_t vocabulary,
+               const LogitOptions& options, int backward_matmuls = 3)
       : Head(std::move(traits)),
         norm_(norm),
         width_(width),
@@ -114,7 +114,7 @@ class LanguageHead final : public Head, public Tunable {
     const HeadTensors t = carve(pass.storage);
     if (!pass.output) return to_loss(pass, t, pick_targets(pass, t));
     const Tensor state = t.normed.row_range(0, 1);
-    norm_.forward(pass, state, t.statistics.row_range(0, 1), pass.input.row_range(pass.input.rows - 1, 1));
+    normalize(pass, t, pass.input.row_range(pass.input.rows - 1, 1));
     to_logits(pass.kernels, pass.output, pass.output, state, pass.weights.back().row_range(0, vocabulary_));
   }
 
@@ -126,8 +126,12 @@ class LanguageHead final : public Head, public Tunable {
     const TargetList list(pass.batch);
     const bool scatters = list && pass.input_gradient;
     const Tensor gradient = t.normed.row_range(0, in.rows);
-    norm_.backward(pass, scatters ? gradient : pass.input_gradient, gradient, in, t.statistics.row_range(0, in.rows),
-                   {});
+    if (norm_) {
+      norm_->backward(pass, scatters ? gradient : pass.input_gradient, gradient, in, t.statistics.row_range(0, in.rows),
+                      {});
+    } else if (!scatters) {
+      pass.kernels.convert(pass.input_gradient, gradient);
+    }
     if (!scatters) return;
     pass.kernels.zero(t.normed.row_range(in.rows, 1));  // the place of every token without a target
     pass.kernels.embed(pass.input_gradient, t.normed.row_range(0, in.rows + 1), list.places, /*accumulate=*/false);
@@ -136,6 +140,12 @@ class LanguageHead final : public Head, public Tunable {
  private:
   bool is_capped() const { return options_.cap > 0; }
   HeadTensors carve(Storage& storage) const { return {storage, width_, vocabulary_, is_capped()}; }
+
+  void normalize(Pass& pass, const HeadTensors& t, const Tensor& in) const {
+    const Tensor out = t.normed.row_range(0, in.rows);
+    if (!norm_) return pass.kernels.convert(out, in);
+    norm_->forward(pass, out, t.statistics.row_range(0, in.rows), in);
+  }
 
   // With soft-capping, `products` are left with the argument of tanh. Without, they are the logits' own memory.
   void to_logits(LayerKernels& kernels, const Tensor& logits, const Tensor& products, const Tensor& states,
@@ -167,7 +177,7 @@ class LanguageHead final : public Head, public Tunable {
     const Tensor& targets = list ? list.targets : pass.batch.inputs[targets_name];
     const size_t table = pass.weights.size() - 1;
     const bool backward = pass.storage.phase == Phase::backward;
-    norm_.forward(pass, t.normed.row_range(0, in.rows), t.statistics.row_range(0, in.rows), in);
+    normalize(pass, t, in);
     for (int64_t first = 0; first < in.rows; first += t.logits.rows) {
       const int64_t count = std::min(t.logits.rows, in.rows - first);
       const Tensor states = t.normed.row_range(first, count);
@@ -197,7 +207,7 @@ class LanguageHead final : public Head, public Tunable {
     kernels.add_sum(pass.loss, t.losses.row_range(0, in.rows));
   }
 
-  LayerNorm norm_;
+  std::optional<LayerNorm> norm_;
   int64_t width_;
   int64_t vocabulary_;
   LogitOptions options_;
@@ -236,6 +246,12 @@ std::unique_ptr<Unit> make_language_head(Unit::Traits traits, const LayerNorm& n
   traits.overwrites_gradients = true;
   traits.skips_absent_gradients = true;
   return std::make_unique<LanguageHead>(std::move(traits), norm, width, vocabulary, logits);
+}
+
+std::unique_ptr<Unit> make_head_without_norm(int table, int64_t width, int64_t vocabulary, const LogitOptions& logits) {
+  const Unit::Traits traits{
+      .name = "head", .parameters = {table}, .overwrites_gradients = true, .skips_absent_gradients = true};
+  return std::make_unique<LanguageHead>(traits, std::nullopt, width, vocabulary, logits);
 }
 
 void add_language_head(Model& model, const std::string& norm_name, const NormOptions& norm, bool tied,

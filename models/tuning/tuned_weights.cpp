@@ -45,7 +45,7 @@ TensorSource held_whole(TensorSource source, int64_t elements) {
 
 // The blocks of a Conv1D weight run down its columns.
 TensorSource rounded_weight(const TensorSource& source, const Projection& projection) {
-  const int64_t elements = projection.inputs * projection.outputs;
+  const int64_t elements = projection.matrices() * projection.inputs * projection.outputs;
   if (!projection.conv1d) return rounded_to_nf4(source, elements);
   const TensorSource rounded = rounded_to_nf4(transposed(source, projection.inputs, projection.outputs), elements);
   return held_whole(transposed(held_whole(rounded, elements), projection.outputs, projection.inputs), elements);
@@ -79,6 +79,46 @@ struct LowRankSum {
   float scale;
 };
 
+TensorSource with_adapter(const TensorSource& weight, const TensorSource& a, const TensorSource& b,
+                          const Projection& projection, const Lora& lora) {
+  if (!projection.conv1d && !projection.inputs_first)
+    return LowRankSum{weight, b, a, projection.inputs, lora.rank, lora.scale()};
+  return LowRankSum{weight,
+                    transposed(a, lora.rank, projection.inputs),
+                    transposed(b, projection.outputs, lora.rank),
+                    projection.outputs,
+                    lora.rank,
+                    lora.scale()};
+}
+
+TensorSource from_element(TensorSource source, int64_t start) {
+  return [source = std::move(source), start](int64_t first, std::span<float> values) { source(start + first, values); };
+}
+
+// The elements `start`, `start + step` and so on.
+TensorSource every_nth(TensorSource source, int64_t start, int64_t step) {
+  return [source = std::move(source), start, step](int64_t first, std::span<float> values) {
+    std::vector<float> all(values.size() * step);
+    source(first * step, all);
+    for (int64_t i = 0; i < std::ssize(values); ++i) values[i] = all[i * step + start];
+  };
+}
+
+TensorSource with_expert_adapters(const TensorSource& weight, const TensorSource& a, const TensorSource& b,
+                                  const Projection& projection, const Lora& lora) {
+  return [=](int64_t first, std::span<float> values) {
+    const int64_t each = projection.inputs * projection.outputs;
+    while (!values.empty()) {
+      const int64_t expert = first / each;
+      const std::span run = values.first(std::min(std::ssize(values), each - first % each));
+      with_adapter(from_element(weight, expert * each), from_element(a, expert * lora.rank * projection.inputs),
+                   every_nth(b, expert, projection.experts), projection, lora)(first % each, run);
+      first += std::ssize(run);
+      values = values.subspan(run.size());
+    }
+  };
+}
+
 }  // namespace
 
 TensorSources with_adapters(const Model& plain, const Tuning& tuning, TensorSources base, TensorSources trained,
@@ -106,20 +146,12 @@ WeightSource tuned_weights(const Model& plain, const Model& model, TensorSources
 }
 
 TensorSources merged_weights(const Model& plain, const Tuning& tuning, TensorSources tensors, bool already_rounded) {
-  const int64_t rank = tuning.lora.rank;
   for (const Projection& projection : projections_of(plain)) {
     TensorSource& weight = tensors.at(projection.weight());
     if (tuning.quantized.contains(projection.weight()) && !already_rounded) weight = rounded_weight(weight, projection);
     if (!tuning.adapted.contains(projection.name)) continue;
-    const TensorSource& a = tensors.at(projection.lora_a());
-    const TensorSource& b = tensors.at(projection.lora_b());
-    weight = projection.conv1d ? LowRankSum{weight,
-                                            transposed(a, rank, projection.inputs),
-                                            transposed(b, projection.outputs, rank),
-                                            projection.outputs,
-                                            rank,
-                                            tuning.lora.scale()}
-                               : LowRankSum{weight, b, a, projection.inputs, rank, tuning.lora.scale()};
+    const auto merge = projection.experts > 0 ? with_expert_adapters : with_adapter;
+    weight = merge(weight, tensors.at(projection.lora_a()), tensors.at(projection.lora_b()), projection, tuning.lora);
   }
   return tensors;
 }

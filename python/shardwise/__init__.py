@@ -8,7 +8,20 @@
 from importlib.metadata import version
 
 from shardwise._calls import Plan, Result, evaluate, plan, train
+from shardwise._engine import Engine, initialize
 from shardwise._errors import Error, InputError, RunWarning, Stopped
 
 __version__ = version("shardwise")
-__all__ = ["Error", "InputError", "Plan", "Result", "RunWarning", "Stopped", "evaluate", "plan", "train"]
+__all__ = [
+    "Engine",
+    "Error",
+    "InputError",
+    "Plan",
+    "Result",
+    "RunWarning",
+    "Stopped",
+    "evaluate",
+    "initialize",
+    "plan",
+    "train",
+]

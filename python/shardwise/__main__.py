@@ -3,14 +3,14 @@
 import signal
 import sys
 
-from shardwise import _installation
+from shardwise import _installation, _library
 from shardwise._errors import Error
 
 
 def main() -> None:
     signal.signal(signal.SIGINT, signal.SIG_DFL)  # Python's own handler would wait for the library to return.
     try:
-        _installation.load()
+        bridge = _library.bridge()
     except Error as error:
         print(f"error: {error}", file=sys.stderr)
         sys.exit(2)
@@ -18,7 +18,7 @@ def main() -> None:
 
     arguments = sys.argv[1:]
     command = _installation.python_command("shardwise.__main__", arguments)
-    sys.exit(_core.run_command_line(arguments, _installation.mpirun(), command))
+    sys.exit(_core.run_command_line(bridge, arguments, _installation.mpirun(), command))
 
 
 if __name__ == "__main__":

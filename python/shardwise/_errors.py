@@ -1,5 +1,7 @@
 """What the package raises, and what it warns of."""
 
+import traceback
+
 
 class Error(RuntimeError):
     """A run has failed.
@@ -33,3 +35,9 @@ class RunWarning(UserWarning):
 
     >>> warnings.simplefilter("error", shardwise.RunWarning)
     """
+
+
+def describe(error: BaseException) -> str:
+    """For the other ranks, and for the library's message. Any exception but ours comes with its traceback."""
+    text = str(error) if isinstance(error, Error) else "".join(traceback.format_exception(error)).rstrip()
+    return text.encode(errors="replace").decode()

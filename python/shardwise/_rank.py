@@ -3,8 +3,6 @@
 As a process that _ranks.py has started, it finds its job in a folder, and appends its events to a file there.
 """
 
-import atexit
-import functools
 import json
 import os
 import signal
@@ -13,13 +11,10 @@ import threading
 from collections.abc import Callable
 from dataclasses import dataclass, field
 from pathlib import Path
-from typing import TYPE_CHECKING, Any, Literal
+from typing import Any, Literal
 
-from shardwise import _installation
 from shardwise._errors import Error, InputError
-
-if TYPE_CHECKING:
-    from shardwise import _core
+from shardwise._library import RankFailure, bridge, trainer, with_own_errors
 
 Values = dict[str, Any]
 Emit = Callable[[str, Values], None]
@@ -34,32 +29,13 @@ class Job:
     options: Values = field(default_factory=dict)  # of plan
 
 
-class RankFailure(Error):
-    """Other ranks may not know of this failure, so the job must end."""
-
-
-@functools.cache
-def trainer() -> "_core.Trainer":
-    """A process can start MPI only once."""
-    from shardwise import _core
-
-    atexit.register(trainer.cache_clear)
-    return _core.Trainer()
-
-
 def execute(job: Job, emit: Emit) -> Values:
-    _installation.load()
-    from shardwise import _core
+    with with_own_errors():
+        from shardwise import _core
 
-    try:
         if job.call == "plan":
-            return _core.plan(job.files, **job.options)
+            return _core.plan(bridge(), job.files, **job.options)
         return trainer().train(job.files, emit) if job.call == "train" else trainer().evaluate(job.files, emit)
-    except _core.Failure as failure:
-        message, bad_input, on_all_ranks = failure.args
-        if not on_all_ranks:
-            raise RankFailure(message) from None
-        raise (InputError if bad_input else Error)(message) from None
 
 
 def stop_when_released(lifeline: Path) -> None:

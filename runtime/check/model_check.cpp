@@ -42,6 +42,11 @@ void check_terms(const std::vector<LossTerm>& terms) {
   std::set<std::string> taken{"step",   "grad_norm", "lr",         "tokens_per_s", "epoch",
                               "tokens", "elapsed_s", "loss_scale", "skipped"};
   if (terms.front().name != "loss") taken.insert("loss");
+  const bool counts_in_passes = std::ranges::count(terms, Divisor::second_term, &LossTerm::divisor) > 0;
+  const auto has_weight = [](const LossTerm& term) { return term.weight != 0; };
+  if (counts_in_passes && (terms.front().divisor != Divisor::second_term || terms.size() < 2 ||
+                           std::any_of(terms.begin() + 1, terms.end(), has_weight)))
+    refuse("Divisor::second_term is for the first loss term, and needs a second. No later term may have a weight.");
   for (const LossTerm& term : terms) {
     const auto is_plain = [](unsigned char letter) { return std::isalnum(letter) != 0 || letter == '_'; };
     if (term.name.empty() || !std::ranges::all_of(term.name, is_plain) || term.name.starts_with("eval_") ||

@@ -84,12 +84,18 @@ std::map<std::string, StoredTensor> open_safetensors(const Path& path) {
   return tensors;
 }
 
-SafetensorsWriter::SafetensorsWriter(const Path& path, const std::vector<Parameter>& parameters, DType type)
-    : SafetensorsWriter(path, parameters, std::vector(parameters.size(), type), /*hashed=*/false) {}
+RawTensor RawTensor::of(const std::string& name, const StoredTensor& stored) {
+  return {name, stored.type_name, stored.shape, stored.bytes,
+          [stored](int64_t offset, std::span<std::byte> part) { stored.file.read_at(stored.offset + offset, part); }};
+}
+
+SafetensorsWriter::SafetensorsWriter(const Path& path, const std::vector<Parameter>& parameters, DType type,
+                                     std::vector<RawTensor> raw)
+    : SafetensorsWriter(path, parameters, std::vector(parameters.size(), type), /*hashed=*/false, std::move(raw)) {}
 
 SafetensorsWriter::SafetensorsWriter(const Path& path, const std::vector<Parameter>& parameters,
-                                     std::vector<DType> types, bool hashed)
-    : path_(path), types_(std::move(types)) {
+                                     std::vector<DType> types, bool hashed, std::vector<RawTensor> raw)
+    : path_(path), types_(std::move(types)), raw_(std::move(raw)) {
   if (hashed) hash_.emplace();
   Json header = {{"__metadata__", {{"format", "pt"}}}};
   int64_t end = 0;
@@ -102,6 +108,11 @@ SafetensorsWriter::SafetensorsWriter(const Path& path, const std::vector<Paramet
         {"dtype", std::ranges::find(type_names, type, [](auto entry) { return entry.first; })->second},
         {"shape", parameter.shape},
         {"data_offsets", {offsets_.back(), end}}};
+  }
+  for (const RawTensor& tensor : raw_) {
+    offsets_.push_back(std::exchange(end, end + tensor.bytes));
+    header[tensor.name] = {
+        {"dtype", tensor.type_name}, {"shape", tensor.shape}, {"data_offsets", {offsets_.back(), end}}};
   }
   header_ = json_text(header);
   header_.resize(round_up(std::ssize(header_), 8), ' ');
@@ -133,7 +144,7 @@ void SafetensorsWriter::write(int parameter, int64_t first, const Tensor& values
   write_bytes(file(), offsets_[parameter] + first * size_of(values.type),
               {values.data, static_cast<size_t>(values.bytes())});
   missing_elements_ -= values.elements();
-  if (missing_elements_ == 0) file().finish();
+  if (missing_elements_ == 0 && raw_.empty()) file().finish();
 }
 
 void SafetensorsWriter::write_bytes(const File& file, int64_t offset, std::span<const std::byte> bytes) {
@@ -145,7 +156,15 @@ void SafetensorsWriter::write_bytes(const File& file, int64_t offset, std::span<
 
 void SafetensorsWriter::finish() {
   expect(missing_elements_ == 0, "a safetensors file did not get each element once");
-  if (!file_) file().finish();  // it has no element
+  std::vector<std::byte> part;
+  for (size_t index = 0; index < raw_.size(); ++index) {
+    for (int64_t done = 0; done < raw_[index].bytes; done += std::ssize(part)) {
+      part.resize(std::min<int64_t>(raw_[index].bytes - done, 1 << 20));
+      raw_[index].read(done, part);
+      write_bytes(file(), offsets_[types_.size() + index] + done, part);
+    }
+  }
+  if (!file_ || !raw_.empty()) file().finish();
 }
 
 }  // namespace shardwise

@@ -2,6 +2,7 @@
 #pragma once
 
 #include <cstdint>
+#include <functional>
 #include <map>
 #include <optional>
 #include <span>
@@ -29,17 +30,30 @@ struct StoredTensor {
 // Checks the header against the file's size.
 std::map<std::string, StoredTensor> open_safetensors(const Path& path);
 
+// A tensor of any type, which goes into a file byte for byte.
+struct RawTensor {
+  static RawTensor of(const std::string& name, const StoredTensor& stored);
+
+  std::string name{};
+  std::string type_name{};
+  std::vector<int64_t> shape{};
+  int64_t bytes = 0;
+  std::function<void(int64_t offset, std::span<std::byte> bytes)> read{};
+};
+
 class SafetensorsWriter {
  public:
   // The file is open only from the first element that comes to the last, so a model may have any number of shards.
-  SafetensorsWriter(const Path& path, const std::vector<Parameter>& parameters, DType type);
+  SafetensorsWriter(const Path& path, const std::vector<Parameter>& parameters, DType type,
+                    std::vector<RawTensor> raw = {});
   // With a type for each tensor. A `hashed` file must be written from its first element to its last.
-  SafetensorsWriter(const Path& path, const std::vector<Parameter>& parameters, std::vector<DType> types, bool hashed);
+  SafetensorsWriter(const Path& path, const std::vector<Parameter>& parameters, std::vector<DType> types, bool hashed,
+                    std::vector<RawTensor> raw = {});
 
   void write(int parameter, int64_t first, std::span<const float> values);
   // For values that have the file's type already.
   void write(int parameter, int64_t first, const Tensor& values);
-  // Checks that every element came. The file has then been synced.
+  // Checks that every element came, and copies the raw tensors. The file has then been synced.
   void finish();
   // Of a hashed file: its size and what hash_of() would give, without reading it back.
   int64_t bytes() const { return hashed_bytes_; }
@@ -53,7 +67,8 @@ class SafetensorsWriter {
   std::string header_;
   std::optional<File> file_;
   std::vector<DType> types_;
-  std::vector<int64_t> offsets_;
+  std::vector<RawTensor> raw_;
+  std::vector<int64_t> offsets_;  // of the parameters, and then of the raw tensors
   int64_t missing_elements_ = 0;
   std::optional<Hash> hash_;
   int64_t hashed_bytes_ = 0;

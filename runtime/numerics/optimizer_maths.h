@@ -37,11 +37,16 @@ struct TotalsTable {
     constexpr int64_t host_squares_word = offsetof(RankTotals, host_squares) / word_bytes;
     const double squares =
         ExactSum::value_of([this](int place) { return combined(place) + combined(host_squares_word + place); });
-    const double norm = std::sqrt(squares) / scaling.loss_scale;
+    constexpr int64_t second_term_word = first_term_word + sizeof(ExactSum) / word_bytes;
+    const double divisor = scaling.divides_by_second_term
+                               ? ExactSum::value_of([this](int place) { return combined(second_term_word + place); })
+                               : 1;
+    const double scale = scaling.loss_scale * (divisor > 0 ? divisor : 1);
+    const double norm = std::sqrt(squares) / scale;
     const double ratio = scaling.clip_norm > 0 ? (norm + 1e-6) / scaling.clip_norm : 1;
     result.norm = norm;
-    result.verdict.factor = static_cast<float>(1 / (scaling.loss_scale * (ratio > 1 ? ratio : 1)));
-    result.verdict.skip = norm < INFINITY && scaling.has_targets ? 0 : 1;
+    result.verdict.factor = static_cast<float>(1 / (scale * (ratio > 1 ? ratio : 1)));
+    result.verdict.skip = norm < INFINITY && scaling.has_targets && divisor > 0 ? 0 : 1;
     result.request = combined(request_word);
     combine_into(terms, first_term_word);
   }

@@ -59,7 +59,7 @@ Executor::Executor(Device& device, Communicator& communicator, const MemoryUse& 
     : device_(device),
       communicator_(communicator),
       disk_(disk),
-      arenas_{device.allocate(Space::device, memory[Space::device].arena_bytes),
+      arenas_{device.allocate(Space::device, memory[Space::device].allocated_bytes()),
               device.allocate(Space::host, memory[Space::host].arena_bytes),
               Arena{.bytes = disk != nullptr ? disk->bytes() : 0}} {}
 
@@ -73,7 +73,7 @@ Executor::~Executor() {
 void Executor::switch_to(const Program& program) {
   finish();
   for (const Space space : all_spaces) {
-    expect(program.placement.memory[space].arena_bytes <= arena(space).bytes, "a program outgrows its arena");
+    expect(program.placement.memory[space].allocated_bytes() <= arena(space).bytes, "a program outgrows its arena");
   }
   current_ = &program;
   awaited_.assign(program.plan.ops.size(), false);

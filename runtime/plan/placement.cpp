@@ -143,6 +143,13 @@ void add_temporary_peaks(SpaceUse& use, const Plan& plan, const std::vector<int>
   }
 }
 
+int64_t outside_peak(const Plan& plan, std::vector<int> buffers, int64_t alignment) {
+  std::erase_if(buffers, [&](int index) { return !plan.buffers[index].outside; });
+  SpaceUse use;
+  if (!buffers.empty()) add_temporary_peaks(use, plan, buffers, alignment);
+  return use[Purpose::activations];
+}
+
 SpaceUse place_space(const Plan& plan, Space space, std::vector<int64_t>& offsets) {
   const int64_t alignment = alignment_in(plan, space);
   const auto padded_bytes = [=](const Buffer& buffer) { return round_up(buffer.bytes, alignment); };
@@ -161,6 +168,8 @@ SpaceUse place_space(const Plan& plan, Space space, std::vector<int64_t>& offset
   }
   if (temporaries.empty()) return use;
   add_temporary_peaks(use, plan, temporaries, alignment);
+  use.outside_bytes = outside_peak(plan, temporaries, alignment);
+  std::erase_if(temporaries, [&](int index) { return plan.buffers[index].outside; });
 
   // Among buffers of equal size, the longest-lived goes first, so that nested lifetimes stack without gaps.
   std::ranges::sort(temporaries, {}, [&](int index) {
@@ -186,6 +195,7 @@ SpaceUse place_space(const Plan& plan, Space space, std::vector<int64_t>& offset
     if (buffer.successor >= 0) offsets[buffer.successor] = offsets[index];
     use.arena_bytes = std::max(use.arena_bytes, offsets[index] + padded_bytes(buffer));
   }
+  use.arena_bytes += use.outside_bytes;
   return use;
 }
 
@@ -194,7 +204,9 @@ SpaceUse place_space(const Plan& plan, Space space, std::vector<int64_t>& offset
 void MemoryUse::cover(const MemoryUse& other) {
   for (size_t space = 0; space < space_count; ++space) {
     SpaceUse& use = spaces[space];
-    use.arena_bytes = std::max(use.arena_bytes, other.spaces[space].arena_bytes);
+    const int64_t allocated = std::max(use.allocated_bytes(), other.spaces[space].allocated_bytes());
+    use.outside_bytes = std::max(use.outside_bytes, other.spaces[space].outside_bytes);
+    use.arena_bytes = allocated + use.outside_bytes;
     for (size_t purpose = 0; purpose < purpose_count; ++purpose) {
       use.peaks[purpose] = std::max(use.peaks[purpose], other.spaces[space].peaks[purpose]);
     }

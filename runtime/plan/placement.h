@@ -11,10 +11,12 @@
 namespace shardwise {
 
 struct SpaceUse {
-  int64_t arena_bytes = 0;
+  int64_t arena_bytes = 0;  // All that the plan needs in this space, including `outside_bytes`.
   // Each purpose's own peak. They peak at different times, so their sum may exceed the arena.
   std::array<int64_t, purpose_count> peaks{};
+  int64_t outside_bytes = 0;  // the peak of what units allocate by themselves
 
+  int64_t allocated_bytes() const { return arena_bytes - outside_bytes; }
   int64_t operator[](Purpose purpose) const { return peaks[index_of(purpose)]; }
 };
 

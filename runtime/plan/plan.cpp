@@ -54,6 +54,14 @@ Region Plan::persistent_buffer(Space space, Purpose purpose, DType type, int64_t
   return region;
 }
 
+Region Plan::outside_buffer(int64_t bytes) {
+  if (bytes == 0) return {};
+  const Region region = buffer(Space::device, Purpose::activations, DType::byte, bytes);
+  buffers.back().first_op = buffers.back().last_op = static_cast<int>(ops.size()) - 1;
+  buffers.back().outside = true;
+  return region;
+}
+
 Region Plan::reuse(const Region& region, DType type, int64_t count) {
   Buffer& reused = buffers.at(region.buffer);
   expect(!reused.persistent, "a persistent buffer cannot grow");

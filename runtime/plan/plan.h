@@ -28,7 +28,8 @@ struct Buffer {
   bool persistent = false;  // keeps its contents between runs and between plans
   int first_op = -1;        // A temporary buffer lives from first_op to last_op.
   int last_op = -1;
-  int successor = -1;  // In a loop: the buffer that shares this address, and holds the value for the next lap.
+  int successor = -1;    // In a loop: the buffer that shares this address, and holds the value for the next lap.
+  bool outside = false;  // A unit allocates it by itself. It is counted, but gets no address.
 };
 
 // A run of elements in a buffer.
@@ -128,6 +129,8 @@ struct Plan {
   Region buffer(Space space, Purpose purpose, DType type, int64_t count);
   // Plans that share persistent buffers declare them first and in the same order, which gives them the same offsets.
   Region persistent_buffer(Space space, Purpose purpose, DType type, int64_t count);
+  // Counts device memory that the latest op allocates by itself. No op can reach it, and keep() extends its lifetime.
+  Region outside_buffer(int64_t bytes);
   // The start of a buffer as `count` elements of `type`. The buffer grows to hold them.
   Region reuse(const Region& region, DType type, int64_t count);
 

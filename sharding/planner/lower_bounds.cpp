@@ -66,7 +66,7 @@ std::vector<UnitCosts> LowerBounds::compute_costs(Strategy strategy) const {
         const Visit visit = plan_visit(job, unit, phase);
         cost.seconds.at(level) += problem_.deployment.seconds_of(
             Stream::compute, (strategy.batch.lengths.mean > 0 ? plan_visit(usual, unit, phase) : visit).cost);
-        cost.saved_bytes.at(level) = has_backward ? visit.saved_bytes : 0;
+        cost.saved_bytes.at(level) = has_backward ? visit.saved_bytes + visit.outside_saved_bytes : 0;
         if (phase != Phase::forward) cost.scratch_bytes = std::min(cost.scratch_bytes, visit.scratch_bytes);
       }
       if (unit > 0 && has_backward)

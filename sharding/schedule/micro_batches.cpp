@@ -120,6 +120,7 @@ MicroBatch view_micro_batch(const Model& model, const Rows& rows, const Tensor& 
   MicroBatch batch = carve(model, rows.tokens(), rows.masked, memory);
   batch.row_offsets = rows.offsets;
   batch.sample_rows = rows.sample_rows;
+  batch.samples = rows.samples;
   return batch;
 }
 

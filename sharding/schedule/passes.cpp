@@ -19,9 +19,19 @@ Recompute level_of(const Job& job, int unit) {
   return job.strategy.recompute.at(block);
 }
 
+Storage storage_for(const Strategy& strategy, Phase phase, Recompute level, int64_t tokens) {
+  return {.phase = phase,
+          .level = level,
+          .type = strategy.precision.type,
+          .tokens = tokens,
+          .efficient_rows = strategy.efficient_rows,
+          .tile_tokens = strategy.tile_tokens,
+          .most_tokens = strategy.micro_batch_tokens(),
+          .longest_row = strategy.batch.sequence_length};
+}
+
 Storage sizes_of(const Job& job, int unit, Phase phase, Recompute level) {
-  Storage sizes{phase, level, job.strategy.precision.type, job.strategy.micro_batch_tokens(),
-                {},    {},    job.strategy.efficient_rows, job.strategy.tile_tokens};
+  Storage sizes = storage_for(job.strategy, phase, level, job.strategy.micro_batch_tokens());
   job.model.units[unit]->lay_out(sizes);
   return sizes;
 }
@@ -43,7 +53,8 @@ Cost cost_of(const Job& job, int index, Phase phase, Recompute level) {
   const double flops =
       static_cast<double>(tokens) * unit.flops_per_token(phase, level, job.strategy.batch.sequence_length);
   const auto kept_at = [&](Recompute kept) {
-    return unit.traits().is_block ? sizes_of(job, index, Phase::forward, kept).saved.used() : 0;
+    const Storage sizes = unit.traits().is_block ? sizes_of(job, index, Phase::forward, kept) : Storage{};
+    return sizes.saved.used() + sizes.outside_saved;
   };
   const int64_t inner = kept_at(Recompute::none);
   const Head* head = as_head(unit);
@@ -121,8 +132,7 @@ struct PassCall {
     };
     Pass pass{.kernels = launch.kernels,
               .batch = view_micro_batch(job->model, rows, launch[inputs]),
-              .storage = {visit.phase, visit.level, job->strategy.precision.type, rows.tokens(), Carver(launch[saved]),
-                          Carver(launch[scratch]), job->strategy.efficient_rows, job->strategy.tile_tokens},
+              .storage = storage_for(job->strategy, visit.phase, visit.level, rows.tokens()),
               .weights = parameters_in(launch, layout, memory.weights),
               .gradients = gradients,
               .input = activation(input),
@@ -130,6 +140,9 @@ struct PassCall {
               .output_gradient = activation(output_gradient),
               .input_gradient = activation(input_gradient),
               .unwritten = memory.unwritten};
+    pass.batch.noise_key = step.noise_key;
+    pass.storage.saved = Carver(launch[saved]);
+    pass.storage.scratch = Carver(launch[scratch]);
     pass.set_terms(term_sums(job->model, launch[terms], step.term_gradients));
     launch.kernels.use_workspace(launch[workspace]);
     launch.kernels.choose(job->strategy.kernel_choices());
@@ -151,7 +164,14 @@ struct PassCall {
 Visit plan_visit(const Job& job, int unit, Phase phase) {
   const Recompute level = level_of(job, unit);
   const Storage sizes = sizes_of(job, unit, phase, level);
-  return {unit, phase, level, sizes.saved.used(), sizes.scratch.used(), cost_of(job, unit, phase, level)};
+  return {unit,
+          phase,
+          level,
+          sizes.saved.used(),
+          sizes.scratch.used(),
+          sizes.outside_saved,
+          sizes.outside_scratch,
+          cost_of(job, unit, phase, level)};
 }
 
 void write_pass(PlanBuilder& builder, const Visit& visit, const UnitMemory& memory, const Region& terms,
@@ -203,6 +223,9 @@ void write_pass(PlanBuilder& builder, const Visit& visit, const UnitMemory& memo
   op.writes.insert(op.writes.end(), memory.gradients.begin(), memory.gradients.end());
   op.call = std::move(call);
   builder.plan.add(std::move(op));
+  if (saves) buffers.outside[visit.unit] = builder.plan.outside_buffer(visit.outside_saved_bytes);
+  builder.plan.keep(buffers.outside[visit.unit]);
+  builder.plan.outside_buffer(visit.outside_scratch_bytes);
 }
 
 }  // namespace shardwise

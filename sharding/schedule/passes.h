@@ -15,6 +15,8 @@ struct Visit {
   Recompute level = Recompute::none;
   int64_t saved_bytes = 0;
   int64_t scratch_bytes = 0;
+  int64_t outside_saved_bytes = 0;  // as Storage has them
+  int64_t outside_scratch_bytes = 0;
   Cost cost{};  // of one pass that overwrites the gradients. A pass that adds to them costs more.
 };
 
@@ -26,6 +28,7 @@ struct MicroBatchBuffers {
   Region inputs{};
   std::vector<Region> unit_inputs{};  // by unit; on the host while offloaded
   std::vector<Region> saved{};        // by unit
+  std::vector<Region> outside{};      // by unit: what it has saved in memory of its own
   Region gradient{};                  // of the next unit's output, on the way back
   Region predictions{};               // of the last unit, in an evaluation
 };

@@ -53,7 +53,8 @@ Wave bring_wave(PlanBuilder& builder, int64_t index, int64_t accumulation) {
        ++micro) {
     const Counter number{micro, waves_per_lap * strategy.batch.wave};
     const Region inputs = bring_micro_batch(builder.plan, builder.job.model, builder.staged_inputs, number);
-    wave.push_back({.micro_batch = number, .inputs = inputs, .unit_inputs = by_unit, .saved = by_unit});
+    wave.push_back(
+        {.micro_batch = number, .inputs = inputs, .unit_inputs = by_unit, .saved = by_unit, .outside = by_unit});
   }
   return wave;
 }

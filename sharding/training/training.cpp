@@ -5,65 +5,12 @@
 #include <cmath>
 
 #include "runtime/error.h"
-#include "runtime/io/text.h"
+#include "sharding/training/overflow_watch.h"
 
 namespace shardwise {
 namespace {
 
 using Clock = std::chrono::steady_clock;
-
-// Moves the loss scale, and ends a run that only skips.
-class OverflowWatch {
- public:
-  OverflowWatch(const TrainingSettings& settings, const TrainingState& start)
-      : settings_(settings), scaler_(settings.loss_scaling, start.loss_scale), in_a_row_(start.skipped_in_a_row) {}
-
-  double loss_scale() const { return scaler_.scale(); }
-
-  void note_in(TrainingState& state) const {
-    state.skipped_in_a_row = in_a_row_;
-    state.loss_scale = scaler_.state();
-  }
-
-  void observe(int64_t step, const Outcome& outcome) {
-    if (outcome.targets == 0) return;  // says nothing of the scale
-    if (!outcome.skipped) {
-      in_a_row_ = 0;
-      return scaler_.after_clean_step();
-    }
-    if (!scaler_.after_overflow()) {
-      give_up(step, fmt::format("even at the smallest loss scale, {} (fp16.min_loss_scale)", loss_scale()));
-    }
-    if (++in_a_row_ >= settings_.max_skipped_steps) {
-      give_up(step, fmt::format("for {} in a row (max_skipped_steps)", counted(in_a_row_, "step")));
-    }
-  }
-
-  // After the last step. A finite loss with a gradient that overflows now and then is no sign of divergence.
-  void check_last_step(int64_t step, int64_t updates, const Outcome& outcome) const {
-    if (updates == 0 && !settings_.loss_scaling.dynamic) return;  // check_end() says that better
-    const bool loss_is_lost = outcome.targets > 0 && !std::isfinite(outcome.loss);
-    if (in_a_row_ > 0 && (loss_is_lost || (in_a_row_ > 1 && !settings_.loss_scaling.dynamic)))
-      give_up(step, fmt::format("in the last {}, so the run has diverged", counted(in_a_row_, "step")));
-  }
-
-  // A dynamic scale may rightly spend a short run on finding its level.
-  void check_end(int64_t step, int64_t updates) const {
-    if (updates == 0 && in_a_row_ > 0 && !settings_.loss_scaling.dynamic) give_up(step, "in any step");
-  }
-
- private:
-  [[noreturn]] static void give_up(int64_t step, const std::string& when) {
-    throw SharedError(fmt::format("stopped at step {}: the gradient was not finite {}.\n"
-                                  "Check the starting weights, lower the learning rate, or use bf16 or fp32.",
-                                  step, when),
-                      /*bad_input=*/false);
-  }
-
-  const TrainingSettings& settings_;
-  LossScaler scaler_;
-  int64_t in_a_row_;
-};
 
 // Saves when it is time on any rank, sees background saves through, and knows whether any rank has been asked to stop.
 class SaveScheduler {
@@ -180,14 +127,9 @@ class TrainingLoop {
   }
 
   void take_step() {
-    const Update update{.learning_rate = settings_.schedule.rate(state_.updates + 1),
-                        .number = state_.updates + 1,
-                        .clip_norm = settings_.clip_norm,
-                        .loss_scale = watch_.loss_scale(),
-                        .seed = settings_.seed,
-                        .timed = state_.step + 1 == settings_.traced_step,
-                        .request = scheduler_.request(),
-                        .step = state_.step + 1};
+    Update update = next_update(settings_, state_, watch_.loss_scale());
+    update.timed = update.step == settings_.traced_step;
+    update.request = scheduler_.request();
     const int64_t batch_size = engine_.job().batch_size();
     const int64_t left = run_.count() - state_.samples;
     const Batch batch{run_, state_.samples, std::min(batch_size, left),
@@ -196,10 +138,7 @@ class TrainingLoop {
     // A step's outcome comes before its update has finished, so each step is timed from the outcome before it.
     const auto now = Clock::now();
     const double seconds = std::chrono::duration<double>(now - std::exchange(step_start_, now)).count();
-    ++state_.step;
-    state_.samples += batch.count;
-    state_.tokens += outcome.tokens;
-    state_.updates += outcome.skipped ? 0 : 1;
+    state_.count_step(batch.count, outcome);
     totals_.traffic = outcome.traffic;
     training_seconds_ += seconds;
     engine_.failure().attempt([&] {
@@ -273,6 +212,22 @@ class TrainingLoop {
 };
 
 }  // namespace
+
+void TrainingState::count_step(int64_t its_samples, const Outcome& outcome) {
+  ++step;
+  samples += its_samples;
+  tokens += outcome.tokens;
+  updates += outcome.skipped ? 0 : 1;
+}
+
+Update next_update(const TrainingSettings& settings, const TrainingState& state, double loss_scale) {
+  return {.learning_rate = settings.schedule.rate(state.updates + 1),
+          .number = state.updates + 1,
+          .clip_norm = settings.clip_norm,
+          .loss_scale = loss_scale,
+          .seed = settings.seed,
+          .step = state.step + 1};
+}
 
 TrainingTotals run_training_loop(Engine& engine, const Samples& run, const Samples* held_out,
                                  const TrainingSettings& settings, const LoopHooks& hooks, const SavePolicy& policy) {

@@ -46,6 +46,8 @@ struct LoopHooks {
 
 // With the engine's state, all that a run's further steps depend on. Random numbers follow from the place of a sample.
 struct TrainingState {
+  void count_step(int64_t its_samples, const Outcome& outcome);
+
   int64_t step = 0;
   int64_t updates = 0;  // steps that were not skipped: the optimizer's count, and the schedule's
   int64_t samples = 0;  // how far the run has come in its order of samples
@@ -53,6 +55,8 @@ struct TrainingState {
   std::optional<LossScaler::State> loss_scale{};
   int64_t tokens = 0;  // that have been trained on
 };
+
+Update next_update(const TrainingSettings& settings, const TrainingState& state, double loss_scale);
 
 // A save that has begun. It goes in phases, and every rank takes part in ending each.
 class PendingSave {

@@ -4,6 +4,8 @@ import argparse
 import contextlib
 import itertools
 import os
+import resource
+import time
 from collections.abc import Callable
 from typing import Any
 
@@ -71,6 +73,25 @@ class LanguageModel(nn.Module):  # type: ignore[misc]
         return self.loss_of(self.norm(states)[0], self.table, window[1:])
 
 
+class OfTransformers(nn.Module):  # type: ignore[misc]
+    """transformers' own code for a shape, with its own loss."""
+
+    def __init__(self, shape: Shape) -> None:
+        import transformers
+
+        super().__init__()
+        config = transformers.AutoConfig.for_model(**shape.config()["model"])
+        self.model = transformers.AutoModelForCausalLM.from_config(config)
+
+    @property
+    def blocks(self) -> nn.ModuleList:
+        return next(module for module in self.modules() if isinstance(module, nn.ModuleList))
+
+    def forward(self, window: Tensor) -> Tensor:
+        ids, targets = window[None, :-1], window[None, 1:]
+        return self.model(input_ids=ids, labels=targets, shift_labels=targets, use_cache=False).loss
+
+
 def adamw(model: nn.Module) -> torch.optim.Optimizer:
     return torch.optim.AdamW(model.parameters(), lr=1e-4, fused=True)
 
@@ -134,6 +155,9 @@ def main() -> None:
     parser.add_argument("precision", choices=["fp32", "bf16"])
     parser.add_argument("model", choices=SHAPES)
     parser.add_argument("store", help="a new file, through which the ranks find each other")
+    parser.add_argument("--transformers", action="store_true", help="takes transformers' code for the model")
+    parser.add_argument("--accumulation", type=int, default=Shape.accumulation)
+    parser.add_argument("--steps", type=int, help="ends after so many")
     arguments = parser.parse_args()
     shape, bf16 = SHAPES[arguments.model], arguments.precision == "bf16"
 
@@ -141,15 +165,19 @@ def main() -> None:
     os.environ.update(RANK=rank, LOCAL_RANK=rank, WORLD_SIZE=ranks, LOCAL_SIZE=ranks)
     distributed.init_process_group("gloo", f"file://{arguments.store}", rank=int(rank), world_size=int(ranks))
     torch.manual_seed(0)
+    model = OfTransformers(shape) if arguments.transformers else LanguageModel(shape)
     if arguments.peer.startswith("DeepSpeed"):
-        step = under_deepspeed(LanguageModel(shape), int(arguments.peer[-1]), bf16, shape.accumulation)
+        step = under_deepspeed(model, int(arguments.peer[-1]), bf16, arguments.accumulation)
     else:
-        step = under_pytorch(LanguageModel(shape), arguments.peer, bf16)
+        step = under_pytorch(model, arguments.peer, bf16)
     print("ready", flush=True)
-    for number in itertools.count(1):
-        step([torch.randint(shape.vocabulary, (shape.length + 1,)) for _ in range(shape.accumulation)])
+    for number in itertools.islice(itertools.count(1), arguments.steps):
+        start = time.perf_counter()
+        step([torch.randint(shape.vocabulary, (shape.length + 1,)) for _ in range(arguments.accumulation)])
         if rank == "0":
-            print(f"step {number}", flush=True)
+            peak = 1024 * resource.getrusage(resource.RUSAGE_SELF).ru_maxrss
+            print(f"step {number} {time.perf_counter() - start} s, {peak} bytes", flush=True)
+    distributed.destroy_process_group()
 
 
 if __name__ == "__main__":

@@ -1,7 +1,8 @@
 #!/usr/bin/env bash
-# Usage: tests/bench/two_hosts.sh [RATE]        As root, with iproute2. The link's rate is 400mbit unless given.
+# Usage: tests/bench/two_hosts.sh [RATE [COMMAND...]]    As root, with iproute2. The link's rate is 400mbit unless given.
 # Trains on two hosts of four ranks, made of network namespaces and joined by a slow link. It compares flat collectives,
 # two levels, waves and groups, and holds the plan's bytes to the link's own counter.
+# With a COMMAND, it runs that instead, as one rank on each host.
 set -euo pipefail
 root=$(cd "$(dirname "${BASH_SOURCE[0]}")/../.." && pwd)
 rate=${1:-400mbit}
@@ -29,11 +30,14 @@ chmod +x "$scratch/enter"
 # shellcheck disable=SC2016  # the inner shell expands them
 on_both() {
   ip netns exec "${hosts[0]}" unshare --uts sh -c 'hostname "$0" && exec "$@"' "${hosts[0]}" \
-    mpirun --host "${hosts[0]}:4,${hosts[1]}:4" -x "SHARDWISE_HOST_ID=${SHARDWISE_HOST_ID:-}" \
+    mpirun --host "${hosts[0]}:$1,${hosts[1]}:$1" -x "SHARDWISE_HOST_ID=${SHARDWISE_HOST_ID:-}" \
     --bind-to none --mca plm_rsh_agent "$scratch/enter" \
-    --mca pml ob1 --mca btl self,vader,tcp --mca btl_tcp_if_include wire --mca oob_tcp_if_include wire \
-    "$root/build/shardwise" "$@" --set device=cpu --set threads=1
+    --mca pml ob1 --mca btl self,vader,tcp --mca btl_tcp_if_include wire --mca oob_tcp_if_include wire "${@:2}"
 }
+if (($# > 1)); then
+  on_both 1 "${@:2}"
+  exit
+fi
 
 sent_on_link() { ip netns exec "${hosts[0]}" cat /sys/class/net/wire/statistics/tx_bytes; }
 
@@ -42,7 +46,8 @@ measure() {
   local name=$1 before
   for steps in 1 3; do
     before=$(sent_on_link)
-    on_both train "$root"/configs/benchmarks/{collectives,scaled_down}.json --set "data.train=$scratch/text.txt" \
+    on_both 4 "$root/build/shardwise" train "$root"/configs/benchmarks/{collectives,scaled_down}.json \
+      --set device=cpu --set threads=1 --set "data.train=$scratch/text.txt" \
       --set "data.cache_dir=$scratch" --set gradient_accumulation_steps=2 --set save_steps=0 --set "max_steps=$steps" \
       --set "output_dir=$scratch/$name/$steps" "${@:2}" >"$scratch/log" 2>&1 || { cat "$scratch/log"; exit 1; }
     echo $(($(sent_on_link) - before)) >"$scratch/$name/$steps/link"

@@ -109,7 +109,7 @@ TEST_CASE("an exception from rank 0's observer is thrown on every rank, and leav
   std::atomic<int> throwing = 0;
   on_ranks(2, [&](Communicator& communicator) {
     try {
-      train(read_settings(configs, Command::train, communicator), nullptr, observer, communicator);
+      train(read_settings(configs, Command::train, communicator), {}, observer, communicator);
     } catch (const SharedError& error) {
       if (std::string_view(error.what()) == "the observer has had enough") ++throwing;
     }

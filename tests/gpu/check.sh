@@ -8,10 +8,10 @@ bundle=${here%/tests/gpu}
 
 # The turns, in their order. The sections of one turn run side by side: they are not timed, and use no NCCL. PyTorch's
 # cold compiles come last.
-turns=(selftest limits speed cudnn savings 'kernels fixtures' 'recipe sanitizer' nccl calibrate ncu race)
+turns=(selftest limits speed cudnn savings 'kernels fixtures' 'recipe sanitizer' nccl calibrate ncu bridge race)
 # The share of the time that a section may take at most.
 declare -A percent=([selftest]=10 [limits]=10 [speed]=15 [cudnn]=20 [savings]=20 [kernels]=20 [fixtures]=20 [recipe]=15
-  [sanitizer]=15 [nccl]=20 [calibrate]=10 [ncu]=10 [race]=100)
+  [sanitizer]=15 [nccl]=20 [calibrate]=10 [ncu]=10 [bridge]=20 [race]=100)
 with_figures=' limits speed cudnn savings race '
 skipped_status=77
 
@@ -38,6 +38,8 @@ The sections, in their order. Without any on the command line, all of them run.
              GPUs the ranks share them, which tests the collectives but not their speed
   calibrate  writes the GPU's hardware file beside the logs
   ncu        profiles each of our kernels once with Nsight Compute, and leaves the GPU's clocks alone
+  bridge     trains four tiny models of transformers through the bridge, and compares them with PyTorch on the CPU. It
+             needs the Python package with its extras cuda and torch, in the python3 on the PATH
   race       trains the workloads of speed with compiled PyTorch, and prints the ratios. It needs torch and transformers
 
 A section that lacks its tool is skipped, and says so. A section that fails does not stop the others, and the exit

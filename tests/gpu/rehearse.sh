@@ -29,7 +29,7 @@ EMULATED_SM=90 "$check" --tiny --minutes 60 --report report >printed || status=$
 cat printed
 ((status == 0))
 [[ $(grep -cE '^[a-z]+ +[0-9]+ s  passed$' report) -ge 12 ]]
-grep -qE '^race .* (passed|skipped)$' report
+[[ $(grep -cE '^(bridge|race) .* (passed|skipped)$' report) == 2 ]]
 [[ $(grep -c '^All tests passed ([1-9]' report) == 5 ]]
 grep -q matrix_flops report.logs/hardware.json
 [[ $(grep -cE '^ +shardwise: .* tokens/s' printed) -ge 4 && $(grep -cE '^ +cudnn +1 .*%' printed) == 3 ]]

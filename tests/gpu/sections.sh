@@ -188,6 +188,19 @@ section_ncu() {
   return "$status"
 }
 
+# The package brings its own library and MPI, so nothing of the bundle's may come first.
+section_bridge() {
+  local device=cuda ranks=$((gpus > 1 ? 2 : 1))
+  needs_python
+  needs_mpirun
+  if $tiny; then device=cpu; fi
+  export LD_LIBRARY_PATH=$users_library_path PATH=${PATH#"$bundle/bin:"}
+  python3 -I -c 'import importlib.util as u, sys
+sys.exit(not all(map(u.find_spec, ("shardwise", "torch", "transformers"))))' ||
+    skip "this Python lacks shardwise, torch or transformers."
+  python3 -I -m shardwise run --ranks "$ranks" "$here/model_types.py" --device "$device" gemma4_text gpt_oss lfm2 mamba2
+}
+
 # PyTorch gets the library path that it had, and finds its own libraries.
 section_race() {
   local name device=cuda status=0

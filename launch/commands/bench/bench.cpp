@@ -101,8 +101,7 @@ void throw_failures(const std::vector<BenchRow>& rows, const BenchTable& table) 
 
 }  // namespace
 
-void bench_command(const BenchOptions& options, const Workload* workload, Communicator& communicator,
-                   Console& console) {
+void bench_command(const BenchOptions& options, const Caller& caller, Communicator& communicator, Console& console) {
   const Files files = compute_together(
       communicator, [&] { return with_shipped_configs(options.configs.files, /*writes_nothing=*/true); });
   const std::vector<int> counts = options.ranks.empty() ? std::vector{communicator.ranks()} : options.ranks;
@@ -112,7 +111,7 @@ void bench_command(const BenchOptions& options, const Workload* workload, Commun
   const BenchTable table(variants, settle_devices(files, counts.front(), variants, communicator, quiet));
   if (!options.json) {
     console.line(fmt::format("Timing {} on {}, after {} to warm up.\n\n{}", counted(options.steps, "step"),
-                             workload != nullptr ? "the program's samples" : "random tokens", warm_up_steps,
+                             caller.workload != nullptr ? "the program's samples" : "random tokens", warm_up_steps,
                              table.header()));
   }
 
@@ -122,7 +121,7 @@ void bench_command(const BenchOptions& options, const Workload* workload, Commun
     console.line(fmt::format("(The case of {} is predicted to take {}. See --steps.)", table.name_of(rows.back()),
                              format_duration(seconds)));
   };
-  BenchContext context{{Command::bench, workload, options.hardware}, options.steps, quiet, warn_of_long_case};
+  BenchContext context{{Command::bench, caller, options.hardware}, options.steps, quiet, warn_of_long_case};
   for (const Variant& variant : variants.all) {
     for (const int count : counts) {
       BenchRow& row = rows.emplace_back(BenchRow{.variant = &variant, .ranks = count});
