@@ -24,7 +24,7 @@ def distributed_sampler(loader: object) -> DistributedSampler | None:
 
 
 def begun_with_seed(items: Iterable[Any], seed: int) -> Iterator[Any]:
-    """A shuffling sampler draws its seed from PyTorch's own generator at its first item, and all ranks need the same."""
+    """A shuffling sampler draws its seed from PyTorch's generator at its first item, and all ranks need the same."""
     with torch.random.fork_rng(devices=[]):
         torch.default_generator.manual_seed(seed)
         iterator = iter(items)

@@ -72,7 +72,9 @@ def over_slow_link(contenders: Contenders, imports: int) -> None:
     rss = json.loads((config.parent / "run/summary.json").read_text())["measured"]["peak_rss_bytes"]
     header = ["400 Mbit/s, accumulation 4", "its tokens/s", "shardwise's", "speed", "its peak RSS, MiB", "shardwise's"]
     speeds = [f"{its:.0f}", f"{own:.0f}", f"{own / its:.2f}x"]
-    print_table([*header, "memory"], [["FSDP2", *speeds, f"{its_rss / MIB:.0f}", f"{rss / MIB:.0f}", f"{rss / its_rss:.2f}x"]])
+    print_table(
+        [*header, "memory"], [["FSDP2", *speeds, f"{its_rss / MIB:.0f}", f"{rss / MIB:.0f}", f"{rss / its_rss:.2f}x"]]
+    )
 
 
 def main() -> None:

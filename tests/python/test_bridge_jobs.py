@@ -63,7 +63,8 @@ def test_the_policy_loss_falls():
 def test_an_exception_between_steps_on_one_rank_ends_the_job(command):
     Path("script.py").write_text(
         "import sys, torch, shardwise\n"
-        "engine = shardwise.initialize(torch.nn.Linear(2, 1), {}, loss=lambda m, x: m(x).sum(), example=torch.ones(1, 2))\n"
+        "model = torch.nn.Linear(2, 1)\n"
+        "engine = shardwise.initialize(model, {}, loss=lambda m, x: m(x).sum(), example=torch.ones(1, 2))\n"
         "assert engine.rank == 0, sys.argv[1:]\n"
         "engine.step([torch.ones(1, 2)])\n"
     )
@@ -77,7 +78,8 @@ def test_without_pytorch_the_error_says_what_to_install(config, model):
         "import importlib.metadata as m, json, sys, shardwise._library as library, shardwise._rank as rank\n"
         "real = m.version\n"
         "m.version = lambda name: real('missing-' + name)\n"
-        "rank.execute(rank.Job('plan', ['run.json'], dict(ranks=1, hardware='', evaluation=False, host_bytes=None)), print)"
+        "options = dict(ranks=1, hardware='', evaluation=False, host_bytes=None)\n"
+        "rank.execute(rank.Job('plan', ['run.json'], options), print)"
     )
     Path("run.json").write_text(json.dumps(config | {"model": model}))
     assert "Run: pip install 'torch>=" in output_of(sys.executable, "-c", script, status=1)

@@ -1,7 +1,7 @@
 """Takes the plan's passes, and lets each micro-batch's flight go on as far as that pass allows.
 
-Time is counted in ticks: a micro-batch passes forward through units 0 to N - 1 at those ticks, and backward through unit
-u at tick 2N - u.
+Time is counted in ticks: a micro-batch passes forward through units 0 to N - 1 at those ticks, and backward through
+unit u at tick 2N - u.
 """
 
 import contextlib

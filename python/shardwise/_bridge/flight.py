@@ -27,6 +27,11 @@ from shardwise._errors import InputError
 if TYPE_CHECKING:
     from shardwise._bridge.chain import Chain
 
+SHARED_TENSOR = (
+    "the model passes a tensor from one micro-batch to another, through a list or a global variable. Detach it, if it"
+    " is from an earlier batch. Otherwise set accumulation_wave to 1, since the micro-batches of a wave take turns."
+)
+
 
 @dataclass
 class SavedView:
@@ -75,14 +80,19 @@ class Flight:
                 self.reach(chain.backward_tick(chain.last_unit))
                 self.is_in_backward = True
                 if roots := self.roots(outputs):
-                    torch.autograd.backward(*zip(*roots, strict=True))
+                    self.backward(roots)
+
+    def backward(self, roots: list[tuple[Tensor, Tensor]]) -> None:
+        try:
+            torch.autograd.backward(*zip(*roots, strict=True))
+        except RuntimeError as error:
+            if "through the graph a second time" in str(error):
+                raise InputError(SHARED_TENSOR) from error
+            raise
 
     def check_turn(self) -> None:
         if self.chain.flight is not self:
-            raise InputError(
-                "the model passes a tensor from one micro-batch to another, through a list or a global variable."
-                " Micro-batches of one wave take turns, so set accumulation_wave to 1."
-            )
+            raise InputError(SHARED_TENSOR)
 
     def reach(self, tick: int) -> None:
         self.check_turn()
@@ -162,7 +172,7 @@ class Flight:
         return result
 
     def hand_to_plan(self, tensor: Tensor) -> BlockInput | None:
-        """Copies a block's input into the plan's buffer, which can be offloaded. It stays PyTorch's if it does not fit."""
+        """Copies a block's input into the plan's buffer, which can be offloaded. PyTorch keeps one that is larger."""
         call = self.chain.call
         if call.output is None or not tensor.is_contiguous() or tensor.untyped_storage().nbytes() != tensor.nbytes:
             return None
@@ -232,7 +242,7 @@ class Flight:
 
     @contextlib.contextmanager
     def weights_bound(self, unit: int) -> Iterator[None]:
-        """Gives the module the unit's weights for one forward pass, and checks afterwards that it has let go of them."""
+        """Gives the module the unit's weights for one forward pass, and then checks that it has let go of them."""
         leaves = {name: self.leaf(name, unit) for name in self.variant.units[unit].parameters}
         for name, leaf in leaves.items():
             self.variant.slots[name].put(leaf)
@@ -246,7 +256,9 @@ class Flight:
             self.weight_names = {}
             self.chain.make_absent(leaves)
         for name, (version, users) in checked.items():
-            if leaves[name]._version != version:
+            if leaves[name]._version != version and not (
+                self.is_copied(name) and leaves[name].equal(self.leaf(name, unit))
+            ):
                 refuse_write(name)
             if self.is_copied(name):
                 continue

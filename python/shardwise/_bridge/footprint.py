@@ -7,16 +7,16 @@ from dataclasses import dataclass, field
 from typing import Any, Literal
 
 import torch
-
 from torch.utils.flop_counter import flop_registry
 
 from shardwise._bridge.call import Call, Task
 from shardwise._bridge.chain import Chain
 from shardwise._bridge.parameters import on_trial, storage_id, tensors_in
-from shardwise._bridge.stand_ins import Fakes, StandIns, with_fakes_or_windows
+from shardwise._bridge.stand_ins import Fakes, StandIns, Windows, with_fakes_or_windows
 from shardwise._bridge.variant import Variant
 
 REAL_TRIAL_TOKENS = 128  # A trial with real weights computes, so it takes shorter rows.
+QUICKER_THAN_FAKES = 1 << 27  # parameters x tokens
 
 
 @dataclass
@@ -35,7 +35,7 @@ def sizes_of(shape: Iterable[int]) -> tuple[int, ...]:
 
 
 def attention_flops(func: Any, args: Any, kwargs: Any) -> float:
-    """As for the built-in families, causal attention counts as half, and its backward pass as twice its forward pass."""
+    """As for the built-in families, causal attention counts as half, and backward as twice the forward pass."""
     given = dict(zip((argument.name for argument in func._schema.arguments), args, strict=False)) | kwargs
     query, value = given["query"], given["value"]
     flops = 2 * math.prod(query.shape[:-1]) * value.shape[-2] * (query.shape[-1] + value.shape[-1])
@@ -78,9 +78,8 @@ class Trial:
     def __init__(self, variant: Variant, task: Task, widths: list[int], row_length: int, stand_ins: StandIns) -> None:
         shapes = {sizes_of(slot.shape) for slot in variant.slots.values()}
         row_length = row_length if isinstance(stand_ins, Fakes) else min(row_length, REAL_TRIAL_TOKENS)
-        while row_length > 1 and any(
-            row_length in shape for shape in shapes
-        ):  # The meter tells tensors by their shape.
+        # The meter tells tensors by their shape.
+        while row_length > 1 and any(row_length in shape for shape in shapes):
             row_length -= 1
         self.variant, self.meter = variant, Meter(shapes)
         self.inputs, self.offsets = task.trial_batch(row_length)
@@ -139,4 +138,7 @@ def measure(variant: Variant, task: Task, widths: list[int], row_length: int, re
         with on_trial(variant.model):
             return Trial(variant, task, widths, row_length, stand_ins).measure(recomputes)
 
+    elements = sum(slot.elements for slot in variant.slots.values())
+    if row_length <= REAL_TRIAL_TOKENS and elements * task.trial_batch(row_length)[1][-1] <= QUICKER_THAN_FAKES:
+        return trial(Windows(variant.slots.values(), variant.dtype))
     return with_fakes_or_windows(trial, variant.slots.values(), variant.dtype)

@@ -16,6 +16,7 @@ from torch import Tensor, nn
 from torch.nn.functional import cross_entropy
 
 from shardwise._bridge.call import Call, Outputs, Piece
+from shardwise._bridge.stand_ins import StandIns
 from shardwise._errors import InputError
 
 NO_TARGET = -100
@@ -115,12 +116,24 @@ def agree(found: Tensor, expected: Tensor, tolerance: float) -> bool:
     return found.shape == expected.shape and bool((found - expected).norm() <= tolerance * expected.norm())
 
 
-def may_pad(model: nn.Module, vocabulary: int) -> bool:
+def may_pad(model: nn.Module, vocabulary: int, stand_ins: StandIns) -> bool:
     """Whether a row's logits depend neither on the tokens after it nor on other rows. It refuses a model that looks
     ahead, since that would learn to copy its targets."""
     ids, short = trial_ids(vocabulary, 2, TRIAL_TOKENS), TRIAL_TOKENS // 2
-    if agree(call_model(model, ids).logits[1:, :short], call_model(model, ids[1:, :short]).logits, 1e-4):
-        return True
+    choices: list[set[int]] = []  # for each call: the numbers of candidates in its top-k selections
+
+    def note_choices(func: Any, args: Any, kwargs: Any, result: Any) -> None:
+        if func is torch.ops.aten.topk.default:
+            choices[-1].add(args[0].shape[args[2] if len(args) > 2 else -1])
+
+    def logits_of(rows: Tensor) -> Tensor:
+        choices.append(set())
+        stand_ins.observe = note_choices
+        with stand_ins:
+            return call_model(model, rows).logits
+
+    if agree(logits_of(ids)[1:, :short], logits_of(ids[1:, :short]), 1e-4):
+        return choices[0] == choices[1]  # Where sparse attention picks among tokens, padding changes how ties fall.
     other_end = torch.cat([ids[1:, :short], ids[:1, short:]], 1)
     if agree(*(call_model(model, row).logits[:, :short] for row in (ids[1:], other_end)), 1e-4):
         return False
@@ -132,7 +145,7 @@ def may_pad(model: nn.Module, vocabulary: int) -> bool:
 
 
 def aux_loss_weight(model: nn.Module, vocabulary: int) -> float | None:
-    """The weight of the routers' load-balancing loss, if the model has one. It refuses any other addition to the loss."""
+    """The weight of the routers' load-balancing loss, if the model has one. It refuses any other added term."""
     ids = trial_ids(vocabulary, 1, TRIAL_TOKENS)
     result = call_model(model, ids, labels=ids)
     logits, config = result.logits[0].float(), model.config.get_text_config()

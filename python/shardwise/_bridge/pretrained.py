@@ -65,7 +65,13 @@ def read_config(values: dict[str, Any], folder: Path | None, trusts_code: bool) 
 def check_overrides(config: Any, keys: list[str]) -> None:
     """transformers would keep an unknown key without a word."""
     kind = type(config)
-    known = {*inspect.signature(kind).parameters, *kind.attribute_map, "rope_scaling", "rope_theta", "tie_word_embeddings"}
+    known = {
+        *inspect.signature(kind).parameters,
+        *kind.attribute_map,
+        "rope_scaling",
+        "rope_theta",
+        "tie_word_embeddings",
+    }
     for key in keys:
         if key not in known and not hasattr(kind, key) and key in config.to_dict():
             similar = "".join(f" Did you mean model.{name}?" for name in get_close_matches(key, known, 1))
@@ -101,7 +107,11 @@ class Pretrained(Module):
         check_overrides(self.config, asked["overrides"])
         model = build_without_weights(self.config, torch.float32, self.trusts_code)
         slots = slots_of(model)
-        self.vocabulary = vocabulary = len(model.get_input_embeddings().weight)
+        if not self.is_fresh:  # from_pretrained makes whatever it loads trainable, even a table of sinusoids.
+            for name in slots.keys() - set(model._keys_to_ignore_on_save or ()):
+                slots[name].requires_grad = True
+        tables = filter(None, (model.get_input_embeddings(), model.get_output_embeddings()))
+        self.vocabulary = vocabulary = min(len(table.weight) for table in tables)
         task, windows = language.LanguageTask(vocabulary), Windows(slots.values())
 
         with on_trial(model), torch.no_grad():
@@ -111,7 +121,7 @@ class Pretrained(Module):
             model.eval()
             # transformers pools the routers' counts over a batch, so each row is its own batch where they count.
             task.has_aux_loss = self.aux_weight is not None
-            task.pads = language.may_pad(model, vocabulary) and not task.has_aux_loss
+            task.pads = language.may_pad(model, vocabulary, windows) and not task.has_aux_loss
             task.pads &= not depends_on_longest_row(self.config)
             logits = language.scale_and_cap(model, vocabulary)
 

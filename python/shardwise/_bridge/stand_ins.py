@@ -34,6 +34,8 @@ class StandIns(TorchDispatchMode):
         return func(*args, **kwargs)
 
     def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        if func is torch.ops.prim.device.default:  # Most calls only ask a fake tensor for its device.
+            return torch.device("cpu")
         result = self.compute(func, args, kwargs or {})
         self.observe(func, args, kwargs or {}, result)
         return result

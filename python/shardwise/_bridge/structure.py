@@ -37,7 +37,7 @@ class Stretch:
 class Structure:
     stretches: list[Stretch] = field(default_factory=lambda: [Stretch("start")])
     after_blocks: set[str] = field(default_factory=set)  # the parameters that are read after the last block
-    copied: set[str] = field(default_factory=set)  # Views of these outlive their stretch, so each pass copies them.
+    copied: set[str] = field(default_factory=set)  # Each pass copies these, mostly since views outlive their stretch.
     without_gradient: set[str] = field(default_factory=set)  # They are read, but the loss has no gradient for them.
     bypassed: set[str] = field(default_factory=set)  # modules whose weight is read although they are not called
     written_buffers: set[str] = field(default_factory=set)
@@ -134,11 +134,12 @@ class Tracer:
         self.found.copied |= {name for name in candidates if storage_users(self.weights[name]) > self.users[name]}
 
     def observe(self, func: Any, args: Any, kwargs: Any, result: Any) -> None:
-        if func.namespace == "prim":  # A fake tensor is asked for its device.
-            return
         for storage in map(storage_id, written_arguments(func, args, kwargs)):
             if storage in self.names:
-                refuse_write(self.names[storage])
+                # Gemma 3n clips small weights, which almost never changes them. Each pass checks that on a copy.
+                if self.slots[self.names[storage]].elements > SMALL:
+                    refuse_write(self.names[storage])
+                self.found.copied.add(self.names[storage])
             if storage in self.buffers:
                 self.found.written_buffers.add(self.buffers[storage])
         for storage in map(storage_id, tensors_in((args, kwargs))):

@@ -10,6 +10,7 @@ source's tensors. The exit status is 1 if a run ends well with another result. W
 
 import argparse
 import json
+import logging
 import sys
 import tempfile
 import traceback
@@ -17,6 +18,7 @@ import warnings
 from collections import Counter
 from pathlib import Path
 
+import huggingface_hub
 import torch
 import transformers
 from safetensors import safe_open
@@ -71,7 +73,9 @@ def main():
     parser.add_argument("--verbose", action="store_true", help="prints each refusal whole")
     arguments = parser.parse_args()
     types = arguments.types or list(MODEL_FOR_CAUSAL_LM_MAPPING_NAMES)
+    huggingface_hub.constants.HF_HUB_OFFLINE = True  # Some types look for kernels on the hub.
     warnings.simplefilter("ignore")
+    logging.getLogger("kernels").setLevel(logging.ERROR)
     transformers.logging.set_verbosity_error()
     transformers.logging.disable_progress_bar()
     torch.set_num_threads(1)

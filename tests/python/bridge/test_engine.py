@@ -1,6 +1,7 @@
 """shardwise.initialize, against plain PyTorch."""
 
 import copy
+import itertools
 import json
 from pathlib import Path
 
@@ -273,9 +274,9 @@ def test_each_row_of_a_shuffled_loader_reaches_one_rank_in_each_epoch(ranks, is_
     options = {"sampler": DistributedSampler(rows, ranks.count, ranks.rank)} if is_sharded else {"shuffle": True}
     loader = DataLoader(rows, batch_size=2, **options)
     epochs = [
-        sum(gather([row for step in engine.steps(loader) for batch in step for row in batch.tolist()]), [])
+        [*itertools.chain(*gather([row for step in engine.steps(loader) for batch in step for row in batch.tolist()]))]
         for _ in "12"
-    ]  # noqa: RUF017
+    ]
     assert sorted(epochs[0]) == sorted(epochs[1]) == rows
     assert epochs[0] != epochs[1]
 

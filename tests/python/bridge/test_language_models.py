@@ -15,6 +15,7 @@ from tiny_models import LIMITS, differences, run_config, state_of, tiny_model, t
 from torch.nn.functional import cross_entropy
 
 import shardwise
+from shardwise._bridge import footprint, stand_ins
 from shardwise._bridge.language import group_rows
 
 ROWS = unequal_rows(32)
@@ -165,7 +166,8 @@ def test_final_and_an_export_have_every_tensor_and_file_of_the_source(ranks):
     assert all(after[name].equal(exported[name]) for name in after)
     assert all(before[name].equal(after[name]) != ("language_model" in name) for name in before)
     for folder in ("run/final", "exported"):
-        assert set(os.listdir(folder)) == set(os.listdir("source")) - {"pytorch_model.bin"}
+        names, source_names = ({file.name for file in Path(one).iterdir()} for one in (folder, "source"))
+        assert names == source_names - {"pytorch_model.bin"}
     found = shardwise.evaluate({"model": {"from": "run/checkpoint-2"}}, eval_dataset=ROWS, quiet=True)
     assert found["eval_loss"] == pytest.approx(loss_of(load("run/final")), rel=1e-5)
 
@@ -232,7 +234,7 @@ def test_a_folders_own_code_runs_only_when_it_is_trusted(ranks, monkeypatch):
     ("model_type", "changes", "message"),
     [
         ("roberta", {"is_decoder": False}, r"tokens after it.*model\.is_decoder"),
-        ("gemma3n_text", {"altup_coef_clip": 120.0}, r"writes to its own parameter .*altup"),
+        ("gemma3n_text", {"altup_coef_clip": 0.01}, r"writes to its own parameter .*altup"),
         ("bamba", {"z_loss_coefficient": 0.01}, "a loss of its own"),
         ("gemma2", {"hiden_size": 8}, r"Did you mean model\.hidden_size"),
         ("gemma2", {"intermediate_size": 16}, "shape"),
@@ -264,3 +266,27 @@ def test_groups_of_rows_keep_within_their_room():
         assert all(lengths[group[0]] == max(lengths[row] for row in group) for group in groups)
         assert sum(lengths[group[0]] * len(group) for group in groups) <= room
         assert len(groups) == 1 or room < max(lengths) * len(lengths)
+
+
+@pytest.mark.parametrize(("model_type", "level"), [("gemma4_text", 0), ("qwen3_moe", 4)])
+def test_fake_tensors_measure_what_real_ones_do(ranks, monkeypatch, model_type, level):
+    source(ranks, model_type)
+    config = run_config("source", "run", recompute={"level": level}, data={"train": "random", "sequence_length": 50})
+    real = shardwise.plan(config).details
+    monkeypatch.setattr(footprint, "QUICKER_THAN_FAKES", 0)
+    monkeypatch.setattr(stand_ins, "Windows", None)
+    fake = shardwise.plan(config).details
+    assert fake["device"]["activations"] == pytest.approx(real["device"]["activations"], rel=0.03)
+    assert fake["flops_per_token"] == real["flops_per_token"]
+
+
+def test_the_plan_counts_a_model_as_its_built_in_family_does(ranks):
+    source(ranks, "llama")
+    config = run_config("source", "run", data={"train": "random", "sequence_length": 50}, recompute={"level": 0})
+    bridged, recomputed, native = (
+        shardwise.plan(config, changes).details
+        for changes in ({}, {"recompute": {"level": 4}}, {"model": {"backend": "native"}})
+    )
+    assert bridged["parameters"] == native["parameters"]
+    assert bridged["flops_per_token"] == pytest.approx(native["flops_per_token"], rel=0.02)
+    assert bridged["device"]["activations"] > native["device"]["activations"] > recomputed["device"]["activations"]

@@ -20,7 +20,8 @@ SIZES = {
     r"(\w*intermediate_size\w*|\w*ffn_dim|\w*ffn_hidden_size|n_inner|dff|d_ff|dim_ff|block_ff_dim)": 48,
     r"(num_local_experts|num_experts|n_routed_experts|moe_num_experts|zero_expert_num)": 4,
     r"(num_experts_per_tok(en)?|moe_k|moe_topk|top_k_experts)": 2,
-    r"(n_group|topk_group|n_groups|mamba_n_groups|first_k_dense_replace|num_dense_layers|num_expert_group)": 1,
+    r"(n_group|topk_group|n_groups|mamba_n_groups|first_k_dense_replace|num_dense_layers)": 1,
+    r"(num_expert_group|n_shared_experts|index_kv_heads)": 1,
     r"(\w+_lora_rank|\w+_per_layer_input|laurel_rank|moe_latent_size)": 16,
     r"(linear_num_\w+_heads|index_n_heads)": 4,
     r"(mamba_n_heads|mamba_num_heads|n_mamba_heads)": 4,
@@ -32,15 +33,19 @@ LATENT = {"qk_rope_head_dim": 8, "qk_nope_head_dim": 8, "v_head_dim": 8, "num_ke
 TWO_SHARED = {"num_kv_shared_layers": 2, "layer_types": ["sliding_attention", "full_attention"] * 2}
 SPECIAL = {
     "bamba": {"mamba_d_head": 16, "attn_layer_indices": [1]},
+    "dbrx": {"attn_config": {"kv_n_heads": 2, "rope_theta": 1e4, "clip_qkv": 8.0}},
     "falcon_h1": {"mamba_d_head": 8},
-    "gemma3n_text": TWO_SHARED | {"altup_coef_clip": None, "intermediate_size": [48] * LAYERS},
-    "gemma4_text": TWO_SHARED,
+    "gemma3n_text": TWO_SHARED | {"intermediate_size": [48] * LAYERS},
+    "gemma4_text": TWO_SHARED | {"global_head_dim": 16},
+    "gemma4_unified_text": TWO_SHARED | {"global_head_dim": 16},
     "gpt_neo": {"attention_types": [[["global", "local"], 2]], "window_size": 8},
     "granitemoehybrid": {"mamba_d_head": 16, "layer_types": ["mamba", "attention"] * 2},
     "jamba": {"attn_layer_period": 2, "attn_layer_offset": 1},
     "lfm2": {"layer_types": ["conv", "full_attention"] * 2},
     "lfm2_moe": {"layer_types": ["conv", "full_attention"] * 2},
     "mamba2": {"num_heads": 8},
+    "zamba": {"attn_layer_period": 1, "attn_layer_offset": 0, "layers_block_type": ["mamba", "hybrid"] * 2},
+    "zaya": {"num_experts_per_tok": 1},
     "xlm": {"causal": True},
     "xlnet": {"attn_type": "uni"},
     "xmod": {"default_language": "en_XX"},
@@ -50,15 +55,17 @@ SPECIAL = {
 def small_values(config):
     """The arguments of a config's class that make it tiny, and switch its dropout off."""
     values, usual = {}, config.to_dict()
-    arguments = inspect.signature(type(config)).parameters
+    arguments = {*inspect.signature(type(config)).parameters, *config.attribute_map.values()}
     layers = next((usual[key] for key in ("num_hidden_layers", "num_layers", "n_layer") if usual.get(key)), None)
     for key, value in usual.items():
         size = next((size for pattern, size in SIZES.items() if re.fullmatch(pattern, key)), None)
-        if key not in arguments:
+        if key not in arguments or key == "per_layer_config":
             continue
-        if isinstance(section := getattr(config, key, None), transformers.PreTrainedConfig):
+        if isinstance(section := vars(config).get(key), transformers.PreTrainedConfig):
             values[key] = {"model_type": section.model_type} | small_values(section)
-        elif size is not None and (type(value) is int or (value is None and "expert" in key)):
+        elif size is not None and (
+            type(value) is int or (value is None and re.search("expert|^head_dim|key_value_heads|^index_", key))
+        ):
             values[key] = size if value != 0 else 0
         elif re.search("drop|jitter", key) and type(value) is float:
             values[key] = 0.0
@@ -85,9 +92,11 @@ def tiny_model(model_type, **changes):
         raise ValueError(f"it still has {count:,} parameters")
     torch.manual_seed(0)
     model = transformers.AutoModelForCausalLM.from_config(config, dtype=torch.float32)
-    for tensor in model.state_dict().values():
+    buffers = dict(model.named_buffers())
+    for name, tensor in model.state_dict().items():
         if tensor.is_floating_point():
-            tensor.add_(0.05 * torch.randn_like(tensor))
+            may_be_mask = name in buffers and tensor.dim() > 1  # Its zeros keep the model causal.
+            tensor.add_(0.05 * torch.randn_like(tensor) * (tensor if may_be_mask else 1))
     return model
 
 
