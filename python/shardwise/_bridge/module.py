@@ -1,6 +1,7 @@
 """The library's BridgedModule, which models/bridge/bridge.h declares. Descriptions cross over as JSON."""
 
 import contextlib
+import ctypes
 import dataclasses
 import functools
 import json
@@ -37,6 +38,14 @@ class Head:
 
 def floats_at(span: Span) -> Tensor:
     return _core.view(*span, None).view(torch.float32)
+
+
+def return_freed_tensors_to_system() -> None:
+    """glibc would keep tensors of up to 32 MiB in its heaps, whose holes can add a third to the plan's memory."""
+    trim_threshold, mmap_threshold = -1, -3  # from malloc.h
+    mallopt = ctypes.CDLL(None).mallopt
+    mallopt(mmap_threshold, 1 << 19)
+    mallopt(trim_threshold, 8 << 20)
 
 
 def units_of(structure: Structure, has_own_head: bool) -> list[Stretch]:
@@ -153,6 +162,7 @@ class Module:
         self.threads = 1 if reproducible else threads
         torch.set_num_threads(self.threads)
         if gpu is None:
+            return_freed_tensors_to_system()
             return
         if not torch.cuda.is_available():
             raise InputError(
