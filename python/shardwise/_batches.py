@@ -32,7 +32,7 @@ def begun_with_seed(items: Iterable[Any], seed: int) -> Iterator[Any]:
     return itertools.chain(first, iterator)
 
 
-def own_batches(loader: Iterable[Any], rank: int, ranks: int, skipped: int, seed: int) -> Iterator[Any]:
+def own_batches(loader: Any, rank: int, ranks: int, skipped: int, seed: int) -> Iterator[Any]:
     """Every `ranks`-th batch, after the first `skipped` of all ranks. A DataLoader loads no others."""
     if type(loader) is not DataLoader or loader.batch_sampler is None or isinstance(loader.dataset, IterableDataset):
         return itertools.islice(begun_with_seed(loader, seed), skipped + rank, None, ranks)

@@ -37,7 +37,7 @@ def peer_command(contenders: Contenders, name: str, *more: str) -> list[str | Pa
 
 def on_one_host(contenders: Contenders, steps: int, imports: int) -> None:
     tokens = RANKS * SHAPE.accumulation * SHAPE.length
-    arguments = [contenders.config_file(SHAPE), *assignments(BRIDGED)]
+    arguments: list[str | Path] = [contenders.config_file(SHAPE), *assignments(BRIDGED)]
     plan = json.loads(output_of([SHARDWISE, "plan", *arguments, "--ranks", str(RANKS), "--json"]))
     environment = contenders.python_environment()
     rows = []

@@ -36,7 +36,7 @@ TEST_CASE("text is not read as bytes for a model that has its own tokenizer") {
 
 TEST_CASE("a bad command line is refused") {
   check_refused(run_process(launcher(2) + Words{"train"}), {"configs"});
-  check_refused(run_process(launcher(0)), {"train, eval, plan"});
+  check_refused(run_process(launcher(0)), {"train, eval, run, plan"});
   check_refused(run_process(launcher(0) + Words{"trian", "a.json"}), {"trian"});
   check_refused(run_process(launcher(0) + Words{"train", "missing.json"}), {"missing.json", "No such file"});
   check_refused(run_process(launcher(0) + Words{"plan", "tied/config.json", "--ranks", "0"}), {"--ranks"});

@@ -69,7 +69,7 @@ class Meter:
         elif formula := flop_registry.get(func.overloadpacket):
             self.flops[0] += formula(*args, **kwargs, out_val=result)
 
-    def free(self, storage: int, kind: int, size: int) -> None:
+    def free(self, storage: int | None, kind: int, size: int) -> None:
         self.storages.discard(storage)
         self.live[kind] -= size
 

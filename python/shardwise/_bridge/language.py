@@ -135,7 +135,8 @@ def may_pad(model: nn.Module, vocabulary: int, stand_ins: StandIns) -> bool:
     if agree(logits_of(ids)[1:, :short], logits_of(ids[1:, :short]), 1e-4):
         return choices[0] == choices[1]  # Where sparse attention picks among tokens, padding changes how ties fall.
     other_end = torch.cat([ids[1:, :short], ids[:1, short:]], 1)
-    if agree(*(call_model(model, row).logits[:, :short] for row in (ids[1:], other_end)), 1e-4):
+    one, other = (call_model(model, row).logits[:, :short] for row in (ids[1:], other_end))
+    if agree(one, other, 1e-4):
         return False
     advice = " Set model.is_decoder to true." if getattr(model.config, "is_decoder", None) is False else ""
     raise InputError(

@@ -38,7 +38,8 @@ def tokens_of(batch: object) -> Tensor | int:
 
 def moved(batch: Any, device: torch.device) -> Any:
     if isinstance(batch, Mapping) and hasattr(batch, "to"):  # transformers' BatchEncoding, whose to() is in place
-        return type(batch)(moved(dict(batch), device))
+        kind: Any = type(batch)
+        return kind(moved(dict(batch), device))
     return tree_map_only(Tensor, lambda tensor: tensor.to(device, non_blocking=True), batch)
 
 

@@ -44,7 +44,7 @@ class Structure:
     attributes: list[tuple[str, str]] = field(default_factory=list)  # where a pass leaves tensors on modules
 
 
-def outermost(module: nn.Module, kind: type, prefix: str = "") -> Iterator[tuple[str, nn.Module]]:
+def outermost(module: nn.Module, kind: type[nn.Module], prefix: str = "") -> Iterator[tuple[str, nn.Module]]:
     if isinstance(module, kind) and any(True for _ in module.parameters()):
         yield prefix, module
         return
@@ -108,7 +108,7 @@ class Tracer:
         for name in blocks:
             block = model.get_submodule(name)
             own = {self.names.get(storage_id(weight)) for weight in block.parameters()}
-            wrap_forward(block, functools.partial(self.run_block, name, own & slots.keys()))
+            wrap_forward(block, functools.partial(self.run_block, name, {one for one in own if one}))
         stand_ins.observe = self.observe
 
     def run_layer(self, name: str, forward: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
