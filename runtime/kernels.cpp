@@ -20,6 +20,19 @@ void check_matmul(const Tensor& out, const Tensor& a, const Tensor& b, const Mat
          "something is added to a scaled matrix multiplication");
 }
 
+int64_t check_grouped_matmul(const Tensor& out, const Tensor& a, const Tensor& b, const Tensor& offsets,
+                             const MatmulOptions& product) {
+  const int64_t groups = offsets.rows - 1;
+  const int64_t stacked = product.transpose_a ? out.rows : b.rows;
+  expect(groups > 0 && stacked % groups == 0, "a grouped matrix multiplication's matrices are not equally large");
+  expect(!product.bias && !(product.transpose_a && (product.transpose_b || product.residual)),
+         "a grouped matrix multiplication has an option that it cannot take");
+  const int64_t rows = stacked / groups;
+  check_matmul(product.transpose_a ? out.row_range(0, rows) : out, a, product.transpose_a ? b : b.row_range(0, rows),
+               product);
+  return rows;
+}
+
 void check_norm(const Norm& norm) {
   expect(norm.centred || !norm.bias, "a Norm with a bias is a LayerNorm, so it needs `centred = true`");
 }

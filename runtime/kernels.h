@@ -13,6 +13,9 @@ namespace shardwise {
 
 // Throws unless the shapes and types of a matrix multiplication go together.
 void check_matmul(const Tensor& out, const Tensor& a, const Tensor& b, const MatmulOptions& product);
+// The same for ExpertKernels::grouped_matmul. Returns the rows of one of the stacked matrices.
+int64_t check_grouped_matmul(const Tensor& out, const Tensor& a, const Tensor& b, const Tensor& offsets,
+                             const MatmulOptions& product);
 // Throws for an RMSNorm with a bias.
 void check_norm(const Norm& norm);
 
@@ -99,9 +102,6 @@ class Kernels : public LayerKernels {
   // Dense and of equal size; the two may lie in different spaces.
   virtual void copy(const Tensor& to, const Tensor& from) = 0;
   virtual void set_byte(uint8_t* to, uint8_t value) = 0;
-
-  // `blocks` are the Nf4Blocks of all of `out`, which is dense.
-  virtual void dequantize(const Tensor& out, const Tensor& blocks) = 0;
 
   // From a row of fp32 to one of bf16.
   virtual void round_stochastically(const Tensor& to, const Tensor& from, const RoundingNoise& noise) = 0;

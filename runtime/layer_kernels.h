@@ -10,6 +10,8 @@
 #include <cstdint>
 #include <span>
 
+#include "runtime/delta_net_kernels.h"
+#include "runtime/expert_kernels.h"
 #include "runtime/tensor.h"
 
 namespace shardwise {
@@ -40,7 +42,17 @@ struct NormColumnSums {
   Tensor of_residual_gradient{};
 };
 
-enum class Activation : uint8_t { gelu_tanh, gelu_erf, relu, silu, tanh };
+enum class Activation : uint8_t { gelu_tanh, gelu_erf, relu, silu, tanh, sigmoid };
+
+// The two inputs of a gate, or their gradients. One tensor holds them side by side, as a | b.
+struct GatePair {
+  GatePair(const Tensor& both)  // converts
+      : a(both.column_range(0, both.columns / 2)), b(both.column_range(both.columns / 2, both.columns / 2)) {}
+  GatePair(const Tensor& activated, const Tensor& passed) : a(activated), b(passed) {}
+
+  Tensor a;
+  Tensor b;
+};
 
 // Rotary position embedding (RoPE). With n frequencies, elements j and j + n of each head are rotated by the angle
 // position x frequencies[j], which is computed in fp32.
@@ -95,6 +107,10 @@ class LayerKernels {
 
   virtual void zero(const Tensor& tensor) = 0;
   virtual void convert(const Tensor& to, const Tensor& from) = 0;
+  // Within one type. Only fp32 can `accumulate`.
+  virtual void transpose(const Tensor& to, const Tensor& from, bool accumulate) = 0;
+  // `blocks` are the Nf4Blocks of all of `out`, which is dense.
+  virtual void dequantize(const Tensor& out, const Tensor& blocks) = 0;
 
   // out = a b + bias + residual, summed in fp32.
   virtual void matmul(const Tensor& out, const Tensor& a, const Tensor& b, const MatmulOptions& product) = 0;
@@ -134,10 +150,10 @@ class LayerKernels {
   virtual void activate_backward(const Tensor& gradient, const Tensor& in, Activation activation,
                                  const Tensor& out = {}, const Tensor& column_sums = {}) = 0;
 
-  // in: [tokens, 2 * width], as a | b. out = f(a) * b, which with SiLU is SwiGLU.
-  virtual void gate(const Tensor& out, const Tensor& in, Activation activation) = 0;
+  // out = f(a) * b, which with SiLU is SwiGLU.
+  virtual void gate(const Tensor& out, const GatePair& in, Activation activation) = 0;
   // The optional `out` gets gate()'s result, recomputed in the same pass.
-  virtual void gate_backward(const Tensor& in_gradient, const Tensor& out_gradient, const Tensor& in,
+  virtual void gate_backward(const GatePair& in_gradient, const Tensor& out_gradient, const GatePair& in,
                              Activation activation, const Tensor& out = {}, const Tensor& column_sums = {}) = 0;
 
   // Applies RoPE to whole heads; out may be in. Backward rotates the other way.
@@ -165,6 +181,9 @@ class LayerKernels {
 
   // Adds up dense fp32 values.
   virtual void add_sum(ExactSum* total, const Tensor& values) = 0;
+
+  virtual ExpertKernels& experts() = 0;
+  virtual DeltaNetKernels& delta_net() = 0;
 };
 
 }  // namespace shardwise

@@ -36,6 +36,9 @@ struct Parameter {
   bool quantized = false;     // a frozen one is stored in NF4. Its parts must then start at multiples of 64 elements
   bool is_table = false;
   int group = 0;  // for an optimizer with parameter groups
+  // If it is quantised, a pass gets its Nf4Blocks as a row of bytes, and dequantises a part at a time.
+  bool stays_packed = false;
+  float (*from_uniform)(float) = nullptr;  // If set, a fresh value is this function of a draw from (0, 1].
 
   int64_t elements() const;
   // The name of one of the tensors that files hold. Without parts, that is its own.
@@ -133,6 +136,8 @@ struct Pass {
   // While text is generated: what the unit's layers keep from one pass to the next, each under a number of its own.
   std::map<int, std::any>* generation_states = nullptr;
   std::vector<bool> unwritten{};  // By parameter, with Traits::overwrites_gradients: its gradient holds nothing yet.
+  // [tokens, Model::shared_width] fp32. Any unit may write it going forward, and read it until the micro-batch is done.
+  Tensor shared{};
 
   void set_terms(std::vector<TermSum> all) {
     terms = std::move(all);
@@ -183,6 +188,8 @@ class Unit {
     bool skips_absent_gradients = false;
     std::vector<AttentionKind> attention{};  // the layers of attention that it runs
     int64_t short_context = 0;               // Rotation::short_context, if its RoPE has one
+    bool has_experts = false;
+    int64_t delta_head_size = 0;  // the largest of its layers of DeltaNet, if it has any
   };
 
   explicit Unit(Traits traits) : traits_(std::move(traits)) {}
@@ -194,6 +201,8 @@ class Unit {
   // more.
   virtual void lay_out(Storage& storage) const = 0;
   virtual double flops_per_token(Phase phase, Recompute level, int64_t row_length) const = 0;
+  // The rows of its matrix multiplications for each token, as a harmonic mean by their FLOPs. An expert sees only some.
+  virtual double matmul_rows_per_token(Phase /*phase*/, Recompute /*level*/) const { return 1; }
   virtual void forward(Pass& pass) const = 0;
   virtual void backward(Pass& pass) const = 0;
 
@@ -213,6 +222,7 @@ struct Model {
   int64_t head_group = 1;
   std::vector<LossTerm> terms{{"loss"}};         // A step is skipped if the divisor of the first is 0.
   std::shared_ptr<const Objective> objective{};  // null if the last unit was added by hand
+  int64_t shared_width = 0;                      // of Pass::shared
 
   int add_parameter(Parameter parameter);
   // Several units may declare the same term.

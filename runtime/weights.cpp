@@ -12,15 +12,21 @@
 namespace shardwise {
 namespace {
 
+float uniform_in(uint64_t bits) { return (static_cast<float>(bits >> 32) + 1) * 0x1p-32F; }
+
 // Box and Muller's transform.
 std::array<float, 2> normal_pair(uint64_t bits) {
-  const float uniform = (static_cast<float>(bits >> 32) + 1) * 0x1p-32F;
+  const float uniform = uniform_in(bits);
   const float angle = static_cast<float>(bits & 0xffffff) * (2 * std::numbers::pi_v<float> * 0x1p-24F);
   const float radius = std::sqrt(-2 * std::log(uniform));
   return {radius * std::cos(angle), radius * std::sin(angle)};
 }
 
 void draw_weights(const Parameter& parameter, uint64_t key, int64_t first, std::span<float> values) {
+  if (parameter.from_uniform != nullptr) {
+    for (float& value : values) value = parameter.from_uniform(uniform_in(child_key(key, first++)));
+    return;
+  }
   std::array<float, 2> pair{};
   for (int64_t i = 0; i < std::ssize(values); ++i) {
     const int64_t element = first + i;

@@ -39,7 +39,7 @@ endfunction()
 
 shardwise_tests(plan runtime/plan QUICK executor_test.cpp plan_test.cpp simulator_test.cpp)
 shardwise_tests(kernels runtime/kernels QUICK
-  attention_test.cpp column_sums_test.cpp layers_test.cpp matmul_test.cpp optimizer_test.cpp)
+  attention_test.cpp column_sums_test.cpp delta_net_test.cpp experts_test.cpp layers_test.cpp matmul_test.cpp optimizer_test.cpp)
 shardwise_tests(tasks runtime/kernels tasks_test.cpp)
 shardwise_tests(system runtime QUICK cores_test.cpp disk_file_test.cpp files_test.cpp)
 shardwise_tests(sharding sharding

@@ -161,8 +161,10 @@ void selftest_command(const std::vector<std::string>& assignments, Communicator&
   for (const DType type : {DType::fp32, DType::bf16, DType::fp16}) {
     if (type == DType::bf16 && hardware.gpu && !hardware.bf16_matmul) continue;
     std::vector<Finding> findings;
-    fail_together(communicator,
-                  [&] { findings = back_end.check_kernels(type, {20, 64, 80, 128, 256}, hardware.has_tf32()); });
+    fail_together(communicator, [&] {
+      findings = back_end.check_kernels(
+          type, {{20, 64, 80, 128, 256}, hardware.has_tf32(), /*experts=*/true, /*delta_head_size=*/128});
+    });
     for (const Finding& finding : findings) table.add(finding);
   }
   if (communicator.ranks() > 1) {

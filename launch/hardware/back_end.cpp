@@ -23,10 +23,9 @@ std::optional<int64_t> BackEnd::free_gpu_bytes() const {
   return gpu_ ? std::optional(gpu_->free_bytes()) : std::nullopt;
 }
 
-std::vector<Finding> BackEnd::check_kernels(DType type, const std::vector<int64_t>& head_sizes, bool tf32) const {
+std::vector<Finding> BackEnd::check_kernels(DType type, const CheckedKernels& which) const {
   return shardwise::check_kernels(
-      device(), [&](const KernelNeeds& needs) { return hardware_.workspace_bytes(needs, threads_); }, type, head_sizes,
-      tf32);
+      device(), [&](const KernelNeeds& needs) { return hardware_.workspace_bytes(needs, threads_); }, type, which);
 }
 
 }  // namespace shardwise

@@ -29,7 +29,7 @@ class BackEnd {
   const std::string& locality() const { return locality_; }
   int kernel_architecture() const { return gpu_ ? gpu_->kernel_architecture() : 0; }
 
-  std::vector<Finding> check_kernels(DType type, const std::vector<int64_t>& head_sizes, bool tf32) const;
+  std::vector<Finding> check_kernels(DType type, const CheckedKernels& which) const;
 
  private:
   const Hardware& hardware_;

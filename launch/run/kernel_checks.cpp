@@ -37,12 +37,13 @@ void judge_findings(const std::function<std::vector<Finding>()>& check, const ch
 void compare_with_cpu(const BackEnd& back_end, const RunSpec& spec, Communicator& communicator,
                       const Reporter& reporter) {
   const Strategy& strategy = spec.stated_strategy;
-  judge_findings(
-      [&] {
-        return back_end.check_kernels(strategy.precision.type, {spec.model.tuned.largest_attention().head_size},
-                                      strategy.precision.tf32);
-      },
-      "the CPU's", communicator, reporter);
+  CheckedKernels which{{spec.model.tuned.largest_attention().head_size}, strategy.precision.tf32};
+  for (const auto& unit : spec.model.tuned.units) {
+    which.experts = which.experts || unit->traits().has_experts;
+    which.delta_head_size = std::max(which.delta_head_size, unit->traits().delta_head_size);
+  }
+  judge_findings([&] { return back_end.check_kernels(strategy.precision.type, which); }, "the CPU's", communicator,
+                 reporter);
 }
 
 void compare_at_real_shapes(const BackEnd& back_end, const Job& job, const Forecast& forecast,

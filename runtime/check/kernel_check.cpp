@@ -6,7 +6,7 @@
 #include <array>
 #include <cmath>
 
-#include "runtime/check/kernel_harness.h"
+#include "runtime/check/checks.h"
 #include "runtime/cpu/cpu_device.h"
 #include "runtime/cpu/cpu_kernels.h"
 #include "runtime/numerics/nf4.h"
@@ -14,25 +14,8 @@
 namespace shardwise {
 namespace {
 
-// Shapes leave part of a warp, a tile and a vector over.
-constexpr int64_t checked_tokens = 75;
 constexpr int64_t width = 136;
-constexpr std::array<int32_t, 3> row_offsets{0, 6, checked_tokens};
 constexpr int64_t heads = 2;
-
-using Results = std::vector<std::vector<double>>;
-
-struct Check {
-  std::string name;
-  double roundings;  // the limit, in tolerances of the type: each side may be off by one for each time it rounds
-  std::function<Results(KernelHarness&, DType)> run;
-};
-
-Results results(KernelHarness& harness, std::initializer_list<Tensor> tensors) {
-  Results all;
-  for (const Tensor& tensor : tensors) all.push_back(harness.values(tensor));
-  return all;
-}
 
 Tensor ids_below(KernelHarness& harness, int32_t limit) {
   std::vector<int32_t> ids(checked_tokens);
@@ -179,8 +162,8 @@ Results layer_norm(KernelHarness& harness, DType type) {
 
 Results activations(KernelHarness& harness, DType type) {
   Results all;
-  for (const Activation activation :
-       {Activation::gelu_tanh, Activation::gelu_erf, Activation::relu, Activation::silu, Activation::tanh}) {
+  for (const Activation activation : {Activation::gelu_tanh, Activation::gelu_erf, Activation::relu, Activation::silu,
+                                      Activation::tanh, Activation::sigmoid}) {
     const Tensor in = harness.random(type, 9, width, 2);
     const Tensor out = harness.empty(type, 9, width);
     const Tensor gradient = harness.random(type, 9, width);
@@ -228,7 +211,7 @@ Results dropout(KernelHarness& harness, DType type) {
 }
 
 Results attention(KernelHarness& harness, DType type, int64_t size, bool causal) {
-  const Attention setting{row_offsets,
+  const Attention setting{checked_rows,
                           heads,
                           1 / std::sqrt(static_cast<float>(size)),
                           dropout_on(harness),
@@ -312,7 +295,7 @@ Results small_update(KernelHarness& harness, DType type) {
 }  // namespace
 
 std::vector<Finding> check_kernels(Device& device, const WorkspaceSize& workspace_size, DType type,
-                                   const std::vector<int64_t>& head_sizes, bool tf32) {
+                                   const CheckedKernels& which) {
   std::vector<Check> checks{{"copies and conversions", 0, conversions},
                             {"matmul", 2, products<KernelChoices{}>},
                             {"matmul with odd strides", 4, products<KernelChoices{}, 19, 21, 2>},
@@ -332,11 +315,11 @@ std::vector<Finding> check_kernels(Device& device, const WorkspaceSize& workspac
                             {"gradient sums, norm and AdamW", 2, update},
                             {"AdamW on state in bf16", 0, small_update}};
   // TF32 has fp16's mantissa. Both factors lose the rest, and tensor cores may cut it off rather than round.
-  if (tf32 && type == DType::fp32)
+  if (which.tf32 && type == DType::fp32)
     checks.push_back(
         {"matmul in TF32", 4 * tolerance(DType::fp16) / tolerance(type), products<KernelChoices{.tf32 = true}>});
   KernelNeeds needs{.longest_row = checked_tokens, .heads = heads, .tokens = checked_tokens, .type = type, .group = 2};
-  for (const int64_t size : head_sizes) {
+  for (const int64_t size : which.head_sizes) {
     if (size == 0) continue;  // a model without attention
     checks.push_back({fmt::format("attention, heads of {}", size), 8, [size](KernelHarness& harness, DType its_type) {
                         Results all = attention(harness, its_type, size, /*causal=*/true);
@@ -346,6 +329,8 @@ std::vector<Finding> check_kernels(Device& device, const WorkspaceSize& workspac
                       }});
     needs.head_size = std::max(needs.head_size, size);
   }
+  if (which.experts) std::ranges::move(expert_checks(), std::back_inserter(checks));
+  if (which.delta_head_size > 0) std::ranges::move(delta_net_checks(which.delta_head_size), std::back_inserter(checks));
 
   const std::unique_ptr<Device> cpu = make_cpu_device(1);
   KernelHarness reference(*cpu, cpu_workspace_bytes(needs, 1));

@@ -21,9 +21,16 @@ struct Finding {
 // Returns the workspace that a back end's kernels ask for.
 using WorkspaceSize = std::function<int64_t(const KernelNeeds&)>;
 
-// Attention is tried with each head size, and with `tf32` the fp32 matrix multiplications in that mode too. It takes a
-// few MiB beside the workspace, and frees them.
+// What is checked beside the kernels that every model needs.
+struct CheckedKernels {
+  std::vector<int64_t> head_sizes{};  // of attention
+  bool tf32 = false;
+  bool experts = false;
+  int64_t delta_head_size = 0;  // 0: no DeltaNet
+};
+
+// It takes a few MiB beside the workspace, and frees them.
 std::vector<Finding> check_kernels(Device& device, const WorkspaceSize& workspace_size, DType type,
-                                   const std::vector<int64_t>& head_sizes, bool tf32);
+                                   const CheckedKernels& which);
 
 }  // namespace shardwise

@@ -82,6 +82,14 @@ Tensor KernelHarness::random(DType type, int64_t rows, int64_t columns, float de
   return filled(type, rows, values);
 }
 
+Tensor KernelHarness::positions(std::span<const int32_t> row_offsets) {
+  std::vector<int32_t> places;
+  for (size_t row = 1; row < row_offsets.size(); ++row) {
+    for (int32_t place = 0; place < row_offsets[row] - row_offsets[row - 1]; ++place) places.push_back(place);
+  }
+  return raw(DType::int32, places);
+}
+
 Tensor KernelHarness::repeating(DType type, int64_t rows, int64_t columns) {
   const int64_t distinct = std::clamp<int64_t>((1 << 20) / columns, 7, 251);
   if (rows <= distinct) return random(type, rows, columns);

@@ -43,6 +43,8 @@ class KernelHarness {
   Tensor random(DType type, int64_t rows, int64_t columns, float deviation = 1, float mean = 0);
   // For a large tensor. It is put together on the device, from a few random rows.
   Tensor repeating(DType type, int64_t rows, int64_t columns);
+  // Each token's place in its row.
+  Tensor positions(std::span<const int32_t> row_offsets);
   // Copies values to the device, as a tensor of one column.
   template <class Element>
   Tensor raw(DType type, const std::vector<Element>& elements) {

@@ -10,6 +10,8 @@
 #include "runtime/cpu/kernels/adamw-inl.h"
 #include "runtime/cpu/kernels/attention/attention-inl.h"
 #include "runtime/cpu/kernels/cross_entropy-inl.h"
+#include "runtime/cpu/kernels/delta_net-inl.h"
+#include "runtime/cpu/kernels/experts-inl.h"
 #include "runtime/cpu/kernels/layer_norm-inl.h"
 #include "runtime/cpu/kernels/matmul-inl.h"
 #include "runtime/cpu/kernels/nf4-inl.h"
@@ -32,6 +34,9 @@ class CpuKernels final : public Kernels {
   void set_byte(uint8_t* to, uint8_t value) override { *to = value; }
   void zero(const Tensor& tensor) override { kernel::zero(workers_, tensor); }
   void convert(const Tensor& to, const Tensor& from) override { kernel::convert(workers_, to, from); }
+  void transpose(const Tensor& to, const Tensor& from, bool accumulate) override {
+    kernel::transpose(workers_, to, from, accumulate);
+  }
   void dequantize(const Tensor& out, const Tensor& blocks) override { kernel::dequantize(workers_, out, blocks); }
 
   void matmul(const Tensor& out, const Tensor& a, const Tensor& b, const MatmulOptions& product) override {
@@ -75,13 +80,16 @@ class CpuKernels final : public Kernels {
     kernel::activate_backward(workers_, gradient, in, activation, out);
     add_column_sums(column_sums, gradient);
   }
-  void gate(const Tensor& out, const Tensor& in, Activation activation) override {
+  void gate(const Tensor& out, const GatePair& in, Activation activation) override {
     kernel::gate(workers_, out, in, activation);
   }
-  void gate_backward(const Tensor& in_gradient, const Tensor& out_gradient, const Tensor& in, Activation activation,
+  void gate_backward(const GatePair& in_gradient, const Tensor& out_gradient, const GatePair& in, Activation activation,
                      const Tensor& out, const Tensor& column_sums) override {
     kernel::gate_backward(workers_, in_gradient, out_gradient, in, activation, out);
-    add_column_sums(column_sums, in_gradient);
+    if (!column_sums) return;
+    const GatePair sums(column_sums);
+    add_column_sums(sums.a, in_gradient.a);
+    add_column_sums(sums.b, in_gradient.b);
   }
 
   void rotate(const Tensor& out, const Tensor& in, const Rope& rope, bool backward) override {
@@ -131,8 +139,13 @@ class CpuKernels final : public Kernels {
     kernel::adamw(workers_, slice, step, *verdict);
   }
 
+  ExpertKernels& experts() override { return experts_; }
+  DeltaNetKernels& delta_net() override { return delta_net_; }
+
  private:
   Workers workers_;
+  CpuExpertKernels experts_{workers_};
+  CpuDeltaNetKernels delta_net_{workers_};
   KernelCounts& counts_;
 };
 

@@ -53,6 +53,9 @@ class CudaKernels final : public Kernels {
     cuda::fill(queue_, Tensor::dense(to, DType::byte, 1, 1), value);
   }
   void convert(const Tensor& to, const Tensor& from) override { cuda::convert(queue_, to, from); }
+  void transpose(const Tensor& to, const Tensor& from, bool accumulate) override {
+    cuda::transpose(queue_, to, from, accumulate);
+  }
   void dequantize(const Tensor& out, const Tensor& blocks) override { cuda::dequantize(queue_, out, blocks); }
 
   void matmul(const Tensor& out, const Tensor& a, const Tensor& b, const MatmulOptions& product) override {
@@ -96,10 +99,10 @@ class CudaKernels final : public Kernels {
                          const Tensor& column_sums) override {
     cuda::activate_backward(queue_, gradient, in, activation, out, column_sums);
   }
-  void gate(const Tensor& out, const Tensor& in, Activation activation) override {
+  void gate(const Tensor& out, const GatePair& in, Activation activation) override {
     cuda::gate(queue_, out, in, activation);
   }
-  void gate_backward(const Tensor& in_gradient, const Tensor& out_gradient, const Tensor& in, Activation activation,
+  void gate_backward(const GatePair& in_gradient, const Tensor& out_gradient, const GatePair& in, Activation activation,
                      const Tensor& out, const Tensor& column_sums) override {
     cuda::gate_backward(queue_, in_gradient, out_gradient, in, activation, out, column_sums);
   }
@@ -165,6 +168,9 @@ class CudaKernels final : public Kernels {
     cuda::adamw(queue_, slice, step, verdict);
   }
 
+  ExpertKernels& experts() override { return experts_; }
+  DeltaNetKernels& delta_net() override { return delta_net_; }
+
  private:
   void in_cudnn(const CudnnOperands& tensors, const Attention& attention) {
     if (!cudnn_) {
@@ -191,6 +197,8 @@ class CudaKernels final : public Kernels {
   AttentionKernel attention_kernel_ = AttentionKernel::own;
   std::unique_ptr<CudnnAttention> cudnn_;  // made on first use
   CublasMatmul matmul_;
+  CudaExpertKernels experts_{queue_};
+  CudaDeltaNetKernels delta_net_{queue_};
   int64_t& optimizer_launches_;
 };
 

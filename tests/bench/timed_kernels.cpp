@@ -34,7 +34,7 @@ double attention_flops(const Attention& attention, const Tensor& out) {
 // Runs a kernel, and books its time under its kind.
 using Timer = std::function<void(const char* kind, Spent spent, const std::function<void()>& kernel)>;
 
-class TimedKernels final : public Kernels {
+class TimedKernels final : public Kernels, ExpertKernels, DeltaNetKernels {
  public:
   TimedKernels(Kernels& kernels, Timer timer, int64_t vocabulary)
       : kernels_(kernels), timer_(std::move(timer)), vocabulary_(round_up(vocabulary, 64)) {}
@@ -57,6 +57,10 @@ class TimedKernels final : public Kernels {
   }
   void convert(const Tensor& to, const Tensor& from) override {
     time("copies", moving({to, from}), &Kernels::convert, to, from);
+  }
+
+  void transpose(const Tensor& to, const Tensor& from, bool accumulate) override {
+    time("copies", moving({to, from}), &Kernels::transpose, to, from, accumulate);
   }
 
   void matmul(const Tensor& out, const Tensor& a, const Tensor& b, const MatmulOptions& product) override {
@@ -108,13 +112,13 @@ class TimedKernels final : public Kernels {
     time("activations", moving({gradient, gradient, in, out}), &Kernels::activate_backward, gradient, in, activation,
          out, column_sums);
   }
-  void gate(const Tensor& out, const Tensor& in, Activation activation) override {
-    time("activations", moving({out, in}), &Kernels::gate, out, in, activation);
+  void gate(const Tensor& out, const GatePair& in, Activation activation) override {
+    time("activations", moving({out, in.a, in.b}), &Kernels::gate, out, in, activation);
   }
-  void gate_backward(const Tensor& in_gradient, const Tensor& out_gradient, const Tensor& in, Activation activation,
+  void gate_backward(const GatePair& in_gradient, const Tensor& out_gradient, const GatePair& in, Activation activation,
                      const Tensor& out, const Tensor& column_sums) override {
-    time("activations", moving({in_gradient, out_gradient, in, out}), &Kernels::gate_backward, in_gradient,
-         out_gradient, in, activation, out, column_sums);
+    time("activations", moving({in_gradient.a, in_gradient.b, out_gradient, in.a, in.b, out}), &Kernels::gate_backward,
+         in_gradient, out_gradient, in, activation, out, column_sums);
   }
 
   void rotate(const Tensor& out, const Tensor& in, const Rope& rope, bool backward) override {
@@ -164,10 +168,73 @@ class TimedKernels final : public Kernels {
          slice, step, verdict);
   }
 
+  ExpertKernels& experts() override { return *this; }
+  DeltaNetKernels& delta_net() override { return *this; }
+
  private:
-  template <class Kernel, class... Arguments>
-  void time(const char* kind, Spent spent, Kernel kernel, const Arguments&... arguments) {
-    timer_(kind, spent, [&] { (kernels_.*kernel)(arguments...); });
+  void route(const Routes& routes, const Tensor& logits) override {
+    time("routing", moving({logits, routes.probabilities}), &ExpertKernels::route, routes, logits);
+  }
+  void route_backward(const Tensor& logit_gradient, const Tensor& share_gradient, const Routes& routes,
+                      const BalanceGradient& balance) override {
+    time("routing", moving({logit_gradient, routes.probabilities}), &ExpertKernels::route_backward, logit_gradient,
+         share_gradient, routes, balance);
+  }
+  void tally(const RouteTally& tally, const Routes& routes) override {
+    time("routing", moving({routes.probabilities}), &ExpertKernels::tally, tally, routes);
+  }
+  void sort(const SortedRoutes& sorted, const Routes& routes) override {
+    time("routing", moving({sorted.places}), &ExpertKernels::sort, sorted, routes);
+  }
+  // A launch for some of the experts has only their rows, which the host does not know. So no FLOPs are booked.
+  void grouped_matmul(const Tensor& out, const Tensor& a, const Tensor& b, const Tensor& offsets,
+                      const MatmulOptions& product) override {
+    time("matmul: experts", moving({product.transpose_a ? out : b}), &ExpertKernels::grouped_matmul, out, a, b, offsets,
+         product);
+  }
+  void combine(const Tensor& out, const Tensor& rows, const Tensor& places, const Tensor& residual) override {
+    time("routing", moving({out, rows, residual}), &ExpertKernels::combine, out, rows, places, residual);
+  }
+  void scale_rows(const Tensor& out, const Tensor& in, const Tensor& factors) override {
+    time("routing", moving({out, in}), &ExpertKernels::scale_rows, out, in, factors);
+  }
+  void scale_rows_backward(const Tensor& in_gradient, const Tensor& factor_gradient, const Tensor& out_gradient,
+                           const Tensor& in, const Tensor& factors) override {
+    time("routing", moving({in_gradient, out_gradient, in}), &ExpertKernels::scale_rows_backward, in_gradient,
+         factor_gradient, out_gradient, in, factors);
+  }
+
+  void convolve(const Tensor& out, const Tensor& in, const Tensor& taps, const Tensor& positions,
+                bool backward) override {
+    time("DeltaNet's convolution", moving({out, in}), &DeltaNetKernels::convolve, out, in, taps, positions, backward);
+  }
+  void tap_gradient(const Tensor& gradient, const Tensor& out_gradient, const Tensor& in,
+                    const Tensor& positions) override {
+    time("DeltaNet's convolution", moving({out_gradient, in}), &DeltaNetKernels::tap_gradient, gradient, out_gradient,
+         in, positions);
+  }
+  void delta_rule(const Tensor& out, const DeltaRule& rule, const Tensor& carried) override {
+    time("delta rule, forward", moving({out, rule.qkv, rule.states}), &DeltaNetKernels::delta_rule, out, rule, carried);
+  }
+  void delta_rule_backward(const DeltaGradients& gradients, const Tensor& out_gradient,
+                           const DeltaRule& rule) override {
+    time("delta rule, backward", moving({gradients.qkv, out_gradient, rule.qkv, rule.states}),
+         &DeltaNetKernels::delta_rule_backward, gradients, out_gradient, rule);
+  }
+
+  template <class Owner, class... Parameters, class... Arguments>
+  void time(const char* kind, Spent spent, void (Owner::*kernel)(Parameters...), const Arguments&... arguments) {
+    timer_(kind, spent, [&] { (timed<Owner>().*kernel)(arguments...); });
+  }
+  template <class Owner>
+  Owner& timed() {
+    if constexpr (std::is_same_v<Owner, ExpertKernels>) {
+      return kernels_.experts();
+    } else if constexpr (std::is_same_v<Owner, DeltaNetKernels>) {
+      return kernels_.delta_net();
+    } else {
+      return kernels_;
+    }
   }
 
   Kernels& kernels_;

@@ -29,14 +29,18 @@ class CallCounter final : public LayerKernels {
   void layer_norm_backward(T, const Norm&, T, T, T, T, T, const NormColumnSums&) override {}
   void activate(T, T, Activation) override {}
   void activate_backward(T, T, Activation, T, T) override {}
-  void gate(T, T, Activation) override {}
-  void gate_backward(T, T, T, Activation, T, T) override {}
+  void dequantize(T, T) override {}
+  void transpose(T, T, bool) override {}
+  void gate(T, const GatePair&, Activation) override {}
+  void gate_backward(const GatePair&, T, const GatePair&, Activation, T, T) override {}
   void rotate(T, T, const Rope&, bool) override {}
   void dropout_add(T, T, T, const Dropout&, T) override {}
   void attend(T, T, T, const Attention&) override {}
   void attend_backward(T, T, T, T, T, const Attention&, T) override {}
   void cross_entropy(T, T, T, T, float, T) override {}
   void add_sum(ExactSum*, T) override {}
+  ExpertKernels& experts() override { throw std::logic_error("no recorded model has experts"); }
+  DeltaNetKernels& delta_net() override { throw std::logic_error("no recorded model has DeltaNet"); }
 };
 
 inline Json record_pass(const Model& model, const Unit& unit, Phase phase, Recompute level) {

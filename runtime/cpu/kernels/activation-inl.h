@@ -65,6 +65,13 @@ struct Tanh {
   }
 };
 
+struct Sigmoid {
+  HWY_INLINE Activated operator()(Vector x) const {
+    const Vector value = splat(1) / (splat(1) + exponential(hn::Neg(x)));
+    return {value, hn::NegMulAdd(value, value, value)};
+  }
+};
+
 // body(f(in), at, lanes) for each vector of `in`, where at(tensor) is its place in another tensor.
 template <class Body>
 void for_activated(Workers& workers, const Tensor& in, Activation activation, const Body& body) {
@@ -87,6 +94,7 @@ void for_activated(Workers& workers, const Tensor& in, Activation activation, co
     case Activation::relu: return map(Relu{});
     case Activation::silu: return map(Silu{});
     case Activation::tanh: return map(Tanh{});
+    case Activation::sigmoid: return map(Sigmoid{});
   }
 }
 
@@ -102,23 +110,21 @@ inline void activate_backward(Workers& workers, const Tensor& gradient, const Te
   });
 }
 
-inline void gate(Workers& workers, const Tensor& out, const Tensor& in, Activation activation) {
-  const Tensor b = in.column_range(out.columns, out.columns);
-  for_activated(workers, in.column_range(0, out.columns), activation,
+inline void gate(Workers& workers, const Tensor& out, const GatePair& in, Activation activation) {
+  const Tensor b = in.b;
+  for_activated(workers, in.a, activation,
                 [=](Activated f, auto at, int64_t n) { store(f.value * load(at(b), n), at(out), n); });
 }
 
-inline void gate_backward(Workers& workers, const Tensor& in_gradient, const Tensor& out_gradient, const Tensor& in,
+inline void gate_backward(Workers& workers, const GatePair& in_gradient, const Tensor& out_gradient, const GatePair& in,
                           Activation activation, const Tensor& out) {
-  const int64_t width = out_gradient.columns;
-  const Tensor b = in.column_range(width, width);
-  const Tensor b_gradient = in_gradient.column_range(width, width);
-  for_activated(workers, in.column_range(0, width), activation, [=](Activated f, auto at, int64_t n) {
+  const Tensor b = in.b;
+  for_activated(workers, in.a, activation, [=](Activated f, auto at, int64_t n) {
     const Vector dy = load(at(out_gradient), n);
     const Vector passed = load(at(b), n);
     if (out) store(f.value * passed, at(out), n);
-    store(dy * passed * f.slope, at(in_gradient), n);
-    store(dy * f.value, at(b_gradient), n);
+    store(dy * passed * f.slope, at(in_gradient.a), n);
+    store(dy * f.value, at(in_gradient.b), n);
   });
 }
 

@@ -120,6 +120,23 @@ HWY_INLINE void add_row(Sum* sums, const Term* terms, int64_t length) {
   for_vectors(length, [=](int64_t i, int64_t n) { store(load(sums + i, n) + load(terms + i, n), sums + i, n); });
 }
 
+inline void transpose(Workers& workers, const Tensor& to, const Tensor& from, bool accumulate) {
+  constexpr int64_t side = 64;
+  const int64_t across = divide_up(from.columns, side);
+  workers.for_each(divide_up(from.rows, side) * across, [&](int64_t task) {
+    const int64_t row = task / across * side;
+    const int64_t column = task % across * side;
+    const int64_t rows = std::min(side, from.rows - row);
+    const int64_t columns = std::min(side, from.columns - column);
+    std::array<float, side * side> memory;
+    const Tensor turned = Tensor::dense(memory.data(), DType::fp32, columns, rows);
+    const Tensor target = to.row_range(column, columns).column_range(row, rows);
+    transpose_block(turned, from.row_range(row, rows).column_range(column, columns));
+    for (int64_t r = 0; accumulate && r < columns; ++r) add_row(turned.row<float>(r), target.row<float>(r), rows);
+    convert_block(target, turned);
+  });
+}
+
 inline int64_t table_row(const Tensor& table, const Tensor& ids, int64_t token) {
   const int64_t id = *ids.row<int32_t>(token);
   expect(id >= 0 && id < table.rows, "an id lies outside its embedding table");

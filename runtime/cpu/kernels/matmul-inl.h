@@ -104,6 +104,15 @@ struct Output {
   float scale;
 };
 
+// An fp32 output holds the sums themselves, so they start from a residual that lies there.
+inline bool starts_from_output(const Tensor& out, const MatmulOptions& product) {
+  return product.accumulate || (out.type == DType::fp32 && product.residual.data == out.data);
+}
+
+inline Output output_of(const Tensor& out, const MatmulOptions& product) {
+  return {out, product.bias, starts_from_output(out, product) ? Tensor{} : product.residual, product.scale};
+}
+
 inline void multiply_packed(Worker& worker, const Output& tile, const Factor& a, const Factor& b, bool accumulate) {
   const PackedScratch scratch(worker.memory);
   const Tensor sums = tile.sums_in(scratch.sums);
@@ -127,9 +136,8 @@ inline void matmul(Workers& workers, const Tensor& out, const Factor& a, const F
                    const MatmulOptions& product) {
   check_matmul(out, a.stored, b.stored, product);
   if (out.elements() == 0) return;
-  // An fp32 output holds the sums themselves, so they start from a residual that lies there.
-  const bool accumulate = product.accumulate || (out.type == DType::fp32 && product.residual.data == out.data);
-  const Output output{out, product.bias, accumulate ? Tensor{} : product.residual, product.scale};
+  const bool accumulate = starts_from_output(out, product);
+  const Output output = output_of(out, product);
   const bool in_library = Gemm::takes(a.stored.type);
   const auto multiply_tile = in_library ? multiply_in_library : multiply_packed;
   const Tiling tiling = in_library ? library_tiling(out) : packed_tiling(out, b.rows(), workers.threads());

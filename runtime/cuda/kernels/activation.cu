@@ -44,6 +44,13 @@ struct Tanh {
   }
 };
 
+struct Sigmoid {
+  __device__ Activated operator()(float x) const {
+    const float value = __fdividef(1, 1 + __expf(-x));
+    return {value, fmaf(-value, value, value)};
+  }
+};
+
 // body(i, f(x[i])) for each element. Every thread takes the same branch, and these kernels wait for memory, so one
 // kernel serves all functions.
 template <class Body>
@@ -55,6 +62,7 @@ __device__ __forceinline__ void each_activated(Activation activation, const Pack
     case Activation::relu: return map(Relu{});
     case Activation::silu: return map(Silu{});
     case Activation::tanh: return map(Tanh{});
+    case Activation::sigmoid: return map(Sigmoid{});
   }
 }
 
@@ -88,8 +96,7 @@ struct ActivationBackward {
 // The two halves of a gate's input, or of its gradient.
 template <class Element>
 struct Halves {
-  Halves(const Tensor& both)  // converts, like Matrix
-      : a(both.column_range(0, both.columns / 2)), b(both.column_range(both.columns / 2, both.columns / 2)) {}
+  Halves(const GatePair& both) : a(both.a), b(both.b) {}  // converts, like Matrix
 
   Matrix<Element> a, b;
 };
@@ -160,15 +167,15 @@ void activate_backward(const Queue& queue, const Tensor& gradient, const Tensor&
   });
 }
 
-void gate(const Queue& queue, const Tensor& out, const Tensor& in, Activation activation) {
-  with_type(in.type, [&]<class Element>(Element) {
+void gate(const Queue& queue, const Tensor& out, const GatePair& in, Activation activation) {
+  with_type(out.type, [&]<class Element>(Element) {
     launch(queue, "gate", gate_kernel<Element>, pack_grid(out), out, in, activation);
   });
 }
 
-void gate_backward(const Queue& queue, const Tensor& in_gradient, const Tensor& out_gradient, const Tensor& in,
+void gate_backward(const Queue& queue, const GatePair& in_gradient, const Tensor& out_gradient, const GatePair& in,
                    Activation activation, const Tensor& out, const Tensor& column_sums) {
-  with_type(in.type, [&]<class Element>(Element) {
+  with_type(out_gradient.type, [&]<class Element>(Element) {
     map_and_sum<2>(queue, "gate backward", out_gradient,
                    GateBackward<Element>{in_gradient, in, out_gradient, out, activation}, column_sums);
   });

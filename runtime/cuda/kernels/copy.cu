@@ -22,6 +22,26 @@ void launch_convert(const Queue& queue, const Tensor& to, const Tensor& from, bo
   });
 }
 
+using TurnedSquare = float[warp_size][warp_size + 1];
+
+template <class Element>
+__global__ void transpose_kernel(Matrix<Element> to, Matrix<Element> from, bool accumulate) {
+  TurnedSquare& square = shared_memory<TurnedSquare>();
+  const int64_t across = (from.columns - 1) / warp_size + 1;
+  const int64_t row = blockIdx.x / across * warp_size;
+  const int64_t column = blockIdx.x % across * warp_size;
+  for (unsigned r = threadIdx.y; r < warp_size; r += blockDim.y) {
+    if (row + r < from.rows && column + threadIdx.x < from.columns)
+      square[r][threadIdx.x] = widened(from(row + r, column + threadIdx.x));
+  }
+  __syncthreads();
+  for (unsigned c = threadIdx.y; c < warp_size; c += blockDim.y) {
+    if (column + c >= to.rows || row + threadIdx.x >= to.columns) continue;
+    Element& place = to(column + c, row + threadIdx.x);
+    assign(place, accumulate ? widened(place) + square[threadIdx.x][c] : square[threadIdx.x][c]);
+  }
+}
+
 struct Numbers {
   static constexpr int most = 960;  // kernel arguments are limited to 4 KiB
   int32_t values[most];
@@ -117,6 +137,15 @@ void convert(const Queue& queue, const Tensor& to, const Tensor& from) {
   launch_convert(queue, to, from, /*accumulate=*/false);
 }
 
+void transpose(const Queue& queue, const Tensor& to, const Tensor& from, bool accumulate) {
+  const Grid grid{block_count(divide_up(from.rows, warp_size) * divide_up(from.columns, warp_size)),
+                  {warp_size, rows_per_block},
+                  sizeof(TurnedSquare)};
+  with_type(from.type, [&]<class Element>(Element) {
+    launch(queue, "transpose", transpose_kernel<Element>, grid, to, from, accumulate);
+  });
+}
+
 void spread_bias(const Queue& queue, const Tensor& out, const Tensor& bias, bool accumulate) {
   launch_convert(queue, out, {bias.data, bias.type, out.rows, out.columns, /*stride=*/0}, accumulate);
 }
@@ -128,6 +157,12 @@ void write_numbers(const Queue& queue, int32_t* to, std::span<const int32_t> num
     std::ranges::copy(numbers.subspan(first, count), part.values);
     launch(queue, "write numbers", write_numbers_kernel, {1, static_cast<unsigned>(count)}, to + first, part);
   }
+}
+
+const int32_t* take_numbers(Queue& queue, std::span<const int32_t> numbers) {
+  auto* place = queue.take(DType::int32, 1, std::ssize(numbers)).row<int32_t>();
+  write_numbers(queue, place, numbers);
+  return place;
 }
 
 void embed(const Queue& queue, const Tensor& out, const Tensor& table, const Tensor& ids, bool accumulate) {

@@ -38,10 +38,13 @@ inline bool has_aligned_rows(const Tensor& tensor) {
 // copy.cu
 void fill(const Queue& queue, const Tensor& tensor, uint8_t byte);
 void convert(const Queue& queue, const Tensor& to, const Tensor& from);
+void transpose(const Queue& queue, const Tensor& to, const Tensor& from, bool accumulate);
 // Each row of out = bias, or += with `accumulate`.
 void spread_bias(const Queue& queue, const Tensor& out, const Tensor& bias, bool accumulate);
 // Writes numbers that the host has now, by way of kernel arguments, so that the host need not keep them.
 void write_numbers(const Queue& queue, int32_t* to, std::span<const int32_t> numbers);
+// The same into the start of the scratch memory, which then has only the rest.
+const int32_t* take_numbers(Queue& queue, std::span<const int32_t> numbers);
 void embed(const Queue& queue, const Tensor& out, const Tensor& table, const Tensor& ids, bool accumulate);
 void embed_backward(const Queue& queue, const Tensor& table_gradient, const Tensor& ids, const Tensor& out_gradient,
                     int32_t skipped);
@@ -81,8 +84,8 @@ void layer_norm_backward(const Queue& queue, const NormGradients& t);
 void activate(const Queue& queue, const Tensor& out, const Tensor& in, Activation activation);
 void activate_backward(const Queue& queue, const Tensor& gradient, const Tensor& in, Activation activation,
                        const Tensor& out, const Tensor& column_sums);
-void gate(const Queue& queue, const Tensor& out, const Tensor& in, Activation activation);
-void gate_backward(const Queue& queue, const Tensor& in_gradient, const Tensor& out_gradient, const Tensor& in,
+void gate(const Queue& queue, const Tensor& out, const GatePair& in, Activation activation);
+void gate_backward(const Queue& queue, const GatePair& in_gradient, const Tensor& out_gradient, const GatePair& in,
                    Activation activation, const Tensor& out, const Tensor& column_sums);
 void dropout_add(const Queue& queue, const Tensor& out, const Tensor& in, const Tensor& residual,
                  const Dropout& dropout, const Tensor& column_sums);
@@ -142,6 +145,43 @@ void find_row_terms(const Queue& queue, const Tensor& row_terms, const Tensor& o
 // from starts[r] up to starts[r + 1], which is device memory.
 void move_statistics(const Queue& queue, const Tensor& padded, const Tensor& logsumexp, const int32_t* starts,
                      bool to_cudnn);
+
+// routing.cu and grouped_matmul.cu
+class CudaExpertKernels final : public ExpertKernels {
+ public:
+  explicit CudaExpertKernels(const Queue& queue) : queue_(queue) {}
+
+  void route(const Routes& routes, const Tensor& logits) override;
+  void route_backward(const Tensor& logit_gradient, const Tensor& share_gradient, const Routes& routes,
+                      const BalanceGradient& balance) override;
+  void tally(const RouteTally& tally, const Routes& routes) override;
+  void sort(const SortedRoutes& sorted, const Routes& routes) override;
+  void grouped_matmul(const Tensor& out, const Tensor& a, const Tensor& b, const Tensor& offsets,
+                      const MatmulOptions& product) override;
+  void combine(const Tensor& out, const Tensor& rows, const Tensor& places, const Tensor& residual) override;
+  void scale_rows(const Tensor& out, const Tensor& in, const Tensor& factors) override;
+  void scale_rows_backward(const Tensor& in_gradient, const Tensor& factor_gradient, const Tensor& out_gradient,
+                           const Tensor& in, const Tensor& factors) override;
+
+ private:
+  const Queue& queue_;
+};
+
+// delta_net.cu
+class CudaDeltaNetKernels final : public DeltaNetKernels {
+ public:
+  explicit CudaDeltaNetKernels(const Queue& queue) : queue_(queue) {}
+
+  void convolve(const Tensor& out, const Tensor& in, const Tensor& taps, const Tensor& positions,
+                bool backward) override;
+  void tap_gradient(const Tensor& gradient, const Tensor& out_gradient, const Tensor& in,
+                    const Tensor& positions) override;
+  void delta_rule(const Tensor& out, const DeltaRule& rule, const Tensor& carried) override;
+  void delta_rule_backward(const DeltaGradients& gradients, const Tensor& out_gradient, const DeltaRule& rule) override;
+
+ private:
+  const Queue& queue_;
+};
 
 // flash/, for what flash_limits.h allows, on rows that start at multiples of 16 bytes.
 // The architecture that this GPU's kernels were compiled for: 80 for sm_80. Throws if the build has none for it.

@@ -50,6 +50,7 @@ inline void sincospif(float x, float* sine, float* cosine) {
 inline float __uint_as_float(uint32_t bits) { return std::bit_cast<float>(bits); }
 inline uint32_t __float_as_uint(float value) { return std::bit_cast<uint32_t>(value); }
 inline int __ffs(int bits) { return __builtin_ffs(bits); }
+inline int __popc(unsigned bits) { return std::popcount(bits); }
 [[noreturn]] inline void __trap() { shardwise::emulator::kernel_fault("a thread traps"); }
 inline void __syncthreads(int line = __builtin_LINE()) { shardwise::emulator::block_barrier(line); }
 inline unsigned __ballot_sync(unsigned mask, bool vote) { return shardwise::emulator::ballot(mask, vote); }
