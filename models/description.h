@@ -36,6 +36,9 @@ struct ModelDescription {
   std::optional<std::vector<std::string>> unquantized_modules{};
   std::string stored_head_name{};  // if files call lm_head.weight otherwise
   bool may_grow = false;           // the vocabulary has been resized, so a folder's tables may have other rows
+  std::vector<std::string> other_prefixes{};  // that a folder may have in place of the optional one
+  // A folder's tensors outside the model's blocks, such as a vision tower, go into final/ as they are. So do its files.
+  bool carries_other_tensors = false;
 
   std::shared_ptr<const BridgedModule> bridged{};  // null unless PyTorch runs the model
   std::set<std::string> other_tied{};              // parameters that several modules share, apart from a tied head

@@ -17,6 +17,9 @@ struct ValueShape {
   int64_t width = 0;
   std::optional<DType> type{};  // by default the model's
   int64_t rows_per_token = 1;
+  int64_t fixed_rows = 0;  // Only for scratch: if it is not 0, there are this many rows for any number of tokens.
+
+  int64_t rows_for(int64_t tokens) const { return fixed_rows > 0 ? fixed_rows : tokens * rows_per_token; }
 };
 
 class Layer {

@@ -58,6 +58,22 @@ struct LinearOptions {
   bool conv1d = false;               // W is stored [in, out], as GPT-2's Conv1D has it, and not [out, in]
   std::optional<float> deviation{};  // of fresh weights, in place of the graph's
   float scale = 1;
+  bool is_linear_module = true;  // If transformers has no nn.Linear for it, it takes no adapter and is never quantised.
+};
+
+// A mixture of experts (MoE), each of which is an MLP with a gate. The result is add + the sum of each token's chosen
+// experts, weighted by the router's probabilities.
+struct ExpertOptions {
+  int64_t experts = 1;
+  int64_t chosen = 1;  // by each token
+  int64_t inner_width = 0;
+  Activation activation = Activation::silu;
+  bool normalizes = false;  // A token's weights are scaled to add up to 1.
+  // The weight of the load-balancing loss, "aux_loss". Each row pools its choices over all the model's layers.
+  std::optional<double> balance_weight{};
+  int64_t layer = 0;  // among the model's `layers` of experts, which must all have the same number
+  int64_t layers = 1;
+  Value add{};
 };
 
 // Attention over a value that holds q | k | v. With fewer key heads than heads, it is grouped-query attention (GQA).
@@ -124,6 +140,24 @@ class UnitGraph {
   Value qk_norm(Value qkv, int64_t heads, int64_t key_heads, const QkNorm& norm);
   Value rope(Value qkv, const RopeOptions& options);
   Value attention(Value qkv, const AttentionOptions& options);
+  // For a `gated_queries` that has each head's query and then its gate, as in Qwen3.5. The first returns q | k | v, and
+  // counts as the layer that makes it. The second multiplies attention's output by the sigmoid of the gates.
+  Value join_queries(Value gated_queries, Value keys_and_values, int64_t heads);
+  Value output_gate(Value attended, Value gated_queries, int64_t heads);
+
+  // The parameters are NAME.gate.weight, NAME.experts.gate_up_proj and NAME.experts.down_proj. Runs report how evenly
+  // the experts are used.
+  Value experts(Value x, const std::string& name, const ExpertOptions& options);
+  // Multiplies each row of x by that of `factors`, which has one column.
+  Value scale_rows(Value x, Value factors);
+
+  // The three parts of Gated DeltaNet. A causal convolution of each column, over a token and those just before it:
+  Value convolution(Value x, const std::string& name, int64_t taps);
+  // The rule of DeltaShape, for q | k | v and b | a. Its parameters are NAME.A_log and NAME.dt_bias.
+  Value delta_rule(Value qkv, Value gates, const std::string& name, const DeltaShape& shape);
+  // An RMSNorm of each head of x, times SiLU(gate).
+  Value gated_norm(Value x, Value gate, const std::string& name, int64_t heads, float epsilon);
+
   Value dropout(Value x, DropoutSite site);
   Value add(Value a, Value b);
   // The factor is first rounded to the model's type, as transformers does with an embedding's.

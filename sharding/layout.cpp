@@ -19,11 +19,12 @@ constexpr int64_t aligned_nf4_elements = 4 * Nf4Block::elements;  // a shard's b
 // Below this size a collective's time is mostly latency.
 constexpr int64_t shared_bucket_elements = int64_t{1} << 20;
 
-enum class Kind : uint8_t { trained, quantized, frozen };
+enum class Kind : uint8_t { trained, quantized, frozen, packed };
 
 Kind kind_of_parameter(const Parameter& parameter) {
   if (!parameter.frozen) return Kind::trained;
-  return parameter.quantized ? Kind::quantized : Kind::frozen;
+  if (!parameter.quantized) return Kind::frozen;
+  return parameter.stays_packed ? Kind::packed : Kind::quantized;
 }
 
 struct Group {
@@ -36,7 +37,7 @@ struct Group {
 
 // A tied weight goes with the first unit that uses it.
 std::vector<Group> groups_by_first_use(const Model& model, bool fusion, bool apart) {
-  constexpr std::array suffixes{"", " (NF4)", " (frozen)"};
+  constexpr std::array suffixes{"", " (NF4)", " (frozen)", " (experts in NF4)"};
   std::vector<int> users(model.parameters.size());
   for (const auto& unit : model.units) {
     for (const int index : unit->traits().parameters) ++users.at(index);
@@ -100,7 +101,8 @@ UnitLayout::Slot slot_of(const Model& model, const Unit& unit, size_t position) 
   return {.rows = rows_seen(model, unit, position),
           .columns = columns,
           .overwrites = traits.overwrites_gradients && parameter.shape.size() >= 2 && !parameter.frozen,
-          .frozen = parameter.frozen};
+          .frozen = parameter.frozen,
+          .is_packed = kind_of_parameter(parameter) == Kind::packed};
 }
 
 // By parameter: the most elements that any unit sees of it.
@@ -122,7 +124,8 @@ Bucket bucket_of(Group group, const Model& model, const std::vector<int64_t>& si
   Bucket bucket{.name = group.name,
                 .first_unit = group.first_unit,
                 .frozen = group.kind != Kind::trained,
-                .quantized = group.kind == Kind::quantized};
+                .quantized = group.kind == Kind::quantized || group.kind == Kind::packed,
+                .stays_packed = group.kind == Kind::packed};
   int64_t end = 0;
   for (const int index : group.parameters) {
     const Parameter& parameter = model.parameters[index];

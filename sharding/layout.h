@@ -25,6 +25,7 @@ struct Bucket {
   int first_unit = 0;            // the lowest unit that uses it, whose backward pass comes last
   bool frozen = false;           // A bucket's parameters are all frozen or not, and all quantised or not.
   bool quantized = false;
+  bool stays_packed = false;  // Its units dequantise it by themselves.
 
   // The layout of an array with one value for each `block` elements of this bucket.
   Bucket in_blocks(int64_t block) const;
@@ -49,6 +50,7 @@ struct UnitLayout {
     int64_t columns = 0;
     bool overwrites = false;  // this unit can write the gradient without reading it
     bool frozen = false;
+    bool is_packed = false;  // this unit gets its Nf4Blocks
 
     int64_t elements() const { return rows * columns; }
   };

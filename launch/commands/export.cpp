@@ -71,14 +71,18 @@ std::string write_whole_model(const OpenModel& model, const ExportOptions& reque
   const DType type =
       exported_type(request, model.tuning.adapter ? DType::fp32 : declared_type(model.source.config.value_or("")));
   ModelDescription description = model.description;
-  if (model.tuning.unties_head) description.config["tie_word_embeddings"] = false;
+  for (const char* key : {"/tie_word_embeddings", "/text_config/tie_word_embeddings"}) {
+    const Json::json_pointer place(key);
+    if (model.tuning.unties_head && (place.parent_pointer().empty() || description.config.contains(place)))
+      description.config[place] = false;
+  }
   write_model_config(folder, description, type);
   copy_text_files(model, folder);
   declare_adapter_end_token(model, folder);
   const TensorSources merged = model.merged_tensors(/*seed=*/0);
   ModelWriter::whole(folder, model, type, shard_bytes_of(model.source.checkpoint), /*seed=*/0).finish_with(merged);
   if (!model.base) return "";
-  if (description.bridged && model.source.base) copy_other_files(*model.source.base, folder);
+  if (model.copies_base_files()) copy_other_files(model.source.base.value_or(""), folder);
   const std::vector<Parameter>& plain = model.description.model.parameters;
   UpdateProbe probe(tensors_of(plain), by_tensor(plain, model.base->source()), DType::fp32);
   probe.sample(merged);

@@ -36,6 +36,23 @@ std::vector<std::string> short_projection_names(const Model& model) {
   return names;
 }
 
+bool has_fused_experts(const Model& model) {
+  return std::ranges::any_of(projections_of(model),
+                             [](const Projection& projection) { return projection.experts > 0; });
+}
+
+// Empty for a model without fused experts.
+std::string advice_on_experts(const Model& model) {
+  std::set<std::string> names;
+  for (const Projection& projection : projections_of(model)) {
+    if (projection.experts > 0)
+      names.insert(short_name(module_of(projection.name)) + "." + short_name(projection.name));
+  }
+  return names.empty()
+             ? ""
+             : fmt::format("\nFor adapters on its experts, set lora.target_parameters to {}.", json_text(names));
+}
+
 std::vector<std::string> saved_modules(const AdapterConfig& adapter, const ModelDescription& description) {
   std::vector<std::string> names = adapter.modules_to_save;
   for (const int index : description.task_head) {
@@ -136,13 +153,15 @@ void check_module_names(const AdapterConfig& adapter, const ModelDescription& de
   for (const std::string name : adapter.target_modules) {
     if (std::ranges::any_of(tensors, [&](const std::string& tensor) { return names_module(name, module_of(tensor)); }))
       continue;
-    reject("target_modules", fmt::format("the model has no layer {}. Its linear layers are {}.", shown(name),
-                                         listed(short_projection_names(description.model), "and")));
+    reject("target_modules",
+           fmt::format("the model has no layer {}. Its linear layers are {}.{}", shown(name),
+                       listed(short_projection_names(description.model), "and"), advice_on_experts(description.model)));
   }
 }
 
 AdapterConfig as_peft_saves_it(AdapterConfig adapter, const ModelDescription& description, const Tuning& tuning) {
-  if (description.bridged) {  // A short name could also match a layer that was not trained, as in a vision tower.
+  // A short name could also match a layer that was not trained, as in a vision tower, or make PEFT adapt experts.
+  if (description.bridged || description.carries_other_tensors || has_fused_experts(description.model)) {
     adapter.target_modules = Json::array();
     for (const Projection& projection : projections_of(description.model)) {
       if (projection.experts == 0 && tuning.adapted.contains(projection.name))

@@ -14,15 +14,10 @@ std::string stated_model_type(const Settings& settings, const ModelSource& sourc
 }
 
 [[noreturn]] void refuse_without_bridge(const Settings& settings, const ModelSource& source, const std::string& type) {
-  std::string text =
+  const std::string text =
       "needs PyTorch, which only the Python package can run.\nInstall it from the checkout with `pip install "
       "'.[torch]'`, and use the shardwise command that it brings.";
   if (*settings.model.backend == "pytorch") settings.model.backend.reject("that " + text);
-  if (type == "gemma3") {
-    text +=
-        "\nThe built-in gemma3_text can train its text model, which transformers saves with:\n"
-        R"(Gemma3ForCausalLM.from_pretrained(FOLDER, key_mapping={"^language_model.": ""}).save_pretrained(NEW, save_original_format=False))";
-  }
   if (is_built_in_family(type))
     refuse("{} was trained with model.backend pytorch, and so {}", source.trained.value_or("").string(), text);
   ConfigFile(source.config, settings.model.overrides())

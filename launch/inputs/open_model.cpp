@@ -90,25 +90,15 @@ void check_all_weights_are_used(const Settings& settings, const OpenModel& model
     });
   });
   if (unused.empty()) return;
-  const auto is_classifier = [](const std::string& name) {
-    return name.starts_with("score.") || name.starts_with("classifier.");
-  };
   const bool has_few = unused.size() <= 4;
   refuse(
       "{}: {} {} that this model has no use for, such as {}.\nTo go on without {}, set model.ignore_weights (or "
       "--ignore-weights) to {}.",
       model.source.base.value_or("").string(),
-      std::ranges::any_of(unused, is_classifier) ? "holds a classifier, which shardwise does not train. It has" : "has",
+      std::ranges::any_of(unused, is_of_classifier) ? "holds a classifier, which shardwise does not train. It has"
+                                                    : "has",
       counted(std::ssize(unused), "tensor"), unused.front(), unused.size() == 1 ? "it" : "them",
       has_few ? json_text(unused) : R"(patterns for their names, or to ["*"])");
-}
-
-std::map<std::string, std::string> names_in(const StoredWeights& base, const Model& plain) {
-  const std::vector<Parameter> own = tensors_of(plain.parameters);
-  const std::vector<Parameter> stored = tensors_of(base.parameters());
-  std::map<std::string, std::string> names;
-  for (size_t index = 0; index < own.size(); ++index) names[own[index].name] = stored[index].name;
-  return names;
 }
 
 std::string hash_of_base(const StoredWeights& base, const Path& cache) {
@@ -163,9 +153,7 @@ StartingWeights OpenModel::starting_weights(uint64_t seed, int threads, TensorSo
     const Parameter& parameter = tuned.parameters[index];
     const int64_t count = std::min(std::ssize(blocks) * Nf4Block::elements, parameter.elements() - first);
     for_parts(parameter, first, count, [&](const PartRun& run) {
-      base->packed()
-          .at(parameter.tensor_name(run.part))
-          .read_blocks(run.first, blocks.subspan(nf4_blocks(run.offset), nf4_blocks(run.count)));
+      base->read_blocks(parameter.tensor_name(run.part), run.first, run.count, blocks.subspan(nf4_blocks(run.offset)));
     });
   };
   return weights;
@@ -179,13 +167,20 @@ TensorSources OpenModel::merged_tensors(uint64_t seed) const {
   return merged_weights(description.model, tuning, tensors(seed), /*already_rounded=*/base && !base->packed().empty());
 }
 
-std::string OpenModel::name_in_base(const std::string& tensor) const {
-  if (tensor == head_table_name && !description.stored_head_name.empty()) return description.stored_head_name;
-  return base_names.contains(tensor) ? base_names.at(tensor) : tensor;
+Parameter OpenModel::as_in_base(const Parameter& tensor) const {
+  Parameter form = base ? base->stored_as(tensor) : tensor;
+  if (!form.parts.empty()) return form;
+  form.shape = tensor.shape;
+  if (tensor.name == head_table_name && !description.stored_head_name.empty()) form.name = description.stored_head_name;
+  return form;
+}
+
+bool OpenModel::needs_base_for_export() const {
+  return has_frozen_tensors() || description.bridged || (base && base->is_needed_for_export());
 }
 
 std::string OpenModel::exported_name(const std::string& tensor) const {
-  return tuning.adapter ? adapter_names.at(tensor) : name_in_base(tensor);
+  return tuning.adapter ? adapter_names.at(tensor) : as_in_base({tensor}).name;
 }
 
 BaseNote OpenModel::base_note(uint64_t seed) const {
@@ -227,7 +222,6 @@ OpenModel open_model(const Settings& settings, const RunRequest& request, Mode m
   } else if (source.trained) {
     model.trained = open_adapter_weights(*source.trained, model.tuned);
   }
-  if (model.base) model.base_names = names_in(*model.base, model.description.model);
   if (model.base && (source.note || mode == Mode::train || model.description.bridged)) {
     model.base_hash = hash_of_base(*model.base, settings.data.cache_dir.value_or(""));
   }

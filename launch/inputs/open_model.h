@@ -23,8 +23,12 @@ struct OpenModel {
   Model merged_model() const;
   TensorSources merged_tensors(uint64_t seed) const;
 
-  // The base folder's name for a tensor, which may lack the model's prefix.
-  std::string name_in_base(const std::string& tensor) const;
+  // A tensor as the base folder holds it. Its name may have another prefix, and fused experts may be split.
+  Parameter as_in_base(const Parameter& tensor) const;
+  // Whether a checkpoint lacks something that final/ has, such as frozen tensors, buffers or a vision tower.
+  bool needs_base_for_export() const;
+  // Whether final/ gets all the files of the base that hold no weights.
+  bool copies_base_files() const { return source.base && (description.bridged || description.carries_other_tensors); }
   // A tensor's name in final/.
   std::string exported_name(const std::string& tensor) const;
   BaseNote base_note(uint64_t seed) const;
@@ -39,9 +43,8 @@ struct OpenModel {
 
   // `plan` and `bench` have none of the rest.
   std::unique_ptr<const StoredWeights> base{};  // null if there is no base folder
-  std::map<std::string, std::string> base_names{};
-  std::string base_hash{};  // only for training, or to check a base, since it reads all of the base
-  TensorSources trained{};  // those of source.trained
+  std::string base_hash{};                      // only for training, or to check a base, since it reads all of the base
+  TensorSources trained{};                      // those of source.trained
 };
 
 // It reads the headers of the weights, and makes no collective call. A checkpoint's files are verified by the ranks

@@ -17,7 +17,8 @@ constexpr const char* way_round =
 bool is_harmless(const std::string& key, const Json& config) {
   if (key == "max_position_embeddings") return config.value("rope_scaling", Json()).is_null();
   return key.find("dropout") != std::string::npos || key.ends_with("pdrop") || key.ends_with("_token_id") ||
-         key == "initializer_range" || key == "vocab_size" || affected_by("model." + key) != Affects::results;
+         key == "initializer_range" || key == "output_router_logits" || key == "router_aux_loss_coef" ||
+         key == "vocab_size" || affected_by("model." + key) != Affects::results;
 }
 
 void check_config(const Settings& settings, const OpenModel& model, const Path& base) {
@@ -25,8 +26,16 @@ void check_config(const Settings& settings, const OpenModel& model, const Path& 
   const Json& own = model.description.config;
   const Json theirs = model.description.bridged ? read_json_object(base / "config.json")
                                                 : describe_model(base / "config.json", {}).config;
+  const auto is_kept = [](const std::string& key, const Json& config, const Json& other) {
+    return is_harmless(key, config) || config.value(key, Json()) == other.value(key, Json());
+  };
   for (const auto& [key, entry] : overrides) {
-    if (is_harmless(key, own) || own.value(key, Json()) == theirs.value(key, Json())) continue;
+    bool keeps_base = is_kept(key, own, theirs);
+    if (key == "text_config" && entry.value.is_object() && own.contains(key) && theirs.contains(key)) {
+      keeps_base = true;
+      for (const auto& member : entry.value.items()) keeps_base &= is_kept(member.key(), own[key], theirs[key]);
+    }
+    if (keeps_base) continue;
     refuse("{}: model.{} changes the base, but PEFT would load the adapter onto the base as it was.\n{}", entry.origin,
            key, way_round);
   }

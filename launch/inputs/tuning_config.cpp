@@ -101,7 +101,7 @@ void add_lora(TuningSpec& spec, const TuningSettings& stated, const ModelDescrip
 // Whether a bitsandbytes folder holds a projection in NF4. Without its weights, its config tells.
 bool is_stored_packed(const Projection& projection, const std::vector<std::string>& skipped,
                       const StoredWeights* stored) {
-  if (stored != nullptr) return stored->packed().contains(projection.weight());
+  if (stored != nullptr) return stored->is_packed(projection.weight());
   return std::ranges::none_of(skipped, [&](const std::string& module) {
     return projection.name.starts_with(module + ".") || projection.name.ends_with(module);
   });

@@ -70,10 +70,8 @@ void describe_model_in(const RunSpec& spec, const Path& folder) {
   const OpenModel& model = spec.model;
   write_model_config(folder, model.description, spec.output.save_type);
   if (spec.data.text) spec.data.text->write(folder);
-  // A bridged model's buffers, and the tensors that it has no use for, stay in its base.
-  const bool is_bridged = model.description.bridged != nullptr;
-  if (model.has_frozen_tensors() || is_bridged) model.base_note(spec.training.settings.seed).write(folder);
-  if (is_bridged && model.source.base && !model.tuning.adapter) copy_other_files(*model.source.base, folder);
+  if (model.needs_base_for_export()) model.base_note(spec.training.settings.seed).write(folder);
+  if (model.copies_base_files() && !model.tuning.adapter) copy_other_files(model.source.base.value_or(""), folder);
   if (model.tuning.adapter) write_adapter_config(folder, *model.tuning.adapter, model.description);
 }
 

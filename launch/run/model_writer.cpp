@@ -35,12 +35,13 @@ ModelWriter ModelWriter::renaming(const Path& folder, const std::vector<Paramete
   std::vector<Entry> entries;
   std::vector<Parameter> stored = tensors;
   for (Parameter& tensor : stored) {
-    const std::string name = is_adapter ? model.exported_name(tensor.name) : model.name_in_base(tensor.name);
-    entries.push_back({tensor, {name}});
-    tensor.name = name;
+    const Parameter own = tensor;
+    tensor = is_adapter ? Parameter{model.exported_name(own.name), own.shape} : model.as_in_base(own);
+    entries.push_back({own, {tensor.name}});
   }
+  const std::vector<RawTensor> carried = model.base && !is_adapter ? model.base->carried() : std::vector<RawTensor>{};
   return {std::move(entries), stored,
-          WeightsWriter(folder, stored, type, shard_bytes, is_adapter ? adapter_weights_stem : "model")};
+          WeightsWriter(folder, stored, type, shard_bytes, is_adapter ? adapter_weights_stem : "model", carried)};
 }
 
 ModelWriter ModelWriter::bridged(const Path& folder, const OpenModel& model, DType type, int64_t shard_bytes,

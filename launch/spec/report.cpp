@@ -47,6 +47,9 @@ std::string describe_tuning(const OpenModel& model) {
     if (!tuning.adapter->modules_to_save.empty())
       text += ", and all of " + listed(tuning.adapter->modules_to_save, "and");
     if (tuning.unties_head) text += ", which unties the head";
+    if (tuning.adapter->target_parameters.empty() &&
+        std::ranges::any_of(projections_of(model.description.model), &Projection::experts))
+      text += "; the experts get none without lora.target_parameters";
   }
   if (!tuning.quantized.empty())
     text += fmt::format("; {} in NF4", counted(std::ssize(tuning.quantized), "frozen layer"));

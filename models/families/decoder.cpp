@@ -5,6 +5,9 @@
 namespace shardwise {
 namespace {
 
+// In a model that also reads images.
+constexpr const char* text_model_prefix = "model.language_model.";
+
 void read_heads(ConfigFile& file, const DecoderFamily& family, DecoderConfig& config) {
   config.heads = file.integer("num_attention_heads", family.heads, 1, 1 << 14);
   const bool null = file.values().contains("num_key_value_heads") || family.key_heads == 0;
@@ -43,6 +46,11 @@ std::vector<Parameter::Part> DecoderConfig::gate_and_up_projections() const {
   return {{"mlp.gate_proj", inner_width}, {"mlp.up_proj", inner_width}};
 }
 
+Value DecoderConfig::mlp(UnitGraph& g, Value x, Value added) const {
+  const Value inner = g.gate(g.linear(x, gate_and_up_projections(), {.bias = mlp_bias}), activation);
+  return g.linear(inner, {{"mlp.down_proj", width}}, {.bias = mlp_bias, .add = added, .scale = residual_scale});
+}
+
 AttentionOptions DecoderConfig::attention(uint32_t block) const {
   return {.heads = heads,
           .key_heads = key_heads,
@@ -53,9 +61,10 @@ AttentionOptions DecoderConfig::attention(uint32_t block) const {
 
 DecoderConfig read_decoder_config(ConfigFile& file, const DecoderFamily& family) {
   DecoderConfig config;
+  if (file.is_section()) config.prefix = text_model_prefix;
   config.vocabulary = file.integer("vocab_size", family.vocabulary, 1, 1 << 24);
   config.width = file.integer("hidden_size", family.width, 1, 1 << 17);
-  config.inner_width = file.integer("intermediate_size", family.inner_width, 1, 1 << 20);
+  if (family.inner_width > 0) config.inner_width = file.integer("intermediate_size", family.inner_width, 1, 1 << 20);
   config.context = file.integer("max_position_embeddings", family.context, 1, 1 << 24);
   read_heads(file, family, config);
   config.windows.resize(file.integer("num_hidden_layers", family.blocks, 1, 10'000));
@@ -95,22 +104,52 @@ void read_layer_types(ConfigFile& file, int64_t window, std::vector<int64_t>& wi
   }
 }
 
+ExpertOptions read_expert_options(ConfigFile& file, const DecoderConfig& config, ExpertOptions options) {
+  // transformers 5 saves Qwen3's number under the second name, and other programs read the first.
+  constexpr const char* key = "num_experts";
+  constexpr const char* other_key = "num_local_experts";
+  const bool takes_other = file.given(other_key) && !file.overridden(key);
+  options.experts = file.integer(takes_other ? other_key : key, options.experts, 1, ExpertKernels::most_experts);
+  if (file.overridden(other_key) && file.values()[other_key] != options.experts)
+    file.reject(other_key, fmt::format("{} is {}. Keep one.", key, options.experts));
+  if (file.given(other_key)) file.set(other_key, options.experts);
+  file.set(key, options.experts);
+  file.allow({key, other_key});
+  options.chosen = file.integer("num_experts_per_tok", 8, 1, options.experts);
+  options.inner_width = file.integer("moe_intermediate_size", options.inner_width, 1, 1 << 16);
+  options.activation = config.activation;
+  constexpr const char* weight_key = "router_aux_loss_coef";
+  const double weight = file.number(weight_key, 0.001, 0, 1e3);
+  if (file.flag("output_router_logits", false)) {
+    options.balance_weight = weight;
+  } else if (file.overridden(weight_key) && weight > 0 && !file.overridden("output_router_logits")) {
+    file.reject(weight_key, "the load-balancing loss is off. Set output_router_logits to true beside it.");
+  }
+  return options;
+}
+
+ModelDescription with_experts(ModelDescription description, const ExpertOptions& options) {
+  description.summary += fmt::format(", {} of {} experts for a token", options.chosen, options.experts);
+  return description;
+}
+
 Model make_decoder(const DecoderConfig& config, const NormOptions& final_norm, const BlockWriter& write_block) {
   Model model{.inputs = {{"input_ids"}, {"targets"}}};
-  UnitGraph g(model, {.name = "embedding"}, "model.", config.initial_deviation);
+  UnitGraph g(model, {.name = "embedding"}, config.prefix, config.initial_deviation);
   const Value tokens = g.embedding({{"embed_tokens", config.vocabulary, "input_ids", config.padding_id}}, config.width);
   g.finish(g.scale(tokens, config.embedding_scale));
   for (uint32_t index = 0; index < config.windows.size(); ++index) {
-    UnitGraph block(model, block_traits(index), fmt::format("model.layers.{}.", index), config.initial_deviation);
+    UnitGraph block(model, block_traits(index), fmt::format("{}layers.{}.", config.prefix, index),
+                    config.initial_deviation);
     write_block(block, index);
   }
-  add_language_head(model, "model.norm", final_norm, config.tied_head, config.logits);
+  add_language_head(model, config.prefix + "norm", final_norm, config.tied_head, config.logits);
   return model;
 }
 
 ModelDescription describe_decoder(ConfigFile& file, const DecoderFamily& family, const DecoderConfig& config,
                                   const Model& model) {
-  file.set("architectures", {family.architecture});
+  if (!file.is_section()) file.set("architectures", {family.architecture});
   // A fresh model's default lies beyond any vocabulary, since transformers' 2 would be the id of a byte.
   const std::optional<int> end_token = file.fresh() ? 1 << 24 : family.end_token;
   return {.model = model,
@@ -118,7 +157,7 @@ ModelDescription describe_decoder(ConfigFile& file, const DecoderFamily& family,
           .vocabulary = config.vocabulary,
           .context = config.context,
           .end_token = read_end_token(file, config.vocabulary, end_token ? Json(*end_token) : Json()),
-          .optional_prefix = "model.",
+          .optional_prefix = config.prefix,
           .ignored_suffixes = {"rotary_emb.inv_freq"},
           .tied_head = config.tied_head ? std::optional(token_table) : std::nullopt};
 }

@@ -17,6 +17,8 @@ struct DecoderConfig {
   NormOptions rms() const { return {norm_epsilon, /*rms=*/true}; }
   std::vector<Parameter::Part> qkv_projections() const;
   std::vector<Parameter::Part> gate_and_up_projections() const;
+  // Returns `added` + the MLP of x.
+  Value mlp(UnitGraph& g, Value x, Value added) const;
   RopeOptions rope() const { return {heads, key_heads, rotation}; }
   AttentionOptions attention(uint32_t block) const;
   // Each block has two of these sites, which follow those of attention.
@@ -49,6 +51,7 @@ struct DecoderConfig {
   float residual_scale = 1;                 // of what attention and the MLP add to the residual stream
   LogitOptions logits{};
   std::vector<bool> without_rope{};  // by block, if any is
+  std::string prefix = "model.";     // of all tensors but the head's table
 };
 
 // Whether hidden_size must be a multiple of the number of heads.
@@ -60,7 +63,7 @@ struct DecoderFamily {
   const char* architecture = nullptr;
   int64_t vocabulary = 32000;
   int64_t width = 4096;
-  int64_t inner_width = 11008;
+  int64_t inner_width = 11008;  // 0: it has no such key
   int64_t blocks = 32;
   int64_t heads = 32;
   int64_t key_heads = 0;  // 0: as many as query heads
@@ -84,6 +87,11 @@ int64_t read_sliding_window(ConfigFile& file, int64_t fallback);
 // Lets layer_types, if it is given, say anew which blocks have that `window`.
 void read_layer_types(ConfigFile& file, int64_t window, std::vector<int64_t>& windows);
 
+// The keys of Qwen's routers and experts. The options' `experts` and `inner_width` are the defaults.
+ExpertOptions read_expert_options(ConfigFile& file, const DecoderConfig& config, ExpertOptions options);
+// Adds the number of experts to a description's summary.
+ModelDescription with_experts(ModelDescription description, const ExpertOptions& options);
+
 // Writes a block, from its input to finish().
 using BlockWriter = std::function<void(UnitGraph& g, uint32_t index)>;
 
@@ -99,6 +107,9 @@ ModelDescription describe_gpt_neox(ConfigFile& file);
 ModelDescription describe_granite(ConfigFile& file);
 ModelDescription describe_olmo2(ConfigFile& file);
 ModelDescription describe_phi3(ConfigFile& file);
+ModelDescription describe_qwen3_5(ConfigFile& file);
+ModelDescription describe_qwen3_5_moe(ConfigFile& file);
+ModelDescription describe_qwen3_moe(ConfigFile& file);
 ModelDescription describe_smollm3(ConfigFile& file);
 
 }  // namespace shardwise

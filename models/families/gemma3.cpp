@@ -30,6 +30,7 @@ ModelDescription describe_gemma3(ConfigFile& file) {
   c.embedding_scale = std::sqrt(static_cast<float>(c.width));
   c.attention_scale = 1 / std::sqrt(file.get("query_pre_attn_scalar", rules::positive(1e30), 256).get<double>());
   c.logits.cap = file.find<float>("final_logit_softcapping", rules::positive(1e30)).value_or(0);
+  if (file.is_section()) c.logits.cap = 0;  // as in transformers, where only the model for text applies it
 
   const int64_t window = read_sliding_window(file, 4096);
   const int64_t pattern = file.find<int64_t>("sliding_window_pattern", rules::whole(1, 1 << 30)).value_or(6);

@@ -8,21 +8,6 @@
 namespace shardwise {
 namespace {
 
-void write_llama_block(UnitGraph& g, const DecoderConfig& c, uint32_t index) {
-  RopeOptions rope = c.rope();
-  if (c.head_norms) rope.norms = {"self_attn.q_norm", "self_attn.k_norm", c.rms()};
-
-  const Value x = g.input();
-  Value h = g.linear(g.norm(x, "input_layernorm", c.rms()), c.qkv_projections(), {.bias = c.qkv_bias});
-  if (c.without_rope.empty() || !c.without_rope[index]) h = g.rope(h, rope);
-  h = g.attention(h, c.attention(index));
-  const Value residual =
-      g.linear(h, {{"self_attn.o_proj", c.width}}, {.bias = c.projection_bias, .add = x, .scale = c.residual_scale});
-  h = g.norm(residual, "post_attention_layernorm", c.rms());
-  h = g.gate(g.linear(h, c.gate_and_up_projections(), {.bias = c.mlp_bias}), c.activation);
-  g.finish(g.linear(h, {{"mlp.down_proj", c.width}}, {.bias = c.mlp_bias, .add = residual, .scale = c.residual_scale}));
-}
-
 // Which blocks have sliding-window attention.
 enum class Windows : uint8_t { none, all_blocks, from_max_window_layers };
 
@@ -110,8 +95,22 @@ ModelDescription describe_llama(ConfigFile& file) {
   return describe_decoder(file, variant.family, config, make_llama(config));
 }
 
-Model make_llama(const DecoderConfig& config) {
-  return make_decoder(config, config.rms(), [&](UnitGraph& g, uint32_t index) { write_llama_block(g, config, index); });
+Value llama_attention(UnitGraph& g, const DecoderConfig& c, uint32_t index) {
+  RopeOptions rope = c.rope();
+  if (c.head_norms) rope.norms = {"self_attn.q_norm", "self_attn.k_norm", c.rms()};
+
+  const Value x = g.input();
+  Value h = g.linear(g.norm(x, "input_layernorm", c.rms()), c.qkv_projections(), {.bias = c.qkv_bias});
+  if (c.without_rope.empty() || !c.without_rope[index]) h = g.rope(h, rope);
+  h = g.attention(h, c.attention(index));
+  return g.linear(h, {{"self_attn.o_proj", c.width}}, {.bias = c.projection_bias, .add = x, .scale = c.residual_scale});
+}
+
+Model make_llama(const DecoderConfig& c) {
+  return make_decoder(c, c.rms(), [&](UnitGraph& g, uint32_t index) {
+    const Value residual = llama_attention(g, c, index);
+    g.finish(c.mlp(g, g.norm(residual, "post_attention_layernorm", c.rms()), residual));
+  });
 }
 
 }  // namespace shardwise

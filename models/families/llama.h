@@ -8,7 +8,9 @@
 
 namespace shardwise {
 
-Model make_llama(const DecoderConfig& config);
+// The first half of a block. It returns the residual stream.
+Value llama_attention(UnitGraph& g, const DecoderConfig& c, uint32_t index);
+Model make_llama(const DecoderConfig& c);
 
 // `model_type` is llama, mistral, qwen2 or qwen3.
 DecoderConfig read_llama_config(ConfigFile& file, std::string_view model_type);

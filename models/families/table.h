@@ -11,6 +11,6 @@ std::vector<std::string> built_in_families();
 bool is_built_in_family(const std::string& model_type);
 
 // Builds the model that a config.json describes, or the overrides alone. It reads no weights.
-ModelDescription describe_model(const std::optional<Path>& config, ModelOverrides overrides);
+ModelDescription describe_model(const std::optional<Path>& config, const ModelOverrides& overrides);
 
 }  // namespace shardwise

@@ -127,6 +127,75 @@ class Deinterleave final : public Layer {
   int64_t heads_;
 };
 
+// One half of each head of a dense tensor, as [tokens x heads, head size].
+Tensor half_of_heads(const Tensor& dense, int64_t heads, int64_t half) {
+  const int64_t size = dense.columns / heads / 2;
+  return dense.reshaped(dense.rows * heads, 2 * size).column_range(half * size, size);
+}
+
+class JoinQueries final : public Layer {
+ public:
+  explicit JoinQueries(int64_t heads) : heads_(heads) {}
+
+  Traits traits(const std::vector<ValueShape>& inputs) const override {
+    return {.output = {inputs[0].width / 2 + inputs[1].width},
+            .scratch = {{inputs[0].width / 2 / heads_, {}, heads_}},
+            .backward_reads_inputs = false,
+            .is_token_wise = true,
+            .recomputed_from = Recompute::products};
+  }
+  void forward(const Call& call) const override {
+    const Tensor queries = by_token(call.scratch[0]);
+    call.pass.kernels.convert(call.scratch[0], half_of_heads(call.inputs[0], heads_, 0));
+    call.pass.kernels.convert(call.output.column_range(0, queries.columns), queries);
+    call.pass.kernels.convert(call.output.column_range(queries.columns, call.inputs[1].columns), call.inputs[1]);
+  }
+  void backward(const Call& call) const override {
+    const Tensor queries = by_token(call.scratch[0]);
+    if (const Tensor& gradient = call.input_gradients[1])
+      call.pass.kernels.convert(gradient, call.output_gradient.column_range(queries.columns, gradient.columns));
+    if (!call.input_gradients[0]) return;
+    call.pass.kernels.convert(queries, call.output_gradient.column_range(0, queries.columns));
+    call.pass.kernels.convert(half_of_heads(call.input_gradients[0], heads_, 0), call.scratch[0]);
+    call.pass.kernels.zero(half_of_heads(call.input_gradients[0], heads_, 1));
+  }
+
+ private:
+  Tensor by_token(const Tensor& dense) const { return dense.reshaped(dense.rows / heads_, dense.columns * heads_); }
+
+  int64_t heads_;
+};
+
+class OutputGate final : public Layer {
+ public:
+  explicit OutputGate(int64_t heads) : heads_(heads) {}
+
+  // The scratch value takes a gradient that is not wanted.
+  Traits traits(const std::vector<ValueShape>& inputs) const override {
+    return {
+        .output = inputs[0], .scratch = {inputs[0]}, .is_token_wise = true, .recomputed_from = Recompute::activation};
+  }
+  void forward(const Call& call) const override {
+    call.pass.kernels.gate(by_head(call.output), operands(call), Activation::sigmoid);
+  }
+  void backward(const Call& call) const override {
+    const Tensor& of_attended = call.input_gradients[0];
+    const Tensor& of_queries = call.input_gradients[1];
+    const GatePair gradients{of_queries ? half_of_heads(of_queries, heads_, 1) : by_head(call.scratch[0]),
+                             by_head(of_attended ? of_attended : call.scratch[0])};
+    call.pass.kernels.gate_backward(gradients, by_head(call.output_gradient), operands(call), Activation::sigmoid);
+    if (of_queries) call.pass.kernels.zero(half_of_heads(of_queries, heads_, 0));
+  }
+
+ private:
+  Tensor by_head(const Tensor& dense) const { return dense.reshaped(dense.rows * heads_, dense.columns / heads_); }
+  GatePair operands(const Call& call) const {
+    return {half_of_heads(call.inputs[1], heads_, 1), by_head(call.inputs[0])};
+  }
+
+  int64_t heads_;
+};
+
 int64_t head_size_of(int64_t qkv_width, int64_t heads, int64_t key_heads) {
   expect(heads % key_heads == 0 && qkv_width % (heads + 2 * key_heads) == 0,
          "q | k | v does not divide into its heads");
@@ -145,6 +214,17 @@ double mean_keys(const AttentionOptions& options, int64_t row_length) {
 Value UnitGraph::deinterleave(Value by_head, int64_t heads) {
   head_size_of(parts_->width_of(by_head), heads, heads);
   return layer("", std::make_shared<Deinterleave>(heads), {by_head});
+}
+
+Value UnitGraph::join_queries(Value gated_queries, Value keys_and_values, int64_t heads) {
+  expect(parts_->width_of(gated_queries) % (2 * heads) == 0, "queries and their gates do not divide into their heads");
+  return layer("", std::make_shared<JoinQueries>(heads), {gated_queries, keys_and_values});
+}
+
+Value UnitGraph::output_gate(Value attended, Value gated_queries, int64_t heads) {
+  expect(parts_->width_of(gated_queries) == 2 * parts_->width_of(attended) && parts_->width_of(attended) % heads == 0,
+         "attention's output and its gates differ in width");
+  return layer("", std::make_shared<OutputGate>(heads), {attended, gated_queries});
 }
 
 Value UnitGraph::qk_norm(Value qkv, int64_t heads, int64_t key_heads, const QkNorm& norm) {

@@ -10,8 +10,7 @@ const PassSchedule& GraphUnit::schedule(Phase phase, Recompute level, bool tiled
 
 std::vector<Projection> GraphUnit::projections() const {
   std::vector<Projection> all;
-  for (const auto& [place, linear] : linears_)
-    all.insert(all.end(), linear.projections.begin(), linear.projections.end());
+  for (const Node& node : list_.nodes) all.insert(all.end(), node.projections.begin(), node.projections.end());
   return all;
 }
 
@@ -20,10 +19,13 @@ std::shared_ptr<const Unit> GraphUnit::tuned(UnitTuner& tuner) const {
                 .input = list_.input,
                 .output = list_.output,
                 .wants_input_gradient = tuner.wants_input_gradient};
-  for (size_t place = 0; place < list_.nodes.size(); ++place) {
-    const Node& node = list_.nodes[place];
-    linears_.contains(place) ? linears_.at(place).tuned(tuner, list).append_to(list, node.rebuilt_from)
-                             : list.nodes.push_back(node);
+  for (const Node& node : list_.nodes) {
+    if (node.append_tuned) {
+      node.append_tuned(tuner, list, node.rebuilt_from);
+      list.nodes.back().projections = node.projections;
+    } else {
+      list.nodes.push_back(node);
+    }
   }
   for (size_t slot = 0; slot < tuner.unit.parameters.size(); ++slot) {
     if (tuner.parameter(slot).frozen) list.frozen.insert(slot);

@@ -2,20 +2,16 @@
 #pragma once
 
 #include <array>
-#include <map>
 #include <memory>
 #include <mutex>
 
-#include "models/graph/linear.h"
 #include "models/graph/schedule.h"
 
 namespace shardwise {
 
 class GraphUnit final : public Unit, public Tunable {
  public:
-  // `linears` describes the linear layers by their places in the list. A unit that has been tuned has none.
-  GraphUnit(Traits traits, NodeList list, std::map<size_t, LinearLayer> linears = {})
-      : Unit(std::move(traits)), list_(std::move(list)), linears_(std::move(linears)) {}
+  GraphUnit(Traits traits, NodeList list) : Unit(std::move(traits)), list_(std::move(list)) {}
 
   const PassSchedule& schedule(Phase phase, Recompute level, bool tiled = false) const;
   const PassSchedule& schedule(const Storage& storage) const {
@@ -25,6 +21,9 @@ class GraphUnit final : public Unit, public Tunable {
   void lay_out(Storage& storage) const override { schedule(storage).carve(storage); }
   double flops_per_token(Phase phase, Recompute level, int64_t row_length) const override {
     return schedule(phase, level).flops_per_token(row_length);
+  }
+  double matmul_rows_per_token(Phase phase, Recompute level) const override {
+    return schedule(phase, level).matmul_rows_per_token();
   }
   void forward(Pass& pass) const override { schedule(pass.storage).run(pass); }
   void backward(Pass& pass) const override { schedule(pass.storage).run(pass); }
@@ -40,7 +39,6 @@ class GraphUnit final : public Unit, public Tunable {
   };
 
   NodeList list_;
-  std::map<size_t, LinearLayer> linears_;
   mutable std::array<std::array<std::array<LazySchedule, 2>, 5>, 3> schedules_;  // by phase, level and tiling
 };
 

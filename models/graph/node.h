@@ -11,6 +11,7 @@
 #include <vector>
 
 #include "models/unit_graph.h"
+#include "runtime/tuning.h"
 
 namespace shardwise {
 
@@ -34,6 +35,7 @@ struct Step {
   std::vector<Value> reusable{};  // further reads, which the kernel allows to be the same memory as its output
   std::function<void(const Frame&)> call{};
   std::function<double(int64_t row_length)> flops{};  // for one token; absent where they are negligible
+  double matmul_rows_per_token = 1;
 };
 
 // Step::flops for multiplying each token by a matrix of this many elements.
@@ -54,6 +56,7 @@ class ColumnSums {
 };
 
 class Backward;
+struct NodeList;
 
 struct Node {
   Step forward{};
@@ -63,6 +66,9 @@ struct Node {
   std::function<void(Backward&)> backward{};
   std::vector<size_t> parameters{};  // their numbers within the unit
   bool tileable = true;              // it can run on any range of tokens, given only their rows and their dropout keys
+  // For a layer that can take adapters or be quantised: its weights, and what appends its tuned form to a list.
+  std::vector<Projection> projections{};
+  std::function<void(UnitTuner& tuner, NodeList& list, std::optional<Recompute> rebuilt_from)> append_tuned{};
 };
 
 // A unit as a straight list of nodes.

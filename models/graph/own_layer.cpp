@@ -90,6 +90,9 @@ Value UnitGraph::layer(const std::string& name, std::shared_ptr<const Layer> own
     return parts_->list.make(shape);
   };
 
+  expect(
+      traits.output.fixed_rows == 0 && std::ranges::all_of(traits.saved, std::logical_not{}, &ValueShape::fixed_rows),
+      "a layer has a value with fixed rows that is no scratch");
   BoundLayer bound{std::move(own), inputs, traits.backward_reads_inputs, traits.flops_per_token};
   for (size_t index = 0; index < inputs.size(); ++index)
     bound.differentiated.push_back(has_gradient(shapes[index]) ? inputs[index] : Value{});

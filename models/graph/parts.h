@@ -1,7 +1,6 @@
 // What a UnitGraph has collected so far.
 #pragma once
 
-#include <map>
 #include <string>
 #include <vector>
 
@@ -17,13 +16,20 @@ struct UnitGraph::Parts {
   int64_t width_of(Value value) const;
   // The numbers of the parameters that have been declared since there were `first`.
   std::vector<size_t> parameters_since(size_t first) const;
+  // Lets tuning replace the latest node, which `layer` has appended. The nodes that replace it cannot be tuned again.
+  template <class TunableLayer>
+  void offer_for_tuning(const TunableLayer& layer, std::vector<Projection> projections) {
+    list.nodes.back().projections = std::move(projections);
+    list.nodes.back().append_tuned = [layer](UnitTuner& tuner, NodeList& into, std::optional<Recompute> rebuilt_from) {
+      layer.tuned(tuner, into).append_to(into, rebuilt_from);
+    };
+  }
   // Appends a node for QK-norm, for RoPE, or for both.
   Value change_queries_and_keys(Value qkv, const RopeOptions& options);
 
   UnitBuilder builder;
   NodeList list{};
-  std::map<size_t, LinearLayer> linears{};  // by their places in the list
-  std::vector<Value> activated{};           // the outputs of activation() and gate()
+  std::vector<Value> activated{};  // the outputs of activation() and gate()
   bool has_embedding = false;
   bool backward_reads_weights = false;
 };

@@ -37,10 +37,11 @@ std::vector<Life> lives_of(const std::vector<Step>& steps, size_t values) {
   return lives;
 }
 
-int64_t elements_per_token(const ValueShape& shape) { return shape.width * shape.rows_per_token; }
+// A value with fixed rows counts whole.
+int64_t elements_per_token(const ValueShape& shape) { return shape.width * shape.rows_for(1); }
 
 Tensor shaped(const Tensor& memory, int64_t tokens, const ValueShape& shape) {
-  return memory.reshaped(tokens * shape.rows_per_token, shape.width);
+  return memory.reshaped(shape.rows_for(tokens), shape.width);
 }
 
 // Gives each value in turn the first slot that fits it. The result's memory is free until the result is written, and so
@@ -54,7 +55,8 @@ SlotAssignment first_fit(const std::vector<Value>& values, Value result, const s
     const auto fits = [&](const std::vector<Value>& slot) {
       const auto clashes = [&](Value other) { return lives[value.index].overlaps(lives[other.index]); };
       const ValueShape& room = shapes[slot.front().index];
-      return room.type == shape.type && is_tiled[slot.front().index] == is_tiled[value.index] &&
+      return room.type == shape.type && (room.fixed_rows > 0) == (shape.fixed_rows > 0) &&
+             is_tiled[slot.front().index] == is_tiled[value.index] &&
              elements_per_token(room) >= elements_per_token(shape) && std::ranges::none_of(slot, clashes);
     };
     if (result && lives[value.index].first < lives[result.index].first && fits(slots.in_result)) {
@@ -74,7 +76,7 @@ std::array<int64_t, 2> scratch_width(const SlotAssignment& slots, const std::vec
   std::array<int64_t, 2> columns{};
   for (const std::vector<Value>& slot : slots.scratch) {
     const int first = slot.front().index;
-    columns.at(is_tiled[first] ? 1 : 0) += elements_per_token(shapes[first]);
+    columns.at(is_tiled[first] ? 1 : 0) += shapes[first].fixed_rows > 0 ? 0 : elements_per_token(shapes[first]);
   }
   return columns;
 }
@@ -177,13 +179,19 @@ double PassSchedule::flops_per_token(int64_t row_length) const {
   return flops;
 }
 
+double PassSchedule::matmul_rows_per_token() const {
+  double weighted = 0;
+  for (const Step& step : steps_) weighted += step.flops ? step.flops(1) / step.matmul_rows_per_token : 0;
+  return weighted > 0 ? flops_per_token(1) / weighted : 1;
+}
+
 std::vector<Tensor> PassSchedule::carve(Storage& storage) const {
   const auto tokens_of = [&](Value value) {
     return is_tiled_[value.index] ? std::min(storage.tokens, storage.tile_tokens) : storage.tokens;
   };
   const auto take = [&](Carver& memory, Value value) {
     const ValueShape& shape = shapes_[value.index];
-    return memory.take(shape.type.value_or(storage.type), tokens_of(value) * shape.rows_per_token, shape.width);
+    return memory.take(shape.type.value_or(storage.type), shape.rows_for(tokens_of(value)), shape.width);
   };
   std::vector<Tensor> tensors(shapes_.size());
   for (const Value value : kept_) tensors[value.index] = take(storage.saved, value);
@@ -209,7 +217,8 @@ void PassSchedule::run_tile(const Frame& whole, int64_t first, int64_t count) co
   for (size_t index = 0; index < shapes_.size(); ++index) {
     Tensor& tensor = tile.tensors[index];
     const int64_t rows = shapes_[index].rows_per_token;
-    if (tensor) tensor = tensor.row_range(is_tiled_[index] ? 0 : first * rows, count * rows);
+    if (tensor && shapes_[index].fixed_rows == 0)
+      tensor = tensor.row_range(is_tiled_[index] ? 0 : first * rows, count * rows);
   }
   Tensor& keys = whole.pass.batch.noise_keys;
   const Tensor all_keys = std::exchange(keys, keys.row_range(first, count));

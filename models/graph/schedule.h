@@ -23,6 +23,7 @@ class PassSchedule {
 
   const std::vector<Step>& steps() const { return steps_; }
   double flops_per_token(int64_t row_length) const;
+  double matmul_rows_per_token() const;
 
   // Carves the pass's memory, and returns a tensor for each value. The pass's own four tensors are left absent.
   std::vector<Tensor> carve(Storage& storage) const;

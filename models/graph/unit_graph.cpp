@@ -161,7 +161,8 @@ Value UnitGraph::linear(Value x, const std::vector<Parameter::Part>& projections
     linear.projections.push_back({parts_->builder.prefix + name, inputs, rows, options.conv1d});
   // A sum with the residual stream is narrow, and kept up to the last level.
   linear.append_to(parts_->list, options.add ? Recompute::block : Recompute::products);
-  return parts_->linears.emplace(parts_->list.nodes.size() - 1, std::move(linear)).first->second.y;
+  if (options.is_linear_module) parts_->offer_for_tuning(linear, linear.projections);
+  return linear.y;
 }
 
 Value UnitGraph::activation(Value x, Activation function) {
@@ -182,8 +183,10 @@ Value UnitGraph::activation(Value x, Activation function) {
 }
 
 Value UnitGraph::gate(Value x, Activation function) {
-  expect(parts_->width_of(x) % 2 == 0, "a gate's input has an odd width");
-  const Value y = parts_->activated.emplace_back(parts_->make(parts_->width_of(x) / 2));
+  ValueShape shape = parts_->list.shapes.at(x.index);
+  expect(shape.width % 2 == 0 && !shape.type, "a gate's input has an odd width, or a type of its own");
+  shape.width /= 2;
+  const Value y = parts_->activated.emplace_back(parts_->list.make(shape));
   const auto forward = [=](const Frame& f) { f.pass.kernels.gate(f[y], f[x], function); };
   const auto backward = [=](Backward& b) {
     const Value dy = b.gradient_of(y);
@@ -258,7 +261,7 @@ void UnitGraph::finish(Value output) {
   traits.output_width = parts_->width_of(output);
   traits.backward_reads_weights = parts_->backward_reads_weights || traits.is_block;
   traits.overwrites_gradients = !parts_->has_embedding;  // a look-up adds to only some rows of its table
-  auto unit = std::make_shared<GraphUnit>(std::move(traits), std::move(parts_->list), std::move(parts_->linears));
+  auto unit = std::make_shared<GraphUnit>(std::move(traits), std::move(parts_->list));
   unit->schedule(Phase::backward, Recompute::none);  // so that a mistake shows here
   parts_->builder.model.units.push_back(std::move(unit));
 }

@@ -19,11 +19,29 @@ Json overlaid_section(const Json& earlier, const Json& later) {
 }
 
 ConfigFile::ConfigFile(const std::optional<Path>& path, ModelOverrides overrides)
-    : JsonReader(path ? read_json_object(*path) : Json::object(), path ? path->string() + ": " : ""),
-      fresh_(!path),
+    : ConfigFile(path ? read_json_object(*path) : Json::object(), path ? path->string() + ": " : "", "",
+                 std::move(overrides)) {}
+
+ConfigFile::ConfigFile(const Json& stored, const std::string& source, std::string keys_prefix, ModelOverrides overrides)
+    : JsonReader(stored, source + keys_prefix),
+      stored_(stored),
+      file_source_(source),
+      keys_prefix_(std::move(keys_prefix)),
+      fresh_(source.empty()),
       overrides_(std::move(overrides)) {
   for (const auto& item : values().items()) allow({item.key()});
   for (const auto& [key, entry] : overrides_) set(key, overlaid_section(values().value(key, Json()), entry.value));
+}
+
+ConfigFile ConfigFile::section(const std::string& key) const {
+  if (!given(key) || !values()[key].is_object()) reject(key, "it must be an object.");
+  ModelOverrides members;
+  if (overridden(key)) {
+    for (const auto& [name, value] : overrides_.at(key).value.items())
+      members[name] = {value, overrides_.at(key).origin};
+  }
+  const Json own = stored_.value(key, Json());
+  return {own.is_object() ? own : Json::object(), file_source_, keys_prefix_ + key + ".", std::move(members)};
 }
 
 bool ConfigFile::states(const std::string& key, const char* part, const std::string& member) const {
@@ -49,7 +67,7 @@ void ConfigFile::check_divides(const std::string& divisor, const std::string& mu
 
 std::string ConfigFile::describe(const std::string& key) const {
   const std::string value = shown(values().value(key, Json()));
-  if (overridden(key)) return fmt::format("{}: model.{} is {}", overrides_.at(key).origin, key, value);
+  if (overridden(key)) return fmt::format("{}: model.{} is {}", overrides_.at(key).origin, keys_prefix_ + key, value);
   return fresh_ ? fmt::format("model.{} is {} by default", key, value) : JsonReader::describe(key);
 }
 
@@ -57,8 +75,12 @@ void ConfigFile::check_overrides() const {
   for (const auto& [key, entry] : overrides_) {
     if (known_keys().contains(key)) continue;
     std::vector<std::string> candidates(known_keys().begin(), known_keys().end());
-    candidates.emplace_back("from");
-    refuse("{}: model.{} is not a key of this model.{}", entry.origin, key, did_you_mean(key, candidates, "model."));
+    if (!is_section()) candidates.emplace_back("from");
+    const std::string prefix = "model." + keys_prefix_;
+    const bool is_of_text = given("text_config") && values()["text_config"].contains(key);
+    refuse(
+        "{}: {}{} is not a key of this model.{}", entry.origin, prefix, key,
+        is_of_text ? fmt::format(" Did you mean model.text_config.{}?", key) : did_you_mean(key, candidates, prefix));
   }
 }
 

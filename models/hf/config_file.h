@@ -26,6 +26,10 @@ class ConfigFile final : public JsonReader {
   // Without a file, the overrides describe a fresh model.
   ConfigFile(const std::optional<Path>& path, ModelOverrides overrides);
 
+  // The object under `key`, with the members of that key's override as its own overrides.
+  ConfigFile section(const std::string& key) const;
+
+  bool is_section() const { return !keys_prefix_.empty(); }
   bool fresh() const { return fresh_; }
   bool overridden(const std::string& key) const { return overrides_.contains(key); }
 
@@ -39,8 +43,12 @@ class ConfigFile final : public JsonReader {
   void check_overrides() const;
 
  private:
+  ConfigFile(const Json& stored, const std::string& source, std::string keys_prefix, ModelOverrides overrides);
   std::string describe(const std::string& key) const override;
 
+  Json stored_;
+  std::string file_source_;
+  std::string keys_prefix_;  // of a section, such as "text_config."
   bool fresh_;
   ModelOverrides overrides_;
 };

@@ -94,9 +94,48 @@ TensorSource with_mean_rows(const StoredTensor& table) {
   };
 }
 
+// The folder's name for a tensor, or nothing.
+std::string stored_name(const Tensors& stored, const std::string& name, const ModelDescription& description) {
+  if (stored.contains(name)) return name;
+  const std::string& prefix = description.optional_prefix;
+  std::string rest = name.starts_with(prefix) ? name.substr(prefix.size()) : name;
+  for (const std::string& other : description.other_prefixes) {
+    if (stored.contains(other + rest)) return other + rest;
+  }
+  if (!stored.contains(rest)) rest.clear();
+  return rest;
+}
+
 // Of two names for one tensor, safetensors' save_model keeps the first in the alphabet, which is the head's.
-void name_tied_head_as_embedding(Tensors& stored, const std::string& embedding, const std::string& optional_prefix) {
-  if (!stored.contains(embedding.substr(optional_prefix.size()))) rename_tensor(stored, head_table_name, embedding);
+void name_tied_head_as_embedding(Tensors& stored, const std::string& embedding, const ModelDescription& description) {
+  if (stored_name(stored, embedding, description).empty())
+    rename_tensor(stored, stored_name(stored, head_table_name, description), embedding);
+}
+
+// Fused experts as they are stored one by one: NUMBER.gate_proj.weight, then up_proj, for each of gate_up_proj.
+Parameter one_by_one(const Parameter& fused) {
+  const std::string module = fused.name.substr(0, fused.name.rfind('.'));
+  const std::vector names =
+      fused.name.ends_with(".gate_up_proj") ? std::vector{"gate_proj", "up_proj"} : std::vector{"down_proj"};
+  Parameter split{.name = fused.name, .shape = {fused.shape[0] * fused.shape[1], fused.shape[2]}};
+  for (int64_t expert = 0; expert < fused.shape[0]; ++expert) {
+    for (const char* name : names)
+      split.parts.push_back({fmt::format("{}.{}.{}.weight", module, expert, name), fused.shape[1] / std::ssize(names)});
+  }
+  return split;
+}
+
+Parameter stored_form(const Tensors& stored, Parameter tensor, bool has_experts, const ModelDescription& description,
+                      const Path& folder) {
+  const auto find = [&](std::string& name) {
+    const std::string found = stored_name(stored, name, description);
+    if (found.empty()) refuse("{}: the weights lack {}, which this model needs.", folder.string(), name);
+    name = found;
+  };
+  if (has_experts && stored_name(stored, tensor.name, description).empty()) tensor = one_by_one(tensor);
+  if (tensor.parts.empty()) find(tensor.name);
+  for (Parameter::Part& part : tensor.parts) find(part.name);
+  return tensor;
 }
 
 // Checkpoints that came from TensorFlow call a norm's weight and bias gamma and beta.
@@ -109,15 +148,6 @@ void rename_old_tensors(Tensors& stored) {
   for (const auto& [old_name, new_name] : renamed) rename_tensor(stored, old_name, new_name);
 }
 
-// The folder's name for a tensor.
-std::string stored_name(const Tensors& stored, const std::string& name, const std::string& optional_prefix,
-                        const Path& folder) {
-  if (stored.contains(name)) return name;
-  if (!name.starts_with(optional_prefix) || !stored.contains(name.substr(optional_prefix.size())))
-    refuse("{}: the weights lack {}, which this model needs.", folder.string(), name);
-  return name.substr(optional_prefix.size());
-}
-
 void check_shape(const Path& file, const std::string& name, const std::vector<int64_t>& shape,
                  const std::vector<int64_t>& wanted) {
   if (shape == wanted) return;
@@ -125,6 +155,10 @@ void check_shape(const Path& file, const std::string& name, const std::vector<in
 }
 
 }  // namespace
+
+bool is_of_classifier(const std::string& tensor) {
+  return tensor.starts_with("score.") || tensor.starts_with("classifier.");
+}
 
 bool has_model_weights(const Path& folder) {
   return exists(folder / "model.safetensors") || exists(folder / "model.safetensors.index.json");
@@ -164,26 +198,38 @@ void StoredWeights::match_built_in(Tensors stored, const ModelDescription& descr
   const std::vector<int>& head = description.task_head;
   if (!head.empty()) rename_old_tensors(stored);
   if (!description.stored_head_name.empty()) rename_tensor(stored, description.stored_head_name, head_table_name);
-  if (description.tied_head)
-    name_tied_head_as_embedding(stored, parameters_[*description.tied_head].name, description.optional_prefix);
+  if (description.tied_head) name_tied_head_as_embedding(stored, parameters_[*description.tied_head].name, description);
   lacks_task_head_ =
       !head.empty() && std::ranges::none_of(head, [&](int index) { return stored.contains(parameters_[index].name); });
-  std::set<std::string> conv1d;
-  for (const Projection& projection : projections_of(description.model)) {
-    if (projection.conv1d) conv1d.insert(projection.weight());
-  }
+  std::map<std::string, Projection> projections;
+  for (const Projection& projection : projections_of(description.model)) projections[projection.weight()] = projection;
   for (Parameter& parameter : parameters_) {
     std::vector<TensorSource>& parts = tensors_.emplace_back();
     if (lacks_task_head_ && std::ranges::count(head, std::ssize(tensors_) - 1) > 0) continue;
     for (const Parameter& wanted : tensors_of({parameter})) {
-      const std::string name = stored_name(stored, wanted.name, description.optional_prefix, folder);
-      if (head.empty()) (parameter.parts.empty() ? parameter.name : parameter.parts[parts.size()].name) = name;
-      const TensorSource packed = take_packed(stored, name, wanted, conv1d.contains(wanted.name));
+      const Projection& projection = projections[wanted.name];
+      const Parameter& form = forms_[wanted.name] =
+          stored_form(stored, wanted, projection.experts > 0, description, folder);
+      if (head.empty()) (parameter.parts.empty() ? parameter.name : parameter.parts[parts.size()].name) = form.name;
       const bool is_table = &parameter == parameters_.data() || wanted.name == head_table_name;
-      parts.push_back(packed ? packed : take_plain(stored, name, wanted, description.may_grow && is_table));
+      parts.push_back(take_tensor(stored, form, projection.conv1d, description.may_grow && is_table));
     }
   }
+  keeps_stored_names_ = head.empty();
   note_unused(stored, description);
+}
+
+TensorSource StoredWeights::take_tensor(Tensors& stored, const Parameter& form, bool conv1d, bool may_grow) {
+  std::vector<TensorSource> parts;
+  for (const Parameter& part : tensors_of({form})) {
+    const TensorSource packed = take_packed(stored, part.name, part, conv1d);
+    parts.push_back(packed ? packed : take_plain(stored, part.name, part, may_grow));
+  }
+  if (parts.size() == 1) return parts.front();
+  return [form, parts](int64_t first, std::span<float> values) {
+    for_parts(form, first, std::ssize(values),
+              [&](const PartRun& run) { parts[run.part](run.first, values.subspan(run.offset, run.count)); });
+  };
 }
 
 TensorSource StoredWeights::take_plain(Tensors& stored, const std::string& name, const Parameter& wanted,
@@ -212,8 +258,11 @@ TensorSource StoredWeights::take_packed(Tensors& stored, const std::string& name
 }
 
 void StoredWeights::note_unused(const Tensors& stored, const ModelDescription& description) {
+  const std::string head_name = stored_name(stored, head_table_name, description);
+  const std::string embedding = parameters_.front().name;
+  const std::string blocks = embedding.substr(0, embedding.rfind("embed_tokens")) + "layers.";
   for (const auto& [name, tensor] : stored) {
-    if (name == head_table_name && description.tied_head) {
+    if (name == head_name && description.tied_head) {
       Parameter tied = parameters_[*description.tied_head];
       if (description.may_grow && !tensor.shape.empty()) tied.shape.front() = tensor.shape.front();
       if (are_equal(tensor, tensors_[*description.tied_head].front(), tied)) continue;
@@ -224,8 +273,49 @@ void StoredWeights::note_unused(const Tensors& stored, const ModelDescription& d
     // A task's own head replaces those of pre-training.
     const bool is_old_head =
         !description.task_head.empty() && (name.starts_with("cls.") || name.find("pooler.") != std::string::npos);
-    if (!is_old_head && std::ranges::none_of(description.ignored_suffixes, ends_name)) unused_.push_back(name);
+    if (is_old_head || std::ranges::any_of(description.ignored_suffixes, ends_name)) continue;
+    if (description.carries_other_tensors && !name.starts_with(blocks) && !is_of_classifier(name)) {
+      carried_.emplace(name, tensor);
+    } else {
+      unused_.push_back(name);
+    }
   }
+}
+
+Parameter StoredWeights::stored_as(const Parameter& tensor) const {
+  const auto form = forms_.find(tensor.name);
+  if (form == forms_.end() || !keeps_stored_names_) return tensor;
+  return form->second;
+}
+
+// The blocks of experts that are stored one by one must also be those of the fused tensor.
+bool StoredWeights::is_packed(const std::string& tensor) const {
+  if (!forms_.contains(tensor)) return false;
+  const Parameter& form = forms_.at(tensor);
+  return std::ranges::all_of(tensors_of({form}), [&](const Parameter& part) {
+    return packed_.contains(part.name) && (form.parts.empty() || part.elements() % Nf4Block::elements == 0);
+  });
+}
+
+void StoredWeights::read_blocks(const std::string& tensor, int64_t first, int64_t count,
+                                std::span<Nf4Block> blocks) const {
+  const Parameter& form = forms_.at(tensor);
+  for_parts(form, first, count, [&](const PartRun& run) {
+    packed_.at(form.tensor_name(run.part))
+        .read_blocks(run.first, blocks.subspan(nf4_blocks(run.offset), nf4_blocks(run.count)));
+  });
+}
+
+std::vector<RawTensor> StoredWeights::carried() const {
+  std::vector<RawTensor> all;
+  all.reserve(carried_.size());
+  for (const auto& [name, tensor] : carried_) all.push_back(RawTensor::of(name, tensor));
+  return all;
+}
+
+bool StoredWeights::is_needed_for_export() const {
+  return !carried_.empty() ||
+         std::ranges::any_of(forms_, [](const auto& entry) { return !entry.second.parts.empty(); });
 }
 
 std::vector<SteadyFile> StoredWeights::files() const {
@@ -322,6 +412,9 @@ void write_model_config(const Path& folder, const ModelDescription& description,
   Json config = description.config;
   config.erase("_name_or_path");  // a path on the machine of whoever saved the source
   config["dtype"] = config["torch_dtype"] = torch_names.at(static_cast<size_t>(type));  // transformers 5, and 4
+  for (const char* key : {"/text_config/dtype", "/text_config/torch_dtype"}) {
+    if (const Json::json_pointer place(key); config.contains(place)) config[place] = config["dtype"];
+  }
   write_json(folder / "config.json", config);
 }
 

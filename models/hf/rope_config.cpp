@@ -217,6 +217,9 @@ Rotation read_rotation(ConfigFile& file, int64_t head_size, int64_t context, con
   const Json type = settings.take("rope_type", "default");
   const auto theta = static_cast<float>(settings.positive("rope_theta", keys.usual_theta));
   const double share = settings.rotated_share();
+  for (const char* name : {"mrope_section", "mrope_interleaved"}) {
+    if (keys.has_mrope) settings.optional(name, {});
+  }
   const double rotated = std::floor(static_cast<double>(head_size) * share);
   if (share > 1 || rotated < 1)
     settings.reject(share_name, "RoPE must rotate some of each head, and at most all of it.");

@@ -17,6 +17,7 @@ struct RopeKeys {
   const char* layer_type = nullptr;  // for a family whose rope_parameters have a section for each
   bool takes_scaling = true;         // rope_scaling is about these layers
   bool is_phi = false;               // its only other type is longrope, also under the names "su" and "yarn"
+  bool has_mrope = false;  // It has sections for the axes of an image, which on text all have the same position.
 };
 
 // Refuses any kind of RoPE that the kernels lack. It leaves the settings in `file` in the forms of both transformers 4

@@ -14,10 +14,19 @@ constexpr std::array vocabulary_files{"tokenizer.json",  "vocab.json",   "vocab.
 constexpr std::array companion_files{"merges.txt", "tokenizer_config.json", "special_tokens_map.json",
                                      "added_tokens.json", "chat_template.jinja"};
 
+// A model that also reads images may have them only in its text model's config.
+Json stated_end_tokens(const Json& config) {
+  for (const char* key : {"/eos_token_id", "/text_config/eos_token_id"}) {
+    if (const Json::json_pointer place(key); config.contains(place) && !config[place].is_null()) return config[place];
+  }
+  return {};
+}
+
 void set_token_key(const Path& file, const char* key, const Json& value) {
   Json config = read_optional_json_object(file);
   if (config.value(key, Json()) == value) return;
   config[key] = value;
+  if (config.contains("text_config") && config["text_config"].contains(key)) config["text_config"][key] = value;
   config.erase("_from_model_config");  // or transformers may take the model's config instead
   write_json(file, config);
 }
@@ -42,7 +51,7 @@ std::vector<int32_t> end_tokens_in(const Path& file) {
   std::vector<int32_t> tokens;
   if (!exists(file)) return tokens;
   // A single value is walked as a list of one, and null as an empty one.
-  for (const Json& value : read_json_object(file).value("eos_token_id", Json())) {
+  for (const Json& value : stated_end_tokens(read_json_object(file))) {
     const int64_t id = as_integer(value).value_or(-1);
     if (id < 0 || id > INT32_MAX) refuse("{}: eos_token_id has {}, which is no id.", file.string(), shown(value));
     tokens.push_back(static_cast<int32_t>(id));

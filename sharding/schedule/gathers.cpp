@@ -43,7 +43,7 @@ std::vector<Region> Gathers::next() {
   std::vector<Region> regions;
   const std::map<int, Region> before = std::exchange(dequantized_, {});
   for (const int bucket : needs_.at(visit_++)) {
-    if (!builder_.job.layout.buckets[bucket].quantized) {
+    if (const Bucket& layout = builder_.job.layout.buckets[bucket]; !layout.quantized || layout.stays_packed) {
       regions.push_back(whole_[bucket]);
       continue;
     }

@@ -3,8 +3,10 @@
 #include <fmt/format.h>
 
 #include <algorithm>
+#include <cmath>
 
 #include "runtime/error.h"
+#include "runtime/numerics/nf4.h"
 #include "runtime/objective.h"
 #include "runtime/plan/step_arguments.h"
 #include "sharding/schedule/micro_batches.h"
@@ -65,15 +67,16 @@ Cost cost_of(const Job& job, int index, Phase phase, Recompute level) {
   int64_t weights = 0;
   int64_t gradients = 0;
   for (const UnitLayout::Slot& slot : job.layout.units[index].slots) {
-    weights += flops > 0 ? tiles * slot.elements() : 0;
+    weights += flops > 0 ? tiles * slot.elements() * (slot.is_packed ? 2 : 1) : 0;  // Packed ones are written too.
     gradients += flops > 0 && !slot.frozen ? tiles * slot.elements() : 0;
   }
   // Attention is the part that grows with the length of a row.
   const double without_attention = static_cast<double>(tokens) * unit.flops_per_token(phase, level, 1);
+  const double rows = static_cast<double>(divide_up(tokens, tiles)) * unit.matmul_rows_per_token(phase, level);
   Cost cost{.flops = flops,
             .bytes = 2 * tensors + weights * element_bytes,
             .attention_flops = std::max(0.0, flops - without_attention),
-            .rows = divide_up(tokens, tiles),
+            .rows = std::max<int64_t>(1, std::llround(rows)),
             .row_length = job.strategy.batch.sequence_length};
   if (phase != Phase::backward) return cost;
   const int64_t rebuilt = inner - kept_at(level);
@@ -87,8 +90,10 @@ std::vector<Tensor> parameters_in(const Launch& launch, const UnitLayout& layout
   if (buckets.empty()) return tensors;
   tensors.reserve(layout.slots.size());
   for (const UnitLayout::Slot& slot : layout.slots) {
-    tensors.push_back(
-        launch[buckets[slot.bucket].slice(slot.offset, slot.elements())].reshaped(slot.rows, slot.columns));
+    const Region& bucket = buckets[slot.bucket];
+    tensors.push_back(slot.is_packed
+                          ? launch[bucket.slice(nf4_bytes(slot.offset), nf4_bytes(slot.elements()))]
+                          : launch[bucket.slice(slot.offset, slot.elements())].reshaped(slot.rows, slot.columns));
   }
   return tensors;
 }
@@ -139,7 +144,8 @@ struct PassCall {
               .output = activation(output),
               .output_gradient = activation(output_gradient),
               .input_gradient = activation(input_gradient),
-              .unwritten = memory.unwritten};
+              .unwritten = memory.unwritten,
+              .shared = activation(shared)};
     pass.batch.noise_key = step.noise_key;
     pass.storage.saved = Carver(launch[saved]);
     pass.storage.scratch = Carver(launch[scratch]);
@@ -156,7 +162,7 @@ struct PassCall {
   Visit visit;
   Counter micro_batch;
   UnitMemory memory;
-  Region workspace, inputs, input, terms, saved, scratch, output, output_gradient, input_gradient;
+  Region workspace, inputs, input, terms, saved, scratch, output, output_gradient, input_gradient, shared;
 };
 
 }  // namespace
@@ -196,6 +202,9 @@ void write_pass(PlanBuilder& builder, const Visit& visit, const UnitMemory& memo
                 saves ? terms : Region{}};
   if (saves) buffers.saved[visit.unit] = activations(DType::byte, visit.saved_bytes);
   call.saved = buffers.saved[visit.unit];
+  const bool starts = saves && visit.unit == 0;
+  if (starts) buffers.shared = activations(DType::fp32, tokens * job.model.shared_width);
+  call.shared = buffers.shared;
   call.scratch = activations(DType::byte, visit.scratch_bytes);
   if (backward) {
     call.output_gradient = buffers.gradient;
@@ -218,6 +227,8 @@ void write_pass(PlanBuilder& builder, const Visit& visit, const UnitMemory& memo
   if (backward && std::ranges::count(memory.unwritten, true) == 0)
     op.cost.bytes += overwritten_bytes(job.layout.units[visit.unit]);
   (saves ? op.writes : op.reads).push_back(call.saved);
+  if (saves) op.writes.push_back(call.shared);
+  if (!starts) op.reads.push_back(call.shared);
   op.reads.insert(op.reads.end(), memory.weights.begin(), memory.weights.end());
   op.reads.insert(op.reads.end(), memory.gradients.begin(), memory.gradients.end());
   op.writes.insert(op.writes.end(), memory.gradients.begin(), memory.gradients.end());

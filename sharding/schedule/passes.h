@@ -31,6 +31,7 @@ struct MicroBatchBuffers {
   std::vector<Region> outside{};      // by unit: what it has saved in memory of its own
   Region gradient{};                  // of the next unit's output, on the way back
   Region predictions{};               // of the last unit, in an evaluation
+  Region shared{};                    // Pass::shared
 };
 
 // A unit's unsharded buckets, in the order of the unit's layout. Either list may be empty, and a frozen bucket's

@@ -123,6 +123,26 @@ TEST_CASE("Gemma 3, Phi-3, OLMo 2, SmolLM3, Granite and GPT-NeoX agree with PyTo
     check_against_pytorch(name, gpu_ranks(2), 3, 2, "fp32");
 }
 
+TEST_CASE("experts and DeltaNet agree with PyTorch, packed or not", "[any processor][gpu]") {
+  int turn = 0;
+  for (const char* name : {"qwen3_moe", "qwen3_moe_balanced", "qwen3_5", "qwen3_5_moe", "tuning/lora_experts",
+                           "tuning/lora_qwen3_5", "tuning/qlora_experts"}) {
+    for (int run = 0; run < 2; ++run, ++turn) {
+      if (tests_gpu() && run != turn / 2 % 2) continue;
+      const Words level{fmt::format("recompute.level={}", turn % 5)};
+      check_against_pytorch(name, gpu_ranks(1 + turn % 3), turn % 4, 1 + run, "fp32",
+                            level + Words{run == 0 ? "micro_batch_tokens=150" : "tile_mlp=23"});
+    }
+  }
+  check_against_pytorch("qwen3_5_moe_text", gpu_ranks(2), 3, 1, "fp16",
+                        all_savings() + Words{"fp16.initial_scale_power=10"});
+  check_against_pytorch("qwen3_5_moe_text", 1, 0, 3, gpu_type("bf16"));
+}
+
+TEST_CASE("the text models of Gemma 3 and Mistral 3 agree with PyTorch in folders that also read images") {
+  check_against_pytorch(GENERATE("gemma3", "mistral3"), 2, 3, 2, "fp32");
+}
+
 TEST_CASE("packed micro-batches agree with PyTorch on 1 to 4 ranks", "[gpu]") {
   for (int ranks = tests_gpu() ? 2 : 1; ranks <= (tests_gpu() ? 2 : 4); ++ranks) {
     check_against_pytorch("rows", gpu_ranks(ranks), 4 - ranks, 1, "fp32", {"micro_batch_tokens=90"});

@@ -29,7 +29,7 @@ The sections, in their order. Without any on the command line, all of them run.
   limits     times each kind of kernel in a step, against the GPU's measured rates of multiplying and copying
   speed      trains GPT-2 124M, the shapes of Qwen2.5 0.5B and 1.5B (which needs 48 GB), and short chat rows
   cudnn      races cuDNN's attention against ours at T 1024 and T 8192, and tests it
-  savings    times recompute at T 8192, an offloaded optimizer, and QLoRA of Llama 8B's shape
+  savings    times recompute at T 8192, an offloaded optimizer, and QLoRA of Llama 8B's shape and of experts with DeltaNet
   kernels    tests every kernel against plain loops in double precision
   fixtures   trains the tests' small models, and compares them with PyTorch's stored results
   recipe     trains the BERT-large recipe at its full shape, within what a 16 GB card leaves

@@ -19,6 +19,9 @@ choose_workload() {
     settings+=(train_micro_batch_size_per_gpu=3 data.sequence_length=24 model.vocab_size=192 optimizer.params.lr=1e-2)
     case $1 in
       gpt2*) settings+=(model.n_layer=2 model.n_embd=32 model.n_head=2) ;;
+      *moe) settings+=(model.hidden_size=32 model.num_attention_heads=2 model.head_dim=16 model.num_experts=8
+        model.{moe,shared_expert}_intermediate_size=16 model.linear_num_{key,value}_heads=1 model.num_hidden_layers=2
+        model.linear_{key,value}_head_dim=16 model.full_attention_interval=2 model.num_experts_per_tok=2) ;;
       *) settings+=(model.num_hidden_layers=2 model.hidden_size=32 model.intermediate_size=48 model.num_attention_heads=2
         model.num_key_value_heads=1) ;;
     esac
@@ -90,6 +93,7 @@ section_savings() {
   bench long_rows --set recompute.level=1,4 || status=1
   bench qwen2.5_0.5b --set zero_optimization.stage=2 --set zero_optimization.offload_optimizer.device=none,cpu || status=1
   bench qlora_8b || status=1
+  bench qwen3.5_moe || status=1
   return "$status"
 }
 

@@ -129,7 +129,7 @@ TEST_CASE("weights go out in shards and come back") {
 
 TEST_CASE("logits from the cache give PyTorch's loss") {
   const Path fixture = fixtures() / GENERATE("rows", "llama", "mistral", "qwen2", "qwen3", "gemma3_text", "olmo2",
-                                             "smollm3", "granite", "gpt_neox");
+                                             "smollm3", "granite", "gpt_neox", "qwen3_moe", "qwen3_5", "qwen3_5_moe");
   const ModelDescription description = describe_model(fixture / "model/config.json", {});
   const StoredWeights weights(fixture / "expected/final", description);
   const size_t length = read_json_object(fixture / "config.json")["data"]["sequence_length"];

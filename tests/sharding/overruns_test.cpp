@@ -87,9 +87,10 @@ std::string overruns_in(Trial trial, const std::function<void(Plan&)>& damage = 
 }  // namespace
 
 TEST_CASE("no op writes a byte that it has not declared, or that lies beyond the predicted arenas") {
-  const uint32_t seed = GENERATE(range(0, draws(12)));
+  const uint32_t seed = GENERATE(range(0, draws(18)));
   std::mt19937 random(seed);
   Trial trial = seed % 2 == 0 ? Trial(tiny_gpt2(0.1F, 2)) : Trial(tiny_llama(0.1F, 2));
+  if (seed % 3 == 2) trial = Trial(tiny_hybrid(2), DeltaShape::chunk + 15);
   trial.strategy.precision.type = trial.strategy.precision.communication_type =
       seed % 3 == 0 ? DType::fp32 : DType::bf16;
   trial.samples = std::make_shared<TokenRows>(12, trial.strategy.batch.sequence_length, seed);

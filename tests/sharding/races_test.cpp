@@ -137,9 +137,10 @@ void swap_order(Program& program, const Wait& wait, Swap swap) {
 }  // namespace
 
 TEST_CASE("random delays and poisoned memory change no bit") {
-  const uint32_t seed = GENERATE(range(0, draws(24)));
+  const uint32_t seed = GENERATE(range(0, draws(30)));
   std::mt19937 random(seed);
   Trial trial = (seed + seed / 2) % 2 == 0 ? Trial(tiny_gpt2(0.1F)) : Trial(tiny_llama(0.1F));
+  if (seed % 5 == 1) trial = Trial(tiny_hybrid(), DeltaShape::chunk + 15);
   trial.strategy.precision.type = trial.strategy.precision.communication_type =
       seed % 4 < 2 ? DType::fp32 : DType::bf16;
   trial.settings.eval_steps = 2;

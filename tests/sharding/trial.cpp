@@ -5,6 +5,7 @@
 #include <cstring>
 #include <future>
 
+#include "models/families/table.h"
 #include "models/tuning/tuned_weights.h"
 #include "runtime/io/file.h"
 #include "sharding/memory_disk.h"
@@ -93,6 +94,21 @@ DecoderConfig tiny_llama(float dropout, int64_t blocks) {
           .initial_deviation = 0.25F};
 }
 
+// With the usual epsilon, the gated norm of an output near 0 would magnify rounding errors a thousand times.
+Model tiny_hybrid(int64_t blocks, const Json& changes) {
+  Json keys = Json::parse(R"({
+    "model_type": "qwen3_5_moe", "hidden_size": 16, "num_attention_heads": 2, "num_key_value_heads": 1, "head_dim": 8,
+    "full_attention_interval": 2, "linear_num_key_heads": 1, "linear_num_value_heads": 2, "linear_key_head_dim": 5,
+    "linear_value_head_dim": 7, "num_experts": 5, "num_experts_per_tok": 2, "moe_intermediate_size": 6,
+    "shared_expert_intermediate_size": 9, "output_router_logits": true, "router_aux_loss_coef": 0.3,
+    "rms_norm_eps": 0.02, "attention_dropout": 0.1, "initializer_range": 0.25})");
+  keys.update({{"vocab_size", vocabulary}, {"num_hidden_layers", blocks}});
+  keys.update(changes);
+  ModelOverrides overrides;
+  for (const auto& item : keys.items()) overrides[item.key()] = {item.value(), "a test"};
+  return describe_model(std::nullopt, overrides).model;
+}
+
 bool Result::same_bits(const Result& other) const {
   return equal_bytes(losses, other.losses) && equal_bytes(norms, other.norms) && equal_bytes(weights, other.weights);
 }
@@ -167,6 +183,7 @@ Result Trial::run() const {
           [&](const StepReport& report) {
             result.losses.push_back(report.outcome.loss);
             result.norms.push_back(report.outcome.gradient_norm);
+            std::ranges::copy(report.outcome.terms, std::back_inserter(result.terms));
             result.skipped.push_back(report.outcome.skipped);
             result.loss_scales.push_back(report.loss_scale);
           },

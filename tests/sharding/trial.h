@@ -33,9 +33,13 @@ Gpt2Config tiny_gpt2(float dropout = 0, int64_t blocks = 4);
 // The same sizes, with grouped-query attention, QK-norm, biases and a sliding window in the first block.
 DecoderConfig tiny_llama(float dropout = 0, int64_t blocks = 4);
 
+// Qwen3.5 with 5 experts, a shared expert and the load-balancing loss. Blocks of DeltaNet and of attention alternate.
+Model tiny_hybrid(int64_t blocks = 3, const Json& changes = Json::object());
+
 struct Result {
   std::vector<double> losses;  // of the steps, then of the evaluation
   std::vector<double> norms;
+  std::vector<double> terms;  // of each step
   std::vector<bool> skipped;
   std::vector<double> loss_scales;
   std::vector<float> weights;                     // all master weights, in the model's order; zeros for frozen ones
@@ -51,6 +55,7 @@ struct Trial {
   explicit Trial(const Gpt2Config& config = tiny_gpt2());
   explicit Trial(const DecoderConfig& config);
   explicit Trial(Model its_model);
+  Trial(Model its_model, int64_t longest_row);  // with rows of tokens
 
   // Keeps the global batch, and takes the accumulation from it.
   Trial& on(int rank_count, int stage, int64_t micro_batch, int64_t batch = 12);
@@ -73,9 +78,6 @@ struct Trial {
   std::shared_ptr<const Samples> held_out;
   WeightSource source;
   std::function<void(Programs&, const Job&)> tamper = [](Programs&, const Job&) {};
-
- private:
-  Trial(Model its_model, int64_t longest_row);
 };
 
 // How many seeded cases a property test draws: all, or with TEST_DRAWS=few the first of them, for sanitizers' sake.
