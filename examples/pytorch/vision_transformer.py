@@ -1,4 +1,4 @@
-"""A vision transformer learns to tell in which quarter of a noisy image a bright square lies.
+"""A vision transformer learns to tell the colour of a square that lies somewhere in a noisy image.
 
 shardwise run --ranks 2 examples/pytorch/vision_transformer.py runs/vit
 """
@@ -16,10 +16,10 @@ import shardwise
 def images(count: int, seed: int) -> list[dict[str, torch.Tensor]]:
     generator = torch.Generator().manual_seed(seed)
     pixels = torch.randn(count, 3, 16, 16, generator=generator)
-    labels = torch.randint(4, (count,), generator=generator)
+    labels = torch.randint(3, (count,), generator=generator)
     for image, label in zip(pixels, labels.tolist(), strict=True):
-        top, left = 8 * (label // 2) + 2, 8 * (label % 2) + 2
-        image[:, top : top + 4, left : left + 4] += 2
+        top, left = torch.randint(8, (2,), generator=generator).tolist()
+        image[label, top : top + 8, left : left + 8] += 2
     return [{"pixel_values": image, "labels": label} for image, label in zip(pixels, labels, strict=True)]
 
 
@@ -29,7 +29,7 @@ held_out = DataLoader(images(100, seed=1), batch_size=16)
 
 sizes = {"hidden_size": 64, "intermediate_size": 128, "num_hidden_layers": 3, "num_attention_heads": 4}
 with torch.device("meta"):  # No rank ever holds the whole model. Its own initialisation fills it a tensor at a time.
-    model = ViTForImageClassification(ViTConfig(image_size=16, patch_size=8, num_labels=4, **sizes))
+    model = ViTForImageClassification(ViTConfig(image_size=16, patch_size=8, num_labels=3, **sizes))
 
 config = {"train_batch_size": 64, "optimizer": {"params": {"lr": 2e-3}}, "zero_optimization": {"stage": 3}}
 engine = shardwise.initialize(model, config, loss=lambda model, batch: model(**batch).loss, example=next(iter(loader)))

@@ -34,11 +34,15 @@ def policy_loss(model: nn.Module, batch: dict[str, Tensor]) -> tuple[Tensor, Ten
 
 
 sizes = {"hidden_size": 32, "intermediate_size": 64, "num_attention_heads": 2, "num_key_value_heads": 1, "head_dim": 16}
+torch.manual_seed(0)
 model = Qwen3ForCausalLM(Qwen3Config(vocab_size=VOCABULARY, num_hidden_layers=2, **sizes))
-config = {"train_batch_size": 4 * GROUP, "optimizer": {"params": {"lr": 3e-3}}, "zero_optimization": {"stage": 3}}
+config = {"train_batch_size": 4 * GROUP, "optimizer": {"params": {"lr": 1e-3}}, "zero_optimization": {"stage": 3}}
 engine = shardwise.initialize(model, config, loss=policy_loss, example=group_of_answers(0))
 
+held_out = [group_of_answers(seed) for seed in range(1000, 1032)]
 for micro_batches in engine.steps(map(group_of_answers, range(160))):
     metrics = engine.step(micro_batches)
-    if engine.rank == 0 and metrics["step"] % 10 == 0:
-        print(f"step {metrics['step']}  loss {metrics['loss']:.4f}  norm {metrics['grad_norm']:.3f}")
+    if metrics["step"] % 10 == 0:
+        result = engine.evaluate(held_out)
+        if engine.rank == 0:
+            print(f"step {metrics['step']}  norm {metrics['grad_norm']:.3f}  eval_loss {result['eval_loss']:.4f}")

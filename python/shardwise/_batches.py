@@ -41,4 +41,5 @@ def own_batches(loader: Any, rank: int, ranks: int, skipped: int, seed: int) -> 
     indices = itertools.islice(begun_with_seed(loader.batch_sampler, seed), skipped + rank, None, ranks)
     options = {name: getattr(loader, name) for name in LOADER_OPTIONS}
     workers_seed = torch.Generator().manual_seed(seed + 1 + rank)
-    return iter(DataLoader(loader.dataset, batch_sampler=list(indices), generator=workers_seed, **options))
+    own: Iterable[Any] = DataLoader(loader.dataset, batch_sampler=list(indices), generator=workers_seed, **options)
+    return iter(own)

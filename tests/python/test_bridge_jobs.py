@@ -72,7 +72,7 @@ def test_an_exception_between_steps_on_one_rank_ends_the_job(command):
     assert "AssertionError: ['--ranks', 'own']" in output
 
 
-@pytest.mark.parametrize("model", [{"model_type": "opt"}, {"backend": "pytorch"}])
+@pytest.mark.parametrize("model", [{"model_type": "opt"}, {"model_type": "gpt2", "backend": "pytorch"}])
 def test_without_pytorch_the_error_says_what_to_install(config, model):
     script = (
         "import importlib.metadata as m, json, sys, shardwise._library as library, shardwise._rank as rank\n"

@@ -82,7 +82,10 @@ def test_peft_loads_the_adapter_and_a_merged_folder_computes_the_same(name, comm
 def test_a_fresh_model_generates_the_greedy_text_of_transformers(name, command):
     stored = json.loads((FIXTURES / name / "model/config.json").read_text())
     sizes = {key: value for key, value in stored.get("text_config", stored).items() if value is not None}
+    if name == "qwen3_5_moe":
+        del sizes["intermediate_size"]
     train(sizes | {"model_type": name, "vocab_size": 257, "eos_token_id": 256, "initializer_range": 0.3})
+    shutil.copy(FIXTURES / "runs-358b838/base/tokenizer.json", "run/final")
     prompt = "A prompt that is long enough to fill one chunk of DeltaNet, and a little of another."
     words = [command, "generate", "--model", "run/final", "--prompt", prompt, "--max-new-tokens", "20"]
     ids = load("run/final").generate(torch.tensor([list(prompt.encode())]), max_new_tokens=20, do_sample=False)[0]
