@@ -65,7 +65,10 @@ def over_slow_link(contenders: Contenders, imports: int) -> None:
     its = RANKS * shape.accumulation * shape.length / seconds
 
     config = contenders.config_file(shape)
-    settings = {"strategy": "auto", "accumulation_wave": "all", "memory_limit": int(0.9 * (its_rss - imports))}
+    settings = {"strategy": "auto", "accumulation_wave": "all", "memory_limit": int(0.93 * (its_rss - imports))}
+    # On a CPU the host's arena lies in the same RAM, beyond that limit.
+    settings |= {f"zero_optimization.offload_{part}.device": "none" for part in ("optimizer", "param")}
+    settings["offload_activations"] = False
     arguments = assignments(BRIDGED | settings | {"max_steps": 2, "threads": 1, "save_dtype": "bf16"})
     output_of([*link, "SHARDWISE_MPI=system", SHARDWISE, "train", config, *arguments])
     own = json.loads((config.parent / "run/metrics.jsonl").read_text().splitlines()[-1])["tokens_per_s"]

@@ -1,5 +1,4 @@
 // Experts and DeltaNet under every strategy. e2e/reference_test.cpp holds them against PyTorch.
-#include "models/tuning/tuned_weights.h"
 #include "sharding/trial.h"
 #include "support/catch.h"
 
@@ -64,19 +63,6 @@ TEST_CASE("a rank trains like any other when its experts get all tokens, or none
   if (!is_flat) return;
   const std::vector<double> first_terms(plain.terms.begin() + 1, plain.terms.begin() + 4);
   CHECK(largest_difference(first_terms, std::vector<double>{/*aux_loss=*/2, /*peak load=*/2.5, /*in use=*/0.4}) < 1e-6);
-}
-
-TEST_CASE("a model with adapters on quantised experts computes what its merged weights do") {
-  std::mt19937 random(GENERATE(range(0, draws(6))));
-  Trial merged = hybrid_trial();
-  merged.settings.schedule.peak = 0;
-  const Model& plain = *merged.model;
-  const Tuning tuning = draw_tuning(plain, random);
-  Trial trial = Trial(merged).tune(tuning);
-  TensorSources tensors = by_tensor(plain.parameters, merged.source);
-  tensors.merge(by_tensor(trial.model->parameters, trial.source));
-  merged.source = by_parameter(plain.parameters, merged_weights(plain, tuning, tensors, /*already_rounded=*/false));
-  CHECK(std::abs(trial.run().losses.back() - merged.run().losses.back()) < 1e-5);
 }
 
 TEST_CASE("the plan counts only the chosen experts' FLOPs, and the few rows of each") {

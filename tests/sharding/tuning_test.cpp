@@ -79,9 +79,10 @@ TEST_CASE("reproducible runs of a drawn tuning have the same bits under every st
 }
 
 TEST_CASE("a tuned model computes what its merged weights do") {
-  const uint32_t seed = GENERATE(range(0, draws(12)));
+  const uint32_t seed = GENERATE(range(0, draws(18)));
   std::mt19937 random(seed);
   Trial merged = seed % 2 == 0 ? Trial(tiny_gpt2()) : Trial(tiny_llama());
+  if (seed % 3 == 2) merged = Trial(tiny_hybrid(), DeltaShape::chunk + 15);
   merged.settings.schedule.peak = 0;
   const Model& plain = *merged.model;
   const Tuning tuning = draw_tuning(plain, random);

@@ -24,6 +24,7 @@ from shardwise._bridge.weights import Weights
 from shardwise._errors import InputError
 
 TYPES = {"fp32": torch.float32, "bf16": torch.bfloat16, "fp16": torch.float16}
+LIBC = ctypes.CDLL(None)
 Span = tuple[int, int]  # an address and a number of bytes
 
 
@@ -40,12 +41,12 @@ def floats_at(span: Span) -> Tensor:
     return _core.view(*span, None).view(torch.float32)
 
 
-def return_freed_tensors_to_system() -> None:
-    """glibc would keep tensors of up to 32 MiB in its heaps, whose holes can add a third to the plan's memory."""
-    trim_threshold, mmap_threshold = -1, -3  # from malloc.h
-    mallopt = ctypes.CDLL(None).mallopt
-    mallopt(mmap_threshold, 1 << 19)
-    mallopt(trim_threshold, 8 << 20)
+def release_heap_holes(call: Call, units: int) -> None:
+    """A forward pass frees tensors between those that it keeps. glibc cannot reuse such holes for aligned tensors of
+    the same size, so they would add a third to the plan's memory. Backward touches them again, but it also frees what
+    was kept, so there it is enough to release them after 1, 2, 4, 8 and so on units. Each release costs page faults."""
+    if call.phase == "forward" or (call.phase == "backward" and (units - call.unit).bit_count() == 1):
+        LIBC.malloc_trim(0)
 
 
 def units_of(structure: Structure, has_own_head: bool) -> list[Stretch]:
@@ -162,7 +163,6 @@ class Module:
         self.threads = 1 if reproducible else threads
         torch.set_num_threads(self.threads)
         if gpu is None:
-            return_freed_tensors_to_system()
             return
         if not torch.cuda.is_available():
             raise InputError(
@@ -205,6 +205,8 @@ class Module:
         with self.on_stream():
             self.chain = self.chain or self.start_chain(self.variant(tuning, type_name))
             self.chain.run(call)
+        if self.device.type == "cpu":
+            release_heap_holes(call, len(self.units))
 
     def open(self, stored: str) -> None:
         self.weights.open(json.loads(stored))
