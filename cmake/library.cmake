@@ -3,7 +3,7 @@
 # All that is public, and so promised. They include only each other and the standard library.
 set(public_headers
   launch/observer.h launch/trainer.h models/layer.h models/layers.h models/prediction_objective.h models/unit_graph.h
-  runtime/delta_net_kernels.h runtime/expert_kernels.h
+  runtime/delta_net_kernels.h runtime/expert_kernels.h runtime/sample_loss.h
   runtime/layer_kernels.h runtime/model.h runtime/objective.h runtime/optimizer.h runtime/samples.h runtime/tensor.h
   sharding/gradient_check.h)
 

@@ -20,6 +20,8 @@ class Dataset : public Samples {
   static constexpr int64_t within_stream = -1;  // in place of a sample, for a row that has been joined to others
 
   virtual int64_t longest_sample() const = 0;
+  // It is shorter where a sample has two rows.
+  virtual int64_t longest_row() const { return longest_sample(); }
   virtual RowLengths lengths() const { return RowLengths::all_of(static_cast<double>(longest_sample())); }
   // Whether a sample shows how the files were read: true for text, and for rows with their targets.
   virtual bool is_worth_showing() const = 0;

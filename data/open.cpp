@@ -6,27 +6,30 @@
 #include "data/files/cache_folder.h"
 #include "data/files/tokenize.h"
 #include "data/row_set.h"
+#include "data/scored_set.h"
 #include "data/token_stream.h"
 #include "runtime/error.h"
 
 namespace shardwise {
 
 bool holds_rows(const Path& path, const DataOptions& options) {
-  if (options.format == RowFormat::answer) return true;
+  if (options.format == RowFormat::answer || options.task != RowTask::tokens) return true;
   if (!holds_records(path, options)) return false;
   if (!options.rules.joins_text) return true;
   return (options.format || !exists(path) ? options.format : first_format(path, options)) != RowFormat::text;
 }
 
 std::unique_ptr<Dataset> open_dataset(const std::vector<Path>& files, const DataOptions& options) {
-  if (const auto other =
-          std::ranges::find_if_not(files, [&](const Path& path) { return holds_records(path, options); });
-      other != files.end() && options.format == RowFormat::answer) {
+  const auto plain = std::ranges::find_if_not(files, [&](const Path& path) { return holds_records(path, options); });
+  if (plain != files.end() && options.format == RowFormat::answer) {
     refuse(
         "{}: is no file of rows, but this model reads rows of input_ids, token_type_ids, start_positions and "
         "end_positions.",
-        other->string());
+        plain->string());
   }
+  if (plain != files.end() && options.task != RowTask::tokens)
+    refuse("{}: is no file of rows, which this task needs. Plain text and token files are for the task causal_lm.",
+           plain->string());
   DataOptions complete = options;
   const Tokenizer bytes(options.end_token);
   if (!complete.tokenizer) complete.tokenizer = [&]() -> const Tokenizer& { return bytes; };
@@ -41,6 +44,7 @@ std::unique_ptr<Dataset> open_dataset(const std::vector<Path>& files, const Data
   });
   if (used.empty()) refuse("{}: has no rows.", files.at(0).string());
   if (complete.format == RowFormat::answer) return std::make_unique<AnswerSet>(used, complete);
+  if (complete.task != RowTask::tokens) return std::make_unique<ScoredSet>(used, complete);
   const bool rows = holds_rows(used.front(), complete);
   const auto other = std::ranges::find_if(used, [&](const Path& path) { return holds_rows(path, complete) != rows; });
   if (other != used.end()) {

@@ -12,14 +12,16 @@ shardwise_folder(launch
   hardware/back_end.cpp hardware/hardware.cpp hardware/platform.cpp
   inputs/data_config.cpp inputs/data_sources.cpp inputs/earlier_run.cpp inputs/held_out.cpp inputs/lora_modules.cpp
   inputs/model_backend.cpp inputs/model_source.cpp inputs/open_model.cpp inputs/peft_checks.cpp inputs/sample_text.cpp
-  inputs/spans.cpp inputs/special_tokens.cpp inputs/task.cpp inputs/text_tools.cpp inputs/tuning_config.cpp
+  inputs/predictions.cpp inputs/special_tokens.cpp inputs/task.cpp inputs/task_config.cpp
+  inputs/text_tools.cpp inputs/tuning_config.cpp
   output/console.cpp output/event_file.cpp output/monitors.cpp output/progress.cpp
   run/best_checkpoint.cpp run/evaluate.cpp run/final_model.cpp run/identity.cpp run/kernel_checks.cpp
-  run/model_writer.cpp run/new_folder.cpp run/plan.cpp run/process_setup.cpp run/resume.cpp run/run.cpp
+  run/model_writer.cpp run/new_folder.cpp run/plan.cpp run/process_setup.cpp run/reference.cpp
+  run/resume.cpp run/run.cpp
   run/run_folder.cpp run/run_notes.cpp run/session.cpp run/stop_signals.cpp run/train.cpp run/update_probe.cpp
   spec/auto_strategy.cpp spec/memory_check.cpp spec/offload_config.cpp spec/output_config.cpp spec/report.cpp
   spec/resolved_config.cpp spec/run_spec.cpp spec/schedule_config.cpp spec/shortfall.cpp spec/strategy_config.cpp
-  spec/training_config.cpp spec/warnings.cpp)
+  spec/sharing_config.cpp spec/training_config.cpp spec/warnings.cpp)
 target_link_libraries(shardwise_launch PUBLIC shardwise_sharding shardwise_models shardwise_data PRIVATE CLI11::CLI11)
 # None of this runs within a step, and its JSON and its command line are slow to optimise.
 if(SHARDWISE_SANITIZE)

@@ -16,6 +16,8 @@ class BridgedModule;
 
 struct ModelDescription {
   bool finds_answers() const { return has_task(model, question_answering_task); }
+  bool predicts_tokens() const { return has_task(model, causal_lm_task) || has_task(model, dpo_task); }
+  bool has_scores() const { return !labels.empty(); }
 
   Model model{};
   Json config{};                 // complete, as it will be saved
@@ -32,6 +34,8 @@ struct ModelDescription {
   // Parameters that a pre-trained folder may lack altogether. A model that has any is saved under its own tensor names,
   // not the folder's.
   std::vector<int> task_head{};
+  bool replaces_task_head = false;  // A stored one is for other labels.
+  std::vector<int> pooler{};        // BERT's, which a folder may lack too
   // Present if the folder is bitsandbytes' NF4: the modules that its config leaves out of that.
   std::optional<std::vector<std::string>> unquantized_modules{};
   std::string stored_head_name{};  // if files call lm_head.weight otherwise
@@ -39,6 +43,9 @@ struct ModelDescription {
   std::vector<std::string> other_prefixes{};  // that a folder may have in place of the optional one
   // A folder's tensors outside the model's blocks, such as a vision tower, go into final/ as they are. So do its files.
   bool carries_other_tensors = false;
+
+  std::vector<std::string> labels{};  // of a classifier's classes. A reward model and a regression have one
+  bool data_decides_labels = false;   // Neither the config nor a stored head says which labels there are.
 
   std::shared_ptr<const BridgedModule> bridged{};  // null unless PyTorch runs the model
   std::set<std::string> other_tied{};              // parameters that several modules share, apart from a tied head

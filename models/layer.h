@@ -17,7 +17,8 @@ struct ValueShape {
   int64_t width = 0;
   std::optional<DType> type{};  // by default the model's
   int64_t rows_per_token = 1;
-  int64_t fixed_rows = 0;  // Only for scratch: if it is not 0, there are this many rows for any number of tokens.
+  int64_t fixed_rows = 0;    // Only for scratch: if it is not 0, there are this many rows for any number of tokens.
+  bool is_expanded = false;  // The graph sets this. With shared prefixes, the value still has rows for all tokens.
 
   int64_t rows_for(int64_t tokens) const { return fixed_rows > 0 ? fixed_rows : tokens * rows_per_token; }
 };
@@ -35,6 +36,9 @@ class Layer {
     bool is_token_wise = false;
     Recompute recomputed_from = Recompute::block;  // From this level on, backward calls forward again.
     double flops_per_token = 0;                    // of forward, for the planner
+    // True if a token's output depends only on its inputs and on those before it in its row. `share_prefixes` needs
+    // this, or is_token_wise.
+    bool is_causal = false;
   };
 
   // The tensors of one call, each list in the order in which it was declared.

@@ -146,10 +146,9 @@ class PythonBridge final : public Bridge {
   explicit PythonBridge(nb::object build) : build_(hold(std::move(build))) {}
 
   std::shared_ptr<const BridgedModule> build(const ModuleRequest& request) const override {
-    const Json values = {{"config", request.config},
-                         {"overrides", request.overrides},
-                         {"is_fresh", request.is_fresh},
-                         {"trusts_remote_code", request.trusts_remote_code}};
+    const Json values = {{"config", request.config},     {"overrides", request.overrides},
+                         {"is_fresh", request.is_fresh}, {"trusts_remote_code", request.trusts_remote_code},
+                         {"classes", request.classes},   {"drops", request.drops}};
     return in_python([&] { return std::make_shared<PythonModule>((*build_)(json_text(values), request.folder)); });
   }
 

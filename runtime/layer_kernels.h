@@ -12,6 +12,7 @@
 
 #include "runtime/delta_net_kernels.h"
 #include "runtime/expert_kernels.h"
+#include "runtime/sample_loss.h"
 #include "runtime/tensor.h"
 
 namespace shardwise {
@@ -80,6 +81,14 @@ struct Dropout {
 // Which matrix of a multiplication goes through a dropout. It must be stored with a row for each token.
 enum class Dropped : uint8_t { a, b, product };
 
+// Which rows of a matrix add up to each row of a result: for row r, the members from offsets[r] up to offsets[r + 1].
+// Each tensor has one column, and may be absent.
+struct RowSums {
+  Tensor offsets{};  // int32. Without them, row r has the member r alone
+  Tensor members{};  // int32: rows of the matrix. Without them, member m is row m
+  Tensor factors{};  // fp32, by row of the matrix
+};
+
 // Self-attention within each row of a micro-batch.
 struct Attention {
   std::span<const int32_t> row_offsets{};  // on the host; row r is tokens [r] to [r + 1]
@@ -89,6 +98,9 @@ struct Attention {
   int64_t group = 1;   // for GQA: adjacent query heads that share a key and a value head
   int64_t window = 0;  // a query sees this many keys, its own included; 0: all before it
   bool causal = true;  // If false, a token also sees later tokens, and there is no window.
+  // Optional, on the host: for each row, the number of leading tokens whose output nobody reads, and whose output's
+  // gradient is zero. A kernel may leave their output and logsumexp unwritten.
+  std::span<const int32_t> unread{};
 
   int64_t key_heads() const { return heads / group; }
   int64_t head_size(const Tensor& qkv) const { return qkv.columns / (heads + 2 * key_heads()); }
@@ -136,6 +148,10 @@ class LayerKernels {
   virtual void embed_backward(const Tensor& table_gradient, const Tensor& ids, const Tensor& out_gradient,
                               int32_t skipped = -1) = 0;
 
+  // It adds in fp32, in the members' order. A row without members gets zeros. Without offsets and members, `out` may be
+  // `in`.
+  virtual void sum_rows(const Tensor& out, const Tensor& in, const RowSums& sums) = 0;
+
   // statistics: [tokens, 2], the mean and the reciprocal deviation.
   virtual void layer_norm(const Tensor& out, const Tensor& statistics, const Tensor& in, const Norm& norm,
                           float epsilon) = 0;
@@ -178,6 +194,8 @@ class LayerKernels {
   // [tokens, 1] in fp32. It may be the logits' own memory, as logits.narrowed(type). Tokens with no_target get zeros.
   virtual void cross_entropy(const Tensor& losses, const Tensor& gradient, const Tensor& logits, const Tensor& targets,
                              float weight, const Tensor& token_weights = {}) = 0;
+
+  virtual void score_samples(const SampleScores& tensors, const SampleLoss& loss) = 0;
 
   // Adds up dense fp32 values.
   virtual void add_sum(ExactSum* total, const Tensor& values) = 0;

@@ -6,6 +6,7 @@
 #include <cstdint>
 #include <map>
 #include <memory>
+#include <optional>
 #include <span>
 #include <string>
 #include <string_view>
@@ -76,13 +77,43 @@ struct Storage {
   int64_t most_tokens = 0;  // that any micro-batch of the run has. The buffers between units have room for so many
   int64_t longest_row = 0;  // of the run
 
+  // With shared prefixes, `tokens` counts only the distinct tokens, and this counts all. Otherwise it is 0.
+  int64_t expanded_tokens = 0;
+
   // A unit that allocates device memory by itself states the bytes here in lay_out(), so that the plan counts them.
   int64_t outside_saved = 0;
   int64_t outside_scratch = 0;
 
+  int64_t all_tokens() const { return expanded_tokens > 0 ? expanded_tokens : tokens; }
   bool rebuilds(Recompute from) const { return level >= from; }
   // Where to take a tensor from that backward needs, and that is recomputed from level `from` on.
   Carver& home(Recompute from) { return phase == Phase::evaluate || rebuilds(from) ? scratch : saved; }
+};
+
+// A micro-batch whose rows start alike, as a tree. Tokens that have the same tokens before them, and the same id, are
+// one distinct token. Those are numbered in the order in which they first occur, and the tensors between units have a
+// row for each. Every tensor here is one column of int32.
+struct PrefixTree {
+  explicit operator bool() const { return static_cast<bool>(nodes); }
+
+  Tensor nodes{};          // by token: its distinct token
+  Tensor firsts{};         // by distinct token: the token at which it first occurs
+  RowSums copies{};        // for each distinct token: all the tokens that it stands for
+  RowSums first_copies{};  // for each token: its distinct token if that first occurs there, and otherwise none
+  Tensor ids{};            // by distinct token
+  Tensor positions{};      // by distinct token
+  std::span<const int32_t> row_offsets{};  // On the host: the distinct tokens that first occur in each row.
+  std::span<const int32_t> repeats{};      // On the host: for each row, its leading tokens that an earlier row has.
+};
+
+// The counts on which the size of a micro-batch's inputs depends.
+struct MicroBatchSize {
+  int64_t tokens = 0;
+  int64_t rows = 0;
+  int64_t distinct = 0;  // tokens, if it is a PrefixTree
+  // The tokens without a target. It is unknown while a buffer is sized for any micro-batch.
+  std::optional<int64_t> masked{};
+  int64_t repeated_targets = 0;  // tokens that have the same target as the first copy of their distinct token
 };
 
 // The rows of a micro-batch lie end to end, unpadded.
@@ -96,7 +127,9 @@ struct MicroBatch {
   int64_t cached_tokens = 0;               // While text is generated: the tokens that earlier passes have seen.
   // On the host: each sample's place in the run. The first tells this micro-batch from the others of its wave.
   std::span<const int64_t> samples{};
-  uint64_t noise_key = 0;  // from which `noise_keys` derive
+  uint64_t noise_key = 0;                    // from which `noise_keys` derive
+  std::span<const int32_t> masked_before{};  // On the host: the tokens without a target before each sample, and in all.
+  PrefixTree prefixes{};                     // absent unless the rows share their starts
 };
 
 // What a term's sum over a step is divided by. `second_term` is for a loss whose divisor only the passes know: the
@@ -138,6 +171,7 @@ struct Pass {
   std::vector<bool> unwritten{};  // By parameter, with Traits::overwrites_gradients: its gradient holds nothing yet.
   // [tokens, Model::shared_width] fp32. Any unit may write it going forward, and read it until the micro-batch is done.
   Tensor shared{};
+  bool drops = true;  // as in Model
 
   void set_terms(std::vector<TermSum> all) {
     terms = std::move(all);
@@ -156,7 +190,7 @@ struct Pass {
   }
 
   Dropout dropout(float probability, uint32_t site) const {
-    return {storage.phase == Phase::evaluate ? 0 : probability, site, batch.noise_keys};
+    return {storage.phase == Phase::evaluate || !drops ? 0 : probability, site, batch.noise_keys};
   }
 };
 
@@ -190,6 +224,9 @@ class Unit {
     int64_t short_context = 0;               // Rotation::short_context, if its RoPE has one
     bool has_experts = false;
     int64_t delta_head_size = 0;  // the largest of its layers of DeltaNet, if it has any
+    bool has_dropout = false;
+    // It is causal, reads no input of a token but its id, and can run on a PrefixTree.
+    bool takes_prefix_trees = false;
   };
 
   explicit Unit(Traits traits) : traits_(std::move(traits)) {}
@@ -223,6 +260,7 @@ struct Model {
   std::vector<LossTerm> terms{{"loss"}};         // A step is skipped if the divisor of the first is 0.
   std::shared_ptr<const Objective> objective{};  // null if the last unit was added by hand
   int64_t shared_width = 0;                      // of Pass::shared
+  bool drops = true;                             // False switches off every dropout.
 
   int add_parameter(Parameter parameter);
   // Several units may declare the same term.

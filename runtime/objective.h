@@ -3,7 +3,6 @@
 
 #include <cstdint>
 #include <memory>
-#include <optional>
 #include <string>
 #include <vector>
 
@@ -39,13 +38,10 @@ class Head : public Unit {
   virtual int64_t chunked_bytes_per_token() const { return 0; }
 
   // A head may derive tensors from a micro-batch's inputs on the host, which then travel to the device with them.
-  // This takes those tensors from `memory`. Without a count of `masked` tokens, it takes the most that it ever would.
-  virtual std::vector<Tensor> carve_prepared(Carver& /*memory*/, int64_t /*tokens*/,
-                                             std::optional<int64_t> /*masked*/) const {
-    return {};
-  }
+  // This takes those tensors from `memory`. Smaller counts must never need more.
+  virtual std::vector<Tensor> carve_prepared(Carver& /*memory*/, const MicroBatchSize& /*size*/) const { return {}; }
   // Fills batch.prepared.
-  virtual void prepare(const MicroBatch& /*batch*/, int64_t /*masked*/) const {}
+  virtual void prepare(const MicroBatch& /*batch*/) const {}
 };
 
 inline const Head* as_head(const Unit& unit) { return dynamic_cast<const Head*>(&unit); }

@@ -13,8 +13,11 @@ struct RowLengths {
 
   bool operator==(const RowLengths&) const = default;
 
-  double mean = 0;  // 0 if they are not known
-  double mean_square = 0;
+  double mean = 0;         // 0 if they are not known
+  double mean_square = 0;  // summed over a sample's rows
+  // With shared prefixes: the tokens of a sample that its own rows share, and those that it shares with other samples.
+  double shared_within = 0;
+  double shared_between = 0;
 };
 
 }  // namespace shardwise

@@ -1,5 +1,5 @@
 shardwise_folder(sharding
-  bucket_storage.cpp engine.cpp gradient_check.cpp layout.cpp loss_sums.cpp packing.cpp warm_up.cpp
+  bucket_storage.cpp engine.cpp gradient_check.cpp layout.cpp loss_sums.cpp packing.cpp prefixes.cpp warm_up.cpp
   optimizer/adamw.cpp optimizer/update_writer.cpp
   planner/dimensions.cpp planner/fitting.cpp planner/lower_bounds.cpp planner/planner.cpp planner/tiers.cpp
   schedule/gathers.cpp schedule/gradient_policies.cpp schedule/gradients.cpp schedule/micro_batches.cpp

@@ -7,6 +7,7 @@
 #include "runtime/error.h"
 #include "runtime/numerics/random.h"
 #include "sharding/packing.h"
+#include "sharding/prefixes.h"
 #include "sharding/schedule/gathers.h"
 #include "sharding/schedule/schedule.h"
 
@@ -117,8 +118,14 @@ StepArguments Engine::own_share(const Samples& samples, std::vector<Rows> all, i
   all.resize(count * job_.ranks);
   StepArguments arguments{.samples = &samples};
   for (size_t index = job_.rank; index < all.size(); index += job_.ranks)
-    arguments.micro_batches.push_back(std::move(all[index]));
+    arguments.micro_batches.push_back(as_tree(std::move(all[index]), samples));
   return arguments;
+}
+
+// The launches need the tree's sizes, so the samples are read here already, and again in the step.
+Rows Engine::as_tree(Rows rows, const Samples& samples) const {
+  if (job_.strategy.shares_prefixes) failure_->attempt([&] { share_prefixes(rows, samples, job_.model); });
+  return rows;
 }
 
 Rows Engine::first_of_next_step(const Batch& batch) const {
@@ -127,10 +134,10 @@ Rows Engine::first_of_next_step(const Batch& batch) const {
   const int64_t end = first + batch.next_count;
   // Without packing, the samples of other ranks need not be looked at.
   const std::vector<Rows> all =
-      strategy.packs() ? deal_step(batch.samples, first, end, strategy, job_.ranks)
+      strategy.packs() ? deal_step(batch.samples, first, end, strategy, job_.ranks, job_.model.inputs)
                        : deal_in_order(batch.samples, first + job_.rank * strategy.batch.micro_batch, end, strategy, 1);
   const size_t own = strategy.packs() ? job_.rank : 0;
-  return own < all.size() ? all[own] : Rows{};
+  return own < all.size() ? as_tree(all[own], batch.samples) : Rows{};
 }
 
 StepResult Engine::run(const Program& program, StepArguments arguments, LossSums& sums, bool timed) {
@@ -161,7 +168,8 @@ StepResult Engine::run(const Program& program, StepArguments arguments, LossSums
 
 Outcome Engine::train(const Batch& batch, const Update& update) {
   expect(job_.mode() == Mode::train, "this job only evaluates");
-  std::vector<Rows> all = deal_step(batch.samples, batch.first, batch.first + batch.count, job_.strategy, job_.ranks);
+  std::vector<Rows> all =
+      deal_step(batch.samples, batch.first, batch.first + batch.count, job_.strategy, job_.ranks, job_.model.inputs);
   const auto shorter = programs_.shorter_steps.lower_bound(divide_up(std::ssize(all), job_.ranks));
   const bool is_short = shorter != programs_.shorter_steps.end();
   latest_accumulation_ = is_short ? shorter->first : job_.strategy.batch.accumulation;
@@ -190,6 +198,22 @@ Plan Engine::unrolled_step() const { return unrolled_training_plan(job_, latest_
 Outcome Engine::evaluate(const Samples& samples, const EvaluationProgress& on_progress,
                          const PredictionSink& on_prediction, const RequestSource& request,
                          std::span<const int64_t> part_ends) {
+  return evaluate_as(job_.strategy, samples, on_progress, on_prediction, request, part_ends);
+}
+
+void Engine::predict(const Samples& samples, const EvaluationProgress& on_progress,
+                     const PredictionSink& on_prediction) {
+  Strategy dealing = job_.strategy;
+  if (dealing.reproducible) {
+    dealing.batch.token_budget = 0;
+    dealing.batch.micro_batch = 1;
+  }
+  evaluate_as(dealing, samples, on_progress, on_prediction, {}, {});
+}
+
+Outcome Engine::evaluate_as(const Strategy& dealing, const Samples& samples, const EvaluationProgress& on_progress,
+                            const PredictionSink& on_prediction, const RequestSource& request,
+                            std::span<const int64_t> part_ends) {
   staged_ = {};  // its micro-batches pass through the same buffer
   executor_.run(programs_.refresh, {});
   finish();
@@ -201,7 +225,7 @@ Outcome Engine::evaluate(const Samples& samples, const EvaluationProgress& on_pr
   for (const int64_t end : part_ends.empty() ? whole : part_ends) {
     LossSums part(job_.model.terms);
     while (done < end) {
-      std::vector<Rows> all = deal_in_order(samples, done, end, job_.strategy, wave * job_.ranks);
+      std::vector<Rows> all = deal_in_order(samples, done, end, dealing, wave * job_.ranks);
       done = all.back().samples.back() + 1;
       part.count(all);
       StepArguments arguments = own_share(samples, std::move(all), wave);

@@ -98,6 +98,8 @@ class Engine {
   Outcome evaluate(const Samples& samples, const EvaluationProgress& on_progress = {},
                    const PredictionSink& on_prediction = {}, const RequestSource& request = {},
                    std::span<const int64_t> part_ends = {});
+  // An evaluation for its predictions. In a reproducible run, each sample's bits are independent of the other samples.
+  void predict(const Samples& samples, const EvaluationProgress& on_progress, const PredictionSink& on_prediction);
   // The largest request that any rank made in the latest step, or in the latest wave of an evaluation.
   int64_t request() const { return request_; }
   // Gathers the master weights on rank 0, and gives them to its sink.
@@ -132,7 +134,12 @@ class Engine {
 
   // Takes this rank's micro-batches from `all`, and adds empty ones until there are `count`.
   StepArguments own_share(const Samples& samples, std::vector<Rows> all, int64_t count) const;
+  Rows as_tree(Rows rows, const Samples& samples) const;
   Rows first_of_next_step(const Batch& batch) const;
+  // `dealing` says how many samples go into a micro-batch.
+  Outcome evaluate_as(const Strategy& dealing, const Samples& samples, const EvaluationProgress& on_progress,
+                      const PredictionSink& on_prediction, const RequestSource& request,
+                      std::span<const int64_t> part_ends);
   // Adds the sums of the loss terms to `sums`.
   StepResult run(const Program& program, StepArguments arguments, LossSums& sums, bool timed = false);
 

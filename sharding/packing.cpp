@@ -8,6 +8,7 @@
 #include <utility>
 
 #include "runtime/error.h"
+#include "runtime/sample_reader.h"
 #include "runtime/sorting.h"
 
 namespace shardwise {
@@ -16,6 +17,7 @@ namespace {
 struct ShapedSample {
   int64_t place;
   SampleShape shape;
+  int64_t repeats = 0;  // its leading tokens that the sample before it in the list has too
 };
 
 ShapedSample shaped_sample(const Samples& samples, int64_t place, const Strategy& strategy) {
@@ -36,7 +38,7 @@ void append_sample(Rows& rows, const ShapedSample& sample) {
   std::ranges::for_each(sample.shape.row_lengths, add);
   rows.sample_rows.push_back(static_cast<int32_t>(rows.offsets.size() - 1));
   rows.targets += sample.shape.targets;
-  rows.masked += sample.shape.masked;
+  rows.masked_before.push_back(static_cast<int32_t>(rows.masked_before.back() + sample.shape.masked));
 }
 
 // Each sample, the longest first, goes into the emptiest micro-batch. That cannot fail with room for all samples at the
@@ -54,6 +56,55 @@ std::optional<std::vector<Rows>> spread_over(int64_t count, const std::vector<Sh
     append_sample(all[number], sample);
     emptiest.emplace(all[number].tokens(), number);
   }
+  return all;
+}
+
+// The samples in the order of their first rows' ids, which puts those with a common start together.
+std::vector<ShapedSample> sorted_by_start(const std::vector<ShapedSample>& all, const Samples& samples,
+                                          const std::vector<Input>& inputs) {
+  SampleReader reader(inputs);
+  std::vector<std::pair<std::vector<int32_t>, size_t>> starts;
+  for (const ShapedSample& sample : all) {
+    const SampleShape& shape = sample.shape;
+    const int32_t* ids = reader.read(samples, sample.place, shape.tokens)["input_ids"].row<int32_t>();
+    starts.push_back(
+        {{ids, ids + (shape.row_lengths.empty() ? shape.tokens : shape.row_lengths.front())}, starts.size()});
+  }
+  std::ranges::sort(starts);
+  std::vector<ShapedSample> sorted;
+  for (size_t index = 0; index < starts.size(); ++index) {
+    const auto& [ids, number] = starts[index];
+    sorted.push_back(all[number]);
+    if (index > 0) sorted.back().repeats = std::ranges::mismatch(ids, starts[index - 1].first).in1 - ids.begin();
+  }
+  return sorted;
+}
+
+// Fills one micro-batch after another, each with at most `budget` tokens of which at most `most_distinct` are distinct.
+std::vector<Rows> cut_in_order(const std::vector<ShapedSample>& sorted, int64_t budget, int64_t most_distinct) {
+  std::vector<Rows> all;
+  int64_t distinct = 0;
+  for (const ShapedSample& sample : sorted) {
+    distinct += sample.shape.tokens - sample.repeats;
+    if (all.empty() || all.back().tokens() + sample.shape.tokens > budget || distinct > most_distinct) {
+      all.emplace_back();
+      distinct = sample.shape.tokens;
+    }
+    append_sample(all.back(), sample);
+  }
+  return all;
+}
+
+// As few rounds as hold the samples in their order, with the distinct tokens spread as evenly as that allows.
+std::vector<Rows> cut_evenly(const std::vector<ShapedSample>& sorted, int64_t budget, int64_t round) {
+  const int64_t count = round_up(std::ssize(cut_in_order(sorted, budget, budget)), round);
+  int64_t enough = budget;
+  for (int64_t too_few = 0; too_few + 1 < enough;) {
+    const int64_t middle = (too_few + enough) / 2;
+    (std::ssize(cut_in_order(sorted, budget, middle)) <= count ? enough : too_few) = middle;
+  }
+  std::vector<Rows> all = cut_in_order(sorted, budget, enough);
+  all.resize(count);
   return all;
 }
 
@@ -91,14 +142,18 @@ Strategy usual_step(Strategy strategy, int ranks) {
     strategy.batch.wave = std::min(strategy.batch.wave, strategy.batch.accumulation);
   }
   strategy.batch.packed_samples = strategy.batch_size(ranks);
-  strategy.batch.token_budget =
-      std::max<int64_t>(1, std::llround(tokens / static_cast<double>(strategy.batch.accumulation)));
-  // Attention costs the square of a row's length, so long rows count for more.
-  strategy.batch.sequence_length = std::max<int64_t>(1, std::llround(lengths.mean_square / lengths.mean));
+  const double each = tokens / static_cast<double>(strategy.batch.accumulation);
+  // All samples of a micro-batch but the first find their common start computed.
+  const double saved = lengths.shared_within + lengths.shared_between * std::max(0.0, 1 - lengths.mean / each);
+  const double distinct = strategy.shares_prefixes ? std::clamp(1 - saved / lengths.mean, 0.01, 1.0) : 1;
+  strategy.batch.token_budget = std::max<int64_t>(1, std::llround(each * distinct));
+  // Attention costs the square of a row's length, so long rows count for more. It still runs on all tokens.
+  strategy.batch.sequence_length = std::max<int64_t>(1, std::llround(lengths.mean_square / lengths.mean / distinct));
   return strategy;
 }
 
-std::vector<Rows> deal_step(const Samples& samples, int64_t first, int64_t end, const Strategy& strategy, int ranks) {
+std::vector<Rows> deal_step(const Samples& samples, int64_t first, int64_t end, const Strategy& strategy, int ranks,
+                            const std::vector<Input>& inputs) {
   if (!strategy.packs() || first == end) return deal_in_order(samples, first, end, strategy, INT64_MAX);
   std::vector<ShapedSample> all;
   int64_t tokens = 0;
@@ -110,6 +165,13 @@ std::vector<Rows> deal_step(const Samples& samples, int64_t first, int64_t end, 
   const int64_t round = strategy.reproducible ? 1 : ranks;
   const int64_t enough = round_up(divide_up(end - first, strategy.batch.micro_batch), round);
   std::optional<std::vector<Rows>> dealt;
+  if (strategy.shares_prefixes) {
+    constexpr int64_t tokens_per_least_saving = 16;  // Below that, even micro-batches are worth more.
+    const std::vector<ShapedSample> sorted = sorted_by_start(all, samples, inputs);
+    int64_t repeats = 0;
+    for (const ShapedSample& sample : sorted) repeats += sample.repeats;
+    if (repeats > tokens / tokens_per_least_saving) dealt = cut_evenly(sorted, strategy.batch.token_budget, round);
+  }
   for (int64_t count = std::max<int64_t>(1, divide_up(tokens, strategy.batch.token_budget)); !dealt;
        count += 1 + count / 16) {
     count = std::min(enough, round_up(count, round));

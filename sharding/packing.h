@@ -23,8 +23,10 @@ Strategy usual_step(Strategy strategy, int ranks);
 
 // Both return micro-batches, of which number j is for rank j mod ranks.
 
-// For the samples from `first` up to `end`. With packing, the ranks get about equally many tokens in each round.
-std::vector<Rows> deal_step(const Samples& samples, int64_t first, int64_t end, const Strategy& strategy, int ranks);
+// For the samples from `first` up to `end`. With packing, the ranks get about equally many tokens in each round. With
+// shared prefixes too, samples that start alike stay together, for which it reads them as the model's `inputs`.
+std::vector<Rows> deal_step(const Samples& samples, int64_t first, int64_t end, const Strategy& strategy, int ranks,
+                            const std::vector<Input>& inputs = {});
 // Takes samples in their order, until it has filled `most` micro-batches or has reached `end`.
 std::vector<Rows> deal_in_order(const Samples& samples, int64_t first, int64_t end, const Strategy& strategy,
                                 int64_t most);

@@ -74,6 +74,8 @@ struct Strategy {
   std::vector<Recompute> recompute{};  // by block
   int64_t tile_tokens = 0;             // A block's MLP takes this many tokens at a time. 0 means all.
 
+  bool shares_prefixes = false;  // The common start of a micro-batch's rows is computed once.
+
   // The back end.
   AttentionKernel attention_kernel = AttentionKernel::own;
   int64_t efficient_rows = Storage{}.efficient_rows;

@@ -162,7 +162,11 @@ Ids ChatTemplate::prompt(const std::string& message, const std::optional<std::st
   if (system) messages.push_back(turn_of("system", *system));
   messages.push_back(turn_of("user", message));
   const Conversation conversation{messages, std::vector<bool>(messages.size())};
-  return encode(jinja_->render(conversation, true, unheard), cache).ids;
+  return prompt(conversation, cache, unheard);
+}
+
+Ids ChatTemplate::prompt(const Conversation& conversation, WordCache& cache, DataNotes& notes) const {
+  return encode(jinja_->render(conversation, true, notes), cache).ids;
 }
 
 std::string todays_date() {

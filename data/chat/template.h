@@ -38,6 +38,8 @@ class ChatTemplate {
   LabelledIds encode(const Conversation& conversation, WordCache& cache, DataNotes& notes) const;
   // The ids of a user's message, after any system prompt, followed by the start of the assistant's answer.
   Ids prompt(const std::string& message, const std::optional<std::string>& system = {}) const;
+  // The ids of a conversation, followed by the start of the assistant's answer.
+  Ids prompt(const Conversation& conversation, WordCache& cache, DataNotes& notes) const;
   // Ends the child processes, until the next conversation needs them.
   void rest() const { jinja_->rest(); }
 

@@ -7,6 +7,7 @@
 
 #include "data/files/cache_folder.h"
 #include "data/files/tokenize.h"
+#include "data/rows/scored_rows.h"
 #include "runtime/error.h"
 #include "runtime/io/hash.h"
 #include "runtime/kernels.h"
@@ -24,6 +25,12 @@ CachedFile::Row row_of(const LabelledIds& sample, int64_t first) {
 }
 
 int32_t first_target_of(const LabelledIds& sample, RowFormat format) {
+  if (format > RowFormat::answer) {
+    const auto is_second = [](int32_t flags) { return (flags & ScoredSample::is_second) != 0; };
+    return static_cast<int32_t>(
+        std::find_if(sample.labels.begin() + ScoredSample::header, sample.labels.end(), is_second) -
+        sample.labels.begin());
+  }
   for (int32_t at = 0; at < std::ssize(sample.labels); ++at) {
     const int32_t label = sample.labels[at];
     if (format == RowFormat::answer ? (label & AnswerLabel::starts) != 0 : at > 0 && label != no_target) return at;
@@ -86,11 +93,19 @@ bool CachedFile::open(const Path& path, const DataOptions& options) {
   file().read_at(0, std::as_writable_bytes(std::span(&header_, 1)));
   const int64_t notes_start = hashes().offset + hashes().bytes;
   const Json notes = parse_own_json(file().read(notes_start, file().size() - digest_bytes - notes_start));
-  if (options.notes != nullptr)
-    options.notes->add({.ignored_fields = notes.at("ignored_fields"),
-                        .found_columns = notes.at("found_columns"),
-                        .has_rows = format_.has_value(),
-                        .used_cache = true});
+  notes_ = {.ignored_fields = notes.at("ignored_fields"),
+            .found_columns = notes.at("found_columns"),
+            .has_rows = format_.has_value(),
+            .used_cache = true};
+  if (notes.contains("scored")) {
+    FoundLabels& labels = notes_.labels;
+    const Json& scored = notes["scored"];
+    labels = {scored.at("names"), scored.at("least"), scored.at("largest"), scored.at("has_fractions"),
+              scored.at("missing")};
+    notes_.cut_rows = scored.at("cut_rows");
+    notes_.dropped_rows = scored.at("dropped_rows");
+  }
+  if (options.notes != nullptr) options.notes->add(notes_);
   return true;
 }
 
@@ -121,8 +136,17 @@ void CachedFile::write(const NewFile& file, const Tokenization& tokenization) {
   index.append_to(whole);
   first_targets.append_to(whole);
   hashes.append_to(whole);
-  const std::string text =
-      json_text({{"ignored_fields", notes.ignored_fields}, {"found_columns", notes.found_columns}});
+  Json kept = {{"ignored_fields", notes.ignored_fields}, {"found_columns", notes.found_columns}};
+  if (const FoundLabels& labels = notes.labels; tokenization.format() > RowFormat::answer) {
+    kept["scored"] = {{"names", labels.names},
+                      {"least", labels.least},
+                      {"largest", labels.largest},
+                      {"has_fractions", labels.has_fractions},
+                      {"missing", labels.missing},
+                      {"cut_rows", notes.cut_rows},
+                      {"dropped_rows", notes.dropped_rows}};
+  }
+  const std::string text = json_text(kept);
   whole.add(text.data(), text.size());
   whole.flush();
   file.file().write_at(0, std::as_bytes(std::span(&header, 1)));

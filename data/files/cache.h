@@ -13,7 +13,8 @@ namespace shardwise {
 
 // Its parts are a header, the tokens, a Row for each row, the place of each row's first target, a hash of each row's
 // ids, the notes as JSON, and a checksum. A stream's token is an id, and a row's is an id with its label. A stream has
-// no Row, but it has the hashes of the rows of text that it was made of.
+// no Row, but it has the hashes of the rows of text that it was made of. For a ScoredSample, the place at which its
+// first row ends stands for that of its first target.
 class CachedFile {
  public:
   struct Row {
@@ -34,6 +35,7 @@ class CachedFile {
   // NOLINTNEXTLINE(bugprone-unchecked-optional-access): the constructor sets it
   const SteadyFile& file() const { return *file_; }
   std::optional<RowFormat> format() const { return format_; }
+  const DataNotes& notes() const { return notes_; }
   int64_t token_bytes() const { return header_.token_bytes; }
   int64_t rows() const { return header_.rows; }
   Part tokens() const { return {sizeof(Header), header_.tokens * header_.token_bytes}; }
@@ -65,6 +67,7 @@ class CachedFile {
   std::optional<RowFormat> format_;
   std::optional<SteadyFile> file_;
   Header header_{};
+  DataNotes notes_;
 };
 
 }  // namespace shardwise

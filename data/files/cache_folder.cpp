@@ -56,7 +56,7 @@ struct CacheFile {
 
 // Each is named by a digest and one of these endings, and has a further ending while it is being written.
 bool is_own_name(const std::string& name) {
-  constexpr std::array endings{".tokens", ".used", ".lock", ".hash", ".whole", ".format", ".trial"};
+  constexpr std::array endings{".tokens", ".used", ".lock", ".hash", ".whole", ".format", ".trial", ".scores"};
   if (name.find_first_not_of("0123456789abcdef") != digest_bytes) return false;
   const std::string rest = name.substr(digest_bytes);
   return std::ranges::any_of(endings, [&](const std::string& ending) {

@@ -3,6 +3,8 @@
 
 #include <cstdint>
 #include <functional>
+#include <map>
+#include <memory>
 #include <optional>
 
 #include "data/files/text_file.h"
@@ -11,6 +13,11 @@
 namespace shardwise {
 
 using TokenizingProgress = std::function<void(const Path&, int64_t bytes_done, int64_t bytes)>;
+
+struct ClassNumbers {
+  std::map<uint64_t, int32_t> by_name{};  // by the name's hash
+  bool is_regression = false;
+};
 
 struct DataOptions {
   int64_t vocabulary = 0;
@@ -24,7 +31,7 @@ struct DataOptions {
   Path cache{};
   int threads = 1;
   TokenizingProgress on_progress{};
-  int64_t token_types = 0;  // Only RowFormat::answer uses token_types and for_training.
+  int64_t token_types = 0;  // of BERT
   bool for_training = true;
   DataNotes* notes = nullptr;  // Optional. It collects the notes of every file.
   Columns columns{};
@@ -34,6 +41,10 @@ struct DataOptions {
   std::optional<int64_t> row_length{};
   bool may_cut_rows = true;   // false where no config has set the length
   int64_t short_context = 0;  // as in Model
+  RowTask task = RowTask::tokens;
+  // For a score head: RowEncoder::padding, given whether the rows are ids.
+  std::function<std::optional<int32_t>(bool are_ids)> padding{};
+  std::shared_ptr<const ClassNumbers> classes{};  // It is filled in once all files have been read.
 };
 
 }  // namespace shardwise

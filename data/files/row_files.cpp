@@ -22,7 +22,10 @@ RowFiles::RowFiles(const std::vector<Path>& paths, const DataOptions& options,
       for (int64_t at = 0; at < count; ++at) visit({file, first + at, rows[at]}, first_targets[at]);
     }
   }
-  if (count() == 0) refuse("{}: has no rows.", paths.front().string());
+  if (count() > 0) return;
+  const bool are_too_long = files_.front().notes().dropped_rows > 0;
+  refuse("{}: {}", paths.front().string(),
+         are_too_long ? "every pair is too long. Raise max_length or data.sequence_length." : "has no rows.");
 }
 
 RowFiles::Place RowFiles::find(int64_t index) const {

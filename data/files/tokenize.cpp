@@ -36,7 +36,10 @@ RowEncoder encoder_for(const Path& path, const DataOptions& options) {
           .token_types = options.token_types,
           .rules = options.rules,
           .columns = options.columns,
-          .cells_are_text = table_kind(path) == TableKind::csv};
+          .cells_are_text = table_kind(path) == TableKind::csv,
+          .task = options.task,
+          .row_length = options.row_length.value_or(options.sequence_length),
+          .may_cut = options.may_cut_rows};
 }
 
 // All but the file's content that its rows depend on. It is empty for JSON rows under our own names.
@@ -113,13 +116,14 @@ bool has_json_extension(const Path& path) {
 
 bool holds_records(const Path& path, const DataOptions& options) {
   if (has_json_extension(path) || table_kind(path)) return true;
-  return (options.format || !options.columns.empty()) && is_regular_file(path) && !holds_ids(path) &&
-         TextFile(path).starts_like_json();
+  return (options.format || !options.columns.empty() || options.task != RowTask::tokens) && is_regular_file(path) &&
+         !holds_ids(path) && TextFile(path).starts_like_json();
 }
 
 // The answer for a table is kept, so that one which has been tokenised is not opened in Python again.
 std::optional<RowFormat> first_format(const Path& path, const DataOptions& options) {
-  if (!table_kind(path) || !options.keeps_notes) return read_first_format(path, options);
+  if (!table_kind(path) || !options.keeps_notes || options.task != RowTask::tokens)
+    return read_first_format(path, options);
   const Path cache = options.cache.empty() ? default_cache() : options.cache;
   prepare_cache(cache);
   const std::string key =
@@ -148,14 +152,19 @@ Tokenization::Tokenization(const Path& path, const DataOptions& options)
   encoder_.format = format_.value_or(RowFormat::text);
   if (!is_tokenised(encoder_.format)) encoder_.tokenizer = &options.tokenizer();
   if (is_conversation(encoder_.format)) encoder_.chat = &options.chat();
+  if (options.padding) encoder_.padding = options.padding(is_tokenised(encoder_.format));
 }
 
 std::string Tokenization::fingerprint() const {
+  const std::string of_task = encoder_.task == RowTask::tokens
+                                  ? ""
+                                  : fmt::format(" {} {} {} {}", static_cast<int>(encoder_.task), encoder_.row_length,
+                                                encoder_.may_cut, encoder_.padding.value_or(-1));
   return fmt::format("{} {} {} {} {} {}", format_ ? name_of(*format_) : "plain", options_.format.has_value(),
                      is_stream() ? 0 : encoder_.vocabulary + (encoder_.token_types << 32),
                      encoder_.tokenizer != nullptr ? encoder_.tokenizer->fingerprint() : "",
                      encoder_.chat != nullptr ? encoder_.chat->fingerprint() : "",
-                     format_ ? options_.rules.fingerprint() + reading_of(path_, options_) : "");
+                     format_ ? options_.rules.fingerprint() + reading_of(path_, options_) + of_task : "");
 }
 
 void Tokenization::report_progress(double progress) const {

@@ -76,7 +76,8 @@ std::optional<RowFormat> rename_columns(OrderedJson& row, const Columns& columns
 }
 
 void read_cells(OrderedJson& row) {
-  constexpr std::array texts{"text", "prompt", "completion", "instruction", "input", "output", "system"};
+  constexpr std::array texts{"text",   "prompt", "completion", "instruction", "input",
+                             "output", "system", "chosen",     "rejected",    "text_pair"};
   for (const auto& [name, value] : row.items()) {
     const std::string cell = value;
     const bool is_text = std::ranges::count(texts, lowercase(name)) > 0;
@@ -92,7 +93,9 @@ void read_cells(OrderedJson& row) {
 std::vector<std::vector<std::string>> headers_that_suffice(const Columns& columns) {
   std::vector<std::vector<std::string>> own;
   std::vector<std::vector<std::string>> renamed;
-  for (auto [format, names] : needed_fields()) {
+  std::vector<std::vector<std::string>> all{{"chosen", "rejected"}, {"chosen_ids", "rejected_ids"}};
+  for (const auto& [format, names] : needed_fields()) all.insert(all.end() - 2, names);
+  for (std::vector<std::string>& names : all) {
     const bool is_renamed = std::ranges::any_of(names, [&](const std::string& name) { return columns.contains(name); });
     for (std::string& name : names) name = columns.contains(name) ? columns.at(name) : name;
     (is_renamed ? renamed : own).push_back(names);

@@ -16,9 +16,9 @@ namespace shardwise {
 using Columns = std::map<std::string, std::string>;
 
 // Our names. The first eight decide a row's format.
-inline constexpr std::array<std::string_view, 13> column_names{
-    "text",      "messages", "conversations", "prompt", "completion", "instruction", "output",
-    "input_ids", "input",    "labels",        "system", "tools",      "history"};
+inline constexpr std::array<std::string_view, 18> column_names{
+    "text",   "messages", "conversations", "prompt",  "completion", "instruction", "output", "input_ids", "input",
+    "labels", "system",   "tools",         "history", "chosen",     "rejected",    "margin", "text_pair", "label"};
 
 // Gives a row's fields our names. Returns the row format, if the renamed fields determine it.
 std::optional<RowFormat> rename_columns(OrderedJson& row, const Columns& columns, DataNotes& notes);

@@ -224,4 +224,15 @@ Conversation read_conversation(Fields& row, RowFormat format, const RowRules& ru
   return conversation;
 }
 
+Conversation join_turns(Fields& row, const OrderedJson& prompt, const char* name, const OrderedJson& turns,
+                        const RowRules& rules) {
+  Conversation conversation{.passed_over = rules.passed_over};
+  Fields lists({{"prompt", prompt}, {name, turns}}, row.passed_over());
+  if (!prompt.empty()) add_turns(conversation, lists, "prompt", /*may_be_targets=*/false, rules);
+  if (!turns.empty()) add_turns(conversation, lists, name, /*may_be_targets=*/true, rules);
+  add_system_prompt(conversation, row.take_text_or_empty("system"));
+  conversation.variables = take_variables(row);
+  return conversation;
+}
+
 }  // namespace shardwise

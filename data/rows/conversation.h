@@ -9,4 +9,9 @@ namespace shardwise {
 
 Conversation read_conversation(Fields& row, RowFormat format, const RowRules& rules);
 
+// A `prompt`, and after it the turns of the field `name`, of which there may be none. Only those can be targets. `row`
+// gives the system prompt, the tools and the template's variables.
+Conversation join_turns(Fields& row, const OrderedJson& prompt, const char* name, const OrderedJson& turns,
+                        const RowRules& rules);
+
 }  // namespace shardwise

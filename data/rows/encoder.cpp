@@ -4,6 +4,7 @@
 
 #include "data/rows/conversation.h"
 #include "data/rows/id_rows.h"
+#include "data/rows/scored_rows.h"
 #include "runtime/error.h"
 #include "runtime/io/text.h"
 #include "runtime/kernels.h"
@@ -60,6 +61,8 @@ void refuse_misspelt_fields(const Fields& row, RowFormat format) {
   std::vector<std::string> optional;
   if (format == RowFormat::input_ids) optional = {"labels", "attention_mask", "position_ids", "completion_mask"};
   if (is_conversation(format)) optional = {"system", "tools"};
+  if (format == RowFormat::labelled_text) optional = {"text_pair"};
+  if (format == RowFormat::pair_text || format == RowFormat::pair_messages) optional.emplace_back("prompt");
   if (format == RowFormat::alpaca) optional.insert(optional.end(), {"input", "history"});
   std::erase_if(optional, [&](const std::string& name) { return row.rest().contains(name); });
   for (const auto& [name, value] : row.rest().items()) {
@@ -93,7 +96,7 @@ std::pair<Fields, RowFormat> open_row(const RowEncoder& encoder, OrderedJson obj
   if (known == RowFormat::prompt_completion && object.contains("prompt") && object["prompt"].is_array())
     known = RowFormat::prompt_messages;
   Fields row(std::move(object), encoder.rules.passed_over);
-  const RowFormat format = format_of(row, encoder.format_is_stated ? encoder.format : known);
+  const RowFormat format = format_of(row, encoder.format_is_stated ? encoder.format : known, encoder.task);
   return {std::move(row), format};
 }
 
@@ -123,12 +126,18 @@ std::vector<LabelledIds> RowEncoder::encode(OrderedJson object, EncoderState& st
     case RowFormat::prompt_completion:
       samples.push_back(read_completion_row(row, *tokenizer, state.words, rules.completion_only_loss));
       break;
-    default: samples.push_back(read_chat_row(*this, row, state));
+    case RowFormat::messages:
+    case RowFormat::sharegpt:
+    case RowFormat::alpaca:
+    case RowFormat::prompt_messages: samples.push_back(read_chat_row(*this, row, state)); break;
+    default:
+      if (std::optional<LabelledIds> sample = read_scored_row(*this, row, state)) samples.push_back(std::move(*sample));
   }
   refuse_misspelt_fields(row, format);
   for (const auto& [name, value] : row.rest().items()) {
     if (row.is_set(name)) state.notes.ignore(name);
   }
+  if (samples.empty()) return samples;
   // A stream's ids are checked as it is read, since its cache serves models of any vocabulary.
   const Ids& ids = samples.front().ids;
   if (const auto outside = std::ranges::find_if(ids, [&](int32_t id) { return id >= vocabulary; });

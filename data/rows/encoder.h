@@ -33,6 +33,12 @@ struct RowEncoder {
   const ChatTemplate* chat = nullptr;
   Columns columns{};
   bool cells_are_text = false;  // as in a CSV file
+
+  // The rest is for the tasks that score whole rows.
+  RowTask task = RowTask::tokens;
+  int64_t row_length = 0;  // the most tokens that go through the model
+  bool may_cut = true;
+  std::optional<int32_t> padding{};  // A row's score is that of its last other token.
 };
 
 }  // namespace shardwise

@@ -109,6 +109,17 @@ std::vector<LabelledIds> read_id_row(Fields& row, int64_t vocabulary) {
   return samples;
 }
 
+Ids take_ids(Fields& row, const char* name, int64_t vocabulary) { return take_numbers(row, name, vocabulary); }
+
+TypedIds read_typed_ids(Fields& row, int64_t vocabulary, int64_t token_types) {
+  LabelledIds all{take_numbers(row, "input_ids", vocabulary)};
+  if (token_types > 0) all.labels = take_per_token(row, "token_type_ids", all.ids, token_types);
+  all.labels.resize(all.ids.size());
+  const auto [first, end] = take_unpadded(row, all.ids);
+  all = part_of(all, first, end);
+  return {std::move(all.ids), std::move(all.labels)};
+}
+
 LabelledIds read_answer_row(Fields& row, int64_t vocabulary, int64_t token_types) {
   LabelledIds all{take_numbers(row, "input_ids", vocabulary)};
   all.labels = take_per_token(row, "token_type_ids", all.ids, token_types);

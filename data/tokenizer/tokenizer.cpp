@@ -85,13 +85,46 @@ Tokenizer Tokenizer::open(const Path& folder, std::optional<int32_t> end_token) 
   return bytes;
 }
 
+Tokenizer::Template Tokenizer::read_template(const Json& step, const char* key) {
+  Template items;
+  for (const Json& item : step.at(key)) {
+    const bool is_text = item.contains("Sequence");
+    const Json& entry = item.at(is_text ? "Sequence" : "SpecialToken");
+    const auto type = option_in<int32_t>(entry, "type_id", 0);
+    if (is_text) {
+      items.push_back({{}, entry.value("id", Json()) == "B" ? 1U : 0U, type});
+      continue;
+    }
+    for (const Json& id : step.at("special_tokens").at(entry.at("id").get<std::string>()).at("ids"))
+      items.push_back({read_token_id(id), 0, type});
+  }
+  return items;
+}
+
+TypedIds Tokenizer::with_special_tokens(std::span<const Ids> texts) const {
+  TypedIds all;
+  for (const auto& [id, text, type] : templates_.at(texts.size() - 1)) {
+    if (id) all.ids.push_back(*id);
+    if (!id && text < texts.size()) all.ids.insert(all.ids.end(), texts[text].begin(), texts[text].end());
+    all.types.resize(all.ids.size(), type);
+  }
+  return all;
+}
+
 // Of what a post-processor puts behind a text, the last token becomes the end token.
 void Tokenizer::read_post_processor(const Json& step) {
   const Json& type = step.at("type");
   if (type == "RobertaProcessing" || type == "BertProcessing") {
     start_tokens_.push_back(read_token_id(step.at("cls").at(1)));
     end_token_ = read_token_id(step.at("sep").at(1));
+    const TemplateItem separator{end_token_, 0, 0};
+    const int32_t second = type == "BertProcessing" ? 1 : 0;
+    templates_[0] = templates_[1] = {{start_tokens_.back(), 0, 0}, {{}, 0, 0}, separator};
+    if (second == 0) templates_[1].push_back(separator);
+    templates_[1].insert(templates_[1].end(), {{{}, 1, second}, {end_token_, 0, second}});
   } else if (type == "TemplateProcessing") {
+    templates_[0] = read_template(step, "single");
+    if (step.contains("pair")) templates_[1] = read_template(step, "pair");
     bool behind = false;
     for (const Json& item : step.at("single")) {
       behind = behind || item.contains("Sequence");

@@ -1,6 +1,7 @@
 // Text to ids and back: by the pipeline of a tokenizer.json, or as plain bytes.
 #pragma once
 
+#include <array>
 #include <cstdint>
 #include <map>
 #include <memory>
@@ -32,6 +33,12 @@ struct SpecialTokens {
   std::map<std::string, std::string> roles{};  // such as "pad_token", for some of those texts
 };
 
+// The ids of one or two texts with their special tokens, and each token's segment.
+struct TypedIds {
+  Ids ids{};
+  Ids types{};
+};
+
 class Tokenizer {
  public:
   // The ids 0 to 255 are a text's bytes, whether or not they are UTF-8.
@@ -48,6 +55,8 @@ class Tokenizer {
   void encode(std::string_view text, Ids& ids, WordCache& cache, TextPlace place = TextPlace::start) const;
   // The same after the start tokens, unless the text begins with them.
   void encode_start(std::string_view text, Ids& ids, WordCache& cache) const;
+  // Puts the special tokens around the ids of one or two texts, as calling a tokenizer of transformers does.
+  TypedIds with_special_tokens(std::span<const Ids> texts) const;
   // Appends a text's ids, and finds offsets of it, which must be in rising order, among all of `ids`.
   std::vector<TokenBoundary> encode_and_locate(std::string_view text, std::span<const size_t> offsets, Ids& ids,
                                                WordCache& cache) const;
@@ -72,6 +81,15 @@ class Tokenizer {
   const std::string& fingerprint() const { return fingerprint_; }
 
  private:
+  // A special token, or the place of a text.
+  struct TemplateItem {
+    std::optional<int32_t> id;
+    size_t text;
+    int32_t type;
+  };
+  using Template = std::vector<TemplateItem>;
+
+  static Template read_template(const Json& step, const char* key);
   void read_added_tokens(const Json& listed);
   void index_added_tokens();
   void read_post_processor(const Json& step);
@@ -87,6 +105,7 @@ class Tokenizer {
   Decoder decoder_;
   std::map<int32_t, AddedToken> added_;
   Ids start_tokens_;
+  std::array<Template, 2> templates_{Template(1), Template{{{}, 0, 0}, {{}, 1, 1}}};  // for one text and for two
   std::optional<int32_t> end_token_;
   Json config_ = Json::object();
   std::string fingerprint_;

@@ -103,6 +103,8 @@ void generate_command(const GenerateOptions& request, int cores) {
   const ModelDescription& description = model.description;
   if (description.finds_answers())
     refuse("--model {} finds answers and writes no text. Use `shardwise eval`.", request.model);
+  if (description.has_scores())
+    refuse("--model {} scores rows and writes no text. Use `shardwise eval`.", request.model);
   const Tokenizer tokenizer = Tokenizer::open(description.folder.value_or(""), description.end_token);
   Ids stops = stop_tokens(model.source);
   Ids next = encode_prompt(request, tokenizer, stops);

@@ -52,6 +52,8 @@ Json dependent_defaults(Entries& entries) {
                      {"lora.lora_dropout", 0.05},
                      {"lora.target_modules", query_and_value}});
   }
+  if (const Json& task = entries["task"].value; task == "dpo" || task == "reward")
+    defaults.update({{"optimizer.params.lr", task == "dpo" ? 1e-6 : 1e-4}, {"disable_dropout", true}});
   if (entries["lora.enabled"].is_auto) defaults["lora.enabled"] = true;
   if (entries["scheduler.params.warmup_num_steps"].is_auto) defaults["scheduler.params.warmup_num_steps"] = 0;
   const bool decouples =
@@ -128,7 +130,7 @@ void settle_schedule(Entries& entries) {
 void check_lora_is_decided(Entries& entries) {
   if (!entries["lora.enabled"].value.is_null()) return;
   for (const auto& [key, entry] : entries) {
-    if (lies_in(key, "lora") && entry.is_stated() && entry.spelling != key)
+    if (lies_in(key, "lora") && entry.is_stated() && entry.spelling != key && key != "lora.task_type")
       entry.reject("LoRA is not switched on. Set use_peft to true, or to false to train the whole model.");
   }
 }
@@ -136,6 +138,11 @@ void check_lora_is_decided(Entries& entries) {
 void mark_idle_keys(Entries& entries) {
   settle_schedule(entries);
   check_lora_is_decided(entries);
+  const Entry& task = entries["task"];
+  if (task.value != "dpo") {
+    for (const char* key : {"beta", "loss_weights", "model.reference"}) make_idle_by(entries, task, key);
+  }
+  if (task.value != "reward") make_idle_by(entries, task, "center_rewards_coefficient");
   if (entries["optimizer.type"].value == "AdamW")
     make_idle_by(entries, entries["optimizer.type"], "optimizer.params.adam_w_mode");
   if (entries["max_steps"].is_stated()) make_idle(entries, "num_train_epochs");

@@ -8,6 +8,7 @@
 #include <vector>
 
 #include "data/rows/columns.h"
+#include "data/rows/scored_rows.h"
 #include "data/tokenizer/tokenizer_config.h"
 #include "launch/config/key_table.h"
 #include "models/hf/peft.h"
@@ -170,6 +171,32 @@ void add_data(KeyTable& keys) {
            is("50GB"));
 }
 
+void add_task(KeyTable& keys) {
+  keys.topic = "Task";
+  keys.add("task", choice({"causal_lm", "dpo", "reward", "classification", "question_answering"}), results,
+           "What is learnt: `causal_lm`, [`dpo`, `reward`, `classification`](tasks.md) or `question_answering`.",
+           described("what the folder's `architectures` says, or `causal_lm`"));
+  keys.add("beta", positive(), results,
+           "For DPO: the scale of the rewards. A higher value keeps the model closer to the reference.", is(0.1));
+  keys.add("loss_type", texts("it must be a name or a list of names."), results,
+           "For DPO: one or several of `sigmoid`, `hinge`, `ipo` and `sft`. `causal_lm` takes `nll`.",
+           described("`sigmoid`"));
+  keys.add("loss_weights", list_of(at_least(0), 1, 64, "it must be a list of numbers from 0 up."), results,
+           "A weight for each entry of `loss_type`.", described("1 each"));
+  keys.add("model.reference", a_path(), results,
+           "For DPO: the folder or hub name of the [reference model](tasks.md#the-reference).",
+           described("the weights that the training starts from"));
+  keys.add("center_rewards_coefficient", at_least(0), results,
+           "For a reward model: the weight of a penalty on the squared sum of a pair's two scores.", is(0));
+  keys.add("num_labels", whole(1, most_classes), results, "For a classifier: the number of classes. 1 is regression.",
+           described("that of the folder's head, or else [what the data has](tasks.md#classification)"));
+  keys.add("pad_token", text("it must be a token."), tokens,
+           "For a decoder with a score head: a row's score is that of its last other token.",
+           described("the tokenizer's, or else its end token"));
+  keys.add("disable_dropout", flag(), results, "Switches off every dropout, LoRA's too.",
+           is(false, "but true for `dpo` and `reward`"));
+}
+
 void add_tuning(KeyTable& keys) {
   keys.topic = "Frozen weights, LoRA and QLoRA";
   keys.add(
@@ -194,6 +221,8 @@ void add_tuning(KeyTable& keys) {
            is(Json::array()));
   keys.add("lora.modules_to_save", module_names_rule(), results,
            "Modules that are trained whole and saved with the adapters, such as `lm_head`.", is(Json::array()));
+  keys.add("lora.task_type", choice({"CAUSAL_LM", "SEQ_CLS", "QUESTION_ANS"}), execution,
+           "PEFT's key. It must agree with `task`, or have TRL's default, `CAUSAL_LM`.");
   keys.add("lora.allow_changed_base", flag(), execution,
            "Trains an adapter that [PEFT alone would load wrongly](lora.md#what-peft-loads), since the run changes the "
            "base's config or its end token.",
@@ -227,7 +256,8 @@ void add_optimizer(KeyTable& keys) {
   keys.topic = "Optimizer";
   keys.add("optimizer.type", choice({"Adam", "AdamW"}, {{"fusedadam", "Adam"}, {"cpuadam", "Adam"}}), results,
            "`AdamW` or `Adam`. `FusedAdam` and `CPUAdam` mean `Adam`.", is("AdamW"));
-  keys.add("optimizer.params.lr", at_least(0), results, "The learning rate.", is(5e-5));
+  keys.add("optimizer.params.lr", at_least(0), results, "The learning rate.",
+           is(5e-5, "but 1e-6 for `dpo` and 1e-4 for `reward`, as in TRL"));
   keys.add("optimizer.params.betas", list_of(at_least(0, 1), 2, 2, "it must be two numbers from 0 to below 1."),
            results, "The decay rates of Adam's first and second moment.", is({0.9, 0.999}));
   keys.add("optimizer.params.eps", at_least(1e-30), results, "Adam's epsilon, added to the root of the second moment.",
@@ -338,6 +368,9 @@ void add_strategy(KeyTable& keys) {
   keys.add("tile_mlp", either(flag(), whole(1, 1 << 24), "it must be true, false or a number of tokens."), rounding,
            "Takes a tile of tokens at a time through each block's MLP. True means 1024 on a GPU, and 256 on the CPU.",
            is(false));
+  keys.add("share_prefixes", flag(), rounding,
+           "Computes the [common start](tasks.md#shared-prefixes) of a micro-batch's rows once.",
+           described("`auto`: where the rows have one, and the model has no dropout"));
   keys.add("recompute.level", level, execution,
            "Activation checkpointing: how much of a block the backward pass recomputes. 0 to 4, or `none`, "
            "`activation`, `norms`, `products`, `block`.",
@@ -423,8 +456,8 @@ void add_output(KeyTable& keys) {
 const std::map<std::string, Key>& known_keys() {
   static const KeyTable table = [] {
     KeyTable keys;
-    for (const auto add : {add_data, add_tuning, add_batch, add_optimizer, add_scheduler, add_precision, add_strategy,
-                           add_output, add_trainer_keys, add_deepspeed_keys})
+    for (const auto add : {add_data, add_task, add_tuning, add_batch, add_optimizer, add_scheduler, add_precision,
+                           add_strategy, add_output, add_trainer_keys, add_deepspeed_keys})
       add(keys);
     return keys;
   }();

@@ -35,6 +35,18 @@ struct ModelSettings : SettingsSection {
   Setting<std::vector<std::string>> ignore_weights{*entries, "model.ignore_weights"};
 };
 
+struct TaskSettings : SettingsSection {
+  Setting<std::string> name{*entries, "task"};
+  Setting<double> beta{*entries, "beta"};
+  Setting<std::vector<std::string>> loss_type{*entries, "loss_type"};
+  Setting<std::vector<double>> loss_weights{*entries, "loss_weights"};
+  Setting<std::string> reference{*entries, "model.reference"};
+  Setting<double> centering{*entries, "center_rewards_coefficient"};
+  Setting<int64_t> num_labels{*entries, "num_labels"};
+  Setting<std::string> pad_token{*entries, "pad_token"};
+  Setting<bool> disable_dropout{*entries, "disable_dropout"};
+};
+
 struct DataSettings : SettingsSection {
   // From our name for a field to the files' name.
   std::map<std::string, std::string> columns() const;
@@ -78,6 +90,7 @@ struct TuningSettings : SettingsSection {
   Setting<Json> target_modules{*entries, "lora.target_modules"};
   Setting<std::vector<std::string>> target_parameters{*entries, "lora.target_parameters"};
   Setting<std::vector<std::string>> modules_to_save{*entries, "lora.modules_to_save"};
+  Setting<std::string> task_type{*entries, "lora.task_type"};
   Setting<bool> allow_changed_base{*entries, "lora.allow_changed_base"};
 };
 
@@ -158,6 +171,7 @@ struct StrategySettings : SettingsSection {
   Setting<int64_t> stage{*entries, "zero_optimization.stage"};
   Setting<int64_t> shard_ranks{*entries, "zero_optimization.shard_ranks"};
   Setting<bool> offload_activations{*entries, "offload_activations"};
+  Setting<bool> share_prefixes{*entries, "share_prefixes"};
   Setting<Json> tile_mlp{*entries, "tile_mlp"};
   Setting<int64_t> recompute_level{*entries, "recompute.level"};
   Setting<Json> recompute_layers{*entries, "recompute.layers"};
@@ -183,6 +197,7 @@ struct EvaluationSettings : SettingsSection {
   Setting<bool> on_start{*entries, "eval_on_start"};
   Setting<bool> load_best_model_at_end{*entries, "load_best_model_at_end"};
   Setting<std::string> metric_for_best_model{*entries, "metric_for_best_model"};
+  Setting<bool> greater_is_better{*entries, "greater_is_better"};
 };
 
 struct SaveSettings : SettingsSection {
@@ -224,6 +239,7 @@ struct Settings : SettingsSection {
 
   std::vector<Source> sources;
   ModelSettings model{{entries}};
+  TaskSettings task{{entries}};
   DataSettings data{{entries}};
   TuningSettings tuning{{entries}};
   BatchSettings batch{{entries}};

@@ -84,13 +84,16 @@ void add_trainer_loop(KeyTable& keys) {
            "`steps` evaluates every `eval_steps`, or else `logging_steps`, and `epoch` after each step in which an "
            "epoch ends. Both evaluate after the last step too. `no` never does.");
   keys.add("save_strategy", choice({"no", "steps", "epoch", "best"}), execution,
-           "`steps` saves every `save_steps`, `epoch` as above, `best` after each evaluation with a new lowest loss, "
+           "`steps` saves every `save_steps`, `epoch` as above, `best` after each evaluation with a new best result, "
            "and `no` only by time or on a signal.",
            described("`steps`"));
   keys.add("load_best_model_at_end", flag(), execution,
-           "Saves and keeps the checkpoint with the lowest evaluation loss, and writes `final/` from it.", is(false));
-  keys.add("metric_for_best_model", name, execution, "`eval_loss`, or `eval_NAME_loss` for one of several sets.",
+           "Saves and keeps the checkpoint with the best evaluation, and writes `final/` from it.", is(false));
+  keys.add("metric_for_best_model", name, execution,
+           "Any figure of an evaluation, such as `eval_accuracy`, or `eval_NAME_loss` for one of several sets.",
            is("eval_loss"));
+  keys.add("greater_is_better", flag(), execution, "Whether the best value of that figure is the highest.",
+           described("true unless its name ends with `loss`"));
   keys.add("report_to", either(name, list_of(name, 0, SIZE_MAX), "it must be a name or a list of names."), execution,
            "`tensorboard` and `all` write TensorBoard events. Any other service is listed as having no effect.");
   keys.add("logging_dir", a_path(), one_host, "The folder for those events.", described("`runs` in `output_dir`"));
@@ -159,7 +162,6 @@ void add_idle_trainer_keys(KeyTable& keys) {
                                "overwrite_output_dir",
                                "packing_strategy",
                                "pad_to_multiple_of",
-                               "pad_token",
                                "padding_free",
                                "per_device_eval_batch_size",
                                "prediction_loss_only",
@@ -182,7 +184,9 @@ void add_idle_trainer_keys(KeyTable& keys) {
                                "use_bnb_nested_quant",
                                "use_cache",
                                "use_liger_kernel"});
-  keys.add_without_effect("", {"group_by_length"});
+  keys.add_without_effect("",
+                          {"discopop_tau", "f_alpha_divergence_coef", "group_by_length", "precompute_ref_batch_size",
+                           "precompute_ref_log_probs", "ref_model_mixup_alpha", "ref_model_sync_steps"});
 }
 
 void add_refused_trainer_keys(KeyTable& keys) {
@@ -194,22 +198,20 @@ void add_refused_trainer_keys(KeyTable& keys) {
       "offloads.";
   keys.add("optim", optimizer, execution, "Accepted only as a kind of AdamW with fp32 state.");
   keys.add_unsupported("", {"dataset_config", "dataset_kwargs", "do_predict", "ignore_data_skip", "load_in_8bit",
-                            "model_init_kwargs", "neftune_noise_alpha", "optim_args", "optim_target_modules",
-                            "parallelism_config", "router_aux_loss_coef", "use_dora"});
+                            "ld_alpha", "max_completion_length", "max_prompt_length", "model_init_kwargs",
+                            "neftune_noise_alpha", "optim_args", "optim_target_modules", "parallelism_config",
+                            "router_aux_loss_coef", "sync_ref_model", "use_dora", "use_weighting"});
   keys.add_fixed("packing", false,
                  "TRL's packing changes which samples a step has. micro_batch_tokens packs without that, for the "
                  "samples of train_batch_size.");
   keys.add_fixed("push_to_hub", false, "shardwise uploads nothing. Upload final/ with `hf upload` after the run.");
   keys.add_fixed("average_tokens_across_devices", true, "the loss is always the mean over all ranks' targets.");
   keys.add_fixed("eval_delay", 0, "evaluations begin with the first of eval_steps.");
-  keys.add_fixed("greater_is_better", false, "the best checkpoint is that of the lowest loss.");
+  keys.add_fixed("f_divergence_type", "reverse_kl", "DPO has only that divergence here.");
+  keys.add_fixed("label_smoothing", 0, "shardwise has no label smoothing.");
   keys.add_fixed("label_smoothing_factor", 0, "shardwise has no label smoothing.");
-  ValueRule loss = choice({"nll", "chunked_nll"});
-  loss.demand = "shardwise has only the cross-entropy, which is nll.";
-  keys.add_as(Role::inert, "loss_type", loss, execution, "Accepted only as the cross-entropy: `nll` or `chunked_nll`.");
   keys.add_fixed("truncation_mode", "keep_start", "rows are cut at their ends.");
   keys.add_fixed("bnb_4bit_quant_type", "nf4", "shardwise has only NF4.");
-  keys.add_fixed("lora_task_type", "CAUSAL_LM", "the model's family decides the task.");
   keys.add_fixed("model_revision", "main",
                  "shardwise fetches only that. Download another revision with `hf download`, and name its folder.");
   keys.add_fixed("dataset_train_split", "train", "data.train names a split by its folder or its files.");

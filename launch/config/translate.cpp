@@ -87,6 +87,7 @@ Json with_trainer_meaning(const std::string& key, Json value) {
   if (key == "max_steps" && value == -1) return nullptr;
   if (key == "dataset_text_field" && value == "text") return nullptr;  // says nothing about the rows' format
   if (key == "eos_token" && value == "<EOS_TOKEN>") return nullptr;    // a saved config masks every *_token
+  if (key == "pad_token" && value == "<PAD_TOKEN>") return nullptr;
   if (key == "warmup_ratio" && value == 0) return nullptr;
   if (key == "lora_target_modules" && value == Json::array({"all-linear"})) return "all-linear";
   return value;
@@ -246,6 +247,8 @@ const std::vector<Spelling>& plain_spellings() {
                                          {"model.dtype", "save_dtype", true},
                                          {"model.torch_dtype", "save_dtype", true},
                                          {"lora_r", "lora.r"},
+                                         {"lora_task_type", "lora.task_type", true},
+                                         {"model.num_labels", "num_labels", true},
                                          {"lora_alpha", "lora.lora_alpha"},
                                          {"lora_dropout", "lora.lora_dropout"},
                                          {"lora_target_modules", "lora.target_modules", true},

@@ -11,8 +11,10 @@
 #include "data/open.h"
 #include "data/own_samples.h"
 #include "data/random_tokens.h"
+#include "data/tokenizer/tokenizer_config.h"
 #include "launch/inputs/data_sources.h"
 #include "launch/inputs/held_out.h"
+#include "launch/inputs/task_config.h"
 #include "runtime/error.h"
 #include "runtime/io/text.h"
 #include "runtime/numerics/random.h"
@@ -71,7 +73,7 @@ struct LengthLimit {
       : stated(data.sequence_length.find()),
         row_tokens(data.max_length.find()),
         context(model.context),
-        last_is_only_target(!model.finds_answers()) {
+        last_is_only_target(model.predicts_tokens()) {
     const std::string rest = fmt::format("the model's context is {} tokens.", context);
     if (row_tokens && !data.sequence_length.is_stated()) stated.reset();  // a resumed run's default
     if (stated > context) data.sequence_length.reject(rest);
@@ -138,8 +140,8 @@ struct KindsOfSet {
   bool rows = false;
 };
 
-// Finds each source's files. It looks at their first rows only if it `asks_kinds`.
-KindsOfSet find_sources(Sides& sides, const DataOptions& options, Command command, bool asks_kinds) {
+// Finds each source's files, and looks at their first rows.
+KindsOfSet find_sources(Sides& sides, const DataOptions& options, Command command) {
   KindsOfSet kinds;
   for (Side& side : sides) {
     for (const DataSource& source : side.sources) {
@@ -154,7 +156,7 @@ KindsOfSet find_sources(Sides& sides, const DataOptions& options, Command comman
       const std::vector<Path>& files =
           side.files.emplace_back(files_of(side, source, /*needed=*/side.opens && command != Command::plan));
       const Path first = files.empty() ? Path(source.entries.front()) : files.front();
-      if (asks_kinds) (holds_rows(first, options_for(source, options)) ? kinds.rows : kinds.stream) = true;
+      (holds_rows(first, options_for(source, options)) ? kinds.rows : kinds.stream) = true;
     }
   }
   return kinds;
@@ -167,12 +169,14 @@ std::shared_ptr<const Dataset> random_set(const Settings& settings, const DataOp
                             .length = options.sequence_length,
                             .vocabulary = options.vocabulary,
                             .key = child_key(key, source),
-                            .has_answer = options.format == RowFormat::answer});
+                            .has_answer = options.format == RowFormat::answer,
+                            .task = options.task,
+                            .has_types = options.token_types > 0});
 }
 
-// Returns their longest sample.
+// Returns their longest row. `of_training` gets the labels of the training set.
 int64_t open_sources(const Settings& settings, Sides& sides, const DataOptions& common, const LengthLimit& limit,
-                     bool has_rows) {
+                     bool has_rows, FoundLabels& of_training) {
   int64_t longest = 0;
   std::map<Columns, DataNotes> notes;  // a name must be in some row of the files that it is given for
   for (Side& side : sides) {
@@ -186,7 +190,8 @@ int64_t open_sources(const Settings& settings, Sides& sides, const DataOptions& 
       options.may_cut_rows = limit.is_set();
       side.sets.push_back(source.is_random() ? random_set(settings, options, index)
                                              : open_dataset(side.files[index], options));
-      longest = std::max(longest, side.sets.back()->longest_sample());
+      longest = std::max(longest, side.sets.back()->longest_row());
+      if (options.for_training) of_training.add(options.notes->labels);
     }
   }
   for (const auto& [columns, found] : notes) {
@@ -211,6 +216,27 @@ void check_sources(const DataSettings& data, const Sides& sides, Command command
   if (command != Command::plan && required.sources.empty()) required.setting.reject("it must name the files to read.");
 }
 
+RowTask row_task_of(const Model& model) {
+  if (has_task(model, dpo_task)) return RowTask::dpo;
+  if (has_task(model, reward_task)) return RowTask::reward;
+  return has_task(model, classification_task) ? RowTask::classification : RowTask::tokens;
+}
+
+// transformers passes over the model's pad_token_id at the end of a row. For rows of text, TRL first makes that the
+// tokenizer's padding, or else its end token. A classifier's own comes first.
+std::optional<int32_t> read_padding(const Settings& settings, const ModelDescription& model, TextTools& text,
+                                    bool are_ids) {
+  const Json own = model.config.value("text_config", model.config).value("pad_token_id", Json());
+  const Setting<std::string>& stated = settings.task.pad_token;
+  if (!stated.has_value() && (are_ids || (own.is_number() && has_task(model.model, classification_task))))
+    return own.is_number() ? std::optional(own.get<int32_t>()) : std::nullopt;
+  const Tokenizer& tokenizer = text.tokenizer(settings.data);
+  const AddedToken* token = tokenizer.added(stated.value_or(special_tokens_in(tokenizer.config())["pad_token"]));
+  if (token == nullptr && stated.has_value())
+    stated.reject("the tokenizer has no such special token. Add it with data.add_special_tokens.");
+  return token != nullptr ? token->id : tokenizer.end_token();
+}
+
 RowRules read_row_rules(const DataSettings& data) {
   return {.passed_over = data.ignore_fields.value_or({}),
           .roles = data.roles.value_or(Json::object()),
@@ -223,7 +249,7 @@ RowRules read_row_rules(const DataSettings& data) {
 
 int64_t Data::longest_sample() const {
   const int64_t longest = std::max(train ? train->longest_sample() : 0, eval ? eval->longest_sample() : 0);
-  return is_open && longest > 0 ? longest : sequence_length;
+  return is_open && longest > 0 ? longest : rows_per_sample * sequence_length;
 }
 
 Data open_files(const Settings& settings, const DataRequest& request, std::optional<RowFormat> format) {
@@ -234,6 +260,16 @@ Data open_files(const Settings& settings, const DataRequest& request, std::optio
   Data data{.shuffle = *keys.shuffle};
   auto text = std::make_unique<TextTools>(settings, model, request.hub);
   const Path cache = keys.cache_dir.value_or("");
+  const RowTask task = row_task_of(model.model);
+  if (task != RowTask::tokens && format)
+    keys.format.reject("that is for the task causal_lm. This task reads the format from the rows.");
+  data.rows_per_sample = task == RowTask::dpo || task == RowTask::reward ? 2 : 1;
+  const auto classes = std::make_shared<ClassNumbers>();
+  bool knows_padding = !model.has_scores() || model.token_types > 0;
+  const auto padding = [&](bool are_ids) {
+    if (!std::exchange(knows_padding, true)) data.padding = read_padding(settings, model, *text, are_ids);
+    return data.padding;
+  };
   const DataOptions options{.vocabulary = model.vocabulary,
                             .format = format,
                             .rules = read_row_rules(keys),
@@ -249,7 +285,10 @@ Data open_files(const Settings& settings, const DataRequest& request, std::optio
                             .notes = &data.notes,
                             .keeps_tail = *keys.keep_tail,
                             .is_plain_text = keys.format.value_or("") == plain_text_name,
-                            .short_context = model.model.short_context()};
+                            .short_context = model.model.short_context(),
+                            .task = task,
+                            .padding = padding,
+                            .classes = classes};
   const bool holds_out = keys.eval_fraction.has_value();
   const LengthLimit limit(keys, model);
   const bool plans = command == Command::plan;
@@ -257,14 +296,20 @@ Data open_files(const Settings& settings, const DataRequest& request, std::optio
               Side(keys.eval, keys.columns(), true)};
   check_sources(keys, sides, command);
   data.has_eval = holds_out || !sides[1].sources.empty();
-  const KindsOfSet kinds = find_sources(sides, options, command, !limit.stated || (plans && request.needs_lengths));
+  const KindsOfSet kinds = find_sources(sides, options, command);
+  data.has_rows = kinds.rows;
   check_format_applies(keys, sides, options);
   if (command != Command::eval) check_no_shared_file(keys, sides[0].all_files(), sides[1].all_files());
 
   // A stream takes the sequence length that it is given. Rows may all be shorter, or without a limit longer.
   const bool rows_decide = !limit.stated && kinds.rows && (!kinds.stream || !limit.is_set());
-  const bool opens = !plans || rows_decide || (kinds.rows && request.needs_lengths);
-  const int64_t longest = opens ? open_sources(settings, sides, options, limit, kinds.rows) : 0;
+  const bool opens = !plans || rows_decide || (kinds.rows && (request.needs_lengths || task != RowTask::tokens));
+  FoundLabels of_training;
+  const int64_t longest = opens ? open_sources(settings, sides, options, limit, kinds.rows, of_training) : 0;
+  if (task == RowTask::classification) {
+    data.labels = settle_labels(settings, model, of_training, data.notes.labels);
+    *classes = number_classes(data.labels);
+  }
   const int64_t of_streams = limit.of_streams(kinds.rows);
   data.sequence_length = rows_decide ? (longest > 0 ? longest : limit.of_rows()) : of_streams;
   if (kinds.stream) data.sequence_length = std::max(data.sequence_length, of_streams);

@@ -30,6 +30,10 @@ struct Data {
   bool shuffle = true;
   std::unique_ptr<const TextTools> text{};  // none for a program's own samples
   DataNotes notes{};
+  bool has_rows = false;  // Some files have rows that are samples of their own.
+  int64_t rows_per_sample = 1;
+  std::vector<std::string> labels{};  // of a classifier, once its files have been opened
+  std::optional<int32_t> padding{};   // of a decoder with a score head
 };
 
 struct DataRequest {

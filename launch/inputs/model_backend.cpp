@@ -27,8 +27,8 @@ std::string stated_model_type(const Settings& settings, const ModelSource& sourc
 
 }  // namespace
 
-DescribeModel choose_backend(const Settings& settings, const ModelSource& source, const Bridge* bridge,
-                             const Hub& hub) {
+DescribeModel choose_backend(const Settings& settings, const ModelSource& source, const Bridge* bridge, const Hub& hub,
+                             const TaskOptions& task) {
   const ModelSettings& keys = settings.model;
   const std::string type = stated_model_type(settings, source);
   const bool was_bridged = source.note && source.note->is_bridged;
@@ -41,7 +41,9 @@ DescribeModel choose_backend(const Settings& settings, const ModelSource& source
   if (bridge == nullptr) refuse_without_bridge(settings, source, type);
   if (*keys.trust_remote_code) hub.fetch_code(source.base_name);
   const ModuleRequest request{.folder = source.base ? source.base : source.trained,
-                              .trusts_remote_code = *keys.trust_remote_code};
+                              .trusts_remote_code = *keys.trust_remote_code,
+                              .classes = std::ssize(task.labels),
+                              .drops = task.drops};
   return [=, config = source.config](const ModelOverrides& overrides) {
     return describe_bridged_model(*bridge, config, overrides, request);
   };

@@ -6,6 +6,7 @@
 
 #include "data/files/cache_folder.h"
 #include "launch/inputs/model_backend.h"
+#include "launch/inputs/task_config.h"
 #include "launch/inputs/text_tools.h"
 #include "models/bridge/bridged_model.h"
 #include "models/hf/text_files.h"
@@ -45,23 +46,32 @@ void check_new_tokens_are_trained(const Settings& settings, const OpenModel& mod
   };
   std::string advice = "Take it out of `freeze`.";
   if (model.tuning.adapter)
-    advice = fmt::format(R"(Set lora.modules_to_save to ["{}", "lm_head"].)", module_of(embedding.name));
+    advice = fmt::format(R"(Set lora.modules_to_save to ["{}"{}].)", module_of(embedding.name),
+                         model.description.has_scores() ? "" : R"(, "lm_head")");
   if (model.source.adapter) advice = "Merge the adapter with `shardwise export --merge`, and train a new one on that.";
   cause.reject(fmt::format("the new tokens' rows in {} would not be trained. {}",
                            (embedding.frozen ? embedding : last).name, advice));
 }
 
 ModelDescription describe_source(const Settings& settings, const ModelSource& source, const RunRequest& request,
-                                 Hub& hub) {
+                                 Hub& hub, const std::vector<std::string>& labels) {
   const auto [workload, bridge] = request.caller;
   const bool in_trained = source.trained && (!source.base || has_tokenizer(*source.trained));
   const std::optional<Path>& folder = in_trained ? source.trained : source.base;
-  if (workload != nullptr) return describe_own_model(workload->name, workload->model, folder);
+  if (const Setting<std::string>& task = settings.task.name;
+      task.has_value() && (workload != nullptr || request.command == Command::session))
+    task.reject("the program brings its own loss.");
+  if (workload != nullptr) {
+    ModelDescription own = describe_own_model(workload->name, workload->model, folder);
+    own.model.drops = own.model.drops && !*settings.task.disable_dropout;
+    return own;
+  }
   if (request.command == Command::session) return describe_bridged_module(bridge->build({}));
   ModelOverrides overrides = settings.model.overrides();
   if (!source.config && overrides.empty())
     settings.model.from.reject("a config needs a model: a Hugging Face folder there, or the sizes of a fresh one.");
-  const DescribeModel describe = choose_backend(settings, source, bridge, hub);
+  const StatedTask task = read_task(settings, source, overrides, labels);
+  const DescribeModel describe = choose_backend(settings, source, bridge, hub, task);
   ModelDescription description = describe(overrides);
   description.folder = folder;
   const int64_t needed = needed_vocabulary(settings, source, description, hub);
@@ -79,7 +89,14 @@ ModelDescription describe_source(const Settings& settings, const ModelSource& so
   }
   // What has been trained may have other tokens than its base.
   description.may_grow = is_resized || (source.trained && source.config != source.base.value_or("") / "config.json");
-  return description;
+  description.data_decides_labels = task.data_decides_labels;
+  description.replaces_task_head =
+      task.replaces_stored_head || (task.has_scores() && source.adapter && source.adapter->classes > 0);
+  try {
+    return for_task(std::move(description), task);
+  } catch (const InputError& error) {
+    refuse("{}: task is {}, but {}", settings.task.name.origin(), task.name, error.what());
+  }
 }
 
 void check_all_weights_are_used(const Settings& settings, const OpenModel& model) {
@@ -95,8 +112,9 @@ void check_all_weights_are_used(const Settings& settings, const OpenModel& model
       "{}: {} {} that this model has no use for, such as {}.\nTo go on without {}, set model.ignore_weights (or "
       "--ignore-weights) to {}.",
       model.source.base.value_or("").string(),
-      std::ranges::any_of(unused, is_of_classifier) ? "holds a classifier, which shardwise does not train. It has"
-                                                    : "has",
+      std::ranges::any_of(unused, is_of_classifier)
+          ? "holds a classifier, which is for the tasks classification and reward. It has"
+          : "has",
       counted(std::ssize(unused), "tensor"), unused.front(), unused.size() == 1 ? "it" : "them",
       has_few ? json_text(unused) : R"(patterns for their names, or to ["*"])");
 }
@@ -131,12 +149,16 @@ TensorSources checkpoint_tensors(const Checkpoint& checkpoint, const OpenModel& 
 }  // namespace
 
 TensorSources OpenModel::tensors(uint64_t seed, int threads) const {
+  return tensors_of_parts(base.get(), trained, seed, threads);
+}
+
+TensorSources OpenModel::tensors_of_parts(const StoredWeights* its_base, TensorSources of_adapter, uint64_t seed,
+                                          int threads) const {
   const Model& plain = description.model;
   const uint64_t base_seed = base_note(seed).seed;
   const WeightSource fresh =
       description.bridged ? bridged_fresh_weights(description, base_seed) : fresh_weights(plain, base_seed, threads);
-  TensorSources of_base = by_tensor(plain.parameters, base ? base->source(fresh) : fresh);
-  TensorSources of_adapter = trained;
+  TensorSources of_base = by_tensor(plain.parameters, its_base != nullptr ? its_base->source(fresh) : fresh);
   if (!source.adapter) {
     // These are a plain model's, so a head that is untied only now starts from them.
     of_adapter.merge(of_base);
@@ -194,7 +216,8 @@ BaseNote OpenModel::base_note(uint64_t seed) const {
           .is_bridged = description.bridged != nullptr};
 }
 
-OpenModel open_model(const Settings& settings, const RunRequest& request, Mode mode, Hub& hub, int rank, int ranks) {
+OpenModel open_model(const Settings& settings, const RunRequest& request, Mode mode, Hub& hub, int rank, int ranks,
+                     const std::vector<std::string>& labels) {
   const bool reads_weights = request.command != Command::plan && request.command != Command::bench;
   OpenModel model{.source = locate_model(settings, reads_weights ? Needs::weights : Needs::config, mode, hub)};
   const ModelSource& source = model.source;
@@ -205,9 +228,13 @@ OpenModel open_model(const Settings& settings, const RunRequest& request, Mode m
         "with its run.",
         source.checkpoint->folder().string());
   }
-  model.description = describe_source(settings, source, request, hub);
+  model.description = describe_source(settings, source, request, hub, labels);
   if (source.base && reads_weights) model.base = std::make_unique<StoredWeights>(*source.base, model.description);
+  // A fresh pooler is trained and saved as a fresh head is.
+  if (model.base && model.base->lacks_pooler())
+    std::ranges::copy(model.description.pooler, std::back_inserter(model.description.task_head));
   model.tuning = read_tuning(settings, model.description, source, model.base.get(), mode);
+  if (!model.description.model.drops) model.tuning.lora.dropout = 0;
   model.tuned = tuned(model.description.model, model.tuning);
   if (model.tuning.adapter) model.adapter_names = peft_names(model.tuned);
   if (mode == Mode::train && request.caller.workload == nullptr && request.command != Command::session)
@@ -222,7 +249,8 @@ OpenModel open_model(const Settings& settings, const RunRequest& request, Mode m
   } else if (source.trained) {
     model.trained = open_adapter_weights(*source.trained, model.tuned);
   }
-  if (model.base && (source.note || mode == Mode::train || model.description.bridged)) {
+  const bool caches_scores = has_task(model.tuned, dpo_task);
+  if (model.base && (source.note || mode == Mode::train || model.description.bridged || caches_scores)) {
     model.base_hash = hash_of_base(*model.base, settings.data.cache_dir.value_or(""));
   }
   if (source.note) check_base(settings, model, *source.note);

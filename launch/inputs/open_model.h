@@ -16,6 +16,9 @@ struct OpenModel {
 
   // Every tensor of `tuned`, before any training. `seed` is the run's, and fresh weights are drawn on `threads`.
   TensorSources tensors(uint64_t seed, int threads = 1) const;
+  // The same with another base, which may be null, and other tensors in place of `trained`.
+  TensorSources tensors_of_parts(const StoredWeights* its_base, TensorSources of_adapter, uint64_t seed,
+                                 int threads) const;
   // For the engine, with the tensors of a checkpoint in place of the others.
   StartingWeights starting_weights(uint64_t seed, int threads, TensorSources resumed) const;
 
@@ -48,9 +51,9 @@ struct OpenModel {
 };
 
 // It reads the headers of the weights, and makes no collective call. A checkpoint's files are verified by the ranks
-// between them.
+// between them. `labels` are those of a classifier's data, if that has been read.
 OpenModel open_model(const Settings& settings, const RunRequest& request, Mode mode, Hub& hub, int rank = 0,
-                     int ranks = 1);
+                     int ranks = 1, const std::vector<std::string>& labels = {});
 
 // Each is empty unless it was given.
 struct SavedModelOptions {

@@ -18,7 +18,8 @@ bool is_harmless(const std::string& key, const Json& config) {
   if (key == "max_position_embeddings") return config.value("rope_scaling", Json()).is_null();
   return key.find("dropout") != std::string::npos || key.ends_with("pdrop") || key.ends_with("_token_id") ||
          key == "initializer_range" || key == "output_router_logits" || key == "router_aux_loss_coef" ||
-         key == "vocab_size" || affected_by("model." + key) != Affects::results;
+         key == "vocab_size" || key == "id2label" || key == "label2id" || key == "problem_type" ||
+         affected_by("model." + key) != Affects::results;
 }
 
 void check_config(const Settings& settings, const OpenModel& model, const Path& base) {
@@ -69,7 +70,7 @@ void check_peft_loads_it(const Settings& settings, OpenModel& model, const TextT
   const std::optional<Path>& base = model.source.base;
   if (!model.tuning.adapter || !base || *settings.tuning.allow_changed_base) return;
   if (!settings.model.overrides().empty()) check_config(settings, model, *base);
-  if (!model.description.finds_answers()) check_end_token(settings, model, text, *base);
+  if (model.description.predicts_tokens()) check_end_token(settings, model, text, *base);
 }
 
 }  // namespace shardwise

@@ -6,6 +6,7 @@
 
 #include "data/tokenizer/unicode.h"
 #include "runtime/kernels.h"
+#include "runtime/sample_reader.h"
 
 namespace shardwise {
 namespace {
@@ -26,16 +27,20 @@ std::string excerpt(const std::string& bytes) {
 
 }  // namespace
 
-std::string show_sample(const Samples& samples, const Tokenizer* tokenizer) {
+std::string show_sample(const Samples& samples, const Model& model, const Tokenizer* tokenizer) {
   constexpr int most_runs = 6;
   int64_t index = 0;
   while (index < samples.count() && samples.shape(index).targets == 0) ++index;
   if (index == samples.count()) return "";
-  const int64_t count = samples.shape(index).tokens;
+  const SampleShape shape = samples.shape(index);
+  const int64_t count = shape.row_lengths.empty() ? shape.tokens : shape.row_lengths.front();
+  SampleReader reader(model.inputs);
+  const NamedTensors inputs = reader.read(samples, index, shape.tokens);
   Ids ids(count + 1);
   Ids labels(count + 1, no_target);
-  samples.read(index, {{{"input_ids", Tensor::dense(ids.data(), DType::int32, count, 1)},
-                        {"targets", Tensor::dense(labels.data() + 1, DType::int32, count, 1)}}});
+  std::copy_n(inputs["input_ids"].row<int32_t>(), count, ids.begin());
+  if (std::ranges::count(model.inputs, "targets", &Input::name) > 0)
+    std::copy_n(inputs["targets"].row<int32_t>(), count, labels.begin() + 1);
   ids.back() = labels.back();
   if (ids.back() == no_target) ids.pop_back();  // a sample holds its last token only as a target
   labels.resize(ids.size());

@@ -2,7 +2,7 @@
 
 #include <fmt/format.h>
 
-#include "launch/inputs/spans.h"
+#include "launch/inputs/predictions.h"
 
 namespace shardwise {
 
@@ -18,13 +18,19 @@ Data open_data(const Settings& settings, const DataRequest& request, const Workl
 Predictions predictions_for(const Settings& settings, const ModelDescription& model, const Workload* workload,
                             const Samples& rows) {
   if (workload != nullptr) return {workload->on_prediction};
-  if (!model.finds_answers()) return {};
+  DescribePrediction describe;
+  if (model.finds_answers()) describe = describe_spans(rows, *settings.data.max_answer_length);
+  if (has_task(model.model, classification_task)) describe = describe_classes(model.labels);
+  if (has_task(model.model, reward_task) || has_task(model.model, dpo_task))
+    describe = describe_pairs(rows, model.model, settings.task.beta.find());
+  if (!describe) return {};
   // The streams share it, since they may outlast a failure of the evaluation.
-  const auto spans = std::make_shared<Spans>(rows, *settings.data.max_answer_length);
-  return {std::bind_front(&Spans::add, spans), [spans](const Path& output_dir, Communicator& communicator) {
-            const Path path = output_dir / "spans.jsonl";
-            spans->write(path, communicator);
-            return fmt::format("Each row's best span is in {}.", path.string());
+  const auto lines = std::make_shared<PredictionLines>(rows.count(), describe);
+  return {std::bind_front(&PredictionLines::add, lines),
+          [lines, are_spans = model.finds_answers()](const Path& output_dir, Communicator& communicator) {
+            const Path path = output_dir / (are_spans ? "spans.jsonl" : "predictions.jsonl");
+            lines->write(path, communicator);
+            return fmt::format("Each row's {} is in {}.", are_spans ? "best span" : "prediction", path.string());
           }};
 }
 

@@ -76,6 +76,10 @@ void add_lora(TuningSpec& spec, const TuningSettings& stated, const ModelDescrip
   if (projections_of(description.model).empty())
     refuse("{}: `lora` is for the linear layers of a UnitGraph, and this model has none. It takes only `freeze`.",
            stated.lora.origin());
+  if (const std::string type = stated.task_type.value_or("CAUSAL_LM");
+      type != "CAUSAL_LM" && type != peft_task_of(description))
+    stated.task_type.reject(
+        fmt::format("this run's task makes it {}. Set task, or leave the key out.", peft_task_of(description)));
   AdapterConfig adapter = spec.stated_adapter = read_adapter_keys(stated, source);
   const ModuleErrors in_config = [&](const std::string& key, const std::string& rest) {
     if (key == "target_parameters") stated.target_parameters.reject(rest);

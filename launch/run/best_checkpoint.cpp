@@ -6,39 +6,37 @@
 #include "launch/run/identity.h"
 
 namespace shardwise {
-namespace {
-
-std::string metric_name(const RunSpec& spec) {
-  const std::optional<size_t> set = spec.training.best.value_or(BestOptions{}).set;
-  return set ? loss_name(spec.data.eval_names.at(*set)) : "eval_loss";
-}
-
-}  // namespace
 
 std::string best_measure(const RunSpec& spec) {
-  return spec.training.best ? fmt::format("{} on {}", metric_name(spec), evaluation_digest(spec)) : "";
+  const std::optional<BestOptions>& best = spec.training.best;
+  if (!best) return "";
+  return fmt::format("{}{} on {}", best->greater_is_better ? "highest " : "", best->metric, evaluation_digest(spec));
 }
 
 BestCheckpoint::BestCheckpoint(const RunSpec& spec, const std::optional<BestRecord>& record)
-    : options_(spec.training.best), record_(record.value_or(BestRecord{.measure = best_measure(spec)})) {}
+    : spec_(spec), options_(spec.training.best), record_(record.value_or(BestRecord{.measure = best_measure(spec)})) {}
 
-void BestCheckpoint::recall(const RunSpec& spec, const std::vector<Json>& evaluations, Communicator& communicator) {
+void BestCheckpoint::recall(const std::vector<Json>& evaluations, Communicator& communicator) {
   if (!options_) return;
-  const std::string name = metric_name(spec);
+  const std::string& name = options_->metric;
   for (const Json& line : parse_own_json(broadcast_text(communicator, json_text(evaluations)))) {
     if (line.value(name, Json()).is_number()) consider(line.at("step"), line[name].get<double>());
   }
 }
 
 bool BestCheckpoint::consider(int64_t step, const Outcome& evaluation) {
-  return options_ && consider(step, options_->loss_in(evaluation));
+  if (!options_) return false;
+  const Metrics metrics = evaluation_metrics(spec_.job->model, evaluation, spec_.data.eval_names);
+  return consider(step, std::ranges::find(metrics, options_->metric, &Metrics::value_type::first)->second);
 }
 
 // The weights before the first step have no checkpoint.
-bool BestCheckpoint::consider(int64_t step, double loss) {
+bool BestCheckpoint::consider(int64_t step, double value) {
   record_.evaluated = step;
-  const bool is_best = step > 0 && std::isfinite(loss) && (record_.step == 0 || loss < record_.loss);
-  if (is_best) record_ = {.measure = record_.measure, .step = step, .loss = loss, .evaluated = step};
+  const bool is_better =
+      options_.value_or(BestOptions{}).greater_is_better ? value > record_.loss : value < record_.loss;
+  const bool is_best = step > 0 && std::isfinite(value) && (record_.step == 0 || is_better);
+  if (is_best) record_ = {.measure = record_.measure, .step = step, .loss = value, .evaluated = step};
   return is_best;
 }
 

@@ -1,4 +1,4 @@
-// Which of a run's checkpoints has the lowest evaluation loss. Every rank keeps track of it.
+// Which of a run's checkpoints has the best evaluation. Every rank keeps track of it.
 #pragma once
 
 #include <optional>
@@ -19,7 +19,7 @@ class BestCheckpoint {
 
   // For a run that has no record, since it has not kept its best so far. `evaluations` are rank 0's lines of
   // metrics.jsonl for the checkpoints that it has.
-  void recall(const RunSpec& spec, const std::vector<Json>& evaluations, Communicator& communicator);
+  void recall(const std::vector<Json>& evaluations, Communicator& communicator);
   // Returns whether this step is now the best. It never is in a run that keeps no best checkpoint.
   bool consider(int64_t step, const Outcome& evaluation);
 
@@ -27,8 +27,9 @@ class BestCheckpoint {
   std::optional<BestRecord> record() const { return options_ ? std::optional(record_) : std::nullopt; }
 
  private:
-  bool consider(int64_t step, double loss);
+  bool consider(int64_t step, double value);
 
+  const RunSpec& spec_;
   std::optional<BestOptions> options_;
   BestRecord record_;
 };

@@ -18,7 +18,7 @@ EvaluationResult evaluate(const Settings& settings, const Caller& caller, const 
   });
   run.start();
 
-  const Samples& rows = *spec.data.eval;
+  const Samples& rows = run.evaluation_set();
   const Predictions predictions = predictions_for(spec.settings, spec.model.description, caller.workload, rows);
   const auto start = std::chrono::steady_clock::now();
   const Outcome outcome = run.engine().evaluate(rows, std::bind_front(&Reporter::evaluating, &reporter),
@@ -34,7 +34,8 @@ EvaluationResult evaluate(const Settings& settings, const Caller& caller, const 
     if (communicator.rank() == 0) write_json(path, summary);
   });
   reporter.message(fmt::format("eval loss {:.6f} over {}, written to {}", outcome.loss,
-                               counted(outcome.targets, "target"), path.string()));
+                               counted(outcome.targets, spec.data.rows_per_sample > 1 ? "pair" : "target"),
+                               path.string()));
   for (const auto& [name, value] : std::span(metrics).subspan(1))
     reporter.message(fmt::format("{} {:.6f}", name, value));
   if (predictions.write) reporter.message(predictions.write(spec.output.folder, communicator));

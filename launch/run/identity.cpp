@@ -39,6 +39,10 @@ Json portable_keys(const std::set<Affects>& kinds, const RunSpec& spec, Json con
   Json flat = keys_that_affect(kinds, config);
   if (spec.model.base) flat["model.from"] = spec.digests.weights;
   if (spec.model.source.trained) flat["lora.from"] = spec.digests.adapter;
+  // The model's config tells the other tasks apart.
+  if (flat.value("task", Json()) != dpo_task && flat.value("task", Json()) != reward_task) flat.erase("task");
+  flat.erase("num_labels");
+  if (spec.reference) flat["model.reference"] = spec.digests.reference;
   if (spec.has_own_optimizer()) flat["optimizer.type"] = spec.optimizer->name();
   flat["data.train"] = spec.digests.train;
   return flat;
@@ -74,6 +78,7 @@ std::vector<std::string> differing_keys(const Json& one, const Json& other) {
 // Returns "KEY is A, but " + `verb` + " B".
 std::string difference(const std::string& key, const Json& own, const Json& other, std::string_view verb) {
   if (key == "model.from" || key == "lora.from") return key + " has other starting weights";
+  if (key == "model.reference") return key + " has other weights";
   if (key == "data.train" || key == "data.eval") {
     return key + " gives other tokens (or data.tokenizer, data.chat_template or data.format does)";
   }

@@ -201,7 +201,9 @@ void add_notes_to_summary(Json& summary, const RunSpec& spec, const std::optiona
   summary["identity"] = notes["recipe"];
   for (const char* elsewhere : {"recipe", "config"}) notes.erase(elsewhere);
   summary["notes"] = std::move(notes);
-  if (best && best->step > 0) summary["best"] = {{"step", best->step}, {"loss", best->loss}};
+  const std::string metric = spec.training.best.value_or(BestOptions{}).metric;
+  if (best && best->step > 0)
+    summary["best"] = {{"step", best->step}, {metric.ends_with("loss") ? "loss" : metric, best->loss}};
 }
 
 }  // namespace shardwise

@@ -153,8 +153,26 @@ void Run::start(const Checkpoint* checkpoint) {
   });
   if (disk_ && !disk_->warning().empty()) reporter_.warning(disk_->warning());
   warn();
-  load(states);
+  // `bench` measures the steps alone.
+  if (has_task(job.model, dpo_task) && spec.command != Command::bench) score_with_reference();
+  if (states || !reference_ || !reference_->has_loaded_start()) load(states);
 }
+
+void Run::score_with_reference() {
+  const RunSpec& spec = *spec_;
+  const Data& data = spec.data;
+  std::vector<const Samples*> sets;
+  const int64_t samples = spec.training.samples.value_or(0);
+  if (data.train) sets.push_back(samples >= data.train->count() ? data.train.get() : &training_order(samples));
+  if (data.eval && (spec.mode == Mode::evaluate || spec.training.evaluates)) sets.push_back(data.eval.get());
+  reference_.emplace(spec, sets, *engine_, communicator_, reporter_);
+}
+
+const Samples& Run::completed(const Samples& samples) {
+  return reference_ ? *orders_.emplace_back(reference_->added_to(samples)) : samples;
+}
+
+const Samples& Run::evaluation_set() { return completed(*spec_->data.eval); }
 
 void Run::go_back_to(const Path& checkpoint) {
   StateReader states;
@@ -167,7 +185,7 @@ void Run::go_back_to(const Path& checkpoint) {
 }
 
 const Samples& Run::training_order(int64_t samples) {
-  return *orders_.emplace_back(in_training_order(*spec_, samples));
+  return completed(*orders_.emplace_back(in_training_order(*spec_, samples)));
 }
 
 // `resumed` is empty without a checkpoint. With one, only the frozen tensors come from the model's folders.
@@ -176,7 +194,13 @@ void Run::load(const StateReader& resumed) const {
   const uint64_t seed = spec_->training.settings.seed;
   if (!resumed && model.base && model.base->lacks_task_head() && model.trained.empty())
     reporter_.warning(
-        fmt::format("the model's folder has no answer head, so it gets a fresh one, from seed {}.", seed));
+        fmt::format("the model's folder has no {}, so it gets a fresh one, from seed {}.",
+                    model.description.has_scores()
+                        ? fmt::format("head for {}", counted(std::ssize(model.description.labels), "score"))
+                        : "answer head",
+                    seed));
+  if (!resumed && model.base && model.base->lacks_pooler() && model.trained.empty())
+    reporter_.warning("the model's folder has no pooler, so it gets a fresh one.");
   TensorSources trained;
   if (resumed) trained = by_tensor(model.tuned.parameters, std::bind_front(resumed, master_state, /*block=*/1));
   std::erase_if(trained, [&](const auto& entry) { return model.tuning.frozen.contains(entry.first); });

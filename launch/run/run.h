@@ -6,6 +6,7 @@
 
 #include "launch/hardware/back_end.h"
 #include "launch/output/reporter.h"
+#include "launch/run/reference.h"
 #include "launch/spec/memory_check.h"
 #include "runtime/cpu/cores.h"
 #include "runtime/cpu/disk_file.h"
@@ -31,6 +32,9 @@ class Run {
   // long as the run.
   const Samples& training_order(int64_t samples);
 
+  // data.eval, which the run must have. Only after start().
+  const Samples& evaluation_set();
+
   // The plan, beside what the system and the communicator counted on the largest rank.
   Json summary(const Traffic& traffic, int64_t steps, double tokens_per_second) const;
 
@@ -44,6 +48,9 @@ class Run {
  private:
   void settle_with_routes();
   void load(const StateReader& resumed) const;
+  void score_with_reference();
+  // Adds the reference's scores, if the task has them.
+  const Samples& completed(const Samples& samples);
   void warn() const;
 
   Communicator& communicator_;
@@ -56,6 +63,7 @@ class Run {
   Forecast forecast_;
   std::unique_ptr<DiskFile> disk_;  // null if nothing is kept there
   int64_t launches_before_ = 0;     // the optimizer's launches during the check of the kernels
+  std::optional<ReferenceScores> reference_;
   std::vector<std::unique_ptr<const Samples>> orders_;
   std::unique_ptr<Engine> engine_;  // last, since its streams use the other members
 };

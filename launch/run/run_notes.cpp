@@ -11,9 +11,9 @@ Json object_at(const Json& parent, const char* key) {
 
 // The first version's runs had these defaults. A stated value still comes first.
 Json first_defaults(const Json& recipe, const Json& config) {
-  Json kept = {{"num_train_epochs", 1},           {"save_total_limit", 2},        {"data.join_text", true},
-               {"data.keep_tail", false},         {"data.eval_overlap", "keep"},  {"data.require_end_token", false},
-               {"lora.allow_changed_base", true}, {"model.ignore_weights", {"*"}}};
+  Json kept = {{"num_train_epochs", 1},           {"save_total_limit", 2},         {"data.join_text", true},
+               {"data.keep_tail", false},         {"data.eval_overlap", "keep"},   {"data.require_end_token", false},
+               {"lora.allow_changed_base", true}, {"model.ignore_weights", {"*"}}, {"share_prefixes", false}};
   // An `optimizer` section without a rate meant DeepSpeed's 1e-3.
   if (recipe.value("optimizer.params.lr", Json()) == 1e-3) kept["optimizer.params.lr"] = 1e-3;
   // A recipe without learning_rate had a constant rate.

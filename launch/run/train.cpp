@@ -189,10 +189,11 @@ void report_best(Run& run, const BestRecord& best, const ResumePoint& point, con
   Path path = checkpoint_on_this_rank(best.step, spec.output, folder, communicator);
   if (!best.folder.empty()) path = checkpoint_path(best.folder, best.step);
   if (point.checkpoint && !point.continues_folder && best.step == spec.start.step) path = point.checkpoint->folder();
-  const bool becomes_final = spec.training.best.value_or(BestOptions{}).becomes_final;
-  if (becomes_final && best.step != last_step) run.go_back_to(path);
-  reporter.message(fmt::format("The lowest evaluation loss, {:.4f}, is that of {}{}.", best.loss, path.string(),
-                               becomes_final ? ", whose weights go into final/" : ""));
+  const BestOptions options = spec.training.best.value_or(BestOptions{});
+  if (options.becomes_final && best.step != last_step) run.go_back_to(path);
+  reporter.message(fmt::format("The {} {}, {:.4f}, is that of {}{}.", options.greater_is_better ? "highest" : "lowest",
+                               options.metric.ends_with("loss") ? "evaluation loss" : options.metric, best.loss,
+                               path.string(), options.becomes_final ? ", whose weights go into final/" : ""));
 }
 
 // Returns the folder.
@@ -258,7 +259,7 @@ TrainingResult train(const Settings& settings, const Caller& caller, const Obser
   const RunFolder::Start start = compute_together(
       communicator, [&] { return folder ? open_log(*folder, spec, point, reporter) : RunFolder::Start{}; });
   BestCheckpoint best(spec, point.best);
-  if (point.trusts_log) best.recall(spec, start.evaluations, communicator);
+  if (point.trusts_log) best.recall(start.evaluations, communicator);
 
   SavePolicy policy = saves ? save_policy_for(run, folder.get(), best, communicator, reporter) : SavePolicy{};
   policy.start = spec.start;
@@ -275,7 +276,7 @@ TrainingResult train(const Settings& settings, const Caller& caller, const Obser
   Logs logs(spec, folder.get(), reporter, is_logged ? spec.start.step : -1);
   reporter.tell(&Observer::on_start, spec.training.steps.value_or(0), spec.output.logging_steps);
   const TrainingTotals totals = run_training_loop(run.engine(), run.training_order(spec.training.samples.value_or(0)),
-                                                  spec.training.evaluates ? spec.data.eval.get() : nullptr,
+                                                  spec.training.evaluates ? &run.evaluation_set() : nullptr,
                                                   spec.training.settings, logs.hooks(), policy);
   reporter.end_of_work();
 

@@ -9,6 +9,7 @@
 
 #include "launch/config/shipped.h"
 #include "launch/inputs/sample_text.h"
+#include "launch/spec/sharing_config.h"
 #include "runtime/cuda/flash_limits.h"
 #include "runtime/io/text.h"
 #include "sharding/packing.h"
@@ -33,6 +34,23 @@ std::string describe_evaluation_sets(const Data& data) {
     text += fmt::format("{}: {}\n", name, line);
   }
   return text;
+}
+
+// Empty for the tasks that the model's own line shows.
+std::string describe_task(const RunSpec& spec) {
+  const ModelDescription& description = spec.model.description;
+  const TaskSettings& keys = spec.settings.task;
+  if (has_task(description.model, dpo_task)) {
+    const char* usual = spec.mode == Mode::train ? "the starting weights" : "the base";
+    return fmt::format("DPO with beta {:g} and the loss {}, against {}", *keys.beta,
+                       listed(keys.loss_type.value_or({"sigmoid"}), "and"),
+                       spec.reference ? spec.reference->string() : usual);
+  }
+  if (has_task(description.model, reward_task)) return "a reward model";
+  std::vector<std::string> labels = description.labels;
+  if (labels.size() < 2) return labels.empty() ? "" : "regression";
+  const std::string count = fmt::format("classification into {} classes", format_count(std::ssize(labels)));
+  return labels.size() > 8 || labels.front() == "LABEL_0" ? count : count + ": " + listed(labels, "and");
 }
 
 std::string describe_tuning(const OpenModel& model) {
@@ -238,13 +256,15 @@ std::string describe_run(const RunSpec& spec, int kernel_architecture) {
   if (std::ranges::any_of(files, [](const std::string& file) { return shipped_config_text(file).has_value(); }))
     row("configs", listed(files, "and"));
   row("model", model.description.summary);
+  row("task", describe_task(spec));
   row("weights", spec.command == Command::session && !model.source.base ? "the program's"
                                                                         : describe_weights(model, settings.seed));
   if (model.has_frozen_tensors()) row("tuning", describe_tuning(model));
   if (data.train) row("train", data.train->summary() + (data.shuffle ? ", shuffled" : ""));
   if (data.eval) row("eval", describe_evaluation_sets(data));
   if (const Dataset* set = data.shown_set(); set != nullptr && set->is_worth_showing())
-    row("sample", show_sample(*set, data.text->loaded_tokenizer()) + "  (⟦targets⟧)");
+    row("sample", show_sample(*set, model.tuned, data.text->loaded_tokenizer()) +
+                      (model.description.predicts_tokens() ? "  (⟦targets⟧)" : ""));
   if (!data.notes.ignored_fields.empty()) row("ignored", describe_ignored_fields(data.notes));
   row("device", fmt::format("{}, {} x {}{}", platform.hardware.describe(), counted(platform.ranks, "rank"),
                             counted(platform.threads, "thread"),
@@ -253,6 +273,12 @@ std::string describe_run(const RunSpec& spec, int kernel_architecture) {
   row("precision", describe_precision(spec));
   row("attention", describe_attention(spec, kernel_architecture));
   row("batch", describe_batch(spec));
+  if (spec.job->strategy.shares_prefixes) {
+    row("prefixes", data.shown_set() == nullptr
+                        ? "the common starts of rows are computed once"
+                        : fmt::format("the common starts of rows are computed once, which saves {:.0f}% of the tokens",
+                                      100 * saved_share(*spec.job, spec.settings, data)));
+  }
   if (spec.job->mode() == Mode::train) row("lr", describe_learning_rate(settings.schedule));
   row("strategy", describe_strategy(*spec.job));
   if (const std::optional<double> seconds = spec.predicted_step()) row("predicted", describe_speed(spec, *seconds));
@@ -309,7 +335,13 @@ std::string describe_plan_bytes(const Forecast& forecast) {
 std::optional<double> mfu_at(const Job& job, const Platform& platform, double tokens_per_second) {
   const std::optional<double> peak = platform.peak_flops_per_s(job.strategy);
   if (!peak) return std::nullopt;
-  return tokens_per_second * flops_per_token(job, usual_step(job.strategy, job.ranks).batch.sequence_length) / *peak;
+  // Tokens that are shared cost nothing.
+  Strategy apart = job.strategy;
+  apart.shares_prefixes = false;
+  const Strategy usual = usual_step(job.strategy, job.ranks);
+  const double computed = static_cast<double>(usual.micro_batch_tokens()) /
+                          static_cast<double>(usual_step(apart, job.ranks).micro_batch_tokens());
+  return tokens_per_second * computed * flops_per_token(job, usual.batch.sequence_length) / *peak;
 }
 
 std::string describe_mfu(const RunSpec& spec, double tokens_per_second) {

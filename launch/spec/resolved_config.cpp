@@ -89,6 +89,17 @@ void resolve_model(Resolution& all, const RunSpec& spec) {
   if (!source.uses_lora_from) all.drop(tuning.from);
 }
 
+void resolve_task(Resolution& all, const RunSpec& spec) {
+  const TaskSettings& keys = spec.settings.task;
+  const ModelDescription& description = spec.model.description;
+  if (!has_task(description.model, dpo_task)) all.drop(keys.loss_type);
+  if (!description.has_scores() || description.token_types > 0) all.drop(keys.pad_token);
+  if (spec.command == Command::session) all.drop(keys.disable_dropout);
+  if (!description.model.drops && spec.model.tuning.stated_adapter.lora.dropout > 0)
+    all.drop(spec.settings.tuning.dropout);
+  all.absorb(spec.settings.tuning.task_type);
+}
+
 void resolve_data(Resolution& all, const RunSpec& spec) {
   const DataSettings& keys = spec.settings.data;
   const Data& data = spec.data;
@@ -97,7 +108,7 @@ void resolve_data(Resolution& all, const RunSpec& spec) {
   if (!data.shuffle) all.drop(keys.seed);
   const bool finds_answers = spec.model.description.finds_answers();
   if (!finds_answers) all.drop(keys.max_answer_length);
-  if (!data.text || finds_answers)
+  if (!data.text || !has_task(spec.model.tuned, causal_lm_task))
     all.drop(keys.format, keys.join_text, keys.keep_tail, keys.assistant_only_loss, keys.completion_only_loss);
   if (!data.text) {
     all.drop(keys.train, keys.eval, keys.max_length, keys.tokenizer, keys.add_special_tokens, keys.eos_token,
@@ -153,6 +164,7 @@ void resolve_strategy(Resolution& all, const RunSpec& spec, const Strategy& stra
     all.set(batch.micro, strategy.batch.micro_batch);
     all.set(batch.accumulation, strategy.batch.accumulation);
   }
+  all.set(keys.share_prefixes, strategy.shares_prefixes);
   if (strategy.stage < 2 && !spec.search_space && *keys.shard_ranks != 0) all.drop(keys.shard_ranks);
   if (strategy.tile_tokens > 0 && !has_tiles(spec.model.description)) all.drop(keys.tile_mlp);
   resolve_offloads(all, spec, strategy);
@@ -181,7 +193,7 @@ void resolve_training(Resolution& all, const Settings& settings, const TrainingS
   }
   const EvaluationSettings& evaluation = settings.evaluation;
   if (!training.evaluates) all.drop(evaluation.steps, evaluation.on_start);
-  if (!training.best) all.drop(evaluation.metric_for_best_model);
+  if (!training.best) all.drop(evaluation.metric_for_best_model, evaluation.greater_is_better);
 }
 
 void resolve_output(Resolution& all, const RunSpec& spec, const Strategy& strategy) {
@@ -222,6 +234,7 @@ ResolvedConfig resolve_config(const RunSpec& spec) {
   all.set(settings.machine.device, spec.platform.hardware.gpu ? "cuda" : "cpu");
   all.set(settings.machine.threads, spec.platform.threads);
   resolve_model(all, spec);
+  resolve_task(all, spec);
   resolve_data(all, spec);
   resolve_precision(all, settings.precision, strategy);
   resolve_strategy(all, spec, strategy);

@@ -2,9 +2,11 @@
 
 #include <algorithm>
 
+#include "data/files/cache_folder.h"
 #include "launch/inputs/data_sources.h"
 #include "launch/inputs/peft_checks.h"
 #include "launch/spec/offload_config.h"
+#include "launch/spec/sharing_config.h"
 #include "launch/spec/strategy_config.h"
 #include "runtime/error.h"
 #include "runtime/io/hash.h"
@@ -53,6 +55,16 @@ std::string digest_of(const std::vector<Parameter>& parameters, const WeightSour
   return hash.digest();
 }
 
+std::string digest_of_folder(const Path& folder, const Path& cache) {
+  std::set<Path> files;
+  for (const Path& file : std::filesystem::directory_iterator(folder)) {
+    if (file.extension() == ".safetensors") files.insert(file);
+  }
+  Hash hash;
+  for (const Path& file : files) hash.add(content_hash(SteadyFile(file), cache));
+  return hash.digest();
+}
+
 // The settings of `bench`, or those with the defaults that a resumed run began with.
 Settings settings_for(const RunRequest& request, const Settings& given, const EarlierRun& earlier) {
   std::vector<Source> sources = given.sources;
@@ -62,6 +74,24 @@ Settings settings_for(const RunRequest& request, const Settings& given, const Ea
     if (!request.hardware.empty()) sources.push_back({"--hardware", {{"hardware", request.hardware}}});
   }
   return Settings(std::move(sources), earlier.notes.kept_defaults);
+}
+
+// A trained model's own weights would give every pair a reward of 0.
+std::optional<Path> locate_reference(const Settings& settings, const OpenModel& model, Command command, Hub& hub) {
+  if (!has_task(model.tuned, dpo_task) || command == Command::plan || command == Command::bench) return std::nullopt;
+  const bool evaluates_later_adapter = model.source.adapter && !model.source.uses_lora_from && command == Command::eval;
+  const Setting<std::string>& named =
+      settings.task.reference.has_value() || !evaluates_later_adapter ? settings.task.reference : settings.tuning.from;
+  if (!named.has_value()) {
+    if (command == Command::eval && !(model.source.trained && model.source.base))
+      named.reject("an evaluation of DPO needs it: the model that the training started from.");
+    return std::nullopt;
+  }
+  std::optional<Path> folder = hub.fetch(*named, Needs::weights);
+  if (!folder) named.reject(missing_model_advice(*named));
+  if (is_peft_folder(*folder) && !model.tuning.adapter)
+    named.reject("that is an adapter, and this run has none. Merge it with `shardwise export --merge`.");
+  return folder;
 }
 
 // An adapter stays in fp32 under TRL's `dtype`, which is the type of the base.
@@ -85,7 +115,7 @@ void RunSpec::settle(const Strategy& strategy, std::string its_explanation) {
 }
 
 void RunSpec::start_at(const TrainingState& state) {
-  training = read_training(settings, data, job->strategy.precision.type, job->batch_size(), state);
+  training = read_training(settings, data, model.tuned, job->strategy.precision.type, job->batch_size(), state);
   start = state;
   resolved = resolve_config(*this);
 }
@@ -103,7 +133,8 @@ Digests RunSpec::digests_of(Coverage coverage) const {
   const bool samples_base = model.base && !model.description.bridged && of_weights == Coverage::sampled;
   return {samples_base ? digest_of(model.base->parameters(), model.base->source(), of_weights) : model.base_hash,
           trained.empty() ? "" : digest_of(trained, by_parameter(trained, model.trained), of_weights),
-          data.train ? data.train->fingerprint(coverage) : "", data.eval ? data.eval->fingerprint(coverage) : ""};
+          data.train ? data.train->fingerprint(coverage) : "", data.eval ? data.eval->fingerprint(coverage) : "",
+          reference ? digest_of_folder(*reference, settings.data.cache_dir.value_or("")) : ""};
 }
 
 std::unique_ptr<RunSpec> read_run(const Settings& given, const RunRequest& request,
@@ -131,20 +162,33 @@ std::unique_ptr<RunSpec> read_run(const Settings& given, const RunRequest& reque
   strategy.save_in_background = mode == Mode::train && settings.saving.in_background.value_or(false);
 
   const bool may_pack = strategy.packs() || (search_space && search_space->micro_batch);
-  Data data = open_data(settings, {command, description, earlier, hub, info.host_cores, on_progress, may_pack},
-                        request.caller.workload);
+  const bool may_share = may_share_prefixes(settings, model, mode);
+  Data data =
+      open_data(settings, {command, description, earlier, hub, info.host_cores, on_progress, may_pack || may_share},
+                request.caller.workload);
+  if (!data.labels.empty() && data.labels != description.labels)
+    model = open_model(settings, request, mode, hub, info.rank, info.ranks, data.labels);
+  if (data.padding) {
+    Json& config = model.description.config;
+    (config.contains("text_config") ? config["text_config"] : config)["pad_token_id"] = *data.padding;
+  }
   if (mode == Mode::train && command != Command::bench && data.text) check_peft_loads_it(settings, model, *data.text);
-  strategy = fitted_to_rows(strategy, settings, may_pack ? data.longest_sample() : data.sequence_length,
+  strategy = fitted_to_rows(strategy, settings,
+                            may_pack || data.rows_per_sample > 1 ? data.longest_sample() : data.sequence_length,
                             data.shown_set() != nullptr ? data.shown_set()->lengths() : RowLengths{}, info.ranks);
+  if (may_share)
+    strategy =
+        with_sharing(strategy, settings, data, model.tuned, info.ranks, search_space && search_space->micro_batch);
   check_strategy(settings, strategy, platform);
   const TrainingSpec training =
-      read_training(settings, data, strategy.precision.type, strategy.batch_size(info.ranks), {});
+      read_training(settings, data, model.tuned, strategy.precision.type, strategy.batch_size(info.ranks), {});
   if (command == Command::train && !earlier.exists) check_learning_rate_rises(settings, training);
   OutputOptions output = read_output_options(settings, mode, training.steps);
   output.states_save_type = states_save_type(settings, model);
   const DType usual_type = model.tuning.adapter ? DType::fp32 : strategy.precision.master_type;
   output.save_type = output.states_save_type ? type_named(*settings.saving.dtype) : usual_type;
 
+  std::optional<Path> reference = locate_reference(settings, model, command, hub);
   const MachineSettings& machine = settings.machine;
   auto spec = std::make_unique<RunSpec>(RunSpec{.settings = settings,
                                                 .command = command,
@@ -154,6 +198,7 @@ std::unique_ptr<RunSpec> read_run(const Settings& given, const RunRequest& reque
                                                 .model = std::move(model),
                                                 .data = std::move(data),
                                                 .earlier = std::move(earlier),
+                                                .reference = std::move(reference),
                                                 .revisions = hub.revisions(),
                                                 .optimizer = read_optimizer(settings, request.caller.workload),
                                                 .stated_strategy = strategy,

@@ -32,6 +32,7 @@ struct Digests {
   std::string adapter{};
   std::string train{};
   std::string eval{};
+  std::string reference{};
 };
 
 // Its job points into it, so it stays where it is.
@@ -55,8 +56,9 @@ struct RunSpec {
   OpenModel model;
   Data data;
   EarlierRun earlier;
-  Revisions revisions{};  // of the models that came from the hub
-  Digests digests{};      // `plan` has none
+  std::optional<Path> reference{};  // DPO's reference model, unless that is the start of the training
+  Revisions revisions{};            // of the models that came from the hub
+  Digests digests{};                // `plan` has none
 
   // What the settings ask for.
   std::shared_ptr<const Optimizer> optimizer{};

@@ -5,6 +5,7 @@
 #include <algorithm>
 #include <cmath>
 
+#include "launch/output/metrics.h"
 #include "launch/spec/output_config.h"
 #include "launch/spec/schedule_config.h"
 #include "runtime/io/text.h"
@@ -35,16 +36,20 @@ std::optional<int64_t> read_sample_count(const Settings& settings, const Dataset
   return static_cast<int64_t>(std::ceil(*settings.num_train_epochs * static_cast<double>(set->count()) * (1 - 1e-15)));
 }
 
-// Which loss says that a checkpoint is the best: that of one of several sets, or that of all.
-std::optional<size_t> read_deciding_set(const Setting<std::string>& metric, const std::vector<std::string>& names) {
-  std::vector<std::string> metrics{"eval_loss"};
-  for (const std::string& name : names) metrics.push_back(loss_name(name));
-  const auto found = std::ranges::find(metrics, metric->starts_with("eval_") ? *metric : "eval_" + *metric);
-  if (found == metrics.end()) metric.reject(fmt::format("this run has only {}.", listed(metrics, "and")));
-  return found == metrics.begin() ? std::nullopt : std::optional<size_t>(found - metrics.begin() - 1);
+BestOptions read_best(const EvaluationSettings& stated, const Model& model, const std::vector<std::string>& sets) {
+  const Setting<std::string>& metric = stated.metric_for_best_model;
+  const Outcome any{.part_losses = std::vector<double>(sets.size()), .terms = std::vector<double>(model.terms.size())};
+  std::vector<std::string> names;
+  for (const auto& [name, value] : evaluation_metrics(model, any, sets)) names.push_back(name);
+  const std::string name = metric->starts_with("eval_") ? *metric : "eval_" + *metric;
+  if (std::ranges::count(names, name) == 0) metric.reject(fmt::format("this run has only {}.", listed(names, "and")));
+  const bool is_loss = name.ends_with("loss");
+  if (is_loss && stated.greater_is_better.value_or(false))
+    stated.greater_is_better.reject("the best checkpoint is that of the lowest loss.");
+  return {name, stated.greater_is_better.value_or(!is_loss), *stated.load_best_model_at_end};
 }
 
-void read_evaluation(const Settings& settings, const Data& data, TrainingSpec& spec) {
+void read_evaluation(const Settings& settings, const Data& data, const Model& model, TrainingSpec& spec) {
   const EvaluationSettings& stated = settings.evaluation;
   const std::string strategy = stated.strategy.value_or("");
   const bool loads_best = *stated.load_best_model_at_end;
@@ -63,7 +68,7 @@ void read_evaluation(const Settings& settings, const Data& data, TrainingSpec& s
   spec.settings.eval_by_epoch = strategy == "epoch";
   spec.settings.eval_steps = interval_of(as_logged ? settings.logging.steps : stated.steps, spec.steps);
   spec.settings.eval_on_start = *stated.on_start;
-  if (needs_best) spec.best = {read_deciding_set(stated.metric_for_best_model, data.eval_names), loads_best};
+  if (needs_best) spec.best = read_best(stated, model, data.eval_names);
 }
 
 }  // namespace
@@ -88,8 +93,8 @@ std::shared_ptr<const Optimizer> read_optimizer(const Settings& settings, const 
   return workload->optimizer;
 }
 
-TrainingSpec read_training(const Settings& settings, const Data& data, DType type, int64_t batch_size,
-                           const TrainingState& start) {
+TrainingSpec read_training(const Settings& settings, const Data& data, const Model& model, DType type,
+                           int64_t batch_size, const TrainingState& start) {
   TrainingSpec spec;
   if (const std::optional<int64_t> asked = read_sample_count(settings, data.train.get(), batch_size, start)) {
     spec.starts_beyond_end = *asked < start.samples;
@@ -105,7 +110,7 @@ TrainingSpec read_training(const Settings& settings, const Data& data, DType typ
                    .epoch_samples = data.train ? data.train->count() : 0};
   if (spec.steps && spec.settings.traced_step > *spec.steps)
     settings.logging.trace_step.reject(fmt::format("the run ends at step {}.", *spec.steps));
-  read_evaluation(settings, data, spec);
+  read_evaluation(settings, data, model, spec);
   return spec;
 }
 

@@ -10,11 +10,10 @@
 
 namespace shardwise {
 
-// For a run that keeps the checkpoint with the lowest evaluation loss.
+// For a run that keeps the checkpoint with the best evaluation.
 struct BestOptions {
-  double loss_in(const Outcome& outcome) const { return set ? outcome.part_losses.at(*set) : outcome.loss; }
-
-  std::optional<size_t> set{};  // of several; otherwise all count together
+  std::string metric = "eval_loss";
+  bool greater_is_better = false;
   bool becomes_final = false;
 };
 
@@ -32,8 +31,8 @@ struct TrainingSpec {
 std::shared_ptr<const Optimizer> read_optimizer(const Settings& settings, const Workload* workload);
 
 // The length, and with it the schedule, depends on the `start`, since a run may resume with another batch size.
-TrainingSpec read_training(const Settings& settings, const Data& data, DType type, int64_t batch_size,
-                           const TrainingState& start);
+TrainingSpec read_training(const Settings& settings, const Data& data, const Model& model, DType type,
+                           int64_t batch_size, const TrainingState& start);
 
 // Refuses a run whose every step has a learning rate of 0.
 void check_learning_rate_rises(const Settings& settings, const TrainingSpec& training);

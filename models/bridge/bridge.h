@@ -65,6 +65,8 @@ struct ModuleRequest {
   std::optional<Path> folder{};          // which may hold code of its own
   bool is_fresh = false;
   bool trusts_remote_code = false;
+  int64_t classes = 0;  // of a model for sequence classification. A language model has 0
+  bool drops = true;    // as in Model
 };
 
 class Bridge {

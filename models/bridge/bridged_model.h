@@ -5,6 +5,7 @@
 
 #include "models/bridge/bridge.h"
 #include "models/description.h"
+#include "runtime/weights.h"
 
 namespace shardwise {
 

@@ -24,7 +24,7 @@ struct BridgedChain {
   std::vector<int> first_users{};                         // by parameter: the first unit that reads it
   int units = 0;                                          // that PyTorch runs
   bool has_own_head = false;                              // The loss is PyTorch's, and no built-in head follows.
-  size_t terms = 0;
+  std::vector<std::string> terms{};                       // that the module knows of, in its order
   std::map<std::tuple<std::string, DType, bool>, Measurement> measurements{};
   DType latest_type = DType::fp32;
 };
@@ -115,7 +115,7 @@ class BridgedUnit final : public Unit, public Tunable {
   bool is_last() const { return index_ + 1 == chain_->units; }
 
   std::vector<Tensor> carve_sums(Storage& storage) const {
-    std::vector<Tensor> sums(is_last() ? chain_->terms : 0);
+    std::vector<Tensor> sums(is_last() ? chain_->terms.size() : 0);
     for (Tensor& sum : sums) sum = storage.scratch.take(DType::fp32, 1, 1);
     return sums;
   }
@@ -123,8 +123,11 @@ class BridgedUnit final : public Unit, public Tunable {
   void run(Pass& pass) const {
     const std::vector<Tensor> sums = carve_sums(pass.storage);
     for (const Tensor& sum : sums) pass.kernels.zero(sum);
-    chain_->module->run({tuning_, index_, recomputes_at(pass.storage.level), names_, pass, sums});
-    for (size_t term = 0; term < sums.size(); ++term) pass.add_to_term(pass.terms[term].name, sums[term]);
+    Pass own = pass;  // A built-in head may have added terms.
+    own.terms.clear();
+    for (const std::string& name : chain_->terms) own.terms.push_back(pass.term(name));
+    chain_->module->run({tuning_, index_, recomputes_at(pass.storage.level), names_, own, sums});
+    for (size_t term = 0; term < sums.size(); ++term) pass.add_to_term(chain_->terms[term], sums[term]);
   }
 
   std::shared_ptr<BridgedChain> chain_;
@@ -138,8 +141,8 @@ class BridgedUnit final : public Unit, public Tunable {
 std::shared_ptr<BridgedChain> make_chain(std::shared_ptr<const BridgedModule> module, const Json& outline) {
   BridgedChain chain{.module = std::move(module),
                      .first_users = std::vector(outline.at("parameters").size(), -1),
-                     .has_own_head = outline.at("head").is_null(),
-                     .terms = outline.at("terms").size()};
+                     .has_own_head = outline.at("head").is_null()};
+  for (const Json& term : outline.at("terms")) chain.terms.push_back(term.at("name"));
   for (const Json& unit : outline.at("units")) {
     for (const int parameter : unit.at("parameters")) {
       if (chain.first_users.at(parameter) < 0) chain.first_users[parameter] = chain.units;

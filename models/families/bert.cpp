@@ -45,6 +45,7 @@ BertConfig read_bert_config(ConfigFile& file) {
   file.choice("position_embedding_type", "absolute", {"absolute"});
   if (file.flag("is_decoder", false)) file.reject("is_decoder", "shardwise has BERT as an encoder only.");
   refuse_changed_attention(file);
+  file.allow({"classifier_dropout"});
   // transformers would size the answer head by another task's labels.
   for (const char* key : {"num_labels", "_num_labels", "id2label", "label2id"}) file.remove(key);
   file.set("architectures", {"BertForQuestionAnswering"});

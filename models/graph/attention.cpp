@@ -278,15 +278,23 @@ Value UnitGraph::attention(Value qkv, const AttentionOptions& options) {
   const int64_t group = options.heads / options.key_heads;
   parts_->builder.unit.attention.push_back(
       {options.heads, group, head_size, options.window, options.causal, options.dropout.probability > 0});
+  parts_->note_dropout(options.dropout);
+  parts_->takes_prefix_trees &= options.causal;
 
   const auto scale = static_cast<float>(options.scale.value_or(1 / std::sqrt(head_size)));
   const auto attention_in = [=](const Pass& pass) {
-    return Attention{pass.batch.row_offsets, options.heads, scale, options.dropout.in(pass), group,
-                     options.window,         options.causal};
+    return Attention{pass.batch.row_offsets,
+                     options.heads,
+                     scale,
+                     options.dropout.in(pass),
+                     group,
+                     options.window,
+                     options.causal,
+                     pass.batch.prefixes.repeats};
   };
   const int64_t width = options.heads * head_size;
   const Value y = parts_->make(width);
-  const Value logsumexp = parts_->make(options.heads, /*fp32=*/true);
+  const Value logsumexp = parts_->list.make({.width = options.heads, .type = DType::fp32, .is_expanded = true});
   const auto forward = [=](const Frame& f) {
     std::any* state = f.generation_state(y);
     if (state == nullptr) return f.pass.kernels.attend(f[y], f[logsumexp], f[qkv], attention_in(f.pass));
@@ -306,15 +314,17 @@ Value UnitGraph::attention(Value qkv, const AttentionOptions& options) {
     b.add({.reads = {dy, y, logsumexp, qkv},
            .writes = {dqkv},
            .call = call,
-           .flops = [=](int64_t row_length) { return 2 * flops(row_length); }},
+           .flops = [=](int64_t row_length) { return 2 * flops(row_length); },
+           .needs_whole_rows = true},
           sums);
     b.add_gradient(qkv, dqkv);
   };
-  parts_->list.nodes.push_back({{.reads = {qkv}, .writes = {y, logsumexp}, .call = forward, .flops = flops},
-                                Recompute::block,
-                                backward,
-                                {},
-                                /*tileable=*/false});
+  parts_->list.nodes.push_back(
+      {{.reads = {qkv}, .writes = {y, logsumexp}, .call = forward, .flops = flops, .needs_whole_rows = true},
+       Recompute::block,
+       backward,
+       {},
+       /*tileable=*/false});
   return y;
 }
 

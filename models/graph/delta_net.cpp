@@ -26,7 +26,8 @@ class Convolution final : public Layer {
         .output = inputs[0],
         .parameters = {{.name = "weight", .shape = {width, 1, taps_}, .deviation = deviation_}},
         .scratch = {{.width = width, .fixed_rows = taps_}, {.width = width, .type = DType::fp32, .fixed_rows = taps_}},
-        .recomputed_from = Recompute::activation};
+        .recomputed_from = Recompute::activation,
+        .is_causal = true};
   }
   void forward(const Call& call) const override {
     if (call.state != nullptr) return go_on(call);
@@ -87,7 +88,8 @@ class DeltaRuleLayer final : public Layer {
                   .saved = {{divide_up(state_rows() * shape_.value_size, DeltaShape::chunk), DType::fp32}},
                   .scratch = {{2 * shape_.value_heads, DType::fp32}},
                   // As in attention, the products within a chunk are causal, and count as half.
-                  .flops_per_token = static_cast<double>(shape_.value_heads * head_flops)};
+                  .flops_per_token = static_cast<double>(shape_.value_heads * head_flops),
+                  .is_causal = true};
     if (shape_.group() > 1) traits.scratch.push_back({(shape_.group() - 1) * 2 * shape_.key_width()});
     return traits;
   }

@@ -32,9 +32,13 @@ void report_loads(const Frame& f, const Routes& routes, const Tensor& memory, co
 }
 
 RouteValues append_router(NodeList& list, Value logits, const ExpertOptions& options) {
-  const RouteValues routes{list.make({options.experts, DType::fp32}), list.make({options.chosen, DType::int32}),
+  // The experts' loads are counted over whole rows.
+  const auto for_all_tokens = [&](int64_t width) {
+    return list.make({.width = width, .type = DType::fp32, .is_expanded = true});
+  };
+  const RouteValues routes{for_all_tokens(options.experts), list.make({options.chosen, DType::int32}),
                            list.make({options.chosen, DType::fp32}), options.normalizes};
-  const Value figures = list.make({3, DType::fp32});
+  const Value figures = for_all_tokens(3);
   const auto forward = [=](const Frame& f) {
     f.pass.kernels.experts().route(routes.in(f), f[logits]);
     report_loads(f, routes.in(f), f[figures], options);
@@ -47,12 +51,16 @@ RouteValues append_router(NodeList& list, Value logits, const ExpertOptions& opt
       if (options.balance_weight) balance = {f.pass.shared, f.pass.batch.positions, f.pass.term(balance_term).gradient};
       f.pass.kernels.experts().route_backward(f[gradient], f[share_gradient], routes.in(f), balance);
     };
-    b.add({.reads = {share_gradient, routes.probabilities, routes.choices}, .writes = {gradient}, .call = call});
+    b.add({.reads = {share_gradient, routes.probabilities, routes.choices},
+           .writes = {gradient},
+           .call = call,
+           .needs_whole_rows = true});
     b.add_gradient(logits, gradient);
   };
   list.nodes.push_back({.forward = {.reads = {logits},
                                     .writes = {routes.shares, routes.probabilities, routes.choices, figures},
-                                    .call = forward},
+                                    .call = forward,
+                                    .needs_whole_rows = true},
                         .backward = backward,
                         .tileable = false});
   return routes;

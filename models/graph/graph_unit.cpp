@@ -2,9 +2,11 @@
 
 namespace shardwise {
 
-const PassSchedule& GraphUnit::schedule(Phase phase, Recompute level, bool tiled) const {
-  LazySchedule& lazy = schedules_.at(static_cast<size_t>(phase)).at(static_cast<size_t>(level)).at(tiled ? 1 : 0);
-  std::call_once(lazy.made, [&] { lazy.schedule = std::make_unique<PassSchedule>(list_, phase, level, tiled); });
+const PassSchedule& GraphUnit::schedule(Phase phase, Recompute level, bool tiled, bool on_tree) const {
+  LazySchedule& lazy =
+      schedules_.at(static_cast<size_t>(phase)).at(static_cast<size_t>(level)).at((tiled ? 1 : 0) + (on_tree ? 2 : 0));
+  std::call_once(lazy.made,
+                 [&] { lazy.schedule = std::make_unique<PassSchedule>(list_, phase, level, tiled, on_tree); });
   return *lazy.schedule;
 }
 

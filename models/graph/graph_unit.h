@@ -13,9 +13,10 @@ class GraphUnit final : public Unit, public Tunable {
  public:
   GraphUnit(Traits traits, NodeList list) : Unit(std::move(traits)), list_(std::move(list)) {}
 
-  const PassSchedule& schedule(Phase phase, Recompute level, bool tiled = false) const;
+  const PassSchedule& schedule(Phase phase, Recompute level, bool tiled = false, bool on_tree = false) const;
   const PassSchedule& schedule(const Storage& storage) const {
-    return schedule(storage.phase, storage.level, traits().is_block && storage.tile_tokens > 0);
+    return schedule(storage.phase, storage.level, traits().is_block && storage.tile_tokens > 0,
+                    storage.expanded_tokens > 0);
   }
 
   void lay_out(Storage& storage) const override { schedule(storage).carve(storage); }
@@ -39,7 +40,7 @@ class GraphUnit final : public Unit, public Tunable {
   };
 
   NodeList list_;
-  mutable std::array<std::array<std::array<LazySchedule, 2>, 5>, 3> schedules_;  // by phase, level and tiling
+  mutable std::array<std::array<std::array<LazySchedule, 4>, 5>, 3> schedules_;  // by phase, level, and tiles or trees
 };
 
 }  // namespace shardwise

@@ -26,6 +26,8 @@ struct Frame {
 
   Pass& pass;
   std::vector<Tensor> tensors;
+  // With shared prefixes, pass.batch has only the distinct tokens, and this is the whole micro-batch.
+  MicroBatch* expanded = nullptr;
 };
 
 // A few kernel calls, and the values that they touch. Absent values in the lists are passed over.
@@ -36,6 +38,7 @@ struct Step {
   std::function<void(const Frame&)> call{};
   std::function<double(int64_t row_length)> flops{};  // for one token; absent where they are negligible
   double matmul_rows_per_token = 1;
+  bool needs_whole_rows = false;  // With shared prefixes it runs on all tokens, and not only on the distinct ones.
 };
 
 // Step::flops for multiplying each token by a matrix of this many elements.

@@ -39,7 +39,8 @@ struct BoundLayer {
                   call.state = f.generation_state(output);
                   layer->forward(call);
                 },
-            .flops = [flops = flops](int64_t /*row_length*/) { return flops; }};
+            .flops = [flops = flops](int64_t /*row_length*/) { return flops; },
+            .needs_whole_rows = !is_token_wise};
   }
 
   void add_backward_step(Backward& b) const {
@@ -62,7 +63,8 @@ struct BoundLayer {
     b.add({.reads = joined(joined({dy}, saved), read_inputs),
            .writes = joined(dx, own_scratch),
            .call = run,
-           .flops = [flops = flops](int64_t /*row_length*/) { return 2 * flops; }});
+           .flops = [flops = flops](int64_t /*row_length*/) { return 2 * flops; },
+           .needs_whole_rows = !is_token_wise});
     for (size_t index = 0; index < inputs.size(); ++index) {
       if (dx[index]) b.add_gradient(inputs[index], dx[index]);
     }
@@ -72,6 +74,7 @@ struct BoundLayer {
   std::vector<Value> inputs;
   bool backward_reads_inputs;
   double flops;
+  bool is_token_wise;
   std::vector<Value> differentiated{};  // the inputs, with those of integers left absent
   Value output{};
   std::vector<Value> saved{};
@@ -93,12 +96,17 @@ Value UnitGraph::layer(const std::string& name, std::shared_ptr<const Layer> own
   expect(
       traits.output.fixed_rows == 0 && std::ranges::all_of(traits.saved, std::logical_not{}, &ValueShape::fixed_rows),
       "a layer has a value with fixed rows that is no scratch");
-  BoundLayer bound{std::move(own), inputs, traits.backward_reads_inputs, traits.flops_per_token};
+  BoundLayer bound{std::move(own), inputs, traits.backward_reads_inputs, traits.flops_per_token, traits.is_token_wise};
+  parts_->takes_prefix_trees &= (traits.is_token_wise && traits.terms.empty()) || traits.is_causal;
+  const auto make_private = [&](ValueShape shape) {
+    shape.is_expanded = !traits.is_token_wise;
+    return make(shape);
+  };
   for (size_t index = 0; index < inputs.size(); ++index)
     bound.differentiated.push_back(has_gradient(shapes[index]) ? inputs[index] : Value{});
   bound.output = make(traits.output);
-  for (const ValueShape& shape : traits.saved) bound.saved.push_back(make(shape));
-  for (const ValueShape& shape : traits.scratch) bound.scratch.push_back(make(shape));
+  for (const ValueShape& shape : traits.saved) bound.saved.push_back(make_private(shape));
+  for (const ValueShape& shape : traits.scratch) bound.scratch.push_back(make_private(shape));
   for (Parameter parameter : traits.parameters) {
     parameter.name.insert(0, name + ".");
     for (Parameter::Part& part : parameter.parts) part.name.insert(0, name + ".");

@@ -12,6 +12,7 @@ struct UnitGraph::Parts {
   Value make(int64_t width, bool fp32 = false) {
     return list.make({width, fp32 ? std::optional(DType::fp32) : std::nullopt});
   }
+  void note_dropout(const DropoutSite& site) { builder.unit.has_dropout |= site.probability > 0; }
   // For a value that a built-in layer takes.
   int64_t width_of(Value value) const;
   // The numbers of the parameters that have been declared since there were `first`.
@@ -31,6 +32,7 @@ struct UnitGraph::Parts {
   NodeList list{};
   std::vector<Value> activated{};  // the outputs of activation() and gate()
   bool has_embedding = false;
+  bool takes_prefix_trees = true;
   bool backward_reads_weights = false;
 };
 

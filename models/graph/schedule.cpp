@@ -7,6 +7,7 @@
 #include <tuple>
 #include <utility>
 
+#include "models/graph/whole_rows.h"
 #include "runtime/error.h"
 
 namespace shardwise {
@@ -87,7 +88,7 @@ size_t tileable_tail(const NodeList& list) {
 
 }  // namespace
 
-PassSchedule::PassSchedule(const NodeList& list, Phase phase, Recompute level, bool tiled)
+PassSchedule::PassSchedule(const NodeList& list, Phase phase, Recompute level, bool tiled, bool on_tree)
     : list_(list), phase_(phase), shapes_(list.shapes) {
   const size_t first_tiled_node = tiled ? tileable_tail(list) : list.nodes.size();
   if (phase != Phase::evaluate) write_backward(level, first_tiled_node);  // it also decides what forward keeps
@@ -97,6 +98,10 @@ PassSchedule::PassSchedule(const NodeList& list, Phase phase, Recompute level, b
     result_ = list.output;
     tiles_begin_ = first_tiled_node;
     tiles_end_ = steps_.size();
+  }
+  for (Step& step : steps_) {
+    if (on_tree && step.needs_whole_rows)
+      step = on_whole_rows(std::move(step), shapes_, static_cast<int>(list.shapes.size()));
   }
   assign_slots();
 }
@@ -187,16 +192,19 @@ double PassSchedule::matmul_rows_per_token() const {
 
 std::vector<Tensor> PassSchedule::carve(Storage& storage) const {
   const auto tokens_of = [&](Value value) {
+    if (shapes_[value.index].is_expanded) return storage.all_tokens();
     return is_tiled_[value.index] ? std::min(storage.tokens, storage.tile_tokens) : storage.tokens;
   };
-  const auto take = [&](Carver& memory, Value value) {
+  const auto take = [&](Carver& memory, Value value, int64_t tokens) {
     const ValueShape& shape = shapes_[value.index];
-    return memory.take(shape.type.value_or(storage.type), shape.rows_for(tokens_of(value)), shape.width);
+    return memory.take(shape.type.value_or(storage.type), shape.rows_for(tokens), shape.width);
   };
   std::vector<Tensor> tensors(shapes_.size());
-  for (const Value value : kept_) tensors[value.index] = take(storage.saved, value);
+  for (const Value value : kept_) tensors[value.index] = take(storage.saved, value, tokens_of(value));
   for (const std::vector<Value>& slot : slots_.scratch) {
-    const Tensor memory = take(storage.scratch, slot.front());
+    const Value widest = slot.front();
+    const Tensor memory =
+        take(storage.scratch, widest, is_tiled_[widest.index] ? tokens_of(widest) : storage.all_tokens());
     for (const Value value : slot) tensors[value.index] = shaped(memory, tokens_of(value), shapes_[value.index]);
   }
   return tensors;
@@ -207,8 +215,11 @@ Frame PassSchedule::open_frame(Pass& pass) const {
   if (list_.input) frame.tensors[list_.input.index] = pass.input;
   if (output_gradient_) frame.tensors[output_gradient_.index] = pass.output_gradient;
   const Tensor& result = phase_ == Phase::backward ? pass.input_gradient : pass.output;
-  for (const Value value : slots_.in_result)
-    frame.tensors[value.index] = shaped(result, pass.storage.tokens, shapes_[value.index]);
+  for (const Value value : slots_.in_result) {
+    const ValueShape& shape = shapes_[value.index];
+    frame.tensors[value.index] =
+        shaped(result, shape.is_expanded ? pass.storage.all_tokens() : pass.storage.tokens, shape);
+  }
   return frame;
 }
 
@@ -227,12 +238,18 @@ void PassSchedule::run_tile(const Frame& whole, int64_t first, int64_t count) co
 }
 
 void PassSchedule::run(Pass& pass) const {
-  const Frame frame = open_frame(pass);
+  Frame frame = open_frame(pass);
   const Storage& storage = pass.storage;
+  MicroBatch expanded;
+  if (pass.batch.prefixes) {
+    expanded = std::exchange(pass.batch, distinct_tokens_of(pass.batch));
+    frame.expanded = &expanded;
+  }
   for (size_t step = 0; step < tiles_begin_; ++step) steps_[step].call(frame);
   for (int64_t first = 0; tiles_begin_ < tiles_end_ && first < storage.tokens; first += storage.tile_tokens)
     run_tile(frame, first, std::min(storage.tile_tokens, storage.tokens - first));
   for (size_t step = tiles_end_; step < steps_.size(); ++step) steps_[step].call(frame);
+  if (frame.expanded != nullptr) pass.batch = std::move(expanded);
 }
 
 }  // namespace shardwise

@@ -19,7 +19,7 @@ struct SlotAssignment {
 
 class PassSchedule {
  public:
-  PassSchedule(const NodeList& list, Phase phase, Recompute level, bool tiled = false);
+  PassSchedule(const NodeList& list, Phase phase, Recompute level, bool tiled = false, bool on_tree = false);
 
   const std::vector<Step>& steps() const { return steps_; }
   double flops_per_token(int64_t row_length) const;

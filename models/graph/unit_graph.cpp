@@ -63,6 +63,7 @@ Value UnitGraph::data(const std::string& name) {
   const std::vector<Input>& inputs = parts_->builder.model.inputs;
   const auto input = std::ranges::find(inputs, name, &Input::name);
   expect(input != inputs.end(), "a graph reads an input that the model does not declare");
+  parts_->takes_prefix_trees = false;
   const Value y = parts_->make(input->columns);
   const auto forward = [=](const Frame& f) { f.pass.kernels.convert(f[y], f.pass.batch.inputs[name]); };
   // The input outlasts backward, so there is no need to keep a copy.
@@ -74,6 +75,7 @@ Value UnitGraph::data(const std::string& name) {
 Value UnitGraph::embedding(const std::vector<EmbeddingTable>& tables, int64_t width) {
   const size_t first = parts_->builder.unit.parameters.size();
   for (const EmbeddingTable& table : tables) {
+    parts_->takes_prefix_trees &= table.ids.empty() || table.ids == "input_ids";
     parts_->builder.add({.name = table.name + ".weight",
                          .shape = {table.rows, width},
                          .deviation = parts_->builder.deviation,
@@ -147,6 +149,7 @@ Value UnitGraph::linear(Value x, const std::vector<Parameter::Part>& projections
   parts_->builder.model.parameters[parts_->builder.unit.parameters[layer.first]].deviation =
       options.deviation.value_or(parts_->builder.deviation);
   parts_->backward_reads_weights = true;
+  parts_->note_dropout(options.dropout);
 
   LinearLayer linear{.x = x,
                      .y = parts_->make(outputs),
@@ -205,6 +208,7 @@ Value UnitGraph::gate(Value x, Activation function) {
 
 Value UnitGraph::dropout(Value x, DropoutSite site) {
   if (site.probability == 0) return x;
+  parts_->note_dropout(site);
   const Value y = parts_->make(parts_->width_of(x));
   const auto forward = [=](const Frame& f) {
     // An evaluation drops nothing, and then x is usually in y's place already.
@@ -260,6 +264,7 @@ void UnitGraph::finish(Value output) {
   Unit::Traits& traits = parts_->builder.unit;
   traits.output_width = parts_->width_of(output);
   traits.backward_reads_weights = parts_->backward_reads_weights || traits.is_block;
+  traits.takes_prefix_trees = parts_->takes_prefix_trees;
   traits.overwrites_gradients = !parts_->has_embedding;  // a look-up adds to only some rows of its table
   auto unit = std::make_shared<GraphUnit>(std::move(traits), std::move(parts_->list));
   unit->schedule(Phase::backward, Recompute::none);  // so that a mistake shows here

@@ -148,6 +148,15 @@ void rename_old_tensors(Tensors& stored) {
   for (const auto& [old_name, new_name] : renamed) rename_tensor(stored, old_name, new_name);
 }
 
+// A head for scores takes the place of the language head, and may take that of another classifier.
+void drop_other_heads(Tensors& stored, const ModelDescription& description) {
+  std::erase_if(stored, [&](const auto& entry) {
+    const std::string& name = entry.first;
+    return name.ends_with(head_table_name) || name == "embed_out.weight" || name.starts_with("qa_outputs.") ||
+           (description.replaces_task_head && is_of_classifier(name));
+  });
+}
+
 void check_shape(const Path& file, const std::string& name, const std::vector<int64_t>& shape,
                  const std::vector<int64_t>& wanted) {
   if (shape == wanted) return;
@@ -176,6 +185,7 @@ StoredWeights::StoredWeights(const Path& folder, const ModelDescription& descrip
 
 // The module knows how transformers renames and converts tensors, and has checked their shapes.
 void StoredWeights::match_bridged(const ModelDescription& description) {
+  if (description.has_scores()) drop_other_heads(all_, description);
   Json listed = Json::object();
   for (const auto& [name, tensor] : all_)
     listed[name] = {{"file", tensor.file.path().string()}, {"shape", tensor.shape}, {"type", tensor.type_name}};
@@ -183,6 +193,11 @@ void StoredWeights::match_bridged(const ModelDescription& description) {
   const Json form = description.bridged->stored_form();
   unused_ = form.at("unexpected");
   for (const Parameter& parameter : parameters_) {
+    if (description.has_scores() && is_of_classifier(parameter.name) && !all_.contains(parameter.name)) {
+      lacks_task_head_ = true;
+      tensors_.emplace_back();
+      continue;
+    }
     if (!form.at("renamed").contains(parameter.name)) {
       tensors_.push_back({std::bind_front(&BridgedModule::read, description.bridged, parameter.name, /*seed=*/0)});
       continue;
@@ -198,14 +213,25 @@ void StoredWeights::match_built_in(Tensors stored, const ModelDescription& descr
   const std::vector<int>& head = description.task_head;
   if (!head.empty()) rename_old_tensors(stored);
   if (!description.stored_head_name.empty()) rename_tensor(stored, description.stored_head_name, head_table_name);
-  if (description.tied_head) name_tied_head_as_embedding(stored, parameters_[*description.tied_head].name, description);
-  lacks_task_head_ =
-      !head.empty() && std::ranges::none_of(head, [&](int index) { return stored.contains(parameters_[index].name); });
+  if (description.tied_head || description.has_scores())
+    name_tied_head_as_embedding(stored, parameters_[description.tied_head.value_or(0)].name, description);
+  if (description.has_scores()) drop_other_heads(stored, description);
+  std::vector<int> fresh;
+  const auto lacks = [&](const std::vector<int>& some) {
+    const auto is_stored = [&](int index) {
+      return !stored_name(stored, parameters_[index].name, description).empty();
+    };
+    if (some.empty() || std::ranges::any_of(some, is_stored)) return false;
+    fresh.insert(fresh.end(), some.begin(), some.end());
+    return true;
+  };
+  lacks_task_head_ = lacks(head);
+  lacks_pooler_ = lacks(description.pooler);
   std::map<std::string, Projection> projections;
   for (const Projection& projection : projections_of(description.model)) projections[projection.weight()] = projection;
   for (Parameter& parameter : parameters_) {
     std::vector<TensorSource>& parts = tensors_.emplace_back();
-    if (lacks_task_head_ && std::ranges::count(head, std::ssize(tensors_) - 1) > 0) continue;
+    if (std::ranges::count(fresh, std::ssize(tensors_) - 1) > 0) continue;
     for (const Parameter& wanted : tensors_of({parameter})) {
       const Projection& projection = projections[wanted.name];
       const Parameter& form = forms_[wanted.name] =

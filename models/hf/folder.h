@@ -33,6 +33,7 @@ class StoredWeights {
   // The files that hold the model's tensors, in the order of their names.
   std::vector<SteadyFile> files() const;
   bool lacks_task_head() const { return lacks_task_head_; }
+  bool lacks_pooler() const { return lacks_pooler_; }
   // The model's parameters under the folder's names.
   const std::vector<Parameter>& parameters() const { return parameters_; }
   // One of the model's tensors as the folder holds it. Experts that it holds one by one are the result's parts.
@@ -70,6 +71,7 @@ class StoredWeights {
   DType type_ = DType::fp32;
   std::vector<std::string> unused_;
   bool lacks_task_head_ = false;
+  bool lacks_pooler_ = false;
   bool keeps_stored_names_ = false;
 };
 

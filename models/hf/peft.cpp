@@ -35,7 +35,7 @@ AdapterConfig read_adapter_config(const Path& folder) {
   JsonReader file(read_json_object(path), path.string() + ": ");
   file.get("peft_type", rules::exactly("LORA", "shardwise has only LORA."));
   file.get("bias", rules::exactly("none", "shardwise does not train biases beside adapters."), "none");
-  file.find<std::string>("task_type", rules::choice({"CAUSAL_LM", "QUESTION_ANS"}));
+  const auto task = file.find<std::string>("task_type", rules::choice({"CAUSAL_LM", "QUESTION_ANS", "SEQ_CLS"}));
   // The other ways to start an adapter also change the base's weights.
   file.find<Json>(
       "init_lora_weights",
@@ -49,7 +49,8 @@ AdapterConfig read_adapter_config(const Path& folder) {
                             : file.get("target_modules", target_modules_rule(), Json::array()),
       .modules_to_save = file.get("modules_to_save", module_names_rule(), Json::array()),
       .base = file.find<std::string>("base_model_name_or_path", rules::any_text()).value_or(""),
-      .target_parameters = file.get("target_parameters", module_names_rule(), Json::array())};
+      .target_parameters = file.get("target_parameters", module_names_rule(), Json::array()),
+      .has_scores = task == "SEQ_CLS"};
   // PEFT itself sets fan_in_fan_out by the kind of each layer.
   file.allow(
       {"auto_mapping", "fan_in_fan_out", "inference_mode", "megatron_core", "peft_version", "qalora_group_size"});
@@ -61,6 +62,9 @@ void note_saved_tables(const Path& folder, AdapterConfig& config) {
   const Path path = folder / fmt::format("{}.safetensors", adapter_weights_stem);
   if (!exists(path)) return;
   const std::map<std::string, StoredTensor> stored = open_safetensors(path);
+  for (const char* head : {"base_model.model.score.weight", "base_model.model.classifier.weight"}) {
+    if (stored.contains(head) && !stored.at(head).shape.empty()) config.classes = stored.at(head).shape.front();
+  }
   for (const std::string table : {"embed_tokens", "wte", "embed_in", "word_embeddings", "lm_head", "embed_out"}) {
     for (const auto& [name, tensor] : stored) {
       if (!name.ends_with(fmt::format(".{}.weight", table)) || tensor.shape.size() != 2) continue;
@@ -74,12 +78,17 @@ void note_saved_tables(const Path& folder, AdapterConfig& config) {
   }
 }
 
+const char* peft_task_of(const ModelDescription& description) {
+  if (description.has_scores()) return "SEQ_CLS";
+  return description.finds_answers() ? "QUESTION_ANS" : "CAUSAL_LM";
+}
+
 void write_adapter_config(const Path& folder, const AdapterConfig& config, const ModelDescription& description) {
   const Lora& lora = config.lora;
   // Some readers take only a whole number.
   const std::optional<int64_t> whole_alpha = as_integer(lora.alpha);
   Json values = {{"peft_type", "LORA"},
-                 {"task_type", description.finds_answers() ? "QUESTION_ANS" : "CAUSAL_LM"},
+                 {"task_type", peft_task_of(description)},
                  {"base_model_name_or_path", config.base.empty() ? Json() : Json(config.base)},
                  {"inference_mode", true},
                  {"r", lora.rank},

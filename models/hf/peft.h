@@ -23,6 +23,8 @@ struct AdapterConfig {
   std::string base{};      // a folder or a hub name; empty if it names none
   int64_t table_rows = 0;  // of the token tables that the adapter has saved whole, if it has any
   std::vector<std::string> target_parameters{};
+  bool has_scores = false;  // It is for sequence classification.
+  int64_t classes = 0;      // of the head that it has saved for that
 };
 
 ValueRule target_modules_rule();
@@ -33,6 +35,8 @@ AdapterConfig read_adapter_config(const Path& folder);
 // After resize_token_embeddings, PEFT saves the embedding and the head whether or not modules_to_save names them. This
 // adds them to that list, and notes their rows.
 void note_saved_tables(const Path& folder, AdapterConfig& config);
+// PEFT's task_type.
+const char* peft_task_of(const ModelDescription& description);
 void write_adapter_config(const Path& folder, const AdapterConfig& config, const ModelDescription& description);
 
 // What PEFT's files call each trained tensor of a model with adapters.

@@ -245,6 +245,37 @@ Results cross_entropy(KernelHarness& harness, DType type) {
   return results(harness, {losses, gradient});
 }
 
+Results row_sums(KernelHarness& harness, DType type) {
+  const Tensor in = harness.random(type, 6, 37);
+  const RowSums sums{harness.raw(DType::int32, std::vector{0, 3, 3, 4}),
+                     harness.raw(DType::int32, std::vector{5, 0, 2, 5}), harness.random(DType::fp32, 6, 1)};
+  const Tensor out = harness.empty(type, 3, 37);
+  harness.run([&](Kernels& kernels) {
+    kernels.sum_rows(out, in, sums);
+    kernels.sum_rows(in, in, {.factors = sums.factors});
+  });
+  return results(harness, {out, in});
+}
+
+Results sample_losses(KernelHarness& harness, DType /*type*/) {
+  using enum SampleLoss::Kind;
+  constexpr int64_t rows = 70;
+  std::vector<float> known(2 * rows, 1);
+  for (int64_t row = 0; row < rows; ++row) known[2 * row] = static_cast<float>(row % 3);
+  const Tensor facts = harness.filled(DType::fp32, rows, known);
+  Results all;
+  for (const SampleLoss::Kind kind : {preference, reward, classification, regression}) {
+    const SampleLoss loss{kind, 0.5F, 1, 0.5F, 0.25F, 0.125F, 2, 0.75F};
+    const int64_t classes = kind == classification ? 3 : 1;
+    const SampleScores tensors{harness.random(DType::fp32, most_sample_terms, rows / loss.rows_per_sample()),
+                               harness.empty(DType::fp32, rows, classes), harness.random(DType::fp32, rows, classes, 2),
+                               facts};
+    harness.run([&](Kernels& kernels) { kernels.score_samples(tensors, loss); });
+    std::ranges::move(results(harness, {tensors.terms, tensors.gradient}), std::back_inserter(all));
+  }
+  return all;
+}
+
 // From ranks' parts of a gradient, through its norm, to new weights.
 Results update(KernelHarness& harness, DType type) {
   using Totals = WithOneTerm<RankTotals>;
@@ -312,6 +343,8 @@ std::vector<Finding> check_kernels(Device& device, const WorkspaceSize& workspac
                             {"activations and gates", 2, activations},
                             {"dropout", 2, dropout},
                             {"cross-entropy", 2, cross_entropy},
+                            {"sums of rows", 2, row_sums},
+                            {"the losses of DPO, rewards and classes", 2, sample_losses},
                             {"gradient sums, norm and AdamW", 2, update},
                             {"AdamW on state in bf16", 0, small_update}};
   // TF32 has fp16's mantissa. Both factors lose the rest, and tensor cores may cut it off rather than round.

@@ -54,6 +54,10 @@ class CpuKernels final : public Kernels {
     kernel::embed_backward(workers_, table_gradient, ids, out_gradient, skipped);
   }
 
+  void sum_rows(const Tensor& out, const Tensor& in, const RowSums& sums) override {
+    kernel::sum_rows(workers_, out, in, sums);
+  }
+
   void layer_norm(const Tensor& out, const Tensor& statistics, const Tensor& in, const Norm& norm,
                   float epsilon) override {
     check_norm(norm);
@@ -115,6 +119,11 @@ class CpuKernels final : public Kernels {
   void cross_entropy(const Tensor& losses, const Tensor& gradient, const Tensor& logits, const Tensor& targets,
                      float weight, const Tensor& token_weights) override {
     kernel::cross_entropy(workers_, losses, gradient, logits, targets, weight, token_weights);
+  }
+
+  void score_samples(const SampleScores& tensors, const SampleLoss& loss) override {
+    const SampleScorer<float> score(tensors, loss);
+    for (int64_t sample = 0; sample < score.samples; ++sample) score(sample);
   }
 
   void round_stochastically(const Tensor& to, const Tensor& from, const RoundingNoise& noise) override {

@@ -79,6 +79,10 @@ class CudaKernels final : public Kernels {
     cuda::embed_backward(queue_, table_gradient, ids, out_gradient, skipped);
   }
 
+  void sum_rows(const Tensor& out, const Tensor& in, const RowSums& sums) override {
+    cuda::sum_rows(queue_, out, in, sums);
+  }
+
   void layer_norm(const Tensor& out, const Tensor& statistics, const Tensor& in, const Norm& norm,
                   float epsilon) override {
     check_norm(norm);
@@ -145,6 +149,10 @@ class CudaKernels final : public Kernels {
   void cross_entropy(const Tensor& losses, const Tensor& gradient, const Tensor& logits, const Tensor& targets,
                      float weight, const Tensor& token_weights) override {
     cuda::cross_entropy(queue_, losses, gradient, logits, targets, weight, token_weights);
+  }
+
+  void score_samples(const SampleScores& tensors, const SampleLoss& loss) override {
+    cuda::score_samples(queue_, tensors, loss);
   }
 
   void round_stochastically(const Tensor& to, const Tensor& from, const RoundingNoise& noise) override {

@@ -15,13 +15,24 @@ namespace shardwise {
 // The samples of one micro-batch, which lie end to end. There may be none.
 struct Rows {
   std::vector<int64_t> samples{};
-  std::vector<int32_t> offsets{0};      // as MicroBatch::row_offsets
-  std::vector<int32_t> sample_rows{0};  // as MicroBatch::sample_rows
-  int64_t targets = 0;                  // summed over the samples' shapes
-  int64_t masked = 0;                   // summed over the samples' shapes
+  std::vector<int32_t> offsets{0};        // as MicroBatch::row_offsets
+  std::vector<int32_t> sample_rows{0};    // as MicroBatch::sample_rows
+  int64_t targets = 0;                    // summed over the samples' shapes
+  std::vector<int32_t> masked_before{0};  // as MicroBatch::masked_before
+
+  // These describe its PrefixTree. They are empty without one.
+  std::vector<int32_t> nodes{};
+  std::vector<int32_t> distinct_offsets{};
+  std::vector<int32_t> repeats{};
+  int64_t repeated_targets = 0;
 
   bool operator==(const Rows&) const = default;
   int64_t tokens() const { return offsets.back(); }
+  int64_t distinct_tokens() const { return nodes.empty() ? tokens() : distinct_offsets.back(); }
+  MicroBatchSize size() const {
+    return {tokens(), std::ssize(offsets) - 1, nodes.empty() ? 0 : distinct_tokens(), masked_before.back(),
+            repeated_targets};
+  }
   // The tokens of a sample lie from sample_start(n) up to sample_start(n + 1).
   int32_t sample_start(size_t number) const { return offsets[sample_rows[number]]; }
 };

@@ -7,23 +7,34 @@
 #include "offload/transfer.h"
 #include "runtime/numerics/random.h"
 #include "runtime/objective.h"
+#include "sharding/prefixes.h"
 
 namespace shardwise {
 namespace {
 
-// Without a count of `masked` tokens, it takes the most memory that `tokens` tokens can need.
-MicroBatch carve(const Model& model, int64_t tokens, std::optional<int64_t> masked, Carver& memory) {
-  MicroBatch batch{.positions = memory.take(DType::int32, tokens, 1),
-                   .noise_keys = memory.take(DType::uint64, tokens, 1)};
+PrefixTree carve_prefix_tree(const MicroBatchSize& size, Carver& memory) {
+  const auto numbers = [&](int64_t count) { return memory.take(DType::int32, count, 1); };
+  return {.nodes = numbers(size.tokens),
+          .firsts = numbers(size.distinct),
+          .copies = {numbers(size.distinct + 1), numbers(size.tokens)},
+          .first_copies = {numbers(size.tokens + 1)},
+          .ids = numbers(size.distinct),
+          .positions = numbers(size.distinct)};
+}
+
+MicroBatch carve(const Model& model, const MicroBatchSize& size, Carver& memory) {
+  MicroBatch batch{.positions = memory.take(DType::int32, size.tokens, 1),
+                   .noise_keys = memory.take(DType::uint64, size.tokens, 1)};
   for (const Input& input : model.inputs)
-    batch.inputs.tensors.emplace_back(input.name, memory.take(input.type, tokens, input.columns));
-  if (const Head* head = as_head(*model.units.back())) batch.prepared = head->carve_prepared(memory, tokens, masked);
+    batch.inputs.tensors.emplace_back(input.name, memory.take(input.type, size.tokens, input.columns));
+  if (size.distinct > 0) batch.prefixes = carve_prefix_tree(size, memory);
+  if (const Head* head = as_head(*model.units.back())) batch.prepared = head->carve_prepared(memory, size);
   return batch;
 }
 
-int64_t bytes_of(const Model& model, int64_t tokens, std::optional<int64_t> masked) {
+int64_t bytes_of(const Model& model, const MicroBatchSize& size) {
   Carver sizes;
-  carve(model, tokens, masked, sizes);
+  carve(model, size, sizes);
   return sizes.used();
 }
 
@@ -42,7 +53,8 @@ void fill_micro_batch(const Model& model, const Tensor& staging, const StepArgum
   }
   for (size_t row = 0; row + 1 < rows.offsets.size(); ++row)
     std::iota(batch.positions.row<int32_t>(rows.offsets[row]), batch.positions.row<int32_t>(rows.offsets[row + 1]), 0);
-  if (const Head* head = as_head(*model.units.back())) head->prepare(batch, rows.masked);
+  if (batch.prefixes) fill_prefix_tree(batch, rows);
+  if (const Head* head = as_head(*model.units.back()); head != nullptr && rows.tokens() > 0) head->prepare(batch);
 }
 
 // After a failure the micro-batch is all zeros, since a GPU's passes over it may have been launched already.
@@ -53,8 +65,8 @@ void read_rows(const Model& model, const Tensor& staging, const StepArguments& s
 
 }  // namespace
 
-int64_t micro_batch_bytes(const Model& model, int64_t most_tokens) {
-  return bytes_of(model, most_tokens, std::nullopt);
+int64_t micro_batch_bytes(const Model& model, int64_t most_tokens, bool shares_prefixes) {
+  return bytes_of(model, {.tokens = most_tokens, .rows = most_tokens, .distinct = shares_prefixes ? most_tokens : 0});
 }
 
 Region bring_micro_batch(Plan& plan, const Model& model, const Region& staging, Counter index) {
@@ -78,7 +90,7 @@ Region bring_micro_batch(Plan& plan, const Model& model, const Region& staging, 
             .cost = {.bytes = staging.bytes()},
             .call = [=, &model](const Launch& launch) {
               const Rows& rows = launch.arguments<StepArguments>().micro_batches[index.at(launch)];
-              const int64_t used = bytes_of(model, rows.tokens(), rows.masked);
+              const int64_t used = rows.tokens() > 0 ? bytes_of(model, rows.size()) : 0;
               if (used > 0) launch.kernels.copy(launch[inputs.slice(0, used)], launch[staging.slice(0, used)]);
             }});
   return inputs;
@@ -117,10 +129,13 @@ void deliver_predictions(Plan& plan, int64_t index, const Region& predictions, i
 
 MicroBatch view_micro_batch(const Model& model, const Rows& rows, const Tensor& buffer) {
   Carver memory(buffer);
-  MicroBatch batch = carve(model, rows.tokens(), rows.masked, memory);
+  MicroBatch batch = carve(model, rows.size(), memory);
   batch.row_offsets = rows.offsets;
   batch.sample_rows = rows.sample_rows;
   batch.samples = rows.samples;
+  batch.masked_before = rows.masked_before;
+  batch.prefixes.row_offsets = rows.distinct_offsets;
+  batch.prefixes.repeats = rows.repeats;
   return batch;
 }
 

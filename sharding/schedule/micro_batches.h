@@ -10,7 +10,7 @@
 namespace shardwise {
 
 // The most bytes that a micro-batch of `most_tokens` tokens takes.
-int64_t micro_batch_bytes(const Model& model, int64_t most_tokens);
+int64_t micro_batch_bytes(const Model& model, int64_t most_tokens, bool shares_prefixes);
 
 // Reads micro-batch `index` of the StepArguments into `staging`, a persistent buffer of micro_batch_bytes() on the
 // host, and copies it to a new device buffer.

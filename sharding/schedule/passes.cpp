@@ -34,7 +34,14 @@ Storage storage_for(const Strategy& strategy, Phase phase, Recompute level, int6
 
 Storage sizes_of(const Job& job, int unit, Phase phase, Recompute level) {
   Storage sizes = storage_for(job.strategy, phase, level, job.strategy.micro_batch_tokens());
+  Storage as_tree = sizes;
   job.model.units[unit]->lay_out(sizes);
+  if (!job.strategy.shares_prefixes) return sizes;
+  // Each micro-batch may or may not be a prefix tree.
+  as_tree.expanded_tokens = as_tree.tokens;
+  job.model.units[unit]->lay_out(as_tree);
+  if (as_tree.saved.used() > sizes.saved.used()) sizes.saved = as_tree.saved;
+  if (as_tree.scratch.used() > sizes.scratch.used()) sizes.scratch = as_tree.scratch;
   return sizes;
 }
 
@@ -132,20 +139,24 @@ struct PassCall {
     const UnitLayout& layout = job->layout.units[visit.unit];
     std::vector<Tensor> gradients = parameters_in(launch, layout, memory.gradients);
     if (rows.tokens() == 0) return clear_unwritten(launch.kernels, gradients, memory.unwritten);
-    const auto activation = [&](const Region& region) {
-      return launch[region].reshaped(rows.tokens(), region.count / job->strategy.micro_batch_tokens());
+    const auto by_token = [&](const Region& region, int64_t tokens) {
+      return launch[region].reshaped(tokens, region.count / job->strategy.micro_batch_tokens());
     };
+    const auto activation = [&](const Region& region) { return by_token(region, rows.distinct_tokens()); };
+    const bool is_last = visit.unit + 1 == std::ssize(job->model.units);
     Pass pass{.kernels = launch.kernels,
               .batch = view_micro_batch(job->model, rows, launch[inputs]),
-              .storage = storage_for(job->strategy, visit.phase, visit.level, rows.tokens()),
+              .storage = storage_for(job->strategy, visit.phase, visit.level, rows.distinct_tokens()),
               .weights = parameters_in(launch, layout, memory.weights),
               .gradients = gradients,
               .input = activation(input),
-              .output = activation(output),
+              .output = is_last ? by_token(output, rows.tokens()) : activation(output),
               .output_gradient = activation(output_gradient),
               .input_gradient = activation(input_gradient),
               .unwritten = memory.unwritten,
-              .shared = activation(shared)};
+              .shared = by_token(shared, rows.tokens()),
+              .drops = job->model.drops};
+    if (pass.batch.prefixes) pass.storage.expanded_tokens = rows.tokens();
     pass.batch.noise_key = step.noise_key;
     pass.storage.saved = Carver(launch[saved]);
     pass.storage.scratch = Carver(launch[scratch]);

@@ -55,8 +55,9 @@ PlanBuilder::PlanBuilder(const Job& its_job)
       bucket.states.push_back(state.is_weights ? bucket.owned_weights : allocate(Purpose::optimizer, state));
   }
   workspace = plan.persistent_buffer(Space::device, Purpose::workspace, DType::byte, job.workspace_bytes);
-  staged_inputs = plan.persistent_buffer(Space::host, Purpose::inputs, DType::byte,
-                                         micro_batch_bytes(job.model, job.strategy.micro_batch_tokens()));
+  staged_inputs = plan.persistent_buffer(
+      Space::host, Purpose::inputs, DType::byte,
+      micro_batch_bytes(job.model, job.strategy.micro_batch_tokens(), job.strategy.shares_prefixes));
   host_result = plan.persistent_buffer(Space::host, Purpose::workspace, DType::byte,
                                        int64_t{sizeof(StepResult)} + job.term_bytes());
   if (job.strategy.save_in_background)

@@ -146,6 +146,13 @@ class TimedKernels final : public Kernels, ExpertKernels, DeltaNetKernels {
          weight, token_weights);
   }
 
+  void sum_rows(const Tensor& out, const Tensor& in, const RowSums& sums) override {
+    time("sums of rows", moving({out, in}), &Kernels::sum_rows, out, in, sums);
+  }
+  void score_samples(const SampleScores& tensors, const SampleLoss& loss) override {
+    time("cross-entropy", {}, &Kernels::score_samples, tensors, loss);
+  }
+
   void add_sum(ExactSum* total, const Tensor& values) override {
     time("cross-entropy", moving({values}), &Kernels::add_sum, total, values);
   }

@@ -38,6 +38,8 @@ class CallCounter final : public LayerKernels {
   void attend(T, T, T, const Attention&) override {}
   void attend_backward(T, T, T, T, T, const Attention&, T) override {}
   void cross_entropy(T, T, T, T, float, T) override {}
+  void sum_rows(T, T, const RowSums&) override {}
+  void score_samples(const SampleScores&, const SampleLoss&) override {}
   void add_sum(ExactSum*, T) override {}
   ExpertKernels& experts() override { throw std::logic_error("no recorded model has experts"); }
   DeltaNetKernels& delta_net() override { throw std::logic_error("no recorded model has DeltaNet"); }

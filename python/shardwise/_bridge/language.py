@@ -42,9 +42,13 @@ def call_model(model: nn.Module, ids: Tensor, **more: Tensor) -> Any:
     return model(input_ids=ids, use_cache=False, return_dict=True, **more)
 
 
+def output_layer(model: nn.Module) -> Any:
+    return model.score if type(model).__name__.endswith("ForSequenceClassification") else model.get_output_embeddings()
+
+
 @contextlib.contextmanager
 def head_replaced(model: nn.Module, replacement: Callable[[Tensor], Tensor]) -> Iterator[None]:
-    head = model.get_output_embeddings()
+    head = output_layer(model)
     head.forward = replacement
     try:
         yield
@@ -53,15 +57,16 @@ def head_replaced(model: nn.Module, replacement: Callable[[Tensor], Tensor]) -> 
 
 
 class StatesAsLogits:
-    """In place of the output layer. It notes its input, and gives logits of one position so that the model can end."""
+    """In place of the output layer. It notes its input, and gives logits of one position so that the model can end.
+    A classifier picks among all positions."""
 
-    def __init__(self, vocabulary: int) -> None:
-        self.vocabulary = vocabulary
+    def __init__(self, vocabulary: int, is_classifier: bool = False) -> None:
+        self.vocabulary, self.is_classifier = vocabulary, is_classifier
         self.states: Tensor | None = None
 
     def __call__(self, states: Tensor) -> Tensor:
         self.states = states
-        return states.new_zeros(len(states), 1, self.vocabulary)
+        return states.new_zeros(len(states), states.shape[1] if self.is_classifier else 1, self.vocabulary)
 
 
 @dataclass
@@ -78,7 +83,9 @@ class LanguageTask:
     def pieces(self, call: Call, device: torch.device) -> list[Piece]:
         starts = call.row_offsets[:-1]
         lengths = [end - start for start, end in itertools.pairwise(call.row_offsets)]
-        ids, targets = (call.tensor(call.inputs[name], torch.int32).long() for name in ("input_ids", "targets"))
+        ids = call.tensor(call.inputs["input_ids"], torch.int32).long()
+        targets = ids if self.head else call.tensor(call.inputs["targets"], torch.int32).long()
+        rows_per_sample = len(lengths) // len(call.samples)
         rows = [row for row, length in enumerate(lengths) if length > 0]
         groups = [[row] for row in range(len(rows))]
         if self.pads:
@@ -91,7 +98,8 @@ class LanguageTask:
             real = (positions < length).flatten().nonzero()[:, 0]
             places, real = places.to(device), real.to(device)
             run = functools.partial(self.run, ids[places], real, places.flatten()[real], targets)
-            pieces.append(Piece(call.samples[group[0]], run))
+            sample, row = divmod(group[0], rows_per_sample)
+            pieces.append(Piece(call.samples[sample] * rows_per_sample + row, run))
         return pieces
 
     def run(self, ids: Tensor, real: Tensor, tokens: Tensor, targets: Tensor, model: nn.Module) -> Outputs:
@@ -116,6 +124,16 @@ def agree(found: Tensor, expected: Tensor, tolerance: float) -> bool:
     return found.shape == expected.shape and bool((found - expected).norm() <= tolerance * expected.norm())
 
 
+def token_outputs(model: nn.Module, ids: Tensor) -> Tensor:
+    """Each token's logits, or in a classifier its last hidden state."""
+    if not type(model).__name__.endswith("ForSequenceClassification"):
+        return call_model(model, ids).logits
+    stand_in = StatesAsLogits(1, is_classifier=True)
+    with head_replaced(model, stand_in):
+        call_model(model, ids)
+    return stand_in.states
+
+
 def may_pad(model: nn.Module, vocabulary: int, stand_ins: StandIns) -> bool:
     """Whether a row's logits depend neither on the tokens after it nor on other rows. It refuses a model that looks
     ahead, since that would learn to copy its targets."""
@@ -130,12 +148,12 @@ def may_pad(model: nn.Module, vocabulary: int, stand_ins: StandIns) -> bool:
         choices.append(set())
         stand_ins.observe = note_choices
         with stand_ins:
-            return call_model(model, rows).logits
+            return token_outputs(model, rows)
 
     if agree(logits_of(ids)[1:, :short], logits_of(ids[1:, :short]), 1e-4):
         return choices[0] == choices[1]  # Where sparse attention picks among tokens, padding changes how ties fall.
     other_end = torch.cat([ids[1:, :short], ids[:1, short:]], 1)
-    one, other = (call_model(model, row).logits[:, :short] for row in (ids[1:], other_end))
+    one, other = (token_outputs(model, row)[:, :short] for row in (ids[1:], other_end))
     if agree(one, other, 1e-4):
         return False
     advice = " Set model.is_decoder to true." if getattr(model.config, "is_decoder", None) is False else ""

@@ -20,7 +20,7 @@ from shardwise._bridge.chain import Chain
 from shardwise._bridge.parameters import Slot, buffers_of
 from shardwise._bridge.structure import Stretch, Structure
 from shardwise._bridge.variant import HEAD, Tuning, Variant, is_conv1d, make_variant
-from shardwise._bridge.weights import Weights
+from shardwise._bridge.weights import SCORE, Weights
 from shardwise._errors import InputError
 
 TYPES = {"fp32": torch.float32, "bf16": torch.bfloat16, "fp16": torch.float16}
@@ -94,7 +94,8 @@ class Module:
         facts = self.facts()
         embedding, table = facts.pop("embedding", None), facts.pop("output_table", None)
         # The library takes the first parameter for the embedding, and the last unit's last for the output table.
-        names = sorted(self.sharded, key=lambda name: name != embedding)
+        # A built-in head for scores declares its own parameter again, so that comes last.
+        names = sorted(self.sharded, key=lambda name: (name != embedding, name == SCORE))
         numbers = {name: number for number, name in enumerate(names)}
         ties_head = embedding is not None and HEAD in self.slots[embedding].sites and embedding != HEAD
         parameters = [

@@ -26,7 +26,7 @@ OTHER_TASKS = ("Classification", "QuestionAnswering", "MaskedLM", "MultipleChoic
 MAMBA_TYPES = {"falcon_h1", "falcon_mamba", "mamba", "mamba2", "nemotron_h"}
 
 
-def read_config(values: dict[str, Any], folder: Path | None, trusts_code: bool) -> Any:
+def read_config(values: dict[str, Any], folder: Path | None, trusts_code: bool, classes: int = 0) -> Any:
     kind, where = values.get("model_type", "gpt2"), f"{folder}: " if folder else ""
     has_code = "AutoModelForCausalLM" in (values.get("auto_map") or {})
     if kind not in MODEL_FOR_CAUSAL_LM_MAPPING_NAMES and not (has_code and trusts_code):
@@ -42,7 +42,8 @@ def read_config(values: dict[str, Any], folder: Path | None, trusts_code: bool) 
             f"{where}transformers {transformers.__version__} has no causal language model of the model_type {kind!r}."
             f"{similar} Any other module can be trained with shardwise.initialize."
         )
-    if other := next((name for name in values.get("architectures") or [] if name.endswith(OTHER_TASKS)), None):
+    names = [name for name in values.get("architectures") or [] if not (classes and "SequenceClassification" in name)]
+    if other := next((name for name in names if name.endswith(OTHER_TASKS)), None):
         raise InputError(f"{where}that is a {other}, and no causal language model. Train it with shardwise.initialize.")
     if (quantization := values.pop("quantization_config", None)) and quantization.get("quant_method") != "mxfp4":
         raise InputError(
@@ -59,6 +60,8 @@ def read_config(values: dict[str, Any], folder: Path | None, trusts_code: bool) 
         except Exception as error:
             raise InputError(f"{where}transformers refuses the model's config: {error}") from None
     config.name_or_path = str(folder or "")
+    if classes:
+        config.id2label = {label: f"LABEL_{label}" for label in range(classes)}
     return config
 
 
@@ -78,7 +81,7 @@ def check_overrides(config: Any, keys: list[str]) -> None:
             raise InputError(f"model.{key} is not a key of this model.{similar}")
 
 
-def build_without_weights(config: Any, dtype: torch.dtype, trusts_code: bool) -> nn.Module:
+def build_without_weights(config: Any, dtype: torch.dtype, trusts_code: bool, classifies: bool = False) -> nn.Module:
     """Only the parameters go to the meta device, since most models have buffers that are in no file."""
 
     def to_meta(module: nn.Module, name: str, parameter: Tensor) -> Tensor:
@@ -86,10 +89,33 @@ def build_without_weights(config: Any, dtype: torch.dtype, trusts_code: bool) ->
 
     with nn.modules.module.register_module_parameter_registration_hook(to_meta), torch.random.fork_rng(devices=[]):
         torch.default_generator.manual_seed(0)
-        model = transformers.AutoModelForCausalLM.from_config(
-            copy.deepcopy(config), dtype=dtype, trust_remote_code=trusts_code
-        )
+        build = build_classifier if classifies else transformers.AutoModelForCausalLM.from_config
+        model = build(copy.deepcopy(config), dtype=dtype, trust_remote_code=trusts_code)
     return model.train()
+
+
+def build_classifier(config: Any, **options: Any) -> nn.Module:
+    try:
+        model = transformers.AutoModelForSequenceClassification.from_config(config, **options)
+    except ValueError:
+        raise InputError(f"transformers has no sequence classifier of the model_type {config.model_type!r}.") from None
+    score = getattr(model, "score", None)
+    if type(score) is not nn.Linear or score.bias is not None:
+        raise InputError(
+            f"the head of {type(model).__name__} is not one linear layer `score` on a row's last token. Train it with"
+            " shardwise.initialize."
+        )
+    model.config.get_text_config().pad_token_id = 0  # It refuses a batch without one. The built-in head picks the token.
+    return model
+
+
+def without_dropout(model: nn.Module) -> nn.Module:
+    """Attention keeps its probability as a plain number."""
+    for module in model.modules():
+        for name, value in vars(module).items():
+            if isinstance(value, float) and ("dropout" in name or (name == "p" and isinstance(module, nn.Dropout))):
+                setattr(module, name, 0.0)
+    return model
 
 
 def depends_on_longest_row(config: Any) -> bool:
@@ -103,9 +129,10 @@ class Pretrained(Module):
         asked = json.loads(request)
         transformers.logging.set_verbosity_error()  # Each rank would repeat its advice, once for every trial.
         self.values, self.is_fresh, self.trusts_code = asked["config"], asked["is_fresh"], asked["trusts_remote_code"]
-        self.config = read_config(self.values, folder, self.trusts_code)
+        self.classes, self.drops = asked["classes"], asked["drops"]
+        self.config = read_config(self.values, folder, self.trusts_code, self.classes)
         check_overrides(self.config, asked["overrides"])
-        model = build_without_weights(self.config, torch.float32, self.trusts_code)
+        model = self.build(torch.float32)
         slots = slots_of(model)
         if not self.is_fresh:  # from_pretrained makes whatever it loads trainable, even a table of sinusoids.
             for name in slots.keys() - set(model._keys_to_ignore_on_save or ()):
@@ -117,19 +144,20 @@ class Pretrained(Module):
         with on_trial(model), torch.no_grad():
             for name, slot in slots.items():
                 slot.put(as_parameter(windows.weight(slot), name, requires_grad=False))
-            self.aux_weight = language.aux_loss_weight(model, vocabulary)
+            self.aux_weight = None if self.classes else language.aux_loss_weight(model, vocabulary)
             model.eval()
             # transformers pools the routers' counts over a batch, so each row is its own batch where they count.
             task.has_aux_loss = self.aux_weight is not None
             task.pads = language.may_pad(model, vocabulary, windows) and not task.has_aux_loss
             task.pads &= not depends_on_longest_row(self.config)
-            logits = language.scale_and_cap(model, vocabulary)
+            logits = (1.0, 0.0) if self.classes else language.scale_and_cap(model, vocabulary)
 
         sites = {site: name for name, slot in slots.items() for site in slot.sites.values()}
         self.embedding = sites[model.get_input_embeddings(), "weight"]
-        self.output_table = sites.get((model.get_output_embeddings(), "weight"))
+        self.output_table = sites.get((language.output_layer(model), "weight"))
         head = Head(self.output_table, *logits) if logits and self.output_table else None
-        self.stand_in_head = task.head = language.StatesAsLogits(slots[head.table].shape[0]) if head else None
+        stand_in = language.StatesAsLogits(slots[head.table].shape[0], self.classes > 0) if head else None
+        self.stand_in_head = task.head = stand_in
         self.replace_head(model)
         ids, places = language.trial_ids(vocabulary, 1, language.TRIAL_TOKENS), torch.arange(language.TRIAL_TOKENS)
 
@@ -148,11 +176,15 @@ class Pretrained(Module):
 
     def replace_head(self, model: nn.Module) -> nn.Module:
         if self.stand_in_head:
-            model.get_output_embeddings().forward = self.stand_in_head.__call__
+            language.output_layer(model).forward = self.stand_in_head.__call__
         return model
 
     def instance(self, dtype: torch.dtype) -> nn.Module:
-        return self.replace_head(build_without_weights(self.config, dtype, self.trusts_code))
+        return self.replace_head(self.build(dtype))
+
+    def build(self, dtype: torch.dtype) -> nn.Module:
+        model = build_without_weights(self.config, dtype, self.trusts_code, self.classes > 0)
+        return model if self.drops else without_dropout(model)
 
     def may_adapt(self, layer: str) -> bool:
         return super().may_adapt(layer) and not (self.config.model_type in MAMBA_TYPES and layer.endswith(".out_proj"))
@@ -162,6 +194,8 @@ class Pretrained(Module):
         values = self.values
         if self.is_fresh:
             values = json.loads(self.config.to_json_string()) | {"architectures": [type(self.model).__name__]}
+        if self.classes:
+            values = values | {"architectures": [type(self.model).__name__]}
         ends = getattr(text, "eos_token_id", None)
         end = ends[0] if isinstance(ends, list) and ends else ends
         terms = [{"name": "loss", "divisor": "targets", "weight": 1}]

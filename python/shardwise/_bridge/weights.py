@@ -12,6 +12,7 @@ from shardwise._bridge.parameters import Slot, buffers_of
 from shardwise._errors import InputError
 
 TYPE_NAMES = {dtype: name for name, dtype in _TYPES.items()}
+SCORE = "score.weight"  # A classifier's head, which the folder of a language model lacks.
 
 
 class Weights:
@@ -26,7 +27,7 @@ class Weights:
 
     def open(self, stored: dict[str, Any]) -> None:
         self.folder = self.form = files = Files(self.model, self.slots, stored)
-        files.check(self.sharded)
+        files.check([name for name in self.sharded if name != SCORE])
         self.given.clear()
         for name, (module, key) in buffers_of(self.model, saved_only=True).items():
             if group := files.group_of(name):

@@ -153,6 +153,28 @@ inline void embed(Workers& workers, const Tensor& out, const Tensor& table, cons
   });
 }
 
+inline void sum_rows(Workers& workers, const Tensor& out, const Tensor& in, const RowSums& sums) {
+  with_type(out.type, [&]<class Element>(Element) {
+    workers.for_rows(out, [&](int64_t row) {
+      const int64_t first = sums.offsets ? *sums.offsets.row<int32_t>(row) : row;
+      const int64_t end = sums.offsets ? *sums.offsets.row<int32_t>(row + 1) : row + 1;
+      const int32_t* members = sums.members.row<int32_t>();
+      const float* factors = sums.factors.row<float>();
+      const Element* terms = in.row<Element>();
+      const int64_t stride = in.stride;
+      Element* result = out.row<Element>(row);
+      for_vectors(out.columns, [=](int64_t i, int64_t n) {
+        Vector sum = splat(0);
+        for (int64_t place = first; place < end; ++place) {
+          const int64_t member = members != nullptr ? members[place] : place;
+          sum = hn::MulAdd(splat(factors != nullptr ? factors[member] : 1), load(terms + member * stride + i, n), sum);
+        }
+        store(sum, result + i, n);
+      });
+    });
+  });
+}
+
 // Threads share out the columns, so that a repeated id is summed in token order.
 inline void embed_backward(Workers& workers, const Tensor& table_gradient, const Tensor& ids,
                            const Tensor& out_gradient, int32_t skipped) {

@@ -97,6 +97,10 @@ void rotate(const Queue& queue, const Tensor& out, const Tensor& in, const Rope&
 void cross_entropy(const Queue& queue, const Tensor& losses, const Tensor& gradient, const Tensor& logits,
                    const Tensor& targets, float weight, const Tensor& token_weights);
 
+// samples.cu
+void sum_rows(const Queue& queue, const Tensor& out, const Tensor& in, const RowSums& sums);
+void score_samples(const Queue& queue, const SampleScores& tensors, const SampleLoss& loss);
+
 // sums.cu
 void add_column_sums(const Queue& queue, const Tensor& sums, const Tensor& matrix);
 // Adds the sum of some rows of fp32 partial sums to `sums`.

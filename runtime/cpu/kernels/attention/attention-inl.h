@@ -82,7 +82,10 @@ class AttentionHead {
         size_(attention.head_size(qkv)),
         first_token_(attention.row_offsets[row]),
         length_(attention.row_offsets[row + 1] - first_token_),
-        tiles_(worker.memory, AttentionTiles::type_for(qkv.type), length_, size_) {}
+        tiles_(worker.memory, AttentionTiles::type_for(qkv.type), length_, size_),
+        first_read_(attention.unread.empty() || attention.reach() < length_
+                        ? 0
+                        : std::min(attention.unread[row] / tiles_.side, std::max<int64_t>(0, tiles_.count - 1))) {}
 
   const AttentionTiles& tiles() const { return tiles_; }
   TileRange share(int64_t part, int64_t parts) const {
@@ -90,6 +93,7 @@ class AttentionHead {
   }
 
   void forward(const ForwardScratch& s, const Tensor& out, const Tensor& logsumexp, TileRange queries) const {
+    queries.first = std::max(queries.first, first_read_);
     if (queries.empty()) return;
     for (int64_t j = keys_of(queries.first).first; j < keys_of(queries.end - 1).end; ++j) pack_keys(s.k, s.v, j);
     for (int64_t i = queries.first; i < queries.end; ++i) {
@@ -118,7 +122,12 @@ class AttentionHead {
   // It finds dQ for the tiles in `queries`, and leaves dK and dV of those in `keys` for store_key_gradients().
   void backward(const BackwardScratch& s, const AttentionGradients& g, TileRange queries, TileRange keys) const {
     int64_t packed = 0;  // the end of the key tiles that are ready
-    for (int64_t i = 0; i < tiles_.count; ++i) {
+    for (int64_t i = queries.first; i < std::min(queries.end, first_read_); ++i) {
+      const Tensor unread = tile_of(g.qkv_gradient, head_, i);
+      for (int64_t query = 0; query < unread.rows; ++query)
+        std::memset(unread.row(query), 0, size_ * size_of(unread.type));
+    }
+    for (int64_t i = first_read_; i < tiles_.count; ++i) {
       TileRange seen = keys_of(i);
       if (!queries.contains(i)) seen = {std::max(seen.first, keys.first), std::min(seen.end, keys.end)};
       if (seen.empty()) continue;
@@ -232,7 +241,7 @@ class AttentionHead {
       differentiate(t, masks, terms, attention_.scale, square);
       if (wants_queries) sum_over_keys(square, s.q_sums, t.score_gradients, tiles_.tile(s.k, j), j > seen.first);
       if (!wanted_keys.contains(j)) continue;
-      const bool has_sums = i > (attention_.causal ? j : 0);
+      const bool has_sums = i > std::max(attention_.causal ? j : 0, first_read_);
       sum_over_queries(square, tiles_.tile(s.k_sums, j), t.score_gradients, s.q.plain, has_sums);
       sum_over_queries(square, tiles_.tile(s.v_sums, j), t.weights, s.out_gradient.plain, has_sums);
     }
@@ -247,6 +256,7 @@ class AttentionHead {
   int64_t first_token_;
   int64_t length_;
   AttentionTiles tiles_;
+  int64_t first_read_;  // the first tile of queries with an output that is read
 };
 
 inline int64_t longest_row(const Attention& attention) {
