@@ -21,7 +21,7 @@ shardwise_folder(launch
   run/run_folder.cpp run/run_notes.cpp run/session.cpp run/stop_signals.cpp run/train.cpp run/update_probe.cpp
   spec/auto_strategy.cpp spec/memory_check.cpp spec/offload_config.cpp spec/output_config.cpp spec/report.cpp
   spec/resolved_config.cpp spec/run_spec.cpp spec/schedule_config.cpp spec/shortfall.cpp spec/strategy_config.cpp
-  spec/sharing_config.cpp spec/training_config.cpp spec/warnings.cpp)
+  spec/optimizer_config.cpp spec/sharing_config.cpp spec/training_config.cpp spec/warnings.cpp)
 target_link_libraries(shardwise_launch PUBLIC shardwise_sharding shardwise_models shardwise_data PRIVATE CLI11::CLI11)
 # None of this runs within a step, and its JSON and its command line are slow to optimise.
 if(SHARDWISE_SANITIZE)

@@ -62,6 +62,36 @@ struct AdamSlice {
   Tensor weights{};     // optional: gets the master weights in its own type, even on a skipped step
   int64_t decayed = 0;  // weight decay applies to this many leading elements
   RoundingNoise noise{};
+  // If these are present, the two moments are bytes, as moment_codes.h has them. The slice is then whole
+  // blocks, and `decayed` is all of it or none.
+  Tensor exp_avg_scales{};
+  Tensor exp_avg_sq_scales{};
+};
+
+// What SGD, Lion and Muon have in common. For a weight w, its momentum m and its gradient:
+//   g = factor x gradient + penalty x w
+//   u = m_to_update x m + g_to_update x g, or with `takes_sign` the sign of that
+//   m = m_to_m x m + g_to_m x g
+//   w -= rate x u + shrink x w
+struct MomentumStep {
+  float penalty = 0;
+  float m_to_update = 0;
+  float g_to_update = 1;
+  float m_to_m = 0;
+  float g_to_m = 0;
+  float rate = 0;
+  float shrink = 0;
+  bool takes_sign = false;
+  bool uses_factor = true;  // the verdict's, and otherwise 1
+};
+
+// Flat tensors of equal length and of any floating-point types. bf16 state is rounded stochastically.
+struct MomentumSlice {
+  Tensor master{};    // optional
+  Tensor momentum{};  // optional
+  Tensor gradient{};
+  Tensor result{};  // Optional. It gets w, or without master weights u, which is 0 on a skipped step.
+  RoundingNoise noise{};
 };
 
 // body(Master{}, Moment{}), for the three pairs of types that a slice may have.
@@ -119,6 +149,10 @@ class Kernels : public LayerKernels {
   virtual void add_totals(const Tensor& sum, const Tensor& ranks) = 0;
   virtual void finalize_step(const Tensor& result, const Tensor& ranks, const GradientScaling& scaling) = 0;
   virtual void adamw(const AdamSlice& slice, const AdamStep& step, const GradientVerdict* verdict) = 0;
+  virtual void momentum_update(const MomentumSlice& slice, const MomentumStep& step,
+                               const GradientVerdict* verdict) = 0;
+  // Writes the factor that brings values with that sum of squares to a norm of 1.
+  virtual void find_unit_factor(GradientVerdict* verdict, const ExactSum* squares) = 0;
 };
 
 }  // namespace shardwise

@@ -15,7 +15,7 @@ namespace shardwise {
 // An array that the optimizer keeps beside the master weights. It starts as zeros.
 struct OptimizerState {
   std::string name{};        // in a checkpoint
-  DType type = DType::fp32;  // fp32, bf16 or fp16
+  DType type = DType::fp32;  // fp32, bf16, fp16 or byte
   int64_t block = 1;         // It has one value for this many consecutive weights of a parameter. This must divide 64.
 };
 
@@ -36,7 +36,7 @@ struct GradientVerdict {
 };
 
 // A slice of the weights that this rank updates. Every tensor is one row. A slice may start and end within a parameter,
-// so an update must treat each weight, or each block of them, on its own.
+// so an update must treat each weight, or each block of them, on its own. A MatrixRule sees whole matrices.
 struct UpdateSlice {
   Tensor master{};               // the weights, in the optimizer's precision
   Tensor gradient{};             // of the same type
@@ -66,6 +66,25 @@ class UpdateOps {
   virtual void fused(std::function<void(const UpdateSlice&, const FusedUpdate&)> call) = 0;
 };
 
+// The part of an optimizer that needs whole matrices, as Muon does. Each rank makes an update direction from its slices
+// of the gradient. Each matrix's direction then goes to one rank, which transforms it on its device, and comes back to
+// be applied. A fused parameter counts as its parts, and one of three dimensions as a stack of matrices.
+class MatrixRule {
+ public:
+  virtual ~MatrixRule() = default;
+
+  // These parameters get buckets of their own, which Optimizer::write_ops does not update.
+  virtual bool takes(const Parameter& parameter) const = 0;
+
+  // The slice has no master weights. FusedUpdate::weights must get the direction, and zeros on a skipped step.
+  virtual void begin(const UpdateSlice& slice, const FusedUpdate& fused) const = 0;
+  // In place. `type` is the run's precision. Without kernels, it only takes from `scratch` what it would need.
+  virtual void transform(LayerKernels* kernels, const Tensor& direction, DType type, Carver& scratch) const = 0;
+  virtual double flops(int64_t rows, int64_t columns) const = 0;
+  // The slice has no states, and its gradient is the transformed direction.
+  virtual void finish(const UpdateSlice& slice, const FusedUpdate& fused) const = 0;
+};
+
 class Optimizer {
  public:
   virtual ~Optimizer() = default;
@@ -76,6 +95,7 @@ class Optimizer {
   // bf16.bf16_optimizer_states, and otherwise fp32.
   virtual std::vector<OptimizerState> states(std::span<const Parameter* const> parameters, DType type) const = 0;
   virtual void write_ops(UpdateOps& ops) const = 0;
+  virtual const MatrixRule* matrix_rule() const { return nullptr; }
 };
 
 }  // namespace shardwise

@@ -1,6 +1,7 @@
 shardwise_folder(sharding
   bucket_storage.cpp engine.cpp gradient_check.cpp layout.cpp loss_sums.cpp packing.cpp prefixes.cpp warm_up.cpp
-  optimizer/adamw.cpp optimizer/update_writer.cpp
+  optimizer/adamw.cpp optimizer/matrix_owners.cpp optimizer/matrix_updates.cpp optimizer/momentum.cpp
+  optimizer/muon.cpp optimizer/parameter_groups.cpp optimizer/update_writer.cpp
   planner/dimensions.cpp planner/fitting.cpp planner/lower_bounds.cpp planner/planner.cpp planner/tiers.cpp
   schedule/gathers.cpp schedule/gradient_policies.cpp schedule/gradients.cpp schedule/micro_batches.cpp
   schedule/passes.cpp

@@ -55,8 +55,8 @@ void add_optimizer_states(BucketStorage& storage, const std::vector<OptimizerSta
       refuse(R"(the optimizer has a state named "{}". Each needs a name of its own, without / or @.)", name);
     if (block < 1 || 64 % block != 0)
       refuse("the optimizer's state {} has blocks of {}, which does not divide 64.", name, block);
-    if (type != DType::fp32 && type != DType::bf16 && type != DType::fp16)
-      refuse("the optimizer's state {} must be fp32, bf16 or fp16.", name);
+    if (type != DType::fp32 && type != DType::bf16 && type != DType::fp16 && type != DType::byte)
+      refuse("the optimizer's state {} must be fp32, bf16, fp16 or bytes.", name);
     storage.states.push_back({{type, storage.owned / block, space}, name, block});
   }
 }

@@ -186,7 +186,15 @@ Outcome Engine::train(const Batch& batch, const Update& update) {
   arguments.first_is_staged = staged_ == Staged{&batch.samples, arguments.micro_batches.front(), arguments.noise_key};
   arguments.read_ahead = first_of_next_step(batch);
   staged_ = {&batch.samples, arguments.read_ahead, arguments.noise_key};
+  // Whole matrices still travel once a step's result is known. So a run's last step runs alone, to be counted exactly.
+  const bool runs_alone = batch.next_count == 0 && job_.ranks > 1 && job_.optimizer->matrix_rule() != nullptr;
+  if (runs_alone) finish();
+  const Traffic before = communicator_.traffic();
   const StepResult result = run(is_short ? shorter->second : programs_.train, std::move(arguments), sums, update.timed);
+  if (runs_alone) {
+    finish();
+    traffic_ = communicator_.traffic() - before;
+  }
   Outcome outcome = outcome_of(sums, traffic_);
   outcome.gradient_norm = result.norm;
   outcome.skipped = result.verdict.skip != 0;

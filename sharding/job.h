@@ -39,7 +39,7 @@ struct Job : JobContext {
       : JobContext(context),
         model(its_model),
         strategy(std::move(its_strategy)),
-        layout(lay_out(model, ranks, strategy.tensor_fusion, strategy.reproducible)),
+        layout(lay_out(model, ranks, strategy.tensor_fusion, strategy.reproducible, optimizer.get())),
         storage(storage_of(model, layout, strategy, optimizer.get())),
         teams(make_teams(hosts, rank, ranks, strategy.group_size(ranks))) {}
   Job(const Job&) = delete;

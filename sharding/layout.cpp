@@ -19,10 +19,10 @@ constexpr int64_t aligned_nf4_elements = 4 * Nf4Block::elements;  // a shard's b
 // Below this size a collective's time is mostly latency.
 constexpr int64_t shared_bucket_elements = int64_t{1} << 20;
 
-enum class Kind : uint8_t { trained, quantized, frozen, packed };
+enum class Kind : uint8_t { trained, matrix, quantized, frozen, packed };
 
-Kind kind_of_parameter(const Parameter& parameter) {
-  if (!parameter.frozen) return Kind::trained;
+Kind kind_of_parameter(const Parameter& parameter, const MatrixRule* rule = nullptr) {
+  if (!parameter.frozen) return rule != nullptr && rule->takes(parameter) ? Kind::matrix : Kind::trained;
   if (!parameter.quantized) return Kind::frozen;
   return parameter.stays_packed ? Kind::packed : Kind::quantized;
 }
@@ -36,8 +36,8 @@ struct Group {
 };
 
 // A tied weight goes with the first unit that uses it.
-std::vector<Group> groups_by_first_use(const Model& model, bool fusion, bool apart) {
-  constexpr std::array suffixes{"", " (NF4)", " (frozen)", " (experts in NF4)"};
+std::vector<Group> groups_by_first_use(const Model& model, bool fusion, bool apart, const MatrixRule* rule) {
+  constexpr std::array suffixes{"", " (matrices)", " (NF4)", " (frozen)", " (experts in NF4)"};
   std::vector<int> users(model.parameters.size());
   for (const auto& unit : model.units) {
     for (const int index : unit->traits().parameters) ++users.at(index);
@@ -48,12 +48,12 @@ std::vector<Group> groups_by_first_use(const Model& model, bool fusion, bool apa
   for (int unit = 0; unit < std::ssize(model.units); ++unit) {
     const Unit::Traits& traits = model.units[unit]->traits();
     std::vector<int> by_kind = traits.parameters;
-    sort_stably(by_kind, [&](int index) { return kind_of_parameter(model.parameters[index]); });
+    sort_stably(by_kind, [&](int index) { return kind_of_parameter(model.parameters[index], rule); });
     for (const int index : by_kind) {
       if (seen.at(index)) continue;
       seen[index] = true;
       const Parameter& parameter = model.parameters[index];
-      const Kind kind = kind_of_parameter(parameter);
+      const Kind kind = kind_of_parameter(parameter, rule);
       if (stands_alone(index) || groups.empty() || groups.back().first_unit != unit || groups.back().kind != kind ||
           stands_alone(groups.back().parameters.back())) {
         groups.push_back(
@@ -123,9 +123,10 @@ Bucket bucket_of(Group group, const Model& model, const std::vector<int64_t>& si
                     [&](int index) { return std::pair(!model.parameters[index].decays(), index); });
   Bucket bucket{.name = group.name,
                 .first_unit = group.first_unit,
-                .frozen = group.kind != Kind::trained,
+                .frozen = group.kind > Kind::matrix,
                 .quantized = group.kind == Kind::quantized || group.kind == Kind::packed,
-                .stays_packed = group.kind == Kind::packed};
+                .stays_packed = group.kind == Kind::packed,
+                .needs_whole_matrices = group.kind == Kind::matrix};
   int64_t end = 0;
   for (const int index : group.parameters) {
     const Parameter& parameter = model.parameters[index];
@@ -147,8 +148,9 @@ Bucket Bucket::in_blocks(int64_t block) const {
   return scaled;
 }
 
-Layout lay_out(const Model& model, int ranks, bool fusion, bool apart) {
-  std::vector<Group> groups = groups_by_first_use(model, fusion, apart);
+Layout lay_out(const Model& model, int ranks, bool fusion, bool apart, const Optimizer* optimizer) {
+  std::vector<Group> groups =
+      groups_by_first_use(model, fusion, apart, optimizer != nullptr ? optimizer->matrix_rule() : nullptr);
   if (fusion && !apart) groups = with_small_groups_joined(groups, model.parameter_count());
 
   const std::vector<int64_t> sizes = padded_sizes(model);

@@ -7,7 +7,7 @@
 #include <string>
 #include <vector>
 
-#include "runtime/model.h"
+#include "runtime/optimizer.h"
 
 namespace shardwise {
 
@@ -25,7 +25,8 @@ struct Bucket {
   int first_unit = 0;            // the lowest unit that uses it, whose backward pass comes last
   bool frozen = false;           // A bucket's parameters are all frozen or not, and all quantised or not.
   bool quantized = false;
-  bool stays_packed = false;  // Its units dequantise it by themselves.
+  bool stays_packed = false;          // Its units dequantise it by themselves.
+  bool needs_whole_matrices = false;  // The optimizer's MatrixRule updates it.
 
   // The layout of an array with one value for each `block` elements of this bucket.
   Bucket in_blocks(int64_t block) const;
@@ -67,8 +68,8 @@ struct Layout {
 };
 
 // With fusion, a bucket holds the parameters of one unit, or of several small ones. Without, it holds one tensor.
-// Trained, frozen and quantised parameters never share a bucket.
+// Trained, frozen and quantised parameters never share a bucket, and those of a MatrixRule have their own too.
 // `apart` keeps units and tied weights out of each other's buckets, so that a backward pass fills whole buckets.
-Layout lay_out(const Model& model, int ranks, bool fusion, bool apart = false);
+Layout lay_out(const Model& model, int ranks, bool fusion, bool apart = false, const Optimizer* optimizer = nullptr);
 
 }  // namespace shardwise

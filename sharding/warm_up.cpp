@@ -42,7 +42,8 @@ void warm_up_collectives(const Job& job, Device& device, Communicator& communica
       if (job.mode() == Mode::train && !job.strategy.reproducible)
         reduce_once(kernels, communicator, *team, Carver(memory));
     }
-    if (job.mode() == Mode::train && job.strategy.reproducible)
+    // Both send from every rank to every other.
+    if (job.mode() == Mode::train && (job.strategy.reproducible || job.optimizer->matrix_rule() != nullptr))
       reduce_once(kernels, communicator, job.teams.all, Carver(memory));
   });
   device.synchronize();

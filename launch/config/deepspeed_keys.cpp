@@ -58,6 +58,8 @@ void add_unsupported_keys(KeyTable& keys) {
   keys.add_fixed("data_types.param_dtype", nullptr, "bf16.enabled and fp16.enabled choose the type of the parameters.");
   keys.add_fixed("lora.bias", "none", "shardwise does not train biases beside adapters.");
   keys.add_fixed("lora.init_lora_weights", true, "fresh adapters start only as in PEFT's default.");
+  keys.add_fixed("optimizer.params.dampening", 0, "SGD has no dampening here.");
+  keys.add_fixed("optimizer.params.ns_method", "standard", "Muon has only the standard Newton-Schulz iteration here.");
   keys.add_fixed("sequence_parallel_size", 1, "shardwise does not split sequences.");
   keys.add_fixed("gradient_allreduce_op", "mean", "shardwise averages gradients.");
   keys.add_fixed("scheduler.params.last_batch_iteration", -1, "a schedule cannot start in its middle.");

@@ -23,9 +23,25 @@ bool has_stated(const Entries& entries, const std::string& section) {
                              [&](const auto& item) { return lies_in(item.first, section) && item.second.is_stated(); });
 }
 
+// The later of `optim` and optimizer.type wins. The Trainer always writes some kind of AdamW, which yields to a
+// DeepSpeed file as it does there.
+void settle_optimizer_type(Entries& entries) {
+  Entry& optim = entries["optim"];
+  Entry& type = entries["optimizer.type"];
+  if (!optim.value.is_string()) return;
+  const std::string ours = trainer_optimizers().at(optim.value);
+  if (type.value == ours || (ours == "AdamW" && type.value == "Adam")) return;
+  const bool is_beside = type.source == optim.source || !type.fixed_by.empty();
+  if (type.is_stated() && is_beside && ours != "AdamW") optim.reject_beside(type);
+  if (type.is_stated() && (is_beside || type.source > optim.source)) return;
+  type = {type.key, ours, optim.origin, optim.spelling, optim.source};
+}
+
 void join_betas(Entries& entries) {
   Entry& betas = entries["optimizer.params.betas"];
   Json values = default_of("optimizer.params.betas");
+  // The Trainer gives Lion the betas of Adam.
+  if (const Entry& type = entries["optimizer.type"]; type.value == "Lion" && type.spelling != "optim") values[1] = 0.99;
   for (const std::string key : {first_beta_key, second_beta_key}) {
     const auto beta = entries.extract(key);
     if (!beta || !beta.mapped().is_stated()) continue;
@@ -52,6 +68,9 @@ Json dependent_defaults(Entries& entries) {
                      {"lora.lora_dropout", 0.05},
                      {"lora.target_modules", query_and_value}});
   }
+  const bool is_muon = entries["optimizer.type"].value == "Muon";
+  if (is_muon) defaults["optimizer.params.lr"] = 1e-3;
+  defaults.update({{"optimizer.params.momentum", is_muon ? 0.95 : 0}, {"optimizer.params.nesterov", is_muon}});
   if (const Json& task = entries["task"].value; task == "dpo" || task == "reward")
     defaults.update({{"optimizer.params.lr", task == "dpo" ? 1e-6 : 1e-4}, {"disable_dropout", true}});
   if (entries["lora.enabled"].is_auto) defaults["lora.enabled"] = true;
@@ -95,6 +114,16 @@ std::set<std::string> arguments_of_schedule(const std::string& type) {
   if (type == "warmup_stable_decay")
     return {"num_cycles", "num_decay_steps", "num_stable_steps", "min_lr_ratio", "warmup_type", "decay_type"};
   return type.starts_with("cosine") ? std::set<std::string>{"num_cycles"} : std::set<std::string>{};
+}
+
+std::set<std::string> arguments_of_optimizer(const std::string& type) {
+  std::set<std::string> used{"lr", "weight_decay"};
+  if (type != "SGD") used.insert("betas");
+  if (type != "SGD" && type != "Lion") used.insert({"eps", "bias_correction", "torch_adam"});
+  if (type == "Adam") used.insert("adam_w_mode");
+  if (type == "SGD" || type == "Muon") used.insert({"momentum", "nesterov"});
+  if (type == "Muon") used.insert({"ns_steps", "adjust_lr_fn", "adam_lr"});
+  return used;
 }
 
 void settle_schedule(Entries& entries) {
@@ -143,8 +172,9 @@ void mark_idle_keys(Entries& entries) {
     for (const char* key : {"beta", "loss_weights", "model.reference"}) make_idle_by(entries, task, key);
   }
   if (task.value != "reward") make_idle_by(entries, task, "center_rewards_coefficient");
-  if (entries["optimizer.type"].value == "AdamW")
-    make_idle_by(entries, entries["optimizer.type"], "optimizer.params.adam_w_mode");
+  const Entry& optimizer = entries["optimizer.type"];
+  make_idle_by(entries, optimizer, "optimizer.params", arguments_of_optimizer(optimizer.value));
+  if (optimizer.value == "AdamW8bit") make_idle(entries, "bf16.bf16_optimizer_states");
   if (entries["max_steps"].is_stated()) make_idle(entries, "num_train_epochs");
   if (entries["fp16.loss_scale"].value > 0) make_idle(entries, "fp16", {"enabled", "loss_scale"});
   if (const Json& strategy = entries["save_strategy"].value; !strategy.is_null() && strategy != "steps")
@@ -158,6 +188,7 @@ void mark_idle_keys(Entries& entries) {
 }  // namespace
 
 Entries with_defaults(Entries entries, const Json& kept) {
+  settle_optimizer_type(entries);
   join_betas(entries);
   Json defaults = dependent_defaults(entries);
   defaults.update(kept);

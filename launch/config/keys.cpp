@@ -254,12 +254,28 @@ void add_batch(KeyTable& keys) {
 
 void add_optimizer(KeyTable& keys) {
   keys.topic = "Optimizer";
-  keys.add("optimizer.type", choice({"Adam", "AdamW"}, {{"fusedadam", "Adam"}, {"cpuadam", "Adam"}}), results,
-           "`AdamW` or `Adam`. `FusedAdam` and `CPUAdam` mean `Adam`.", is("AdamW"));
+  ValueRule types = choice({"Adam", "AdamW", "AdamW8bit", "Muon", "Lion", "SGD"}, {{"fusedadam", "Adam"},
+                                                                                   {"cpuadam", "Adam"},
+                                                                                   {"pagedadamw8bit", "AdamW8bit"},
+                                                                                   {"fusedlion", "Lion"},
+                                                                                   {"cpulion", "Lion"}});
+  types.demand = "shardwise has only the optimizers AdamW, Adam, AdamW8bit, Muon, Lion and SGD.";
+  keys.add(
+      "optimizer.type", types, results,
+      "`AdamW`, `Adam`, [`AdamW8bit`, `Muon`, `Lion` or `SGD`](optimizers.md). `FusedAdam` and `CPUAdam` mean `Adam`.",
+      is("AdamW"));
+  keys.add(
+      "optimizer.groups",
+      list_of(
+          record({{"match", texts("")}, {"lr_factor", at_least(0)}, {"weight_decay", at_least(0)}}, {"match"}), 0,
+          10'000,
+          R"(it must be a list of objects such as {"match": "*.embed_tokens.*", "lr_factor": 0.1, "weight_decay": 0}.)"),
+      results, "[Other rates and decays](optimizers.md#groups) for the tensors that a shell pattern matches.");
   keys.add("optimizer.params.lr", at_least(0), results, "The learning rate.",
-           is(5e-5, "but 1e-6 for `dpo` and 1e-4 for `reward`, as in TRL"));
+           is(5e-5, "but 1e-6 for `dpo`, 1e-4 for `reward`, and 1e-3 with Muon"));
   keys.add("optimizer.params.betas", list_of(at_least(0, 1), 2, 2, "it must be two numbers from 0 to below 1."),
-           results, "The decay rates of Adam's first and second moment.", is({0.9, 0.999}));
+           results, "The decay rates of Adam's first and second moment, or Lion's two.",
+           is({0.9, 0.999}, "but 0.9 and 0.99 for the type `Lion`"));
   keys.add("optimizer.params.eps", at_least(1e-30), results, "Adam's epsilon, added to the root of the second moment.",
            is(1e-8));
   keys.add("optimizer.params.weight_decay", at_least(0), results,
@@ -268,6 +284,18 @@ void add_optimizer(KeyTable& keys) {
   keys.add("optimizer.params.adam_w_mode", flag(), results,
            "For `Adam`: true decouples the weight decay as AdamW does, and false adds it to the gradient.", is(true));
   keys.add("optimizer.params.bias_correction", flag(), results, "Applies Adam's bias correction.", is(true));
+  keys.add("optimizer.params.momentum", at_least(0, 1), results, "The momentum of Muon or SGD.",
+           described("0.95 for Muon, and 0 for SGD"));
+  keys.add("optimizer.params.nesterov", flag(), results, "Nesterov's momentum, for Muon or SGD.",
+           described("true for Muon, and false for SGD"));
+  keys.add("optimizer.params.ns_steps", whole(1, 99), results, "Muon's Newton-Schulz steps.", is(5));
+  keys.add("optimizer.params.adjust_lr_fn", choice({"original", "match_rms_adamw"}), results,
+           "How Muon scales a matrix's rate by its shape. With `match_rms_adamw`, AdamW's rates carry over.",
+           is("original"));
+  keys.add("optimizer.params.adam_lr", at_least(0), results, "With Muon: the peak rate of the tensors that get AdamW.",
+           described("`lr`"));
+  keys.add_as(Role::spelling, "optimizer.params.muon_lr", at_least(0), results,
+              "DeepSpeed's name for Muon's `lr`. An `lr` beside it is then `adam_lr`.");
   keys.add("optimizer.params.torch_adam", flag(), execution, "Takes PyTorch's default for the weight decay.",
            is(false));
   keys.add("gradient_clipping", at_least(0), results, "Clips the gradient to this global norm. 0 turns clipping off.",
@@ -305,7 +333,7 @@ void add_precision(KeyTable& keys) {
       "Stores the master weights and the gradient sums in bf16, rounded stochastically. It goes with any precision.",
       is(false));
   keys.add("bf16.bf16_optimizer_states", flag(), results,
-           "Stores Adam's moments in the same way. It needs the key before it.", is(false));
+           "Stores the optimizer's moments in the same way. It needs the key before it.", is(false));
   keys.add("fp16.enabled", flag(), results,
            R"(Trains in fp16, with loss scaling. `"auto"` does on a GPU without bf16.)", is(false));
   keys.add("fp16.loss_scale", at_least(0, 1e30), results, "A fixed loss scale. 0 makes it dynamic.", is(0));

@@ -110,6 +110,12 @@ struct OptimizerSettings : SettingsSection {
   Setting<double> weight_decay{*entries, "optimizer.params.weight_decay"};
   Setting<bool> adam_w_mode{*entries, "optimizer.params.adam_w_mode"};
   Setting<bool> bias_correction{*entries, "optimizer.params.bias_correction"};
+  Setting<double> momentum{*entries, "optimizer.params.momentum"};
+  Setting<bool> nesterov{*entries, "optimizer.params.nesterov"};
+  Setting<int64_t> ns_steps{*entries, "optimizer.params.ns_steps"};
+  Setting<std::string> adjust_lr_fn{*entries, "optimizer.params.adjust_lr_fn"};
+  Setting<double> adam_lr{*entries, "optimizer.params.adam_lr"};
+  Setting<Json> groups{*entries, "optimizer.groups"};
   Setting<double> gradient_clipping{*entries, "gradient_clipping"};
   Setting<int64_t> max_skipped_steps{*entries, "max_skipped_steps"};
 };

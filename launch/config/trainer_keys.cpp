@@ -80,6 +80,11 @@ void add_trainer_loop(KeyTable& keys) {
   keys.add("deepspeed",
            either(a_path(), any_object(""), "it must be the path of a DeepSpeed config, or one in braces."), execution,
            R"(A DeepSpeed config. The other keys fill in its `"auto"` values, and must agree with the rest.)");
+  std::vector<std::string> optimizers;
+  for (const auto& [theirs, ours] : trainer_optimizers()) optimizers.push_back(theirs);
+  ValueRule optimizer = choice(optimizers);
+  optimizer.demand = fmt::format("shardwise has only {}.", listed(optimizers, "and"));
+  keys.add("optim", optimizer, results, fmt::format("In place of `optimizer.type`: {}.", listed(optimizers)));
   keys.add("eval_strategy", choice({"no", "steps", "epoch"}), execution,
            "`steps` evaluates every `eval_steps`, or else `logging_steps`, and `epoch` after each step in which an "
            "epoch ends. Both evaluate after the last step too. `no` never does.");
@@ -191,12 +196,6 @@ void add_idle_trainer_keys(KeyTable& keys) {
 
 void add_refused_trainer_keys(KeyTable& keys) {
   keys.topic = "The Trainer's and TRL's arguments that are refused";
-  ValueRule optimizer =
-      choice({"adamw_torch", "adamw_torch_fused", "adamw_hf", "adamw_apex_fused", "paged_adamw_32bit"});
-  optimizer.demand =
-      "shardwise has only AdamW, as in adamw_torch. For smaller state, see bf16.bf16_optimizer_states and the "
-      "offloads.";
-  keys.add("optim", optimizer, execution, "Accepted only as a kind of AdamW with fp32 state.");
   keys.add_unsupported("", {"dataset_config", "dataset_kwargs", "do_predict", "ignore_data_skip", "load_in_8bit",
                             "ld_alpha", "max_completion_length", "max_prompt_length", "model_init_kwargs",
                             "neftune_noise_alpha", "optim_args", "optim_target_modules", "parallelism_config",

@@ -72,6 +72,12 @@ Json in_long_form(Json config, const std::string& origin) {
   // Any `lora` section switches LoRA on, unless lora.enabled has a value.
   if (config.value("lora", Json()).is_object()) config["lora"].emplace("enabled", "auto");
   if (config.contains("zero_optimization")) expand_zero_section(config["zero_optimization"], origin);
+  // In DeepSpeed, `lr` stands in for whichever of Muon's two rates is missing.
+  if (const Json::json_pointer rate("/optimizer/params/muon_lr"); config.contains(rate) && config[rate].is_number()) {
+    Json& params = config["optimizer"]["params"];
+    if (params.value("lr", Json()).is_number()) params.emplace("adam_lr", Json(params["lr"]));
+    params.erase("lr");
+  }
   // YAML reads an unquoted no as false.
   for (const char* key : {"eval_strategy", "save_strategy"}) {
     if (config.value(key, Json()) == false) config[key] = "no";
@@ -151,6 +157,7 @@ void give_our_name(Change& change) {
   }
   if (theirs == "adam_beta1" || theirs == "adam_beta2")
     entry.key = theirs.back() == '1' ? first_beta_key : second_beta_key;
+  if (theirs == "optimizer.params.muon_lr") entry.key = "optimizer.params.lr";
   if (theirs == "use_peft") entry.key = "lora.enabled";
   if (theirs == "warmup_ratio") {
     entry.key = "warmup_steps";
@@ -228,6 +235,15 @@ void check_agreement(const Changes& changes) {
 }
 
 }  // namespace
+
+const std::map<std::string, std::string>& trainer_optimizers() {
+  static const std::map<std::string, std::string> all{
+      {"adamw_torch", "AdamW"},        {"adamw_torch_fused", "AdamW"},    {"adamw_hf", "AdamW"},
+      {"adamw_apex_fused", "AdamW"},   {"paged_adamw_32bit", "AdamW"},    {"adamw_8bit", "AdamW8bit"},
+      {"adamw_bnb_8bit", "AdamW8bit"}, {"adamw_torch_8bit", "AdamW8bit"}, {"paged_adamw_8bit", "AdamW8bit"},
+      {"lion_32bit", "Lion"},          {"paged_lion_32bit", "Lion"},      {"sgd", "SGD"}};
+  return all;
+}
 
 const std::vector<Spelling>& plain_spellings() {
   static const std::vector<Spelling> all{{"model_name_or_path", "model.from", true},

@@ -32,6 +32,9 @@ constexpr const char* second_beta_key = "optimizer.params.betas.1";
 // The changes come in the order of their kinds. It refuses two spellings of one key that disagree.
 std::vector<Change> translate(const Source& source, int place);
 
+// The Trainer's values of `optim`, each with its optimizer.type.
+const std::map<std::string, std::string>& trainer_optimizers();
+
 // Another name that takes the same values as one of our keys.
 struct Spelling {
   const char* theirs;

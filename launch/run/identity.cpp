@@ -43,7 +43,7 @@ Json portable_keys(const std::set<Affects>& kinds, const RunSpec& spec, Json con
   if (flat.value("task", Json()) != dpo_task && flat.value("task", Json()) != reward_task) flat.erase("task");
   flat.erase("num_labels");
   if (spec.reference) flat["model.reference"] = spec.digests.reference;
-  if (spec.has_own_optimizer()) flat["optimizer.type"] = spec.optimizer->name();
+  if (spec.has_own_optimizer()) flat["optimizer.type"] = spec.workload->optimizer->name();
   flat["data.train"] = spec.digests.train;
   return flat;
 }

@@ -12,6 +12,7 @@
 #include "launch/spec/sharing_config.h"
 #include "runtime/cuda/flash_limits.h"
 #include "runtime/io/text.h"
+#include "sharding/optimizer/matrix_owners.h"
 #include "sharding/packing.h"
 
 namespace shardwise {
@@ -51,6 +52,18 @@ std::string describe_task(const RunSpec& spec) {
   if (labels.size() < 2) return labels.empty() ? "" : "regression";
   const std::string count = fmt::format("classification into {} classes", format_count(std::ssize(labels)));
   return labels.size() > 8 || labels.front() == "LABEL_0" ? count : count + ": " + listed(labels, "and");
+}
+
+// Empty for plain AdamW.
+std::string describe_optimizer(const Job& job) {
+  const std::string name = job.optimizer->name();
+  const MatrixWork work = matrix_work(job);
+  if (work.matrices == 0) return name == "AdamW" ? "" : name;
+  return fmt::format(
+      "{} for {} matrices, at {:.3g} GFLOP a step{}", name, format_count(work.matrices), work.flops / 1e9,
+      job.ranks > 1
+          ? fmt::format(". The busiest rank has {:.2f} times the mean", work.busiest_flops * job.ranks / work.flops)
+          : "");
 }
 
 std::string describe_tuning(const OpenModel& model) {
@@ -279,6 +292,7 @@ std::string describe_run(const RunSpec& spec, int kernel_architecture) {
                         : fmt::format("the common starts of rows are computed once, which saves {:.0f}% of the tokens",
                                       100 * saved_share(*spec.job, spec.settings, data)));
   }
+  if (spec.job->mode() == Mode::train) row("optimizer", describe_optimizer(*spec.job));
   if (spec.job->mode() == Mode::train) row("lr", describe_learning_rate(settings.schedule));
   row("strategy", describe_strategy(*spec.job));
   if (const std::optional<double> seconds = spec.predicted_step()) row("predicted", describe_speed(spec, *seconds));
@@ -380,6 +394,9 @@ Json plan_json(const RunSpec& spec, const Forecast& forecast) {
                {"predicted_step_s", nullptr},
                {"predicted_mfu", nullptr},
                {"config", spec.resolved.values}};
+  if (const MatrixWork work = matrix_work(*spec.job); work.matrices > 0)
+    plan["orthogonalisation"] = {
+        {"matrices", work.matrices}, {"flops", work.flops}, {"busiest_rank_flops", work.busiest_flops}};
   if (const std::optional<double> seconds = spec.predicted_step()) {
     plan["predicted_step_s"] = *seconds;
     if (const std::optional<double> share = mfu_at(*spec.job, spec.platform, tokens_of(*spec.job) / *seconds))

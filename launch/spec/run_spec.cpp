@@ -6,6 +6,7 @@
 #include "launch/inputs/data_sources.h"
 #include "launch/inputs/peft_checks.h"
 #include "launch/spec/offload_config.h"
+#include "launch/spec/optimizer_config.h"
 #include "launch/spec/sharing_config.h"
 #include "launch/spec/strategy_config.h"
 #include "runtime/error.h"
@@ -188,6 +189,8 @@ std::unique_ptr<RunSpec> read_run(const Settings& given, const RunRequest& reque
   const DType usual_type = model.tuning.adapter ? DType::fp32 : strategy.precision.master_type;
   output.save_type = output.states_save_type ? type_named(*settings.saving.dtype) : usual_type;
 
+  std::shared_ptr<const Optimizer> optimizer =
+      mode == Mode::train ? read_optimizer(settings, request.caller.workload, model.tuned) : nullptr;
   std::optional<Path> reference = locate_reference(settings, model, command, hub);
   const MachineSettings& machine = settings.machine;
   auto spec = std::make_unique<RunSpec>(RunSpec{.settings = settings,
@@ -200,7 +203,7 @@ std::unique_ptr<RunSpec> read_run(const Settings& given, const RunRequest& reque
                                                 .earlier = std::move(earlier),
                                                 .reference = std::move(reference),
                                                 .revisions = hub.revisions(),
-                                                .optimizer = read_optimizer(settings, request.caller.workload),
+                                                .optimizer = std::move(optimizer),
                                                 .stated_strategy = strategy,
                                                 .search_space = std::move(search_space),
                                                 .limits = {.device = machine.memory_limit.find(),

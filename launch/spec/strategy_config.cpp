@@ -96,7 +96,7 @@ void read_precision(const PrecisionSettings& precision, const Hardware& hardware
       type_named(precision.communication_type.value_or(std::string(name_of(strategy.precision.type))));
 
   if (*precision.bf16_master_weights) strategy.precision.master_type = DType::bf16;
-  if (!*precision.bf16_moments) return;
+  if (!precision.bf16_moments.value_or(false)) return;
   if (strategy.precision.master_type != DType::bf16)
     precision.bf16_moments.reject(
         fmt::format("as in DeepSpeed, that needs {} too.", precision.bf16_master_weights.key()));

@@ -9,7 +9,6 @@
 #include "launch/spec/output_config.h"
 #include "launch/spec/schedule_config.h"
 #include "runtime/io/text.h"
-#include "sharding/optimizer/adamw.h"
 
 namespace shardwise {
 namespace {
@@ -72,26 +71,6 @@ void read_evaluation(const Settings& settings, const Data& data, const Model& mo
 }
 
 }  // namespace
-
-std::shared_ptr<const Optimizer> read_optimizer(const Settings& settings, const Workload* workload) {
-  const OptimizerSettings& keys = settings.optimizer;
-  if (workload == nullptr || !workload->optimizer) {
-    return make_adamw({.beta1 = keys.betas->front(),
-                       .beta2 = keys.betas->back(),
-                       .epsilon = *keys.eps,
-                       .weight_decay = *keys.weight_decay,
-                       .decoupled = keys.adam_w_mode.value_or(true),
-                       .bias_correction = *keys.bias_correction});
-  }
-  for (const auto& [key, entry] : *settings.entries) {
-    const bool is_of_adamw = lies_in(key, "optimizer") || key == "optim";
-    if (is_of_adamw && entry.is_stated() && key != keys.lr.key()) {
-      entry.reject(fmt::format("{} brings its own optimizer, {}, which takes only the learning rate from a config.",
-                               workload->name, workload->optimizer->name()));
-    }
-  }
-  return workload->optimizer;
-}
 
 TrainingSpec read_training(const Settings& settings, const Data& data, const Model& model, DType type,
                            int64_t batch_size, const TrainingState& start) {

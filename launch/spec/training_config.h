@@ -1,4 +1,4 @@
-// Reads the keys that say what a run learns: its length, the optimizer, its schedule, the loss scale and the
+// Reads the keys that say what a run learns: its length, its schedule, the loss scale and the
 // evaluations.
 #pragma once
 
@@ -26,9 +26,6 @@ struct TrainingSpec {
   bool evaluates = false;
   std::optional<BestOptions> best{};
 };
-
-// The workload's own optimizer if it has one, and otherwise AdamW.
-std::shared_ptr<const Optimizer> read_optimizer(const Settings& settings, const Workload* workload);
 
 // The length, and with it the schedule, depends on the `start`, since a run may resume with another batch size.
 TrainingSpec read_training(const Settings& settings, const Data& data, const Model& model, DType type,

@@ -9,6 +9,7 @@
 #include "runtime/check/checks.h"
 #include "runtime/cpu/cpu_device.h"
 #include "runtime/cpu/cpu_kernels.h"
+#include "runtime/numerics/moment_codes.h"
 #include "runtime/numerics/nf4.h"
 
 namespace shardwise {
@@ -245,6 +246,58 @@ Results cross_entropy(KernelHarness& harness, DType type) {
   return results(harness, {losses, gradient});
 }
 
+// The second update reads the codes of the first.
+Results coded_update(KernelHarness& harness, DType type) {
+  constexpr int64_t length = 65 * moment_block;
+  const auto zeros = [&](DType its_type, int64_t count) {
+    const Tensor tensor = harness.empty(its_type, 1, count);
+    harness.run([&](Kernels& kernels) { kernels.zero(tensor); });
+    return tensor;
+  };
+  const AdamSlice slice{harness.random(DType::bf16, 1, length),
+                        zeros(DType::byte, length),
+                        zeros(DType::byte, length),
+                        harness.random(DType::bf16, 1, length),
+                        harness.empty(type, 1, length),
+                        length,
+                        {child_key(1, 2), 64},
+                        zeros(DType::bf16, length / moment_block),
+                        zeros(DType::bf16, length / moment_block)};
+  const Tensor verdicts =
+      harness.raw(DType::byte, std::vector{GradientVerdict{.factor = 0.5F}, GradientVerdict{.factor = -3}});
+  harness.run([&](Kernels& kernels) {
+    for (const int update : {0, 1})
+      kernels.adamw(slice, {0.1, 0.9, 0.95, 1e-8, 0.1, 0.2, 0.1}, verdicts.row<GradientVerdict>() + update);
+  });
+  Results all = results(harness, {slice.master, slice.weights, slice.exp_avg_scales, slice.exp_avg_sq_scales});
+  for (const Tensor& codes : {slice.exp_avg, slice.exp_avg_sq}) {
+    const std::vector<uint8_t> bytes = harness.download<uint8_t>(codes);
+    all.emplace_back(bytes.begin(), bytes.end());
+  }
+  return all;
+}
+
+Results momentum_updates(KernelHarness& harness, DType type) {
+  constexpr int64_t length = 1027;
+  const MomentumSlice slice{harness.random(DType::bf16, 1, length),
+                            harness.random(DType::bf16, 1, length),
+                            harness.random(DType::fp32, 1, length),
+                            harness.empty(type, 1, length),
+                            {child_key(1, 2), 5}};
+  const Tensor direction = harness.empty(type, 1, length);
+  const Tensor squares = harness.raw(DType::byte, std::vector{ExactSum{}});
+  const Tensor verdict = harness.raw(DType::byte, std::vector{GradientVerdict{}});
+  harness.run([&](Kernels& kernels) {
+    kernels.add_squares(squares.row<ExactSum>(), slice.gradient);
+    kernels.find_unit_factor(verdict.row<GradientVerdict>(), squares.row<ExactSum>());
+    kernels.momentum_update(slice, {0.01F, 0.9F, 4, 0.8F, 3, 0.1F, 0.05F, /*takes_sign=*/true},
+                            verdict.row<GradientVerdict>());
+    kernels.momentum_update({{}, slice.momentum, slice.gradient, direction}, {0, 0.9F, 4, 0.8F, 3},
+                            verdict.row<GradientVerdict>());
+  });
+  return results(harness, {slice.master, slice.momentum, slice.result, direction});
+}
+
 Results row_sums(KernelHarness& harness, DType type) {
   const Tensor in = harness.random(type, 6, 37);
   const RowSums sums{harness.raw(DType::int32, std::vector{0, 3, 3, 4}),
@@ -346,7 +399,9 @@ std::vector<Finding> check_kernels(Device& device, const WorkspaceSize& workspac
                             {"sums of rows", 2, row_sums},
                             {"the losses of DPO, rewards and classes", 2, sample_losses},
                             {"gradient sums, norm and AdamW", 2, update},
-                            {"AdamW on state in bf16", 0, small_update}};
+                            {"AdamW on state in bf16", 0, small_update},
+                            {"AdamW on state in 8 bits", 0, coded_update},
+                            {"the updates of SGD, Lion and Muon", 0, momentum_updates}};
   // TF32 has fp16's mantissa. Both factors lose the rest, and tensor cores may cut it off rather than round.
   if (which.tf32 && type == DType::fp32)
     checks.push_back(

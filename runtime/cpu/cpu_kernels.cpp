@@ -14,6 +14,7 @@
 #include "runtime/cpu/kernels/experts-inl.h"
 #include "runtime/cpu/kernels/layer_norm-inl.h"
 #include "runtime/cpu/kernels/matmul-inl.h"
+#include "runtime/cpu/kernels/momentum-inl.h"
 #include "runtime/cpu/kernels/nf4-inl.h"
 #include "runtime/cpu/kernels/rope-inl.h"
 #include "runtime/cpu/kernels/sums-inl.h"
@@ -146,6 +147,14 @@ class CpuKernels final : public Kernels {
   void adamw(const AdamSlice& slice, const AdamStep& step, const GradientVerdict* verdict) override {
     ++counts_.optimizer_launches;
     kernel::adamw(workers_, slice, step, *verdict);
+  }
+
+  void momentum_update(const MomentumSlice& slice, const MomentumStep& step, const GradientVerdict* verdict) override {
+    ++counts_.optimizer_launches;
+    kernel::momentum_update(workers_, slice, step, *verdict);
+  }
+  void find_unit_factor(GradientVerdict* verdict, const ExactSum* squares) override {
+    *verdict = unit_factor(*squares);
   }
 
   ExpertKernels& experts() override { return experts_; }

@@ -17,8 +17,8 @@ target_include_directories(shardwise_cudnn SYSTEM PUBLIC ${CUDAToolkit_INCLUDE_D
 target_link_libraries(shardwise_cudnn PUBLIC shardwise_runtime)
 set_target_properties(shardwise_cudnn PROPERTIES UNITY_BUILD OFF)
 
-set(kernels activation adamw copy cross_entropy delta_net grouped_matmul layer_norm lora nf4 plain_matmul rope routing
-  samples softmax statistics sums)
+set(kernels activation adamw copy cross_entropy delta_net grouped_matmul layer_norm lora momentum nf4 plain_matmul
+  rope routing samples softmax statistics sums)
 list(TRANSFORM kernels REPLACE "(.+)" "${CMAKE_CURRENT_SOURCE_DIR}/kernels/\\1.cu")
 
 # Most of nvcc's time on a small kernel goes into CUDA's headers, so a unity build gives it all of those at once.

@@ -176,6 +176,14 @@ class CudaKernels final : public Kernels {
     cuda::adamw(queue_, slice, step, verdict);
   }
 
+  void momentum_update(const MomentumSlice& slice, const MomentumStep& step, const GradientVerdict* verdict) override {
+    ++optimizer_launches_;
+    cuda::momentum_update(queue_, slice, step, verdict);
+  }
+  void find_unit_factor(GradientVerdict* verdict, const ExactSum* squares) override {
+    cuda::find_unit_factor(queue_, verdict, squares);
+  }
+
   ExpertKernels& experts() override { return experts_; }
   DeltaNetKernels& delta_net() override { return delta_net_; }
 

@@ -105,7 +105,9 @@ SafetensorsWriter::SafetensorsWriter(const Path& path, const std::vector<Paramet
     end += parameter.elements() * size_of(type);
     missing_elements_ += parameter.elements();
     header[parameter.name] = {
-        {"dtype", std::ranges::find(type_names, type, [](auto entry) { return entry.first; })->second},
+        {"dtype", type == DType::byte
+                      ? "U8"
+                      : std::ranges::find(type_names, type, [](auto entry) { return entry.first; })->second},
         {"shape", parameter.shape},
         {"data_offsets", {offsets_.back(), end}}};
   }

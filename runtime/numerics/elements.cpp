@@ -39,6 +39,10 @@ void widen(std::span<float> to, const std::byte* from, DType type) {
     std::memcpy(to.data(), from, to.size_bytes());
     return;
   }
+  if (type == DType::byte) {
+    for (size_t i = 0; i < to.size(); ++i) to[i] = std::to_integer<uint8_t>(from[i]);
+    return;
+  }
   for (size_t i = 0; i < to.size(); ++i) {
     uint16_t bits = 0;
     std::memcpy(&bits, from + 2 * i, 2);
@@ -49,6 +53,11 @@ void widen(std::span<float> to, const std::byte* from, DType type) {
 void narrow(std::byte* to, DType type, std::span<const float> from) {
   if (type == DType::fp32) {
     std::memcpy(to, from.data(), from.size_bytes());
+    return;
+  }
+  if (type == DType::byte) {
+    for (size_t i = 0; i < from.size(); ++i)
+      to[i] = static_cast<std::byte>(from[i] >= 0 && from[i] < 256 ? static_cast<int>(from[i]) : 0);
     return;
   }
   for (size_t i = 0; i < from.size(); ++i) {

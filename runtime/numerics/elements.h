@@ -24,7 +24,8 @@ void with_float_type(DType type, const Body& body) {
   }
 }
 
-// Plain conversions on the host, for files. Both round to nearest, ties to even.
+// Plain conversions on the host, for files. Both round to nearest, ties to even. A byte is a whole number from 0 to
+// 255.
 void widen(std::span<float> to, const std::byte* from, DType type);
 void narrow(std::byte* to, DType type, std::span<const float> from);
 

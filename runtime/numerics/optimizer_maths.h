@@ -59,6 +59,13 @@ struct TotalsTable {
 // The words of the terms that follow a StepResult.
 inline int64_t* terms_in(const Tensor& result) { return result.column_range(sizeof(StepResult), 0).row<int64_t>(); }
 
+// As in torch.optim.Muon, a norm counts as at least 1e-7.
+template <class Sum>
+constexpr GradientVerdict unit_factor(const Sum& squares) {
+  const double norm = std::sqrt(squares.value());
+  return {static_cast<float>(1 / (norm > 1e-7 ? norm : 1e-7))};
+}
+
 struct AdamFactors {
   explicit AdamFactors(const AdamStep& step)
       : penalty(static_cast<float>(step.decoupled ? 0 : step.weight_decay)),

@@ -22,6 +22,9 @@ struct RoundingNoise {
 constexpr uint32_t exp_avg_noise(uint32_t bits) { return bits >> 16; }
 constexpr uint32_t exp_avg_sq_noise(uint32_t bits) { return scramble(bits); }
 
+// A level of 8-bit state takes 20 bits.
+constexpr uint32_t first_level_noise(uint32_t bits) { return bits >> 16 << 4; }
+
 constexpr uint32_t largest_bf16_bits = 0x7f7f0000;
 
 // Takes the low 16 bits of `noise`. A finite value stays finite, and infinities and NaN stay what they are.

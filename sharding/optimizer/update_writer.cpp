@@ -19,7 +19,7 @@ std::vector<ParameterRun> parameter_runs(const Model& model, const TensorRuns& r
 }  // namespace
 
 UpdateShare UpdateShare::slice(int64_t first, int64_t count) const {
-  UpdateShare part{master.slice(first, count),
+  UpdateShare part{master ? master.slice(first, count) : master,
                    gradient.slice(first, count),
                    weights.slice(first, count),
                    {},
@@ -46,6 +46,13 @@ void UpdateWriter::write(const Optimizer& optimizer, std::string bucket_name, Up
   optimizer.write_ops(*this);
 }
 
+void UpdateWriter::write_fused(std::string bucket_name, UpdateShare share, Space home,
+                               std::function<void(const UpdateSlice&, const FusedUpdate&)> call) {
+  name_ = std::move(bucket_name);
+  share_ = std::move(share);
+  write_slices({std::move(call), std::min(home, Space::host)});
+}
+
 void UpdateWriter::fused(std::function<void(const UpdateSlice&, const FusedUpdate&)> call) {
   write_slices({std::move(call), std::min(share_.gradient.space, Space::host)});
 }
@@ -65,10 +72,11 @@ void UpdateWriter::on_host(std::function<void(const UpdateSlice&)> call) {
 }
 
 void UpdateWriter::write_slices(const Kernel& kernel) {
-  const std::array spaces{share_.master.space, share_.gradient.space, share_.weights.space};
+  const std::array spaces{share_.master ? share_.master.space : kernel.space, share_.gradient.space,
+                          share_.weights.space};
   if (std::ranges::count(spaces, kernel.space) == std::ssize(spaces)) return write_op(kernel, share_);
   const bool uses_disk = std::ranges::count(spaces, Space::disk) > 0;
-  for_slices(share_.master.count, uses_disk ? disk_.slice() : slice_,
+  for_slices(share_.gradient.count, uses_disk ? disk_.slice() : slice_,
              [&](int64_t first, int64_t count) { write_slice(kernel, share_.slice(first, count)); });
 }
 
@@ -76,7 +84,8 @@ void UpdateWriter::write_slices(const Kernel& kernel) {
 void UpdateWriter::write_slice(const Kernel& kernel, UpdateShare part) {
   const Region weights = part.weights;
   const bool weights_are_master = weights == part.master;
-  std::vector<Region*> arrays{&part.master};
+  std::vector<Region*> arrays;
+  if (part.master) arrays.push_back(&part.master);
   for (UpdateShare::State& state : part.states) arrays.push_back(&state.values);
   arrays.push_back(&part.gradient);
 

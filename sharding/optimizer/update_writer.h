@@ -42,6 +42,9 @@ class UpdateWriter final : UpdateOps {
 
   // The learning rate comes from the StepArguments.
   void write(const Optimizer& optimizer, std::string bucket_name, UpdateShare share);
+  // One fused call for a share whose state lives in the space `home`. The share may lack its master weights.
+  void write_fused(std::string bucket_name, UpdateShare share, Space home,
+                   std::function<void(const UpdateSlice&, const FusedUpdate&)> call);
 
  private:
   struct Kernel {

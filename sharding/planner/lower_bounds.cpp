@@ -46,7 +46,8 @@ LowerBounds::LowerBounds(const PlanningProblem& problem, int ranks)
       job_(problem.job),
       ranks_(ranks),
       hosts_(ranks == job_.ranks ? job_.hosts : Hosts::filled(ranks, problem.deployment.machine.ranks_per_host)),
-      layout_(lay_out(job_.model, ranks, job_.strategy.tensor_fusion, job_.strategy.reproducible)) {}
+      layout_(
+          lay_out(job_.model, ranks, job_.strategy.tensor_fusion, job_.strategy.reproducible, job_.optimizer.get())) {}
 
 Job LowerBounds::job_with(const Strategy& strategy) const {
   return {job_.model, strategy, {job_.optimizer, 0, ranks_, problem_.workspace_bytes(strategy), hosts_}};

@@ -5,7 +5,7 @@
 #include <set>
 
 #include "runtime/collectives/collectives.h"
-#include "sharding/optimizer/update_writer.h"
+#include "sharding/optimizer/matrix_updates.h"
 
 namespace shardwise {
 
@@ -206,18 +206,20 @@ void Gradients::update(const Region& device_result) {
   };
   UpdateWriter writer(builder.plan, builder.disk, job.model, job.strategy.slice,
                       {verdict_in(device_result), verdict_in(builder.host_result)});
+  std::vector<UpdateShare> shares(owned.size());
   for (int bucket = 0; bucket < std::ssize(owned); ++bucket) {
     const BucketStorage& storage = job.storage[bucket];
     if (!storage.trained) continue;
     const BucketBuffers& buffers = builder.buckets[bucket];
-    UpdateShare share{.master = buffers.states.front(),
-                      .gradient = owned[bucket],
-                      .weights = buffers.owned_weights,
-                      .runs = tensor_runs(layout_of(bucket), buffers.first_owned, storage.owned)};
+    UpdateShare& share = shares[bucket] = {.master = buffers.states.front(),
+                                           .gradient = owned[bucket],
+                                           .weights = buffers.owned_weights,
+                                           .runs = tensor_runs(layout_of(bucket), buffers.first_owned, storage.owned)};
     for (size_t state = 1; state < buffers.states.size(); ++state)
       share.states.push_back({buffers.states[state], storage.states[state].block});
-    writer.write(*job.optimizer, layout_of(bucket).name, std::move(share));
+    if (!layout_of(bucket).needs_whole_matrices) writer.write(*job.optimizer, layout_of(bucket).name, share);
   }
+  write_matrix_updates(builder, writer, shares);
 }
 
 }  // namespace shardwise

@@ -9,7 +9,7 @@ namespace shardwise {
 namespace {
 
 // Loading and saving use shorter slices than a step: their speed matters less, and their staging is in the host arena.
-int64_t slice_of(const Job& job) { return divide_up(job.strategy.slice, 8); }
+int64_t slice_of(const Job& job) { return round_up(divide_up(job.strategy.slice, 8), 64); }
 
 // Reads values of `state`, or the starting weights if that is null.
 void read_values(Plan& plan, const Bucket& bucket, int64_t first, const Region& values,
@@ -79,7 +79,17 @@ void write_values(Plan& plan, const Bucket& bucket, int64_t first, int64_t parts
 Region converted(Plan& plan, const Bucket& bucket, const Region& values, DType type, Staging& staging) {
   if (values.type == type) return values;
   const Region result = staging.next(type, values.count);
-  convert(plan, "convert " + bucket.name, Stream::host, result, values);
+  if (type != DType::byte) {
+    convert(plan, "convert " + bucket.name, Stream::host, result, values);
+    return result;
+  }
+  plan.add({.name = "convert " + bucket.name,
+            .stream = Stream::host,
+            .reads = {values},
+            .writes = {result},
+            .call = [=](const Launch& launch) {
+              narrow(launch[result].data, type, std::span(launch[values].row<const float>(), values.count));
+            }});
   return result;
 }
 

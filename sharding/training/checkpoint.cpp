@@ -2,6 +2,7 @@
 
 #include <algorithm>
 
+#include "sharding/optimizer/adamw.h"
 #include "sharding/training/manifest.h"
 
 namespace shardwise {
@@ -107,8 +108,9 @@ WeightSource Checkpoint::master_weights(const std::vector<Parameter>& parameters
 
 StateReader Checkpoint::optimizer_states(const std::vector<Parameter>& parameters,
                                          const std::vector<std::string>& states) const {
+  const bool resizes = differ_in_moment_size(states_, states);
   for (const std::string& state : states) {
-    if (std::ranges::count(states_, state) == 0) {
+    if (std::ranges::count(states_, state) == 0 && !resizes) {
       refuse("{}: is of another optimizer, which had no state named {}. To start from its weights, use `export`.",
              folder_.string(), state);
     }
@@ -129,13 +131,14 @@ StateReader Checkpoint::optimizer_states(const std::vector<Parameter>& parameter
     if (entry.holds_state) files.insert(name);
   }
   const auto pieces = std::make_shared<CheckpointPieces>(folder_, std::move(files), splits_);
-  return
-      [pieces, parameters](std::string_view state, int64_t block, int index, int64_t first, std::span<float> values) {
-        const Parameter& parameter = parameters[index];
-        for_state_parts(parameter, block, first, std::ssize(values), [&](const PartRun& run) {
-          pieces->read(state, block, parameter.tensor_name(run.part), run.first, values.subspan(run.offset, run.count));
-        });
-      };
+  const StateReader stored = [pieces, parameters](std::string_view state, int64_t block, int index, int64_t first,
+                                                  std::span<float> values) {
+    const Parameter& parameter = parameters[index];
+    for_state_parts(parameter, block, first, std::ssize(values), [&](const PartRun& run) {
+      pieces->read(state, block, parameter.tensor_name(run.part), run.first, values.subspan(run.offset, run.count));
+    });
+  };
+  return resizes ? with_resized_moments(stored, parameters) : stored;
 }
 
 }  // namespace shardwise

@@ -42,7 +42,7 @@ class Checkpoint {
   // Both refuse a model whose trained parameters are not this checkpoint's tensors. They give no values for frozen
   // parameters.
   WeightSource master_weights(const std::vector<Parameter>& parameters) const;
-  // It also refuses an optimizer whose `states` the checkpoint lacks.
+  // It also refuses an optimizer whose `states` the checkpoint lacks, but converts AdamW's to and from 8 bits.
   StateReader optimizer_states(const std::vector<Parameter>& parameters, const std::vector<std::string>& states) const;
 
  private:

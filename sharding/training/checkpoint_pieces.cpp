@@ -41,6 +41,7 @@ void CheckpointPieces::open(const std::string& file) {
     const size_t mark = name.rfind('@');
     int64_t first = -1;
     if (mark != std::string::npos) std::from_chars(name.data() + mark + 1, name.data() + name.size(), first);
+    if (piece.type_name == "U8" && piece.shape == std::vector{piece.bytes}) piece.type = DType::byte;
     if (first >= 0 && piece.type && piece.shape.size() == 1)
       pieces_[name.substr(0, mark)].emplace(first, std::move(piece));
   }

@@ -16,9 +16,9 @@ constexpr const char* manifest_name = "manifest.json";
 
 inline std::string shard_file_name(int64_t slot) { return fmt::format("rank-{:05}.safetensors", slot); }
 
-// The version that is written. Each is a superset of the one before: 2 may leave frozen tensors out, and 3 may hold
-// pieces in bf16.
-constexpr int checkpoint_format = 3;
+// The version that is written. Each is a superset of the one before: 2 may leave frozen tensors out, 3 may hold
+// pieces in bf16, and 4 may hold pieces of bytes and the states of any optimizer.
+constexpr int checkpoint_format = 4;
 
 // Calls back for each tensor that a run of a state's values belongs to. A block may span the parts of a fused
 // parameter, so a state with blocks is filed under the first part as a whole.

@@ -14,6 +14,7 @@
 
 #include "runtime/cpu/cpu_device.h"
 #include "runtime/cpu/gemm.h"
+#include "runtime/numerics/moment_codes.h"
 
 namespace shardwise {
 namespace {
@@ -87,20 +88,45 @@ double adamw(Kernels& kernels, const Tensor& state) {
   return bytes_of(state, 7);
 }
 
+// With bf16 weights and gradients. The arrays lie at the start of the rows.
+double adamw_8bit(Kernels& kernels, const Tensor& state) {
+  const auto array = [&](int row, DType type, int64_t count, int64_t skipped_bytes = 0) {
+    return Tensor{state.row<std::byte>(row) + skipped_bytes, type, 1, count, count};
+  };
+  const int64_t blocks = elements / moment_block;
+  const GradientVerdict result{.factor = 1};
+  AdamSlice slice{array(0, DType::bf16, elements),
+                  array(1, DType::byte, elements),
+                  array(2, DType::byte, elements),
+                  array(3, DType::bf16, elements),
+                  {},
+                  elements};
+  slice.exp_avg_scales = array(1, DType::bf16, blocks, elements);
+  slice.exp_avg_sq_scales = array(2, DType::bf16, blocks, elements);
+  kernels.adamw(slice, {1e-4, 0.9, 0.999, 1e-8, 0.01}, &result);
+  return static_cast<double>(10 * elements + 8 * blocks);
+}
+
 [[noreturn]] void repeat(const std::string& name) {
   const std::unique_ptr<Device> device = make_cpu_device(1);
   const int64_t stride = elements + 272;  // so that the rows do not compete for places in the cache
   const Arena arena = device->allocate(Space::device, name.starts_with("peak") ? 0 : 4 * stride * size_of(DType::fp32));
   const Tensor state{arena.memory.get(), DType::fp32, 4, elements, stride};
   std::fill_n(state.row<float>(), arena.bytes / size_of(DType::fp32), 0.5F);
+  if (name == "adamw-8bit") {
+    for (int row : {0, 3}) std::fill_n(state.row<uint16_t>(row), elements, uint16_t{0x3f00});  // 0.5
+    for (int row : {1, 2}) std::fill_n(state.row<float>(row), elements, 0.0F);
+  }
   const std::map<std::string, std::function<double(Kernels&)>> works{
       {"peak-fp32", [](Kernels&) { return multiply_adds(DType::fp32); }},
       {"peak-bf16", [](Kernels&) { return multiply_adds(DType::bf16); }},
       {"read", [&](Kernels&) { return stream<0>(state); }},
       {"update", [&](Kernels&) { return stream<3>(state); }},
       {"copy", [&](Kernels&) { return copy(state); }},
-      {"adamw", [&](Kernels& kernels) { return adamw(kernels, state); }}};
-  if (!works.contains(name)) throw std::runtime_error("name one of peak-fp32, peak-bf16, read, update, copy and adamw");
+      {"adamw", [&](Kernels& kernels) { return adamw(kernels, state); }},
+      {"adamw-8bit", [&](Kernels& kernels) { return adamw_8bit(kernels, state); }}};
+  if (!works.contains(name))
+    throw std::runtime_error("name one of peak-fp32, peak-bf16, read, update, copy, adamw and adamw-8bit");
   while (true) {
     device->launch(Stream::host, [&](Kernels& kernels) {
       const auto start = std::chrono::steady_clock::now();

@@ -127,6 +127,7 @@ class Comparison(Contenders):
         """A process's rate depends by a tenth on the pages that it gets, so each is started several times."""
         starts = {f"memory: {work}": partial(self.limit, work) for work in ("read", "copy", "update")}
         starts["AdamW: shardwise"] = partial(self.limit, "adamw")
+        starts["AdamW8bit on bf16 weights: shardwise"] = partial(self.limit, "adamw-8bit")
         starts |= {f"AdamW: {name}": partial(self.peer_adamw, name) for name in ("PyTorch", "DeepSpeed")}
         rates: dict[str, list[float]] = {name: [] for name in starts}
         for turn in range(5):

@@ -175,6 +175,14 @@ class TimedKernels final : public Kernels, ExpertKernels, DeltaNetKernels {
          slice, step, verdict);
   }
 
+  void momentum_update(const MomentumSlice& slice, const MomentumStep& step, const GradientVerdict* verdict) override {
+    time("momentum", moving({slice.master, slice.master, slice.momentum, slice.momentum, slice.gradient, slice.result}),
+         &Kernels::momentum_update, slice, step, verdict);
+  }
+  void find_unit_factor(GradientVerdict* verdict, const ExactSum* squares) override {
+    time("momentum", {}, &Kernels::find_unit_factor, verdict, squares);
+  }
+
   ExpertKernels& experts() override { return *this; }
   DeltaNetKernels& delta_net() override { return *this; }
 

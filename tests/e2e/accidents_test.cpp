@@ -141,9 +141,9 @@ TEST_CASE("a damaged newest checkpoint is reported and the one before it used") 
 
   // One from a later version is not damaged, and must not be passed over.
   std::string rest = text_of(run.folder / "checkpoint-10/manifest.json").substr(46);
-  rest.replace(rest.find("\"format_version\": 3"), 19, "\"format_version\": 4");
+  rest.replace(rest.find("\"format_version\": 4"), 19, "\"format_version\": 5");
   run.scratch.write("out/checkpoint-10/manifest.json", "{\"checksum\": \"" + Hash().add(rest).digest() + rest);
-  check_refused(run.start(2, {"max_steps=12"}), {"format version 4"});
+  check_refused(run.start(2, {"max_steps=12"}), {"format version 5"});
   for (const char* name : {"checkpoint-8", "checkpoint-10"}) remove(run.folder / name / "manifest.json");
   check_refused(run.start(2, {"max_steps=12"}), {"every checkpoint"});
 }

@@ -63,7 +63,7 @@ TEST_CASE("a checkpoint resumes under the other type of state, if that change is
   check_refused(run.start(0, small_state()), {"bf16.bf16_master_weights_and_grads is true, but was false"});
   run.run_to(6, 0, small_state() + Words{"resume_with_changes=true"});
   CHECK(shard_bytes(6) < 0.55 * shard_bytes(4));
-  CHECK(read_json_object(run.folder / "checkpoint-6/manifest.json")["format_version"] == 3);
+  CHECK(read_json_object(run.folder / "checkpoint-6/manifest.json")["format_version"] == 4);
   run.run(2, {"resume_with_changes=true"});
   const double expected = lines_of(LongRun().run(0).folder / "metrics.jsonl").back().at("eval_loss");
   CHECK(relative_error(lines_of(run.folder / "metrics.jsonl").back().at("eval_loss"), expected) < 2e-3);

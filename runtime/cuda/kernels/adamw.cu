@@ -1,6 +1,7 @@
 // The step's norm, clipping and overflow check, and AdamW in one pass. Each operation is the CPU kernel's, in its
 // order, so that an offloaded optimizer rounds as this one does.
 #include "runtime/cuda/kernels/packs.cuh"
+#include "runtime/numerics/moment_codes.h"
 #include "runtime/numerics/optimizer_maths.h"
 
 namespace shardwise::cuda {
@@ -18,6 +19,15 @@ __global__ void round_stochastically_kernel(Matrix<Bf16> to, Matrix<float> from,
   Pack values = from.load(place);
   each([&](int i) { values[i] = rounded_stochastically(values[i], noise.bits(place.column + i)); });
   to.store(place, values);
+}
+
+__device__ __forceinline__ void adam_step(float& master, float& mean, float& square, float raw,
+                                          const AdamFactors& factors, bool decays) {
+  const float gradient = fmaf(decays ? factors.penalty : 0, master, raw);
+  mean = fmaf(factors.first_share, gradient - mean, mean);
+  square = fmaf(factors.second_share, fmaf(gradient, gradient, -square), square);
+  const float direction = mean / fmaf(sqrtf(square), factors.root_correction, factors.epsilon);
+  master -= fmaf(factors.step_size, direction, (decays ? factors.shrink : 0) * master);
 }
 
 template <class Element, class Master, class Moment>
@@ -42,12 +52,7 @@ __global__ void adamw_kernel(Slice<Element, Master, Moment> slice, AdamFactors f
     const Pack raw = slice.gradient.load(place);
     const float gradient_factor = verdict->factor;
     each([&](int i) {
-      const bool decays = place.column + i < slice.decayed;
-      const float gradient = fmaf(decays ? factors.penalty : 0, master[i], raw[i] * gradient_factor);
-      mean[i] = fmaf(factors.first_share, gradient - mean[i], mean[i]);
-      square[i] = fmaf(factors.second_share, fmaf(gradient, gradient, -square[i]), square[i]);
-      const float direction = mean[i] / fmaf(sqrtf(square[i]), factors.root_correction, factors.epsilon);
-      master[i] -= fmaf(factors.step_size, direction, (decays ? factors.shrink : 0) * master[i]);
+      adam_step(master[i], mean[i], square[i], raw[i] * gradient_factor, factors, place.column + i < slice.decayed);
       const uint32_t noise = slice.noise.bits(place.column + i);
       if constexpr (std::is_same_v<Master, Bf16>) master[i] = rounded_stochastically(master[i], noise);
       if constexpr (std::is_same_v<Moment, Bf16>) {
@@ -60,6 +65,79 @@ __global__ void adamw_kernel(Slice<Element, Master, Moment> slice, AdamFactors f
     slice.master.store(place, master);
   }
   if (slice.weights) slice.weights.store(place, master);
+}
+
+// One moment in 8 bits. A thread has the eight codes of its pack, and eight lanes share a block.
+template <bool is_signed>
+struct CodedMoment {
+  using Codes = MomentCodes<is_signed>;
+  static constexpr int block_lanes = moment_block / pack_size;
+
+  __device__ static int32_t largest(int32_t level) {
+    return across_lanes<block_lanes>(level, [](int32_t a, int32_t b) { return a > b ? a : b; });
+  }
+
+  // All lanes of the warp must call these two. Only a block's first lane touches its scale.
+  __device__ Pack load(const Place& place) const {
+    const uint64_t stored = place.inside ? codes[place.column / pack_size] : 0;
+    const bool has_scale = place.inside && threadIdx.x % block_lanes == 0;
+    const int32_t top = largest(has_scale ? Codes::level_of_scale(widened(scales[place.column / moment_block])) : 0);
+    Pack values;
+    each([&](int i) { values[i] = Codes::decode(static_cast<uint8_t>(stored >> (8 * i)), top); });
+    return values;
+  }
+
+  template <class NoiseAt>
+  __device__ void store(const Place& place, const Pack& values, const NoiseAt& noise_at) const {
+    int32_t levels[pack_size];
+    int32_t top = 0;
+    each([&](int i) {
+      levels[i] = Codes::level_of(values[i], noise_at(i));
+      top = levels[i] > top ? levels[i] : top;
+    });
+    top = largest(top);
+    if (!place.inside) return;
+    uint64_t stored = 0;
+    each([&](int i) { stored |= uint64_t{Codes::encode(values[i], levels[i], top)} << (8 * i); });
+    codes[place.column / pack_size] = stored;
+    if (threadIdx.x % block_lanes == 0) assign(scales[place.column / moment_block], Codes::magnitude_at(top));
+  }
+
+  uint64_t* codes;
+  Bf16* scales;
+};
+
+template <class Element, class Master>
+__global__ void adamw_8bit_kernel(Matrix<Master> masters, Matrix<Master> gradients, Matrix<Element> weights,
+                                  CodedMoment<true> means, CodedMoment<false> squares, RoundingNoise noise,
+                                  AdamFactors factors, bool decays, const GradientVerdict* verdict) {
+  const Place place(masters);
+  Pack master = place.inside ? masters.load(place) : Pack{};
+  if (verdict->skip == 0) {
+    Pack mean = means.load(place);
+    Pack square = squares.load(place);
+    const Pack raw = place.inside ? gradients.load(place) : Pack{};
+    const float gradient_factor = verdict->factor;
+    uint32_t bits[pack_size];
+    each([&](int i) {
+      adam_step(master[i], mean[i], square[i], raw[i] * gradient_factor, factors, decays);
+      bits[i] = noise.bits(place.column + i);
+      if constexpr (std::is_same_v<Master, Bf16>) master[i] = rounded_stochastically(master[i], bits[i]);
+    });
+    means.store(place, mean, [&](int i) { return first_level_noise(bits[i]); });
+    squares.store(place, square, [&](int i) { return exp_avg_sq_noise(bits[i]); });
+    if (place.inside) masters.store(place, master);
+  }
+  if (place.inside && weights) weights.store(place, master);
+}
+
+template <class Element, class Master>
+void adamw_8bit(const Queue& queue, const AdamSlice& slice, const AdamStep& step, const GradientVerdict* verdict) {
+  launch(queue, "AdamW in 8 bits", adamw_8bit_kernel<Element, Master>,
+         {block_count(divide_up(slice.master.columns, int64_t{block_size} * pack_size)), block_size}, slice.master,
+         slice.gradient, slice.weights, {slice.exp_avg.row<uint64_t>(), slice.exp_avg_scales.row<Bf16>()},
+         {slice.exp_avg_sq.row<uint64_t>(), slice.exp_avg_sq_scales.row<Bf16>()}, slice.noise, AdamFactors(step),
+         slice.decayed > 0, verdict);
 }
 
 }  // namespace
@@ -79,6 +157,10 @@ void round_stochastically(const Queue& queue, const Tensor& to, const Tensor& fr
 
 void adamw(const Queue& queue, const AdamSlice& slice, const AdamStep& step, const GradientVerdict* verdict) {
   with_type(slice.weights.type, [&]<class Element>(Element) {
+    if (slice.exp_avg_scales) {
+      return (slice.master.type == DType::fp32 ? adamw_8bit<Element, float> : adamw_8bit<Element, Bf16>)(queue, slice,
+                                                                                                         step, verdict);
+    }
     with_state_types<Bf16>(slice, [&]<class Master, class Moment>(Master, Moment) {
       launch(queue, "AdamW", adamw_kernel<Element, Master, Moment>, pack_grid(slice.master),
              {slice.master, slice.exp_avg, slice.exp_avg_sq, slice.gradient, slice.weights, slice.decayed, slice.noise},

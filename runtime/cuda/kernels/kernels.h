@@ -97,6 +97,11 @@ void rotate(const Queue& queue, const Tensor& out, const Tensor& in, const Rope&
 void cross_entropy(const Queue& queue, const Tensor& losses, const Tensor& gradient, const Tensor& logits,
                    const Tensor& targets, float weight, const Tensor& token_weights);
 
+// momentum.cu
+void momentum_update(const Queue& queue, const MomentumSlice& slice, const MomentumStep& step,
+                     const GradientVerdict* verdict);
+void find_unit_factor(const Queue& queue, GradientVerdict* verdict, const ExactSum* squares);
+
 // samples.cu
 void sum_rows(const Queue& queue, const Tensor& out, const Tensor& in, const RowSums& sums);
 void score_samples(const Queue& queue, const SampleScores& tensors, const SampleLoss& loss);
