@@ -16,6 +16,7 @@ dependencies:
   - fmt
   - nlohmann_json
   - cli11
+  - yaml-cpp
   - pcre2
   - libutf8proc
   - libiconv

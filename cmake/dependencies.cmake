@@ -36,6 +36,8 @@ library_by_header(libpcre2-dev pcre2 pcre2.h pcre2-8)
 library_by_header(libutf8proc-dev utf8proc utf8proc.h utf8proc)
 library_by_header(zlib1g-dev zlib zlib.h z)
 library_by_header(libzstd-dev zstd zstd.h zstd)
+# The name of its CMake target differs between versions.
+library_by_header(libyaml-cpp-dev yaml yaml-cpp/parser.h yaml-cpp)
 if(SHARDWISE_PYTHON_PACKAGE)
   require_package(python3-dev Python 3.10 COMPONENTS Interpreter Development.Module)
 endif()

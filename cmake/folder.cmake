@@ -10,3 +10,10 @@ function(shardwise_folder name)
   target_include_directories(shardwise_${name} PUBLIC ${include_root})
   shardwise_reuse_headers(shardwise_${name} common_headers)
 endfunction()
+
+# Builds a script or a page into the program: `output` gets the file's text as a string literal.
+function(shardwise_embed path output)
+  set_property(DIRECTORY APPEND PROPERTY CMAKE_CONFIGURE_DEPENDS ${path})
+  file(READ ${path} text)
+  file(CONFIGURE OUTPUT ${output} CONTENT [[R"embedded(@text@)embedded"]] @ONLY)
+endfunction()

@@ -1,9 +1,9 @@
 shardwise_folder(data
-  answer_set.cpp joined_set.cpp mixture.cpp open.cpp order.cpp own_samples.cpp random_tokens.cpp row_set.cpp
+  answer_set.cpp binned_set.cpp joined_set.cpp mixture.cpp open.cpp order.cpp own_samples.cpp random_tokens.cpp row_set.cpp
   scored_set.cpp subset.cpp token_stream.cpp
   chat/forms.cpp chat/jinja.cpp chat/template.cpp
   files/byte_stream.cpp files/cache.cpp files/cache_folder.cpp files/glob.cpp files/megatron.cpp files/row_files.cpp files/table.cpp
-  files/text_file.cpp files/token_file.cpp files/tokenize.cpp files/write.cpp
+  files/splits.cpp files/text_file.cpp files/token_file.cpp files/tokenize.cpp files/write.cpp
   rows/columns.cpp rows/column_advice.cpp rows/conversation.cpp rows/encoder.cpp rows/fields.cpp rows/formats.cpp
   rows/id_rows.cpp rows/scored_rows.cpp
   tokenizer/added_tokens.cpp tokenizer/bpe.cpp tokenizer/byte_tokenizer.cpp tokenizer/charsmap.cpp tokenizer/decoder.cpp
@@ -11,10 +11,5 @@ shardwise_folder(data
   tokenizer/tokenizer.cpp tokenizer/tokenizer_config.cpp tokenizer/trie.cpp tokenizer/unicode.cpp tokenizer/unigram.cpp)
 target_link_libraries(shardwise_data PUBLIC shardwise_runtime PRIVATE pcre2 utf8proc zlib zstd)
 
-# The scripts that Python runs are built into the program, as string literals.
-foreach(path chat/render.py files/table.py)
-  set_property(DIRECTORY APPEND PROPERTY CMAKE_CONFIGURE_DEPENDS ${path})
-  file(READ ${path} script)
-  cmake_path(GET path STEM name)
-  file(CONFIGURE OUTPUT ${PROJECT_BINARY_DIR}/include/data/${name}_script.inc CONTENT [[R"python(@script@)python"]] @ONLY)
-endforeach()
+shardwise_embed(chat/render.py ${PROJECT_BINARY_DIR}/include/data/render_script.inc)
+shardwise_embed(files/table.py ${PROJECT_BINARY_DIR}/include/data/table_script.inc)

@@ -64,15 +64,20 @@ int64_t passing_over(int64_t index, int64_t count, const LeftOut& left_out) {
   return index + low;
 }
 
+// One sample from each of `stretches` equal ranges.
+auto one_of_each_stretch(int64_t stretches, int64_t count, uint64_t key) {
+  return [=](int64_t index) {
+    const int64_t first = stretch_start(index, stretches, count);
+    return first + static_cast<int64_t>(child_key(key, index) % (stretch_start(index + 1, stretches, count) - first));
+  };
+}
+
 }  // namespace
 
 Split hold_out(const std::shared_ptr<const Dataset>& set, int64_t held, int64_t most, uint64_t seed) {
   const int64_t count = set->count();
   expect(held > 0 && held < count, "a part of a set is all or nothing");
-  const auto drawn = [=, key = root_key(seed, Draw::held_out)](int64_t index) {
-    const int64_t first = stretch_start(index, held, count);
-    return first + static_cast<int64_t>(child_key(key, index) % (stretch_start(index + 1, held, count) - first));
-  };
+  const auto drawn = one_of_each_stretch(held, count, root_key(seed, Draw::held_out));
   const auto left = [=](int64_t index) { return passing_over(index, held, drawn); };
   const int64_t used = std::min(held, most);
   return {std::make_unique<Subset>(set, count - held, left,
@@ -85,6 +90,19 @@ Split hold_out(const std::shared_ptr<const Dataset>& set, int64_t held, int64_t 
 std::unique_ptr<Dataset> first_samples(const std::shared_ptr<const Dataset>& set, int64_t count) {
   return std::make_unique<Subset>(set, count, std::identity{},
                                   fmt::format("the first {} of {}", format_count(count), set->summary()));
+}
+
+std::unique_ptr<Dataset> sample_range(const std::shared_ptr<const Dataset>& set, int64_t first, int64_t end) {
+  const std::string choice = fmt::format("samples {} to {}", format_count(first + 1), format_count(end));
+  return std::make_unique<Subset>(
+      set, end - first, [=](int64_t index) { return first + index; }, fmt::format("{} of {}", choice, set->summary()),
+      choice);
+}
+
+std::unique_ptr<Dataset> drawn_samples(const std::shared_ptr<const Dataset>& set, int64_t count, uint64_t seed) {
+  return std::make_unique<Subset>(
+      set, count, one_of_each_stretch(count, set->count(), child_key(root_key(seed, Draw::held_out), UINT32_MAX)),
+      fmt::format("{} drawn from {}", format_count(count), set->summary()), fmt::format("{} drawn by {}", count, seed));
 }
 
 std::unique_ptr<Dataset> without_samples(const std::shared_ptr<const Dataset>& set, std::vector<int64_t> left_out,

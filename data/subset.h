@@ -19,6 +19,10 @@ struct Split {
 Split hold_out(const std::shared_ptr<const Dataset>& set, int64_t held, int64_t most, uint64_t seed);
 
 std::unique_ptr<Dataset> first_samples(const std::shared_ptr<const Dataset>& set, int64_t count);
+// The samples from `first` up to `end`.
+std::unique_ptr<Dataset> sample_range(const std::shared_ptr<const Dataset>& set, int64_t first, int64_t end);
+// Those that hold_out() would hold.
+std::unique_ptr<Dataset> drawn_samples(const std::shared_ptr<const Dataset>& set, int64_t count, uint64_t seed);
 // `left_out` is in rising order. `reason` follows "3 left out " in the summary.
 std::unique_ptr<Dataset> without_samples(const std::shared_ptr<const Dataset>& set, std::vector<int64_t> left_out,
                                          std::string_view reason);

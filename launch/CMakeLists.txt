@@ -1,4 +1,5 @@
 set(parsing
+  config/data_mixtures.cpp config/other_trainers.cpp
   config/deepspeed_keys.cpp config/defaults.cpp config/entry.cpp config/hjson.cpp config/keys.cpp config/merge.cpp
   config/settings.cpp config/shipped.cpp config/sources.cpp config/trainer_keys.cpp config/translate.cpp
   hardware/hardware_file.cpp)
@@ -8,16 +9,17 @@ shardwise_folder(launch
   commands/bench/variants.cpp commands/cache.cpp commands/calibrate.cpp commands/command_line.cpp
   commands/diagnostics.cpp commands/export.cpp commands/generate.cpp commands/mpirun.cpp commands/run_commands.cpp
   commands/schema.cpp commands/selftest.cpp commands/tokenize.cpp commands/version.cpp
+  commands/key_flags.cpp commands/rental.cpp commands/report/report.cpp commands/report/runs.cpp
   config/schema.cpp
   hardware/back_end.cpp hardware/hardware.cpp hardware/platform.cpp
   inputs/data_config.cpp inputs/data_sources.cpp inputs/earlier_run.cpp inputs/held_out.cpp inputs/lora_modules.cpp
   inputs/model_backend.cpp inputs/model_source.cpp inputs/open_model.cpp inputs/peft_checks.cpp inputs/sample_text.cpp
   inputs/predictions.cpp inputs/special_tokens.cpp inputs/task.cpp inputs/task_config.cpp
-  inputs/text_tools.cpp inputs/tuning_config.cpp
-  output/console.cpp output/event_file.cpp output/monitors.cpp output/progress.cpp
+  inputs/hub_client.cpp inputs/text_tools.cpp inputs/tuning_config.cpp
+  output/console.cpp output/event_file.cpp output/monitors.cpp output/progress.cpp output/trackers.cpp
   run/best_checkpoint.cpp run/evaluate.cpp run/final_model.cpp run/identity.cpp run/kernel_checks.cpp
   run/model_writer.cpp run/new_folder.cpp run/plan.cpp run/process_setup.cpp run/reference.cpp
-  run/resume.cpp run/run.cpp
+  run/resume.cpp run/run.cpp run/upload.cpp
   run/run_folder.cpp run/run_notes.cpp run/session.cpp run/stop_signals.cpp run/train.cpp run/update_probe.cpp
   spec/auto_strategy.cpp spec/memory_check.cpp spec/offload_config.cpp spec/output_config.cpp spec/report.cpp
   spec/resolved_config.cpp spec/run_spec.cpp spec/schedule_config.cpp spec/shortfall.cpp spec/strategy_config.cpp
@@ -46,6 +48,9 @@ function(build_in output folder)
 endfunction()
 build_in(built_in_hardware.inc ${PROJECT_SOURCE_DIR}/configs/hardware *.json)
 build_in(shipped_configs.inc ${PROJECT_SOURCE_DIR}/configs *.json benchmarks/*.json strategies/*.json tuning/*.json)
+shardwise_embed(inputs/hub_client.py ${CMAKE_CURRENT_BINARY_DIR}/hub_client_script.inc)
+shardwise_embed(output/tracker.py ${CMAKE_CURRENT_BINARY_DIR}/tracker_script.inc)
+shardwise_embed(commands/report/page.html ${CMAKE_CURRENT_BINARY_DIR}/page.inc)
 target_include_directories(shardwise_launch PRIVATE ${CMAKE_CURRENT_BINARY_DIR})
 
 # All that the fuzzer needs of this folder, in a quarter of the time to compile.

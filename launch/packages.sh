@@ -5,6 +5,7 @@
 build_packages=(
   g++ cmake ninja-build libopenmpi-dev openmpi-bin libdnnl-dev libhwy-dev libxxhash-dev libfmt-dev
   nlohmann-json3-dev libcli11-dev libpcre2-dev libutf8proc-dev libhwloc-dev zlib1g-dev libzstd-dev python3-jinja2
+  libyaml-cpp-dev
 )
 # shellcheck disable=SC2034
 emulator_packages=(clang-19 libboost-context-dev)

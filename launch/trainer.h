@@ -62,6 +62,9 @@ struct PlanResult {
   std::string report{};                  // for people
   std::string json{};                    // as `plan --json` prints it
   std::vector<std::string> warnings{};
+  std::string strategy{};  // in one line
+  double step_tokens = 0;  // of a usual step, over all ranks
+  int64_t steps = 0;       // of the whole run, if that is known
 };
 
 class Error : public std::runtime_error {

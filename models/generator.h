@@ -19,6 +19,11 @@ class Generator {
 
   // Continues the text with `tokens`, and returns the logits of the token after them.
   std::vector<float> feed(std::span<const int32_t> tokens);
+  // Forgets the text.
+  void restart() {
+    text_.clear();
+    states_.assign(states_.size(), {});
+  }
 
  private:
   const Model& model_;

@@ -81,6 +81,7 @@ nb::dict arguments_of(const BridgedPass& call) {
   all["sums"] = list_of(call.sums, [](const Tensor& sum) { return memory_of(sum); });
   all["term_gradients"] = list_of(pass.terms, [](const TermSum& term) { return term.gradient; });
   all["row_offsets"] = list_of(pass.batch.row_offsets);
+  all["sample_rows"] = list_of(pass.batch.sample_rows);
   all["samples"] = list_of(pass.batch.samples);
   all["noise_key"] = pass.batch.noise_key;
   all["most_tokens"] = pass.storage.most_tokens;

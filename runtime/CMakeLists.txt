@@ -5,13 +5,13 @@ shardwise_folder(runtime
   cpu/cores.cpp cpu/cpu_device.cpp cpu/cpu_kernels.cpp cpu/disk_file.cpp cpu/gemm.cpp cpu/host_limits.cpp
   cpu/numa.cpp cpu/streams.cpp cpu/thread_pool.cpp cpu/workers.cpp
   io/encoding.cpp io/file.cpp io/hash.cpp io/json.cpp io/json_reader.cpp io/process.cpp io/python.cpp
-  io/safetensors.cpp io/steady_file.cpp io/text.cpp io/value_rules.cpp
+  io/safetensors.cpp io/steady_file.cpp io/text.cpp io/value_rules.cpp io/yaml.cpp
   mpi/mpi_communicator.cpp
   numerics/elements.cpp numerics/nf4.cpp
   plan/executor.cpp plan/placement.cpp plan/plan.cpp plan/simulator.cpp plan/timeline.cpp plan/waits.cpp)
 target_link_libraries(shardwise_runtime
   PUBLIC fmt::fmt nlohmann_json::nlohmann_json Threads::Threads
-  PRIVATE hwloc hwy::hwy Iconv::Iconv onednn xxhash MPI::MPI_C ${CMAKE_DL_LIBS})
+  PRIVATE hwloc hwy::hwy Iconv::Iconv onednn xxhash yaml MPI::MPI_C ${CMAKE_DL_LIBS})
 target_compile_definitions(shardwise_runtime PRIVATE OMPI_SKIP_MPICXX MPICH_SKIP_MPICXX
   PUBLIC SHARDWISE_VERSION="${PROJECT_VERSION}")
 # AVX2 is the kernels' floor. Highway adds an AVX-512 copy, and the choice is made at run time.

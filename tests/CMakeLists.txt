@@ -50,11 +50,11 @@ shardwise_tests(sharding sharding
 shardwise_tests(models models QUICK folder_test.cpp gpt2_test.cpp graph_test.cpp llama_test.cpp peft_test.cpp)
 shardwise_tests(data data QUICK
   chat_test.cpp fields_test.cpp formats_test.cpp mixture_test.cpp rows_test.cpp stream_test.cpp tables_test.cpp
-  targets_test.cpp tokenizer_test.cpp)
-shardwise_tests(launch launch QUICK config_test.cpp sources_test.cpp trainer_test.cpp variants_test.cpp)
+  splits_test.cpp targets_test.cpp tokenizer_test.cpp)
+shardwise_tests(launch launch QUICK config_test.cpp sources_test.cpp trainer_test.cpp variants_test.cpp yaml_test.cpp)
 shardwise_tests(fuzz fuzz mutations_test.cpp)
 shardwise_tests(e2e e2e
-  accidents_test.cpp answers_test.cpp bad_input_test.cpp bench_test.cpp final_test.cpp gpu_test.cpp hosts_test.cpp
+  accidents_test.cpp answers_test.cpp bad_input_test.cpp bench_test.cpp comparing_test.cpp final_test.cpp gpu_test.cpp hosts_test.cpp
   keys_test.cpp library_test.cpp long_run.cpp memory_test.cpp monitors_test.cpp once_test.cpp outputs_test.cpp own_files_test.cpp
   planning_test.cpp program.cpp ranks_test.cpp reference_test.cpp results_test.cpp resume_test.cpp same_run_test.cpp
   text_test.cpp tiers_test.cpp trainer_test.cpp tuning_test.cpp warnings_test.cpp)

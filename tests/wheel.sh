@@ -8,6 +8,9 @@ build=$(realpath "$1")
 scratch=$(mktemp -d)
 trap 'rm -rf "$scratch"' EXIT
 
+# shellcheck source=launch/packages.sh
+source "$root/launch/packages.sh"
+install_packages chromium
 "$root/launch/wheel.sh" "$scratch" "${@:2}"
 python3 -m venv "$scratch/env"
 "$scratch/env/bin/pip" install --quiet --disable-pip-version-check --no-compile "$(echo "$scratch"/*.whl)[torch]" \

@@ -52,24 +52,17 @@ std::vector<Path> matches_of(const std::string& pattern) {
   return files;
 }
 
-Path split_in(const Path& folder, const std::vector<std::string>& wanted) {
+Path saved_split(const Path& folder, const SplitChoice& choice) {
   if (!exists(folder / "dataset_dict.json")) return folder;
-  std::vector<std::string> all;
-  std::vector<std::string> fitting;
+  std::vector<std::string> present;
   for (const Json& split : read_json_object(folder / "dataset_dict.json").value("splits", Json())) {
-    if (!split.is_string()) continue;
-    all.push_back((folder / split.get<std::string>()).string());
-    if (std::ranges::count(wanted, split.get<std::string>()) > 0) fitting.push_back(all.back());
+    if (split.is_string()) present.push_back(split);
   }
-  if (fitting.size() != 1)
-    refuse("{} has splits, and it is not clear which is meant. Name {}.", folder.string(), listed(all));
-  return fitting.front();
+  return folder / choose_split(folder.string(), present, choice);
 }
 
 // In the order of state.json. The folder may also hold files that map() has cached.
 std::vector<Path> saved_files(const Path& folder) {
-  if (!exists(folder / "state.json"))
-    refuse("{} is a folder. Name its files with a glob, such as {}.", folder.string(), (folder / "*.txt").string());
   std::vector<Path> files;
   for (const Json& entry : read_json_object(folder / "state.json").value("_data_files", Json())) {
     if (!entry.contains("filename") || !entry["filename"].is_string()) continue;
@@ -80,14 +73,26 @@ std::vector<Path> saved_files(const Path& folder) {
   return files;
 }
 
+std::vector<Path> files_in_folder(const Path& folder, const SplitChoice& choice) {
+  if (const Path saved = saved_split(folder, choice); exists(saved / "state.json")) return saved_files(saved);
+  std::vector<std::string> names;
+  for (const Path& file : matches_of(escaped(folder / "") + "**")) names.push_back(file.lexically_relative(folder));
+  if (std::ranges::none_of(names, is_named_as_records))
+    refuse("{} is a folder. Name its files with a glob, such as {}.", folder.string(), (folder / "*.txt").string());
+  const std::string card = exists(folder / "README.md") ? read_text(folder / "README.md") : "";
+  std::vector<Path> files;
+  for (const std::string& name : files_of_split(folder.string(), names, card, choice)) files.push_back(folder / name);
+  return files;
+}
+
 }  // namespace
 
-std::vector<Path> find_files(const std::vector<std::string>& entries, const std::vector<std::string>& splits) {
+std::vector<Path> find_files(const std::vector<std::string>& entries, const SplitChoice& choice) {
   std::vector<Path> files;
   for (const std::string& entry : entries) {
     std::error_code ignored;
     if (is_directory(Path(entry), ignored)) {
-      std::ranges::copy(saved_files(split_in(entry, splits)), std::back_inserter(files));
+      std::ranges::copy(files_in_folder(entry, choice), std::back_inserter(files));
       continue;
     }
     std::vector<Path> found = exists(Path(entry), ignored) ? std::vector<Path>{entry} : matches_of(entry);

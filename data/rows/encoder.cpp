@@ -91,6 +91,14 @@ LabelledIds read_chat_row(const RowEncoder& encoder, Fields& row, EncoderState& 
 
 // The row under our names, and its format.
 std::pair<Fields, RowFormat> open_row(const RowEncoder& encoder, OrderedJson object, DataNotes& notes) {
+  if (!encoder.rules.fields.empty()) {
+    OrderedJson kept = OrderedJson::object();
+    for (const std::string& name : encoder.rules.fields) {
+      if (object.contains(name)) kept[name] = object[name];
+    }
+    if (kept.empty()) refuse("has none of the fields that its entry keeps: {}.", listed(encoder.rules.fields, "and"));
+    object = std::move(kept);
+  }
   std::optional<RowFormat> known = rename_columns(object, encoder.columns, notes);
   if (encoder.cells_are_text) read_cells(object);
   if (known == RowFormat::prompt_completion && object.contains("prompt") && object["prompt"].is_array())

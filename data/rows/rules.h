@@ -11,7 +11,8 @@ namespace shardwise {
 
 struct RowRules {
   std::string fingerprint() const {
-    return json_text(Json::array({passed_over, roles, joins_text, assistant_only_loss, completion_only_loss}));
+    return json_text(Json::array(
+        {passed_over, roles, joins_text, assistant_only_loss, completion_only_loss, fields, prompt_tokens}));
   }
 
   std::vector<std::string> passed_over{};      // data.ignore_fields
@@ -19,6 +20,8 @@ struct RowRules {
   bool joins_text = true;                      // data.join_text
   bool assistant_only_loss = true;
   bool completion_only_loss = true;
+  std::vector<std::string> fields{};  // If there are any, a row keeps only these.
+  int64_t prompt_tokens = INT64_MAX;  // max_prompt_length
 };
 
 }  // namespace shardwise

@@ -148,6 +148,10 @@ void drop_trailing_padding(Ids& ids, std::optional<int32_t> padding) {
 // As in TRL, DPO cuts rows and leaves out a pair without room for its answers. A reward model takes whole rows or none.
 bool fit_to_length(const RowEncoder& encoder, Pair& pair, DataNotes& notes) {
   const bool is_dpo = encoder.task == RowTask::dpo;
+  if (const int64_t excess = pair.prompt - encoder.rules.prompt_tokens; excess > 0) {
+    for (Ids& ids : pair.rows) ids.erase(ids.begin(), ids.begin() + excess);
+    pair.prompt -= excess;
+  }
   const int64_t most = encoder.row_length + (is_dpo ? 1 : 0);
   const int64_t longest = std::max(std::ssize(pair.rows[0]), std::ssize(pair.rows[1]));
   if (longest <= most) return true;

@@ -1,11 +1,13 @@
 #include "launch/commands/arguments.h"
 
 #include <CLI/CLI.hpp>
+#include <cmath>
 #include <set>
 #include <sstream>
 
 #include "data/rows/columns.h"
 #include "launch/commands/commands.h"
+#include "launch/commands/key_flags.h"
 #include "launch/commands/version.h"
 #include "launch/hardware/hardware_file.h"
 #include "runtime/cpu/cores.h"
@@ -36,7 +38,9 @@ void add_saved_model_options(CLI::App& command, SavedModelOptions& o) {
 }
 
 void add_assignments(CLI::App& command, std::vector<std::string>& assignments) {
-  command.add_option("--set", assignments, "Override a key; the value is JSON, or else a string")
+  command
+      .add_option("--set", assignments,
+                  "Override a key; the value is JSON, or else a string. --KEY VALUE does the same")
       ->type_name("KEY.PATH=VALUE")
       ->allow_extra_args(false);
 }
@@ -44,15 +48,21 @@ void add_assignments(CLI::App& command, std::vector<std::string>& assignments) {
 void add_configs(CLI::App& command, Configs& configs) {
   command
       .add_option("configs", configs.files,
-                  "JSON configs, or the names of shipped ones; later ones override earlier ones")
-      ->required()
+                  "JSON or YAML configs, or the names of shipped ones; later ones override earlier ones")
       ->type_name("FILE")
       ->transform(home_expanded);
   add_assignments(command, configs.assignments);
 }
 
-void add_hardware_option(CLI::App& command, std::string& hardware, const char* purpose) {
-  command
+double positive_number(const char* option, const std::string& text, const char* example) {
+  const Json number = parse_json_or_text(text, option);
+  if (number.is_number() && number > 0 && number < 1e18) return number;
+  throw CLI::ValidationError(
+      fmt::format("{} has {}, but it needs a number above 0, {}.", option, shown(text), example));
+}
+
+CLI::Option* add_hardware_option(CLI::App& command, auto& hardware, const char* purpose) {
+  return command
       .add_option("--hardware", hardware,
                   fmt::format("A hardware file, or {}: {}", listed(built_in_hardware()), purpose))
       ->type_name("FILE")
@@ -61,8 +71,38 @@ void add_hardware_option(CLI::App& command, std::string& hardware, const char* p
 
 void add_options(CLI::App& command, PlanCommandOptions& o) {
   add_configs(command, o.configs);
-  command.add_option("--ranks", o.plan.ranks, "The ranks to plan for (default 1)")->check(CLI::Range(1, most_ranks));
-  add_hardware_option(command, o.plan.hardware, "predict the time");
+  command.add_option("--ranks", o.ranks, "The ranks to plan for (default 1). Several, as in 1,8, give a table")
+      ->check(CLI::Range(1, most_ranks))
+      ->delimiter(',')
+      ->allow_extra_args(false);
+  add_hardware_option(command, o.hardware, "predict the time. Several give a table")
+      ->delimiter(',')
+      ->allow_extra_args(false);
+  const auto read_tokens = [&o](const std::string& text) {
+    const size_t unit = text.empty() ? std::string::npos : std::string_view("kmbt").find(lowercase(text).back());
+    const double count = positive_number("--tokens", unit == std::string::npos ? text : text.substr(0, text.size() - 1),
+                                         "such as 100M or 2B");
+    o.tokens = count * (unit == std::string::npos ? 1 : std::pow(1e3, unit + 1));
+  };
+  command
+      .add_option_function<std::string>("--tokens", read_tokens,
+                                        "For the table: the tokens to train on, such as 100M (default: the run's)")
+      ->type_name("COUNT");
+  const auto read_prices = [&o](const std::vector<std::string>& pairs) {
+    for (const std::string& pair : pairs) {
+      const size_t equals = pair.rfind('=');
+      if (equals == std::string::npos)
+        throw CLI::ValidationError(fmt::format("--price is {}, but it must be such as h100=2.5.", shown(pair)));
+      o.prices[home_expanded(pair.substr(0, equals))] =
+          positive_number("--price", pair.substr(equals + 1), "such as h100=2.5");
+    }
+  };
+  command
+      .add_option_function<std::vector<std::string>>("--price", read_prices,
+                                                     "For the table: what one card costs for an hour")
+      ->type_name("CARD=PRICE")
+      ->delimiter(',')
+      ->allow_extra_args(false);
   command.add_flag("--eval", o.plan.evaluation, "Plan an evaluation instead of training");
   const auto read_host_bytes = [&o](const std::string& text) {
     const ValueRule rule = rules::memory_size();
@@ -94,13 +134,20 @@ void add_options(CLI::App& command, BenchOptions& o) {
 }
 
 void add_options(CLI::App& command, GenerateOptions& o) {
-  command.add_option("--model", o.model, "A model, an adapter or a checkpoint: a folder, or a hub name")
+  command.add_option("--model", o.model, "A model, an adapter, a checkpoint or a run: a folder, or a hub name")
       ->required()
       ->type_name("DIR")
       ->transform(home_expanded);
-  command.add_option("--prompt", o.prompt, "The text to continue")->required();
+  CLI::Option_group* input = command.add_option_group("Input");
+  input->require_option(1);
+  input->add_option("--prompt", o.prompt, "The text to continue");
+  CLI::Option* file = input
+                          ->add_option("--conversations", o.conversations,
+                                       "JSON rows with messages, and perhaps tools; print each answer as a JSON line")
+                          ->type_name("FILE")
+                          ->transform(home_expanded);
   CLI::Option* chat = command.add_flag("--chat", o.chat, "The prompt is a user's turn; print the answer");
-  command.add_option("--system", o.system, "With --chat: the system prompt")->needs(chat);
+  command.add_option("--system", o.system, "With --chat: the system prompt")->needs(chat)->excludes(file);
   command.add_option("--max-new-tokens", o.max_new_tokens, "Stop after so many (default 100)")
       ->check(CLI::Range(1, 1 << 24));
   command
@@ -185,6 +232,16 @@ void add_options(CLI::App& command, CalibrateOptions& o) {
       ->transform(home_expanded);
 }
 
+void add_options(CLI::App& command, ReportOptions& o) {
+  command.add_option("runs", o.runs, "The output_dir of each run, or a folder of them")
+      ->required()
+      ->type_name("DIR")
+      ->transform(home_expanded);
+  command.add_option("--output", o.output, "Also write the charts to this HTML page")
+      ->type_name("FILE")
+      ->transform(home_expanded);
+}
+
 void add_options(CLI::App& command, CacheOptions& o) {
   command.add_flag("--clear", o.clears, "Remove all that no run is using");
   command.add_option("--dir", o.folder, "The cache, if a config has moved it with data.cache_dir")
@@ -207,9 +264,12 @@ class Commands {
     add_machine_commands();
   }
 
-  std::optional<Invocation> parse(const std::vector<std::string>& arguments, Console& console) {
+  std::optional<Invocation> parse(std::vector<std::string> arguments, Console& console) {
     try {
+      arguments = with_flags_checked(arguments);
       program_.parse(std::vector(arguments.rbegin(), arguments.rend()));
+    } catch (const InputError& error) {
+      throw SharedError(error.what(), /*bad_input=*/true);
     } catch (const CLI::Success& done) {
       std::ostringstream text;
       program_.exit(done, text);
@@ -220,17 +280,53 @@ class Commands {
           fmt::format("{}\nRun `{} --help` for the commands and their arguments.", error.what(), program_.get_name()),
           true);
     }
-    if (program_.get_subcommands().empty()) {
-      std::vector<std::string> names;
-      for (const CLI::App* command : program_.get_subcommands([](CLI::App* /*any*/) { return true; }))
-        names.push_back(command->get_name());
-      throw SharedError(fmt::format("name a command: {}. See --help.", listed(names)), /*bad_input=*/true);
-    }
+    if (program_.get_subcommands().empty())
+      throw SharedError(fmt::format("name a command: {}. See --help.", listed(command_names())), /*bad_input=*/true);
+    const CLI::App& command = *program_.get_subcommands().front();
+    if (takes_configs(command) && command.count("configs") + command.count("--set") == 0)
+      throw SharedError("name a config, or give its keys as flags. See --help.", /*bad_input=*/true);
     return invocation_;
   }
 
  private:
   using Work = std::function<void(Communicator&, Console&)>;
+
+  static bool takes_configs(const CLI::App& command) { return command.get_option_no_throw("configs") != nullptr; }
+
+  std::vector<std::string> command_names() const {
+    std::vector<std::string> names;
+    for (const CLI::App* command : program_.get_subcommands(nullptr)) names.push_back(command->get_name());
+    return names;
+  }
+
+  // Gives hints for a mistyped command or flag, which the parser would only call unexpected.
+  std::vector<std::string> with_flags_checked(std::vector<std::string> arguments) const {
+    if (arguments.empty() || arguments.front().starts_with('-')) return arguments;
+    const std::string name = arguments.front();
+    if (std::ranges::count(command_names(), name) == 0) {
+      const std::string hint = did_you_mean(name, command_names());
+      refuse("{} is no command.{}", shown(name),
+             hint.empty() ? fmt::format(" Name {}. See --help.", listed(command_names())) : hint);
+    }
+    if (name == "run") return arguments;  // The script has flags of its own.
+    const CLI::App& command = *program_.get_subcommand(name);
+    std::vector<const CLI::App*> holders = command.get_subcommands(nullptr);  // its groups of options
+    holders.push_back(&command);
+    std::vector<std::string> options;
+    for (const CLI::App* holder : holders) {
+      for (const CLI::Option* option : holder->get_options()) {
+        for (const std::string& flag : option->get_lnames()) options.push_back("--" + flag);
+      }
+    }
+    if (takes_configs(command)) arguments = with_keys_as_assignments(arguments, options);
+    // A prompt may well start with dashes.
+    std::vector<std::string> flags;
+    for (size_t at = 1; at < arguments.size(); ++at) {
+      if (arguments[at - 1] != "--prompt" && arguments[at - 1] != "--system") flags.push_back(arguments[at]);
+    }
+    check_flags(flags, options, takes_configs(command));
+    return arguments;
+  }
 
   // The examples name shipped configs and models, which a program with its own model has no use for.
   std::string examples(const std::vector<const char*>& lines) const {
@@ -272,11 +368,11 @@ class Commands {
 
   void add_run_commands() {
     const auto configs = std::make_shared<Configs>();
-    CLI::App& train = add("train", "Train a model, and write it to final/ in output_dir",
-                          {"train smollm2_finetune --set data.train=chats.jsonl --ranks 2",
-                           "train run.json ds_config.json --set learning_rate=1e-4",
-                           "train run.json --set lora.r=16 --set strategy=auto"},
-                          {});
+    CLI::App& train = add(
+        "train", "Train a model, and write it to final/ in output_dir",
+        {"train smollm2_finetune --set data.train=chats.jsonl --ranks 2",
+         "train recipe.yaml ds_config.json --learning_rate 1e-4", "train run.json --set lora.r=16 --set strategy=auto"},
+        {});
     train.callback([this, configs] {
       invocation_.run = std::bind_front(train_command, *configs, caller_);
       invocation_.saves_on_signal = true;
@@ -302,7 +398,8 @@ class Commands {
     const auto plan = std::make_shared<PlanCommandOptions>();
     add_options(add("plan", "Show a run's memory, traffic and time, without data or weights",
                     {"plan run.json --hardware h100 --ranks 8",
-                     "plan run.json --hardware t4 --host-memory 32GiB --set strategy=auto"},
+                     "plan run.json --hardware t4 --host-memory 32GiB --set strategy=auto",
+                     "plan run.json --hardware h100,a100-80gb --ranks 1,8 --tokens 100M --price h100=2.5"},
                     alone([plan, caller = caller_](int cores, Console& console) {
                       plan_command(*plan, caller, cores, console);
                     })),
@@ -336,6 +433,11 @@ class Commands {
                       alone([tokenize](int cores, Console& console) { tokenize_command(*tokenize, cores, console); })),
                   *tokenize);
     }
+    const auto report = std::make_shared<ReportOptions>();
+    add_options(add("report", "Compare runs, also while they train",
+                    {"report runs/a runs/b", "report runs --output report.html"},
+                    alone([report](int cores, Console& console) { report_command(*report, cores, console); })),
+                *report);
     const auto exporting = std::make_shared<ExportOptions>();
     add_options(add("export", "Make a folder like final/ of a checkpoint, or merge an adapter",
                     {"export runs/tune/checkpoint-500 step-500", "export --merge runs/tune/final merged"},

@@ -41,10 +41,23 @@ void calibrate_command(const CalibrateOptions& options, Communicator& communicat
 
 struct PlanCommandOptions {
   Configs configs{};
-  PlanOptions plan{};
+  PlanOptions plan{};  // but for the next two
+  std::vector<std::string> hardware{};
+  std::vector<int> ranks{1};
+  std::optional<double> tokens{};
+  std::map<std::string, double> prices{};  // of one card for an hour
   bool json = false;
 };
 void plan_command(const PlanCommandOptions& options, const Caller& caller, int cores, Console& console);
+
+// What plan_command() does for several cards or numbers of ranks.
+void rental_command(const PlanCommandOptions& options, const Caller& caller, int cores, Console& console);
+
+struct ReportOptions {
+  std::vector<std::string> runs{};
+  std::string output{};
+};
+void report_command(const ReportOptions& options, int cores, Console& console);
 
 struct TokenizeOptions {
   std::string tokenizer{};
@@ -63,6 +76,7 @@ struct GenerateOptions {
   std::string model{};
   SavedModelOptions saved{};
   std::string prompt{};
+  std::string conversations{};  // a file, in place of the prompt
   bool chat = false;
   int64_t max_new_tokens = 100;
   std::optional<std::string> system{};

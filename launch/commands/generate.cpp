@@ -1,13 +1,16 @@
 // `shardwise generate`: continues a text on the CPU. Standard output gets the text alone: the prompt with its
-// continuation, or with --chat the answer.
+// continuation, with --chat the answer, or with --conversations a JSON line for each answer.
 #include <algorithm>
 #include <cmath>
 #include <cstdio>
 
 #include "data/chat/template.h"
+#include "data/files/text_file.h"
+#include "data/rows/conversation.h"
 #include "data/tokenizer/tokenizer_config.h"
 #include "data/tokenizer/unicode.h"
 #include "launch/commands/commands.h"
+#include "launch/inputs/earlier_run.h"
 #include "launch/inputs/open_model.h"
 #include "models/generator.h"
 #include "models/hf/text_files.h"
@@ -47,25 +50,87 @@ class Printer {
   bool on_terminal_ = terminal_width().has_value();
 };
 
-// The prompt's ids. A chat adds the token that ends its turn to `stops`.
-Ids encode_prompt(const GenerateOptions& request, const Tokenizer& tokenizer, Ids& stops) {
+struct Prompt {
+  std::string place{};  // for messages
+  Ids ids{};
+  OrderedJson line{};  // of a conversation: what is printed beside its answer
+};
+
+Ids encode_text(const std::string& text, const Tokenizer& tokenizer) {
+  Ids ids;
+  WordCache cache;
+  tokenizer.encode_start(text, ids, cache);
+  // Between documents stands the end token, so after it one starts.
+  if (const auto end = tokenizer.end_token(); ids.empty() && end) ids.push_back(*end);
+  if (ids.empty()) refuse("--prompt is empty, and this model has no token to start a text with.");
+  return ids;
+}
+
+// A last turn of the assistant is what the model should say, so it is left out of the prompt.
+Prompt read_conversation_prompt(OrderedJson object, int64_t number, const ChatTemplate& chat) {
+  const RowRules rules;
+  Fields row(std::move(object), rules.passed_over);
+  Conversation conversation;
+  if (row.peek("prompt") != nullptr && row.peek("prompt")->is_array() && !row.is_set("completion")) {
+    conversation = join_turns(row, row.take_list("prompt", "messages"), "", OrderedJson::array(), rules);
+  } else {
+    const RowFormat format = format_of(row, std::nullopt, RowTask::tokens);
+    if (!is_conversation(format)) refuse("is a row of {}, and no conversation.", name_of(format));
+    conversation = read_conversation(row, format, rules);
+  }
+  Prompt prompt{.line = {{"row", number}, {"answer", nullptr}}};
+  if (conversation.messages.size() > 1 && conversation.messages.back()["role"] == "assistant") {
+    prompt.line["expected"] = conversation.messages.back();
+    conversation.messages.erase(conversation.messages.size() - 1);
+    conversation.targets.pop_back();
+  }
+  WordCache cache;
+  DataNotes unheard;
+  prompt.ids = chat.prompt(conversation, cache, unheard);
+  return prompt;
+}
+
+std::vector<Prompt> read_conversation_prompts(const Path& path, const ChatTemplate& chat) {
+  std::vector<Prompt> prompts;
+  Records records({path, TextFile(path).open()});
+  while (const std::optional<Piece> record = records.next()) {
+    const std::string place = fmt::format("{} {}", records.place(), record->line);
+    OrderedJson object = parse_ordered_json(record->text, place);
+    try {
+      prompts.push_back(read_conversation_prompt(std::move(object), std::ssize(prompts) + 1, chat));
+    } catch (const InputError& error) {
+      refuse("{}: {}", place, error.what());
+    }
+    prompts.back().place = place;
+  }
+  if (prompts.empty()) refuse("{}: has no rows.", path.string());
+  return prompts;
+}
+
+// A chat adds the token that ends its turn to `stops`.
+std::vector<Prompt> read_prompts(const GenerateOptions& request, const Tokenizer& tokenizer, Ids& stops) {
   if (!tokenizer.is_bytes() && valid_utf8(request.prompt) != request.prompt.size())
     refuse("--prompt is not valid UTF-8.");
-  Ids ids;
-  if (!request.chat) {
-    WordCache cache;
-    tokenizer.encode_start(request.prompt, ids, cache);
-    // Between documents stands the end token, so after it one starts.
-    if (const auto end = tokenizer.end_token(); ids.empty() && end) ids.push_back(*end);
-    if (ids.empty()) refuse("--prompt is empty, and this model has no token to start a text with.");
-    return ids;
+  if (!request.chat && request.conversations.empty()) return {{"--prompt", encode_text(request.prompt, tokenizer)}};
+  if (!chat_templates_in(tokenizer.config()).contains("default")) {
+    refuse("{} needs a chat template, and {} has none. {}", request.chat ? "--chat" : "--conversations", request.model,
+           request.chat ? "Leave --chat out." : "Use --prompt.");
   }
-  if (!chat_templates_in(tokenizer.config()).contains("default"))
-    refuse("--chat needs a chat template, and {} has none. Leave --chat out.", request.model);
   const ChatTemplate chat(tokenizer, {.today = todays_date()});
   if (const std::optional<int32_t> end = chat.end_token()) stops.push_back(*end);
-  return chat.prompt(repaired_utf8(request.prompt),
-                     request.system ? std::optional(repaired_utf8(*request.system)) : std::nullopt);
+  if (!request.conversations.empty()) return read_conversation_prompts(request.conversations, chat);
+  return {{"--prompt", chat.prompt(repaired_utf8(request.prompt),
+                                   request.system ? std::optional(repaired_utf8(*request.system)) : std::nullopt)}};
+}
+
+// A run's folder stands for its final/, or else for its newest checkpoint.
+Path model_in(const Path& folder) {
+  if (!exists(folder / resolved_config_name) || exists(folder / "config.json")) return folder;
+  if (exists(folder / "final")) return folder / "final";
+  const std::vector<int64_t> steps = checkpoint_steps(folder);
+  if (steps.empty()) refuse("--model {} is a run that has saved nothing yet.", folder.string());
+  note(fmt::format("the run has not finished, so this is its checkpoint of step {}.", steps.back()));
+  return checkpoint_path(folder, steps.back());
 }
 
 Ids stop_tokens(const ModelSource& source) {
@@ -98,7 +163,7 @@ void generate_command(const GenerateOptions& request, int cores) {
   SavedModelOptions saved = request.saved;
   saved.is_built_in = true;
   const OpenModel model =
-      open_saved_model(require_model_folder("--model", request.model, Needs::weights), "--model", saved, {});
+      open_saved_model(model_in(require_model_folder("--model", request.model, Needs::weights)), "--model", saved, {});
   for (const std::string& warning : model.warnings) note(warning);
   const ModelDescription& description = model.description;
   if (description.finds_answers())
@@ -107,35 +172,48 @@ void generate_command(const GenerateOptions& request, int cores) {
     refuse("--model {} scores rows and writes no text. Use `shardwise eval`.", request.model);
   const Tokenizer tokenizer = Tokenizer::open(description.folder.value_or(""), description.end_token);
   Ids stops = stop_tokens(model.source);
-  Ids next = encode_prompt(request, tokenizer, stops);
-  if (std::ranges::max(next) >= description.vocabulary) {
-    refuse("--prompt has the id {}, but the model's vocabulary has only {} entries.", std::ranges::max(next),
-           description.vocabulary);
+  const std::vector<Prompt> prompts = read_prompts(request, tokenizer, stops);
+  for (const auto& [place, ids, line] : prompts) {
+    if (std::ranges::max(ids) >= description.vocabulary)
+      refuse("{} has the id {}, but the model's vocabulary has only {} entries.", place, std::ranges::max(ids),
+             description.vocabulary);
+    if (std::ssize(ids) > description.context)
+      refuse("{} has {} tokens, but the model's context is {}.", place, ids.size(), description.context);
   }
-  const int64_t room = description.context + 1 - std::ssize(next);
-  if (room < 1) refuse("--prompt has {} tokens, but the model's context is {}.", next.size(), description.context);
 
   // An adapter is merged into the weights as they are read, so it costs a token nothing.
   const Model merged = model.merged_model();
   const DType stored = model.base ? model.base->type() : declared_type(model.source.config.value_or(""));
   Generator generator(merged, by_parameter(merged.parameters, model.merged_tensors(/*seed=*/0)),
                       generating_type(merged, stored), description.vocabulary, cores);
-  std::mt19937_64 random(request.seed);
   Printer printer;
-  if (!request.chat) printer.add(request.prompt);
-  int64_t made = 0;
-  for (; made < std::min(room, request.max_new_tokens); ++made) {
-    const auto& logits = generator.feed(next);
-    if (std::ranges::any_of(logits, [](float logit) { return std::isnan(logit); }))
-      throw std::runtime_error("the model's logits are not finite. Its training has probably diverged.");
-    next = {choose_token(logits, sampling, random)};
-    if (std::ranges::count(stops, next.front()) > 0) break;
-    printer.add(tokenizer.decode(
-        next, made == 0 && (request.chat || request.prompt.empty()) ? TextPlace::start : TextPlace::inside));
-  }
-  printer.finish();
-  if (made == room && room < request.max_new_tokens) {
-    note(fmt::format("stopped at the end of the model's context of {} tokens.", description.context));
+  const bool continues = !request.chat && request.conversations.empty();
+  if (continues) printer.add(request.prompt);
+  for (const Prompt& prompt : prompts) {
+    generator.restart();
+    std::mt19937_64 random(request.seed);
+    const int64_t room = description.context + 1 - std::ssize(prompt.ids);
+    std::string answer;
+    int64_t made = 0;
+    for (Ids next = prompt.ids; made < std::min(room, request.max_new_tokens); ++made) {
+      const auto& logits = generator.feed(next);
+      if (std::ranges::any_of(logits, [](float logit) { return std::isnan(logit); }))
+        throw std::runtime_error("the model's logits are not finite. Its training has probably diverged.");
+      next = {choose_token(logits, sampling, random)};
+      if (std::ranges::count(stops, next.front()) > 0) break;
+      const std::string text = tokenizer.decode(
+          next, made == 0 && (!continues || request.prompt.empty()) ? TextPlace::start : TextPlace::inside);
+      answer += text;
+      if (prompt.line.is_null()) printer.add(text);
+    }
+    if (OrderedJson line = prompt.line; !line.is_null()) {
+      line["answer"] = answer;
+      line["is_cut"] = made == std::min(room, request.max_new_tokens);
+      printer.add(json_text(line));
+    }
+    printer.finish();
+    if (made == room && room < request.max_new_tokens)
+      note(fmt::format("stopped at the end of the model's context of {} tokens.", description.context));
   }
 }
 

@@ -23,8 +23,13 @@ void eval_command(const Configs& configs, const Caller& caller, Communicator& co
 }
 
 void plan_command(const PlanCommandOptions& options, const Caller& caller, int cores, Console& console) {
+  if (options.hardware.size() > 1 || options.ranks.size() > 1 || options.tokens || !options.prices.empty())
+    return rental_command(options, caller, cores, console);
   const Settings settings = read_settings(options.configs, Command::plan, *make_single_rank_communicator());
-  const PlanResult result = plan(settings, caller, options.plan, cores);
+  PlanOptions one = options.plan;
+  one.ranks = options.ranks.front();
+  one.hardware = options.hardware.empty() ? "" : options.hardware.front();
+  const PlanResult result = plan(settings, caller, one, cores);
   console.line(options.json ? result.json : result.report);
   if (!options.json) std::ranges::for_each(result.warnings, std::bind_front(&Console::warning, &console));
   console.check_written();

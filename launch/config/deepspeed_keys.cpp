@@ -11,7 +11,7 @@ void add_keys_without_effect(KeyTable& keys) {
       "", {"activation_checkpointing", "aio", "allgather_size", "checkpoint", "comms_logger", "compile",
            "data_types.grad_accum_dtype", "disable_allgather", "dump_state", "flops_profiler", "fp16.auto_cast",
            "gradient_predivide_factor", "memory_breakdown", "prescale_gradients", "steps_per_print",
-           "wall_clock_breakdown", "wandb", "zero_allow_untested_optimizer", "zero_force_ds_cpu_optimizer"});
+           "wall_clock_breakdown", "zero_allow_untested_optimizer", "zero_force_ds_cpu_optimizer"});
   keys.add_without_effect(
       "", {"bf16.check_grad_overflow", "bf16.immediate_grad_update", "comet", "data_types.buffer_dtype", "datastates",
            "disable_python_gc", "graph_harvesting", "log_level", "managed_gradient_accumulation", "nebula",

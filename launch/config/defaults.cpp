@@ -7,6 +7,7 @@
 
 #include "launch/config/keys.h"
 #include "launch/config/translate.h"
+#include "runtime/io/text.h"
 
 namespace shardwise {
 namespace {
@@ -35,6 +36,21 @@ void settle_optimizer_type(Entries& entries) {
   if (type.is_stated() && is_beside && ours != "AdamW") optim.reject_beside(type);
   if (type.is_stated() && (is_beside || type.source > optim.source)) return;
   type = {type.key, ours, optim.origin, optim.spelling, optim.source};
+}
+
+// TRL tells its trainers apart by the command, so a recipe does not name its task. Most with a `beta` are for DPO.
+void settle_task_of_recipe(Entries& entries) {
+  const Entry& beta = entries["beta"];
+  if (!beta.is_stated() || entries["task"].is_stated() || !was_spelt(entries["model.from"], "model_name_or_path"))
+    return;
+  const std::string names =
+      lowercase(beta.origin + json_text(entries["output_dir"].value) + json_text(entries["hub_model_id"].value));
+  for (const char* other : {"orpo", "cpo", "simpo", "kto", "bco"}) {
+    if (names.find(other) != std::string::npos)
+      beta.reject(fmt::format("the recipe's names suggest {}, which shardwise does not have. For DPO, set task to dpo.",
+                              other));
+  }
+  entries["task"] = {"task", "dpo", beta.origin, "beta", beta.source};
 }
 
 void join_betas(Entries& entries) {
@@ -169,7 +185,8 @@ void mark_idle_keys(Entries& entries) {
   check_lora_is_decided(entries);
   const Entry& task = entries["task"];
   if (task.value != "dpo") {
-    for (const char* key : {"beta", "loss_weights", "model.reference"}) make_idle_by(entries, task, key);
+    for (const char* key : {"beta", "loss_weights", "max_prompt_length", "model.reference"})
+      make_idle_by(entries, task, key);
   }
   if (task.value != "reward") make_idle_by(entries, task, "center_rewards_coefficient");
   const Entry& optimizer = entries["optimizer.type"];
@@ -180,6 +197,9 @@ void mark_idle_keys(Entries& entries) {
   if (const Json& strategy = entries["save_strategy"].value; !strategy.is_null() && strategy != "steps")
     make_idle(entries, "save_steps");
   if (entries["eval_strategy"].value == "epoch") make_idle(entries, "eval_steps");
+  if (entries["push_to_hub"].value != true) {
+    for (const char* key : {"hub_model_id", "hub_private_repo", "hub_revision", "hub_token"}) make_idle(entries, key);
+  }
   for (const char* monitor : {"tensorboard", "csv_monitor"}) {
     if (entries[std::string(monitor) + ".enabled"].value != true) make_idle(entries, monitor, {"enabled"});
   }
@@ -189,6 +209,7 @@ void mark_idle_keys(Entries& entries) {
 
 Entries with_defaults(Entries entries, const Json& kept) {
   settle_optimizer_type(entries);
+  settle_task_of_recipe(entries);
   join_betas(entries);
   Json defaults = dependent_defaults(entries);
   defaults.update(kept);

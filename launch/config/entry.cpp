@@ -4,9 +4,11 @@
 
 namespace shardwise {
 
+std::string Entry::place() const { return line > 0 ? fmt::format("{}: line {}", origin, line) : origin; }
+
 std::string Entry::statement() const {
   if (!is_stated()) return fmt::format("{}: {} is not set", origin, key);
-  return fmt::format("{}: {}{} is {}", origin, key, spelling == key ? "" : fmt::format(" (from {})", spelling),
+  return fmt::format("{}: {}{} is {}", place(), key, spelling == key ? "" : fmt::format(" (from {})", spelling),
                      shown(value));
 }
 

@@ -13,6 +13,8 @@ struct Entry {
   static constexpr int by_default = -1;
 
   bool is_stated() const { return source != by_default; }
+  // The origin, and in YAML the line.
+  std::string place() const;
   // Such as "run.json: optimizer.params.lr (from learning_rate) is 0.1".
   std::string statement() const;
   // Throws the statement, ", but " and `rest`.
@@ -30,6 +32,7 @@ struct Entry {
   std::string fixed_by{};  // the DeepSpeed file that has this value, which only --set may then change
   bool is_auto = false;    // a source says "auto", and none gives a value
   bool is_idle = false;    // other settings leave it without effect
+  int line = 0;            // in a YAML file
   std::string problem{};   // what is wrong with it. That is an error unless a later source replaces the entry
 };
 

@@ -38,12 +38,12 @@ ValueRule interval(int64_t least) {
 ValueRule training_files(const ValueRule& files, const ValueRule& entry) {
   return either(
       either(files, entry, ""), list_of(either(a_path(), entry, ""), 1, SIZE_MAX),
-      R"(it must be a file, a glob, or a list of them. An entry may be {"path": ..., "weight": ..., "columns": ...}, with a weight above 0.)");
+      R"(it must be a file, a glob, or a list of them. An entry may be {"path": ..., "weight": ..., "columns": ...}, with a weight above 0, and may also have config, split, fields, and a fraction up to 1.)");
 }
 
 // One set, or several by their names, which become parts of the names of metrics and of files.
 ValueRule evaluation_files(const ValueRule& files, const ValueRule& entry) {
-  const ValueRule one = either(files, entry, "");
+  const ValueRule one = either(either(files, entry, ""), list_of(entry, 1, SIZE_MAX), "");
   ValueRule named = object_of(one);
   named.canonical = [sets = named.canonical](const Json& value) {
     const auto is_plain = [](unsigned char c) { return std::isalnum(c) != 0 || c == '_' || c == '-' || c >= 0x80; };
@@ -85,6 +85,8 @@ void add_data(KeyTable& keys) {
       "A Hugging Face folder with safetensors weights, a PEFT folder, or the hub name of either. For `eval` it may "
       "be a checkpoint. The other keys of `model` override its `config.json`.",
       described("a fresh model"));
+  keys.add("model_revision", text("it must be a branch, a tag or a commit."), execution,
+           "The branch, tag or commit of a model on the hub.", described("`main`"));
   keys.add("model.backend", choice({"auto", "native", "pytorch"}), execution,
            "`native` takes a [built-in family](models.md), and `pytorch` [transformers' own code](pytorch.md). `auto` "
            "takes the built-in family if there is one.",
@@ -101,15 +103,37 @@ void add_data(KeyTable& keys) {
            is(Json::array()));
   std::map<std::string, ValueRule> columns;
   for (const std::string_view name : column_names) columns[std::string(name)] = field;
+  std::map<std::string, ValueRule> entry{{"path", files},
+                                         {"columns", record(columns)},
+                                         {"config", text("")},
+                                         {"split", text("")},
+                                         {"fields", list_of(field, 1, SIZE_MAX)}};
+  const ValueRule evaluated = record(entry, {"path"});
+  entry.insert({{"weight", positive(1e30)}, {"fraction", either(positive(1), between(1, 1), "")}});
   keys.add(
-      "data.train",
-      training_files(files,
-                     record({{"path", files}, {"weight", positive(1e30)}, {"columns", record(columns)}}, {"path"})),
-      results,
-      R"(The training set: a file, a glob, a folder from `save_to_disk`, or a list of them. Entries such as `{"path": ..., "weight": ...}` are [mixed](data.md#mixing-sets). `random` gives [random tokens](data.md#random-tokens).)");
-  keys.add("data.eval", evaluation_files(files, record({{"path", files}, {"columns", record(columns)}}, {"path"})),
-           execution,
+      "data.train", training_files(files, record(entry, {"path"})), results,
+      R"(The training set: a file, a glob, a folder, [a set on the hub](data.md#sets-on-the-hub), or a list of them. Entries such as `{"path": ..., "weight": ...}` are [mixed](data.md#mixing-sets). `random` gives [random tokens](data.md#random-tokens).)");
+  keys.add("data.eval", evaluation_files(files, evaluated), execution,
            "The evaluation set, in the same form but without weights. An object names several, which each get a loss.");
+  keys.add("dataset_config", text("it must be a name."), tokens,
+           "The config of a set on the hub or in a folder, where its entry names none.",
+           described("the set's own default"));
+  keys.add("dataset_train_split", text("it must be a name."), tokens,
+           "Its split for training, such as `train_sft` or `train[:1000]`.", described("`train`"));
+  keys.add("dataset_test_split", text("it must be a name."), execution,
+           "Its split for evaluation. With an `eval_strategy` and no other evaluation set, it is taken from the set in "
+           "`data.train`.",
+           described("`test`, or the one for validation"));
+  keys.add("data.fraction_seed", whole(0, INT64_MAX), tokens, "The seed that draws the `fraction` of an entry.",
+           described("0"));
+  keys.add("packing", flag(), results,
+           "Makes each sample [a bin of rows](trainer.md#packing) of up to `max_length` tokens, as TRL does.",
+           described("false"));
+  ValueRule bins = choice({"bfd"}, {{"ffd", "bfd"}});
+  bins.demand =
+      "shardwise packs only whole rows, as bfd does. To train on text without losing any, set data.join_text to true "
+      "in place of packing.";
+  keys.add_as(Role::inert, "packing_strategy", bins, execution, "Accepted only as `bfd`, or its old name `ffd`.");
   for (const std::string_view name : column_names)
     keys.add("data.columns." + std::string(name), field, tokens,
              "The files' [own name](data.md#other-column-names) for this field.");
@@ -155,6 +179,7 @@ void add_data(KeyTable& keys) {
            "The date for a chat template that states today's.", described("the day on which the run began"));
   keys.add("data.eval_fraction", positive(1), results,
            "Holds out this fraction of `data.train` in place of `data.eval`. The seed decides which samples.");
+  keys.add("data.eval_samples", whole(1, most_steps), results, "The same as a number of samples.");
   keys.add(
       "data.eval_overlap", choice({"refuse", "drop", "keep"}), tokens,
       "For [rows that are in both sets](data.md#held-out-rows): `drop` leaves them out of the training, and `keep` "
@@ -477,6 +502,11 @@ void add_output(KeyTable& keys) {
   add_to_monitors("output_path", with_home(any_text()), "They go into a folder within this one.",
                   is("", "the working directory"));
   add_to_monitors("job_name", any_text(), "The name of that folder.", is("DeepSpeedJobName"));
+  keys.add("wandb.enabled", flag(), execution, "DeepSpeed's way to add `wandb` to `report_to`.", described("false"));
+  keys.add("wandb.project", any_text(), execution, "The project in [W&B](monitoring.md#wb-mlflow-and-trackio).",
+           described("`$WANDB_PROJECT`, or else `project`"));
+  keys.add("wandb.team", any_text(), execution, "The team, or entity, that owns it.", described("W&B's own"));
+  keys.add("wandb.group", any_text(), execution, "The group of runs there.");
 }
 
 }  // namespace
@@ -516,7 +546,7 @@ bool is_model_override(const std::string& key) { return key.starts_with("model."
 
 bool is_in_open_section(const std::string& key) {
   const std::string section = key.substr(0, key.find('.'));
-  return section == "tensorboard" || section == "csv_monitor";
+  return section == "tensorboard" || section == "csv_monitor" || section == "wandb";
 }
 
 }  // namespace shardwise

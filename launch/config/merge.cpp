@@ -15,7 +15,11 @@ constexpr int deepspeed_place = 0;  // the other sources count from 1
 
 // Pairs of keys that decide one thing in different ways. The first takes back what an earlier source has said through
 // the second, which would otherwise outrank it or clash with it.
-constexpr std::array<std::pair<const char*, const char*>, 12> rivals{{
+constexpr std::array<std::pair<const char*, const char*>, 16> rivals{{
+    {"data.eval", "data.eval_samples"},
+    {"data.eval_samples", "data.eval"},
+    {"data.eval_samples", "data.eval_fraction"},
+    {"data.eval_fraction", "data.eval_samples"},
     {"max_length", "data.sequence_length"},
     {"data.sequence_length", "max_length"},
     {"data.eval", "data.eval_fraction"},
@@ -141,7 +145,8 @@ void check(Entries& entries) {
     if (is_in_open_section(key)) {
       entry.is_idle = true;
     } else {
-      problems += fmt::format("{}{}: {} {}", problems.empty() ? "" : "\n", entry.origin, entry.spelling, entry.problem);
+      problems +=
+          fmt::format("{}{}: {} {}", problems.empty() ? "" : "\n", entry.place(), entry.spelling, entry.problem);
     }
   }
   if (!problems.empty()) throw InputError(problems);

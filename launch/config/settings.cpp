@@ -21,7 +21,8 @@ std::shared_ptr<const Entries> entries_of(const std::vector<Source>& sources, co
   Entries entries = merge(sources);
   // A message about a key that is not set names the files that could have set it.
   for (const auto& [key, rule] : known_keys()) {
-    if (rule.role != Role::spelling) entries.emplace(key, Entry{.key = key, .origin = listed(files, "and")});
+    if (rule.role != Role::spelling)
+      entries.emplace(key, Entry{.key = key, .origin = files.empty() ? "the command line" : listed(files, "and")});
   }
   Json defaults = {{"output_dir", ("runs" / Path(files.empty() ? "run" : files.front()).stem()).string()}};
   defaults.update(kept);

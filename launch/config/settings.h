@@ -28,6 +28,7 @@ struct ModelSettings : SettingsSection {
   ModelOverrides overrides() const;
 
   Setting<std::string> from{*entries, "model.from"};
+  Setting<std::string> revision{*entries, "model_revision"};
   Setting<std::string> backend{*entries, "model.backend"};
   Setting<bool> trust_remote_code{*entries, "model.trust_remote_code"};
   Setting<std::string> base{*entries, "model.base"};
@@ -51,9 +52,20 @@ struct DataSettings : SettingsSection {
   // From our name for a field to the files' name.
   std::map<std::string, std::string> columns() const;
 
+  // Whether a part of the training set is held out, and the key that says so.
+  bool holds_out() const { return eval_fraction.has_value() || eval_samples.has_value(); }
+  const Entry& holding_key() const { return eval_samples.has_value() ? eval_samples.entry() : eval_fraction.entry(); }
+
   Setting<Json> train{*entries, "data.train"};
   Setting<Json> eval{*entries, "data.eval"};
   Setting<double> eval_fraction{*entries, "data.eval_fraction"};
+  Setting<int64_t> eval_samples{*entries, "data.eval_samples"};
+  Setting<std::string> config{*entries, "dataset_config"};
+  Setting<std::string> train_split{*entries, "dataset_train_split"};
+  Setting<std::string> test_split{*entries, "dataset_test_split"};
+  Setting<int64_t> fraction_seed{*entries, "data.fraction_seed"};
+  Setting<bool> packing{*entries, "packing"};
+  Setting<int64_t> max_prompt_length{*entries, "max_prompt_length"};
   Setting<std::string> eval_overlap{*entries, "data.eval_overlap"};
   Setting<int64_t> max_eval_samples{*entries, "data.max_eval_samples"};
   Setting<int64_t> max_answer_length{*entries, "data.max_answer_length"};
@@ -232,6 +244,20 @@ struct LogSettings : SettingsSection {
   Setting<int64_t> trace_step{*entries, "trace_step"};
   Setting<Json> report_to{*entries, "report_to"};
   Setting<std::string> logging_dir{*entries, "logging_dir"};
+  Setting<std::string> run_name{*entries, "run_name"};
+  Setting<std::string> project{*entries, "project"};
+  Setting<bool> wandb{*entries, "wandb.enabled"};
+  Setting<std::string> wandb_project{*entries, "wandb.project"};
+  Setting<std::string> wandb_team{*entries, "wandb.team"};
+  Setting<std::string> wandb_group{*entries, "wandb.group"};
+};
+
+struct UploadSettings : SettingsSection {
+  Setting<bool> enabled{*entries, "push_to_hub"};
+  Setting<std::string> repository{*entries, "hub_model_id"};
+  Setting<bool> is_private{*entries, "hub_private_repo"};
+  Setting<std::string> branch{*entries, "hub_revision"};
+  Setting<std::string> token{*entries, "hub_token"};
 };
 
 struct Settings : SettingsSection {
@@ -258,6 +284,7 @@ struct Settings : SettingsSection {
   EvaluationSettings evaluation{{entries}};
   SaveSettings saving{{entries}};
   LogSettings logging{{entries}};
+  UploadSettings upload{{entries}};
   Setting<int64_t> max_steps{*entries, "max_steps"};
   Setting<double> num_train_epochs{*entries, "num_train_epochs"};
   Setting<int64_t> seed{*entries, "seed"};

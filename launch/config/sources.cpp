@@ -4,22 +4,37 @@
 #include "launch/config/keys.h"
 #include "launch/config/shipped.h"
 #include "runtime/error.h"
+#include "runtime/io/yaml.h"
 
 namespace shardwise {
+namespace {
+
+Source parse_yaml_file(const std::string& file) {
+  YamlDocument document = parse_yaml(read_text(file), file);
+  if (!document.values.is_object())
+    refuse("{}: holds {}, but lines of the form `key: value` are needed.", file,
+           document.values.is_null() ? "nothing" : shown(document.values));
+  // A folder may be called 2024, and a strategy no.
+  for (const auto& [name, word] : document.words) {
+    const auto key = known_keys().find(name);
+    if (key == known_keys().end()) continue;
+    std::string path = "/" + name;
+    std::ranges::replace(path, '.', '/');
+    if (const Json::json_pointer place(path); document.values.contains(place) &&
+                                              !key->second.canonical(document.values[place]) &&
+                                              key->second.canonical(word))
+      document.values[place] = word;
+  }
+  return {file, std::move(document.values), std::move(document.lines)};
+}
+
+}  // namespace
 
 Source parse_config_file(const std::string& file) {
   if (const std::optional<std::string_view> text = shipped_config_text(file)) return {file, parse_json(*text, file)};
   const std::string extension = lowercase_extension(file);
-  try {
-    return {file, read_json_object(file, parse_hjson)};
-  } catch (const InputError&) {
-    if ((extension != ".yaml" && extension != ".yml") || !exists(Path(file))) throw;
-  }
-  refuse(
-      "{}: shardwise reads JSON, not YAML. The keys can stay as they are. Convert the file with PyYAML:\n"
-      "python3 -c 'import json, sys, yaml; json.dump(yaml.safe_load(sys.stdin), sys.stdout, indent=2)' < IN.yaml > "
-      "OUT.json",
-      file);
+  if (extension == ".yaml" || extension == ".yml") return parse_yaml_file(file);
+  return {file, read_json_object(file, parse_hjson)};
 }
 
 Source parse_assignment(const std::string& assignment) {

@@ -1,6 +1,7 @@
 // The first stage from configs to Settings: each file and each --set is parsed on its own.
 #pragma once
 
+#include <map>
 #include <string>
 #include <vector>
 
@@ -11,8 +12,9 @@ namespace shardwise {
 constexpr const char* command_line_origin = "--set";
 
 struct Source {
-  std::string origin;  // for messages: the file's name, or --set
-  Json values;         // an object
+  std::string origin;                  // for messages: the file's name, or --set
+  Json values;                         // an object
+  std::map<std::string, int> lines{};  // by dotted key, for YAML
 };
 
 Source parse_config_file(const std::string& file);

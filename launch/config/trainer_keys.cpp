@@ -39,6 +39,12 @@ void add_trainer_spellings(KeyTable& keys) {
   add("use_cpu", flag(), execution, "True is a `device` of `cpu`.", Default{});
   add("train_sampling_strategy", choice({"random", "sequential", "group_by_length"}), results,
       "`sequential` switches `data.shuffle` off. Nothing is padded, so `group_by_length` is `random`.", Default{});
+  add("test_split_size",
+      either(positive(1), whole(1, int64_t{1} << 32), "it must be a share below 1, or a number of rows."), results,
+      "`data.eval_fraction`, or as a whole number `data.eval_samples`.", Default{});
+  for (const char* name : {"datasets", "dataset_mixture", "dataset_mixer", "dataset_splits", "dataset_configs"})
+    add(name, anything(), results, "[Lists of data sets](trainer.md#lists-of-data-sets), which become `data.train`.",
+        Default{});
   keys.add("eos_token", text("it must be a token."), tokens, "The `eos_token` of `data.add_special_tokens`.");
   keys.add("max_length", whole(2, 1 << 24), results,
            "The tokens at which a row is cut. The last is only a target, so `data.sequence_length` becomes at most one "
@@ -99,9 +105,27 @@ void add_trainer_loop(KeyTable& keys) {
            is("eval_loss"));
   keys.add("greater_is_better", flag(), execution, "Whether the best value of that figure is the highest.",
            described("true unless its name ends with `loss`"));
-  keys.add("report_to", either(name, list_of(name, 0, SIZE_MAX), "it must be a name or a list of names."), execution,
-           "`tensorboard` and `all` write TensorBoard events. Any other service is listed as having no effect.");
+  ValueRule service =
+      choice({"none", "all", "tensorboard", "wandb", "mlflow", "trackio", "azure_ml", "clearml", "codecarbon",
+              "comet_ml", "dagshub", "dvclive", "flyte", "kubeflow", "neptune", "swanlab"});
+  keys.add("report_to",
+           either(service, list_of(service, 0, SIZE_MAX),
+                  "it must be none, tensorboard, wandb, mlflow, trackio, or a list of them."),
+           execution,
+           "`tensorboard`, `wandb`, `mlflow` or `trackio`, or a list of [them](monitoring.md). `all` is `tensorboard`. "
+           "The Trainer's other services are listed as having no effect.");
   keys.add("logging_dir", a_path(), one_host, "The folder for those events.", described("`runs` in `output_dir`"));
+  keys.add("run_name", name, one_host, "The run's name in W&B, MLflow and trackio.", described("that of `output_dir`"));
+  keys.add("project", name, execution, "The project in W&B and trackio.", described("`shardwise`"));
+  keys.add("push_to_hub", flag(), execution, "[Uploads `final/`](trainer.md#uploading) with a model card.",
+           described("false"));
+  keys.add("hub_model_id", name, execution, "The repository for that.", described("the name of `output_dir`"));
+  keys.add("hub_private_repo", flag(), execution, "Whether a new repository is private.", described("true"));
+  keys.add("hub_revision", name, execution, "The branch to upload to.", described("`main`"));
+  keys.add("hub_token", any_text(), one_host, "The token for the upload. It is written to no file.",
+           described("that of `hf auth login`"));
+  keys.add("max_prompt_length", whole(1, 1 << 24), tokens,
+           "In DPO, a longer prompt keeps only this many tokens at its end.");
 }
 
 void add_idle_trainer_keys(KeyTable& keys) {
@@ -146,11 +170,7 @@ void add_idle_trainer_keys(KeyTable& keys) {
                                "gradient_checkpointing_kwargs",
                                "half_precision_backend"});
   keys.add_without_effect("", {"hub_always_push",
-                               "hub_model_id",
-                               "hub_private_repo",
-                               "hub_revision",
                                "hub_strategy",
-                               "hub_token",
                                "ignore_bias_buffers",
                                "include_for_metrics",
                                "include_num_input_tokens_seen",
@@ -165,15 +185,12 @@ void add_idle_trainer_keys(KeyTable& keys) {
                                "logging_nan_inf_filter",
                                "logging_strategy",
                                "overwrite_output_dir",
-                               "packing_strategy",
                                "pad_to_multiple_of",
                                "padding_free",
                                "per_device_eval_batch_size",
                                "prediction_loss_only",
-                               "project",
                                "remove_unused_columns",
                                "restore_callback_states_from_checkpoint",
-                               "run_name",
                                "save_on_each_node",
                                "save_only_model",
                                "save_safetensors",
@@ -188,7 +205,16 @@ void add_idle_trainer_keys(KeyTable& keys) {
                                "trackio_static_space_id",
                                "use_bnb_nested_quant",
                                "use_cache",
-                               "use_liger_kernel"});
+                               "use_liger",
+                               "use_liger_kernel",
+                               "streaming",
+                               "preprocessing_num_workers",
+                               "use_flash_attention_2",
+                               "cache_dir",
+                               "num_of_sequences",
+                               "chars_per_token",
+                               "dataset_batch_size",
+                               "use_logits_to_keep"});
   keys.add_without_effect("",
                           {"discopop_tau", "f_alpha_divergence_coef", "group_by_length", "precompute_ref_batch_size",
                            "precompute_ref_log_probs", "ref_model_mixup_alpha", "ref_model_sync_steps"});
@@ -196,14 +222,10 @@ void add_idle_trainer_keys(KeyTable& keys) {
 
 void add_refused_trainer_keys(KeyTable& keys) {
   keys.topic = "The Trainer's and TRL's arguments that are refused";
-  keys.add_unsupported("", {"dataset_config", "dataset_kwargs", "do_predict", "ignore_data_skip", "load_in_8bit",
-                            "ld_alpha", "max_completion_length", "max_prompt_length", "model_init_kwargs",
-                            "neftune_noise_alpha", "optim_args", "optim_target_modules", "parallelism_config",
-                            "router_aux_loss_coef", "sync_ref_model", "use_dora", "use_weighting"});
-  keys.add_fixed("packing", false,
-                 "TRL's packing changes which samples a step has. micro_batch_tokens packs without that, for the "
-                 "samples of train_batch_size.");
-  keys.add_fixed("push_to_hub", false, "shardwise uploads nothing. Upload final/ with `hf upload` after the run.");
+  keys.add_unsupported(
+      "", {"dataset_kwargs", "do_predict", "ignore_data_skip", "load_in_8bit", "ld_alpha", "max_completion_length",
+           "model_init_kwargs", "neftune_noise_alpha", "optim_args", "optim_target_modules", "parallelism_config",
+           "router_aux_loss_coef", "sync_ref_model", "use_dora", "use_weighting"});
   keys.add_fixed("average_tokens_across_devices", true, "the loss is always the mean over all ranks' targets.");
   keys.add_fixed("eval_delay", 0, "evaluations begin with the first of eval_steps.");
   keys.add_fixed("f_divergence_type", "reverse_kl", "DPO has only that divergence here.");
@@ -211,17 +233,13 @@ void add_refused_trainer_keys(KeyTable& keys) {
   keys.add_fixed("label_smoothing_factor", 0, "shardwise has no label smoothing.");
   keys.add_fixed("truncation_mode", "keep_start", "rows are cut at their ends.");
   keys.add_fixed("bnb_4bit_quant_type", "nf4", "shardwise has only NF4.");
-  keys.add_fixed("model_revision", "main",
-                 "shardwise fetches only that. Download another revision with `hf download`, and name its folder.");
-  keys.add_fixed("dataset_train_split", "train", "data.train names a split by its folder or its files.");
-  keys.add_fixed("dataset_test_split", "test", "data.eval names a split by its folder or its files.");
 }
 
 }  // namespace
 
 void add_trainer_keys(KeyTable& keys) {
   for (const auto add :
-       {add_trainer_spellings, add_trainer_schedule, add_trainer_loop, add_idle_trainer_keys, add_refused_trainer_keys})
+       {add_trainer_loop, add_trainer_spellings, add_trainer_schedule, add_idle_trainer_keys, add_refused_trainer_keys})
     add(keys);
 }
 

@@ -4,7 +4,9 @@
 #include <array>
 #include <set>
 
+#include "launch/config/data_mixtures.h"
 #include "launch/config/keys.h"
+#include "launch/config/other_trainers.h"
 #include "runtime/error.h"
 #include "runtime/io/text.h"
 #include "runtime/sorting.h"
@@ -34,7 +36,7 @@ std::string suggestion(const std::string& key) {
       neighbours.insert(known.substr(section.size(), known.find('.', section.size()) - section.size()));
   }
   if (namesakes.size() == 1) return fmt::format(" Did you mean {}?", namesakes.front());
-  if (key == "lora_rank") return " Did you mean lora_r?";  // LLaMA-Factory's and ms-swift's name
+  if (key == "lora_rank") return " Did you mean lora_r?";  // ms-swift's name
   return did_you_mean(last_part(key), {neighbours.begin(), neighbours.end()}, section);
 }
 
@@ -78,6 +80,7 @@ Json in_long_form(Json config, const std::string& origin) {
     if (params.value("lr", Json()).is_number()) params.emplace("adam_lr", Json(params["lr"]));
     params.erase("lr");
   }
+  if (config.value("packing", Json()) == false) config.erase("packing_strategy");
   // YAML reads an unquoted no as false.
   for (const char* key : {"eval_strategy", "save_strategy"}) {
     if (config.value(key, Json()) == false) config[key] = "no";
@@ -94,6 +97,8 @@ Json with_trainer_meaning(const std::string& key, Json value) {
   if (key == "dataset_text_field" && value == "text") return nullptr;  // says nothing about the rows' format
   if (key == "eos_token" && value == "<EOS_TOKEN>") return nullptr;    // a saved config masks every *_token
   if (key == "pad_token" && value == "<PAD_TOKEN>") return nullptr;
+  if (key == "hub_token" && value == "<HUB_TOKEN>") return nullptr;
+  if ((key == "packing" && value == false) || (key == "model_revision" && value == "main")) return nullptr;
   if (key == "warmup_ratio" && value == 0) return nullptr;
   if (key == "lora_target_modules" && value == Json::array({"all-linear"})) return "all-linear";
   return value;
@@ -158,6 +163,8 @@ void give_our_name(Change& change) {
   if (theirs == "adam_beta1" || theirs == "adam_beta2")
     entry.key = theirs.back() == '1' ? first_beta_key : second_beta_key;
   if (theirs == "optimizer.params.muon_lr") entry.key = "optimizer.params.lr";
+  if (theirs == "test_split_size")
+    entry.key = entry.value.is_number_integer() ? "data.eval_samples" : "data.eval_fraction";
   if (theirs == "use_peft") entry.key = "lora.enabled";
   if (theirs == "warmup_ratio") {
     entry.key = "warmup_steps";
@@ -208,6 +215,12 @@ void soften_saved_defaults(const Json& values, Changes& changes) {
   }
 }
 
+// A key that in_long_form() has made is on the line of its section. 0 if it is not known.
+int line_of(std::string key, const Source& source) {
+  while (!source.lines.contains(key) && key.find('.') != std::string::npos) key.resize(key.rfind('.'));
+  return source.lines.contains(key) ? source.lines.at(key) : 0;
+}
+
 bool contradict(const Change& one, const Change& other) {
   if (one.kind > other.kind) return contradict(other, one);
   if (other.kind != Change::Kind::set || !one.entry.problem.empty() || !other.entry.problem.empty()) return false;
@@ -251,6 +264,7 @@ const std::vector<Spelling>& plain_spellings() {
                                          {"dataset_text_field", "data.columns.text", true},
                                          {"chat_template_path", "data.chat_template", true},
                                          {"chat_template", "data.chat_template", true},
+                                         {"hub_model_revision", "hub_revision", true},
                                          {"data_seed", "data.seed", true},
                                          {"per_device_train_batch_size", "train_micro_batch_size_per_gpu"},
                                          {"learning_rate", "optimizer.params.lr"},
@@ -276,8 +290,11 @@ const std::vector<Spelling>& plain_spellings() {
 }
 
 std::vector<Change> translate(const Source& source, int place) {
+  refuse_other_trainers_recipe(source);
   Changes changes;
-  add_changes({.origin = source.origin, .source = place}, in_long_form(source.values, source.origin), changes);
+  add_changes({.origin = source.origin, .source = place}, in_long_form(with_our_data_keys(source), source.origin),
+              changes);
+  for (Change& change : changes) change.entry.line = line_of(change.entry.spelling, source);
   soften_saved_defaults(source.values, changes);
   split_betas(changes);
   std::ranges::for_each(changes, give_our_name);

@@ -101,11 +101,12 @@ std::vector<std::string> built_in_hardware() {
 }
 
 HardwareFile nearest_hardware(const std::optional<Gpu>& gpu) {
-  const std::map<int, const char*> by_capability{{0, "a100"},     {75, "t4"},   {80, "a100"},
-                                                 {86, "rtx4090"}, {90, "h100"}, {120, "rtx4090"}};
+  const std::map<int, const char*> by_capability{{0, "a100"},  {75, "t4"},    {80, "a100"},    {86, "rtx4090"},
+                                                 {90, "h100"}, {100, "b200"}, {120, "rtx5090"}};
   const char* name = gpu ? std::prev(by_capability.upper_bound(gpu->capability))->second : "cpu";
   // These differ much from the others of their generation.
-  for (const auto& [card, file] : {std::pair{"NVIDIA L4", "l4"}, {"NVIDIA A10", "a10"}, {"NVIDIA H200", "h200"}}) {
+  for (const auto& [card, file] :
+       {std::pair{"NVIDIA L4", "l4"}, {"NVIDIA L40S", "l40s"}, {"NVIDIA A10", "a10"}, {"NVIDIA H200", "h200"}}) {
     if (gpu && gpu->name == card) name = file;
   }
   return read_hardware(parse_own_json(built_in().at(name)), name);

@@ -4,8 +4,8 @@
 #include <array>
 #include <map>
 
+#include "data/binned_set.h"
 #include "data/files/cache_folder.h"
-#include "data/files/glob.h"
 #include "data/files/tokenize.h"
 #include "data/mixture.h"
 #include "data/open.h"
@@ -28,12 +28,15 @@ constexpr int64_t random_evaluation_samples = 256;
 
 // The training data or the evaluation data.
 struct Side {
-  Side(const Setting<Json>& its_setting, const Columns& columns, bool is_opened)
-      : setting(its_setting), sources(read_sources(its_setting, columns)), opens(is_opened) {}
+  Side(const Setting<Json>& its_setting, std::vector<DataSource> its_sources, bool is_opened)
+      : setting(its_setting), sources(std::move(its_sources)), opens(is_opened) {}
 
-  std::vector<Path> all_files() const {
+  // Without those of which only a part is taken.
+  std::vector<Path> whole_files() const {
     std::vector<Path> all;
-    for (const std::vector<Path>& some : files) all.insert(all.end(), some.begin(), some.end());
+    for (size_t index = 0; index < files.size(); ++index) {
+      if (sources[index].slice.empty()) all.insert(all.end(), files[index].begin(), files[index].end());
+    }
     return all;
   }
   bool is_found() const {
@@ -50,12 +53,9 @@ struct Side {
 };
 using Sides = std::array<Side, 2>;  // for training and for evaluation
 
-std::vector<Path> files_of(const Side& side, const DataSource& source, bool needed) {
-  using Names = std::vector<std::string>;
+std::vector<Path> files_of(const Side& side, const DataSource& source, HubClient& client, Hub& hub, bool needed) {
   try {
-    return find_files(source.entries, side.setting.key() == "data.train"
-                                          ? Names{"train"}
-                                          : Names{"validation", "valid", "dev", "eval", "test"});
+    return locate_files(source, client, hub, /*offline=*/!needed);
   } catch (const InputError& error) {
     if (needed) side.setting.reject(error.what());
     return {};
@@ -64,6 +64,7 @@ std::vector<Path> files_of(const Side& side, const DataSource& source, bool need
 
 DataOptions options_for(const DataSource& source, DataOptions options) {
   options.columns = source.columns;
+  options.rules.fields = source.fields;
   return options;
 }
 
@@ -77,9 +78,13 @@ struct LengthLimit {
     const std::string rest = fmt::format("the model's context is {} tokens.", context);
     if (row_tokens && !data.sequence_length.is_stated()) stated.reset();  // a resumed run's default
     if (stated > context) data.sequence_length.reject(rest);
-    if (row_tokens > context + (last_is_only_target ? 1 : 0)) data.max_length.reject(rest);
+    if (data.packing.has_value() && !is_set()) row_tokens = std::min(context, usual_stream_length);
     if (stated && row_tokens && stated != row_tokens && stated != *row_tokens - (last_is_only_target ? 1 : 0))
       data.max_length.entry().reject_beside(data.sequence_length.entry());
+    bin_tokens = row_tokens.value_or(stated.value_or(0) + 1);
+    // A length beyond the context cuts no row that the model could take.
+    if (row_tokens > context + (last_is_only_target ? 1 : 0)) row_tokens.reset();
+    stream_tokens = std::min(context, data.max_length.value_or(usual_stream_length));
   }
 
   bool is_set() const { return stated || row_tokens; }
@@ -88,13 +93,15 @@ struct LengthLimit {
   }
   int64_t of_streams(bool beside_rows) const {
     if (beside_rows && row_tokens) return of_rows();
-    return stated.value_or(std::min(context, row_tokens.value_or(usual_stream_length)));
+    return stated.value_or(stream_tokens);
   }
 
   std::optional<int64_t> stated;
   std::optional<int64_t> row_tokens;
   int64_t context;
   bool last_is_only_target;
+  int64_t bin_tokens = 0;     // with `packing`
+  int64_t stream_tokens = 0;  // unless a length is stated
 };
 
 // A format of rows is refused unless some file has them, and is never passed over in silence.
@@ -141,7 +148,8 @@ struct KindsOfSet {
 };
 
 // Finds each source's files, and looks at their first rows.
-KindsOfSet find_sources(Sides& sides, const DataOptions& options, Command command) {
+KindsOfSet find_sources(Sides& sides, const DataOptions& options, Command command, Hub& hub) {
+  HubClient client;
   KindsOfSet kinds;
   for (Side& side : sides) {
     for (const DataSource& source : side.sources) {
@@ -153,9 +161,11 @@ KindsOfSet find_sources(Sides& sides, const DataOptions& options, Command comman
         kinds.stream = true;
         continue;
       }
-      const std::vector<Path>& files =
-          side.files.emplace_back(files_of(side, source, /*needed=*/side.opens && command != Command::plan));
-      const Path first = files.empty() ? Path(source.entries.front()) : files.front();
+      const std::vector<Path>& files = side.files.emplace_back(
+          files_of(side, source, client, hub, /*needed=*/side.opens && command != Command::plan));
+      // A set that `plan` has not downloaded is taken to be a table.
+      const Path first =
+          files.empty() ? Path(source.entries.front() + (source.has_splits() ? ".parquet" : "")) : files.front();
       (holds_rows(first, options_for(source, options)) ? kinds.rows : kinds.stream) = true;
     }
   }
@@ -190,6 +200,13 @@ int64_t open_sources(const Settings& settings, Sides& sides, const DataOptions& 
       options.may_cut_rows = limit.is_set();
       side.sets.push_back(source.is_random() ? random_set(settings, options, index)
                                              : open_dataset(side.files[index], options));
+      try {
+        const bool are_rows =
+            !source.is_random() && !source.slice.empty() && holds_rows(side.files[index].front(), options);
+        side.sets.back() = part_taken(source, side.sets.back(), are_rows, settings.data.fraction_seed.value_or(0));
+      } catch (const InputError& error) {
+        side.setting.reject(error.what());
+      }
       longest = std::max(longest, side.sets.back()->longest_row());
       if (options.for_training) of_training.add(options.notes->labels);
     }
@@ -210,8 +227,9 @@ void finish_text_tools(TextTools& text, const DataSettings& keys, const Data& da
 
 // Checks that the command has the set that it needs.
 void check_sources(const DataSettings& data, const Sides& sides, Command command) {
-  if (data.eval_fraction.has_value() && !sides[1].sources.empty())
-    data.eval_fraction.reject("data.eval is set too. Keep one.");
+  if (data.eval_fraction.has_value() && data.eval_samples.has_value())
+    data.eval_fraction.entry().reject_beside(data.eval_samples.entry());
+  if (data.holds_out() && !sides[1].sources.empty()) data.holding_key().reject("data.eval is set too. Keep one.");
   const Side& required = sides[sides[0].opens ? 0 : 1];
   if (command != Command::plan && required.sources.empty()) required.setting.reject("it must name the files to read.");
 }
@@ -242,14 +260,23 @@ RowRules read_row_rules(const DataSettings& data) {
           .roles = data.roles.value_or(Json::object()),
           .joins_text = *data.join_text,
           .assistant_only_loss = *data.assistant_only_loss,
-          .completion_only_loss = *data.completion_only_loss};
+          .completion_only_loss = *data.completion_only_loss,
+          .prompt_tokens = data.max_prompt_length.value_or(INT64_MAX)};
+}
+
+// Sets with weights are packed one by one, and others together. An evaluation's loss is the same without bins.
+std::shared_ptr<const Dataset> training_set(Side& side, int64_t bin_tokens) {
+  if (bin_tokens == 0 || side.sets.empty()) return as_one_set(side.sets, side.sources);
+  if (!side.sources.front().weight) side.sets = {as_one_set(side.sets)};
+  for (std::shared_ptr<const Dataset>& set : side.sets) set = std::make_shared<BinnedSet>(set, bin_tokens);
+  return as_one_set(side.sets, side.sources);
 }
 
 }  // namespace
 
 int64_t Data::longest_sample() const {
   const int64_t longest = std::max(train ? train->longest_sample() : 0, eval ? eval->longest_sample() : 0);
-  return is_open && longest > 0 ? longest : rows_per_sample * sequence_length;
+  return is_open && longest > 0 ? longest : std::max(bin_tokens - 1, rows_per_sample * sequence_length);
 }
 
 Data open_files(const Settings& settings, const DataRequest& request, std::optional<RowFormat> format) {
@@ -289,21 +316,28 @@ Data open_files(const Settings& settings, const DataRequest& request, std::optio
                             .task = task,
                             .padding = padding,
                             .classes = classes};
-  const bool holds_out = keys.eval_fraction.has_value();
+  const bool holds_out = keys.holds_out();
   const LengthLimit limit(keys, model);
   const bool plans = command == Command::plan;
-  Sides sides{Side(keys.train, keys.columns(), command != Command::eval || holds_out),
-              Side(keys.eval, keys.columns(), true)};
+  Sides sides{Side(keys.train, training_sources(keys), command != Command::eval || holds_out),
+              Side(keys.eval.has_value() || !keys.train.has_value() ? keys.eval : keys.train,
+                   evaluation_sources(settings), true)};
   check_sources(keys, sides, command);
   data.has_eval = holds_out || !sides[1].sources.empty();
-  const KindsOfSet kinds = find_sources(sides, options, command);
+  const KindsOfSet kinds = find_sources(sides, options, command, request.hub);
   data.has_rows = kinds.rows;
+  data.has_splits = {std::ranges::any_of(sides[0].sources, &DataSource::has_splits),
+                     std::ranges::any_of(sides[1].sources, &DataSource::has_splits)};
+  if (keys.packing.has_value() && !has_task(model.model, causal_lm_task))
+    keys.packing.reject("that is for the task causal_lm. micro_batch_tokens packs any task.");
+  if (keys.packing.has_value() && kinds.rows) data.bin_tokens = limit.bin_tokens;
   check_format_applies(keys, sides, options);
-  if (command != Command::eval) check_no_shared_file(keys, sides[0].all_files(), sides[1].all_files());
+  if (command != Command::eval) check_no_shared_file(keys, sides[0].whole_files(), sides[1].whole_files());
 
   // A stream takes the sequence length that it is given. Rows may all be shorter, or without a limit longer.
   const bool rows_decide = !limit.stated && kinds.rows && (!kinds.stream || !limit.is_set());
-  const bool opens = !plans || rows_decide || (kinds.rows && (request.needs_lengths || task != RowTask::tokens));
+  const bool opens = !plans || rows_decide ||
+                     (kinds.rows && (request.needs_lengths || data.bin_tokens > 0 || task != RowTask::tokens));
   FoundLabels of_training;
   const int64_t longest = opens ? open_sources(settings, sides, options, limit, kinds.rows, of_training) : 0;
   if (task == RowTask::classification) {
@@ -318,7 +352,7 @@ Data open_files(const Settings& settings, const DataRequest& request, std::optio
       sides, [](const Side& side) { return !side.opens || side.sets.size() == side.sources.size(); });
 
   choose_evaluation(settings, sides[0].sets, sides[1].sets, data.notes);
-  if (command != Command::eval) data.train = as_one_set(sides[0].sets, sides[0].sources);
+  if (command != Command::eval) data.train = training_set(sides[0], data.bin_tokens);
   data.eval = as_one_set(sides[1].sets);
   name_evaluation_sets(sides[1], data);
   finish_text_tools(*text, keys, data, command);
@@ -329,8 +363,8 @@ Data open_files(const Settings& settings, const DataRequest& request, std::optio
 
 Data open_own_samples(const Settings& settings, const Workload& workload, Command command) {
   const DataSettings& keys = settings.data;
-  const bool holds_out = keys.eval_fraction.has_value();
-  if (holds_out && workload.eval != nullptr) keys.eval_fraction.reject("the program has samples to evaluate on.");
+  const bool holds_out = keys.holds_out();
+  if (holds_out && workload.eval != nullptr) keys.holding_key().reject("the program has samples to evaluate on.");
   const bool needs_train =
       command == Command::train || command == Command::bench || (command == Command::eval && holds_out);
   if (needs_train && workload.train == nullptr) refuse("{} has no samples to train on.", workload.name);

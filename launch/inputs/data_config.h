@@ -1,6 +1,7 @@
 // Reads the keys under `data`, and opens the training and evaluation sets.
 #pragma once
 
+#include <array>
 #include <memory>
 
 #include "data/dataset.h"
@@ -32,6 +33,8 @@ struct Data {
   DataNotes notes{};
   bool has_rows = false;  // Some files have rows that are samples of their own.
   int64_t rows_per_sample = 1;
+  int64_t bin_tokens = 0;             // with `packing`
+  std::array<bool, 2> has_splits{};   // whether the training and the evaluation data name a folder or a hub set
   std::vector<std::string> labels{};  // of a classifier, once its files have been opened
   std::optional<int32_t> padding{};   // of a decoder with a score head
 };

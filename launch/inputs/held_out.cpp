@@ -45,11 +45,14 @@ bool leave_out(Datasets& sets, const RowHashes& rows, const char* reason, bool m
 
 void hold_out_fraction(const Settings& settings, Datasets& train, Datasets& eval) {
   const DataSettings& data = settings.data;
+  double all = 0;
+  for (const auto& set : train) all += static_cast<double>(set->count());
+  const double fraction = data.eval_fraction.value_or(static_cast<double>(data.eval_samples.value_or(0)) / all);
   for (std::shared_ptr<const Dataset>& set : train) {
     const int64_t count = set->count();
-    const int64_t held = std::max<int64_t>(1, std::llround(*data.eval_fraction * static_cast<double>(count)));
+    const int64_t held = std::max<int64_t>(1, std::llround(fraction * static_cast<double>(count)));
     if (held >= count)
-      data.eval_fraction.reject(fmt::format("that leaves none of {} to train on.", counted(count, "sample")));
+      data.holding_key().reject(fmt::format("that leaves none of {} to train on.", counted(count, "sample")));
     Split split = hold_out(set, held, data.max_eval_samples.value_or(INT64_MAX), *settings.seed);
     set = std::move(split.rest);
     eval.push_back(std::move(split.held));
@@ -60,7 +63,7 @@ void hold_out_fraction(const Settings& settings, Datasets& train, Datasets& eval
   if (drops ? leave_out(train, shared, "for being held out too", /*may_drop_sets=*/false)
             : leave_out(eval, shared, "for having a copy in the training set", /*may_drop_sets=*/true))
     return;
-  data.eval_fraction.reject(
+  data.holding_key().reject(
       "the rows repeat so often that none can be held out without a copy of it being trained on.\n"
       R"(Remove the copies, or to evaluate on them regardless set data.eval_overlap to "keep".)");
 }
@@ -118,11 +121,11 @@ void check_no_shared_file(const DataSettings& data, const std::vector<Path>& tra
 
 void choose_evaluation(const Settings& settings, Datasets& train, Datasets& eval, DataNotes& notes) {
   const DataSettings& data = settings.data;
-  if (data.eval_fraction.has_value()) {
+  if (data.holds_out()) {
     if (train.empty()) return;
     hold_out_fraction(settings, train, eval);
     if (std::ranges::none_of(eval, [](const auto& set) { return has_target(*set); }))
-      data.eval_fraction.reject(
+      data.holding_key().reject(
           "none of the samples that it holds out has a target. Raise it, or data.max_eval_samples.");
     return;
   }

@@ -5,8 +5,8 @@
 namespace shardwise {
 namespace {
 
-Path fetch_named(const Setting<std::string>& name, Needs needs, Hub& hub) {
-  const std::optional<Path> folder = hub.fetch(*name, needs);
+Path fetch_named(const Setting<std::string>& name, Needs needs, Hub& hub, const std::string& branch = "") {
+  const std::optional<Path> folder = hub.fetch(*name, needs, branch);
   if (!folder) name.reject(missing_model_advice(*name));
   return *folder;
 }
@@ -87,7 +87,7 @@ ModelSource locate_model(const Settings& settings, Needs needs, Mode mode, Hub& 
   const Setting<std::string>& adapter = settings.tuning.from;
   ModelSource source;
   if (from.has_value()) {
-    const Path named = fetch_named(from, needs, hub);
+    const Path named = fetch_named(from, needs, hub, settings.model.revision.value_or(""));
     is_checkpoint(named) || is_peft_folder(named) ? set_trained(source, named) : set_base(source, named, *from);
   }
 

@@ -51,7 +51,10 @@ PlanResult make_plan(const Settings& settings, const Caller& caller, const PlanO
           .step_seconds = seconds.is_null() ? std::nullopt : std::optional(seconds.get<double>()),
           .report = plan_report(*spec, planned, available),
           .json = ascii_json_text(json),
-          .warnings = warnings_about(*spec)};
+          .warnings = warnings_about(*spec),
+          .strategy = describe_choice(spec->job->strategy),
+          .step_tokens = tokens_of(*spec->job),
+          .steps = spec->training.steps.value_or(0)};
 }
 
 }  // namespace

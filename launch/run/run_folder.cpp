@@ -116,6 +116,7 @@ void RunFolder::keep_log_up_to(int64_t step, Start& start) {
     const Json line = parse_own_json_or_null(text);
     if (!line.is_object()) continue;
     if (line.value("step", Json()) > step) break;
+    remember(line);
     start.evaluated = line.value("step", Json()) == step && line.contains("eval_loss");
     if (line.contains("eval_loss") &&
         std::ranges::binary_search(saved, as_integer(line.value("step", Json())).value_or(-1)))
@@ -138,18 +139,25 @@ void RunFolder::log_step(const StepReport& report, const Metrics& more) {
                                  {"elapsed_s", earlier_seconds_ + since_start.count()}};
   for (const auto& [name, value] : more) line[name] = value;
   if (outcome.skipped) line["skipped"] = true;
-  log(json_text(line));
+  log(line);
 }
 
 void RunFolder::log_evaluation(int64_t step, const Metrics& losses) {
   nlohmann::ordered_json line = {{"step", step}};
   for (const auto& [name, loss] : losses) line[name] = loss;
-  log(json_text(line));
+  log(line);
 }
 
-void RunFolder::log(const std::string& line) {
+void RunFolder::remember(const Json& line) {
+  for (const auto& [name, value] : line.items()) {
+    if (name == "step" || name == "loss" || name.starts_with("eval_")) last_figures_[name] = value;
+  }
+}
+
+void RunFolder::log(const OrderedJson& line) {
   if (!metrics_) throw std::logic_error("a run logs before it has begun");
-  const std::string text = line + "\n";
+  remember(line);
+  const std::string text = json_text(line) + "\n";
   metrics_->write_at(metrics_bytes_, std::as_bytes(std::span(text)));
   metrics_bytes_ += std::ssize(text);
 }

@@ -46,6 +46,8 @@ class RunFolder {
   void log_step(const StepReport& report, const Metrics& more);
   void log_evaluation(int64_t step, const Metrics& losses);
   void sync_log() const;
+  // The last step and its loss, and the figures of the last evaluation, from the whole log.
+  const Json& last_figures() const { return last_figures_; }
 
   // Removes the files of all but the newest checkpoints and the `best`, and no file that a checkpoint's manifest does
   // not list.
@@ -71,7 +73,8 @@ class RunFolder {
  private:
   std::optional<Path> put_aside(const std::vector<Path>& paths, const char* name) const;
   void keep_log_up_to(int64_t step, Start& start);
-  void log(const std::string& line);
+  void log(const OrderedJson& line);
+  void remember(const Json& line);
 
   Path folder_;
   File lock_;
@@ -79,6 +82,7 @@ class RunFolder {
   mutable std::set<int64_t> whole_checkpoints_;  // whose manifests prune() has read. Saves never overlap
   std::optional<File> metrics_;
   int64_t metrics_bytes_ = 0;
+  Json last_figures_ = Json::object();
   double earlier_seconds_ = 0;  // up to the step that this start goes on from
   std::chrono::steady_clock::time_point begun_;
 };

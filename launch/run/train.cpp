@@ -1,6 +1,7 @@
 // Trains to the end of the run, or to a request to stop, and writes final/.
 #include <cmath>
 
+#include "launch/output/trackers.h"
 #include "launch/run/best_checkpoint.h"
 #include "launch/run/calls.h"
 #include "launch/run/final_model.h"
@@ -8,6 +9,7 @@
 #include "launch/run/resume.h"
 #include "launch/run/run.h"
 #include "launch/run/stop_signals.h"
+#include "launch/run/upload.h"
 #include "launch/spec/report.h"
 #include "runtime/io/text.h"
 #include "sharding/training/checkpoint_writer.h"
@@ -77,11 +79,12 @@ RunFolder::Start open_log(RunFolder& folder, const RunSpec& spec, const ResumePo
 // Where a run's figures go.
 class Logs {
  public:
-  // Only rank 0 has a `folder`. A resumed run may repeat the evaluation of the step `already_logged`, to compare it
-  // with the best.
-  Logs(const RunSpec& spec, RunFolder* folder, const Reporter& reporter, int64_t already_logged)
+  // Only rank 0 has a `folder` and `trackers`. A resumed run may repeat the evaluation of the step `already_logged`, to
+  // compare it with the best.
+  Logs(const RunSpec& spec, RunFolder* folder, Trackers* trackers, const Reporter& reporter, int64_t already_logged)
       : spec_(spec),
         folder_(folder),
+        trackers_(trackers),
         reporter_(reporter),
         monitors_(folder != nullptr ? spec.output.monitors : MonitorFolders{}, spec.output.folder, spec.start.samples,
                   reporter),
@@ -108,6 +111,7 @@ class Logs {
     if (spec_.job->strategy.precision.type == DType::fp16) more.emplace_back("loss_scale", report.loss_scale);
     if (folder_ != nullptr) folder_->log_step(report, more);
     monitors_.log_step(report, more);
+    if (trackers_ != nullptr) trackers_->report();
     reporter_.tell(&Observer::on_step,
                    StepLog{report.step, outcome.loss, outcome.gradient_norm, report.rate, report.loss_scale,
                            outcome.skipped, outcome.tokens, outcome.targets, report.seconds, terms});
@@ -132,6 +136,7 @@ class Logs {
 
   const RunSpec& spec_;
   RunFolder* folder_;
+  Trackers* trackers_;
   const Reporter& reporter_;
   Monitors monitors_;
   int64_t already_logged_;
@@ -210,7 +215,9 @@ std::string write_final(const Run& run, const RunFolder* folder, const TrainingT
   add_notes_to_summary(summary, spec, best.record());
   std::string final_folder;
   fail_together(communicator, [&] {
-    if (partial) final_folder = partial->publish(summary).string();
+    if (!partial) return;
+    summary["final"] = folder->last_figures();
+    final_folder = partial->publish(summary).string();
   });
   final_folder = broadcast_text(communicator, final_folder);
   if (!remark.empty()) reporter.message(remark);
@@ -225,6 +232,16 @@ std::string write_final(const Run& run, const RunFolder* folder, const TrainingT
                 format_count(std::llround(totals.tokens_per_second)), describe_mfu(spec, totals.tokens_per_second),
                 format_bytes(summary["measured"]["peak_rss_bytes"]), place));
   return final_folder;
+}
+
+// Rank 0's work with other services, for which the other ranks wait beyond stall_timeout.
+void wait_for_rank_0(const RunSpec& spec, Communicator& communicator, const std::function<void()>& work) {
+  if (spec.output.trackers.empty() && !spec.settings.upload.enabled.value_or(false)) return;
+  communicator.set_timeout(std::chrono::duration<double>::max());
+  fail_together(communicator, [&] {
+    if (communicator.rank() == 0) work();
+  });
+  communicator.set_timeout(spec.platform.stall_timeout);
 }
 
 }  // namespace
@@ -242,11 +259,23 @@ TrainingResult train(const Settings& settings, const Caller& caller, const Obser
   });
   const bool saves = can_save(spec.output, communicator);
   const ResumePoint point = find_resume_point(spec, folder.get(), communicator, reporter);
+  std::string repository;
+  std::unique_ptr<Trackers> trackers;
+  wait_for_rank_0(spec, communicator, [&] {
+    if (!point.finished) trackers = std::make_unique<Trackers>(spec.output.trackers, reporter);
+    if (spec.settings.upload.enabled.value_or(false)) repository = prepare_upload(spec.settings);
+  });
+  const auto upload = [&] {
+    if (repository.empty()) return;
+    reporter.message(fmt::format("It is uploaded to {}.",
+                                 upload_model(spec, repository, folder->place() / "final", folder->summary())));
+  };
   if (point.finished) {
     reporter.message(fmt::format(
         "This run is already finished in {}, so nothing was trained. {} train anew, set another output_dir.",
         spec.output.folder.string(),
         point.continues_folder ? "To go on, raise max_steps; to" : "It left no checkpoint to go on from. To"));
+    wait_for_rank_0(spec, communicator, upload);
     reporter.failure()->throw_together(communicator);
     return {Ending::already_finished, spec.training.steps.value_or(0), {}, (spec.output.folder / "final").string()};
   }
@@ -258,6 +287,8 @@ TrainingResult train(const Settings& settings, const Caller& caller, const Obser
   }
   const RunFolder::Start start = compute_together(
       communicator, [&] { return folder ? open_log(*folder, spec, point, reporter) : RunFolder::Start{}; });
+  if (trackers)
+    trackers->start(spec.settings.logging, spec.output.folder, spec.resolved.values, point.continues_folder);
   BestCheckpoint best(spec, point.best);
   if (point.trusts_log) best.recall(start.evaluations, communicator);
 
@@ -273,7 +304,7 @@ TrainingResult train(const Settings& settings, const Caller& caller, const Obser
   const bool must_compare =
       spec.training.best && point.continues_folder && best.record().value_or(BestRecord{}).evaluated != spec.start.step;
   policy.start_is_evaluated = is_logged && !must_compare;
-  Logs logs(spec, folder.get(), reporter, is_logged ? spec.start.step : -1);
+  Logs logs(spec, folder.get(), trackers.get(), reporter, is_logged ? spec.start.step : -1);
   reporter.tell(&Observer::on_start, spec.training.steps.value_or(0), spec.output.logging_steps);
   const TrainingTotals totals = run_training_loop(run.engine(), run.training_order(spec.training.samples.value_or(0)),
                                                   spec.training.evaluates ? &run.evaluation_set() : nullptr,
@@ -286,6 +317,10 @@ TrainingResult train(const Settings& settings, const Caller& caller, const Obser
       report_best(run, record, point, folder.get(), totals.reached.step, communicator, reporter);
     result.final_folder = write_final(run, folder.get(), totals, best, communicator, reporter);
   }
+  wait_for_rank_0(spec, communicator, [&] {
+    trackers->finish(totals.stopped ? "stopped" : "finished");
+    if (!totals.stopped) upload();
+  });
   reporter.failure()->throw_together(communicator);
   return result;
 }

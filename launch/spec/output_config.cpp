@@ -3,6 +3,8 @@
 #include <algorithm>
 #include <cmath>
 
+#include "launch/output/trackers.h"
+
 namespace shardwise {
 
 int64_t interval_of(const Setting<Json>& interval, std::optional<int64_t> steps) {
@@ -27,6 +29,7 @@ OutputOptions read_output_options(const Settings& settings, Mode mode, std::opti
   return {.folder = folder,
           .logging_steps = interval_of(settings.logging.steps, steps),
           .monitors = mode == Mode::train ? read_monitor_folders(settings.logging, folder) : MonitorFolders{},
+          .trackers = mode == Mode::train ? read_trackers(settings.logging) : std::vector<std::string>{},
           .saving = saving,
           .resuming = {.allowed = resume != false,
                        .from = resume.is_string() ? std::optional(resume.get<std::string>()) : std::nullopt,

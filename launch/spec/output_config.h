@@ -30,6 +30,7 @@ struct OutputOptions {
   Path folder{};
   int64_t logging_steps = 0;
   MonitorFolders monitors{};
+  std::vector<std::string> trackers{};
   SaveOptions saving{};
   ResumeOptions resuming{};
   int64_t shard_bytes = 0;        // of the files in final/

@@ -209,13 +209,6 @@ std::string describe_strategy(const Job& job) {
   return strategy.save_in_background ? text + ", saves in the background" : text;
 }
 
-// The tokens of a step, or of an evaluation's wave, with rows of the usual lengths.
-double tokens_of(const Job& job) {
-  const Strategy usual = usual_step(job.strategy, job.ranks);
-  return static_cast<double>(usual.micro_batch_tokens() * job.ranks *
-                             (job.mode() == Mode::train ? usual.batch.accumulation : usual.batch.wave));
-}
-
 std::string describe_speed(const RunSpec& spec, double seconds) {
   const int64_t steps = spec.job->mode() == Mode::train ? spec.training.steps.value_or(0) - spec.start.step : 0;
   return fmt::format(
@@ -380,6 +373,12 @@ std::string describe_disk_traffic(const RunSpec& spec, const DiskTraffic& traffi
   const double ranks = std::min(deployment.ranks, deployment.machine.ranks_per_host);
   const double per_day = 86400 / predict_step(*spec.job, deployment) * ranks * static_cast<double>(traffic.written);
   return fmt::format("{}. At the predicted speed, a host writes {:.1f} TB a day", text, per_day / 1e12);
+}
+
+double tokens_of(const Job& job) {
+  const Strategy usual = usual_step(job.strategy, job.ranks);
+  return static_cast<double>(usual.micro_batch_tokens() * job.ranks *
+                             (job.mode() == Mode::train ? usual.batch.accumulation : usual.batch.wave));
 }
 
 Json plan_json(const RunSpec& spec, const Forecast& forecast) {

@@ -36,6 +36,8 @@ std::string describe_traffic(const Job& job, const Forecast& forecast);
 // With the bytes that are written in a day, by which a drive wears out.
 std::string describe_disk_traffic(const RunSpec& spec, const DiskTraffic& traffic);
 
+// The tokens of a usual step over all ranks, or of a wave in an evaluation.
+double tokens_of(const Job& job);
 Json plan_json(const RunSpec& spec, const Forecast& forecast);
 
 }  // namespace shardwise

@@ -65,6 +65,7 @@ void resolve_model(Resolution& all, const RunSpec& spec) {
   if (spec.data.text) all.set(settings.model.backend, is_bridged ? "pytorch" : "native");
   if (!spec.data.text) all.drop(settings.model.backend);
   if (!spec.data.text || !is_bridged) all.drop(settings.model.trust_remote_code);
+  if (!spec.revisions.contains(settings.model.from.value_or(""))) all.drop(settings.model.revision);
   if (!source.uses_stated_base) all.drop(settings.model.base);
   if (!source.note) all.drop(settings.model.allow_other_base);
   if (!source.base) all.drop(settings.model.ignore_weights);
@@ -103,7 +104,11 @@ void resolve_task(Resolution& all, const RunSpec& spec) {
 void resolve_data(Resolution& all, const RunSpec& spec) {
   const DataSettings& keys = spec.settings.data;
   const Data& data = spec.data;
-  if (data.has_one_length) all.set(keys.sequence_length, data.sequence_length);
+  if (data.has_one_length && data.bin_tokens == 0) all.set(keys.sequence_length, data.sequence_length);
+  if (data.bin_tokens == 0) all.drop(keys.packing);
+  if (!data.has_splits[0] && !data.has_splits[1]) all.drop(keys.config);
+  if (!data.has_splits[0] && keys.train_split.value_or("").find('[') == std::string::npos) all.drop(keys.train_split);
+  if (!data.has_splits[1] && keys.test_split.value_or("").find('[') == std::string::npos) all.drop(keys.test_split);
   if (!data.has_eval) all.drop(keys.max_eval_samples, keys.eval_overlap);
   if (!data.shuffle) all.drop(keys.seed);
   const bool finds_answers = spec.model.description.finds_answers();
@@ -115,7 +120,7 @@ void resolve_data(Resolution& all, const RunSpec& spec) {
              keys.ignore_fields);
     all.drop_section("data.columns");
   } else {
-    all.absorb(keys.max_length);
+    if (data.bin_tokens == 0) all.absorb(keys.max_length);
     if (data.text->reads_bytes()) all.set(keys.tokenizer, "bytes");
   }
   const ChatTemplate* chat = data.text ? data.text->loaded_chat() : nullptr;
@@ -203,19 +208,23 @@ void resolve_output(Resolution& all, const RunSpec& spec, const Strategy& strate
   if (spec.mode == Mode::train) all.set(settings.saving.in_background, strategy.save_in_background);
   if (spec.mode != Mode::train) {
     for (const char* monitor : {"tensorboard", "csv_monitor"}) all.drop_section(monitor);
-    all.drop(logging.report_to);
+    all.drop(logging.report_to, settings.upload.enabled);
   }
+  const std::vector<std::string>& trackers = spec.output.trackers;
+  if (trackers.empty()) all.drop(logging.run_name, logging.project);
+  if (std::ranges::count(trackers, "wandb") == 0)
+    all.drop(logging.wandb_project, logging.wandb_team, logging.wandb_group);
   if (spec.output.monitors.tensorboard != Path(logging.logging_dir.value_or(""))) all.drop(logging.logging_dir);
 }
 
 // In a session the program reads the data, and decides when to evaluate, to log and to save.
 void resolve_session(Resolution& all, const Settings& settings) {
-  for (const char* section : {"data", "tensorboard", "csv_monitor"}) all.drop_section(section);
+  for (const char* section : {"data", "tensorboard", "csv_monitor", "wandb"}) all.drop_section(section);
   const SaveSettings& saving = settings.saving;
   const LogSettings& logging = settings.logging;
   all.drop(settings.output_dir, settings.num_train_epochs, saving.strategy, saving.steps, saving.minutes,
            saving.total_limit, saving.resume_from_checkpoint, logging.steps, logging.trace_step, logging.report_to,
-           logging.logging_dir);
+           logging.logging_dir, logging.run_name, logging.project, settings.upload.enabled);
 }
 
 }  // namespace
@@ -230,7 +239,7 @@ ResolvedConfig resolve_config(const RunSpec& spec) {
   const Strategy& strategy = spec.job->strategy;
   const Settings& settings = spec.settings;
   Resolution all(settings);
-  for (const char* key : {"deepspeed", "optim"}) all.absorb_key(key);
+  for (const char* key : {"deepspeed", "optim", "hub_token", "packing_strategy"}) all.absorb_key(key);
   all.set(settings.machine.device, spec.platform.hardware.gpu ? "cuda" : "cpu");
   all.set(settings.machine.threads, spec.platform.threads);
   resolve_model(all, spec);
@@ -252,7 +261,10 @@ ResolvedConfig resolve_config(const RunSpec& spec) {
   if (*settings.precision.tf32 && !strategy.precision.tf32)
     resolved.without_effect.push_back(settings.precision.tf32.entry());
   const Json services = settings.logging.report_to.value_or(Json());
-  const auto is_served = [](const Json& name) { return name == "tensorboard" || name == "all" || name == "none"; };
+  const auto is_served = [&](const Json& name) {
+    return name == "tensorboard" || name == "all" || name == "none" ||
+           std::ranges::count(spec.output.trackers, name.get<std::string>()) > 0;
+  };
   if (spec.mode == Mode::train && !std::all_of(services.begin(), services.end(), is_served))
     resolved.without_effect.push_back(settings.logging.report_to.entry());
   return resolved;

@@ -174,9 +174,10 @@ std::unique_ptr<RunSpec> read_run(const Settings& given, const RunRequest& reque
     (config.contains("text_config") ? config["text_config"] : config)["pad_token_id"] = *data.padding;
   }
   if (mode == Mode::train && command != Command::bench && data.text) check_peft_loads_it(settings, model, *data.text);
-  strategy = fitted_to_rows(strategy, settings,
-                            may_pack || data.rows_per_sample > 1 ? data.longest_sample() : data.sequence_length,
-                            data.shown_set() != nullptr ? data.shown_set()->lengths() : RowLengths{}, info.ranks);
+  strategy = fitted_to_rows(
+      strategy, settings,
+      may_pack || data.rows_per_sample > 1 || data.bin_tokens > 0 ? data.longest_sample() : data.sequence_length,
+      data.shown_set() != nullptr ? data.shown_set()->lengths() : RowLengths{}, info.ranks);
   if (may_share)
     strategy =
         with_sharing(strategy, settings, data, model.tuned, info.ranks, search_space && search_space->micro_batch);

@@ -21,9 +21,16 @@
 namespace shardwise {
 
 // `bench` trains on random tokens, evaluates nothing and writes nothing.
-inline constexpr std::array keys_that_bench_leaves_out{
-    "data.train",    "data.format",        "data.eval", "data.eval_fraction", "eval_strategy", "load_best_model_at_end",
-    "save_strategy", "save_in_background", "trace_step"};
+inline constexpr std::array keys_that_bench_leaves_out{"data.train",
+                                                       "data.format",
+                                                       "data.eval",
+                                                       "data.eval_fraction",
+                                                       "data.eval_samples",
+                                                       "eval_strategy",
+                                                       "load_best_model_at_end",
+                                                       "save_strategy",
+                                                       "save_in_background",
+                                                       "trace_step"};
 
 // They stand for the content of files, so that a run recognises the files after they have moved. Each is empty if the
 // run has no such file.

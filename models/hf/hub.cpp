@@ -17,13 +17,10 @@
 namespace shardwise {
 namespace {
 
-// NAME or ORGANISATION/NAME. Such a name is also safe to show inside a shell command.
-bool is_hub_name(const std::string& text) {
-  const auto plain = [](unsigned char c) {
-    return std::isalnum(c) != 0 || c == '-' || c == '_' || c == '.' || c == '/';
-  };
-  return !text.empty() && std::isalnum(static_cast<unsigned char>(text.front())) != 0 && text.back() != '/' &&
-         std::ranges::all_of(text, plain) && std::ranges::count(text, '/') <= 1 && text.find("..") == std::string::npos;
+// A branch may have slashes, as refs/pr/3 does.
+bool is_revision(std::string text) {
+  std::erase(text, '/');
+  return is_hub_name(text);
 }
 
 Path cache_root() {
@@ -48,9 +45,13 @@ bool has_weights(const Path& folder) {
 std::optional<int> download(const std::string& name, const std::string& revision, const char* pattern) {
   std::vector<std::string> words{"hf", "download", name, "--include", pattern};
   if (!revision.empty()) words.insert(words.end(), {"--revision", revision});
-  // Our standard output may be JSON, or a model's text.
-  const auto process = start_process(words, STDIN_FILENO, STDERR_FILENO);
-  return process ? std::optional(await_process(*process)) : std::nullopt;
+  // Only the weights take long enough for a progress bar. All that it prints on standard output is the folder.
+  if (!std::string_view(pattern).ends_with(".safetensors"))
+    words.insert(words.begin(), {"env", "HF_HUB_DISABLE_PROGRESS_BARS=1"});
+  const auto process = start_process(words, STDIN_FILENO, File::create("/dev/null", /*keep=*/true).descriptor());
+  constexpr int not_found = 127 << 8;  // as `env` says it
+  const int status = process ? await_process(*process) : not_found;
+  return status == not_found ? std::nullopt : std::optional(status);
 }
 
 bool may_download(const std::string& name) {
@@ -88,6 +89,14 @@ std::optional<Path> complete_snapshot(const std::string& name, const std::string
 
 }  // namespace
 
+bool is_hub_name(const std::string& text) {
+  const auto plain = [](unsigned char c) {
+    return std::isalnum(c) != 0 || c == '-' || c == '_' || c == '.' || c == '/';
+  };
+  return !text.empty() && std::isalnum(static_cast<unsigned char>(text.front())) != 0 && text.back() != '/' &&
+         std::ranges::all_of(text, plain) && std::ranges::count(text, '/') <= 1 && text.find("..") == std::string::npos;
+}
+
 std::optional<Path> find_model_folder(const std::string& path_or_name, const std::string& revision) {
   std::error_code ignored;
   if (is_directory(Path(path_or_name), ignored)) return path_or_name;
@@ -95,18 +104,19 @@ std::optional<Path> find_model_folder(const std::string& path_or_name, const std
   std::string entry = "models--" + path_or_name;
   if (const size_t slash = entry.find('/'); slash != std::string::npos) entry.replace(slash, 1, "--");
   std::string commit = revision;
-  if (commit.empty()) std::ifstream(cache_root() / entry / "refs/main") >> commit;
+  std::ifstream(cache_root() / entry / "refs" / (revision.empty() ? "main" : revision)) >> commit;
   Path snapshot = cache_root() / entry / "snapshots" / commit;
   if (!is_hub_name(commit) || !is_directory(snapshot, ignored)) return std::nullopt;
   return snapshot;
 }
 
-std::optional<Path> Hub::fetch(const std::string& path_or_name, Needs needs) {
+std::optional<Path> Hub::fetch(const std::string& path_or_name, Needs needs, const std::string& branch) {
+  if (!branch.empty() && !is_revision(branch)) refuse("{} cannot be the name of a revision.", shown(branch));
   const auto kept = revisions_.find(path_or_name);
-  const std::string revision = kept != revisions_.end() && is_hub_name(kept->second) ? kept->second : "";
+  const bool is_kept = kept != revisions_.end() && is_hub_name(kept->second);
+  const std::string revision = is_kept ? kept->second : branch;
   const std::optional<Path> cached = find_model_folder(path_or_name, revision);
-  if (cached && asks_for_latest_ && revision.empty() && may_download(path_or_name))
-    download(path_or_name, "", "*.json");
+  if (cached && asks_for_latest_ && !is_kept && may_download(path_or_name)) download(path_or_name, revision, "*.json");
   std::optional<Path> folder =
       complete_snapshot(path_or_name, revision, needs, cached != find_model_folder(path_or_name, revision));
   if (folder && *folder != path_or_name) keep(path_or_name, folder->filename());

@@ -16,6 +16,9 @@ enum class Needs : uint8_t { config, tokenizer, weights };
 // From a hub name to a commit.
 using Revisions = std::map<std::string, std::string>;
 
+// NAME or ORGANISATION/NAME. Such a name is also safe to show inside a shell command.
+bool is_hub_name(const std::string& text);
+
 // Without a `revision`, it takes the commit that main was when the hub was last asked.
 std::optional<Path> find_model_folder(const std::string& path_or_name, const std::string& revision = "");
 
@@ -28,11 +31,12 @@ class Hub {
       : asks_for_latest_(asks_for_latest), revisions_(std::move(kept)) {}
 
   // A model that the cache lacks, whole or in part, is first downloaded with `hf`, if that is installed and
-  // HF_HUB_OFFLINE is not set. Throws InputError if that fails.
-  std::optional<Path> fetch(const std::string& path_or_name, Needs needs);
+  // HF_HUB_OFFLINE is not set. Throws InputError if that fails. A `branch` may also be a tag or a commit.
+  std::optional<Path> fetch(const std::string& path_or_name, Needs needs, const std::string& branch = "");
   // Adds the Python files to the snapshot of a name that has been fetched.
   void fetch_code(const std::string& name) const;
   void keep(const std::string& name, const std::string& revision) { revisions_.emplace(name, revision); }
+  bool asks_for_latest() const { return asks_for_latest_; }
   const Revisions& revisions() const { return revisions_; }
 
  private:

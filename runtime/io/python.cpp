@@ -96,24 +96,38 @@ void PythonChild::end() {
 }
 
 std::optional<std::string> PythonChild::ask(std::string_view line) {
+  if (!tell(line)) return std::nullopt;
+  while (!has_ended_) {
+    if (std::optional<std::string> answer = listen(std::chrono::hours(1))) return answer;
+  }
+  return std::nullopt;
+}
+
+bool PythonChild::tell(std::string_view line) const {
   const std::string whole = std::string(line) + '\n';
   for (std::string_view rest = whole; !rest.empty();) {
     const ssize_t sent = ::send(socket_, rest.data(), rest.size(), MSG_NOSIGNAL);
-    if (sent < 0 && errno != EINTR) return std::nullopt;
+    if (sent < 0 && errno != EINTR) return false;
     rest.remove_prefix(std::max<ssize_t>(sent, 0));
   }
-  return receive();
+  return true;
 }
 
-std::optional<std::string> PythonChild::receive() {
-  std::string line;
+std::optional<std::string> PythonChild::listen(std::chrono::milliseconds patience) {
   std::array<char, 1 << 14> part;
-  while (!line.ends_with('\n')) {
+  size_t end = received_.find('\n');
+  while (end == std::string::npos) {
+    if (pollfd waiting{socket_, POLLIN, 0}; ::poll(&waiting, 1, static_cast<int>(patience.count())) <= 0)
+      return std::nullopt;
     const ssize_t count = ::recv(socket_, part.data(), part.size(), 0);
-    if (count == 0 || (count < 0 && errno != EINTR)) return std::nullopt;
-    line.append(part.data(), std::max<ssize_t>(count, 0));
+    has_ended_ = count == 0 || (count < 0 && errno != EINTR);
+    if (has_ended_) return std::nullopt;
+    const size_t searched = received_.size();
+    received_.append(part.data(), std::max<ssize_t>(count, 0));
+    end = received_.find('\n', searched);
   }
-  line.pop_back();
+  std::string line = received_.substr(0, end);
+  received_.erase(0, end + 1);
   return line;
 }
 

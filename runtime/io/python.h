@@ -4,6 +4,7 @@
 
 #include <sys/types.h>
 
+#include <chrono>
 #include <optional>
 #include <string>
 #include <string_view>
@@ -29,15 +30,22 @@ class PythonChild {
   // has ended.
   std::optional<std::string> ask(std::string_view line);
 
+  // For a child that speaks when it likes. tell() returns false if the child has ended.
+  bool tell(std::string_view line) const;
+  // The next line, or none if the child has said nothing in that time or has ended.
+  std::optional<std::string> listen(std::chrono::milliseconds patience);
+  bool has_ended() const { return has_ended_; }
+
  private:
   bool start(const std::string& python, const std::string& script);
   // Returns "ready", "missing" if the library is not installed, or else what went wrong.
   std::string await_start();
-  std::optional<std::string> receive();
   void end();
 
   pid_t process_ = -1;
   int socket_ = -1;
+  std::string received_;  // beyond the lines that have been returned
+  bool has_ended_ = false;
 };
 
 }  // namespace shardwise

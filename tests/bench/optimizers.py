@@ -62,7 +62,9 @@ def muon() -> None:
 
         def loss_of(kind: str, rate: float, steps: int) -> float:
             params = {"lr": rate, "betas": [0.9, 0.95], "weight_decay": 0.1}
-            outcome = quickstart({"type": kind, "params": params | ({"adam_lr": 6e-3} if kind == "Muon" else {})}, steps)
+            outcome = quickstart(
+                {"type": kind, "params": params | ({"adam_lr": 6e-3} if kind == "Muon" else {})}, steps
+            )
             rows.append([kind, f"{rate:g}", str(steps), f"{outcome.loss:.4f}", f"{outcome.seconds:.1f}"])
             return outcome.loss
 

@@ -42,7 +42,9 @@ def time_run(command: Sequence[str | Path], first_line: str, steps: int) -> tupl
 def compare_dpo(model: str, precision: str, steps: int, folder: Path) -> list[str]:
     draw = random.Random(0)
     sizes = {"prompt_ids": PROMPT, "chosen_ids": ANSWER, "rejected_ids": ANSWER}
-    rows = [{name: draw.choices(range(1000, 30_000), k=size) for name, size in sizes.items()} for _ in range(PAIRS * steps)]
+    rows = [
+        {name: draw.choices(range(1000, 30_000), k=size) for name, size in sizes.items()} for _ in range(PAIRS * steps)
+    ]
     write_json_lines(folder / "pairs.jsonl", rows)
     config = {
         "task": "dpo",
@@ -58,7 +60,14 @@ def compare_dpo(model: str, precision: str, steps: int, folder: Path) -> list[st
     }
     (folder / "dpo.json").write_text(json.dumps(config))
     ours = time_run([PROGRAM, "train", folder / "dpo.json"], "reference", steps)
-    peer = [sys.executable, Path(__file__).with_name("peer_dpo.py"), model, folder / "pairs.jsonl", precision, str(PAIRS)]
+    peer: list[str | Path] = [
+        sys.executable,
+        Path(__file__).with_name("peer_dpo.py"),
+        model,
+        folder / "pairs.jsonl",
+        precision,
+        str(PAIRS),
+    ]
     theirs = min(time_run([*peer, str(micro)], "ready", steps) for micro in (1, 2))
     speeds = [f"{len(rows) / seconds:.2f}" for seconds, _ in (ours, theirs)]
     memory = [f"{size / MIB:.0f}" for _, size in (ours, theirs)]
@@ -71,7 +80,9 @@ def compare_sharing(model: str, has_system: bool, steps: int, folder: Path) -> l
     system = draw.choices(range(1000, 30_000), k=SYSTEM if has_system else 0)
     ids = [system + draw.choices(range(1000, 30_000), k=SYSTEM + OWN + 1 - len(system)) for _ in range(ROWS)]
     masked = SYSTEM + OWN // 2
-    write_json_lines(folder / "rows.jsonl", [{"input_ids": row, "labels": [-100] * masked + row[masked:]} for row in ids])
+    write_json_lines(
+        folder / "rows.jsonl", [{"input_ids": row, "labels": [-100] * masked + row[masked:]} for row in ids]
+    )
     config = {"model": {"from": model}, "data": {"train": str(folder / "rows.jsonl")}, "device": "cpu", "save_steps": 0}
     config |= {"train_micro_batch_size_per_gpu": ROWS, "max_steps": 100_000, "logging_steps": 1}
     (folder / "rows.json").write_text(json.dumps(config))

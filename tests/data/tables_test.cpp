@@ -147,8 +147,9 @@ TEST_CASE("a folder from save_to_disk stands for the files that it lists") {
   }
   scratch.write("dataset_dict.json", R"({"splits": ["train", "test"]})");
   CHECK(find_files({scratch.path()}) == std::vector{scratch / "train/b.arrow", scratch / "train/a.arrow"});
-  CHECK(find_files({scratch.path()}, {"validation", "test"}) == find_files({scratch / "test"}));
-  check_mentions(refusal_of([&] { find_files({scratch.path()}, {"validation"}); }), {"has splits", "/train or "});
+  CHECK(find_files({scratch.path()}, {.splits = {"validation", "test"}}) == find_files({scratch / "test"}));
+  check_mentions(refusal_of([&] { find_files({scratch.path()}, {.splits = {"validation"}}); }),
+                 {"train and test", "dataset_test_split"});
   remove(scratch / "train/a.arrow");
   check_mentions(refusal_of([&] { find_files({scratch.path()}); }), {"a.arrow is missing"});
 }

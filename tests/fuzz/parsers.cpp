@@ -73,6 +73,9 @@ void tokenize(const Path& path) {
 void read_config(const std::string& bytes, const Path& scratch) {
   const Settings settings({put(scratch / "run.json", bytes)}, {});
 }
+void read_yaml_config(const std::string& bytes, const Path& scratch) {
+  const Settings settings({put(scratch / "run.yaml", bytes)}, {});
+}
 void read_rows(const std::string& bytes, const Path& scratch) { tokenize(put(scratch / "rows.jsonl", bytes)); }
 void read_text_file(const std::string& bytes, const Path& scratch) { tokenize(put(scratch / "text.txt", bytes)); }
 
@@ -158,6 +161,11 @@ std::vector<Parser> all_parsers(const Path& fixtures) {
       {"config",
        read_config,
        {fixture("tied/config.json"), "{ # a\n seed: 1\n 'fp16': {enabled: auto,}, /* b */ zero_optimization: true, }"}},
+      {"YAML config",
+       read_yaml_config,
+       {"model: &m {n_layer: 2}\n_copy: {<<: *m}\nbf16: yes\nreport_to:\n- none\nchat_template: |\n  a\nseed: 1_0",
+        "dataset_mixture:\n  datasets:\n    - {id: a/b, weight: .5}\n  seed: 0",
+        "dataset_mixer: {a/b: 1.0}\ndataset_splits: [train, test]", "datasets: [{path: json, data_files: a}]"}},
       {"rows",
        read_rows,
        {R"({"input_ids": [1, 2, 3], "labels": [-100, 2, 3], "attention_mask": [1, 1, 0]})",

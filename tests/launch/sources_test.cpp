@@ -218,7 +218,6 @@ TEST_CASE("a value that would change the results, and that nothing would use, is
            {R"({"optimizer": {"type": "AdamW", "params": {"adam_w_mode": false}}})", "adam_w_mode"},
            {R"({"lr_scheduler_type": "cosine", "deepspeed": {"scheduler": {"type": "WarmupLR"}}})", "scheduler.type"},
            {R"({"use_peft": false, "lora": {"r": 2}})", "use_peft"},
-           {R"({"push_to_hub": true})", "uploads nothing"},
            {R"({"lora_rank": 8})", "Did you mean lora_r?"}})
     check_mentions(refusal(keys), {part});
 }

@@ -89,15 +89,12 @@ TEST_CASE("the Trainer's arguments fill in a DeepSpeed file, and may not contrad
 }
 
 TEST_CASE("what the Trainer has and shardwise lacks is refused by name") {
-  for (const char* keys : {R"({"optim": "adafactor"})", R"({"packing": true})", R"({"neftune_noise_alpha": 5})",
-                           R"({"label_smoothing_factor": 0.1})", R"({"lr_scheduler_type": "reduce_lr_on_plateau"})",
-                           R"({"lr_scheduler_type": "cosine_with_min_lr"})", R"({"eval_strategy": "epoch"})",
-                           R"({"load_best_model_at_end": true})", R"({"eval_delay": 5})"})
+  for (const char* keys :
+       {R"({"optim": "adafactor"})", R"({"packing_strategy": "wrapped"})", R"({"neftune_noise_alpha": 5})",
+        R"({"label_smoothing_factor": 0.1})", R"({"lr_scheduler_type": "reduce_lr_on_plateau"})",
+        R"({"lr_scheduler_type": "cosine_with_min_lr"})", R"({"eval_strategy": "epoch"})",
+        R"({"load_best_model_at_end": true})", R"({"eval_delay": 5})"})
     check_mentions(refusal(keys), {parse_own_json(keys).begin().key() + " is "});
-  const Scratch scratch;
-  check_mentions(
-      refusal_of([&] { Settings({scratch.write("sft.yaml", "learning_rate: 2.0e-5\nreport_to:\n- none\n")}, {}); }),
-      {"sft.yaml", "not YAML", "yaml.safe_load"});
 }
 
 }  // namespace shardwise

@@ -1,6 +1,7 @@
 """A tiny run, for the tests of the installed package. tests/wheel.sh runs them."""
 
 import json
+import subprocess
 import sys
 from pathlib import Path
 
@@ -45,3 +46,15 @@ def config_file(config, rows):
 @pytest.fixture
 def command():
     return str(Path(sys.executable).with_name("shardwise"))
+
+
+@pytest.fixture
+def cli(command):
+    """Runs the command, checks its status, and returns all that it has printed."""
+
+    def run(*arguments, status=0):
+        done = subprocess.run([command, *arguments], stdout=subprocess.PIPE, stderr=subprocess.STDOUT, timeout=200)
+        assert done.returncode == status, done.stdout.decode()
+        return done.stdout.decode()
+
+    return run

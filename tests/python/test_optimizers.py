@@ -37,7 +37,11 @@ def orthogonalised(matrices):
 
 def stepper(kind, name, weight, params):
     """A function that updates one tensor."""
-    rules = [(pattern, group) for group in GROUPS for pattern in ([group["match"]] if "lr_factor" in group else group["match"])]
+    rules = [
+        (pattern, group)
+        for group in GROUPS
+        for pattern in ([group["match"]] if "lr_factor" in group else group["match"])
+    ]
     group = next((group for pattern, group in rules if fnmatch.fnmatch(name, pattern)), {})
     factor, decay = group.get("lr_factor", 1), group.get("weight_decay", params["weight_decay"] * (weight.dim() > 1))
     rate, momentum = factor * params["lr"], torch.zeros_like(weight)
@@ -94,8 +98,12 @@ def config_for(kind, family="llama", **params):
 
 
 def check_run(kind, norms, weights):
-    assert [json.loads(line)["grad_norm"] for line in Path("run/metrics.jsonl").open()] == pytest.approx(norms, rel=3e-4)
-    errors = torch.cat([(weight - weights[name]).abs().flatten() for name, weight in load("run/final").state_dict().items()])
+    assert [
+        json.loads(line)["grad_norm"] for line in Path("run/metrics.jsonl").read_text().splitlines()
+    ] == pytest.approx(norms, rel=3e-4)
+    errors = torch.cat(
+        [(weight - weights[name]).abs().flatten() for name, weight in load("run/final").state_dict().items()]
+    )
     # Where Lion's sum is nearly zero, rounding decides its sign.
     assert (errors.quantile(0.998) if kind == "Lion" else errors.max()) < 5e-5
     shutil.rmtree("run")
@@ -105,7 +113,13 @@ def check_run(kind, norms, weights):
 def test_each_optimizer_agrees_with_pytorch_at_each_stage(kind):
     expected = train_in_pytorch(kind, "llama", PARAMS[kind])
     disk = {"offload_optimizer": {"device": "nvme", "nvme_path": ".", "nvme_ratio": 0.5}}
-    for ranks, zero in [(1, {}), (2, {}), (3, {"stage": 1}), (4, {"stage": 2, "shard_ranks": 2}), (3, {"stage": 3} | disk)]:
+    for ranks, zero in [
+        (1, {}),
+        (2, {}),
+        (3, {"stage": 1}),
+        (4, {"stage": 2, "shard_ranks": 2}),
+        (3, {"stage": 3} | disk),
+    ]:
         shardwise.train(config_for(kind), {"zero_optimization": zero}, train_dataset=ROWS, ranks=ranks, quiet=True)
         check_run(kind, *expected)
 
@@ -132,7 +146,12 @@ def test_muon_agrees_on_two_emulated_gpus(monkeypatch):
 def weights_after(first, second, ranks=(1, 1), **more):
     """Trains two steps with one optimizer, and a third with another."""
     shutil.rmtree("run", ignore_errors=True)
-    keys = {"reproducible": True, "save_steps": 2, "zero_optimization": {"stage": 3}, "optimizer": {"groups": None}} | more
+    keys = {
+        "reproducible": True,
+        "save_steps": 2,
+        "zero_optimization": {"stage": 3},
+        "optimizer": {"groups": None},
+    } | more
     shardwise.train(config_for(first), keys, {"max_steps": 2}, train_dataset=ROWS, ranks=ranks[0], quiet=True)
     shardwise.train(config_for(second), keys, train_dataset=ROWS, ranks=ranks[1], quiet=True)
     return torch.cat([tensor.flatten() for tensor in load_file("run/final/model.safetensors").values()])
@@ -143,7 +162,9 @@ def test_a_run_resumes_on_other_ranks_with_the_same_bits(kind):
     resumed = weights_after(kind, kind, ranks=(3, 2))
     keys = {"reproducible": True, "output_dir": "whole", "optimizer": {"groups": None}}
     shardwise.train(config_for(kind), keys, train_dataset=ROWS, quiet=True)
-    assert resumed.equal(torch.cat([tensor.flatten() for tensor in load_file("whole/final/model.safetensors").values()]))
+    assert resumed.equal(
+        torch.cat([tensor.flatten() for tensor in load_file("whole/final/model.safetensors").values()])
+    )
 
 
 @pytest.mark.filterwarnings("ignore::shardwise.RunWarning")
@@ -171,7 +192,9 @@ def test_other_optimizers_and_keys_without_a_use_are_refused(config, rows, keys,
         shardwise.train(config, keys, train_dataset=rows, quiet=True)
 
 
-@pytest.mark.parametrize(("name", "state"), [("paged_adamw_8bit", 2 + 1 / 16), ("adamw_torch", 8), ("lion_32bit", 4), ("sgd", 0)])
+@pytest.mark.parametrize(
+    ("name", "state"), [("paged_adamw_8bit", 2 + 1 / 16), ("adamw_torch", 8), ("lion_32bit", 4), ("sgd", 0)]
+)
 def test_the_plan_counts_the_state_of_the_trainers_optimizers(name, state):
     plan = shardwise.plan({"model": {"model_type": "gpt2"}, "optim": name}).details
     assert plan["device"]["optimizer"] == pytest.approx(state * plan["parameters"], rel=1e-3)

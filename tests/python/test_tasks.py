@@ -102,7 +102,9 @@ def loss_of(task, model, start, rows):
     if task == "dpo":
         return dpo_loss(model, start, rows)
     if task == "reward":
-        chosen, rejected = (torch.cat([logits_of(model, row[f"{s}_ids"]) for row in rows]) for s in ("chosen", "rejected"))
+        chosen, rejected = (
+            torch.cat([logits_of(model, row[f"{s}_ids"]) for row in rows]) for s in ("chosen", "rejected")
+        )
         margins = torch.tensor([row["margin"] for row in rows])
         return (0.05 * (chosen + rejected) ** 2 - logsigmoid(chosen - rejected - margins)).mean()
     logits = torch.stack([logits_of(model, row["input_ids"]) for row in rows])
@@ -181,7 +183,9 @@ def test_other_families_and_bridged_models_agree_too(task, family, backend):
 
 
 @pytest.mark.skipif(not EMULATED.exists(), reason="there is no emulator")
-@pytest.mark.parametrize(("task", "family"), [("dpo", "qwen3_5_moe_text"), ("reward", "llama"), ("classification", "bert")])
+@pytest.mark.parametrize(
+    ("task", "family"), [("dpo", "qwen3_5_moe_text"), ("reward", "llama"), ("classification", "bert")]
+)
 def test_each_task_agrees_on_the_emulated_gpu(task, family, monkeypatch):
     rows, model = make_rows(task), make_source(task, family)
     Path("rows.jsonl").write_text("".join(json.dumps(row) + "\n" for row in rows))
@@ -195,7 +199,9 @@ def test_each_task_agrees_on_the_emulated_gpu(task, family, monkeypatch):
 def test_a_run_with_lora_resumes_on_other_ranks_without_its_cache(task, family):
     rows, base = make_rows(task), make_source(task, family)
     kind = "CAUSAL_LM" if task == "dpo" else "SEQ_CLS"
-    model = peft.get_peft_model(base, peft.LoraConfig(task_type=kind, target_modules="all-linear", init_lora_weights=False))
+    model = peft.get_peft_model(
+        base, peft.LoraConfig(task_type=kind, target_modules="all-linear", init_lora_weights=False)
+    )
     model.peft_config["default"].init_lora_weights = True
     model.float().save_pretrained("adapter")
     expected = train_in_pytorch(task, model.double().eval(), rows)
@@ -294,7 +300,9 @@ def test_a_fresh_classifier_learns_named_labels_and_predicts_what_transformers_d
     best = {"eval_steps": 10, "load_best_model_at_end": True, "metric_for_best_model": "accuracy"}
     with pytest.warns(shardwise.RunWarning, match="gets a fresh one"):
         shardwise.train(config, training | best, train_dataset=rows, eval_dataset=rows, quiet=True)
-    scores = shardwise.evaluate({"model": {"from": "run/final"}, "max_length": 20, "output_dir": "eval"}, eval_dataset=rows)
+    scores = shardwise.evaluate(
+        {"model": {"from": "run/final"}, "max_length": 20, "output_dir": "eval"}, eval_dataset=rows
+    )
     assert scores["eval_accuracy"] == max(logged("eval_accuracy")) > 0.6
 
     model = load("classification", "model", num_labels=3) if lora else load("classification", "run/final")

@@ -27,6 +27,7 @@ class Call:
     sums: Sequence[Memory]  # by loss term, in the last unit
     term_gradients: Sequence[float]
     row_offsets: Sequence[int]
+    sample_rows: Sequence[int]  # the first row of each sample
     samples: Sequence[int]
     noise_key: int = 0
     most_tokens: int = 0
@@ -51,7 +52,7 @@ class Outputs:
 class Piece:
     """A part of a micro-batch that goes through the module in one call."""
 
-    sample: int  # the place of its first sample in the run
+    sample: int  # stands for the place of its first row in the run, and seeds its dropout
     run: Callable[[nn.Module], Outputs]
 
 

@@ -109,6 +109,7 @@ class Trial:
             sums=self.sums,
             term_gradients=[1.0] * len(self.sums),
             row_offsets=self.offsets,
+            sample_rows=range(len(self.offsets)),
             samples=range(len(self.offsets) - 1),
             most_tokens=tokens,
         )

@@ -4,6 +4,7 @@ Rows are never packed into one sequence. That is wrong for a third of all model 
 would build an attention mask over the whole micro-batch. Rows of like length are padded at the end instead.
 """
 
+import bisect
 import contextlib
 import functools
 import itertools
@@ -85,7 +86,6 @@ class LanguageTask:
         lengths = [end - start for start, end in itertools.pairwise(call.row_offsets)]
         ids = call.tensor(call.inputs["input_ids"], torch.int32).long()
         targets = ids if self.head else call.tensor(call.inputs["targets"], torch.int32).long()
-        rows_per_sample = len(lengths) // len(call.samples)
         rows = [row for row, length in enumerate(lengths) if length > 0]
         groups = [[row] for row in range(len(rows))]
         if self.pads:
@@ -98,8 +98,9 @@ class LanguageTask:
             real = (positions < length).flatten().nonzero()[:, 0]
             places, real = places.to(device), real.to(device)
             run = functools.partial(self.run, ids[places], real, places.flatten()[real], targets)
-            sample, row = divmod(group[0], rows_per_sample)
-            pieces.append(Piece(call.samples[sample] * rows_per_sample + row, run))
+            sample = bisect.bisect_right(call.sample_rows, group[0]) - 1
+            row = group[0] - call.sample_rows[sample]
+            pieces.append(Piece(hash((call.samples[sample], row)), run))
         return pieces
 
     def run(self, ids: Tensor, real: Tensor, tokens: Tensor, targets: Tensor, model: nn.Module) -> Outputs:

@@ -99,13 +99,15 @@ def build_classifier(config: Any, **options: Any) -> nn.Module:
         model = transformers.AutoModelForSequenceClassification.from_config(config, **options)
     except ValueError:
         raise InputError(f"transformers has no sequence classifier of the model_type {config.model_type!r}.") from None
-    score = getattr(model, "score", None)
+    score: Any = getattr(model, "score", None)
     if type(score) is not nn.Linear or score.bias is not None:
         raise InputError(
             f"the head of {type(model).__name__} is not one linear layer `score` on a row's last token. Train it with"
             " shardwise.initialize."
         )
-    model.config.get_text_config().pad_token_id = 0  # It refuses a batch without one. The built-in head picks the token.
+    model.config.get_text_config().pad_token_id = (
+        0  # It refuses a batch without one. The built-in head picks the token.
+    )
     return model
 
 

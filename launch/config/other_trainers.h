@@ -1,0 +1,11 @@
+// Recognises the recipes of axolotl and LLaMA-Factory, whose keys are not TRL's.
+#pragma once
+
+#include "launch/config/sources.h"
+
+namespace shardwise {
+
+// The one message gives our key for each key that is the other trainer's own.
+void refuse_other_trainers_recipe(const Source& source);
+
+}  // namespace shardwise
