@@ -65,7 +65,7 @@ TEST_CASE("a path may start with a tilde or be a number") {
 }
 
 TEST_CASE("only a close spelling is suggested") {
-  for (const char* far : {R"({"lora_config": 1})", R"({"beta": 1})", R"({"data": {"columnz_of_mine": 1}})",
+  for (const char* far : {R"({"lora_config": 1})", R"({"gamma": 1})", R"({"data": {"columnz_of_mine": 1}})",
                           R"({"model": {"colour": 1}})"}) {
     const std::string message = refusal(far);
     check_mentions(message, {"is not a"});

@@ -84,7 +84,7 @@ TEST_CASE("the settings of PEFT that shardwise lacks are refused by name") {
   CHECK(refusal_of_adapter_with({{"some_later_setting", nullptr}, {"init_lora_weights", "gaussian"}}) ==
         "(nothing was refused)");
   const Json settings = parse_own_json(R"({"use_dora": true, "bias": "all", "lora_bias": true, "peft_type": "IA3",
-      "rank_pattern": {"q_proj": 4}, "alpha_pattern": {"q_proj": 4}, "layers_to_transform": 0, "task_type": "SEQ_CLS",
+      "rank_pattern": {"q_proj": 4}, "alpha_pattern": {"q_proj": 4}, "layers_to_transform": 0, "task_type": "SEQ_2_SEQ_LM",
       "init_lora_weights": "pissa", "trainable_token_indices": [3], "ensure_weight_tying": true, "r": 0,
       "exclude_modules": ["q_proj"], "some_later_setting": 1})");
   for (const auto& setting : settings.items())
