@@ -216,7 +216,7 @@ void soften_saved_defaults(const Json& values, Changes& changes) {
 }
 
 // A key that in_long_form() has made is on the line of its section. 0 if it is not known.
-int line_of(std::string key, const Source& source) {
+int line_of_key(std::string key, const Source& source) {
   while (!source.lines.contains(key) && key.find('.') != std::string::npos) key.resize(key.rfind('.'));
   return source.lines.contains(key) ? source.lines.at(key) : 0;
 }
@@ -294,7 +294,7 @@ std::vector<Change> translate(const Source& source, int place) {
   Changes changes;
   add_changes({.origin = source.origin, .source = place}, in_long_form(with_our_data_keys(source), source.origin),
               changes);
-  for (Change& change : changes) change.entry.line = line_of(change.entry.spelling, source);
+  for (Change& change : changes) change.entry.line = line_of_key(change.entry.spelling, source);
   soften_saved_defaults(source.values, changes);
   split_betas(changes);
   std::ranges::for_each(changes, give_our_name);

@@ -13,7 +13,7 @@ namespace shardwise {
 namespace {
 
 // A tensor belongs to the first group that matches it.
-ParameterGroups read_groups(const OptimizerSettings& keys, const Model& model) {
+ParameterGroups read_parameter_groups(const OptimizerSettings& keys, const Model& model) {
   ParameterGroups groups{*keys.weight_decay};
   if (!keys.groups.has_value()) return groups;
   std::vector<Parameter> trained = tensors_of(model.parameters);
@@ -75,7 +75,7 @@ std::shared_ptr<const Optimizer> read_optimizer(const Settings& settings, const 
   const std::string& type = *keys.type;
   if (keys.lr.entry().spelling.ends_with("muon_lr") && type != "Muon")
     keys.lr.reject("that is for the optimizer.type Muon.");
-  ParameterGroups groups = read_groups(keys, model);
+  ParameterGroups groups = read_parameter_groups(keys, model);
   if (type == "SGD" && *keys.nesterov && *keys.momentum == 0) keys.nesterov.reject("that needs a momentum above 0.");
   if (type == "SGD") return make_sgd(*keys.momentum, *keys.nesterov, std::move(groups));
   if (type == "Lion") return make_lion(keys.betas->front(), keys.betas->back(), std::move(groups));
