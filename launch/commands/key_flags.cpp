@@ -17,9 +17,8 @@ std::string flag_name(const std::string& word) { return word.substr(0, word.find
 constexpr std::array older_key_names{"evaluation_strategy", "max_seq_length"};
 
 bool names_setting(const std::string& key) {
-  const auto next = known_keys().lower_bound(key + ".");
-  return known_keys().contains(key) || is_model_override(key) || std::ranges::count(older_key_names, key) > 0 ||
-         (next != known_keys().end() && next->first.starts_with(key + "."));
+  return known_keys().contains(key) || is_section(key) || is_model_override(key) ||
+         std::ranges::count(older_key_names, key) > 0;
 }
 
 // As TRL's parser reads them.

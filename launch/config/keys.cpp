@@ -85,7 +85,7 @@ void add_data(KeyTable& keys) {
       "A Hugging Face folder with safetensors weights, a PEFT folder, or the hub name of either. For `eval` it may "
       "be a checkpoint. The other keys of `model` override its `config.json`.",
       described("a fresh model"));
-  keys.add("model_revision", text("it must be a branch, a tag or a commit."), execution,
+  keys.add("model_revision", text("it must be a branch, a tag or a commit."), results,
            "The branch, tag or commit of a model on the hub.", described("`main`"));
   keys.add("model.backend", choice({"auto", "native", "pytorch"}), execution,
            "`native` takes a [built-in family](models.md), and `pytorch` [transformers' own code](pytorch.md). `auto` "
@@ -540,6 +540,21 @@ Affects affected_by(const std::string& key) {
     if (model_labels.contains(name)) return execution;
     if (name.find('.') == std::string::npos) return results;
   }
+}
+
+bool is_section(const std::string& key) {
+  const auto next = known_keys().lower_bound(key + ".");
+  return key.empty() || (next != known_keys().end() && next->first.starts_with(key + "."));
+}
+
+Json with_dotted_keys(const Json& config) {
+  Json flat = Json::object();
+  for (const auto& [name, value] : config.items()) {
+    if (!value.is_object()) flat[name] = value;
+    const Json members = value.is_object() ? with_dotted_keys(value) : Json::object();
+    for (const auto& member : members.items()) flat[name + "." + member.key()] = member.value();
+  }
+  return flat;
 }
 
 bool is_model_override(const std::string& key) { return key.starts_with("model.") && !known_keys().contains(key); }

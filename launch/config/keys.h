@@ -50,6 +50,12 @@ Json default_of(const std::string& key);
 // It also answers for a member of a key's value, such as recompute.layers.0, and for the keys of a model.
 Affects affected_by(const std::string& key);
 
+// Whether known keys lie within it. The empty key is the whole config.
+bool is_section(const std::string& key);
+
+// A config as one flat object.
+Json with_dotted_keys(const Json& config);
+
 // Whether it is a key of the model's config.json.
 bool is_model_override(const std::string& key);
 

@@ -88,12 +88,30 @@ OtherTrainer axolotl() {
            {"xformers_attention", not_needed}}};
 }
 
-bool is_key_or_section(const std::string& name) {
-  const auto next = known_keys().lower_bound(name + ".");
-  return known_keys().contains(name) || (next != known_keys().end() && next->first.starts_with(name + "."));
-}
-
 }  // namespace
+
+std::string advice_on_script_key(const std::string& key) {
+  static const std::map<std::string, const char*> advice{
+      {"auto_insert_empty_system_msg", "Remove it. Rows reach the chat template as they are."},
+      {"benchmarks", "Remove it, and run those on final/."},
+      {"block_size", "Did you mean max_length?"},
+      {"callbacks", "Remove it. Callbacks are arguments of shardwise.train in Python."},
+      {"dataset_path", "Did you mean dataset_name?"},
+      {"lora_rank", "Did you mean lora_r?"},
+      {"merge_adapter", "Remove it, and run `shardwise export --merge` on final/."},
+      {"merge_adapters", "Remove it, and run `shardwise export --merge` on final/."},
+      {"model_id", "Did you mean model_name_or_path?"},
+      {"model_name", "Did you mean model_name_or_path?"},
+      {"overwrite_hub_revision", "Remove it. An upload always replaces the weights in hub_revision."},
+      {"push_to_hub_revision", "Did you mean hub_revision?"},
+      {"system_prompt", "Put it into the rows' field `system`, or into chat_template."},
+      {"text_column", "Did you mean dataset_text_field?"},
+      {"train_file", "Did you mean data.train?"},
+      {"truncation_side", "Remove it. Rows are cut at their ends."},
+      {"use_unsloth", "Remove it, since it changes no result."},
+      {"validation_file", "Did you mean data.eval?"}};
+  return advice.contains(key) ? advice.at(key) : "";
+}
 
 void refuse_other_trainers_recipe(const Source& source) {
   static const std::vector<OtherTrainer> trainers{llama_factory(), axolotl()};
@@ -103,7 +121,7 @@ void refuse_other_trainers_recipe(const Source& source) {
     std::string lines;
     for (const auto& [key, value] : source.values.items()) {
       const auto advice = trainer.advice.find(key);
-      if (advice == trainer.advice.end() && is_key_or_section(key)) continue;
+      if (advice == trainer.advice.end() && (known_keys().contains(key) || is_section(key))) continue;
       const char* words = advice != trainer.advice.end() ? advice->second : "shardwise has nothing like it";
       lines += fmt::format("\n  {:<26} {}", key, value.is_null() ? "remove it, since it is empty" : words);
     }

@@ -223,9 +223,14 @@ void add_idle_trainer_keys(KeyTable& keys) {
 void add_refused_trainer_keys(KeyTable& keys) {
   keys.topic = "The Trainer's and TRL's arguments that are refused";
   keys.add_unsupported(
-      "", {"dataset_kwargs", "do_predict", "ignore_data_skip", "load_in_8bit", "ld_alpha", "max_completion_length",
-           "model_init_kwargs", "neftune_noise_alpha", "optim_args", "optim_target_modules", "parallelism_config",
-           "router_aux_loss_coef", "sync_ref_model", "use_dora", "use_weighting"});
+      "", {"do_predict", "ignore_data_skip", "load_in_8bit", "ld_alpha", "max_completion_length", "model_init_kwargs",
+           "neftune_noise_alpha", "optim_args", "optim_target_modules", "parallelism_config", "router_aux_loss_coef",
+           "sync_ref_model", "use_dora", "use_weighting"});
+  ValueRule preparation = record(
+      {{"add_special_tokens", flag()}, {"append_concat_token", flag()}, {"skip_prepare_dataset", exactly(false)}});
+  preparation.demand = "shardwise always prepares the rows, and takes rows of input_ids as they are. Remove it.";
+  keys.add_as(Role::inert, "dataset_kwargs", preparation, execution,
+              "Accepted only with the members that TRL ignores too.");
   keys.add_fixed("average_tokens_across_devices", true, "the loss is always the mean over all ranks' targets.");
   keys.add_fixed("eval_delay", 0, "evaluations begin with the first of eval_steps.");
   keys.add_fixed("f_divergence_type", "reverse_kl", "DPO has only that divergence here.");

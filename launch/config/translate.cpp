@@ -16,11 +16,6 @@ namespace {
 
 using Changes = std::vector<Change>;
 
-bool is_section(const std::string& key) {
-  const auto next = known_keys().lower_bound(key + ".");
-  return key.empty() || (next != known_keys().end() && next->first.starts_with(key + "."));
-}
-
 std::string last_part(const std::string& key) { return key.substr(key.rfind('.') + 1); }
 
 // Suggests a close spelling within the key's own section, or else the one known key of that name in another. A key
@@ -36,7 +31,7 @@ std::string suggestion(const std::string& key) {
       neighbours.insert(known.substr(section.size(), known.find('.', section.size()) - section.size()));
   }
   if (namesakes.size() == 1) return fmt::format(" Did you mean {}?", namesakes.front());
-  if (key == "lora_rank") return " Did you mean lora_r?";  // ms-swift's name
+  if (const std::string advice = advice_on_script_key(key); !advice.empty()) return " " + advice;
   return did_you_mean(last_part(key), {neighbours.begin(), neighbours.end()}, section);
 }
 
@@ -264,6 +259,11 @@ const std::vector<Spelling>& plain_spellings() {
                                          {"dataset_text_field", "data.columns.text", true},
                                          {"chat_template_path", "data.chat_template", true},
                                          {"chat_template", "data.chat_template", true},
+                                         {"dataset_id_or_path", "data.train", true},
+                                         {"tokenizer_name_or_path", "data.tokenizer", true},
+                                         {"wandb_project", "wandb.project", true},
+                                         {"wandb_entity", "wandb.team", true},
+                                         {"wandb_run_group", "wandb.group", true},
                                          {"hub_model_revision", "hub_revision", true},
                                          {"data_seed", "data.seed", true},
                                          {"per_device_train_batch_size", "train_micro_batch_size_per_gpu"},

@@ -29,6 +29,7 @@ DataSource source_of(const Json& entry, DataSource source) {
   if (entry.contains("weight")) source.weight = entry["weight"].get<double>();
   source.split.config = entry.value("config", source.split.config);
   if (entry.contains("split")) set_split(source, entry["split"]);
+  source.names_part = entry.contains("config") || (entry.contains("split") && source.split.splits.front() != "train");
   source.fraction = entry.value("fraction", 1.0);
   source.fields = entry.value("fields", source.fields);
   return source;

@@ -26,6 +26,7 @@ struct DataSource {
   std::optional<double> weight{};  // either all of data.train's sources have one, or none has
   std::string name{};              // of one of several evaluation sets
   SplitChoice split{};
+  bool names_part = false;            // Its entry has a config, or a split other than train.
   std::string slice{};                // such as ":10%", from the split train[:10%]
   double fraction = 1;                // of its samples, which are drawn
   std::vector<std::string> fields{};  // If there are any, its rows keep only these.

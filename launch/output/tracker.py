@@ -59,7 +59,7 @@ class Wandb:
     def __init__(self, client: Any, settings: Values, note: Note) -> None:
         self.note = note
         # An offline file that was never closed has lost its end. All of its steps are sent anew.
-        if note.values.get("unclosed"):
+        if Path(note.values.get("unclosed") or "").match(f"offline-run-*-{note.values.get('id')}"):
             shutil.rmtree(note.values["unclosed"], ignore_errors=True)
         note.set(id=note.values.get("id", uuid.uuid4().hex[:12]), unclosed=None)
         self.run = client.init(

@@ -13,21 +13,10 @@ constexpr const char* schedule_end = "scheduler.params.total_num_steps";
 constexpr const char* run_end = "steps";
 constexpr const char* run_samples = "samples";
 
-void flatten(const Json& section, const std::string& prefix, Json& flat) {
-  for (const auto& item : section.items()) {
-    if (item.value().is_object()) {
-      flatten(item.value(), prefix + item.key() + ".", flat);
-    } else {
-      flat[prefix + item.key()] = item.value();
-    }
-  }
-}
-
 // Returns the keys of a config that affect any of `kinds`, as a flat object.
 Json keys_that_affect(std::set<Affects> kinds, const Json& config) {
   if (config.value("reproducible", Json()) == true) kinds.insert(Affects::rounding);
-  Json flat = Json::object();
-  flatten(config, "", flat);
+  Json flat = with_dotted_keys(config);
   std::erase_if(flat.get_ref<Json::object_t&>(),
                 [&](const auto& entry) { return !kinds.contains(affected_by(entry.first)); });
   return flat;

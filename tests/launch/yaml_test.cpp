@@ -47,6 +47,7 @@ TEST_CASE("a fault in a YAML config is refused with its line") {
            {"seed: 1\n\nzero_optimization:\n  stage: 7", "line 4: zero_optimization.stage is 7"},
            {"seed: 1\nseed: 2", R"(line 2: the key "seed" is given twice)"},
            {"seed: 1\n bf16: true", "line 2: is not valid YAML"},
+           {"merge_adapter: true", "export --merge"},
            {"seed: 010", R"(seed is "010")"},
            {"seed: 1\n---\nseed: 2", "second document"},
            {"seed: !!python/object:os.system 1", "the tag"},

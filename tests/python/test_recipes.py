@@ -176,7 +176,8 @@ def test_packing_gives_the_bins_of_trl(model, backend, count):
     config = {
         "model": {"from": model, "backend": backend},
         "packing": True,
-        "max_length": 64, "train_batch_size": 1,
+        "max_length": 64,
+        "train_batch_size": 1,
         "data": {"shuffle": False},
     }
     shardwise.train(
@@ -197,7 +198,13 @@ def test_packing_gives_the_bins_of_trl(model, backend, count):
 def test_max_prompt_length_keeps_the_end_of_a_prompt(model):
     def losses(prompt, **keys):
         rows = [{"prompt_ids": prompt, "chosen_ids": [5, 6], "rejected_ids": [7]}]
-        config = {"model_name_or_path": model, "beta": 0.5, "train_batch_size": 1, "learning_rate": 1e-2, "output_dir": f"run{len(prompt)}"}
+        config = {
+            "model_name_or_path": model,
+            "beta": 0.5,
+            "train_batch_size": 1,
+            "learning_rate": 1e-2,
+            "output_dir": f"run{len(prompt)}",
+        }
         shardwise.train(config, keys, train_dataset=rows, quiet=True)
         return [line["loss"] for line in log_of(config["output_dir"])]
 
@@ -206,7 +213,8 @@ def test_max_prompt_length_keeps_the_end_of_a_prompt(model):
 
 def test_generate_answers_conversations_with_tools_as_transformers_does(cli, model):
     Path(model, "chat_template.jinja").write_text(
-        "{{ tools | tojson if tools }}{% for m in messages %}<|im_start|>{{ m.role }}\n{{ m.content }}<|im_end|>{% endfor %}"
+        "{{ tools | tojson if tools }}"
+        "{% for m in messages %}<|im_start|>{{ m.role }}\n{{ m.content }}<|im_end|>{% endfor %}"
         "{% if add_generation_prompt %}<|im_start|>assistant\n{% endif %}"
     )
     tool = {"type": "function", "function": {"name": "add", "description": "Adds.", "parameters": {"type": "object"}}}

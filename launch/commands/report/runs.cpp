@@ -7,6 +7,7 @@
 #include <future>
 #include <set>
 
+#include "launch/config/keys.h"
 #include "launch/inputs/earlier_run.h"
 #include "runtime/error.h"
 #include "runtime/io/text.h"
@@ -39,19 +40,9 @@ std::vector<Path> run_folders(const std::vector<std::string>& folders) {
   return runs;
 }
 
-void add_settings(const Json& section, const std::string& prefix, Json& flat) {
-  for (const auto& [key, value] : section.items()) {
-    if (value.is_object()) {
-      add_settings(value, prefix + key + ".", flat);
-    } else {
-      flat[prefix + key] = value;
-    }
-  }
-}
-
 ReportedRun read_reported_run(const Path& folder) {
   ReportedRun run{.name = folder.string(), .is_finished = exists(folder / "final")};
-  add_settings(read_run_file(folder / resolved_config_name), "", run.settings);
+  run.settings = with_dotted_keys(read_run_file(folder / resolved_config_name));
   if (const Json plan = read_run_file(folder / "summary.json").value("plan", Json()); plan.is_object()) run.plan = plan;
   std::ifstream lines(folder / "metrics.jsonl");
   if (!lines) refuse("{}: cannot be read.", (folder / "metrics.jsonl").string());
