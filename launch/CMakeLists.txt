@@ -9,7 +9,7 @@ shardwise_folder(launch
   commands/bench/variants.cpp commands/cache.cpp commands/calibrate.cpp commands/command_line.cpp
   commands/diagnostics.cpp commands/export.cpp commands/generate.cpp commands/mpirun.cpp commands/run_commands.cpp
   commands/schema.cpp commands/selftest.cpp commands/tokenize.cpp commands/version.cpp
-  commands/key_flags.cpp commands/rental.cpp commands/report/report.cpp commands/report/runs.cpp
+  commands/key_flags.cpp commands/options.cpp commands/rental.cpp commands/report/report.cpp commands/report/runs.cpp
   config/schema.cpp
   hardware/back_end.cpp hardware/hardware.cpp hardware/platform.cpp
   inputs/data_config.cpp inputs/data_sources.cpp inputs/earlier_run.cpp inputs/held_out.cpp inputs/lora_modules.cpp
