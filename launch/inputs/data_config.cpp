@@ -57,7 +57,9 @@ std::vector<Path> files_of(const Side& side, const DataSource& source, HubClient
   try {
     return locate_files(source, client, hub, /*offline=*/!needed);
   } catch (const InputError& error) {
-    if (needed) side.setting.reject(error.what());
+    // `plan` needs no data, but a folder that is there must have the split.
+    if (std::error_code ignored; needed || (side.opens && is_directory(Path(source.entries.front()), ignored)))
+      side.setting.reject(error.what());
     return {};
   }
 }

@@ -1,11 +1,14 @@
 #include "models/hf/hub.h"
 
+#include <sys/stat.h>
 #include <unistd.h>
 
 #include <algorithm>
 #include <array>
 #include <cctype>
+#include <cstdio>
 #include <fstream>
+#include <future>
 
 #include "models/hf/peft.h"
 #include "models/hf/text_files.h"
@@ -40,18 +43,49 @@ bool has_weights(const Path& folder) {
       shards, [&](const Json& name) { return !name.is_string() || exists(folder / name.get<std::string>()); });
 }
 
+Path cache_entry(const std::string& name) {
+  std::string entry = "models--" + name;
+  if (const size_t slash = entry.find('/'); slash != std::string::npos) entry.replace(slash, 1, "--");
+  return cache_root() / entry;
+}
+
+int64_t bytes_on_disk(const Path& folder) {
+  int64_t bytes = 0;
+  std::error_code error;
+  for (std::filesystem::directory_iterator file(folder, error), end; !error && file != end; file.increment(error)) {
+    if (struct stat status{}; ::stat(file->path().c_str(), &status) == 0) bytes += status.st_blocks * 512;
+  }
+  return bytes;
+}
+
+// One line in place of the three bars that `hf` draws. A terminal sees it count.
+int await_with_progress(pid_t process, const std::string& name) {
+  const Path blobs = cache_entry(name) / "blobs";
+  const int64_t before = bytes_on_disk(blobs);
+  const auto show = [&](const char* end) {
+    std::fputs(fmt::format("Downloading {}: {}{}", name, format_bytes(bytes_on_disk(blobs) - before), end).c_str(),
+               stderr);
+  };
+  std::future<int> status = std::async(std::launch::async, await_process, process);
+  while (status.wait_for(std::chrono::milliseconds(250)) != std::future_status::ready) {
+    if (::isatty(STDERR_FILENO) != 0) show("    \r");
+  }
+  show("    \n");
+  return status.get();
+}
+
 // Returns its exit status, or none if there is no such program. One pattern a call, since versions of it take several
 // in different ways.
 std::optional<int> download(const std::string& name, const std::string& revision, const char* pattern) {
   std::vector<std::string> words{"hf", "download", name, "--include", pattern};
   if (!revision.empty()) words.insert(words.end(), {"--revision", revision});
-  // Only the weights take long enough for a progress bar. All that it prints on standard output is the folder.
-  if (!std::string_view(pattern).ends_with(".safetensors"))
-    words.insert(words.begin(), {"env", "HF_HUB_DISABLE_PROGRESS_BARS=1"});
-  const auto process = start_process(words, STDIN_FILENO, File::create("/dev/null", /*keep=*/true).descriptor());
-  constexpr int not_found = 127 << 8;  // as `env` says it
-  const int status = process ? await_process(*process) : not_found;
-  return status == not_found ? std::nullopt : std::optional(status);
+  // All that it prints on standard output is the folder.
+  const auto process =
+      start_process(words, STDIN_FILENO, File::create("/dev/null", /*keep=*/true).descriptor(),
+                    {"HF_HUB_DISABLE_PROGRESS_BARS=1", "HF_HUB_DISABLE_UPDATE_CHECK=1", "HF_HUB_VERBOSITY=error"});
+  if (!process) return std::nullopt;
+  const bool is_long = std::string_view(pattern).ends_with("*.safetensors");
+  return is_long ? await_with_progress(*process, name) : await_process(*process);
 }
 
 bool may_download(const std::string& name) {
@@ -101,11 +135,10 @@ std::optional<Path> find_model_folder(const std::string& path_or_name, const std
   std::error_code ignored;
   if (is_directory(Path(path_or_name), ignored)) return path_or_name;
   if (!is_hub_name(path_or_name)) return std::nullopt;
-  std::string entry = "models--" + path_or_name;
-  if (const size_t slash = entry.find('/'); slash != std::string::npos) entry.replace(slash, 1, "--");
+  const Path entry = cache_entry(path_or_name);
   std::string commit = revision;
-  std::ifstream(cache_root() / entry / "refs" / (revision.empty() ? "main" : revision)) >> commit;
-  Path snapshot = cache_root() / entry / "snapshots" / commit;
+  std::ifstream(entry / "refs" / (revision.empty() ? "main" : revision)) >> commit;
+  Path snapshot = entry / "snapshots" / commit;
   if (!is_hub_name(commit) || !is_directory(snapshot, ignored)) return std::nullopt;
   return snapshot;
 }

@@ -9,7 +9,16 @@
 
 namespace shardwise {
 
-std::optional<pid_t> start_process(std::vector<std::string> words, int input, int output) {
+std::optional<pid_t> start_process(std::vector<std::string> words, int input, int output,
+                                   std::vector<std::string> variables) {
+  std::vector<char*> environment;
+  for (char** own = environ; *own != nullptr; ++own) environment.push_back(*own);
+  for (std::string& variable : variables) {
+    const std::string name = variable.substr(0, variable.find('=') + 1);
+    if (std::ranges::none_of(environment, [&](std::string_view own) { return own.starts_with(name); }))
+      environment.push_back(variable.data());
+  }
+  environment.push_back(nullptr);
   std::vector<char*> arguments(words.size() + 1);
   std::ranges::transform(words, arguments.begin(), [](std::string& word) { return word.data(); });
   posix_spawn_file_actions_t actions{};
@@ -17,7 +26,8 @@ std::optional<pid_t> start_process(std::vector<std::string> words, int input, in
   if (input != STDIN_FILENO) ::posix_spawn_file_actions_adddup2(&actions, input, STDIN_FILENO);
   ::posix_spawn_file_actions_adddup2(&actions, output, STDOUT_FILENO);
   pid_t process = 0;
-  const int error = ::posix_spawnp(&process, arguments.front(), &actions, nullptr, arguments.data(), environ);
+  const int error =
+      ::posix_spawnp(&process, arguments.front(), &actions, nullptr, arguments.data(), environment.data());
   ::posix_spawn_file_actions_destroy(&actions);
   return error == 0 ? std::optional(process) : std::nullopt;
 }

@@ -11,7 +11,9 @@ namespace shardwise {
 
 // Starts the program that the first of `words` names in the PATH, with the given descriptors as its standard input and
 // output. No shell sees the words. There is no process if there is no such program.
-std::optional<pid_t> start_process(std::vector<std::string> words, int input, int output);
+// `variables`, as NAME=VALUE, apply unless this process has set them.
+std::optional<pid_t> start_process(std::vector<std::string> words, int input, int output,
+                                   std::vector<std::string> variables = {});
 
 // Returns the status as waitpid() gives it, which is 0 for success.
 int await_process(pid_t process);
