@@ -79,12 +79,14 @@ int await_with_progress(pid_t process, const std::string& name) {
 std::optional<int> download(const std::string& name, const std::string& revision, const char* pattern) {
   std::vector<std::string> words{"hf", "download", name, "--include", pattern};
   if (!revision.empty()) words.insert(words.end(), {"--revision", revision});
-  // All that it prints on standard output is the folder.
-  const auto process =
-      start_process(words, STDIN_FILENO, File::create("/dev/null", /*keep=*/true).descriptor(),
-                    {"HF_HUB_DISABLE_PROGRESS_BARS=1", "HF_HUB_DISABLE_UPDATE_CHECK=1", "HF_HUB_VERBOSITY=error"});
-  if (!process) return std::nullopt;
   const bool is_long = std::string_view(pattern).ends_with("*.safetensors");
+  // Its standard output is only the folder. It also complains of each optional file that a model lacks.
+  const File nowhere = File::create("/dev/null", /*keep=*/true);
+  const bool is_needed = is_long || std::string_view(pattern) == "*.json";
+  const auto process =
+      start_process(words, STDIN_FILENO, nowhere.descriptor(), is_needed ? STDERR_FILENO : nowhere.descriptor(),
+                    {"HF_HUB_DISABLE_PROGRESS_BARS=1", "HF_HUB_DISABLE_UPDATE_CHECK=1"});
+  if (!process) return std::nullopt;
   return is_long ? await_with_progress(*process, name) : await_process(*process);
 }
 
@@ -113,7 +115,7 @@ std::optional<Path> complete_snapshot(const std::string& name, const std::string
   for (const char* pattern : patterns) {
     const std::optional<int> status = download(name, revision, pattern);
     if (status == 0) continue;
-    if (status && !is_usable) refuse("{0} is no folder, and `hf download {0}` failed, for the reason above.", name);
+    if (status && !is_usable) refuse("{0} is no folder, and `hf download {0}` failed. Run it to see why.", name);
     return folder;  // whatever needs the missing files says so
   }
   folder = find_model_folder(name, revision);

@@ -9,7 +9,7 @@
 
 namespace shardwise {
 
-std::optional<pid_t> start_process(std::vector<std::string> words, int input, int output,
+std::optional<pid_t> start_process(std::vector<std::string> words, int input, int output, int errors,
                                    std::vector<std::string> variables) {
   std::vector<char*> environment;
   for (char** own = environ; *own != nullptr; ++own) environment.push_back(*own);
@@ -25,6 +25,7 @@ std::optional<pid_t> start_process(std::vector<std::string> words, int input, in
   ::posix_spawn_file_actions_init(&actions);
   if (input != STDIN_FILENO) ::posix_spawn_file_actions_adddup2(&actions, input, STDIN_FILENO);
   ::posix_spawn_file_actions_adddup2(&actions, output, STDOUT_FILENO);
+  if (errors != STDERR_FILENO) ::posix_spawn_file_actions_adddup2(&actions, errors, STDERR_FILENO);
   pid_t process = 0;
   const int error =
       ::posix_spawnp(&process, arguments.front(), &actions, nullptr, arguments.data(), environment.data());

@@ -4,6 +4,8 @@
 On one host the trainers take turns, as race.py describes. Over the slow link of two_hosts.sh, which needs root, each
 runs alone and its second step counts. There shardwise chooses its strategy within FSDP2's memory.
 
+`--only large` takes two QLoRA steps with random weights of gpt-oss-20b's shape, and needs 16 GiB of disk.
+
 The Python package must be installed beside the peers: pip install --no-deps .
 """
 
@@ -80,16 +82,46 @@ def over_slow_link(contenders: Contenders, imports: int) -> None:
     )
 
 
+def large(folder: Path) -> None:
+    """transformers' defaults for gpt_oss are those of the 120B model."""
+    shape = {"model_type": "gpt_oss", "num_hidden_layers": 24, "num_local_experts": 32}
+    config = {
+        "model": shape,
+        "data": {"train": "random", "sequence_length": 64},
+        "lora": {"r": 8, "target_modules": ["q_proj", "v_proj"], "target_parameters": ["gate_up_proj", "down_proj"]},
+        "quantization": "nf4",
+        "bf16": {"enabled": True},
+        "zero_optimization": {"stage": 3, "offload_param": {"device": "nvme", "nvme_path": str(folder)}},
+        "recompute": {"level": 4},
+        "train_batch_size": 1,
+        "max_steps": 2,
+        "save_steps": 0,
+        "output_dir": str(folder / "run"),
+    }
+    (folder / "large.json").write_text(json.dumps(config))
+    output_of([SHARDWISE, "train", folder / "large.json"])
+    summary = json.loads((folder / "run/summary.json").read_text())
+    sizes = [summary["plan"]["disk_bytes"], summary["measured"]["peak_rss_bytes"]]
+    row = [
+        f"{summary['plan']['parameters']:,}",
+        f"{summary['final']['loss']:.2f}",
+        *(f"{size / MIB:.0f}" for size in sizes),
+    ]
+    print_table(["parameters of gpt-oss-20b's shape", "loss of step 2", "disk, MiB", "peak RSS, MiB"], [row])
+
+
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
-    parser.add_argument("--only", choices=["host", "link"])
+    parser.add_argument("--only", choices=["host", "link", "large"], help="`large` runs only when it is named")
     parser.add_argument("--steps", type=int, default=2, help="in each race on one host")
     arguments = parser.parse_args()
     imports = int(output_of([sys.executable, "-c", IMPORTS]))
     with tempfile.TemporaryDirectory() as folder:
-        if arguments.only != "link":
+        if arguments.only == "large":
+            large(Path(folder))
+        if arguments.only in (None, "host"):
             on_one_host(Contenders(Path(folder)), arguments.steps, imports)
-        if arguments.only != "host":
+        if arguments.only in (None, "link"):
             over_slow_link(Contenders(Path(folder)), imports)
 
 

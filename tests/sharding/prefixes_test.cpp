@@ -11,8 +11,8 @@ namespace shardwise {
 namespace {
 
 // Each row begins with a part of one of the first three, which may be all of it. Some repeat the targets too.
-std::shared_ptr<TokenRows> rows_that_start_alike(int64_t count, int64_t longest, uint32_t seed) {
-  auto rows = std::make_shared<TokenRows>(count, longest, seed);
+std::shared_ptr<TokenRows> rows_that_start_alike(int64_t count, int64_t most_tokens, uint32_t seed) {
+  auto rows = std::make_shared<TokenRows>(count, most_tokens, seed);
   std::mt19937 random(seed);
   for (int64_t row = 3; row < count; ++row) {
     const size_t other = random() % 3;
@@ -57,9 +57,9 @@ Trial trial_of_kind(uint32_t kind) {
                     ? Trial(tiny_gpt2())
                     : (kind % 3 == 1 ? Trial(tiny_llama())
                                      : Trial(tiny_hybrid(3, {{"attention_dropout", 0}}), DeltaShape::chunk + 15));
-  const int64_t longest = trial.strategy.batch.sequence_length;
-  trial.samples = rows_that_start_alike(36, longest, kind);
-  trial.held_out = rows_that_start_alike(7, longest, kind + 1);
+  const int64_t most_tokens = trial.strategy.batch.sequence_length;
+  trial.samples = rows_that_start_alike(36, most_tokens, kind);
+  trial.held_out = rows_that_start_alike(7, most_tokens, kind + 1);
   if (kind % 4 < 2) return trial;
   const bool is_dpo = kind % 4 == 2;
   const TaskOptions task{
@@ -67,9 +67,9 @@ Trial trial_of_kind(uint32_t kind) {
       .loss = {is_dpo ? SampleLoss::Kind::preference : SampleLoss::Kind::reward, 0.1F, 1, 0, 0, 0.1F},
       .sft_weight = 0.5,
       .labels = {"score"}};
-  Trial of_pairs(for_task({.model = *trial.model, .config = {{"model_type", "llama"}}}, task).model, 2 * longest);
-  of_pairs.samples = std::make_shared<PairRows>(rows_that_start_alike(72, longest, kind), is_dpo);
-  of_pairs.held_out = std::make_shared<PairRows>(rows_that_start_alike(10, longest, kind + 1), is_dpo);
+  Trial of_pairs(for_task({.model = *trial.model, .config = {{"model_type", "llama"}}}, task).model, 2 * most_tokens);
+  of_pairs.samples = std::make_shared<PairRows>(rows_that_start_alike(72, most_tokens, kind), is_dpo);
+  of_pairs.held_out = std::make_shared<PairRows>(rows_that_start_alike(10, most_tokens, kind + 1), is_dpo);
   return of_pairs;
 }
 
