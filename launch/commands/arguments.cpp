@@ -48,7 +48,7 @@ class Commands {
       throw SharedError(fmt::format("name a command: {}. See --help.", listed(command_names())), /*bad_input=*/true);
     const CLI::App& command = *program_.get_subcommands().front();
     if (takes_configs(command) && command.count("configs") + command.count("--set") == 0)
-      throw SharedError("name a config, or give its keys as flags. See --help.", /*bad_input=*/true);
+      throw SharedError("name the configs, or give their keys as flags. See --help.", /*bad_input=*/true);
     return invocation_;
   }
 

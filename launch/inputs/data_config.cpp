@@ -324,9 +324,9 @@ Data open_files(const Settings& settings, const DataRequest& request, std::optio
   const bool holds_out = keys.holds_out();
   const LengthLimit limit(keys, model);
   const bool plans = command == Command::plan;
+  const std::vector<DataSource> evaluated = evaluation_sources(settings);
   Sides sides{Side(keys.train, training_sources(keys), command != Command::eval || holds_out),
-              Side(keys.eval.has_value() || !keys.train.has_value() ? keys.eval : keys.train,
-                   evaluation_sources(settings), true)};
+              Side(keys.eval.has_value() || evaluated.empty() ? keys.eval : keys.train, evaluated, true)};
   check_sources(keys, sides, command);
   data.has_eval = holds_out || !sides[1].sources.empty();
   const KindsOfSet kinds = find_sources(sides, options, command, request.hub);
