@@ -120,7 +120,7 @@ RowFormat format_of(Fields& row, std::optional<RowFormat> stated, RowTask task) 
   if (task == RowTask::classification) return labelled_format(row);
   const RowFormat format = stated ? *stated : format_by_fields(row);
   if (is_tokenised(format) && has_label(row) &&
-      !(row.peek("label") != nullptr && (row.peek("label")->is_structured() || row.peek("label")->is_boolean())))
+      (row.peek("label") == nullptr || (!row.peek("label")->is_structured() && !row.peek("label")->is_boolean())))
     row.reject_unsupported(row.peek("label") != nullptr ? "label" : "labels",
                            "one label for a row is for the task classification.");
   if (format != RowFormat::text && format != RowFormat::answer) refuse_bad_rating(row);

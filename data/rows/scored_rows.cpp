@@ -84,7 +84,7 @@ Pair read_text_pair(Fields& row, const Tokenizer& tokenizer, WordCache& words) {
     tokenizer.encode_start(texts.at(side), ids, words);
     const std::optional<int32_t> end = tokenizer.end_token();
     const bool has_answer = texts.at(side).size() > prompt.size();
-    if (end && !(has_answer && !ids.empty() && ids.back() == *end)) ids.push_back(*end);
+    if (end && (!has_answer || ids.empty() || ids.back() != *end)) ids.push_back(*end);
   }
   Ids start;
   tokenizer.encode_start(has_prompt ? prompt : common_start(texts[0], texts[1]), start, words);
@@ -95,7 +95,7 @@ Pair read_text_pair(Fields& row, const Tokenizer& tokenizer, WordCache& words) {
 // A string is one turn of the `role`, and an object is one turn too.
 OrderedJson take_turns(Fields& row, const char* name, const char* role) {
   if (row.peek(name)->is_string()) return OrderedJson::array({{{"role", role}, {"content", row.take_text(name)}}});
-  if (row.peek(name)->is_object()) return OrderedJson::array({*row.take(name)});
+  if (row.peek(name)->is_object()) return OrderedJson::array({row.take(name).value_or(OrderedJson())});
   return row.take_list(name, "messages");
 }
 

@@ -153,6 +153,53 @@ DType generating_type(const Model& model, DType stored) {
   return stored;
 }
 
+void check_prompt_fits(const Prompt& prompt, const ModelDescription& model) {
+  if (const int32_t id = std::ranges::max(prompt.ids); id >= model.vocabulary)
+    refuse("{} has the id {}, but the model's vocabulary has only {} entries.", prompt.place, id, model.vocabulary);
+  if (std::ssize(prompt.ids) > model.context)
+    refuse("{} has {} tokens, but the model's context is {}.", prompt.place, prompt.ids.size(), model.context);
+}
+
+struct AnswerWriter {
+  void answer(const Prompt& prompt) {
+    const bool continues = !request.chat && request.conversations.empty();
+    if (continues) printer.add(request.prompt);
+    generator.restart();
+    std::mt19937_64 random(request.seed);
+    const int64_t room = context + 1 - std::ssize(prompt.ids);
+    const int64_t most = std::min(room, request.max_new_tokens);
+    std::string whole;
+    int64_t made = 0;
+    for (Ids next = prompt.ids; made < most; ++made) {
+      const auto& logits = generator.feed(next);
+      if (std::ranges::any_of(logits, [](float logit) { return std::isnan(logit); }))
+        throw std::runtime_error("the model's logits are not finite. Its training has probably diverged.");
+      next = {choose_token(logits, sampling, random)};
+      if (std::ranges::count(stops, next.front()) > 0) break;
+      const bool starts = made == 0 && (!continues || request.prompt.empty());
+      const std::string text = tokenizer.decode(next, starts ? TextPlace::start : TextPlace::inside);
+      whole += text;
+      if (prompt.line.is_null()) printer.add(text);
+    }
+    if (OrderedJson line = prompt.line; !line.is_null()) {
+      line["answer"] = whole;
+      line["is_cut"] = made == most;
+      printer.add(json_text(line));
+    }
+    printer.finish();
+    if (made == room && room < request.max_new_tokens)
+      note(fmt::format("stopped at the end of the model's context of {} tokens.", context));
+  }
+
+  const GenerateOptions& request;
+  const Sampling& sampling;
+  const Tokenizer& tokenizer;
+  const Ids& stops;
+  int64_t context;
+  Generator& generator;
+  Printer printer{};
+};
+
 }  // namespace
 
 void generate_command(const GenerateOptions& request, int cores) {
@@ -173,48 +220,15 @@ void generate_command(const GenerateOptions& request, int cores) {
   const Tokenizer tokenizer = Tokenizer::open(description.folder.value_or(""), description.end_token);
   Ids stops = stop_tokens(model.source);
   const std::vector<Prompt> prompts = read_prompts(request, tokenizer, stops);
-  for (const auto& [place, ids, line] : prompts) {
-    if (std::ranges::max(ids) >= description.vocabulary)
-      refuse("{} has the id {}, but the model's vocabulary has only {} entries.", place, std::ranges::max(ids),
-             description.vocabulary);
-    if (std::ssize(ids) > description.context)
-      refuse("{} has {} tokens, but the model's context is {}.", place, ids.size(), description.context);
-  }
+  for (const Prompt& prompt : prompts) check_prompt_fits(prompt, description);
 
   // An adapter is merged into the weights as they are read, so it costs a token nothing.
   const Model merged = model.merged_model();
   const DType stored = model.base ? model.base->type() : declared_type(model.source.config.value_or(""));
   Generator generator(merged, by_parameter(merged.parameters, model.merged_tensors(/*seed=*/0)),
                       generating_type(merged, stored), description.vocabulary, cores);
-  Printer printer;
-  const bool continues = !request.chat && request.conversations.empty();
-  if (continues) printer.add(request.prompt);
-  for (const Prompt& prompt : prompts) {
-    generator.restart();
-    std::mt19937_64 random(request.seed);
-    const int64_t room = description.context + 1 - std::ssize(prompt.ids);
-    std::string answer;
-    int64_t made = 0;
-    for (Ids next = prompt.ids; made < std::min(room, request.max_new_tokens); ++made) {
-      const auto& logits = generator.feed(next);
-      if (std::ranges::any_of(logits, [](float logit) { return std::isnan(logit); }))
-        throw std::runtime_error("the model's logits are not finite. Its training has probably diverged.");
-      next = {choose_token(logits, sampling, random)};
-      if (std::ranges::count(stops, next.front()) > 0) break;
-      const std::string text = tokenizer.decode(
-          next, made == 0 && (!continues || request.prompt.empty()) ? TextPlace::start : TextPlace::inside);
-      answer += text;
-      if (prompt.line.is_null()) printer.add(text);
-    }
-    if (OrderedJson line = prompt.line; !line.is_null()) {
-      line["answer"] = answer;
-      line["is_cut"] = made == std::min(room, request.max_new_tokens);
-      printer.add(json_text(line));
-    }
-    printer.finish();
-    if (made == room && room < request.max_new_tokens)
-      note(fmt::format("stopped at the end of the model's context of {} tokens.", description.context));
-  }
+  AnswerWriter writer{request, sampling, tokenizer, stops, description.context, generator};
+  for (const Prompt& prompt : prompts) writer.answer(prompt);
 }
 
 }  // namespace shardwise

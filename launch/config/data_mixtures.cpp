@@ -102,6 +102,17 @@ class MixtureReader {
     }
   }
 
+  bool is_for_training(const std::string& split) const {
+    if (split.find("train") != std::string::npos) return true;
+    if (split.find("test") == std::string::npos)
+      fail(fmt::format("has the split {}, whose name has neither train nor test.", shown(split)));
+    return false;
+  }
+
+  static std::string first_share_of(const std::string& split, double share) {
+    return share < 1 ? fmt::format("{}[:{:.8g}%]", split, 100 * share) : split;
+  }
+
   // Each set gives the first rows of its training splits, and all of its test splits.
   void read_mixer(const Json& mixer) {
     const Json splits = config_.value("dataset_splits", Json::array({"train", "test"}));
@@ -120,13 +131,9 @@ class MixtureReader {
       if (!share.is_number() || share < 0 || share > 1)
         fail(fmt::format("gives {} the share {}, but it must be from 0 to 1.", shown(name), shown(share)));
       for (const std::string split : splits) {
-        const bool trains = split.find("train") != std::string::npos;
-        if (!trains && split.find("test") == std::string::npos)
-          fail(fmt::format("has the split {}, whose name has neither train nor test.", shown(split)));
+        const bool trains = is_for_training(split);
         if (trains && share == 0) continue;
-        Json entry = {
-            {"path", name},
-            {"split", trains && share < 1 ? fmt::format("{}[:{:.8g}%]", split, 100 * share.get<double>()) : split}};
+        Json entry = {{"path", name}, {"split", trains ? first_share_of(split, share) : split}};
         if (!configs.is_null()) entry["config"] = configs[0];
         sides[trains ? "train" : "eval"].push_back(entry);
       }

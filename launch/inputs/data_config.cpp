@@ -230,13 +230,26 @@ void finish_text_tools(TextTools& text, const DataSettings& keys, const Data& da
   text.finish_reading(will_write);
 }
 
-// Checks that the command has the set that it needs.
-void check_sources(const DataSettings& data, const Sides& sides, Command command) {
+// It checks that the command has the set that it needs.
+Sides read_sides(const Settings& settings, Command command) {
+  const DataSettings& data = settings.data;
+  const std::vector<DataSource> evaluated = evaluation_sources(settings);
+  Sides sides{Side(data.train, training_sources(data), command != Command::eval || data.holds_out()),
+              Side(data.eval.has_value() || evaluated.empty() ? data.eval : data.train, evaluated, true)};
   if (data.eval_fraction.has_value() && data.eval_samples.has_value())
     data.eval_fraction.entry().reject_beside(data.eval_samples.entry());
   if (data.holds_out() && !sides[1].sources.empty()) data.holding_key().reject("data.eval is set too. Keep one.");
   const Side& required = sides[sides[0].opens ? 0 : 1];
   if (command != Command::plan && required.sources.empty()) required.setting.reject("it must name the files to read.");
+  return sides;
+}
+
+// 0 without packing. A stream's samples are full already.
+int64_t read_bin_tokens(const DataSettings& data, const Model& model, const LengthLimit& limit, bool has_rows) {
+  if (!data.packing.has_value()) return 0;
+  if (!has_task(model, causal_lm_task))
+    data.packing.reject("that is for the task causal_lm. micro_batch_tokens packs any task.");
+  return has_rows ? limit.bin_tokens : 0;
 }
 
 RowTask row_task_of(const Model& model) {
@@ -321,21 +334,15 @@ Data open_files(const Settings& settings, const DataRequest& request, std::optio
                             .task = task,
                             .padding = padding,
                             .classes = classes};
-  const bool holds_out = keys.holds_out();
   const LengthLimit limit(keys, model);
   const bool plans = command == Command::plan;
-  const std::vector<DataSource> evaluated = evaluation_sources(settings);
-  Sides sides{Side(keys.train, training_sources(keys), command != Command::eval || holds_out),
-              Side(keys.eval.has_value() || evaluated.empty() ? keys.eval : keys.train, evaluated, true)};
-  check_sources(keys, sides, command);
-  data.has_eval = holds_out || !sides[1].sources.empty();
+  Sides sides = read_sides(settings, command);
+  data.has_eval = keys.holds_out() || !sides[1].sources.empty();
   const KindsOfSet kinds = find_sources(sides, options, command, request.hub);
   data.has_rows = kinds.rows;
   data.has_splits = {std::ranges::any_of(sides[0].sources, &DataSource::has_splits),
                      std::ranges::any_of(sides[1].sources, &DataSource::has_splits)};
-  if (keys.packing.has_value() && !has_task(model.model, causal_lm_task))
-    keys.packing.reject("that is for the task causal_lm. micro_batch_tokens packs any task.");
-  if (keys.packing.has_value() && kinds.rows) data.bin_tokens = limit.bin_tokens;
+  data.bin_tokens = read_bin_tokens(keys, model.model, limit, kinds.rows);
   check_format_applies(keys, sides, options);
   if (command != Command::eval) check_no_shared_file(keys, sides[0].whole_files(), sides[1].whole_files());
 

@@ -59,14 +59,14 @@ std::vector<DataSource> read_sources(const Setting<Json>& files, const DataSetti
 }
 
 // One end of a slice, as Python has it, or in percent.
-int64_t slice_end(std::string_view text, int64_t count, int64_t otherwise) {
+int64_t slice_end(const std::string& text, int64_t count, int64_t otherwise) {
   if (text.empty()) return otherwise;
   const bool is_percent = text.ends_with('%');
   const char* last = text.data() + text.size() - (is_percent ? 1 : 0);
   double number = 0;
   if (const auto read = std::from_chars(text.data(), last, number);
       read.ptr != last || read.ec != std::errc() || !(std::abs(number) < 1e15))
-    refuse("{} cannot stand in the slice of a split. Write train[:1000] or train[10%:].", shown(std::string(text)));
+    refuse("{} cannot stand in the slice of a split. Write train[:1000] or train[10%:].", shown(text));
   const auto place = static_cast<int64_t>(
       std::nearbyint(is_percent ? std::clamp(number, -100.0, 100.0) * static_cast<double>(count) / 100 : number));
   return std::clamp<int64_t>(number < 0 ? count + place : place, 0, count);
@@ -110,7 +110,7 @@ std::vector<Path> locate_files(const DataSource& source, HubClient& client, Hub&
 
 std::shared_ptr<const Dataset> part_taken(const DataSource& source, std::shared_ptr<const Dataset> set, bool has_rows,
                                           uint64_t seed) {
-  if (const std::string_view slice = source.slice; !slice.empty()) {
+  if (const std::string& slice = source.slice; !slice.empty()) {
     const size_t colon = slice.find(':');
     if (colon == std::string::npos) refuse("the slice of a split needs a colon, as in train[:1000].");
     if (!has_rows)

@@ -21,7 +21,7 @@ StatedTask read_task(const Settings& settings, const ModelSource& source, ModelO
 
 // The names of the classes, or one name for a regression. It refuses labels that the model cannot take.
 std::vector<std::string> settle_labels(const Settings& settings, const ModelDescription& model,
-                                       const FoundLabels& of_training, const FoundLabels& of_all);
+                                       const FoundLabels& of_training, const FoundLabels& found);
 ClassNumbers number_classes(const std::vector<std::string>& labels);
 
 }  // namespace shardwise

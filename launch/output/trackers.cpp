@@ -27,6 +27,14 @@ Trackers::Trackers(const std::vector<std::string>& services, const Reporter& rep
   }
 }
 
+Trackers::~Trackers() {
+  try {
+    finish("failed");
+  } catch (const std::exception&) {
+    trackers_.clear();  // The run's own failure is the one to report.
+  }
+}
+
 void Trackers::start(const LogSettings& logging, const Path& output_dir, const Json& config, bool resumes) {
   const Path folder = weakly_canonical(absolute(output_dir));
   for (const Tracker& tracker : trackers_) {
@@ -63,7 +71,7 @@ void Trackers::report() {
   }
 }
 
-void Trackers::finish(const std::string& ending) noexcept {
+void Trackers::finish(const std::string& ending) {
   using namespace std::chrono_literals;
   if (!std::exchange(has_started_, false)) return;
   for (const Tracker& tracker : trackers_) {

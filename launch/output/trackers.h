@@ -21,14 +21,14 @@ class Trackers {
   Trackers(const Trackers&) = delete;
   Trackers& operator=(const Trackers&) = delete;
   // Unless finish() has been called, the run has failed.
-  ~Trackers() { finish("failed"); }
+  ~Trackers();
 
   // Call it once the folder's metrics.jsonl is this run's. A run that `resumes` goes on in the same record.
   void start(const LogSettings& logging, const Path& output_dir, const Json& config, bool resumes);
   // Passes on what the processes have said, without waiting.
   void report();
   // `ending` is "finished", "stopped" or "failed". It waits a limited time for the last steps to be sent.
-  void finish(const std::string& ending) noexcept;
+  void finish(const std::string& ending);
 
  private:
   struct Tracker {

@@ -156,10 +156,10 @@ void RunFolder::remember(const Json& line) {
 
 void RunFolder::log(const OrderedJson& line) {
   if (!metrics_) throw std::logic_error("a run logs before it has begun");
-  remember(line);
   const std::string text = json_text(line) + "\n";
   metrics_->write_at(metrics_bytes_, std::as_bytes(std::span(text)));
   metrics_bytes_ += std::ssize(text);
+  remember(line);
 }
 
 void RunFolder::sync_log() const {

@@ -234,15 +234,50 @@ std::string write_final(const Run& run, const RunFolder* folder, const TrainingT
   return final_folder;
 }
 
-// Rank 0's work with other services, for which the other ranks wait beyond stall_timeout.
-void wait_for_rank_0(const RunSpec& spec, Communicator& communicator, const std::function<void()>& work) {
-  if (spec.output.trackers.empty() && !spec.settings.upload.enabled.value_or(false)) return;
-  communicator.set_timeout(std::chrono::duration<double>::max());
-  fail_together(communicator, [&] {
-    if (communicator.rank() == 0) work();
-  });
-  communicator.set_timeout(spec.platform.stall_timeout);
-}
+// Rank 0's work with trackers and the hub. Every rank makes each call, and the others wait beyond stall_timeout.
+class Services {
+ public:
+  Services(const RunSpec& spec, const RunFolder* folder, bool will_train, Communicator& communicator,
+           const Reporter& reporter)
+      : spec_(spec), folder_(folder), communicator_(communicator), reporter_(reporter) {
+    on_rank_0([&] {
+      if (will_train) trackers_ = std::make_unique<Trackers>(spec.output.trackers, reporter);
+      if (spec.settings.upload.enabled.value_or(false)) repository_ = prepare_upload(spec.settings);
+    });
+  }
+
+  // The result may be null.
+  Trackers* start_trackers(bool resumes) {
+    if (trackers_) trackers_->start(spec_.settings.logging, spec_.output.folder, spec_.resolved.values, resumes);
+    return trackers_.get();
+  }
+
+  void finish(bool has_final) {
+    on_rank_0([&] {
+      if (trackers_) trackers_->finish(has_final ? "finished" : "stopped");
+      if (!has_final || repository_.empty()) return;
+      reporter_.message(fmt::format("It is uploaded to {}.",
+                                    upload_model(spec_, repository_, folder_->place() / "final", folder_->summary())));
+    });
+  }
+
+ private:
+  void on_rank_0(const std::function<void()>& work) {
+    if (spec_.output.trackers.empty() && !spec_.settings.upload.enabled.value_or(false)) return;
+    communicator_.set_timeout(std::chrono::duration<double>::max());
+    fail_together(communicator_, [&] {
+      if (communicator_.rank() == 0) work();
+    });
+    communicator_.set_timeout(spec_.platform.stall_timeout);
+  }
+
+  const RunSpec& spec_;
+  const RunFolder* folder_;
+  Communicator& communicator_;
+  const Reporter& reporter_;
+  std::unique_ptr<Trackers> trackers_;
+  std::string repository_;
+};
 
 }  // namespace
 
@@ -259,23 +294,13 @@ TrainingResult train(const Settings& settings, const Caller& caller, const Obser
   });
   const bool saves = can_save(spec.output, communicator);
   const ResumePoint point = find_resume_point(spec, folder.get(), communicator, reporter);
-  std::string repository;
-  std::unique_ptr<Trackers> trackers;
-  wait_for_rank_0(spec, communicator, [&] {
-    if (!point.finished) trackers = std::make_unique<Trackers>(spec.output.trackers, reporter);
-    if (spec.settings.upload.enabled.value_or(false)) repository = prepare_upload(spec.settings);
-  });
-  const auto upload = [&] {
-    if (repository.empty()) return;
-    reporter.message(fmt::format("It is uploaded to {}.",
-                                 upload_model(spec, repository, folder->place() / "final", folder->summary())));
-  };
+  Services services(spec, folder.get(), !point.finished, communicator, reporter);
   if (point.finished) {
     reporter.message(fmt::format(
         "This run is already finished in {}, so nothing was trained. {} train anew, set another output_dir.",
         spec.output.folder.string(),
         point.continues_folder ? "To go on, raise max_steps; to" : "It left no checkpoint to go on from. To"));
-    wait_for_rank_0(spec, communicator, upload);
+    services.finish(/*has_final=*/true);
     reporter.failure()->throw_together(communicator);
     return {Ending::already_finished, spec.training.steps.value_or(0), {}, (spec.output.folder / "final").string()};
   }
@@ -287,8 +312,6 @@ TrainingResult train(const Settings& settings, const Caller& caller, const Obser
   }
   const RunFolder::Start start = compute_together(
       communicator, [&] { return folder ? open_log(*folder, spec, point, reporter) : RunFolder::Start{}; });
-  if (trackers)
-    trackers->start(spec.settings.logging, spec.output.folder, spec.resolved.values, point.continues_folder);
   BestCheckpoint best(spec, point.best);
   if (point.trusts_log) best.recall(start.evaluations, communicator);
 
@@ -304,7 +327,8 @@ TrainingResult train(const Settings& settings, const Caller& caller, const Obser
   const bool must_compare =
       spec.training.best && point.continues_folder && best.record().value_or(BestRecord{}).evaluated != spec.start.step;
   policy.start_is_evaluated = is_logged && !must_compare;
-  Logs logs(spec, folder.get(), trackers.get(), reporter, is_logged ? spec.start.step : -1);
+  Logs logs(spec, folder.get(), services.start_trackers(point.continues_folder), reporter,
+            is_logged ? spec.start.step : -1);
   reporter.tell(&Observer::on_start, spec.training.steps.value_or(0), spec.output.logging_steps);
   const TrainingTotals totals = run_training_loop(run.engine(), run.training_order(spec.training.samples.value_or(0)),
                                                   spec.training.evaluates ? &run.evaluation_set() : nullptr,
@@ -317,10 +341,7 @@ TrainingResult train(const Settings& settings, const Caller& caller, const Obser
       report_best(run, record, point, folder.get(), totals.reached.step, communicator, reporter);
     result.final_folder = write_final(run, folder.get(), totals, best, communicator, reporter);
   }
-  wait_for_rank_0(spec, communicator, [&] {
-    trackers->finish(totals.stopped ? "stopped" : "finished");
-    if (!totals.stopped) upload();
-  });
+  services.finish(/*has_final=*/!totals.stopped);
   reporter.failure()->throw_together(communicator);
   return result;
 }

@@ -94,6 +94,7 @@ class RoundWriter {
  private:
   std::vector<Region> all_directions() const {
     std::vector<Region> all;
+    all.reserve(directions_.size());
     for (const auto& [bucket, region] : directions_) all.push_back(region);
     return all;
   }
@@ -117,38 +118,50 @@ class RoundWriter {
     return all;
   }
 
+  // This rank's part of one exchange.
+  struct Transfers {
+    std::vector<std::pair<int, Region>> sends{};
+    std::vector<std::pair<int, Region>> receives{};
+    std::vector<std::pair<Region, Region>> copies{};
+    Volume volume{};
+  };
+
+  void add_transfer(Transfers& all, int sender, const Region& from, int receiver, const Region& to) const {
+    if (sender == receiver) {
+      if (sender == job_.rank) all.copies.emplace_back(to, from);
+      return;
+    }
+    Volume& volume = all.volume;
+    const int64_t leaving = job_.hosts.of(sender) != job_.hosts.of(receiver) ? from.bytes() : 0;
+    if (job_.hosts.of(sender) == job_.hosts.of(job_.rank)) volume.leaving_host += leaving;
+    if (receiver == job_.rank) all.receives.emplace_back(sender, to);
+    if (sender != job_.rank) return;
+    all.sends.emplace_back(receiver, from);
+    volume = {volume.sent + from.bytes(), volume.leaving + leaving, volume.leaving_host, volume.messages + 1};
+  }
+
   void exchange(bool returns) {
-    std::vector<std::pair<int, Region>> sends;
-    std::vector<std::pair<int, Region>> receives;
-    std::vector<std::pair<Region, Region>> copies;
-    Volume volume;
+    Transfers all;
     for (const MatrixPiece& piece : pieces()) {
-      const int sender = returns ? piece.owner : piece.holder;
-      const int receiver = returns ? piece.holder : piece.owner;
-      const Region& from = returns ? piece.whole : piece.held;
-      const Region& to = returns ? piece.held : piece.whole;
-      if (sender == receiver && sender == job_.rank) copies.emplace_back(to, from);
-      if (sender == receiver || (piece.is_replicated && !returns)) continue;
-      const int64_t leaving = job_.hosts.of(sender) != job_.hosts.of(receiver) ? from.bytes() : 0;
-      if (job_.hosts.of(sender) == job_.hosts.of(job_.rank)) volume.leaving_host += leaving;
-      if (receiver == job_.rank) receives.emplace_back(sender, to);
-      if (sender != job_.rank) continue;
-      sends.emplace_back(receiver, from);
-      volume = {volume.sent + from.bytes(), volume.leaving + leaving, volume.leaving_host, volume.messages + 1};
+      if (returns) {
+        add_transfer(all, piece.owner, piece.whole, piece.holder, piece.held);
+      } else if (!piece.is_replicated || piece.holder == piece.owner) {
+        add_transfer(all, piece.holder, piece.held, piece.owner, piece.whole);
+      }
     }
     builder_.plan.add({.name = (returns ? "return " : "send ") + name_,
                        .stream = Stream::comm,
                        .reads = returns ? std::vector{owned_} : all_directions(),
                        .writes = returns ? all_directions() : std::vector{owned_},
-                       .cost = {.network = volume},
+                       .cost = {.network = all.volume},
                        .call = [=](const Launch& launch) {
-                         for (const auto& [to, from] : copies) launch.kernels.copy(launch[to], launch[from]);
+                         for (const auto& [to, from] : all.copies) launch.kernels.copy(launch[to], launch[from]);
                          Round messages;
-                         for (const auto& [peer, region] : sends) messages.sends.emplace_back(peer, launch[region]);
-                         for (const auto& [peer, region] : receives)
+                         for (const auto& [peer, region] : all.sends) messages.sends.emplace_back(peer, launch[region]);
+                         for (const auto& [peer, region] : all.receives)
                            messages.receives.emplace_back(peer, launch[region]);
                          launch.communicator.exchange(messages);
-                         if (!sends.empty()) launch.communicator.count_collective();
+                         if (!all.sends.empty()) launch.communicator.count_collective();
                        }});
   }
 
