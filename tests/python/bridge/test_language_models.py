@@ -242,7 +242,7 @@ def test_a_folders_own_code_runs_only_when_it_is_trusted(ranks, monkeypatch):
         ("gemma2", {"model_type": "gema2"}, "Did you mean gemma2"),
         ("gemma2", {"tie_word_embeddings": False}, r"lack lm_head\.weight"),
         ("phi", {"tie_word_embeddings": True}, "ties them"),
-        ("gemma2", {"architectures": ["Gemma2ForSequenceClassification"]}, "no causal language model"),
+        ("gemma2", {"architectures": ["Gemma2ForTokenClassification"]}, "no causal language model"),
         ("gemma2", {"quantization_config": {"quant_method": "gptq"}}, "quantised with gptq"),
         ("gemma2", {"backend": "native"}, "shardwise has only"),
     ],
