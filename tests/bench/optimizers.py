@@ -3,7 +3,7 @@
 
 8bit  trains the quickstart and fine-tunes SmolLM2 with fp32 and with 8-bit moments, from the same seed.
 muon  tunes the rates of AdamW and Muon on the quickstart. It then shortens Muon's schedule while that still reaches
-      AdamW's held-out loss. A time is the sum of the steps' times.
+      AdamW's held-out loss. A time is from the first step to the last.
 """
 
 import argparse
@@ -32,7 +32,7 @@ def train(config: Config, settings: Config) -> Outcome:
         output_of([*launch(2, PROGRAM), "train", file, *assignments(settings | fixed)])
         lines = [json.loads(line) for line in Path(name, "run/metrics.jsonl").read_text().splitlines()]
     losses = [line["eval_loss"] for line in lines if "eval_loss" in line]
-    return Outcome(losses[-1], sum(line.get("step_time_s", 0) for line in lines))
+    return Outcome(losses[-1], max(line.get("elapsed_s", 0) for line in lines))
 
 
 def quickstart(optimizer: Config, steps: int = 1000) -> Outcome:
