@@ -68,9 +68,9 @@ def muon() -> None:
             rows.append([kind, f"{rate:g}", str(steps), f"{outcome.loss:.4f}", f"{outcome.seconds:.1f}"])
             return outcome.loss
 
-        target = min(loss_of("AdamW", rate, 1000) for rate in (1.5e-3, 3e-3, 6e-3))
-        loss, rate = min((loss_of("Muon", rate, 500), rate) for rate in (0.01, 0.02, 0.04))
-        for steps in (350, 250, 180) if loss <= target else (700, 1000):
+        target = min(loss_of("AdamW", rate, 1000) for rate in (3e-3, 6e-3, 1.2e-2))
+        loss, rate = min((loss_of("Muon", rate, 500), rate) for rate in (0.02, 0.04, 0.08))
+        for steps in (400, 300, 200) if loss <= target else (700, 1000):
             if (loss_of("Muon", rate, steps) <= target) != (loss <= target):
                 break
 

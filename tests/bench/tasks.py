@@ -101,9 +101,10 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("parts", nargs="*", default=["dpo", "prefixes"], help="dpo, prefixes, or by default both")
     parser.add_argument("--model", default="HuggingFaceTB/SmolLM2-135M-Instruct")
-    parser.add_argument("--steps", type=int, default=4)
+    parser.add_argument("--steps", type=int, default=2)
     arguments = parser.parse_args()
     os.environ["OMP_NUM_THREADS"] = str(len(os.sched_getaffinity(0)))
+    os.environ["THP_MEM_ALLOC_ENABLE"] = "1"  # as in the other benchmarks
     print(describe_machine())
     model = snapshot_download(arguments.model, allow_patterns=["*.json", "model.safetensors"])
     with tempfile.TemporaryDirectory() as folder:
@@ -115,7 +116,7 @@ def main() -> None:
         if "prefixes" in arguments.parts:
             with printed_table(["rows", "shared, tokens/s", "not shared, tokens/s", "ratio"]) as rows:
                 for has_system in (True, False):
-                    rows.append(compare_sharing(model, has_system, (arguments.steps + 1) // 2, Path(folder)))
+                    rows.append(compare_sharing(model, has_system, arguments.steps, Path(folder)))
 
 
 if __name__ == "__main__":

@@ -169,21 +169,31 @@ void adamw_8bit_run(const AdamSlice& slice, const AdamFactors& factors, float gr
   const RoundingNoise noise = slice.noise;
   CodedMoment<true> means(slice.exp_avg, slice.exp_avg_scales);
   CodedMoment<false> squares(slice.exp_avg_sq, slice.exp_avg_sq_scales);
+  alignas(64) std::array<uint32_t, stretch> noises;
+  alignas(64) std::array<std::array<float, stretch>, 3> exact;  // the new weights and moments, before rounding
   for (; first < end; first += stretch) {
     const int64_t count = std::min(stretch, end - first);
-    for (int64_t i = first; i < first + count; i += lanes) {
-      __builtin_prefetch(masters + i + stretch);
-      __builtin_prefetch(gradients + i + stretch);
-      Vector master = load(masters + i);
-      Vector mean = means.decode(i);
-      Vector square = squares.decode(i);
-      step.update(master, mean, square, load(gradients + i));
-      const Bits bits = random_words(noise.key, noise.first + i);
-      means.hold(i - first, mean, hn::ShiftLeft<4>(hn::ShiftRight<16>(bits)));
-      squares.hold(i - first, square, scrambled(bits));
-      master = rounded_for<Master>(master, bits);
-      store_exact(master, masters + i);
-      if (weights != nullptr) store(master, weights + i);
+    // Each of these loops is one long chain of instructions. Kept apart, more of their turns overlap.
+    for (int64_t i = 0; i < count; i += lanes)
+      hn::Store(random_words(noise.key, noise.first + first + i), words, &noises[i]);
+    for (int64_t i = 0; i < count; i += lanes) {
+      __builtin_prefetch(masters + first + i + stretch);
+      __builtin_prefetch(gradients + first + i + stretch);
+      Vector master = load(masters + first + i);
+      Vector mean = means.decode(first + i);
+      Vector square = squares.decode(first + i);
+      step.update(master, mean, square, load(gradients + first + i));
+      store(master, &exact[0][i]);
+      store(mean, &exact[1][i]);
+      store(square, &exact[2][i]);
+    }
+    for (int64_t i = 0; i < count; i += lanes) {
+      const Bits bits = hn::Load(words, &noises[i]);
+      means.hold(i, load(&exact[1][i]), hn::ShiftLeft<4>(hn::ShiftRight<16>(bits)));
+      squares.hold(i, load(&exact[2][i]), scrambled(bits));
+      const Vector master = rounded_for<Master>(load(&exact[0][i]), bits);
+      store_exact(master, masters + first + i);
+      if (weights != nullptr) store(master, weights + first + i);
     }
     means.encode(first, count);
     squares.encode(first, count);
