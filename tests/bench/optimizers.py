@@ -9,7 +9,9 @@ muon  tunes the rates of AdamW and Muon on the quickstart. It then shortens Muon
 import argparse
 import json
 import tempfile
+from collections.abc import Callable
 from dataclasses import dataclass
+from functools import partial
 from pathlib import Path
 
 from harness import CONFIGS, PROGRAM, Config, assignments, launch, output_of, printed_table
@@ -35,9 +37,9 @@ def train(config: Config, settings: Config) -> Outcome:
     return Outcome(losses[-1], max(line.get("elapsed_s", 0) for line in lines))
 
 
-def quickstart(optimizer: Config, steps: int = 1000) -> Outcome:
+def quickstart(optimizer: Config, steps: int = 1000, seed: int = 42) -> Outcome:
     config = json.loads((CONFIGS / "quickstart.json").read_text()) | {"optimizer": optimizer}
-    return train(config, {"max_steps": steps, "data.eval_fraction": 0.03})
+    return train(config, {"max_steps": steps, "seed": seed, "data.eval_fraction": 0.03})
 
 
 def smollm2(optimizer: Config) -> Outcome:
@@ -52,7 +54,10 @@ def smollm2(optimizer: Config) -> Outcome:
 
 def eight_bits() -> None:
     with printed_table(["held-out loss", "fp32 moments", "8-bit moments", "difference"]) as rows:
-        for name, run in (("the quickstart", quickstart), ("SmolLM2-135M, 30 steps", smollm2)):
+        runs: dict[str, Callable[[Config], Outcome]] = {
+            f"the quickstart, seed {seed}": partial(quickstart, seed=seed) for seed in (42, 1, 2)
+        }
+        for name, run in (runs | {"SmolLM2-135M, 30 steps": smollm2}).items():
             exact, small = (run(ADAMW | {"type": kind}).loss for kind in ("AdamW", "AdamW8bit"))
             rows.append([name, f"{exact:.4f}", f"{small:.4f}", f"{small / exact - 1:+.2%}"])
 
