@@ -2,6 +2,8 @@
 
 #include <algorithm>
 
+#include "runtime/error.h"
+
 namespace shardwise {
 
 std::vector<std::string> read_trackers(const LogSettings& logging) {
@@ -16,7 +18,6 @@ std::vector<std::string> read_trackers(const LogSettings& logging) {
 
 Trackers::Trackers(const std::vector<std::string>& services, const Reporter& reporter) : reporter_(reporter) {
   constexpr const char* script =
-#include "runtime/error.h"
 #include "tracker_script.inc"
       ;
   for (const std::string& service : services) {
