@@ -166,8 +166,10 @@ KindsOfSet find_sources(Sides& sides, const DataOptions& options, Command comman
       const std::vector<Path>& files = side.files.emplace_back(
           files_of(side, source, client, hub, /*needed=*/side.opens && command != Command::plan));
       if (source.names_part && !files.empty() && !source.has_splits())
-        options.notes->warn(fmt::format("{} is a file, which has no configs and no splits, so all of it is taken.",
-                                        files.front().string()));
+        side.setting.reject(
+            fmt::format("{} is a file, which has no configs and no splits. To take all of it, remove those two keys "
+                        "from its entry.",
+                        files.front().string()));
       // A set that `plan` has not downloaded is taken to be a table.
       const Path first =
           files.empty() ? Path(source.entries.front() + (source.has_splits() ? ".parquet" : "")) : files.front();

@@ -43,6 +43,10 @@ TEST_CASE_METHOD(Workshop, "the rental table's ranges hold each card's own plan"
   check_refused(shardwise(plan + Words{"--hardware", "h100", "--price", "a100=1"}), {"--price is for a100"});
 }
 
+TEST_CASE_METHOD(Workshop, "a split of a single file is refused") {
+  check_refused(train({R"(data.train={"path": "rows.jsonl", "split": "test"})"}), {"rows.jsonl", "no splits"});
+}
+
 TEST_CASE_METHOD(Workshop, "a mistyped command or flag gets a hint") {
   check_refused(shardwise({"trian", "run.json"}), {"Did you mean train?"});
   check_refused(shardwise({"train", "run.json", "--rank", "2"}), {"Did you mean --ranks?"});
