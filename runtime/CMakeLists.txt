@@ -2,8 +2,8 @@ shardwise_folder(runtime
   communicator.cpp deferred_failure.cpp first_ranks.cpp gpu.cpp kernels.cpp model.cpp tensor.cpp tuning.cpp weights.cpp
   check/kernel_check.cpp check/kernel_harness.cpp check/layer_checks.cpp check/model_check.cpp check/shape_check.cpp
   collectives/collectives.cpp collectives/hosts.cpp collectives/team.cpp collectives/tree.cpp
-  cpu/cores.cpp cpu/cpu_device.cpp cpu/cpu_kernels.cpp cpu/disk_file.cpp cpu/gemm.cpp cpu/host_limits.cpp
-  cpu/numa.cpp cpu/streams.cpp cpu/thread_pool.cpp cpu/workers.cpp
+  cpu/arithmetic.cpp cpu/cores.cpp cpu/cpu_device.cpp cpu/cpu_kernels.cpp cpu/disk_file.cpp cpu/gemm.cpp
+  cpu/host_limits.cpp cpu/numa.cpp cpu/streams.cpp cpu/thread_pool.cpp cpu/workers.cpp
   io/encoding.cpp io/file.cpp io/hash.cpp io/json.cpp io/json_reader.cpp io/process.cpp io/python.cpp
   io/safetensors.cpp io/steady_file.cpp io/text.cpp io/value_rules.cpp io/yaml.cpp
   mpi/mpi_communicator.cpp

@@ -103,9 +103,9 @@ void with_state_types(const AdamSlice& slice, const Body& body) {
 
 enum class AttentionKernel : uint8_t { own, cudnn };
 
-// Where a GPU has several kernels for the same work. The CPU has one for each.
+// Where a back end has several kernels for the same work. The CPU heeds only `tf32`.
 struct KernelChoices {
-  bool tf32 = false;          // fp32 matrix multiplications may round their factors to TF32
+  bool tf32 = false;          // matrix multiplications may round their factors to about 11 bits
   bool plain_matmul = false;  // the slow kernel that is the last resort, and cuBLASLt's reference in checks
   AttentionKernel attention = AttentionKernel::own;
 };

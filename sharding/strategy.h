@@ -18,7 +18,7 @@ struct Precision {
   DType communication_type = DType::fp32;
   DType master_type = DType::fp32;  // of the master weights and the gradient sums
   DType moment_type = DType::fp32;  // of the optimizer's states. It is bf16 only if master_type is
-  bool tf32 = false;                // A GPU may round the factors of fp32 matrix multiplications.
+  bool tf32 = false;                // Matrix multiplications may round their factors to about 11 bits.
 
   bool operator==(const Precision&) const = default;
 };

@@ -8,7 +8,7 @@ function(cuda_test name)
 endfunction()
 
 file(CREATE_LINK ${PROJECT_BINARY_DIR}/libshardwise_cuda.so ${CMAKE_CURRENT_BINARY_DIR}/libshardwise_cuda.so SYMBOLIC)
-cuda_test("gpu/kernels" CONFIGURATIONS gpu COMMAND kernels_tests)
+cuda_test("gpu/kernels" CONFIGURATIONS gpu COMMAND kernels_tests "~[cpu only]~[.]")
 cuda_test("gpu/runs" CONFIGURATIONS gpu COMMAND e2e_tests "[gpu]")
 set_tests_properties("gpu/kernels" "gpu/runs" PROPERTIES RESOURCE_LOCK gpus)
 
@@ -34,7 +34,8 @@ endif()
 add_executable(emulated_kernels_tests)
 target_link_libraries(emulated_kernels_tests PRIVATE emulator kernels_cases)
 foreach(capability 75 80)
-  cuda_test("emulated/kernels on sm_${capability}" COMMAND emulated_kernels_tests WITH EMULATED_SM=${capability})
+  cuda_test("emulated/kernels on sm_${capability}" COMMAND emulated_kernels_tests "~[cpu only]~[.]"
+    WITH EMULATED_SM=${capability})
 endforeach()
 
 cuda_test("emulated/cuDNN's attention" COMMAND emulated_kernels_tests "[cudnn]" WITH EMULATED_SM=90)

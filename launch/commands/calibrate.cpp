@@ -92,7 +92,7 @@ class Bench {
   }
 
   // FLOPs a second of causal attention in rows of `length`, forward and backward.
-  double attention_rate(DType type, int64_t length) const {
+  double attention_rate(DType type, int64_t length, bool tf32 = false) const {
     constexpr int64_t head_size = 64;
     const int64_t heads = rank_.hardware.gpu ? 32 : 4;
     const int64_t tokens = rank_.hardware.gpu ? 4096 : 1024;
@@ -110,6 +110,7 @@ class Bench {
     const auto flops = static_cast<double>(6 * out.elements() * (length + 1));
     return flops / seconds(Stream::compute, 2, [&](Kernels& kernels) {
              kernels.use_workspace(workspace);
+             kernels.choose({.tf32 = tf32});
              kernels.attend(out, logsumexp, qkv, attention);
              kernels.attend_backward(qkv_gradient, out, out, logsumexp, qkv, attention);
            });
@@ -260,7 +261,7 @@ void measure_arithmetic(const Bench& bench, const CalibratedRank& rank, double m
   const auto measure = [&](DType type, bool tf32) {
     if (type != DType::fp32 && type != rank.only_type.value_or(type)) return;
     const std::string name = tf32 ? "tf32" : std::string(name_of(type));
-    const double attention = bench.attention_rate(type, long_row) * by_length.slowness(long_row);
+    const double attention = bench.attention_rate(type, long_row, tf32) * by_length.slowness(long_row);
     const auto matrix_rate = [&](const Bench::Passes& all) {
       const double others = all.count * latency + all.bytes / memory_rate +
                             all.attention_flops / attention * by_length.slowness(static_cast<double>(length));
@@ -275,7 +276,7 @@ void measure_arithmetic(const Bench& bench, const CalibratedRank& rank, double m
     if (!by_rows) by_rows.emplace(length, matrix_rate(timed.back()), rows, matrix_rate(timed.front()));
     file["half_rate_rows"] = by_rows->half_rate_size;
     file["matrix_flops"][name] = sharers * matrix_rate(timed.front()) * by_rows->slowness(rows);
-    if (!tf32) file["attention_flops"][name] = sharers * attention;
+    file["attention_flops"][name] = sharers * attention;
   };
   measure(usual, /*tf32=*/false);
   measure(hardware.gpu ? DType::fp32 : DType::fp16, /*tf32=*/false);

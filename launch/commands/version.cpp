@@ -28,7 +28,7 @@ std::string describe_cuda() {
 
 std::string describe_build() {
   return fmt::format("shardwise {}\ncpu   {}; {}\ncuda  {}\nmpi   {}", SHARDWISE_VERSION, cpu_library_versions(),
-                     or_why_not([] { return inspect_cpu().instructions; }), or_why_not(describe_cuda), mpi_version());
+                     or_why_not([] { return inspect_cpu().name(); }), or_why_not(describe_cuda), mpi_version());
 }
 
 }  // namespace shardwise

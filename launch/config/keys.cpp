@@ -371,8 +371,9 @@ void add_precision(KeyTable& keys) {
            is(false));
   keys.add("fp16.min_loss_scale", at_least(0, 1e30), results, "An overflow at this loss scale ends the run.", is(1));
   keys.add("tf32", flag(), results,
-           "Runs fp32 matrix multiplications on a GPU's tensor cores, from sm_80 on. Their factors are rounded to 10 "
-           "bits of mantissa, and summed in fp32.",
+           "Lets matrix multiplications round their factors to about 11 bits, and still sum in fp32. A GPU from sm_80 "
+           "on then runs those of fp32 on its tensor cores. A CPU multiplies scaled 16-bit integers, in 16-bit runs "
+           "too, unless its bf16 instructions are as fast.",
            is(false));
   keys.add("communication_data_type", float_type(), results,
            "The type in which gradients are sent: `fp32`, `bf16` or `fp16`. Each rank's is rounded once, and they are "

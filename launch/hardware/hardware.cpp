@@ -56,18 +56,23 @@ std::string first_obstacle(const std::vector<Json>& claims) {
 }
 
 Hardware cpu_only(std::string reason) {
-  const CpuInfo cpu = inspect_cpu();
-  return {.cpu = cpu, .bf16_matmul = cpu.bf16_matmul, .reason = std::move(reason)};
+  const InstructionSet cpu = inspect_cpu();
+  return {.cpu = cpu, .cpu_name = cpu.name(), .bf16_matmul = cpu.bf16_matmul, .reason = std::move(reason)};
 }
 
 }  // namespace
+
+bool Hardware::has_tf32(DType type) const {
+  if (gpu) return type == DType::fp32 && bf16_matmul;  // TF32 came with bf16, in sm_80
+  return cpu.arithmetic(type, /*tf32=*/true) != cpu.arithmetic(type, /*tf32=*/false);
+}
 
 int64_t Hardware::workspace_bytes(const KernelNeeds& needs, int threads) const {
   return gpu ? cuda::workspace_bytes(needs) : cpu_workspace_bytes(needs, threads);
 }
 
 std::string Hardware::describe() const {
-  if (!gpu) return fmt::format("cpu ({})", cpu.instructions);
+  if (!gpu) return fmt::format("cpu ({})", cpu_name);
   if (module == nullptr) return gpu->name.empty() ? "cuda" : fmt::format("cuda ({})", gpu->name);
   return fmt::format("cuda ({}, sm_{}, {})", gpu->name, gpu->capability, format_bytes(gpu->bytes));
 }
@@ -125,7 +130,8 @@ Hardware planned_hardware(const Settings& settings, const CudaSource& cuda, cons
     const bool bf16 =
         machine.flops_per_s.contains(DType::bf16) &&
         (machine.is_gpu || machine.flops_per_s.at(DType::bf16) > 1.25 * machine.flops_per_s.at(DType::fp32));
-    return {.cpu = {file->name, bf16},
+    return {.cpu = {.bf16_matmul = bf16},
+            .cpu_name = file->name,
             .gpu = machine.is_gpu ? std::optional(Gpu{.name = file->name}) : std::nullopt,
             .bf16_matmul = bf16};
   }

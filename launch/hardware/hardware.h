@@ -14,15 +14,16 @@
 namespace shardwise {
 
 struct Hardware {
-  CpuInfo cpu{};
+  InstructionSet cpu{};
+  std::string cpu_name{};              // for people: its instructions, or the name in a hardware file
   std::optional<Gpu> gpu{};            // this rank's; a plan's has at most a name
   const CudaModule* module = nullptr;  // loaded only for a run on a GPU
   bool bf16_matmul = false;            // on every rank
   std::string reason{};                // for the choice, if it was left to shardwise
   std::string warning{};               // if that choice is the CPU, on a host that seems to have GPUs
 
-  // TF32 came with bf16, in sm_80.
-  bool has_tf32() const { return gpu && bf16_matmul; }
+  // Whether `tf32` changes how matrices of a type are multiplied.
+  bool has_tf32(DType type = DType::fp32) const;
   // A GPU does some 300 FLOPs in the time that it takes to read a byte.
   int64_t efficient_rows() const { return gpu ? 1024 : Storage{}.efficient_rows; }
   int64_t workspace_bytes(const KernelNeeds& needs, int threads) const;

@@ -55,8 +55,9 @@ HardwareFile read_hardware(const Json& figures, const std::string& source) {
     return tf32 ? std::optional(share / sharers * *tf32) : std::nullopt;
   };
   hardware.tf32_flops_per_s = read_rates("matrix_flops", hardware.matrix_efficiency, machine.flops_per_s);
-  read_rates("attention_flops", file.get("attention_efficiency", rules::between(1e-3, 1), hardware.matrix_efficiency),
-             machine.attention_flops_per_s);
+  hardware.tf32_attention_flops_per_s = read_rates(
+      "attention_flops", file.get("attention_efficiency", rules::between(1e-3, 1), hardware.matrix_efficiency),
+      machine.attention_flops_per_s);
   machine.half_rate_rows = file.get("half_rate_rows", rules::between(0, 1e6), 0);
   machine.half_rate_length = file.get("half_rate_length", rules::between(0, 1e6), 0);
 

@@ -16,6 +16,7 @@ struct HardwareFile {
   Machine machine{};
   double matrix_efficiency = 1;  // by which the machine's rates lie below the peaks
   std::optional<double> tf32_flops_per_s{};
+  std::optional<double> tf32_attention_flops_per_s{};
   std::optional<int64_t> device_bytes{};
   int64_t reserved_bytes = 0;           // what CUDA and its libraries take of the GPU's memory
   int64_t nccl_reserved_bytes = 0;      // what NCCL takes on top of that, with several ranks

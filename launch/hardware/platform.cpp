@@ -14,9 +14,12 @@ int64_t Platform::workspace_bytes(const Model& model, const Strategy& strategy) 
 Deployment Platform::deployment(const Strategy& strategy) const {
   Machine machine = figures.machine;
   if (strategy.precision.tf32 && figures.tf32_flops_per_s) {
-    // Attention in fp32 is made of the same matrix multiplications.
-    machine.attention_flops_per_s[DType::fp32] *= *figures.tf32_flops_per_s / machine.flops_per_s[DType::fp32];
-    machine.flops_per_s[DType::fp32] = *figures.tf32_flops_per_s;
+    const DType type = strategy.precision.type;
+    // Without a figure of its own, attention gains as much as the matrix multiplications that it is made of.
+    const double gain = *figures.tf32_flops_per_s / machine.flops_per_s[DType::fp32];
+    machine.attention_flops_per_s[type] =
+        figures.tf32_attention_flops_per_s.value_or(gain * machine.attention_flops_per_s[DType::fp32]);
+    machine.flops_per_s[type] = *figures.tf32_flops_per_s;
   }
   return {machine, strategy.precision.type, ranks, threads};
 }

@@ -30,6 +30,7 @@ std::optional<Strategy> earlier_choice(const RunSpec& spec, const PlanningProble
     strategy = fitted_to_rows(strategy, earlier, given.strategy.batch.sequence_length, given.strategy.batch.lengths,
                               given.ranks);
     strategy.save_in_background = given.strategy.save_in_background;
+    strategy.precision.tf32 = given.strategy.precision.tf32;
     strategy.attention_kernel = given.strategy.attention_kernel;
     if (!problem.search_space.allows(given.strategy, strategy, given.ranks)) return std::nullopt;
     const MemoryUse memory = forecast(*spec.job_with(strategy)).memory;

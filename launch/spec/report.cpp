@@ -87,16 +87,25 @@ std::string describe_tuning(const OpenModel& model) {
   return text;
 }
 
+// Empty where matrices are multiplied in their own type.
+std::string describe_factors(const Hardware& hardware, const Precision& precision) {
+  if (hardware.gpu) return precision.tf32 ? "TF32" : "";
+  switch (hardware.cpu.arithmetic(precision.type, precision.tf32)) {
+    case Arithmetic::fp32: return precision.type == DType::fp32 ? "" : "converted to fp32";
+    case Arithmetic::int16: return "tf32: scaled int16";
+    case Arithmetic::int16_vnni: return "tf32: scaled int16 with VNNI";
+    case Arithmetic::bf16:
+    case Arithmetic::library: break;
+  }
+  return "";
+}
+
 std::string describe_precision(const RunSpec& spec) {
   const Strategy& strategy = spec.job->strategy;
   const LossScaling& scaling = spec.training.settings.loss_scaling;
   std::string text(name_of(strategy.precision.type));
-  const bool native = strategy.precision.type == DType::fp32 ||
-                      (strategy.precision.type == DType::bf16 && spec.platform.hardware.bf16_matmul);
-  if (!native && !spec.platform.hardware.gpu) {
-    text += " (converted to fp32 for matrix multiplications)";
-  }
-  if (strategy.precision.tf32) text += " (TF32 for matrix multiplications)";
+  if (const std::string factors = describe_factors(spec.platform.hardware, strategy.precision); !factors.empty())
+    text += fmt::format(" ({} for matrix multiplications)", factors);
   if (spec.job->mode() == Mode::evaluate) return text;
   if (strategy.precision.master_type == DType::bf16) {
     text += strategy.precision.moment_type == DType::bf16 ? ", bf16 master weights, gradient sums and moments"

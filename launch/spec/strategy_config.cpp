@@ -91,7 +91,7 @@ void read_precision(const PrecisionSettings& precision, const Hardware& hardware
   if (fp16 && bf16)
     precision.bf16.reject(fmt::format("{} enables fp16 too. Switch one of them off.", precision.fp16.origin()));
   if (fp16 || bf16) strategy.precision.type = fp16 ? DType::fp16 : DType::bf16;
-  strategy.precision.tf32 = *precision.tf32 && strategy.precision.type == DType::fp32 && hardware.has_tf32();
+  strategy.precision.tf32 = *precision.tf32 && hardware.has_tf32(strategy.precision.type);
   strategy.precision.communication_type =
       type_named(precision.communication_type.value_or(std::string(name_of(strategy.precision.type))));
 

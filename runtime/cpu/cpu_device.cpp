@@ -11,7 +11,6 @@
 #include <vector>
 
 #include "runtime/cpu/cpu_kernels.h"
-#include "runtime/cpu/gemm.h"
 #include "runtime/cpu/streams.h"
 #include "runtime/error.h"
 #include "runtime/io/text.h"
@@ -21,10 +20,10 @@ namespace {
 
 class CpuDevice final : public Device {
  public:
-  explicit CpuDevice(int threads) {
+  CpuDevice(int threads, const InstructionSet& instructions) {
     for (size_t stream = 0; stream < stream_count; ++stream) {
       const bool computes = stream == index_of(Stream::compute) || stream == index_of(Stream::host);
-      kernels_[stream] = make_cpu_kernels(computes ? threads : 1, counts_);
+      kernels_[stream] = make_cpu_kernels(computes ? threads : 1, counts_, instructions);
     }
   }
 
@@ -81,13 +80,11 @@ class CpuDevice final : public Device {
 
 }  // namespace
 
-CpuInfo inspect_cpu() {
+InstructionSet inspect_cpu() {
   if (!__builtin_cpu_supports("avx2") || !__builtin_cpu_supports("fma") || !__builtin_cpu_supports("bmi2")) {
     throw std::runtime_error("this CPU lacks AVX2, which shardwise needs.");
   }
-  const InstructionSet set = instruction_set();
-  if (set.bf16_matmul) return {"AVX-512 with bf16", true};
-  return {set.avx512 ? "AVX-512" : "AVX2", false};
+  return instruction_set();
 }
 
 std::string cpu_library_versions() {
@@ -96,9 +93,10 @@ std::string cpu_library_versions() {
                      HWY_MINOR, HWY_PATCH);
 }
 
-std::unique_ptr<Device> make_cpu_device(int threads) {
-  inspect_cpu();
-  return std::make_unique<CpuDevice>(threads);
+std::unique_ptr<Device> make_cpu_device(int threads) { return make_cpu_device(threads, inspect_cpu()); }
+
+std::unique_ptr<Device> make_cpu_device(int threads, const InstructionSet& instructions) {
+  return std::make_unique<CpuDevice>(threads, instructions);
 }
 
 }  // namespace shardwise

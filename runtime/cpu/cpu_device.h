@@ -4,20 +4,18 @@
 #include <memory>
 #include <string>
 
+#include "runtime/cpu/arithmetic.h"
 #include "runtime/device.h"
 
 namespace shardwise {
 
-struct CpuInfo {
-  std::string instructions{};  // for people: "AVX-512 with bf16"
-  bool bf16_matmul = false;
-};
-
 // Refuses a CPU without AVX2.
-CpuInfo inspect_cpu();
+InstructionSet inspect_cpu();
 std::string cpu_library_versions();
 
 // The compute stream gets a pool of `threads`, and so does the host stream.
 std::unique_ptr<Device> make_cpu_device(int threads);
+// The same, with only some of the instructions that this CPU has.
+std::unique_ptr<Device> make_cpu_device(int threads, const InstructionSet& instructions);
 
 }  // namespace shardwise

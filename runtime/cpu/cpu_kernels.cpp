@@ -27,8 +27,10 @@ namespace kernel = HWY_NAMESPACE;
 
 class CpuKernels final : public Kernels {
  public:
-  CpuKernels(int threads, KernelCounts& counts) : workers_(threads, counts.tasks), counts_(counts) {}
+  CpuKernels(int threads, KernelCounts& counts, const InstructionSet& instructions)
+      : workers_(threads, counts.tasks), multiplier_{instructions}, counts_(counts) {}
 
+  void choose(const KernelChoices& choices) override { multiplier_.tf32 = choices.tf32; }
   void use_workspace(const Tensor& workspace) override { workers_.use_workspace(workspace); }
 
   void copy(const Tensor& to, const Tensor& from) override { kernel::copy(workers_, to, from); }
@@ -41,7 +43,7 @@ class CpuKernels final : public Kernels {
   void dequantize(const Tensor& out, const Tensor& blocks) override { kernel::dequantize(workers_, out, blocks); }
 
   void matmul(const Tensor& out, const Tensor& a, const Tensor& b, const MatmulOptions& product) override {
-    kernel::matmul(workers_, out, {a, product.transpose_a}, {b, product.transpose_b}, product);
+    kernel::matmul(workers_, multiplier_(a.type), out, {a, product.transpose_a}, {b, product.transpose_b}, product);
   }
   void add_column_sums(const Tensor& sums, const Tensor& matrix) override {
     if (sums) kernel::add_column_sums(workers_, sums, matrix);
@@ -108,12 +110,13 @@ class CpuKernels final : public Kernels {
   }
 
   void attend(const Tensor& out, const Tensor& logsumexp, const Tensor& qkv, const Attention& attention) override {
-    kernel::attend(workers_, out, logsumexp, qkv, attention);
+    kernel::attend(workers_, multiplier_(qkv.type), out, logsumexp, qkv, attention);
   }
   void attend_backward(const Tensor& qkv_gradient, const Tensor& out_gradient, const Tensor& out,
                        const Tensor& logsumexp, const Tensor& qkv, const Attention& attention,
                        const Tensor& column_sums) override {
-    kernel::attend_backward(workers_, {qkv_gradient, out_gradient, out, logsumexp}, qkv, attention);
+    kernel::attend_backward(workers_, multiplier_(qkv.type), {qkv_gradient, out_gradient, out, logsumexp}, qkv,
+                            attention);
     add_column_sums(column_sums, qkv_gradient);
   }
 
@@ -162,13 +165,15 @@ class CpuKernels final : public Kernels {
 
  private:
   Workers workers_;
-  CpuExpertKernels experts_{workers_};
+  Multiplier multiplier_;
+  CpuExpertKernels experts_{workers_, multiplier_};
   CpuDeltaNetKernels delta_net_{workers_};
   KernelCounts& counts_;
 };
 
-[[maybe_unused]] std::unique_ptr<Kernels> make_kernels(int threads, KernelCounts& counts) {
-  return std::make_unique<CpuKernels>(threads, counts);
+[[maybe_unused]] std::unique_ptr<Kernels> make_kernels(int threads, KernelCounts& counts,
+                                                       const InstructionSet& instructions) {
+  return std::make_unique<CpuKernels>(threads, counts, instructions);
 }
 
 }  // namespace
@@ -178,13 +183,12 @@ HWY_AFTER_NAMESPACE();
 #if HWY_ONCE
 namespace shardwise {
 
-std::unique_ptr<Kernels> make_cpu_kernels(int threads, KernelCounts& counts) {
-  // oneDNN's answer is taken, so that one variable lowers both libraries' instructions.
-  if (!instruction_set().avx512) return N_AVX2::make_kernels(threads, counts);
+std::unique_ptr<Kernels> make_cpu_kernels(int threads, KernelCounts& counts, const InstructionSet& instructions) {
+  if (!instructions.avx512) return N_AVX2::make_kernels(threads, counts, instructions);
 #ifdef SHARDWISE_AVX2_ONLY
   throw std::runtime_error("this sanitized build has no AVX-512 kernels. Run CMake again on this machine.");
 #else
-  return N_AVX3::make_kernels(threads, counts);
+  return N_AVX3::make_kernels(threads, counts, instructions);
 #endif
 }
 
@@ -196,12 +200,13 @@ int64_t cpu_workspace_bytes(const KernelNeeds& needs, int threads) {
     carve(memory);
     return round_up(memory.used(), alignment_bytes);
   };
-  int64_t each = std::max(bytes([](Carver& memory) { return N_AVX3::PackedScratch(memory); }),
-                          bytes([](Carver& memory) { return LibraryScratch(memory); }));
+  int64_t each = std::max({bytes([](Carver& memory) { return N_AVX3::PackedScratch(memory); }),
+                           bytes([](Carver& memory) { return PairScratch(memory, Arithmetic::int16); }),
+                           bytes([](Carver& memory) { return LibraryScratch(memory); })});
   if (needs.head_size == 0) return threads * each;
-  for (const DType type : {DType::fp32, DType::bf16}) {
+  for (const Arithmetic arithmetic : {Arithmetic::fp32, Arithmetic::int16, Arithmetic::library}) {
     const auto tiles = [&](Carver& memory) {
-      return AttentionTiles(memory, type, needs.longest_row, round_up(needs.head_size, 2 * N_AVX3::lanes));
+      return AttentionTiles(memory, arithmetic, needs.longest_row, round_up(needs.head_size, 2 * N_AVX3::lanes));
     };
     each = std::max({each, bytes([&](Carver& memory) { return ForwardScratch(tiles(memory)); }),
                      bytes([&](Carver& memory) { return BackwardScratch(tiles(memory)); })});

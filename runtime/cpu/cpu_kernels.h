@@ -5,6 +5,7 @@
 #include <cstdint>
 #include <memory>
 
+#include "runtime/cpu/arithmetic.h"
 #include "runtime/kernels.h"
 
 namespace shardwise {
@@ -16,7 +17,8 @@ struct KernelCounts {
 };
 
 // The calling thread must have been through prepare_kernel_thread().
-std::unique_ptr<Kernels> make_cpu_kernels(int threads, KernelCounts& counts);
+std::unique_ptr<Kernels> make_cpu_kernels(int threads, KernelCounts& counts,
+                                          const InstructionSet& instructions = instruction_set());
 
 int64_t cpu_workspace_bytes(const KernelNeeds& needs, int threads);
 

@@ -87,18 +87,6 @@ void multiply_plainly(const Tensor& out, const Factor& a, const Factor& b, bool 
 
 }  // namespace
 
-InstructionSet instruction_set() {
-  const auto has = [effective = static_cast<unsigned>(dnnl::get_effective_cpu_isa())](dnnl::cpu_isa wanted) {
-    return (effective & static_cast<unsigned>(wanted)) == static_cast<unsigned>(wanted);
-  };
-  return {.avx512 = has(dnnl::cpu_isa::avx512_core), .bf16_matmul = has(dnnl::cpu_isa::avx512_core_bf16)};
-}
-
-bool Gemm::takes(DType type) {
-  static const bool has_bf16 = instruction_set().bf16_matmul;
-  return type == DType::bf16 && has_bf16;
-}
-
 struct Gemm::Cache {
   using Shape = std::array<int64_t, 10>;
 

@@ -1,5 +1,5 @@
-// One thread's matrix multiplications (GEMM) through oneDNN, with a cache of primitives by shape. It is used where the
-// CPU has bf16 instructions.
+// One thread's matrix multiplications (GEMM) through oneDNN, with a cache of primitives by shape. It is used for bf16
+// on Intel's CPUs.
 #pragma once
 
 #include <cstdint>
@@ -8,13 +8,6 @@
 #include "runtime/tensor.h"
 
 namespace shardwise {
-
-// What oneDNN will use. ONEDNN_MAX_CPU_ISA lowers it, for our own kernels too.
-struct InstructionSet {
-  bool avx512 = false;
-  bool bf16_matmul = false;
-};
-InstructionSet instruction_set();
 
 // An operand of a matrix multiplication: `stored`, or its transpose.
 struct Factor {
@@ -34,9 +27,6 @@ struct Factor {
 class Gemm {
  public:
   static constexpr int64_t scratch_bytes = 2 << 20;
-
-  // Whether factors of `type` are for this class. All others are multiplied in fp32, by our own kernel.
-  static bool takes(DType type);
 
   Gemm();
   Gemm(const Gemm&) = delete;

@@ -2,6 +2,7 @@
 // Reads one request a line, repeats that kernel on one thread for SECONDS, and answers with its FLOP/s.
 //   SECONDS TYPE product ROWS COLUMNS DEPTH TRANSPOSE_A TRANSPOSE_B
 //   SECONDS TYPE forward|backward LENGTH HEADS KEY_HEADS HEAD_SIZE        for causal attention
+// TYPE is fp32, tf32 or bf16.
 #include <fmt/format.h>
 
 #include <array>
@@ -99,6 +100,7 @@ void serve(Kernels& kernels, const Tensor& memory) {
   while (std::cin >> seconds >> type >> kind) {
     Operands operands(memory.column_range(workspace.columns, memory.columns - workspace.columns),
                       type == "bf16" ? DType::bf16 : DType::fp32);
+    kernels.choose({.tf32 = type == "tf32"});
     const Work work = kind == "product" ? product(kernels, operands, std::cin)
                                         : attention(kernels, operands, std::cin, kind == "backward");
     expect(!std::cin.fail(), "a request is incomplete");

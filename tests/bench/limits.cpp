@@ -12,8 +12,8 @@
 #include <map>
 #include <string>
 
+#include "runtime/cpu/arithmetic.h"
 #include "runtime/cpu/cpu_device.h"
-#include "runtime/cpu/gemm.h"
 #include "runtime/numerics/moment_codes.h"
 
 namespace shardwise {

@@ -41,6 +41,30 @@ TEST_CASE("reproducible runs have the same bits under every strategy") {
   CHECK_FALSE(trial.run().same_bits(usual));
 }
 
+TEST_CASE("with tf32, reproducible runs stay near fp32 and have the same bits under every strategy") {
+  DecoderConfig config = tiny_llama(0.1F, 2);
+  config.width = 40;  // Narrower matrices are multiplied in fp32.
+  config.initial_deviation = 0.1F;
+  Trial trial(config);
+  trial.strategy.reproducible = true;
+  const Result exact = trial.on(1, 0, 2).run();
+  trial.strategy.precision.tf32 = true;
+  const Result expected = trial.run();
+  CHECK_FALSE(expected.same_bits(exact));
+  CHECK(largest_difference(expected.losses, exact.losses) < 1e-3);
+  for (size_t step = 0; step < exact.norms.size(); ++step)
+    CHECK(relative_error(expected.norms[step], exact.norms[step]) < 1e-3);
+
+  std::mt19937 random(1);
+  for (int draw = 0; draw < draws(8); ++draw) {
+    draw_strategy(trial, random);
+    trial.strategy.tile_tokens = 0;
+    trial.on(1 + draw % 3, trial.strategy.stage, 2).strategy.batch.wave = 1 + draw % 2;
+    INFO(trial.describe());
+    CHECK(trial.run().same_bits(expected));
+  }
+}
+
 TEST_CASE("an exact sum is right and has no order") {
   std::mt19937_64 random(1);
   std::vector<double> terms(1000);

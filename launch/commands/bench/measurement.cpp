@@ -13,6 +13,12 @@
 namespace shardwise {
 namespace {
 
+std::string name_precision(const Precision& precision) {
+  const std::string type(name_of(precision.type));
+  if (!precision.tf32) return type;
+  return precision.type == DType::fp32 ? "tf32" : type + " with tf32";
+}
+
 // The links that these ranks cannot measure keep the figures of a typical processor.
 HardwareFile calibrate_cpu(const Run& run) {
   const Platform& platform = run.spec().platform;
@@ -111,16 +117,15 @@ Measurement measure_case(const Settings& settings, BenchContext& context, Commun
   warn_of_idle_assignments(spec, reporter);
   const Platform reference = reference_platform(run, context.calibrated, communicator);
   const MemoryUse planned = run.forecast().memory;
-  Measurement measurement{
-      .batch_size = job.batch_size(),
-      .sequence_length = job.strategy.batch.sequence_length,
-      .processors = reference.processors(),
-      .predicted_step_seconds = predict_step(job, reference.deployment(job.strategy)),
-      .model = spec.model.description.summary,
-      .device = spec.platform.hardware.describe(),
-      .precision = job.strategy.precision.tf32 ? "tf32" : std::string(name_of(job.strategy.precision.type)),
-      .figures = describe_figures(spec.platform),
-      .choice = spec.search_space ? describe_choice(job.strategy) : ""};
+  Measurement measurement{.batch_size = job.batch_size(),
+                          .sequence_length = job.strategy.batch.sequence_length,
+                          .processors = reference.processors(),
+                          .predicted_step_seconds = predict_step(job, reference.deployment(job.strategy)),
+                          .model = spec.model.description.summary,
+                          .device = spec.platform.hardware.describe(),
+                          .precision = name_precision(job.strategy.precision),
+                          .figures = describe_figures(spec.platform),
+                          .choice = spec.search_space ? describe_choice(job.strategy) : ""};
 
   context.on_start(measurement.predicted_step_seconds * static_cast<double>(warm_up_steps + context.steps));
   forget_peak_resident_bytes();

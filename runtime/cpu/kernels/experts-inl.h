@@ -1,4 +1,4 @@
-// Routing, and the matrix multiplications of experts. Those always take our own fp32 kernel, since oneDNN would
+// Routing, and the matrix multiplications of experts. Those always take our own kernels, since oneDNN would
 // generate code anew for each number of rows.
 #if defined(SHARDWISE_KERNELS_EXPERTS_TOGGLE) == defined(HWY_TARGET_TOGGLE)
 #ifdef SHARDWISE_KERNELS_EXPERTS_TOGGLE
@@ -70,21 +70,21 @@ inline void tally_row(const RouteTally& tally, const Routes& routes, int64_t fir
 }
 
 // One group's multiplication, for some of the output's columns.
-inline void multiply_group(const Worker& worker, const Output& output, const Factor& a, const Factor& b,
-                           bool accumulate) {
+inline void multiply_group(const Worker& worker, Arithmetic arithmetic, const Output& output, const Factor& a,
+                           const Factor& b, bool accumulate) {
   const Tensor& out = output.out;
   for (int64_t row = 0; b.rows() == 0 && !accumulate && row < out.rows; ++row)
     std::memset(out.row(row), 0, out.columns * size_of(out.type));
-  for (int64_t row = 0; b.rows() > 0 && row < out.rows; row += largest_packed_tile.rows) {
-    const int64_t rows = std::min(largest_packed_tile.rows, out.rows - row);
-    Worker fresh = worker;
-    multiply_packed(fresh, output.part(row, rows, 0, out.columns), a.row_range(row, rows), b, accumulate);
+  const int64_t most_rows = largest_tile(arithmetic, out, b.rows()).rows;
+  for (int64_t row = 0; b.rows() > 0 && row < out.rows; row += most_rows) {
+    const int64_t rows = std::min(most_rows, out.rows - row);
+    multiply_tile(worker, arithmetic, output.part(row, rows, 0, out.columns), a.row_range(row, rows), b, accumulate);
   }
 }
 
 class CpuExpertKernels final : public ExpertKernels {
  public:
-  explicit CpuExpertKernels(Workers& workers) : workers_(workers) {}
+  CpuExpertKernels(Workers& workers, const Multiplier& multiplier) : workers_(workers), multiplier_(multiplier) {}
 
   void route(const Routes& routes, const Tensor& logits) override {
     with_type(logits.type, [&]<class Element>(Element) {
@@ -144,7 +144,10 @@ class CpuExpertKernels final : public ExpertKernels {
     const int64_t each = check_grouped_matmul(out, a, b, offsets, product);
     const int64_t groups = offsets.rows - 1;
     const Output output = output_of(out, product);
-    const int64_t least_bands = divide_up(out.columns, largest_packed_tile.columns);
+    const bool stacks_out = product.transpose_a;
+    const Arithmetic arithmetic = arithmetic_of_shape(arithmetic_for(a.type), {a, stacks_out}, {out});
+    const int64_t most_depth = stacks_out ? a.rows : a.columns;
+    const int64_t least_bands = divide_up(out.columns, largest_tile(arithmetic, out, most_depth).columns);
     const int64_t wanted_bands = std::max(least_bands, divide_up(4 * (workers_.threads() - 1), groups));
     const int64_t band = round_up(divide_up(out.columns, wanted_bands), patch_columns);
     const int64_t bands = divide_up(out.columns, band);
@@ -154,9 +157,9 @@ class CpuExpertKernels final : public ExpertKernels {
       const int64_t rows = *offsets.row<int32_t>(group + 1) - first;
       const int64_t column = task % bands * band;
       const int64_t columns = std::min(band, out.columns - column);
-      const bool stacks_out = product.transpose_a;
       const Factor right{stacks_out ? b.row_range(first, rows) : b.row_range(group * each, each), product.transpose_b};
-      multiply_group(worker, output.part(stacks_out ? group * each : first, stacks_out ? each : rows, column, columns),
+      multiply_group(worker, arithmetic,
+                     output.part(stacks_out ? group * each : first, stacks_out ? each : rows, column, columns),
                      {a.row_range(first, rows), product.transpose_a}, right.column_range(column, columns),
                      starts_from_output(out, product));
     });
@@ -207,7 +210,15 @@ class CpuExpertKernels final : public ExpertKernels {
   }
 
  private:
+  // A CPU whose bf16 is left to oneDNN multiplies here as it would without those instructions.
+  Arithmetic arithmetic_for(DType type) const {
+    Multiplier own = multiplier_;
+    own.instructions.bf16_matmul = own(type) == Arithmetic::bf16;
+    return own(type);
+  }
+
   Workers& workers_;
+  const Multiplier& multiplier_;
 };
 
 }  // namespace shardwise::HWY_NAMESPACE

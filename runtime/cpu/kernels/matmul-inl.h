@@ -1,8 +1,8 @@
 // Matrix multiplications, cut into tiles for one thread each. Bias and residual are added while the sums are in the
 // cache. The activation is a pass of its own: on a CPU it is too small a part of a step to gain from fusing.
 //
-// bf16 goes through oneDNN where the CPU has bf16 instructions, on tiles that depend on the shape alone, since oneDNN's
-// bits depend on the tile. The bits of our own fp32 kernel do not, so its tiles follow the number of threads.
+// On Intel's CPUs bf16 goes through oneDNN, on tiles that depend on the shape alone, since oneDNN's bits depend
+// on the tile. The bits of our own kernels do not, so their tiles follow the number of threads.
 #if defined(SHARDWISE_KERNELS_MATMUL_TOGGLE) == defined(HWY_TARGET_TOGGLE)
 #ifdef SHARDWISE_KERNELS_MATMUL_TOGGLE
 #undef SHARDWISE_KERNELS_MATMUL_TOGGLE
@@ -10,7 +10,7 @@
 #define SHARDWISE_KERNELS_MATMUL_TOGGLE
 #endif
 
-#include "runtime/cpu/kernels/packed_product-inl.h"
+#include "runtime/cpu/kernels/pairs/pair_product-inl.h"
 
 HWY_BEFORE_NAMESPACE();
 namespace shardwise::HWY_NAMESPACE {
@@ -23,13 +23,14 @@ struct Tiling {
 };
 
 constexpr Tiling largest_packed_tile{1024, 768};
+constexpr Tiling largest_pair_tile{1024, 576};  // whose sums need room of their own
 constexpr Tiling largest_library_tile{512, 768};
 
 // Each tile packs its right factor anew, so they are as few as keep all threads busy. Their borders change no bit.
-inline Tiling packed_tiling(const Tensor& out, int64_t depth, int64_t threads) {
+inline Tiling packed_tiling(const Tensor& out, int64_t depth, int64_t threads, const Tiling& largest) {
   constexpr int64_t least_multiply_adds = 1 << 18;  // that are worth waking a thread
-  int64_t down = divide_up(out.rows, largest_packed_tile.rows);
-  int64_t across = divide_up(out.columns, largest_packed_tile.columns);
+  int64_t down = divide_up(out.rows, largest.rows);
+  int64_t across = divide_up(out.columns, largest.columns);
   while (true) {
     const Tiling tiling{round_up(divide_up(out.rows, down), patch_rows),
                         round_up(divide_up(out.columns, across), patch_columns)};
@@ -58,6 +59,15 @@ struct PackedScratch {
 
   PackedProduct product;
   Tensor sums;  // of a 16-bit output
+};
+
+struct PairScratch {
+  PairScratch(Carver& memory, Arithmetic arithmetic)
+      : product(memory, largest_pair_tile.rows, arithmetic),
+        sums(memory.take(DType::fp32, largest_pair_tile.rows, largest_pair_tile.columns)) {}
+
+  PairProduct product;
+  Tensor sums;
 };
 
 struct LibraryScratch {
@@ -113,11 +123,26 @@ inline Output output_of(const Tensor& out, const MatmulOptions& product) {
   return {out, product.bias, starts_from_output(out, product) ? Tensor{} : product.residual, product.scale};
 }
 
-inline void multiply_packed(Worker& worker, const Output& tile, const Factor& a, const Factor& b, bool accumulate) {
-  const PackedScratch scratch(worker.memory);
+// Pairs do not repay their packing where a matrix is as narrow as LoRA's. The rows of activations have no say, so that
+// a token's result does not depend on how many others there are.
+inline Arithmetic arithmetic_of_shape(Arithmetic arithmetic, const Factor& a, const Factor& b) {
+  constexpr int64_t widest_narrow = 32;
+  const int64_t least = std::min(b.columns(), a.transposed ? a.rows() : a.columns());
+  return least <= widest_narrow && arithmetic != Arithmetic::library ? Arithmetic::fp32 : arithmetic;
+}
+
+// For our own kernels. Pairs are worth packing only once, so their tiles are as wide as the room for their sums allows.
+inline Tiling largest_tile(Arithmetic arithmetic, const Tensor& out, int64_t depth) {
+  if (arithmetic == Arithmetic::fp32) return largest_packed_tile;
+  const bool keeps_sums = out.type != DType::fp32 && depth > PairProduct::most_depth;
+  return keeps_sums ? largest_pair_tile : Tiling{largest_pair_tile.rows, round_up(out.columns, patch_columns)};
+}
+
+template <class Scratch>
+void multiply_packed(const Scratch& scratch, const Output& tile, const Factor& a, const Factor& b, bool accumulate) {
   const Tensor sums = tile.sums_in(scratch.sums);
   // Sums that are finished at once can all use the same place, which stays in the L1 cache.
-  const bool passing = sums.data != tile.out.data && PackedProduct::part_of(b.rows()) >= b.rows();
+  const bool passing = sums.data != tile.out.data && scratch.product.part_of(b.rows()) >= b.rows();
   const auto sums_at = [&](int64_t row, int64_t rows, int64_t column, int64_t columns) {
     return passing ? sums.reshaped(rows, columns) : sums.row_range(row, rows).column_range(column, columns);
   };
@@ -125,29 +150,34 @@ inline void multiply_packed(Worker& worker, const Output& tile, const Factor& a,
                            [&](auto... part) { tile.part(part...).finish(sums_at(part...)); });
 }
 
-inline void multiply_in_library(Worker& worker, const Output& tile, const Factor& a, const Factor& b, bool accumulate) {
+inline void multiply_tile(Worker worker, Arithmetic arithmetic, const Output& tile, const Factor& a, const Factor& b,
+                          bool accumulate) {
+  if (arithmetic == Arithmetic::fp32) return multiply_packed(PackedScratch(worker.memory), tile, a, b, accumulate);
+  if (arithmetic != Arithmetic::library)
+    return multiply_packed(PairScratch(worker.memory, arithmetic), tile, a, b, accumulate);
   const LibraryScratch scratch(worker.memory);
   const Tensor sums = tile.sums_in(scratch.sums);
   worker.gemm.multiply(sums, a, b, accumulate, scratch.gemm);
   tile.finish(sums);
 }
 
-inline void matmul(Workers& workers, const Tensor& out, const Factor& a, const Factor& b,
+inline void matmul(Workers& workers, Arithmetic usual, const Tensor& out, const Factor& a, const Factor& b,
                    const MatmulOptions& product) {
   check_matmul(out, a.stored, b.stored, product);
   if (out.elements() == 0) return;
   const bool accumulate = starts_from_output(out, product);
   const Output output = output_of(out, product);
-  const bool in_library = Gemm::takes(a.stored.type);
-  const auto multiply_tile = in_library ? multiply_in_library : multiply_packed;
-  const Tiling tiling = in_library ? library_tiling(out) : packed_tiling(out, b.rows(), workers.threads());
+  const Arithmetic arithmetic = arithmetic_of_shape(usual, a, b);
+  const Tiling tiling = arithmetic == Arithmetic::library
+                            ? library_tiling(out)
+                            : packed_tiling(out, b.rows(), workers.threads(), largest_tile(arithmetic, out, b.rows()));
   const int64_t down = divide_up(out.rows, tiling.rows);
   workers.for_each_with_workspace(workers.workspace(), tiling.tiles(out), [&](int64_t tile, Worker& worker) {
     const int64_t row = tile % down * tiling.rows;
     const int64_t column = tile / down * tiling.columns;
     const int64_t rows = std::min(tiling.rows, out.rows - row);
     const int64_t columns = std::min(tiling.columns, out.columns - column);
-    multiply_tile(worker, output.part(row, rows, column, columns), a.row_range(row, rows),
+    multiply_tile(worker, arithmetic, output.part(row, rows, column, columns), a.row_range(row, rows),
                   b.column_range(column, columns), accumulate);
   });
 }

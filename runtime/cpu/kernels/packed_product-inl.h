@@ -50,6 +50,14 @@ HWY_NOINLINE HWY_FLATTEN void multiply_strip(const Tensor& out, const Tensor& le
   }
 }
 
+// Equal blocks of whole patches, each within half of this CPU's L2 cache.
+inline int64_t block_columns(int64_t floats_per_column, int64_t columns) {
+  static const int64_t bytes = std::clamp<int64_t>(::sysconf(_SC_LEVEL2_CACHE_SIZE) / 2, 128 << 10, most_block_bytes);
+  const int64_t most_panels = std::max<int64_t>(1, bytes / size_of(DType::fp32) / floats_per_column / patch_columns);
+  const int64_t panels = divide_up(columns, patch_columns);
+  return divide_up(panels, divide_up(panels, most_panels)) * patch_columns;
+}
+
 class PackedProduct {
  public:
   PackedProduct(Carver& memory, int64_t most_rows)
@@ -87,14 +95,6 @@ class PackedProduct {
   }
 
  private:
-  // Equal blocks of whole patches, each within half of this CPU's L2 cache.
-  static int64_t block_columns(int64_t depth, int64_t columns) {
-    static const int64_t bytes = std::clamp<int64_t>(::sysconf(_SC_LEVEL2_CACHE_SIZE) / 2, 128 << 10, most_block_bytes);
-    const int64_t most_panels = std::max<int64_t>(1, bytes / size_of(DType::fp32) / depth / patch_columns);
-    const int64_t panels = divide_up(columns, patch_columns);
-    return divide_up(panels, divide_up(panels, most_panels)) * patch_columns;
-  }
-
   Tensor packed_strip(int64_t row, int64_t depth) const {
     return left_.column_range(row / lanes * lanes * depth + row % lanes, 0);
   }

@@ -63,26 +63,34 @@ HWY_FLATTEN HWY_INLINE void with_patch_vectors(int64_t columns, const Body& body
   body(std::integral_constant<int64_t, 1>{});
 }
 
-// For fp32 factors that are already in the cache, and so are read where they lie. Their sizes leave no edges.
-template <bool transposed>
-HWY_NOINLINE HWY_FLATTEN void multiply_in_cache(const Tensor& out, const Tensor& a, const Tensor& b, bool accumulate) {
+// body(first column, vectors), for each column of patches in an output without edges.
+template <class Body>
+HWY_FLATTEN HWY_INLINE void for_patch_columns(const Tensor& out, const Body& body) {
   expect(out.rows % patch_rows == 0 && out.columns % lanes == 0, "a product in the cache has edges");
-  const int64_t rows = out.rows;
-  const int64_t stride = out.stride;
   for (int64_t column = 0; column < out.columns;) {
     const int64_t left = out.columns - column;
     // A single vector has too few sums to keep the CPU busy, so none is left over.
     with_patch_vectors(left == 4 * lanes ? 2 * lanes : left, [&](auto vectors) {
-      Strips strips{
-          a.row<float>(), transposed ? 1 : a.stride, transposed ? a.stride : 1, b.row<float>() + column, b.stride,
-          b.rows};
-      float* sums = out.row<float>() + column;
-      for (int64_t row = 0; row < rows; row += patch_rows, strips.a += patch_rows * strips.a_row) {
-        multiply_patch<vectors>(sums + row * stride, stride, strips, accumulate);
-      }
+      body(column, vectors);
       column += vectors * lanes;
     });
   }
+}
+
+// For fp32 factors that are already in the cache, and so are read where they lie. Their sizes leave no edges.
+template <bool transposed>
+HWY_NOINLINE HWY_FLATTEN void multiply_in_cache(const Tensor& out, const Tensor& a, const Tensor& b, bool accumulate) {
+  const int64_t rows = out.rows;
+  const int64_t stride = out.stride;
+  for_patch_columns(out, [&](int64_t column, auto vectors) {
+    Strips strips{
+        a.row<float>(), transposed ? 1 : a.stride, transposed ? a.stride : 1, b.row<float>() + column, b.stride,
+        b.rows};
+    float* sums = out.row<float>() + column;
+    for (int64_t row = 0; row < rows; row += patch_rows, strips.a += patch_rows * strips.a_row) {
+      multiply_patch<vectors>(sums + row * stride, stride, strips, accumulate);
+    }
+  });
 }
 
 }  // namespace shardwise::HWY_NAMESPACE

@@ -15,6 +15,7 @@
 #include <cstring>
 #include <limits>
 
+#include "runtime/cpu/arithmetic.h"
 #include "runtime/cpu/workers.h"
 #include "runtime/kernels.h"
 #include "runtime/numerics/random.h"

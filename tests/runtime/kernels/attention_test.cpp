@@ -62,13 +62,13 @@ struct PlainAttention {
   Values qkv_gradient = Values(qkv.size());
 };
 
-// With `cudnn_bytes` of workspace, cuDNN computes it.
+// With `cudnn_bytes` of workspace, cuDNN computes it. With a `cpu`, that computes it with `tf32`.
 void check_attention(DType type, const std::vector<int32_t>& offsets, int64_t size, float probability,
                      int64_t heads = 2, int64_t group = 1, int64_t window = 0, bool causal = true,
-                     int64_t cudnn_bytes = 0) {
+                     int64_t cudnn_bytes = 0, const InstructionSet* cpu = nullptr) {
   CAPTURE(name_of(type), size, probability, heads, group, window, causal);
   const int64_t tokens = offsets.back();
-  Bench bench;
+  Bench bench = cpu != nullptr ? Bench(*cpu) : Bench();
   const Tensor qkv = bench.random(type, tokens, (heads + 2 * heads / group) * size);
   const Tensor out_gradient = bench.random(type, tokens, heads * size);
   const Tensor out = bench.empty(type, tokens, heads * size);
@@ -94,6 +94,7 @@ void check_attention(DType type, const std::vector<int32_t>& offsets, int64_t si
                             group,   window, causal};
   const Tensor of_cudnn = cudnn_bytes > 0 ? bench.empty(DType::byte, 1, cuda::scratch_bytes + cudnn_bytes) : Tensor{};
   bench.run([&](Kernels& kernels) {
+    kernels.choose({.tf32 = cpu != nullptr});
     if (of_cudnn) {
       kernels.use_workspace(of_cudnn);
       kernels.choose({.attention = AttentionKernel::cudnn});
@@ -101,10 +102,11 @@ void check_attention(DType type, const std::vector<int32_t>& offsets, int64_t si
     kernels.attend(out, logsumexp, qkv, attention);
     kernels.attend_backward(qkv_gradient, out_gradient, out, logsumexp, qkv, attention);
   });
-  bench.check(logsumexp, plain.logsumexp);
+  const double of_tf32 = cpu != nullptr ? tolerance(DType::fp16) : 0;
+  bench.check(logsumexp, plain.logsumexp, tolerance(DType::fp32) + of_tf32);
   // The weights, and in backward the output and the scores' gradient, are rounded on the way too.
-  bench.check(out, plain.out, 2 * tolerance(type));
-  bench.check(qkv_gradient, plain.qkv_gradient, 4 * tolerance(type));
+  bench.check(out, plain.out, 2 * tolerance(type) + of_tf32);
+  bench.check(qkv_gradient, plain.qkv_gradient, 4 * tolerance(type) + 2 * of_tf32);
 }
 
 }  // namespace
@@ -130,11 +132,21 @@ TEST_CASE("attention in both directions") {
   check_attention(type, {0, 3, 67, 197}, 64, 0.25F, 2, 2, 0, /*causal=*/false);
 }
 
+TEST_CASE("attention in each of a CPU's arithmetics", "[cpu only]") {
+  const InstructionSet cpu = GENERATE(from_range(lesser_cpus()));
+  const DType type = GENERATE(DType::fp32, DType::bf16);
+  CAPTURE(cpu.name(), cpu.vnni);
+  check_attention(type, {0, 1, 1, 33, 66, 366}, 64, 0.25F, 2, 2, 0, /*causal=*/true, 0, &cpu);
+  check_attention(type, {0, 5, 140}, 160, 0, 1, 1, 70, /*causal=*/true, 0, &cpu);
+  check_attention(type, {0, 20, 100}, 7, 0, 2, 1, 0, /*causal=*/false, 0, &cpu);
+}
+
 TEST_CASE("attention gives the same bits on any number of threads") {
   // With many threads, heads are cut into parts. Query heads add up their key head's gradient in one order.
   const DType type = any_float_type();
   const auto [group, window, causal] =
       GENERATE(std::tuple(4, 0, true), std::tuple(2, 40, true), std::tuple(1, 0, false));
+  const bool tf32 = GENERATE(false, true) && !tests_gpu();
   const std::vector<int32_t> offsets{0, 270, 270, 275};
   const Attention attention{
       .row_offsets = offsets, .heads = 4, .scale = 0.3F, .group = group, .window = window, .causal = causal};
@@ -146,6 +158,7 @@ TEST_CASE("attention gives the same bits on any number of threads") {
     const Tensor logsumexp = bench.empty(DType::fp32, 275, 4);
     const Tensor qkv_gradient = bench.empty(type, 275, qkv.columns);
     bench.run([&](Kernels& kernels) {
+      kernels.choose({.tf32 = tf32});
       kernels.attend(out, logsumexp, qkv, attention);
       kernels.attend_backward(qkv_gradient, out_gradient, out, logsumexp, qkv, attention);
     });

@@ -195,6 +195,7 @@ TEST_CASE("a grouped matrix multiplication gives each group its own matrix") {
   // The first two take a GPU's tensor cores. In the last, one group has more rows than its blocks or a CPU's tile.
   const auto [inputs, outputs, most] =
       GENERATE(table<int64_t, int64_t, int32_t>({{72, 136, 70}, {8, 8, 1100}, {5, 67, 9}, {3, 2, 1100}}));
+  const bool tf32 = GENERATE(false, true) && !tests_gpu();
   const bool accumulates = inputs % 3 == 0;
   const std::vector<int32_t> starts{0, 0, most, most + 1, most + 1, most + 34};
   const int64_t groups = std::ssize(starts) - 1;
@@ -215,6 +216,7 @@ TEST_CASE("a grouped matrix multiplication gives each group its own matrix") {
   Stack in_gradient{Values(dx.elements()), inputs};
   Stack weight_gradient{accumulates ? bench.values(dw) : Values(dw.elements()), inputs};
   bench.run([&, each = outputs](Kernels& all) {
+    all.choose({.tf32 = tf32});
     ExpertKernels& kernels = all.experts();
     for (const auto& [first, count] : {std::pair<int64_t, int64_t>{0, 2}, {2, 3}}) {  // as for weights in NF4
       kernels.grouped_matmul(y, x, weights.row_range(first * each, count * each), offsets.row_range(first, count + 1),
@@ -233,9 +235,10 @@ TEST_CASE("a grouped matrix multiplication gives each group its own matrix") {
       }
     }
   }
-  bench.check(y, out.values, gpu_product_tolerance(type, inputs));
-  bench.check(dx, in_gradient.values, gpu_product_tolerance(type, outputs));
-  bench.check(dw, weight_gradient.values, gpu_product_tolerance(DType::fp32, most));
+  const double of_tf32 = tf32 ? tolerance(DType::fp16) : 0;
+  bench.check(y, out.values, gpu_product_tolerance(type, inputs) + of_tf32);
+  bench.check(dx, in_gradient.values, gpu_product_tolerance(type, outputs) + of_tf32);
+  bench.check(dw, weight_gradient.values, gpu_product_tolerance(DType::fp32, most) + of_tf32);
 }
 
 TEST_CASE("rows are scaled by their factors") {

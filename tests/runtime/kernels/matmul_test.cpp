@@ -30,6 +30,7 @@ double dot(Window& a, int64_t row, Window& b, int64_t column, int64_t depth) {
 
 double product_tolerance(DType type, DType out_type, int64_t depth, const MatmulOptions& product,
                          const KernelChoices& choices) {
+  if (choices.tf32) return tolerance(DType::fp16) + tolerance(out_type);
   // Where cuBLASLt declines a bias, that and the residual are added, and rounded, before the product.
   const bool rounds_twice = tests_gpu() && product.bias && product.residual;
   const bool on_tensor_cores = tests_gpu() && type != DType::fp32 && !choices.plain_matmul;
@@ -164,16 +165,36 @@ TEST_CASE("products whose depth is one short of a whole number of AMX tiles") {
   }
 }
 
+TEST_CASE("products of drawn shapes in each of a CPU's arithmetics", "[cpu only]") {
+  const InstructionSet cpu = GENERATE(from_range(lesser_cpus()));
+  CAPTURE(cpu.name(), cpu.vnni);
+  std::mt19937 random(3);
+  const auto size = [&](int64_t most) { return 33 + static_cast<int64_t>(random() % most); };
+  Bench bench(cpu);
+  for (int draw = 0; draw < 60; ++draw) {
+    const DType type = std::array{DType::fp32, DType::bf16, DType::fp16}.at(draw % 3);
+    // Each of the first draws is more than a tile or a part of the depth holds, in one direction.
+    std::array shape{size(40), size(100), size(300)};
+    if (draw < 18) shape.at(draw / 6) += 1000;
+    check_drawn_product(bench, type, shape[0], shape[1], shape[2], random() % 1024,
+                        {.tf32 = type != DType::bf16 || !cpu.bf16_matmul});
+  }
+}
+
 TEST_CASE("a product has the same bits on any number of threads") {
   const DType type = any_float_type();
   const bool transposed = GENERATE(false, true);
+  const bool tf32 = GENERATE(false, true) && !tests_gpu();
   const auto on = [&](int threads) {
     Bench bench(threads);
     const Tensor a = transposed ? bench.random(type, 300, 263) : bench.random(type, 263, 300);
     const Tensor b = bench.random(type, 300, 205);
     const Tensor out = bench.random(DType::fp32, 263, 205);
     const MatmulOptions product{.transpose_a = transposed, .accumulate = true, .bias = bench.random(type, 1, 205)};
-    bench.run([&](Kernels& kernels) { kernels.matmul(out, a, b, product); });
+    bench.run([&](Kernels& kernels) {
+      kernels.choose({.tf32 = tf32});
+      kernels.matmul(out, a, b, product);
+    });
     return bench.values(out);
   };
   const Values alone = on(1);

@@ -7,7 +7,6 @@
 #define SHARDWISE_KERNELS_ATTENTION_TOGGLE
 #endif
 
-#include "runtime/cpu/kernels/attention/attention_softmax-inl.h"
 #include "runtime/cpu/kernels/attention/attention_tiles-inl.h"
 
 HWY_BEFORE_NAMESPACE();
@@ -16,26 +15,24 @@ namespace shardwise::HWY_NAMESPACE {
 // Both passes take one tile of queries past all their keys. Squares are [keys, queries].
 struct ForwardScratch {
   explicit ForwardScratch(const AttentionTiles& tiles)
-      : k(tiles.take(tiles.type, tiles.count * tiles.side, tiles.width)),
-        v(tiles.take(tiles.type, k.rows, tiles.width)),
-        q(tiles.take(tiles.type, tiles.side, tiles.width)),
-        q_turned(tiles.take_turned(q)),
+      : k(tiles.take_operand(Side::left, TileOperand::dotted)),
+        v(tiles.take_operand(Side::left, TileOperand::weighted)),
+        q(tiles.take_operand(Side::right, TileOperand::dotted)),
         scores(tiles.take(DType::fp32, tiles.side, tiles.side)),
         weights(tiles.take_rounded(scores)),
         out_sums(tiles.take(DType::fp32, tiles.side, tiles.width)) {}
 
-  Tensor k, v;  // of the whole row
-  Tensor q, q_turned, scores, weights, out_sums;
+  TileOperand k, v, q;
+  Tensor scores, weights, out_sums;
 };
 
 struct BackwardScratch {
-  explicit BackwardScratch(const AttentionTiles& tiles) {
-    for (Tensor* whole : {&k, &v}) *whole = tiles.take(tiles.type, tiles.count * tiles.side, tiles.width);
-    for (Tensor* sums : {&k_sums, &v_sums}) *sums = tiles.take(DType::fp32, k.rows, tiles.width);
-    for (Operand* operand : {&q, &out_gradient}) {
-      operand->plain = tiles.take(tiles.type, tiles.side, tiles.width);
-      operand->turned = tiles.take_turned(operand->plain);
-    }
+  explicit BackwardScratch(const AttentionTiles& tiles)
+      : k(tiles.take_operand(Side::left, TileOperand::both)),
+        v(tiles.take_operand(Side::left, TileOperand::dotted)),
+        q(tiles.take_operand(Side::right, TileOperand::both)),
+        out_gradient(tiles.take_operand(Side::right, TileOperand::both)) {
+    for (Tensor* sums : {&k_sums, &v_sums}) *sums = tiles.take(DType::fp32, tiles.count * tiles.side, tiles.width);
     q_sums = tiles.take(DType::fp32, tiles.side, tiles.width);
     squares.scores = tiles.take(DType::fp32, tiles.side, tiles.side);
     squares.weight_gradients = tiles.take(DType::fp32, tiles.side, tiles.side);
@@ -43,11 +40,8 @@ struct BackwardScratch {
     squares.score_gradients = tiles.take_rounded(squares.weight_gradients);
   }
 
-  struct Operand {
-    Tensor plain, turned;
-  };
-  Tensor k, v, k_sums, v_sums;  // of the whole row
-  Operand q, out_gradient;
+  TileOperand k, v, q, out_gradient;
+  Tensor k_sums, v_sums;  // of the whole row
   Tensor q_sums;
   SoftmaxTiles squares;
 };
@@ -72,7 +66,8 @@ struct AttentionGradients {
 
 class AttentionHead {
  public:
-  AttentionHead(Worker& worker, const Attention& attention, const Tensor& qkv, int64_t row, int64_t head)
+  AttentionHead(Worker& worker, Arithmetic arithmetic, const Attention& attention, const Tensor& qkv, int64_t row,
+                int64_t head)
       : gemm_(worker.gemm),
         attention_(attention),
         qkv_(qkv),
@@ -82,10 +77,11 @@ class AttentionHead {
         size_(attention.head_size(qkv)),
         first_token_(attention.row_offsets[row]),
         length_(attention.row_offsets[row + 1] - first_token_),
-        tiles_(worker.memory, AttentionTiles::type_for(qkv.type), length_, size_),
+        tiles_(worker.memory, arithmetic, length_, size_),
         first_read_(attention.unread.empty() || attention.reach() < length_
                         ? 0
-                        : std::min(attention.unread[row] / tiles_.side, std::max<int64_t>(0, tiles_.count - 1))) {}
+                        : std::min(attention.unread[row] / tiles_.side,
+                                   std::max<int64_t>(0, tiles_.count - 1))) {}
 
   const AttentionTiles& tiles() const { return tiles_; }
   TileRange share(int64_t part, int64_t parts) const {
@@ -97,18 +93,17 @@ class AttentionHead {
     if (queries.empty()) return;
     for (int64_t j = keys_of(queries.first).first; j < keys_of(queries.end - 1).end; ++j) pack_keys(s.k, s.v, j);
     for (int64_t i = queries.first; i < queries.end; ++i) {
-      AttentionTiles::pack(s.q, tile_of(qkv_, head_, i));
-      const Factor q = tiles_.turned(s.q_turned, s.q);
+      tiles_.pack(s.q, 0, tile_of(qkv_, head_, i));
       const QueryMasks masks = masks_of(i);
       RunningSoftmax softmax(masks, attention_.scale);
       const auto add = tiles_.type == DType::fp32 ? &RunningSoftmax::add<float> : &RunningSoftmax::add<Bf16>;
       const TileRange keys = keys_of(i);
       for (int64_t j = keys.first; j < keys.end; ++j) {
         const Square square = square_of(i, j);
-        fill_square(square, s.scores, tiles_.tile(s.k, j), q);
+        tiles_.fill_square(gemm_, square, s.scores, s.k, j, s.q);
         (softmax.*add)(s.weights, s.scores, square);
         if (j > keys.first) softmax.decay(s.out_sums);
-        sum_over_keys(square, s.out_sums, s.weights, tiles_.tile(s.v, j), j > keys.first);
+        tiles_.sum_over_keys(gemm_, square, s.out_sums, s.weights, s.v, j, j > keys.first);
       }
       softmax.normalise(s.out_sums);
       const Tensor result = tile_of(out, head_, i);
@@ -171,36 +166,9 @@ class AttentionHead {
   Square square_of(int64_t i, int64_t j) const {
     return {j * tiles_.side, tiles_.side, attention_.causal && i == j ? tiles_.diagonal_band() : tiles_.side};
   }
-  void pack_keys(const Tensor& k, const Tensor& v, int64_t j) const {
-    AttentionTiles::pack(tiles_.tile(k, j), tile_of(qkv_, k_head_, j));
-    AttentionTiles::pack(tiles_.tile(v, j), tile_of(qkv_, v_head_, j));
-  }
-
-  // The three kinds of product, each a band at a time. `values` are those of the square.
-  void fill_square(const Square& square, const Tensor& values, const Tensor& by_key, const Factor& by_query) const {
-    for (int64_t first = 0; first < square.side; first += square.band) {
-      const int64_t queries = square.side - first;
-      tiles_.multiply(gemm_, values.row_range(first, square.band).column_range(first, queries),
-                      {by_key.row_range(first, square.band)}, by_query.column_range(first, queries), false);
-    }
-  }
-  void sum_over_keys(const Square& square, const Tensor& sums, const Tensor& values, const Tensor& by_key,
-                     bool accumulate) const {
-    for (int64_t first = 0; first < square.side; first += square.band) {
-      const int64_t keys = square.keys_of(first);
-      tiles_.multiply(gemm_, sums.row_range(first, square.band),
-                      {values.row_range(0, keys).column_range(first, square.band), true}, {by_key.row_range(0, keys)},
-                      accumulate);
-    }
-  }
-  void sum_over_queries(const Square& square, const Tensor& sums, const Tensor& values, const Tensor& by_query,
-                        bool accumulate) const {
-    for (int64_t first = 0; first < square.side; first += square.band) {
-      const int64_t queries = square.side - first;
-      tiles_.multiply(gemm_, sums.row_range(first, square.band),
-                      {values.row_range(first, square.band).column_range(first, queries)},
-                      {by_query.row_range(first, queries)}, accumulate);
-    }
+  void pack_keys(const TileOperand& k, const TileOperand& v, int64_t j) const {
+    tiles_.pack(k, j, tile_of(qkv_, k_head_, j));
+    tiles_.pack(v, j, tile_of(qkv_, v_head_, j));
   }
 
   QueryTerms terms_of(const AttentionGradients& g, int64_t i) const {
@@ -224,26 +192,22 @@ class AttentionHead {
   // Tile i of the queries against the key tiles in `seen`.
   void backward_tile(const BackwardScratch& s, const AttentionGradients& g, int64_t i, TileRange seen,
                      bool wants_queries, TileRange wanted_keys) const {
-    const auto prepare = [&](const BackwardScratch::Operand& operand, const Tensor& whole) {
-      AttentionTiles::pack(operand.plain, tile_of(whole, head_, i));
-      return tiles_.turned(operand.turned, operand.plain);
-    };
-    const Factor q = prepare(s.q, qkv_);
-    const Factor out_gradient = prepare(s.out_gradient, g.out_gradient);
+    tiles_.pack(s.q, 0, tile_of(qkv_, head_, i));
+    tiles_.pack(s.out_gradient, 0, tile_of(g.out_gradient, head_, i));
     const QueryMasks masks = masks_of(i);
     const QueryTerms terms = terms_of(g, i);
     const auto differentiate = tiles_.type == DType::fp32 ? differentiate_softmax<float> : differentiate_softmax<Bf16>;
     const SoftmaxTiles& t = s.squares;
     for (int64_t j = seen.first; j < seen.end; ++j) {
       const Square square = square_of(i, j);
-      fill_square(square, t.scores, tiles_.tile(s.k, j), q);
-      fill_square(square, t.weight_gradients, tiles_.tile(s.v, j), out_gradient);
+      tiles_.fill_square(gemm_, square, t.scores, s.k, j, s.q);
+      tiles_.fill_square(gemm_, square, t.weight_gradients, s.v, j, s.out_gradient);
       differentiate(t, masks, terms, attention_.scale, square);
-      if (wants_queries) sum_over_keys(square, s.q_sums, t.score_gradients, tiles_.tile(s.k, j), j > seen.first);
+      if (wants_queries) tiles_.sum_over_keys(gemm_, square, s.q_sums, t.score_gradients, s.k, j, j > seen.first);
       if (!wanted_keys.contains(j)) continue;
       const bool has_sums = i > std::max(attention_.causal ? j : 0, first_read_);
-      sum_over_queries(square, tiles_.tile(s.k_sums, j), t.score_gradients, s.q.plain, has_sums);
-      sum_over_queries(square, tiles_.tile(s.v_sums, j), t.weights, s.out_gradient.plain, has_sums);
+      tiles_.sum_over_queries(gemm_, square, tiles_.tile(s.k_sums, j), t.score_gradients, s.q, has_sums);
+      tiles_.sum_over_queries(gemm_, square, tiles_.tile(s.v_sums, j), t.weights, s.out_gradient, has_sums);
     }
     if (wants_queries) convert_block(tile_of(g.qkv_gradient, head_, i), s.q_sums);
   }
@@ -272,19 +236,20 @@ inline int64_t whole_heads(const Attention& attention) {
 }
 
 // Into how many parts each head is cut, for there to be `wanted` tasks.
-inline int64_t parts_for(int64_t wanted, const Attention& attention, const Tensor& qkv) {
+inline int64_t parts_for(int64_t wanted, const Attention& attention, Arithmetic arithmetic) {
   const int64_t longest = longest_row(attention);
   if (longest == 0) return 1;
-  const int64_t tiles = divide_up(longest, AttentionTiles::side_for(AttentionTiles::type_for(qkv.type), longest));
+  const int64_t tiles = divide_up(longest, AttentionTiles::side_for(arithmetic, longest));
   return std::clamp<int64_t>(divide_up(wanted, whole_heads(attention)), 1, tiles);
 }
 
-inline void attend(Workers& workers, const Tensor& out, const Tensor& logsumexp, const Tensor& qkv,
-                   const Attention& attention) {
+inline void attend(Workers& workers, Arithmetic arithmetic, const Tensor& out, const Tensor& logsumexp,
+                   const Tensor& qkv, const Attention& attention) {
   const int64_t heads = whole_heads(attention);
-  const int64_t parts = parts_for(4 * (workers.threads() - 1), attention, qkv);
+  const int64_t parts = parts_for(4 * (workers.threads() - 1), attention, arithmetic);
   workers.for_each_with_workspace(workers.workspace(), parts * heads, [&](int64_t task, Worker& worker) {
-    const AttentionHead head(worker, attention, qkv, task % heads / attention.heads, task % attention.heads);
+    const AttentionHead head(worker, arithmetic, attention, qkv, task % heads / attention.heads,
+                             task % attention.heads);
     // Later queries see more keys, so they start first.
     head.forward(ForwardScratch(head.tiles()), out, logsumexp, head.share(parts - 1 - task / heads, parts));
   });
@@ -292,18 +257,19 @@ inline void attend(Workers& workers, const Tensor& out, const Tensor& logsumexp,
 
 // A head that is cut has tasks for parts of its keys, and others for parts of its queries. Both kinds find the scores'
 // gradient, which makes seven products of five, so heads stay whole unless a third of the threads would be idle.
-inline void attend_backward(Workers& workers, const AttentionGradients& gradients, const Tensor& qkv,
-                            const Attention& attention) {
+inline void attend_backward(Workers& workers, Arithmetic arithmetic, const AttentionGradients& gradients,
+                            const Tensor& qkv, const Attention& attention) {
   Carver workspace = workers.workspace();
   const Tensor group_sums =
       take_group_sums(workspace, longest_row(attention), attention.head_size(qkv), attention.group);
   const int64_t heads = whole_heads(attention);
   const bool cut = 3 * heads <= 2 * workers.threads();
-  const int64_t parts = cut ? parts_for(2 * workers.threads(), attention, qkv) : 1;
+  const int64_t parts = cut ? parts_for(2 * workers.threads(), attention, arithmetic) : 1;
   Turns turns;
   workers.for_each_with_workspace(workspace, (cut ? 2 : 1) * parts * heads, [&](int64_t task, Worker& worker) {
     turns.run(task, [&](const auto& await_turn) {
-      const AttentionHead head(worker, attention, qkv, task % heads / attention.heads, task % attention.heads);
+      const AttentionHead head(worker, arithmetic, attention, qkv, task % heads / attention.heads,
+                               task % attention.heads);
       const BackwardScratch scratch(head.tiles());
       const int64_t part = task / heads;
       const bool of_queries = part >= parts;
