@@ -7,7 +7,7 @@ shardwise_folder(models
   graph/attention.cpp graph/delta_net.cpp graph/expert_linear.cpp graph/experts.cpp
   graph/graph_unit.cpp graph/key_value_cache.cpp graph/node.cpp
   graph/own_layer.cpp graph/linear.cpp graph/lora_branch.cpp graph/schedule.cpp
-  graph/unit_graph.cpp graph/whole_rows.cpp
+  graph/read_tokens.cpp graph/unit_graph.cpp graph/whole_rows.cpp
   hf/bitsandbytes.cpp hf/config_file.cpp hf/folder.cpp hf/hub.cpp hf/peft.cpp hf/text_files.cpp hf/rope_config.cpp
   objectives/answer_spans.cpp objectives/language_modelling.cpp objectives/logits_head.cpp
   objectives/prediction_objective.cpp objectives/preference.cpp objectives/row_scores.cpp

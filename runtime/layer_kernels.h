@@ -98,9 +98,9 @@ struct Attention {
   int64_t group = 1;   // for GQA: adjacent query heads that share a key and a value head
   int64_t window = 0;  // a query sees this many keys, its own included; 0: all before it
   bool causal = true;  // If false, a token also sees later tokens, and there is no window.
-  // Optional, on the host: for each row, the number of leading tokens whose output nobody reads, and whose output's
-  // gradient is zero. A kernel may leave their output and logsumexp unwritten.
-  std::span<const int32_t> unread{};
+  // Optional, [rows, 1] int32: each row's number of leading tokens whose output nobody reads, and whose output's
+  // gradient is zero. A kernel may leave their output and logsumexp unwritten, but never that of a row's last token.
+  Tensor unread{};
 
   int64_t key_heads() const { return heads / group; }
   int64_t head_size(const Tensor& qkv) const { return qkv.columns / (heads + 2 * key_heads()); }

@@ -79,6 +79,9 @@ struct Storage {
 
   // With shared prefixes, `tokens` counts only the distinct tokens, and this counts all. Otherwise it is 0.
   int64_t expanded_tokens = 0;
+  // In the last block: the entries of MicroBatch::read, if the unit need compute its output only for those. Otherwise
+  // 0.
+  int64_t read_tokens = 0;
 
   // A unit that allocates device memory by itself states the bytes here in lay_out(), so that the plan counts them.
   int64_t outside_saved = 0;
@@ -102,8 +105,19 @@ struct PrefixTree {
   RowSums first_copies{};  // for each token: its distinct token if that first occurs there, and otherwise none
   Tensor ids{};            // by distinct token
   Tensor positions{};      // by distinct token
+  Tensor repeats{};        // by row: its leading tokens that an earlier row has
   std::span<const int32_t> row_offsets{};  // On the host: the distinct tokens that first occur in each row.
-  std::span<const int32_t> repeats{};      // On the host: for each row, its leading tokens that an earlier row has.
+};
+
+// The rows of the last block's output that the head reads, such as the tokens that have a target. A list of them is
+// padded with entries that repeat the output's last row. Every tensor here is one column of int32.
+struct ReadRows {
+  explicit operator bool() const { return static_cast<bool>(rows); }
+
+  Tensor rows{};         // by entry
+  RowSums to_entries{};  // for each entry its row, and for padding none
+  RowSums to_rows{};     // for each row its entry, if it has one
+  Tensor unread{};       // by row of the micro-batch, as Attention::unread
 };
 
 // The counts on which the size of a micro-batch's inputs depends.
@@ -130,6 +144,7 @@ struct MicroBatch {
   uint64_t noise_key = 0;                    // from which `noise_keys` derive
   std::span<const int32_t> masked_before{};  // On the host: the tokens without a target before each sample, and in all.
   PrefixTree prefixes{};                     // absent unless the rows share their starts
+  ReadRows read{};  // absent unless the head reads few enough tokens for the last block to skip the others
 };
 
 // What a term's sum over a step is divided by. `second_term` is for a loss whose divisor only the passes know: the

@@ -42,6 +42,15 @@ class Head : public Unit {
   virtual std::vector<Tensor> carve_prepared(Carver& /*memory*/, const MicroBatchSize& /*size*/) const { return {}; }
   // Fills batch.prepared.
   virtual void prepare(const MicroBatch& /*batch*/) const {}
+
+  // A head that reads only some rows of its input can say which, and the last block then skips work on the others.
+  struct Picks {
+    int64_t most = 0;  // rows that it reads, or 0 if it reads all
+    Tensor offsets{};  // [rows + 1, 1] int32, which rise after each row that it reads
+  };
+  virtual bool may_pick_rows() const { return false; }
+  // From batch.prepared, whose tensors may have no memory yet.
+  virtual Picks picks(const MicroBatch& /*batch*/) const { return {}; }
 };
 
 inline const Head* as_head(const Unit& unit) { return dynamic_cast<const Head*>(&unit); }

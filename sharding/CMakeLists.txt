@@ -1,5 +1,5 @@
 shardwise_folder(sharding
-  bucket_storage.cpp engine.cpp gradient_check.cpp layout.cpp loss_sums.cpp packing.cpp prefixes.cpp warm_up.cpp
+  bucket_storage.cpp engine.cpp gradient_check.cpp layout.cpp loss_sums.cpp packing.cpp prefixes.cpp read_rows.cpp warm_up.cpp
   optimizer/adamw.cpp optimizer/matrix_owners.cpp optimizer/matrix_updates.cpp optimizer/momentum.cpp
   optimizer/muon.cpp optimizer/parameter_groups.cpp optimizer/update_writer.cpp
   planner/dimensions.cpp planner/fitting.cpp planner/lower_bounds.cpp planner/planner.cpp planner/tiers.cpp

@@ -88,6 +88,7 @@ void share_prefixes(Rows& rows, const Samples& samples, const Model& model) {
 void fill_prefix_tree(const MicroBatch& batch, const Rows& rows) {
   const PrefixTree& tree = batch.prefixes;
   std::ranges::copy(rows.nodes, tree.nodes.row<int32_t>());
+  std::ranges::copy(rows.repeats, tree.repeats.row<int32_t>());
   list_members(tree.copies, rows.nodes);
   int32_t distinct = 0;
   for (int32_t token = 0; token < rows.tokens(); ++token) {

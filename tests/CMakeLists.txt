@@ -46,7 +46,7 @@ shardwise_tests(system runtime QUICK cores_test.cpp disk_file_test.cpp files_tes
 shardwise_tests(sharding sharding
   chains_test.cpp experts_test.cpp gradient_check_test.cpp gradients_test.cpp hosts_test.cpp inputs_test.cpp loops_test.cpp
   memory_test.cpp optimizers_test.cpp overruns_test.cpp packing_test.cpp planner_test.cpp prefixes_test.cpp races_test.cpp
-  reproducible_test.cpp schedules_test.cpp seams_test.cpp strategies_test.cpp tiers_test.cpp tuning_test.cpp)
+  read_rows_test.cpp reproducible_test.cpp schedules_test.cpp seams_test.cpp strategies_test.cpp tiers_test.cpp tuning_test.cpp)
 shardwise_tests(models models QUICK folder_test.cpp gpt2_test.cpp graph_test.cpp llama_test.cpp peft_test.cpp)
 shardwise_tests(data data QUICK
   chat_test.cpp fields_test.cpp formats_test.cpp mixture_test.cpp rows_test.cpp stream_test.cpp tables_test.cpp

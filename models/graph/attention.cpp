@@ -282,24 +282,25 @@ Value UnitGraph::attention(Value qkv, const AttentionOptions& options) {
   parts_->takes_prefix_trees &= options.causal;
 
   const auto scale = static_cast<float>(options.scale.value_or(1 / std::sqrt(head_size)));
-  const auto attention_in = [=](const Pass& pass) {
-    return Attention{pass.batch.row_offsets,
+  const int64_t width = options.heads * head_size;
+  const Value y = parts_->make(width);
+  const auto attention_in = [=](const Frame& f) {
+    const MicroBatch& batch = f.pass.batch;
+    return Attention{batch.row_offsets,
                      options.heads,
                      scale,
-                     options.dropout.in(pass),
+                     options.dropout.in(f.pass),
                      group,
                      options.window,
                      options.causal,
-                     pass.batch.prefixes.repeats};
+                     f.partly_read == y ? batch.read.unread : batch.prefixes.repeats};
   };
-  const int64_t width = options.heads * head_size;
-  const Value y = parts_->make(width);
   const Value logsumexp = parts_->list.make({.width = options.heads, .type = DType::fp32, .is_expanded = true});
   const auto forward = [=](const Frame& f) {
     std::any* state = f.generation_state(y);
-    if (state == nullptr) return f.pass.kernels.attend(f[y], f[logsumexp], f[qkv], attention_in(f.pass));
+    if (state == nullptr) return f.pass.kernels.attend(f[y], f[logsumexp], f[qkv], attention_in(f));
     if (!state->has_value()) *state = KeyValueCache();
-    std::any_cast<KeyValueCache&>(*state).attend(f.pass.kernels, f[y], f[logsumexp], f[qkv], attention_in(f.pass));
+    std::any_cast<KeyValueCache&>(*state).attend(f.pass.kernels, f[y], f[logsumexp], f[qkv], attention_in(f));
   };
   const auto flops = [=](int64_t row_length) {
     return 4 * static_cast<double>(width) * mean_keys(options, row_length);
@@ -309,7 +310,7 @@ Value UnitGraph::attention(Value qkv, const AttentionOptions& options) {
     const Value dqkv = b.make_like(qkv);
     const ColumnSums sums;
     const auto call = [=](const Frame& f) {
-      f.pass.kernels.attend_backward(f[dqkv], f[dy], f[y], f[logsumexp], f[qkv], attention_in(f.pass), sums.in(f));
+      f.pass.kernels.attend_backward(f[dqkv], f[dy], f[y], f[logsumexp], f[qkv], attention_in(f), sums.in(f));
     };
     b.add({.reads = {dy, y, logsumexp, qkv},
            .writes = {dqkv},

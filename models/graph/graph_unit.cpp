@@ -2,11 +2,12 @@
 
 namespace shardwise {
 
-const PassSchedule& GraphUnit::schedule(Phase phase, Recompute level, bool tiled, bool on_tree) const {
-  LazySchedule& lazy =
-      schedules_.at(static_cast<size_t>(phase)).at(static_cast<size_t>(level)).at((tiled ? 1 : 0) + (on_tree ? 2 : 0));
+const PassSchedule& GraphUnit::schedule(Phase phase, Recompute level, Tail tail, bool on_tree) const {
+  LazySchedule& lazy = schedules_.at(static_cast<size_t>(phase))
+                           .at(static_cast<size_t>(level))
+                           .at(2 * static_cast<size_t>(tail) + (on_tree ? 1 : 0));
   std::call_once(lazy.made,
-                 [&] { lazy.schedule = std::make_unique<PassSchedule>(list_, phase, level, tiled, on_tree); });
+                 [&] { lazy.schedule = std::make_unique<PassSchedule>(list_, phase, level, tail, on_tree); });
   return *lazy.schedule;
 }
 

@@ -13,10 +13,11 @@ class GraphUnit final : public Unit, public Tunable {
  public:
   GraphUnit(Traits traits, NodeList list) : Unit(std::move(traits)), list_(std::move(list)) {}
 
-  const PassSchedule& schedule(Phase phase, Recompute level, bool tiled = false, bool on_tree = false) const;
+  const PassSchedule& schedule(Phase phase, Recompute level, Tail tail = Tail::whole, bool on_tree = false) const;
   const PassSchedule& schedule(const Storage& storage) const {
-    return schedule(storage.phase, storage.level, traits().is_block && storage.tile_tokens > 0,
-                    storage.expanded_tokens > 0);
+    Tail tail = storage.tile_tokens > 0 ? Tail::tiled : Tail::whole;
+    if (storage.read_tokens > 0) tail = Tail::read;
+    return schedule(storage.phase, storage.level, traits().is_block ? tail : Tail::whole, storage.expanded_tokens > 0);
   }
 
   void lay_out(Storage& storage) const override { schedule(storage).carve(storage); }
@@ -40,7 +41,7 @@ class GraphUnit final : public Unit, public Tunable {
   };
 
   NodeList list_;
-  mutable std::array<std::array<std::array<LazySchedule, 4>, 5>, 3> schedules_;  // by phase, level, and tiles or trees
+  mutable std::array<std::array<std::array<LazySchedule, 6>, 5>, 3> schedules_;  // by phase, level, and tail with tree
 };
 
 }  // namespace shardwise

@@ -28,6 +28,7 @@ struct Frame {
   std::vector<Tensor> tensors;
   // With shared prefixes, pass.batch has only the distinct tokens, and this is the whole micro-batch.
   MicroBatch* expanded = nullptr;
+  Value partly_read{};  // A value of which only the rows in pass.batch.read are read.
 };
 
 // A few kernel calls, and the values that they touch. Absent values in the lists are passed over.
@@ -69,6 +70,7 @@ struct Node {
   std::function<void(Backward&)> backward{};
   std::vector<size_t> parameters{};  // their numbers within the unit
   bool tileable = true;              // it can run on any range of tokens, given only their rows and their dropout keys
+  bool adds_to_terms = false;        // for every token, whether or not the head reads it
   // For a layer that can take adapters or be quantised: its weights, and what appends its tuned form to a list.
   std::vector<Projection> projections{};
   std::function<void(UnitTuner& tuner, NodeList& list, std::optional<Recompute> rebuilt_from)> append_tuned{};

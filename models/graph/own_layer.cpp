@@ -115,7 +115,8 @@ Value UnitGraph::layer(const std::string& name, std::shared_ptr<const Layer> own
   }
   for (const LossTerm& term : traits.terms) parts_->builder.model.add_term(term);
 
-  Node node{bound.forward_step(), traits.recomputed_from, {}, bound.parameters, traits.is_token_wise};
+  Node node{bound.forward_step(), traits.recomputed_from, {},
+            bound.parameters,     traits.is_token_wise,   !traits.terms.empty()};
   if (has_gradient(traits.output)) node.backward = [bound](Backward& b) { bound.add_backward_step(b); };
   parts_->list.nodes.push_back(std::move(node));
   return bound.output;

@@ -7,6 +7,7 @@
 #include <tuple>
 #include <utility>
 
+#include "models/graph/read_tokens.h"
 #include "models/graph/whole_rows.h"
 #include "runtime/error.h"
 
@@ -82,15 +83,18 @@ std::array<int64_t, 2> scratch_width(const SlotAssignment& slots, const std::vec
   return columns;
 }
 
-size_t tileable_tail(const NodeList& list) {
-  return std::ranges::find(list.nodes | std::views::reverse, false, &Node::tileable).base() - list.nodes.begin();
+size_t first_node_of(Tail tail, const NodeList& list) {
+  const auto ends_tail = [&](const Node& node) {
+    return tail == Tail::whole || !node.tileable || (tail == Tail::read && node.adds_to_terms);
+  };
+  return std::ranges::find_if(list.nodes | std::views::reverse, ends_tail).base() - list.nodes.begin();
 }
 
 }  // namespace
 
-PassSchedule::PassSchedule(const NodeList& list, Phase phase, Recompute level, bool tiled, bool on_tree)
+PassSchedule::PassSchedule(const NodeList& list, Phase phase, Recompute level, Tail tail, bool on_tree)
     : list_(list), phase_(phase), shapes_(list.shapes) {
-  const size_t first_tiled_node = tiled ? tileable_tail(list) : list.nodes.size();
+  const size_t first_tiled_node = first_node_of(tail, list);
   if (phase != Phase::evaluate) write_backward(level, first_tiled_node);  // it also decides what forward keeps
   if (phase != Phase::backward) {
     steps_.clear();
@@ -103,7 +107,21 @@ PassSchedule::PassSchedule(const NodeList& list, Phase phase, Recompute level, b
     if (on_tree && step.needs_whole_rows)
       step = on_whole_rows(std::move(step), shapes_, static_cast<int>(list.shapes.size()));
   }
+  if (tail == Tail::read) skip_unread_tokens(first_tiled_node);
   assign_slots();
+}
+
+void PassSchedule::skip_unread_tokens(size_t first_node) {
+  TokenWiseSteps range{
+      std::exchange(tiles_begin_, 0), std::exchange(tiles_end_, 0), {}, result_, static_cast<int>(list_.shapes.size())};
+  if (first_node == list_.nodes.size()) return;
+  if (first_node > 0) partly_read_ = list_.nodes[first_node - 1].forward.writes.front();
+  for (const Node& node : list_.nodes | std::views::drop(first_node)) {
+    for (const Value value : node.forward.writes) {
+      if (value != result_) range.own_values.insert(value.index);
+    }
+  }
+  keep_to_read_tokens(steps_, range, shapes_);
 }
 
 // One sweep from the last layer to the first. By the time that it reaches a layer, every reader of the layer's outputs
@@ -211,7 +229,7 @@ std::vector<Tensor> PassSchedule::carve(Storage& storage) const {
 }
 
 Frame PassSchedule::open_frame(Pass& pass) const {
-  Frame frame{pass, carve(pass.storage)};
+  Frame frame{.pass = pass, .tensors = carve(pass.storage), .partly_read = partly_read_};
   if (list_.input) frame.tensors[list_.input.index] = pass.input;
   if (output_gradient_) frame.tensors[output_gradient_.index] = pass.output_gradient;
   const Tensor& result = phase_ == Phase::backward ? pass.input_gradient : pass.output;

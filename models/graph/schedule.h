@@ -17,9 +17,12 @@ struct SlotAssignment {
   std::vector<Value> in_result;  // those that use the result's memory, the result among them
 };
 
+// How the layers after the last attention take their tokens: all at once, in tiles, or only those that the head reads.
+enum class Tail : uint8_t { whole, tiled, read };
+
 class PassSchedule {
  public:
-  PassSchedule(const NodeList& list, Phase phase, Recompute level, bool tiled = false, bool on_tree = false);
+  PassSchedule(const NodeList& list, Phase phase, Recompute level, Tail tail = Tail::whole, bool on_tree = false);
 
   const std::vector<Step>& steps() const { return steps_; }
   double flops_per_token(int64_t row_length) const;
@@ -32,6 +35,7 @@ class PassSchedule {
 
  private:
   void write_backward(Recompute level, size_t first_tiled_node);
+  void skip_unread_tokens(size_t first_node);
   void assign_slots();
   void run_tile(const Frame& whole, int64_t first, int64_t count) const;
 
@@ -43,6 +47,7 @@ class PassSchedule {
   size_t tiles_begin_ = 0;  // the steps that run tile by tile
   size_t tiles_end_ = 0;
   std::vector<Value> kept_;  // from forward to backward
+  Value partly_read_;
   Value output_gradient_;
   Value result_;  // forward's output, or backward's gradient of the input
   SlotAssignment slots_;

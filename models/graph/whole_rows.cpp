@@ -13,12 +13,6 @@ struct ExpandedCopy {
   bool is_gradient;
 };
 
-// With one row for each token. A look-up only moves bits, so whole numbers can pass as fp32.
-Tensor one_row_each(Tensor dense, int64_t tokens) {
-  if (dense.type == DType::int32) dense.type = DType::fp32;
-  return dense.reshaped(tokens, dense.elements() / tokens);
-}
-
 void move_rows(const Frame& f, const ExpandedCopy& copy, bool expands) {
   const PrefixTree& tree = f.expanded->prefixes;
   const Tensor distinct = one_row_each(f[copy.distinct], tree.firsts.rows);
@@ -66,7 +60,8 @@ MicroBatch distinct_tokens_of(const MicroBatch& batch) {
   return {.inputs = {{{"input_ids", tree.ids}}},
           .positions = tree.positions,
           .noise_keys = batch.noise_keys.row_range(0, tree.ids.rows),
-          .row_offsets = tree.row_offsets};
+          .row_offsets = tree.row_offsets,
+          .read = batch.read};
 }
 
 }  // namespace shardwise

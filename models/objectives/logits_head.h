@@ -47,6 +47,11 @@ class LogitsHead : public Head, public Tunable {
 
   int64_t table_rows_multiple() const override;
   int64_t chunked_bytes_per_token() const override { return shape_.vocabulary * size_of(DType::fp32); }
+  bool may_pick_rows() const override { return true; }
+  Picks picks(const MicroBatch& batch) const override {
+    const TargetList list(batch);
+    return {list.tokens.rows, list.by_token.offsets};
+  }
   double flops_per_token(Phase phase, Recompute level, int64_t row_length) const override;
 
  protected:

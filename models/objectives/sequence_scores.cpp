@@ -50,6 +50,12 @@ class ScoreHead final : public Head, public Tunable {
     RowFacts(batch).fill(batch);
   }
 
+  bool may_pick_rows() const override { return true; }
+  Picks picks(const MicroBatch& batch) const override {
+    const PooledTokens pooled(batch);
+    return {pooled.tokens.rows, pooled.by_token.offsets};
+  }
+
   std::vector<Projection> projections() const override { return dynamic_cast<const Tunable&>(*graph_).projections(); }
   std::shared_ptr<const Unit> tuned(UnitTuner& tuner) const override {
     return std::make_shared<ScoreHead>(dynamic_cast<const Tunable&>(*graph_).tuned(tuner), width_, scoring_, terms_);

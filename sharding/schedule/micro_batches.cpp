@@ -8,6 +8,7 @@
 #include "runtime/numerics/random.h"
 #include "runtime/objective.h"
 #include "sharding/prefixes.h"
+#include "sharding/read_rows.h"
 
 namespace shardwise {
 namespace {
@@ -19,7 +20,8 @@ PrefixTree carve_prefix_tree(const MicroBatchSize& size, Carver& memory) {
           .copies = {numbers(size.distinct + 1), numbers(size.tokens)},
           .first_copies = {numbers(size.tokens + 1)},
           .ids = numbers(size.distinct),
-          .positions = numbers(size.distinct)};
+          .positions = numbers(size.distinct),
+          .repeats = numbers(size.rows)};
 }
 
 MicroBatch carve(const Model& model, const MicroBatchSize& size, Carver& memory) {
@@ -28,7 +30,10 @@ MicroBatch carve(const Model& model, const MicroBatchSize& size, Carver& memory)
   for (const Input& input : model.inputs)
     batch.inputs.tensors.emplace_back(input.name, memory.take(input.type, size.tokens, input.columns));
   if (size.distinct > 0) batch.prefixes = carve_prefix_tree(size, memory);
-  if (const Head* head = as_head(*model.units.back())) batch.prepared = head->carve_prepared(memory, size);
+  if (const Head* head = as_head(*model.units.back())) {
+    batch.prepared = head->carve_prepared(memory, size);
+    batch.read = carve_read_rows(memory, size, head->picks(batch).most);
+  }
   return batch;
 }
 
@@ -54,7 +59,10 @@ void fill_micro_batch(const Model& model, const Tensor& staging, const StepArgum
   for (size_t row = 0; row + 1 < rows.offsets.size(); ++row)
     std::iota(batch.positions.row<int32_t>(rows.offsets[row]), batch.positions.row<int32_t>(rows.offsets[row + 1]), 0);
   if (batch.prefixes) fill_prefix_tree(batch, rows);
-  if (const Head* head = as_head(*model.units.back()); head != nullptr && rows.tokens() > 0) head->prepare(batch);
+  const Head* head = as_head(*model.units.back());
+  if (head == nullptr || rows.tokens() == 0) return;
+  head->prepare(batch);
+  if (batch.read) fill_read_rows(batch, head->picks(batch).offsets);
 }
 
 // After a failure the micro-batch is all zeros, since a GPU's passes over it may have been launched already.
@@ -135,7 +143,6 @@ MicroBatch view_micro_batch(const Model& model, const Rows& rows, const Tensor& 
   batch.samples = rows.samples;
   batch.masked_before = rows.masked_before;
   batch.prefixes.row_offsets = rows.distinct_offsets;
-  batch.prefixes.repeats = rows.repeats;
   return batch;
 }
 

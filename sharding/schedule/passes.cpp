@@ -32,16 +32,27 @@ Storage storage_for(const Strategy& strategy, Phase phase, Recompute level, int6
           .longest_row = strategy.batch.sequence_length};
 }
 
+// Tiles take the same layers, and are there to save the memory that the copies of the read rows would take.
+bool may_skip_unread(const Job& job, int unit) {
+  const Head* head = as_head(*job.model.units.back());
+  return unit + 2 == std::ssize(job.model.units) && head != nullptr && head->may_pick_rows() &&
+         job.strategy.tile_tokens == 0;
+}
+
+// Each micro-batch may or may not be a prefix tree, and may or may not have tokens to skip.
 Storage sizes_of(const Job& job, int unit, Phase phase, Recompute level) {
-  Storage sizes = storage_for(job.strategy, phase, level, job.strategy.micro_batch_tokens());
-  Storage as_tree = sizes;
+  const Storage plain = storage_for(job.strategy, phase, level, job.strategy.micro_batch_tokens());
+  Storage sizes = plain;
   job.model.units[unit]->lay_out(sizes);
-  if (!job.strategy.shares_prefixes) return sizes;
-  // Each micro-batch may or may not be a prefix tree.
-  as_tree.expanded_tokens = as_tree.tokens;
-  job.model.units[unit]->lay_out(as_tree);
-  if (as_tree.saved.used() > sizes.saved.used()) sizes.saved = as_tree.saved;
-  if (as_tree.scratch.used() > sizes.scratch.used()) sizes.scratch = as_tree.scratch;
+  for (const auto& [as_tree, skips] : {std::pair{true, false}, {false, true}, {true, true}}) {
+    if ((as_tree && !job.strategy.shares_prefixes) || (skips && !may_skip_unread(job, unit))) continue;
+    Storage other = plain;
+    other.expanded_tokens = as_tree ? plain.tokens : 0;
+    other.read_tokens = skips ? plain.tokens : 0;
+    job.model.units[unit]->lay_out(other);
+    if (other.saved.used() > sizes.saved.used()) sizes.saved = other.saved;
+    if (other.scratch.used() > sizes.scratch.used()) sizes.scratch = other.scratch;
+  }
   return sizes;
 }
 
@@ -157,6 +168,7 @@ struct PassCall {
               .shared = by_token(shared, rows.tokens()),
               .drops = job->model.drops};
     if (pass.batch.prefixes) pass.storage.expanded_tokens = rows.tokens();
+    if (may_skip_unread(*job, visit.unit)) pass.storage.read_tokens = pass.batch.read.rows.rows;
     pass.batch.noise_key = step.noise_key;
     pass.storage.saved = Carver(launch[saved]);
     pass.storage.scratch = Carver(launch[scratch]);

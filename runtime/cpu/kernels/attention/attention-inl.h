@@ -78,9 +78,9 @@ class AttentionHead {
         first_token_(attention.row_offsets[row]),
         length_(attention.row_offsets[row + 1] - first_token_),
         tiles_(worker.memory, arithmetic, length_, size_),
-        first_read_(attention.unread.empty() || attention.reach() < length_
+        first_read_(!attention.unread || attention.reach() < length_
                         ? 0
-                        : std::min(attention.unread[row] / tiles_.side,
+                        : std::min(*attention.unread.row<int32_t>(row) / tiles_.side,
                                    std::max<int64_t>(0, tiles_.count - 1))) {}
 
   const AttentionTiles& tiles() const { return tiles_; }
