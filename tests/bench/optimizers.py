@@ -37,9 +37,9 @@ def train(config: Config, settings: Config) -> Outcome:
     return Outcome(losses[-1], max(line.get("elapsed_s", 0) for line in lines))
 
 
-def quickstart(optimizer: Config, steps: int = 1000, seed: int = 42) -> Outcome:
+def quickstart(optimizer: Config, steps: int = 1000, seed: int = 42, more: Config | None = None) -> Outcome:
     config = json.loads((CONFIGS / "quickstart.json").read_text()) | {"optimizer": optimizer}
-    return train(config, {"max_steps": steps, "seed": seed, "data.eval_fraction": 0.03})
+    return train(config, {"max_steps": steps, "seed": seed, "data.eval_fraction": 0.03} | (more or {}))
 
 
 def smollm2(optimizer: Config) -> Outcome:

@@ -176,6 +176,7 @@ TEST_CASE("products of drawn shapes in each of a CPU's arithmetics", "[cpu only]
     // Each of the first draws is more than a tile or a part of the depth holds, in one direction.
     std::array shape{size(40), size(100), size(300)};
     if (draw < 18) shape.at(draw / 6) += 1000;
+    if (draw == 18) shape = {33, 33, 16400};  // as deep as a vocabulary
     check_drawn_product(bench, type, shape[0], shape[1], shape[2], random() % 1024,
                         {.tf32 = type != DType::bf16 || !cpu.bf16_matmul});
   }

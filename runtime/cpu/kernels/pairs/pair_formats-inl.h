@@ -12,11 +12,17 @@
 HWY_BEFORE_NAMESPACE();
 namespace shardwise::HWY_NAMESPACE {
 
-// int16 values share a scale for each stretch of the depth, which brings the stretch's Euclidean norm to `packed_norm`.
-// Rounding adds at most sqrt(stretch) / 2 to that. By the Cauchy-Schwarz inequality no partial sum of the products of
-// two stretches then exceeds 32706^2, which is half of what an int32 holds.
-constexpr int64_t stretch = 128;
+// int16 values share a scale for each stretch of the depth. A stretch is split into two halves, and its scale brings
+// the larger of their Euclidean norms to `packed_norm`, so every value fits. After rounding, the whole stretch's norm
+// is at most sqrt(2) x 32700 + sqrt(128) / 2 = 46251. By the Cauchy-Schwarz inequality no partial sum of the products
+// of two stretches then exceeds 46251^2, which an int32 holds.
+constexpr int64_t usual_stretch = 128;
 constexpr float packed_norm = 32700;
+
+// A sum as deep as a vocabulary has many tiny terms beside a few large ones. With the usual stretch, those that round
+// to zero would be most of the error in a language model's gradient.
+constexpr int64_t short_stretch = 64;
+constexpr int64_t stretch_for(int64_t depth) { return depth > 16384 ? short_stretch : usual_stretch; }
 
 constexpr hn::Repartition<uint16_t, Floats> pair_halves;
 

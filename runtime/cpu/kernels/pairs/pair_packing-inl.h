@@ -17,34 +17,40 @@ namespace shardwise::HWY_NAMESPACE {
 struct Pairs {
   static constexpr int64_t depth_multiple = 2 * lanes;
 
-  static constexpr int64_t floats_per_line(int64_t depth) {
+  static constexpr int64_t floats_per_line(int64_t depth, int64_t stretch = usual_stretch) {
     return round_up(depth, depth_multiple) / 2 + divide_up(depth, stretch);
   }
-  static Pairs at(float* memory, int64_t depth) {
+  static Pairs at(float* memory, int64_t depth, int64_t stretch = usual_stretch) {
     const int64_t padded = round_up(depth, depth_multiple);
-    return {memory, memory + padded / 2 * lanes, floats_per_line(depth) * lanes, padded};
+    return {memory, memory + padded / 2 * lanes, floats_per_line(depth, stretch) * lanes, padded, stretch};
   }
 
   // From a line on, with which a group starts or, in a left factor, a patch.
   Pairs from_line(int64_t line) const {
     const int64_t offset = line / lanes * group_step + line % lanes;
-    return {values + offset, scales + offset, group_step, depth};
+    return {values + offset, scales + offset, group_step, depth, stretch};
   }
   // Of a factor that has a single stretch.
   Pairs depth_range(int64_t first, int64_t count) const {
-    return {values + first / 2 * lanes, scales, group_step, count};
+    return {values + first / 2 * lanes, scales, group_step, count, stretch};
   }
 
   float* values = nullptr;
   float* scales = nullptr;
   int64_t group_step = 0;
   int64_t depth = 0;
+  int64_t stretch = 0;
 };
 
-// A stretch's sum is multiplied by the right factor's scale first. These units keep that below the right norm, so that
+// A stretch's sum is multiplied by the right factor's scale first. These units keep that near the right norm, so that
 // it cannot overflow where the norms do not.
 enum class Side : uint8_t { left, right };
 constexpr float scale_unit(Side side) { return side == Side::left ? 1 : 1 / (packed_norm * packed_norm); }
+
+// The larger of two sums of squares. As integers they have the same order, and NaN comes last.
+HWY_INLINE Vector larger(Vector a, Vector b) {
+  return hn::BitCast(floats, hn::Max(hn::BitCast(words, a), hn::BitCast(words, b)));
+}
 
 // Writes the scales of a stretch of `lanes` lines, and returns the factors that bring it to `packed_norm`. Where the
 // sum of squares has left fp32's range, or nearly, squares_of(shifts) finds it again from values times `shifts`.
@@ -87,28 +93,32 @@ HWY_NOINLINE HWY_FLATTEN void pack_stretch_across(const Pairs to, Side side, con
   constexpr int64_t rows_at_once = 8;
   std::array<float, most_lines_across> factors;
   if constexpr (Format::is_scaled) {
+    std::array<std::array<float, most_lines_across>, 2> halves_squares;  // of the even and the odd rows
     for (int64_t first = 0; first < to.depth; first += rows_at_once) {
       for (int64_t line = 0; line < lines; line += lanes) {
-        Vector squares = first == 0 ? splat(0) : load(&factors[line]);
+        const auto so_far = [&](int half) { return first == 0 ? splat(0) : load(&halves_squares[half][line]); };
+        Vector squares[2] = {so_far(0), so_far(1)};
 #pragma GCC unroll 8
         for (int64_t k = 0; k < rows_at_once; ++k) {
           source.prefetch(first + k + rows_at_once, line);
           const Vector values = source(first + k, line);
-          squares = hn::MulAdd(values, values, squares);
+          squares[k % 2] = hn::MulAdd(values, values, squares[k % 2]);
         }
-        store(squares, &factors[line]);
+        store(squares[0], &halves_squares[0][line]);
+        store(squares[1], &halves_squares[1][line]);
       }
     }
     for (int64_t line = 0; line < lines; line += lanes) {
       const auto squares_of = [&](Vector shifts) {
-        Vector squares = splat(0);
+        Vector squares[2] = {splat(0), splat(0)};
         for (int64_t k = 0; k < to.depth; ++k) {
           const Vector values = source(k, line) * shifts;
-          squares = hn::MulAdd(values, values, squares);
+          squares[k % 2] = hn::MulAdd(values, values, squares[k % 2]);
         }
-        return squares;
+        return larger(squares[0], squares[1]);
       };
-      store(find_scales(to.from_line(line).scales, side, load(&factors[line]), squares_of), &factors[line]);
+      const Vector squares = larger(load(&halves_squares[0][line]), load(&halves_squares[1][line]));
+      store(find_scales(to.from_line(line).scales, side, squares, squares_of), &factors[line]);
     }
   }
   for (int64_t first = 0; first < to.depth; first += rows_at_once) {
@@ -129,17 +139,17 @@ HWY_NOINLINE HWY_FLATTEN void pack_stretch_across(const Pairs to, Side side, con
 
 using VectorSquare = Vector[lanes];  // std::array would drop the vector's attributes
 
-// Lane i of the result is the sum of vector i's lanes.
-HWY_INLINE Vector lane_sums(VectorSquare& vectors) {
+// Lane i of the result is the larger of the sums over the two halves of vector i.
+HWY_INLINE Vector larger_half_sums(VectorSquare& vectors) {
 #pragma GCC unroll 4
-  for (int64_t count = lanes / 2; count > 0; count /= 2) {
+  for (int64_t count = lanes / 2; count > 1; count /= 2) {
 #pragma GCC unroll 8
     for (int64_t i = 0; i < count; ++i) {
       vectors[i] = hn::ConcatEven(floats, vectors[2 * i + 1], vectors[2 * i]) +
                    hn::ConcatOdd(floats, vectors[2 * i + 1], vectors[2 * i]);
     }
   }
-  return vectors[0];
+  return larger(hn::ConcatEven(floats, vectors[1], vectors[0]), hn::ConcatOdd(floats, vectors[1], vectors[0]));
 }
 
 HWY_INLINE void transpose_square(VectorSquare& vectors) {
@@ -172,7 +182,7 @@ HWY_NOINLINE HWY_FLATTEN void pack_stretch_along(const Pairs to, Side side, cons
           vectors[line] = hn::MulAdd(values, values, vectors[line]);
         }
       }
-      return lane_sums(vectors);
+      return larger_half_sums(vectors);
     };
     const auto squares_of = [&](Vector shifts) {
       store(shifts, factors.data());
@@ -198,8 +208,8 @@ HWY_NOINLINE HWY_FLATTEN void pack_stretch_along(const Pairs to, Side side, cons
 
 // `by_line` has the lines as its rows.
 template <class Format>
-Pairs pack_pairs(float* memory, const Factor& by_line, Side side) {
-  const Pairs all = Pairs::at(memory, by_line.columns());
+Pairs pack_pairs(float* memory, const Factor& by_line, Side side, int64_t stretch) {
+  const Pairs all = Pairs::at(memory, by_line.columns(), stretch);
   const int64_t band = by_line.transposed ? most_lines_across : lanes;
   with_type(by_line.stored.type, [&]<class Element>(Element) {
     for (int64_t line = 0; line < by_line.rows(); line += band) {

@@ -28,7 +28,7 @@ HWY_INLINE void multiply_pair_patch(float* out, int64_t stride, const Pairs& lef
     Vector sums[count];  // std::array would drop the vector's attributes
 #pragma GCC unroll 24
     for (Vector& sum : sums) sum = hn::Zero(floats);
-    for (const float* end = is_scaled ? std::min(last, a + stretch / 2 * lanes) : last; a != end;) {
+    for (const float* end = is_scaled ? std::min(last, a + left.stretch / 2 * lanes) : last; a != end;) {
 #pragma GCC unroll 4
       for (int64_t pair = 0; pair < 4; ++pair, a += lanes, b += lanes) {
 #pragma GCC unroll 3
@@ -113,12 +113,14 @@ struct PairKernels {
     });
   }
 
-  Pairs pack_left(float* memory, const Factor& a) const { return pack(memory, a, Side::left); }
-  Pairs pack_right(float* memory, const Factor& b) const {
-    return pack(memory, {b.stored, !b.transposed}, Side::right);
+  Pairs pack_left(float* memory, const Factor& a, int64_t stretch = usual_stretch) const {
+    return pack(memory, a, Side::left, stretch);
+  }
+  Pairs pack_right(float* memory, const Factor& b, int64_t stretch = usual_stretch) const {
+    return pack(memory, {b.stored, !b.transposed}, Side::right, stretch);
   }
 
-  Pairs (*pack)(float* memory, const Factor& by_line, Side side) = nullptr;
+  Pairs (*pack)(float* memory, const Factor& by_line, Side side, int64_t stretch) = nullptr;
   void (*multiply_strip)(const Tensor& out, Pairs left, Pairs right, bool accumulate) = nullptr;
   void (*multiply_in_cache)(const Tensor& out, Pairs left, Pairs right, bool accumulate) = nullptr;
 };
@@ -129,24 +131,27 @@ class PairProduct {
 
   PairProduct(Carver& memory, int64_t most_rows, Arithmetic arithmetic)
       : kernels_(arithmetic),
-        left_(memory.take(DType::fp32, round_up(most_rows, lanes), Pairs::floats_per_line(most_depth))),
+        left_(memory.take(DType::fp32, round_up(most_rows, lanes), Pairs::floats_per_line(most_depth, short_stretch))),
         right_(memory.take(DType::fp32, 1, most_block_bytes / size_of(DType::fp32))) {}
 
   // The depth is packed in equal parts of whole stretches, which follow from it alone.
-  static int64_t part_of(int64_t depth) { return round_up(divide_up(depth, divide_up(depth, most_depth)), stretch); }
+  static int64_t part_of(int64_t depth) {
+    return round_up(divide_up(depth, divide_up(depth, most_depth)), usual_stretch);
+  }
 
   // As PackedProduct::multiply.
   template <class SumsAt, class Finish>
   void multiply(const Factor& a, const Factor& b, bool accumulate, const SumsAt& sums_at, const Finish& finish) const {
     const int64_t part = part_of(b.rows());
-    const int64_t block = block_columns(Pairs::floats_per_line(std::min(part, b.rows())), b.columns());
+    const int64_t stretch = stretch_for(b.rows());
+    const int64_t block = block_columns(Pairs::floats_per_line(std::min(part, b.rows()), stretch), b.columns());
     for (int64_t first = 0; first < b.rows(); first += part) {
       const int64_t depth = std::min(part, b.rows() - first);
-      const Pairs left = kernels_.pack_left(left_.row<float>(), a.column_range(first, depth));
+      const Pairs left = kernels_.pack_left(left_.row<float>(), a.column_range(first, depth), stretch);
       for (int64_t column = 0; column < b.columns(); column += block) {
         const int64_t columns = std::min(block, b.columns() - column);
         const Pairs right =
-            kernels_.pack_right(right_.row<float>(), b.row_range(first, depth).column_range(column, columns));
+            kernels_.pack_right(right_.row<float>(), b.row_range(first, depth).column_range(column, columns), stretch);
         for (int64_t row = 0; row < a.rows(); row += patch_rows) {
           const int64_t rows = std::min(patch_rows, a.rows() - row);
           kernels_.multiply_strip(sums_at(row, rows, column, columns), left.from_line(row), right,
