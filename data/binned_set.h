@@ -14,8 +14,6 @@ class BinnedSet final : public Dataset {
   // A bin takes `capacity` tokens, where a row's last token counts although it is only a target.
   BinnedSet(std::shared_ptr<const Dataset> rows, int64_t capacity);
 
-  std::span<const int64_t> rows_of(int64_t bin) const;
-
   int64_t count() const override { return std::ssize(starts_) - 1; }
   SampleShape shape(int64_t index) const override;
   void read(int64_t index, const NamedTensors& inputs) const override;
@@ -29,6 +27,8 @@ class BinnedSet final : public Dataset {
   void check(const Samples& run, int rank, int ranks) const override { rows_->check(run, rank, ranks); }
 
  private:
+  std::span<const int64_t> rows_of(int64_t bin) const;
+
   void add_bins(int64_t first, int64_t end);
 
   std::shared_ptr<const Dataset> rows_;

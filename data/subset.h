@@ -21,7 +21,7 @@ Split hold_out(const std::shared_ptr<const Dataset>& set, int64_t held, int64_t 
 std::unique_ptr<Dataset> first_samples(const std::shared_ptr<const Dataset>& set, int64_t count);
 // The samples from `first` up to `end`.
 std::unique_ptr<Dataset> sample_range(const std::shared_ptr<const Dataset>& set, int64_t first, int64_t end);
-// Those that hold_out() would hold.
+// One sample from each of `count` equal ranges, as in hold_out(), but by a draw of its own.
 std::unique_ptr<Dataset> drawn_samples(const std::shared_ptr<const Dataset>& set, int64_t count, uint64_t seed);
 // `left_out` is in rising order. `reason` follows "3 left out " in the summary.
 std::unique_ptr<Dataset> without_samples(const std::shared_ptr<const Dataset>& set, std::vector<int64_t> left_out,

@@ -7,6 +7,9 @@
 #include <map>
 #include <set>
 
+#include "data/files/byte_stream.h"
+#include "data/files/table.h"
+#include "data/files/tokenize.h"
 #include "runtime/error.h"
 #include "runtime/io/text.h"
 #include "runtime/io/yaml.h"
@@ -16,11 +19,6 @@ namespace {
 
 using FileNames = std::vector<std::string>;
 using FilesBySplit = std::map<std::string, FileNames>;
-
-std::string ending_of_records(const std::string& file) {
-  const std::string last = lowercase_extension(file);
-  return last == ".gz" || last == ".zst" ? lowercase_extension(Path(file).stem()) : last;
-}
 
 bool is_data_file(const std::string& file) {
   static const std::set<std::string> others{"config.json", "dataset_dict.json", "dataset_info.json",
@@ -131,7 +129,7 @@ void check_whole_and_alike(const std::string& name, const FileNames& files) {
   std::map<std::pair<std::string, size_t>, size_t> shards;
   for (const std::string& file : files) {
     ++shards[shard_series(file)];
-    if (ending_of_records(file) == ending_of_records(files.front())) continue;
+    if (content_extension(file) == content_extension(files.front())) continue;
     refuse("{} has both {} and {}, which may be the same rows twice. Name the files with a glob.", name, files.front(),
            file);
   }
@@ -144,11 +142,7 @@ void check_whole_and_alike(const std::string& name, const FileNames& files) {
 
 }  // namespace
 
-bool is_named_as_records(const std::string& file) {
-  static const std::set<std::string> endings{".arrow",  ".csv",     ".feather", ".json", ".jsonl",
-                                             ".ndjson", ".parquet", ".pq",      ".tsv"};
-  return endings.contains(ending_of_records(file));
-}
+bool is_named_as_records(const std::string& file) { return has_json_extension(file) || table_kind(file); }
 
 std::string choose_split(const std::string& name, const std::vector<std::string>& present, const SplitChoice& choice) {
   std::vector<std::string> fitting;

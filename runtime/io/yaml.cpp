@@ -19,6 +19,29 @@ namespace {
 constexpr size_t most_yaml_bytes = 64 << 20;
 constexpr size_t bytes_of_yaml_value = 32;
 
+// The same number as JSON writes it: 1_000, +1, .5 and 1. are not JSON.
+std::string as_json_number(std::string word) {
+  std::erase(word, '_');
+  if (word.starts_with('+')) word.erase(0, 1);
+  const size_t point = word.find('.');
+  if (point == std::string::npos) return word;
+  if (word.find_first_of("0123456789", point) != point + 1) word.insert(point + 1, "0");
+  if (point == (word.starts_with('-') ? 1 : 0)) word.insert(point, "0");
+  return word;
+}
+
+// What a word without quotes stands for: null, a boolean, a number, or itself.
+Json value_of_word(const std::string& word) {
+  const std::string lower = lowercase(word);
+  if (lower == "null" || word == "~") return nullptr;
+  if (lower == "true" || lower == "yes" || lower == "on") return true;
+  if (lower == "false" || lower == "no" || lower == "off") return false;
+  const bool looks_numeric = word.size() < 400 && word.find_first_not_of("0123456789+-._eE") == std::string::npos &&
+                             word.find_first_of("0123456789") < word.find_first_of("_eE");
+  const std::string number = looks_numeric ? as_json_number(word) : "";
+  return looks_numeric && is_json(number) ? parse_own_json(number) : Json(word);
+}
+
 // Builds the values from the parser's events, so that no limit is checked too late.
 class YamlBuilder final : public YAML::EventHandler {
  public:
@@ -157,29 +180,7 @@ class YamlBuilder final : public YAML::EventHandler {
   int line_ = 1;
 };
 
-// The same number as JSON writes it: 1_000, +1, .5 and 1. are not JSON.
-std::string as_json_number(std::string word) {
-  std::erase(word, '_');
-  if (word.starts_with('+')) word.erase(0, 1);
-  const size_t point = word.find('.');
-  if (point == std::string::npos) return word;
-  if (word.find_first_of("0123456789", point) != point + 1) word.insert(point + 1, "0");
-  if (point == (word.starts_with('-') ? 1 : 0)) word.insert(point, "0");
-  return word;
-}
-
 }  // namespace
-
-Json value_of_word(const std::string& word) {
-  const std::string lower = lowercase(word);
-  if (lower == "null" || word == "~") return nullptr;
-  if (lower == "true" || lower == "yes" || lower == "on") return true;
-  if (lower == "false" || lower == "no" || lower == "off") return false;
-  const bool looks_numeric = word.size() < 400 && word.find_first_not_of("0123456789+-._eE") == std::string::npos &&
-                             word.find_first_of("0123456789") < word.find_first_of("_eE");
-  const std::string number = looks_numeric ? as_json_number(word) : "";
-  return looks_numeric && is_json(number) ? parse_own_json(number) : Json(word);
-}
 
 YamlDocument parse_yaml(std::string_view text, const std::string& source) {
   if (text.find('\0') != std::string_view::npos) refuse("{}: is no text.", source);

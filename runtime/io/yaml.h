@@ -20,7 +20,4 @@ struct YamlDocument {
 // `source` opens any error message.
 YamlDocument parse_yaml(std::string_view text, const std::string& source);
 
-// What a word without quotes stands for: null, a boolean, a number, or itself.
-Json value_of_word(const std::string& word);
-
 }  // namespace shardwise
