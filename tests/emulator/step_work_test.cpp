@@ -58,7 +58,8 @@ TEST_CASE("a T4 takes 32 short rows of SmolLM2's heads in four attention launche
   for (const emulator::KernelUse& use : flash_kernels(many)) launches += use.launches;
   CHECK(launches == 4);
   // Nor does anything else grow with the rows, as it does for a head size that flash attention refuses.
-  CHECK(many.launches == work_of_llama(9, 3, 64, 4).launches);
+  // Both runs have enough tokens without a target for the last block to skip them.
+  CHECK(many.launches == work_of_llama(9, 3, 64, 20).launches);
   CHECK(work_of_llama(9, 3, 6, 32).launches > work_of_llama(9, 3, 6, 4).launches + 28);
 }
 

@@ -117,8 +117,9 @@ TEST_CASE("the host updates one slice while the one before is copied back") {
 
 TEST_CASE("the device holds the inputs of two micro-batches at most") {
   const int64_t one = on_device(large().on(1, 3, 2, 2))[Purpose::inputs];
-  // Ids, targets, positions, dropout keys, and the four columns of the list of targets. One has an entry more.
-  CHECK(one == int64_t{2} * 1024 * (4 + 4 + 4 + 8 + 4 * 4) + alignment_bytes);
+  // Ids, targets, positions, dropout keys, and four columns each for the lists of targets and of read rows. Three of
+  // those have an entry more.
+  CHECK(one == int64_t{2} * 1024 * (4 + 4 + 4 + 8 + 8 * 4) + 3 * alignment_bytes);
   for (const int accumulation : {2, 3, 16})
     CHECK(on_device(large().on(1, 3, 2, int64_t{2} * accumulation))[Purpose::inputs] == 2 * one);
 }

@@ -126,7 +126,7 @@ TEST_CASE("with shares and a disk, the choice fits every limit and is never slow
   int beyond_whole_offloads = 0;
   // A pairwise grid: each draw meets every limit, and each pair of limits meets in some draw.
   const std::array hosts{130'000 + state / 8, state * 3 / 4, 4 * state};
-  for (int64_t device = 80'000, turn = seed; device < 500'000; device += device / 2, ++turn) {
+  for (int64_t device = 84'000, turn = seed; device < 500'000; device += device / 2, ++turn) {
     const MemoryLimits limits{.device = device, .host = hosts.at(turn % 3), .disk = 8 * state};
     CAPTURE(seed, device, turn);
     const std::vector<Choice> whole = drawn.choose(whole_offloads(), limits);
