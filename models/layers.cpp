@@ -1,14 +1,26 @@
 #include "models/layers.h"
 
 namespace shardwise {
+namespace {
+
+// A weight that has stayed in NF4 is a row of bytes, and stands for [outputs, inputs].
+void multiply_by_weight(Pass& pass, const Tensor& out, const Tensor& in, const Tensor& weight, MatmulOptions product) {
+  product.b_in_nf4 = weight.type == DType::byte;
+  if (!product.b_in_nf4) return pass.kernels.matmul(out, in, weight, product);
+  const auto [rows, columns] =
+      product.transpose_b ? std::pair(out.columns, in.columns) : std::pair(in.columns, out.columns);
+  pass.kernels.matmul(out, in, nf4_matrix(weight, in.type, rows, columns), product);
+}
+
+}  // namespace
 
 void Linear::forward(Pass& pass, const Tensor& out, const Tensor& in, const Tensor& residual,
                      const Dropout& dropout) const {
   const bool drops = dropout.changes_values();
-  pass.kernels.matmul(out, in, pass.weights[first],
-                      {.transpose_b = transposed,
-                       .bias = has_bias ? pass.weights[first + 1] : Tensor{},
-                       .residual = drops ? Tensor{} : residual});
+  multiply_by_weight(pass, out, in, pass.weights[first],
+                     {.transpose_b = transposed,
+                      .bias = has_bias ? pass.weights[first + 1] : Tensor{},
+                      .residual = drops ? Tensor{} : residual});
   if (drops) pass.kernels.dropout_add(out, out, residual, dropout);
 }
 
@@ -19,8 +31,8 @@ void Linear::backward(Pass& pass, const Tensor& in_gradient, const Tensor& out_g
 
 void Linear::backward_to_input(Pass& pass, const Tensor& in_gradient, const Tensor& out_gradient,
                                const Tensor& residual_gradient) const {
-  pass.kernels.matmul(in_gradient, out_gradient, pass.weights[first],
-                      {.transpose_b = !transposed, .residual = residual_gradient});
+  multiply_by_weight(pass, in_gradient, out_gradient, pass.weights[first],
+                     {.transpose_b = !transposed, .residual = residual_gradient});
 }
 
 void Linear::backward_to_weights(Pass& pass, const Tensor& out_gradient, const Tensor& in) const {

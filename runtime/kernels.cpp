@@ -12,6 +12,7 @@ void check_matmul(const Tensor& out, const Tensor& a, const Tensor& b, const Mat
          "a matrix multiplication's shapes differ");
   expect(a.type == b.type && (!product.accumulate || out.type == DType::fp32),
          "a matrix multiplication's types differ");
+  expect(!product.b_in_nf4 || b.columns % nf4_matrix_columns == 0, "a matrix in NF4 has too odd a width");
   const Tensor& residual = product.residual;
   expect(!residual || (!product.accumulate && residual.type == out.type && residual.rows == out.rows &&
                        residual.columns == out.columns && residual.stride == out.stride),

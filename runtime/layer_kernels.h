@@ -28,7 +28,14 @@ struct MatmulOptions {
   Tensor bias{};            // optional, [1, columns]
   Tensor residual{};        // optional, in place of `accumulate`: of the output's type and stride, or the output itself
   float scale = 1;          // of a product to which nothing is added
+  bool b_in_nf4 = false;    // Only with Storage::multiplies_nf4: b is from nf4_matrix().
 };
+
+// NF4 blocks in the place of the dense matrix that they stand for. Its columns are a multiple of `nf4_matrix_columns`.
+constexpr int64_t nf4_matrix_columns = 16;
+inline Tensor nf4_matrix(const Tensor& blocks, DType type, int64_t rows, int64_t columns) {
+  return Tensor::dense(blocks.data, type, rows, columns);
+}
 
 struct Norm {
   Tensor weight{};

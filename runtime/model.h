@@ -39,6 +39,7 @@ struct Parameter {
   int group = 0;  // for an optimizer with parameter groups
   // If it is quantised, a pass gets its Nf4Blocks as a row of bytes, and dequantises a part at a time.
   bool stays_packed = false;
+  bool is_only_multiplied = false;         // Then it also stays packed wherever Storage::multiplies_nf4 holds.
   float (*from_uniform)(float) = nullptr;  // If set, a fresh value is this function of a draw from (0, 1].
 
   int64_t elements() const;
@@ -76,6 +77,7 @@ struct Storage {
   int64_t tile_tokens = 0;  // with `tile_mlp`: a block may take this many tokens at a time, to need less scratch memory
   int64_t most_tokens = 0;  // that any micro-batch of the run has. The buffers between units have room for so many
   int64_t longest_row = 0;  // of the run
+  bool multiplies_nf4 = false;  // The kernels take MatmulOptions::b_in_nf4.
 
   // With shared prefixes, `tokens` counts only the distinct tokens, and this counts all. Otherwise it is 0.
   int64_t expanded_tokens = 0;

@@ -39,7 +39,8 @@ struct Job : JobContext {
       : JobContext(context),
         model(its_model),
         strategy(std::move(its_strategy)),
-        layout(lay_out(model, ranks, strategy.tensor_fusion, strategy.reproducible, optimizer.get())),
+        layout(lay_out(model, ranks, strategy.tensor_fusion, strategy.reproducible, optimizer.get(),
+                       strategy.multiplies_nf4)),
         storage(storage_of(model, layout, strategy, optimizer.get())),
         teams(make_teams(hosts, rank, ranks, strategy.group_size(ranks))) {}
   Job(const Job&) = delete;

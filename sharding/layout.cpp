@@ -21,11 +21,16 @@ constexpr int64_t shared_bucket_elements = int64_t{1} << 20;
 
 enum class Kind : uint8_t { trained, matrix, quantized, frozen, packed };
 
-Kind kind_of_parameter(const Parameter& parameter, const MatrixRule* rule = nullptr) {
-  if (!parameter.frozen) return rule != nullptr && rule->takes(parameter) ? Kind::matrix : Kind::trained;
-  if (!parameter.quantized) return Kind::frozen;
-  return parameter.stays_packed ? Kind::packed : Kind::quantized;
-}
+struct KindOf {
+  Kind operator()(const Parameter& parameter) const {
+    if (!parameter.frozen) return rule != nullptr && rule->takes(parameter) ? Kind::matrix : Kind::trained;
+    if (!parameter.quantized) return Kind::frozen;
+    return parameter.stays_packed || (multiplies_nf4 && parameter.is_only_multiplied) ? Kind::packed : Kind::quantized;
+  }
+
+  const MatrixRule* rule;
+  bool multiplies_nf4;
+};
 
 struct Group {
   std::string name;
@@ -36,8 +41,8 @@ struct Group {
 };
 
 // A tied weight goes with the first unit that uses it.
-std::vector<Group> groups_by_first_use(const Model& model, bool fusion, bool apart, const MatrixRule* rule) {
-  constexpr std::array suffixes{"", " (matrices)", " (NF4)", " (frozen)", " (experts in NF4)"};
+std::vector<Group> groups_by_first_use(const Model& model, bool fusion, bool apart, const KindOf& kind_of) {
+  constexpr std::array suffixes{"", " (matrices)", " (NF4)", " (frozen)", " (packed NF4)"};
   std::vector<int> users(model.parameters.size());
   for (const auto& unit : model.units) {
     for (const int index : unit->traits().parameters) ++users.at(index);
@@ -48,12 +53,12 @@ std::vector<Group> groups_by_first_use(const Model& model, bool fusion, bool apa
   for (int unit = 0; unit < std::ssize(model.units); ++unit) {
     const Unit::Traits& traits = model.units[unit]->traits();
     std::vector<int> by_kind = traits.parameters;
-    sort_stably(by_kind, [&](int index) { return kind_of_parameter(model.parameters[index], rule); });
+    sort_stably(by_kind, [&](int index) { return kind_of(model.parameters[index]); });
     for (const int index : by_kind) {
       if (seen.at(index)) continue;
       seen[index] = true;
       const Parameter& parameter = model.parameters[index];
-      const Kind kind = kind_of_parameter(parameter, rule);
+      const Kind kind = kind_of(parameter);
       if (stands_alone(index) || groups.empty() || groups.back().first_unit != unit || groups.back().kind != kind ||
           stands_alone(groups.back().parameters.back())) {
         groups.push_back(
@@ -93,7 +98,7 @@ std::vector<Group> with_small_groups_joined(const std::vector<Group>& groups, in
   return joined;
 }
 
-// Describes how a unit sees its parameter number `position`. The caller fills in the bucket and the offset.
+// Describes how a unit sees its parameter number `position`. The caller fills in what follows from its bucket.
 UnitLayout::Slot slot_of(const Model& model, const Unit& unit, size_t position) {
   const Unit::Traits& traits = unit.traits();
   const Parameter& parameter = model.parameters[traits.parameters[position]];
@@ -101,8 +106,7 @@ UnitLayout::Slot slot_of(const Model& model, const Unit& unit, size_t position) 
   return {.rows = rows_seen(model, unit, position),
           .columns = columns,
           .overwrites = traits.overwrites_gradients && parameter.shape.size() >= 2 && !parameter.frozen,
-          .frozen = parameter.frozen,
-          .is_packed = kind_of_parameter(parameter) == Kind::packed};
+          .frozen = parameter.frozen};
 }
 
 // By parameter: the most elements that any unit sees of it.
@@ -148,9 +152,10 @@ Bucket Bucket::in_blocks(int64_t block) const {
   return scaled;
 }
 
-Layout lay_out(const Model& model, int ranks, bool fusion, bool apart, const Optimizer* optimizer) {
-  std::vector<Group> groups =
-      groups_by_first_use(model, fusion, apart, optimizer != nullptr ? optimizer->matrix_rule() : nullptr);
+Layout lay_out(const Model& model, int ranks, bool fusion, bool apart, const Optimizer* optimizer,
+               bool multiplies_nf4) {
+  std::vector<Group> groups = groups_by_first_use(
+      model, fusion, apart, {optimizer != nullptr ? optimizer->matrix_rule() : nullptr, multiplies_nf4});
   if (fusion && !apart) groups = with_small_groups_joined(groups, model.parameter_count());
 
   const std::vector<int64_t> sizes = padded_sizes(model);
@@ -171,6 +176,7 @@ Layout lay_out(const Model& model, int ranks, bool fusion, bool apart, const Opt
       UnitLayout::Slot& slot = view.slots.emplace_back(slot_of(model, *unit, view.slots.size()));
       slot.bucket = static_cast<int>(position);
       slot.offset = offset;
+      slot.is_packed = layout.buckets[bucket].stays_packed;
     }
     std::ranges::copy_if(view.buckets, std::back_inserter(view.trained_buckets),
                          [&](int bucket) { return !layout.buckets[bucket].frozen; });

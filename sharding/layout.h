@@ -70,6 +70,7 @@ struct Layout {
 // With fusion, a bucket holds the parameters of one unit, or of several small ones. Without, it holds one tensor.
 // Trained, frozen and quantised parameters never share a bucket, and those of a MatrixRule have their own too.
 // `apart` keeps units and tied weights out of each other's buckets, so that a backward pass fills whole buckets.
-Layout lay_out(const Model& model, int ranks, bool fusion, bool apart = false, const Optimizer* optimizer = nullptr);
+Layout lay_out(const Model& model, int ranks, bool fusion, bool apart = false, const Optimizer* optimizer = nullptr,
+               bool multiplies_nf4 = false);
 
 }  // namespace shardwise

@@ -79,6 +79,7 @@ struct Strategy {
   // The back end.
   AttentionKernel attention_kernel = AttentionKernel::own;
   int64_t efficient_rows = Storage{}.efficient_rows;
+  bool multiplies_nf4 = false;       // as in Storage
   int64_t slice = int64_t{1} << 22;  // the elements in one staged copy, which bounds the staging memory
 
   bool save_in_background = false;

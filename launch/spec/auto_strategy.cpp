@@ -31,6 +31,7 @@ std::optional<Strategy> earlier_choice(const RunSpec& spec, const PlanningProble
                               given.ranks);
     strategy.save_in_background = given.strategy.save_in_background;
     strategy.precision.tf32 = given.strategy.precision.tf32;
+    strategy.multiplies_nf4 = given.strategy.multiplies_nf4;
     strategy.attention_kernel = given.strategy.attention_kernel;
     if (!problem.search_space.allows(given.strategy, strategy, given.ranks)) return std::nullopt;
     const MemoryUse memory = forecast(*spec.job_with(strategy)).memory;

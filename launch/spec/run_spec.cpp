@@ -157,7 +157,7 @@ std::unique_ptr<RunSpec> read_run(const Settings& given, const RunRequest& reque
   Strategy strategy =
       read_strategy(settings, info.ranks, blocks, platform.hardware, search_space.value_or(SearchSpace{}));
   // PyTorch has nothing like TF32 on a CPU.
-  if (description.bridged && !platform.hardware.gpu) strategy.precision.tf32 = false;
+  if (description.bridged && !platform.hardware.gpu) strategy.precision.tf32 = strategy.multiplies_nf4 = false;
   strategy.attention_kernel =
       read_attention_kernel(settings, model.tuned, mode, strategy.precision.type, platform.hardware);
   std::optional<Path> nvme_path = read_nvme_path(settings.strategy, strategy);

@@ -189,6 +189,7 @@ Strategy read_strategy(const Settings& settings, int ranks, int blocks, const Ha
   Strategy strategy;
   read_batch(settings.batch, ranks, blocks, search_space, strategy);
   read_precision(settings.precision, hardware, strategy);
+  strategy.multiplies_nf4 = strategy.precision.tf32 && !hardware.gpu;  // int16 is packed straight from it
   strategy.efficient_rows = hardware.efficient_rows();
   strategy.stage = search_space.stage ? 3 : static_cast<int>(*stated.stage);
   read_groups(stated, ranks, search_space, strategy);

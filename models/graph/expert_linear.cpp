@@ -29,11 +29,16 @@ Step with_flops(Step step, const ExpertLinear& layer, int64_t elements) {
 }
 
 void multiply_by_experts(const ExpertLinear& layer, const Frame& f, const Tensor& out, const Tensor& in,
-                         const Tensor& dequantized, const MatmulOptions& product) {
+                         const Tensor& dequantized, MatmulOptions product) {
   LayerKernels& kernels = f.pass.kernels;
   const Tensor& weight = f.pass.weights[layer.weight];
   if (!dequantized) return kernels.experts().grouped_matmul(out, in, weight, f[layer.offsets], product);
   const Projection& shape = layer.projection;
+  product.b_in_nf4 = f.pass.storage.multiplies_nf4 && shape.inputs % nf4_matrix_columns == 0;
+  if (product.b_in_nf4) {
+    const Tensor all = nf4_matrix(weight, in.type, shape.experts * shape.outputs, shape.inputs);
+    return kernels.experts().grouped_matmul(out, in, all, f[layer.offsets], product);
+  }
   const int64_t at_once = dequantized.rows / shape.outputs;
   for (int64_t first = 0; first < shape.experts; first += at_once) {
     const int64_t count = std::min(at_once, shape.experts - first);

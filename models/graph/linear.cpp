@@ -151,6 +151,11 @@ LinearLayer LinearLayer::tuned(UnitTuner& tuner, NodeList& list) const {
     tuner.replace(first.first, weight);
     first.transposed = true;
   }
+  for (const Piece& piece : result.pieces) {
+    Parameter weight = tuner.parameter(piece.linear.first);
+    weight.is_only_multiplied = inputs % nf4_matrix_columns == 0;
+    tuner.replace(piece.linear.first, weight);
+  }
   // A family's own sites count from 0, so the highest bit keeps these apart from them.
   result.lora = LoraBranch::make(tuner, list, projections, x, 1U << 31 | weight_index);
   return result;

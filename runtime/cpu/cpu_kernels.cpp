@@ -43,7 +43,7 @@ class CpuKernels final : public Kernels {
   void dequantize(const Tensor& out, const Tensor& blocks) override { kernel::dequantize(workers_, out, blocks); }
 
   void matmul(const Tensor& out, const Tensor& a, const Tensor& b, const MatmulOptions& product) override {
-    kernel::matmul(workers_, multiplier_(a.type), out, {a, product.transpose_a}, {b, product.transpose_b}, product);
+    kernel::matmul(workers_, multiplier_(a.type), out, {a, product.transpose_a}, right_factor(b, product), product);
   }
   void add_column_sums(const Tensor& sums, const Tensor& matrix) override {
     if (sums) kernel::add_column_sums(workers_, sums, matrix);

@@ -13,14 +13,16 @@ namespace shardwise {
 struct Factor {
   Tensor stored{};
   bool transposed = false;
+  // With MatmulOptions::b_in_nf4, the blocks of the whole matrix. `stored` then only says which part of it this is.
+  const std::byte* nf4 = nullptr;
 
   int64_t rows() const { return transposed ? stored.columns : stored.rows; }
   int64_t columns() const { return transposed ? stored.rows : stored.columns; }
   Factor row_range(int64_t first, int64_t count) const {
-    return {transposed ? stored.column_range(first, count) : stored.row_range(first, count), transposed};
+    return {transposed ? stored.column_range(first, count) : stored.row_range(first, count), transposed, nf4};
   }
   Factor column_range(int64_t first, int64_t count) const {
-    return {transposed ? stored.row_range(first, count) : stored.column_range(first, count), transposed};
+    return {transposed ? stored.row_range(first, count) : stored.column_range(first, count), transposed, nf4};
   }
 };
 

@@ -29,7 +29,8 @@ Storage storage_for(const Strategy& strategy, Phase phase, Recompute level, int6
           .efficient_rows = strategy.efficient_rows,
           .tile_tokens = strategy.tile_tokens,
           .most_tokens = strategy.micro_batch_tokens(),
-          .longest_row = strategy.batch.sequence_length};
+          .longest_row = strategy.batch.sequence_length,
+          .multiplies_nf4 = strategy.multiplies_nf4};
 }
 
 // Tiles take the same layers, and are there to save the memory that the copies of the read rows would take.

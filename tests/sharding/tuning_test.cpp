@@ -158,6 +158,35 @@ TEST_CASE("quantised weights are stored, fetched and gathered in 4.5 bits") {
   CHECK(share(planned(true).traffic.bytes_sent, planned(false).traffic.bytes_sent) < 0.30);
 }
 
+TEST_CASE("with tf32, a CPU multiplies straight from NF4, to the same bits and in less memory") {
+  const int kind = GENERATE(0, 1, 2);
+  DecoderConfig llama = tiny_llama(0.1F, 2);
+  llama.width = 48;
+  llama.inner_width = 144;
+  llama.head_size = 12;
+  llama.rotation = {{1, 0.1F, 0.01F}};
+  llama.head_norms = false;
+  Gpt2Config gpt2 = tiny_gpt2(0.1F, 2);
+  gpt2.width = 80;
+  const Json wide_experts{{"hidden_size", 48}, {"moe_intermediate_size", 48}, {"shared_expert_intermediate_size", 48}};
+  Trial trial = kind == 0 ? Trial(llama) : (kind == 1 ? Trial(gpt2) : Trial(tiny_hybrid(2, wide_experts), 30));
+  Tuning tuning = lora_on_all(*trial.model, /*nf4=*/true);
+  // A narrow matrix is multiplied in fp32 once it is dequantised.
+  for (const Projection& projection : projections_of(*trial.model)) {
+    if (std::min(projection.inputs, projection.outputs) <= 32) tuning.quantized.erase(projection.weight());
+  }
+  trial.tune(tuning).on(2, 3, 3).threads = 2;
+  trial.strategy.precision.tf32 = true;
+  const auto parameter_bytes = [&] {
+    return forecast(trial.job()).memory[Space::device].peaks[index_of(Purpose::parameters)];
+  };
+  const Result dequantized = trial.run();
+  const int64_t bytes = parameter_bytes();
+  trial.strategy.multiplies_nf4 = true;
+  CHECK(trial.run().same_bits(dequantized));
+  CHECK(parameter_bytes() < bytes);
+}
+
 TEST_CASE("the frozen norms of blocks do not have a large embedding gathered again") {
   DecoderConfig config = tiny_llama();
   config.vocabulary = 100'000;

@@ -145,7 +145,8 @@ class CpuExpertKernels final : public ExpertKernels {
     const int64_t groups = offsets.rows - 1;
     const Output output = output_of(out, product);
     const bool stacks_out = product.transpose_a;
-    const Arithmetic arithmetic = arithmetic_of_shape(arithmetic_for(a.type), {a, stacks_out}, {out});
+    const std::byte* nf4 = right_factor(b, product).nf4;
+    const Arithmetic arithmetic = arithmetic_of_shape(arithmetic_for(a.type), {a, stacks_out}, {out, false, nf4});
     const int64_t most_depth = stacks_out ? a.rows : a.columns;
     const int64_t least_bands = divide_up(out.columns, largest_tile(arithmetic, out, most_depth).columns);
     const int64_t wanted_bands = std::max(least_bands, divide_up(4 * (workers_.threads() - 1), groups));
@@ -157,7 +158,8 @@ class CpuExpertKernels final : public ExpertKernels {
       const int64_t rows = *offsets.row<int32_t>(group + 1) - first;
       const int64_t column = task % bands * band;
       const int64_t columns = std::min(band, out.columns - column);
-      const Factor right{stacks_out ? b.row_range(first, rows) : b.row_range(group * each, each), product.transpose_b};
+      const Factor right{stacks_out ? b.row_range(first, rows) : b.row_range(group * each, each), product.transpose_b,
+                         nf4};
       multiply_group(worker, arithmetic,
                      output.part(stacks_out ? group * each : first, stacks_out ? each : rows, column, columns),
                      {a.row_range(first, rows), product.transpose_a}, right.column_range(column, columns),

@@ -123,10 +123,18 @@ inline Output output_of(const Tensor& out, const MatmulOptions& product) {
   return {out, product.bias, starts_from_output(out, product) ? Tensor{} : product.residual, product.scale};
 }
 
+inline Factor right_factor(const Tensor& b, const MatmulOptions& product) {
+  return {b, product.transpose_b, product.b_in_nf4 ? b.data : nullptr};
+}
+
 // Pairs do not repay their packing where a matrix is as narrow as LoRA's. The rows of activations have no say, so that
 // a token's result does not depend on how many others there are.
 inline Arithmetic arithmetic_of_shape(Arithmetic arithmetic, const Factor& a, const Factor& b) {
   constexpr int64_t widest_narrow = 32;
+  if (b.nf4 != nullptr) {
+    expect(arithmetic != Arithmetic::fp32 && arithmetic != Arithmetic::library, "only pairs are packed from NF4");
+    return arithmetic;
+  }
   const int64_t least = std::min(b.columns(), a.transposed ? a.rows() : a.columns());
   return least <= widest_narrow && arithmetic != Arithmetic::library ? Arithmetic::fp32 : arithmetic;
 }

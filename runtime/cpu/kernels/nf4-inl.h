@@ -26,16 +26,19 @@ HWY_INLINE Vector levels_of(const uint8_t* codes) {
   return hn::IfThenElse(hn::RebindMask(floats, hn::TestBit(code, hn::Set(integers, 8))), high, low);
 }
 
+// The vector that starts at an element.
+HWY_INLINE Vector dequantized(const Nf4Block* blocks, uint64_t element) {
+  const Nf4Block& block = blocks[element / Nf4Block::elements];
+  return levels_of(&block.codes[element % Nf4Block::elements / 2]) * splat(block.scale);
+}
+
 inline void dequantize(Workers& workers, const Tensor& out, const Tensor& blocks) {
   expect(blocks.bytes() == nf4_bytes(out.elements()), "NF4 blocks do not match their values");
   with_type(out.type, [&]<class Element>(Element) {
     workers.for_runs(out.reshaped(1, out.elements()), [&](int64_t /*row*/, int64_t first, int64_t count) {
       const Nf4Block* from = blocks.row<Nf4Block>() + first / Nf4Block::elements;
       Element* to = out.row<Element>() + first;
-      for_vectors(count, [=](int64_t i, int64_t n) {
-        const Nf4Block& block = from[i / Nf4Block::elements];
-        store(levels_of(&block.codes[i % Nf4Block::elements / 2]) * splat(block.scale), to + i, n);
-      });
+      for_vectors(count, [=](int64_t i, int64_t n) { store(dequantized(from, i), to + i, n); });
     });
   });
 }

@@ -7,6 +7,7 @@
 #define SHARDWISE_KERNELS_PAIR_PACKING_TOGGLE
 #endif
 
+#include "runtime/cpu/kernels/nf4-inl.h"
 #include "runtime/cpu/kernels/pairs/pair_formats-inl.h"
 
 HWY_BEFORE_NAMESPACE();
@@ -85,8 +86,19 @@ struct StoredElements {
   int64_t stride, rows, columns;
 };
 
+// The same for a matrix in NF4, whose rows are whole vectors.
+struct Nf4Elements {
+  HWY_INLINE Vector operator()(int64_t row, int64_t column) const {
+    return row < rows && column < columns ? dequantized(blocks, first + row * stride + column) : splat(0);
+  }
+  HWY_INLINE void prefetch(int64_t /*row*/, int64_t /*column*/) const {}
+
+  const Nf4Block* blocks;
+  int64_t first, stride, rows, columns;
+};
+
 // One stretch of up to `most_lines_across` lines that lie side by side: `source` is [depth, lines]. The CPU cannot
-// prefetch short rows, so several are read at once while the next are asked for.
+// prefetch short rows, so several are read at once.
 constexpr int64_t most_lines_across = 384;
 template <class Format, class Source>
 HWY_NOINLINE HWY_FLATTEN void pack_stretch_across(const Pairs to, Side side, const Source source, int64_t lines) {
@@ -100,7 +112,6 @@ HWY_NOINLINE HWY_FLATTEN void pack_stretch_across(const Pairs to, Side side, con
         Vector squares[2] = {so_far(0), so_far(1)};
 #pragma GCC unroll 8
         for (int64_t k = 0; k < rows_at_once; ++k) {
-          source.prefetch(first + k + rows_at_once, line);
           const Vector values = source(first + k, line);
           squares[k % 2] = hn::MulAdd(values, values, squares[k % 2]);
         }
@@ -194,8 +205,8 @@ HWY_NOINLINE HWY_FLATTEN void pack_stretch_along(const Pairs to, Side side, cons
   for (int64_t k = 0; k < to.depth; k += 2 * lanes) {
 #pragma GCC unroll 16
     for (int64_t line = 0; line < lanes; ++line) {
-      source.prefetch(line + lanes, k);
-      source.prefetch(line + lanes, k + lanes);
+      source.prefetch(line, k + usual_stretch);
+      source.prefetch(line, k + usual_stretch + lanes);
       const Vector factor = splat(factors[line]);
       vectors[line] =
           Format::neighbours(Format::scaled(source(line, k), factor), Format::scaled(source(line, k + lanes), factor));
@@ -219,13 +230,20 @@ Pairs pack_pairs(float* memory, const Factor& by_line, Side side, int64_t stretc
         Pairs to = all.from_line(line).depth_range(first, round_up(depth, Pairs::depth_multiple));
         to.scales += first / stretch * lanes;
         const Tensor part = by_line.row_range(line, lines).column_range(first, depth).stored;
-        const auto pack = [&]<bool checks>(StoredElements<Element, checks> source) {
-          source = {part.row<Element>(), part.stride, part.rows, part.columns};
+        const auto pack = [&](const auto& source) {
           by_line.transposed ? pack_stretch_across<Format>(to, side, source, lines)
                              : pack_stretch_along<Format>(to, side, source);
         };
-        depth == to.depth&& lines % lanes == 0 ? pack(StoredElements<Element, false>{})
-                                               : pack(StoredElements<Element, true>{});
+        const Element* start = part.row<Element>();
+        if (by_line.nf4 != nullptr) {
+          pack(Nf4Elements{reinterpret_cast<const Nf4Block*>(by_line.nf4),
+                           start - reinterpret_cast<const Element*>(by_line.nf4), part.stride, part.rows,
+                           part.columns});
+        } else if (depth == to.depth && lines % lanes == 0) {
+          pack(StoredElements<Element, false>{start, part.stride, part.rows, part.columns});
+        } else {
+          pack(StoredElements<Element, true>{start, part.stride, part.rows, part.columns});
+        }
       }
     }
   });

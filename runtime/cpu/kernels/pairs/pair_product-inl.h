@@ -117,7 +117,7 @@ struct PairKernels {
     return pack(memory, a, Side::left, stretch);
   }
   Pairs pack_right(float* memory, const Factor& b, int64_t stretch = usual_stretch) const {
-    return pack(memory, {b.stored, !b.transposed}, Side::right, stretch);
+    return pack(memory, {b.stored, !b.transposed, b.nf4}, Side::right, stretch);
   }
 
   Pairs (*pack)(float* memory, const Factor& by_line, Side side, int64_t stretch) = nullptr;
