@@ -234,9 +234,8 @@ TEST_CASE("tf32 rounds the factors of fp32 runs on sm_80, and is listed where it
   CHECK(relative_error(first_norm(rounded), exact) > 1e-5);
   CHECK(relative_error(first_norm(rounded), exact) < 2e-2);
 
-  for (const auto& [variable, assignment] : {std::pair{"EMULATED_SM=75", "device=cuda"},
-                                             {"EMULATED_SM=80", "device=cpu"},
-                                             {"EMULATED_SM=80", "bf16.enabled=true"}}) {
+  for (const auto& [variable, assignment] :
+       {std::pair{"EMULATED_SM=75", "device=cuda"}, {"EMULATED_SM=80", "bf16.enabled=true"}}) {
     const Exit exit = train_under(Words{variable} + launcher(0), {"tf32=true", assignment});
     check_trained(exit, {"no effect", "tf32"});
     CHECK(occurrences(exit.output, "TF32") == 0);

@@ -171,4 +171,17 @@ TEST_CASE_METHOD(Workshop, "Python may greet, and its own error is shown") {
   check_refused(run("train", {"data.train=rows.parquet"}, {"PYTHONPATH=site"}), {"ImportError: numpy is broken"});
 }
 
+TEST_CASE("tf32 takes effect on a CPU, and start-up says how") {
+  const auto run = [](const std::string& tf32) {
+    return ProgramRun(0, {"train", "quickstart"},
+                      {"data.train=random", "bf16.enabled=false", "max_steps=1", "scheduler=null", tf32});
+  };
+  const auto first_norm = [](const ProgramRun& one) { return one.metrics().front().at("grad_norm").get<double>(); };
+  const ProgramRun rounded = run("tf32=true");
+  check_mentions(rounded.exit.output, {"tf32: scaled int16"});
+  CHECK(occurrences(rounded.exit.output, "no effect") == 0);
+  const double error = relative_error(first_norm(rounded), first_norm(run("tf32=false")));
+  CHECK((error > 0 && error < 1e-3));
+}
+
 }  // namespace shardwise
