@@ -16,16 +16,17 @@ class Standing:
 
 
 def draw(path: Path, standings: Mapping[str, Sequence[Standing]]) -> None:
-    """A row of speed and memory for each kind of work. The first trainer of each stands out."""
+    """A row of speed and memory for each kind of work. The bars of shardwise stand out."""
     mpl.rcParams.update({"svg.fonttype": "none", "svg.hashsalt": "shardwise", "font.size": 9})
-    figure = Figure(figsize=(8, 1.9 * len(standings)), layout="constrained")
+    figure = Figure(figsize=(9, 1.9 * len(standings)), layout="constrained")
     for pair, (work, rows) in zip(figure.subplots(len(standings), 2, squeeze=False), standings.items(), strict=True):
         columns = {
             "tokens a second": [row.tokens_per_s for row in rows],
             "peak RSS of a rank, MiB": [row.peak_rss_mib for row in rows],
         }
         for axes, (title, values) in zip(pair, columns.items(), strict=True):
-            bars = axes.barh([row.trainer for row in rows], values, color=["#1f6fb2"] + ["#b4b9c0"] * (len(rows) - 1))
+            colours = ["#1f6fb2" if row.trainer.startswith("shardwise") else "#b4b9c0" for row in rows]
+            bars = axes.barh([row.trainer for row in rows], values, color=colours)
             axes.bar_label(bars, fmt="%.0f", padding=3)
             axes.set_title(f"{work}: {title}", loc="left", fontsize=9, fontweight="bold")
             axes.set(xticks=[], xlim=(0, 1.15 * max(values)))

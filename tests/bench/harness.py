@@ -11,6 +11,7 @@ from contextlib import contextmanager
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
+from unittest import mock
 
 PROGRAM = Path(__file__).resolve().parents[2] / "build/shardwise"
 CONFIGS = PROGRAM.parents[1] / "configs"
@@ -101,6 +102,15 @@ def measure(command: str, settings: dict[str, Any], steps: int, ranks: int = RAN
 def has_bf16() -> bool:
     plan = json.loads(shardwise("plan", GPT2, "--json", "--set=bf16.enabled=auto", ranks=1))
     return bool(plan["config"]["bf16"]["enabled"])
+
+
+@contextmanager
+def only_avx2() -> Iterator[None]:
+    """Holds shardwise and PyTorch to the instructions that most laptops have. Without this, MKL's fp32 would be at a
+    disadvantage on AMD's cores, where it does not use AVX-512."""
+    limits = {"ONEDNN_MAX_CPU_ISA": "AVX2", "ATEN_CPU_CAPABILITY": "avx2", "MKL_ENABLE_INSTRUCTIONS": "AVX2"}
+    with mock.patch.dict(ENVIRONMENT, limits):
+        yield
 
 
 def describe_machine() -> str:

@@ -10,7 +10,7 @@ import random
 import statistics
 import sys
 import tempfile
-from contextlib import ExitStack
+from contextlib import ExitStack, nullcontext
 from functools import partial
 from importlib.metadata import version
 from pathlib import Path
@@ -22,13 +22,12 @@ from harness import (
     PROGRAM,
     RANKS,
     Config,
-    Rows,
     describe_machine,
     has_bf16,
     launch,
+    only_avx2,
     output_of,
     print_table,
-    printed_table,
     shardwise,
 )
 from race import Racer, race
@@ -37,6 +36,7 @@ SECTIONS = ("adamw", "kernels", "peers", "own", "growth")
 LIMIT_STEPS = 60
 PRECISIONS: dict[str, Config] = {
     "fp32": {},
+    "tf32": {"tf32": True},
     "bf16": {"bf16.enabled": True},
     "fp16": {"fp16.enabled": True, "fp16.initial_scale_power": 8},  # low, so that no step is skipped
 }
@@ -61,46 +61,47 @@ class Comparison(Contenders):
 
     def against_peers(self, chart: Path | None) -> None:
         standings: dict[str, list[Standing]] = {}
-        with (
-            printed_table(["work", "tokens/s at the cores' peak FLOP/s", "shardwise's MFU"]) as shares,
-            printed_table(
-                ["work", "trainer", "tokens/s", "shardwise's speed", "peak RSS, MiB", "shardwise's RSS"]
-            ) as rows,
-        ):
-            for shape, precision in [(shape, precision) for precision in self.precisions for shape in self.shapes]:
-                work = f"{shape.name}, {precision}"
-                standings[work] = self.race_peers(work, shape, precision, rows, shares)
+        shares = []
+        for precision in self.precisions:
+            own = ["tf32", "fp32"] if precision == "fp32" else ["bf16", "tf32", "fp32"]
+            compared = own[: own.index(precision) + 1]
+            rows = []
+            for shape in self.shapes:
+                work = f"{shape.name}, {'AVX2' if precision == 'fp32' else 'all instructions'}"
+                with only_avx2() if precision == "fp32" else nullcontext():
+                    standings[work], limit = self.race_peers(shape, own, precision)
+                ours = standings[work][: len(compared)]
+                for one in standings[work]:
+                    speeds = [f"{our.tokens_per_s / one.tokens_per_s:.2f}x" for our in ours]
+                    sizes = [f"{one.peak_rss_mib:.0f}", f"{ours[0].peak_rss_mib / one.peak_rss_mib:.2f}x"]
+                    rows.append([shape.name, one.trainer, f"{one.tokens_per_s:.0f}", *speeds, *sizes])
+                shares.append([f"{work}, {precision}", f"{limit:.0f}", f"{ours[-1].tokens_per_s / limit:.0%}"])
+            ratios = [f"shardwise's speed in {name}" for name in compared]
+            print_table(["model", "trainer", "tokens/s", *ratios, "peak RSS, MiB", "shardwise's RSS"], rows)
+        print_table(["work", "tokens/s at the cores' peak FLOP/s", "shardwise's MFU"], shares)
         if chart:
             draw(chart, standings)
 
-    def race_peers(self, work: str, shape: Shape, precision: str, rows: Rows, shares: Rows) -> list[Standing]:
-        """One run of ours races each peer in turn, since they do not all fit into memory at once. The finished races
-        get their rows even if a later one fails."""
+    def race_peers(self, shape: Shape, own: list[str], precision: str) -> tuple[list[Standing], float]:
+        """Our run in the first of the `own` precisions races each of the others and each peer in turn, since they do
+        not all fit into memory at once. Also returns the tokens a second at the peak of the peers' precision."""
+        others = {f"shardwise, {name}": partial(self.ours, shape, name) for name in own[1:]}
+        others |= {f"{name}, {precision}": partial(self.peer, shape, name, precision) for name in PEERS}
         speeds, sizes = [], {}
         ratios: dict[str, list[float]] = {}
-        standings = []
-        try:
-            with self.ours(shape, precision) as ours, self.limit(f"peak-{precision}") as peak:
-                for name in PEERS * self.rounds:
-                    with self.peer(shape, name, precision) as peer:
-                        own, theirs, flops = race({ours: max(1, self.steps // 2), peer: self.steps, peak: LIMIT_STEPS})
-                        size, sizes[name] = ours.peak_rss_bytes() / MIB, peer.peak_rss_bytes() / MIB
-                    note(f"{work}: {own:.0f} tokens/s beside {name}'s {theirs:.0f}, at {flops / 1e9:.0f} GFLOP/s")
-                    limit = RANKS * best_rate(peak) / shape.flops_per_token()
-                    speeds.append(own)
-                    ratios.setdefault(name, []).append(own / theirs)
-        finally:
-            if speeds:
-                # The machine drifts between races, so a peer's speed is our median speed over its own race's ratio.
-                speed = statistics.median(speeds)
-                standings = [Standing("shardwise, stage 3", speed, size)]
-                standings += [Standing(name, speed / statistics.median(ratios[name]), sizes[name]) for name in ratios]
-                for one in standings:
-                    fast = [f"{one.tokens_per_s:.0f}", f"{speed / one.tokens_per_s:.2f}x"]
-                    lean = [f"{one.peak_rss_mib:.0f}", f"{size / one.peak_rss_mib:.2f}x"]
-                    rows.append([work, one.trainer, *fast, *lean])
-                shares.append([work, f"{limit:.0f}", f"{speed / limit:.0%}"])
-        return standings
+        with self.ours(shape, own[0]) as ours, self.limit(f"peak-{precision}") as peak:
+            for name in list(others) * self.rounds:
+                with others[name]() as other:
+                    speed, theirs, _ = race({ours: self.steps, other: self.steps, peak: LIMIT_STEPS})
+                    size, sizes[name] = ours.peak_rss_bytes() / MIB, other.peak_rss_bytes() / MIB
+                note(f"{shape.name}: {speed:.0f} tokens/s in {own[0]} beside {theirs:.0f} of {name}")
+                speeds.append(speed)
+                ratios.setdefault(name, []).append(speed / theirs)
+            limit = RANKS * best_rate(peak) / shape.flops_per_token()
+        # The machine drifts between races, so another's speed is our median speed over its own race's ratio.
+        speed = statistics.median(speeds)
+        standings = [Standing(name, speed / statistics.median(ratios[name]), sizes[name]) for name in ratios]
+        return [Standing(f"shardwise, {own[0]}", speed, size), *standings], limit
 
     def against_itself(self) -> None:
         columns = []
