@@ -36,10 +36,16 @@ DecoderConfig llama_of(int64_t query_heads, int64_t key_heads, int64_t head_size
           .rotation = {std::vector(head_size / 2, 1.0F)}};
 }
 
+void give_every_token_a_target(TokenRows& rows) {
+  for (std::vector<int32_t>& row : rows.targets) std::ranges::replace(row, no_target, 0);
+}
+
+// The last block skips no token, whatever the number of rows.
 Work work_of_llama(int64_t query_heads, int64_t key_heads, int64_t head_size, int64_t rows) {
   constexpr int64_t longest = 12;
-  return work_of_step(make_llama(llama_of(query_heads, key_heads, head_size)),
-                      std::make_shared<TokenRows>(rows, longest, 1), longest);
+  const auto samples = std::make_shared<TokenRows>(rows, longest, 1);
+  give_every_token_a_target(*samples);
+  return work_of_step(make_llama(llama_of(query_heads, key_heads, head_size)), samples, longest);
 }
 
 std::vector<emulator::KernelUse> flash_kernels(const Work& work) {
@@ -58,8 +64,7 @@ TEST_CASE("a T4 takes 32 short rows of SmolLM2's heads in four attention launche
   for (const emulator::KernelUse& use : flash_kernels(many)) launches += use.launches;
   CHECK(launches == 4);
   // Nor does anything else grow with the rows, as it does for a head size that flash attention refuses.
-  // Both runs have enough tokens without a target for the last block to skip them.
-  CHECK(many.launches == work_of_llama(9, 3, 64, 20).launches);
+  CHECK(many.launches == work_of_llama(9, 3, 64, 4).launches);
   CHECK(work_of_llama(9, 3, 6, 32).launches > work_of_llama(9, 3, 6, 4).launches + 28);
 }
 
@@ -118,9 +123,7 @@ TEST_CASE("the head multiplies only the targets' rows, in dimensions that are mu
   constexpr int64_t vocabulary = 1001;
   constexpr int64_t longest = 35;
   auto rows = std::make_shared<TokenRows>(5, longest, GENERATE(1, 2, 3));
-  if (GENERATE(false, true)) {
-    for (std::vector<int32_t>& row : rows->targets) std::ranges::replace(row, no_target, 0);
-  }
+  if (GENERATE(false, true)) give_every_token_a_target(*rows);
   int64_t targets = 0;
   for (int64_t row = 0; row < rows->count(); ++row) targets += rows->shape(row).targets;
 
