@@ -101,6 +101,16 @@ bool states_save_type(const Settings& settings, const OpenModel& model) {
   return type.is_stated() && (!model.tuning.adapter || type.entry().spelling == type.key());
 }
 
+void set_padding_token(Json& config, int64_t token) {
+  (config.contains("text_config") ? config["text_config"] : config)["pad_token_id"] = token;
+}
+
+// PyTorch has nothing like TF32 on a CPU.
+Strategy for_pytorch(Strategy strategy, const Hardware& hardware) {
+  if (!hardware.gpu) strategy.precision.tf32 = strategy.multiplies_nf4 = false;
+  return strategy;
+}
+
 }  // namespace
 
 std::unique_ptr<const Job> RunSpec::job_with(const Strategy& strategy) const {
@@ -156,8 +166,7 @@ std::unique_ptr<RunSpec> read_run(const Settings& given, const RunRequest& reque
   std::optional<SearchSpace> search_space = read_search_space(settings, blocks);
   Strategy strategy =
       read_strategy(settings, info.ranks, blocks, platform.hardware, search_space.value_or(SearchSpace{}));
-  // PyTorch has nothing like TF32 on a CPU.
-  if (description.bridged && !platform.hardware.gpu) strategy.precision.tf32 = strategy.multiplies_nf4 = false;
+  if (description.bridged) strategy = for_pytorch(strategy, platform.hardware);
   strategy.attention_kernel =
       read_attention_kernel(settings, model.tuned, mode, strategy.precision.type, platform.hardware);
   std::optional<Path> nvme_path = read_nvme_path(settings.strategy, strategy);
@@ -171,10 +180,7 @@ std::unique_ptr<RunSpec> read_run(const Settings& given, const RunRequest& reque
                 request.caller.workload);
   if (!data.labels.empty() && data.labels != description.labels)
     model = open_model(settings, request, mode, hub, info.rank, info.ranks, data.labels);
-  if (data.padding) {
-    Json& config = model.description.config;
-    (config.contains("text_config") ? config["text_config"] : config)["pad_token_id"] = *data.padding;
-  }
+  if (data.padding) set_padding_token(model.description.config, *data.padding);
   if (mode == Mode::train && command != Command::bench && data.text) check_peft_loads_it(settings, model, *data.text);
   strategy = fitted_to_rows(
       strategy, settings,

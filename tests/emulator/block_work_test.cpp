@@ -15,7 +15,7 @@ namespace {
 
 using emulator::Work;
 
-constexpr DType type = DType::bf16;
+constexpr DType run_type = DType::bf16;
 constexpr int64_t width = 192;
 constexpr int64_t heads = 3;
 constexpr int64_t tokens = 256;
@@ -26,9 +26,9 @@ std::array<Work, 2> work_of_block(const Model& model) {
   const std::unique_ptr<Device> device = make_test_device(1);
   const AttentionKind attention = model.largest_attention();
   KernelHarness harness(*device,
-                        test_workspace_bytes({64, attention.head_size, heads, tokens, type, attention.group}, 1));
+                        test_workspace_bytes({64, attention.head_size, heads, tokens, run_type, attention.group}, 1));
   const Unit& block = *model.units.at(1);
-  Storage sizes{Phase::backward, Recompute::activation, type, tokens};
+  Storage sizes{Phase::backward, Recompute::activation, run_type, tokens};
   block.lay_out(sizes);
   const Tensor saved = harness.empty(DType::byte, 1, sizes.saved.used());
   const Tensor scratch = harness.empty(DType::byte, 1, sizes.scratch.used());
@@ -37,18 +37,18 @@ std::array<Work, 2> work_of_block(const Model& model) {
   for (const int index : block.traits().parameters) {
     const Parameter& parameter = model.parameters[index];
     const int64_t columns = parameter.shape.back();
-    weights.push_back(harness.random(type, parameter.elements() / columns, columns, 0.02F));
+    weights.push_back(harness.random(run_type, parameter.elements() / columns, columns, 0.02F));
     gradients.push_back(harness.random(DType::fp32, parameter.elements() / columns, columns));
   }
   const MicroBatch batch{.positions = harness.raw(DType::int32, std::vector<int32_t>(tokens)),
                          .row_offsets = row_offsets};
   std::array<Tensor, 4> states;
-  for (Tensor& state : states) state = harness.random(type, tokens, width);
+  for (Tensor& state : states) state = harness.random(run_type, tokens, width);
 
   const auto count = [&](Phase phase) {
     emulator::take_work();
     harness.run([&](Kernels& kernels) {
-      const Storage storage{phase, Recompute::activation, type, tokens, Carver(saved), Carver(scratch)};
+      const Storage storage{phase, Recompute::activation, run_type, tokens, Carver(saved), Carver(scratch)};
       Pass pass{kernels, batch, storage, weights, gradients, states[0], states[1], states[2], states[3]};
       phase == Phase::forward ? block.forward(pass) : block.backward(pass);
     });
@@ -68,8 +68,8 @@ std::array<Work, 2> least_work(int64_t qkv, int64_t expanded, int64_t activated)
   }
   const int64_t forward = states + (qkv + width) + 2 * width;
   const int64_t backward = 2 * states + 2 * (qkv + width) + 4 * width;
-  return {Work{5, size_of(type) * (tokens * forward + weights)},
-          Work{9, size_of(type) * (tokens * backward + weights) + 2 * size_of(DType::fp32) * weights}};
+  return {Work{5, size_of(run_type) * (tokens * forward + weights)},
+          Work{9, size_of(run_type) * (tokens * backward + weights) + 2 * size_of(DType::fp32) * weights}};
 }
 
 void check_block(const char* name, const Model& model, const std::array<Work, 2>& least,

@@ -14,7 +14,7 @@ namespace shardwise {
 namespace {
 
 std::string name_precision(const Precision& precision) {
-  const std::string type(name_of(precision.type));
+  std::string type(name_of(precision.type));
   if (!precision.tf32) return type;
   return precision.type == DType::fp32 ? "tf32" : type + " with tf32";
 }

@@ -92,6 +92,7 @@ class AttentionTiles {
     for (int64_t row = 0; row < padding.rows; ++row) std::memset(padding.row(row), 0, plain.row_range(0, 1).bytes());
     fetch_block(plain.row_range(0, source.rows).column_range(0, source.columns), source);
     if (operand.turned) transpose_block(operand.turned, plain);
+    if (!pairs_) return;
     if (operand.by_token) pairs_->pack(operand.by_token.row<float>(index), {plain}, operand.side, usual_stretch);
     if (operand.by_column) pairs_->pack_right(operand.by_column.row<float>(index), {plain});
   }

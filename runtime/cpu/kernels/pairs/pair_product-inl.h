@@ -13,13 +13,32 @@
 HWY_BEFORE_NAMESPACE();
 namespace shardwise::HWY_NAMESPACE {
 
+// Adds one pair of the depth to the sums of a patch.
+template <class Dot, int64_t vectors, bool prefetches>
+HWY_INLINE void add_pair(Vector* sums, const float* a, const float* b, int64_t step) {
+  constexpr int64_t ahead = 8 * lanes;
+#pragma GCC unroll 3
+  for (int64_t i = 0; prefetches && i < vectors; ++i) __builtin_prefetch(b + i * step + ahead);
+  if (prefetches) __builtin_prefetch(a + ahead);
+#pragma GCC unroll 24
+  for (int64_t i = 0; i < patch_rows * vectors; ++i) {
+    const float* column = b + i % vectors * step;
+    if constexpr (Dot::is_short_of_registers) {
+      if (i % vectors == 2) {
+        sums[i] = {Dot::add(sums[i].raw, splat(a[i / vectors]).raw, column)};
+        continue;
+      }
+    }
+    sums[i] = {Dot::add(sums[i].raw, splat(a[i / vectors]).raw, load(column).raw)};
+  }
+}
+
 // A patch of the output: out = a b, or += with `accumulate`.
 template <class Dot, int64_t vectors, bool prefetches = false>
 HWY_INLINE void multiply_pair_patch(float* out, int64_t stride, const Pairs& left, const Pairs& right,
                                     bool accumulate) {
   constexpr bool is_scaled = Dot::Format::is_scaled;
   constexpr int64_t count = patch_rows * vectors;
-  constexpr int64_t ahead = 8 * lanes;
   const int64_t step = right.group_step;
   const float* a = left.values;
   const float* b = right.values;
@@ -30,22 +49,8 @@ HWY_INLINE void multiply_pair_patch(float* out, int64_t stride, const Pairs& lef
     for (Vector& sum : sums) sum = hn::Zero(floats);
     for (const float* end = is_scaled ? std::min(last, a + left.stretch / 2 * lanes) : last; a != end;) {
 #pragma GCC unroll 4
-      for (int64_t pair = 0; pair < 4; ++pair, a += lanes, b += lanes) {
-#pragma GCC unroll 3
-        for (int64_t i = 0; prefetches && i < vectors; ++i) __builtin_prefetch(b + i * step + ahead);
-        if (prefetches) __builtin_prefetch(a + ahead);
-#pragma GCC unroll 24
-        for (int64_t i = 0; i < count; ++i) {
-          const float* column = b + i % vectors * step;
-          if constexpr (Dot::is_short_of_registers) {
-            if (i % vectors == 2) {
-              sums[i] = {Dot::add(sums[i].raw, splat(a[i / vectors]).raw, column)};
-              continue;
-            }
-          }
-          sums[i] = {Dot::add(sums[i].raw, splat(a[i / vectors]).raw, load(column).raw)};
-        }
-      }
+      for (int64_t pair = 0; pair < 4; ++pair, a += lanes, b += lanes)
+        add_pair<Dot, vectors, prefetches>(sums, a, b, step);
     }
 #pragma GCC unroll 24
     for (int64_t i = 0; i < count; ++i) {
