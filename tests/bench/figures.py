@@ -3,7 +3,7 @@
 
 The page names a benchmark in each comment of the form <!-- figures: COMMAND -->. This runs the command, and puts the
 tables that it prints between that comment and the next <!-- end -->. It needs requirements.txt, a configured build/,
-20 GiB of memory, and on two cores about two hours.
+20 GiB of memory, and on two cores about an hour and a half.
 """
 
 import argparse
