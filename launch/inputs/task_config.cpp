@@ -171,6 +171,12 @@ Labels labels_of_data(const Settings& settings, const FoundLabels& found) {
   return {found.names.begin(), found.names.end()};
 }
 
+const char* usual_task(const Json& config) {
+  const bool is_bert_encoder =
+      config.value("model_type", Json()) == "bert" && config.value("is_decoder", Json()) != true;
+  return is_bert_encoder ? question_answering_task : causal_lm_task;
+}
+
 }  // namespace
 
 StatedTask read_task(const Settings& settings, const ModelSource& source, ModelOverrides& overrides,
@@ -179,8 +185,8 @@ StatedTask read_task(const Settings& settings, const ModelSource& source, ModelO
   const Json stored = source.config ? read_json_object(*source.config) : Json::object();
   const Json config = ConfigFile(source.config, overrides).values();
   const bool scores = is_classifier(config) || (source.adapter && source.adapter->has_scores);
-  const char* usual = config.value("model_type", Json()) == "bert" ? question_answering_task : causal_lm_task;
-  StatedTask task{{.name = keys.name.value_or(scores ? classification_task : usual), .drops = !*keys.disable_dropout}};
+  StatedTask task{
+      {.name = keys.name.value_or(scores ? classification_task : usual_task(config)), .drops = !*keys.disable_dropout}};
   task.name == dpo_task ? read_preference_loss(task, keys) : check_plain_loss(keys.loss_type, task.name);
   if (source.adapter && source.adapter->has_scores && !task.has_scores())
     keys.name.reject(

@@ -43,7 +43,8 @@ BertConfig read_bert_config(ConfigFile& file) {
   config.hidden_dropout = read_dropout(file, "hidden_dropout_prob");
 
   file.choice("position_embedding_type", "absolute", {"absolute"});
-  if (file.flag("is_decoder", false)) file.reject("is_decoder", "shardwise has BERT as an encoder only.");
+  if (file.flag("is_decoder", false))
+    file.reject("is_decoder", "the built-in BERT is an encoder. For a decoder, set model.backend to pytorch.");
   refuse_changed_attention(file);
   file.allow({"classifier_dropout"});
   // transformers would size the answer head by another task's labels.

@@ -123,7 +123,7 @@ ModelDescription for_task(ModelDescription description, const TaskOptions& task)
   if (has_task(model, task.name.c_str())) return description;
   const std::shared_ptr<const Unit> last = model.units.back();
   const auto* head = dynamic_cast<const LogitsHead*>(last.get());
-  if (task.name == question_answering_task) refuse("only BERT has a head for that.");
+  if (task.name == question_answering_task) refuse("only the built-in BERT has a head for that.");
   if (description.finds_answers() && !task.has_scores())
     refuse("BERT predicts no next token. It takes question_answering, classification and reward.");
   if (description.bridged && head == nullptr)

@@ -12,7 +12,10 @@ import psutil
 import pytest
 
 ROOT = Path(__file__).resolve().parents[2]
-TYPES = "gemma4_text gpt_oss deepseek_v3 nemotron_h lfm2 mamba2 qwen3_5_text qwen3_moe gemma3 jamba bart bloom".split()  # noqa: SIM905
+TYPES = [
+    *("gemma4_text", "gpt_oss", "deepseek_v3", "nemotron_h", "lfm2", "mamba2", "qwen3_5_text"),
+    *("qwen3_moe", "gemma3", "jamba", "bart", "bloom", "bert"),
+]
 
 
 def output_of(*words, status=0):
@@ -21,8 +24,9 @@ def output_of(*words, status=0):
     return done.stdout + done.stderr
 
 
-def test_a_dozen_model_types_agree_with_pytorch(command):
-    assert "12 agrees" in output_of(command, "run", "--ranks", 2, ROOT / "tests/python/bridge/model_types.py", *TYPES)
+def test_unlike_model_types_agree_with_pytorch(command):
+    output = output_of(command, "run", "--ranks", 2, ROOT / "tests/python/bridge/model_types.py", *TYPES)
+    assert f"{len(TYPES)} agrees" in output
 
 
 def test_a_killed_run_resumes_on_other_ranks_with_the_same_bits(command, config_file):
